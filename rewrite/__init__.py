@@ -1,0 +1,1 @@
+"""A pattern-matcher rewrite engine for PyTorch graphs."""
