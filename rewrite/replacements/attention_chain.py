@@ -1,0 +1,153 @@
+"""What attention means, step by step, and an exact way to compute it a block at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# In half precision, a mask at least this negative swallows the score that it is added to.
+SWALLOWS = -1000.0
+HALVES = (torch.float16, torch.bfloat16)
+
+# Scores held at once: a CPU wants them in cache, an accelerator wants few launches.
+_CPU_BLOCK = 1 << 19
+_DEVICE_BLOCK = 1 << 25
+# Fewer query rows than this make the two products memory-bound.
+_MIN_ROWS = 128
+
+
+class Options(NamedTuple):
+    """The scalar arguments of the operator."""
+
+    fill: float
+    scale: float
+    causal: bool
+    causal_bias: float
+    cap: float | None
+    low: float | None
+    high: float | None
+    floor: float | None
+    safe: bool
+
+
+def rounds_masks(dtype: torch.dtype, bias: Tensor | None, options: Options) -> bool:
+    """Whether the chain adds a mask in half precision.
+
+    Scores are kept in fp32 here, but a row hidden throughout by such a mask owes its weights to
+    the chain's rounding, so that much is reproduced.
+    """
+    if dtype not in HALVES:
+        return False
+    return options.causal_bias != 0 if bias is None else bias.dtype == dtype
+
+
+def weights(
+    scores: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    rows: Tensor | None,
+    dtype: torch.dtype,
+    options: Options,
+) -> Tensor:
+    """Turn scaled scores into weights. `rows` gives each query's position, if that matters."""
+    if options.cap is not None:
+        scores = torch.tanh(scores / options.cap) * options.cap
+    if options.low is not None or options.high is not None:
+        scores = scores.clamp(options.low, options.high)
+    if keep is not None:
+        scores = torch.where(keep, scores, options.fill)
+    if rows is not None:
+        future = torch.arange(scores.shape[-1], device=scores.device) > rows[:, None]
+        if options.causal:
+            scores = scores.masked_fill(future, options.fill)
+        if options.causal_bias:
+            scores = torch.where(future, scores + options.causal_bias, scores)
+    if bias is not None:
+        scores = scores + bias
+    if rounds_masks(dtype, bias, options):
+        scores = torch.where(scores < SWALLOWS, scores.to(dtype), scores)
+    if options.floor is not None:
+        scores = torch.maximum(scores, scores.new_full((), options.floor))
+    if not options.safe:
+        return scores.softmax(-1)
+    # Clearing the row first keeps NaN out of the gradient too.
+    if not scores.requires_grad:
+        return torch.ops.aten._safe_softmax.default(scores, -1)
+    hidden = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
+
+
+def positions(q: Tensor, options: Options) -> Tensor | None:
+    if options.causal or options.causal_bias:
+        return torch.arange(q.shape[-2], device=q.device)
+    return None
+
+
+def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None:
+    """Index one axis of a rank-4 mask, unless it is broadcast along that axis."""
+    if mask is None or mask.shape[axis] == 1:
+        return mask
+    return mask[(slice(None),) * axis + (index,)]
+
+
+def blocked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    rows: Tensor | None,
+    options: Options,
+) -> Tensor:
+    """The chain on rank-4 arguments, for any data, in bounded memory and with no host sync."""
+    batch, heads, length, _ = q.shape
+    groups, keys = k.shape[1:3]
+    ratio = heads // groups
+    budget = _CPU_BLOCK if q.is_cpu else _DEVICE_BLOCK
+    if batch * heads * length * keys <= budget:
+        return _block(q, *_widened(k, v), bias, keep, rows, options).to(q.dtype)
+
+    row_step = min(length, max(budget // (ratio * keys), _MIN_ROWS // ratio, 1))
+    group_step = min(groups, max(budget // (ratio * keys * row_step), 1))
+    batch_step = max(budget // (heads * keys * length), 1)
+    out = q.new_empty(batch, heads, length, v.shape[3])
+    for b in spans(batch, batch_step):
+        for g in spans(groups, group_step):
+            h = slice(g.start * ratio, g.stop * ratio)
+            key, value = _widened(k[b, g], v[b, g])
+            added, kept = (part(part(mask, 0, b), 1, h) for mask in (bias, keep))
+            for r in spans(length, row_step):
+                masks = part(added, 2, r), part(kept, 2, r), None if rows is None else rows[r]
+                out[b, h, r] = _block(q[b, h, r], key, value, *masks, options)
+    return out
+
+
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _widened(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return (k.float(), v.float()) if k.dtype in HALVES else (k, v)
+
+
+def _block(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    rows: Tensor | None,
+    options: Options,
+) -> Tensor:
+    batch, heads, length, width = q.shape
+    groups, keys = k.shape[1:3]
+    # The queries of a group are stacked, so that its keys and values need no copies.
+    stacked = (batch, groups, heads // groups * length)
+    scores = q.to(k.dtype).reshape(*stacked, width) @ k.mT
+    if options.scale != 1:
+        scores.mul_(options.scale)
+    share = weights(scores.view(batch, heads, length, keys), bias, keep, rows, q.dtype, options)
+    return (share.to(v.dtype).reshape(*stacked, keys) @ v).view(batch, heads, length, v.shape[3])

@@ -1,0 +1,145 @@
+"""``rewrite::conv``: a convolution with frozen weights, its residual and its activation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rewrite.replacements import activations, checks, registry
+from rewrite.replacements.activations import ACTIVATIONS
+from rewrite.replacements.checks import fault, surely
+
+SCHEMA = (
+    "conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
+    'int groups, Tensor? residual=None, str activation="none") -> Tensor'
+)
+
+# The layout of the result, by rank.
+LAYOUTS = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> Tensor:
+    y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
+    return _finish(y, residual, activation)
+
+
+def _finish(y: Tensor, residual: Tensor | None, activation: str) -> Tensor:
+    y = ACTIVATIONS[activation].apply(y if residual is None else y + residual)
+    return y.contiguous(memory_format=LAYOUTS[y.dim()])
+
+
+def _per_axis(name: str, values: Sequence[int], axes: int, least: int) -> list[int]:
+    if len(values) not in (1, axes) or min(values) < least:
+        raise fault("conv", f"{name} needs 1 or {axes} values of {least} or more, not {values}")
+    return list(values) * (axes // len(values))
+
+
+def _checked_shape(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    residual: Tensor | None,
+    activation: str,
+) -> list[int]:
+    checks.floating("conv", "x", x)
+    checks.alike("conv", "weight", weight, x)
+    activations.check("conv", activation)
+    if x.dim() not in LAYOUTS or weight.dim() != x.dim():
+        raise fault("conv", f"x and weight need one rank, 3 to 5, not {x.dim()} and {weight.dim()}")
+    batch, channels, *sizes = x.shape
+    features, per_group, *window = weight.shape
+    if groups < 1 or surely(features % groups != 0) or surely(per_group * groups != channels):
+        message = f"weight {list(weight.shape)} in {groups} groups does not fit {channels} channels"
+        raise fault("conv", message)
+    if bias is not None:
+        checks.alike("conv", "bias", bias, x)
+        checks.sized("conv", "bias", bias.shape, (features,))
+    shape = [batch, features]
+    for size, taps, step, pad, gap in zip(
+        sizes,
+        window,
+        _per_axis("stride", stride, len(sizes), 1),
+        _per_axis("padding", padding, len(sizes), 0),
+        _per_axis("dilation", dilation, len(sizes), 1),
+        strict=True,
+    ):
+        room = size + 2 * pad - gap * (taps - 1) - 1
+        if surely(room < 0):
+            raise fault("conv", f"the window {window} is larger than the padded input {sizes}")
+        shape.append(room // step + 1)
+    if residual is not None:
+        checks.alike("conv", "residual", residual, x)
+        checks.broadcasts("conv", "residual", residual.shape, shape)
+    return shape
+
+
+def _fake(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> Tensor:
+    shape = _checked_shape(x, weight, bias, stride, padding, dilation, groups, residual, activation)
+    if len(shape) == 3:
+        return x.new_empty(shape)
+    strides, step = [1] * len(shape), 1
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        strides[axis], step = step, step * shape[axis]
+    return x.new_empty_strided(shape, strides)
+
+
+def _kernel(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> Tensor:
+    _checked_shape(x, weight, bias, stride, padding, dilation, groups, residual, activation)
+    return reference(x, weight, bias, stride, padding, dilation, groups, residual, activation)
+
+
+def _autocast(
+    device: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> Tensor:
+    # The lowered weight lasts one call, so there is nothing to gain from packing it.
+    x, weight = registry.lowered(x, device), registry.lowered(weight, device)
+    bias = None if bias is None else registry.lowered(bias, device)
+    return reference(x, weight, bias, stride, padding, dilation, groups, residual, activation)
+
+
+registry.define(SCHEMA, kernel=_kernel, reference=reference, fake=_fake, autocast=_autocast)

@@ -1,0 +1,82 @@
+"""``rewrite::no_gradient``: the mark on the outputs of a frozen module.
+
+``no_gradient(x)`` is `x` itself: the same values, strides and storage. With grad mode on, a
+floating-point result also requires grad, whether or not `x` does, and any backward pass that
+reaches it raises. Without that, a loss that mixes the frozen module with trainable layers would
+run backwards happily and leave the frozen weights' gradients at None. To train on top of a frozen
+module, call it under ``torch.no_grad()`` or detach its result.
+
+Two private operators keep this true through tracing. Functionalisation cannot follow a custom
+view, so there the mark becomes ``_no_gradient_copy``. And the error is raised by an operator,
+``_refuse_gradient``, so that a compiler may trace a backward pass that nobody will run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKeySet
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+
+from rewrite.replacements.registry import LIBRARY
+
+MESSAGE = (
+    "this module was rewritten with freeze=True, so it has no gradients. Rewrite it without "
+    "freeze, or, to train only what follows it, call it under torch.no_grad()"
+)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Tensor], x: Tensor, anchor: Tensor) -> Tensor:
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, torch.ops.rewrite._refuse_gradient(grad), None
+
+
+def _autograd(overload: OpOverload) -> Callable[[DispatchKeySet, Tensor], Tensor]:
+    def kernel(keys: DispatchKeySet, x: Tensor) -> Tensor:
+        def run() -> Tensor:
+            with torch._C._AutoDispatchBelowAutograd():
+                return overload.redispatch(keys & torch._C._after_autograd_keyset, x)
+
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise RuntimeError(MESSAGE)
+        if not (torch.is_grad_enabled() and (x.is_floating_point() or x.is_complex())):
+            return run()
+        if torch._C._are_functorch_transforms_active():
+            if x.requires_grad:
+                raise RuntimeError(MESSAGE)
+            return run()
+        return _NoGradient.apply(run, x, _ANCHOR)
+
+    return kernel
+
+
+def _refuse(grad: Tensor) -> Tensor:
+    raise RuntimeError(MESSAGE)
+
+
+# A leaf that requires grad, so that autograd records the mark even when nothing else does.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+LIBRARY.define("no_gradient(Tensor(a) x) -> Tensor(a)", tags=_TAGS)
+LIBRARY.define("_no_gradient_copy(Tensor x) -> Tensor", tags=_TAGS)
+LIBRARY.define("_refuse_gradient(Tensor grad) -> Tensor", tags=_TAGS)
+
+for _name, _kernel in (("no_gradient", Tensor.detach), ("_no_gradient_copy", Tensor.clone)):
+    _overload = getattr(torch.ops.rewrite, _name).default
+    LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(_name, _autograd(_overload), "Autograd", with_keyset=True)
+    torch.library.register_fake(_overload, _kernel, lib=LIBRARY)
+LIBRARY.impl("no_gradient", torch.ops.rewrite._no_gradient_copy.default, "Functionalize")
+LIBRARY.impl("_refuse_gradient", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake("rewrite::_refuse_gradient", torch.empty_like, lib=LIBRARY)

@@ -1,0 +1,152 @@
+"""Register an operator with its kernel, fake kernel, gradient and autocast behaviour."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+
+LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
+
+# The plain definition of each operator, by name. Each takes the operator's own arguments.
+REFERENCES: dict[str, Callable[..., Any]] = {}
+
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
+for _key in _AUTOCAST_KEYS.values():
+    _AUTOCAST = _AUTOCAST.add(getattr(DispatchKey, _key))
+
+# What a call carries when nothing (a mode, a subclass, a lazy negation) waits below autograd.
+_ORDINARY = frozenset(
+    keys.raw_repr()
+    for plain in (
+        DispatchKeySet(DispatchKey.CPU).add(DispatchKey.AutogradCPU),
+        DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA),
+    )
+    for keys in (plain, plain.add(DispatchKey.ADInplaceOrView))
+)
+
+
+@dataclass(frozen=True)
+class _Operator:
+    overload: OpOverload
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    addend: int | None
+
+    def below_autograd(self, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
+        # A second trip through the dispatcher would double the cost of a call.
+        if keys.raw_repr() in _ORDINARY:
+            return self.kernel(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+    def autograd(self, keys: DispatchKeySet, *args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            return self.reference(*args)
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return self.below_autograd(keys, args)
+        if torch._C._are_functorch_transforms_active():
+            return self.reference(*args)  # torch.func cannot enter a Function from a kernel
+        return _Recompute.apply(self, keys, *args)
+
+
+class _Recompute(torch.autograd.Function):
+    """Run the fast kernel forwards, and differentiate the reference on the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: _Operator, keys: DispatchKeySet, *args: Any) -> Any:
+        ctx.reference = operator.reference
+        ctx.places = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
+        ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
+        # No gradient depends on an addend's value, so the program may still overwrite it.
+        ctx.addend = operator.addend
+        ctx.save_for_backward(
+            *(
+                args[i].new_zeros(()).expand(args[i].shape) if i == ctx.addend else args[i]
+                for i in ctx.places
+            )
+        )
+        result = operator.below_autograd(keys, args)
+        # Autograd forbids writing to a view made inside a Function, and kernels reshape freely.
+        if isinstance(result, tuple):
+            return tuple(map(_not_a_view, result))
+        return _not_a_view(result)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        again = torch.is_grad_enabled()
+        args = list(ctx.others)
+        wanted = [i for i in ctx.places if ctx.needs_input_grad[i + 2]]
+        with torch.enable_grad(), torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+            for i, saved in zip(ctx.places, ctx.saved_tensors, strict=True):
+                # A node for each argument keeps apart the gradients of a tensor passed twice.
+                linked = again and saved.requires_grad
+                args[i] = saved.view_as(saved) if linked else saved.detach()
+                if i in wanted and not linked:
+                    args[i].requires_grad_()
+            result = ctx.reference(*args)
+            results = result if isinstance(result, tuple) else (result,)
+            live = [(y, grad) for y, grad in zip(results, grads, strict=True) if y.requires_grad]
+            found = torch.autograd.grad(
+                [y for y, _ in live],
+                [args[i] for i in wanted],
+                [grad for _, grad in live],
+                create_graph=again,
+            )
+        by_place = dict(zip(wanted, found, strict=True))
+        return None, None, *(by_place.get(i) for i in range(len(args)))
+
+
+def _not_a_view(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor._is_view() else tensor
+
+
+def lowered(tensor: Tensor, device: str) -> Tensor:
+    """Cast an operand of a matrix product as autocast does."""
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and tensor.device.type == device:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def define(
+    schema: str,
+    *,
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    autocast: Callable[..., Any] | None = None,
+    addend: str | None = None,
+) -> None:
+    """Register ``torch.ops.rewrite.<name>``.
+
+    The dispatcher drops trailing arguments that equal their defaults, so each function repeats
+    the schema's defaults. `autocast` takes the device type and then the arguments, and runs with
+    autocast off; without it, the operator ignores autocast. `addend` names an argument that is
+    only added to the result.
+    """
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    overload = getattr(torch.ops.rewrite, name).default
+    names = [argument.name for argument in overload._schema.arguments]
+    operator = _Operator(overload, kernel, reference, names.index(addend) if addend else None)
+    REFERENCES[name] = reference
+
+    def under_autocast(device: str) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+                return autocast(device, *args) if autocast else overload(*args)
+
+        return call
+
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, operator.autograd, "Autograd", with_keyset=True)
+    for device, key in _AUTOCAST_KEYS.items():
+        LIBRARY.impl(name, under_autocast(device), key)
+    torch.library.register_fake(overload, fake, lib=LIBRARY)
