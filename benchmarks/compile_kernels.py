@@ -1,0 +1,267 @@
+"""Build every shipped kernel configuration for each kind of GPU. No GPU is needed.
+
+    python benchmarks/compile_kernels.py [--sample] [--arch sm_90 ...] [--match TEXT] [--jobs N]
+
+Builds go through the real launchers, so they are specialised exactly as a launch would be. The
+exit status is 1 if a build fails or exceeds the chip's memory, or if a half-precision attention or
+matrix product for an NVIDIA chip spills, lacks tensor-core instructions or lacks async loads.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import multiprocessing
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rewrite.kernels import attention, linear, norm
+from rewrite.kernels.chip import CHIPS, INTERPRETED, Chip
+
+PLAIN = dict(fill=-math.inf, scale=0.125, causal=False, causal_bias=0.0, safe=False) | dict(
+    cap=None, low=None, high=None, floor=None
+)
+HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
+TENSOR_MEMORY_COLUMNS = 512
+
+
+class OfflineDriver:
+    """Stands in for Triton's driver, which would ask a GPU what it is."""
+
+    def __init__(self, chip: Chip) -> None:
+        if chip.is_amd:
+            self.target = GPUTarget("hip", chip.arch, 64)
+        else:
+            self.target = GPUTarget("cuda", int(chip.arch[3:]), 32)
+
+    def get_current_target(self) -> GPUTarget:
+        return self.target
+
+    def get_current_device(self) -> GPUTarget:
+        return self.target
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class OfflineChip(Chip):
+    """A chip on which a launch only builds the kernel."""
+
+    built: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def named(cls, arch: str) -> OfflineChip:
+        return cls(arch, CHIPS[arch].processors, CHIPS[arch].shared_memory)
+
+    def start(self, kernel: Any, grid: Any, device: Any, args: Any, options: Any) -> None:
+        triton.runtime.driver.set_active(OfflineDriver(self))
+        self.built.append(kernel.warmup(*args, grid=grid, **options))
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a launcher, to be built in each configuration that tuning would try."""
+
+    label: str
+    launcher: Callable[..., Any]
+    args: tuple[torch.Tensor | None, ...]
+    options: dict[str, Any]
+    tf32: bool = False
+    sampled: tuple[str, ...] = ()
+    """The chips for which `--sample` builds its default configuration."""
+
+    def configs(self, chip: Chip) -> tuple[Any, ...]:
+        return sys.modules[self.launcher.__module__].configs(chip, *self.args, **self.options)
+
+
+def attention_call(
+    dtype: torch.dtype, width: int, form: str, queries: int = 1000, v_width: int = 0, **more: Any
+) -> Call:
+    empty = partial(torch.empty, dtype=dtype)
+    q, k = empty(2, 8, queries, width), empty(2, 2, 1000, width)
+    row, tile = empty(2, 1, 1, 1000), empty(2, 1, queries, 1000)
+    lowest = torch.finfo(dtype).min
+    everything = dict(causal=True, causal_bias=lowest, cap=30.0, low=-9.0, high=9.0, floor=lowest)
+    bias, keep, options = {
+        "plain": (None, None, {}),
+        "causal": (None, None, dict(causal=True)),
+        "causal+padding": (row, None, dict(causal_bias=lowest)),
+        "bias": (tile, None, {}),
+        "keep": (None, tile.bool(), {}),
+        "everything": (tile, tile.bool(), everything),
+    }[form]
+    args = (q, k, empty(2, 2, 1000, v_width or width), bias, keep)
+    label = f"d{width}{f'/{v_width}' * bool(v_width)} {form}{' decoding' * (queries == 1)}"
+    return Call(label, attention.attention, args, PLAIN | options, **more)
+
+
+def linear_call(dtype: torch.dtype, rows: int, form: str, **more: Any) -> Call:
+    empty = partial(torch.empty, dtype=dtype)
+    gated, n, k = "gated" in form, 1024, 1040 if "ragged" in form else 1024
+    weight = empty(k, n * (1 + gated)).T if "transposed" in form else empty(n * (1 + gated), k)
+    extras = (empty(rows, n) if word in form else None for word in ("factor", "residual"))
+    args = (empty(rows, k), weight, empty(n * (1 + gated)), *extras)
+    options = dict(activation=form.split()[0], gated=gated)
+    return Call(f"m{rows} {form}", linear.linear, args, options, **more)
+
+
+def calls() -> Iterator[Call]:
+    """Each tier of head width and each class of shape, from the lightest form to the heaviest."""
+    yield attention_call(HALF, 64, "plain", sampled=("sm_90", "gfx90a"))
+    yield attention_call(BRAIN, 128, "causal", sampled=("sm_100",))
+    for width, first, second in ((64, HALF, BRAIN), (128, BRAIN, HALF), (256, HALF, BRAIN)):
+        if width != 64:
+            yield attention_call(second, width, "plain")
+        if width != 128:
+            yield attention_call(second, width, "causal")
+        yield attention_call(first, width, "causal+padding")
+        yield attention_call(second, width, "bias")
+        yield attention_call(first, width, "everything", sampled=("sm_90",) * (width == 64))
+        yield attention_call(first, width, "plain", queries=1, sampled=("sm_80",) * (width == 128))
+        yield attention_call(second, width, "everything", queries=1)
+        yield attention_call(FLOAT, width, "causal+padding", tf32=width == 128)
+        yield attention_call(FLOAT, width, "bias", queries=1, tf32=width == 64)
+    yield attention_call(HALF, 16, "causal")
+    yield attention_call(BRAIN, 80, "causal")
+    yield attention_call(HALF, 96, "keep", v_width=64)
+
+    yield linear_call(HALF, 1000, "gelu", sampled=("sm_80", "sm_90", "gfx942"))
+    yield linear_call(BRAIN, 1000, "none residual transposed")
+    yield linear_call(BRAIN, 1000, "silu gated factor residual ragged")
+    yield linear_call(HALF, 8, "relu", sampled=("sm_100",))
+    yield linear_call(BRAIN, 8, "gelu_tanh gated factor residual transposed ragged")
+    yield linear_call(FLOAT, 1000, "gelu residual")
+    yield linear_call(FLOAT, 1000, "silu gated transposed", tf32=True)
+    yield linear_call(FLOAT, 8, "none")
+
+    for dtype, width in ((HALF, 384), (BRAIN, 2048), (FLOAT, 4096), (BRAIN, 8192), (HALF, 20000)):
+        x, w = torch.empty(100, width, dtype=dtype), torch.empty(width, dtype=dtype)
+        sampled = ("sm_90",) * (width == 384)
+        yield Call(f"d{width}", norm.layer_norm, (x, x, w, w), dict(eps=1e-5), sampled=sampled)
+    yield Call(f"d{width}", norm.rms_norm, (x, None, w), dict(eps=1e-5, offset=1.0))
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    shared: int
+    spilled: int
+    """Bytes of stack for each thread."""
+    multiplies: str
+    loads: str
+
+
+def resources(chip: Chip, built: Any) -> Resources:
+    def number(pattern: str, text: str) -> int:
+        return int(re.findall(pattern, text)[0])
+
+    def present(names: tuple[str, ...], text: str) -> str:
+        return "+".join(name for name in names if re.search(rf"\b{name}", text))
+
+    if chip.is_amd:
+        code = built.asm["amdgcn"]
+        registers = number(r"\.vgpr_count:\s+(\d+)", code)
+        spilled = number(r"\.private_segment_fixed_size:\s+(\d+)", code)
+        return Resources(registers, built.metadata.shared, spilled, present(("v_mfma",), code), "")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(built.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return Resources(
+        number(r"REG:(\d+)", code),
+        built.metadata.shared,
+        number(r"STACK:(\d+)", code),
+        present(("HMMA", "HGMMA", "UTCHMMA"), code),
+        present(("LDGSTS", "UTMALDG"), code),
+    )
+
+
+def faults(chip: Chip, used: Resources, tensor_memory: int, demanding: bool) -> list[str]:
+    """`demanding` says that the kernel is a half-precision attention or matrix product."""
+    strict = demanding and not chip.is_amd
+    checks = {
+        "exceeds shared memory": used.shared > chip.shared_memory,
+        "exceeds tensor memory": tensor_memory > TENSOR_MEMORY_COLUMNS,
+        "spills": strict and used.spilled > 0,
+        "no tensor cores": demanding and not used.multiplies,
+        "no async loads": strict and not used.loads,
+    }
+    return [fault for fault, found in checks.items() if found]
+
+
+def build(job: tuple[str, int, Any]) -> tuple[list[str], bool]:
+    """Build one configuration of one call: a line for each kernel, and whether all are sound."""
+    arch, index, config = job
+    chip, call = OfflineChip.named(arch), CALLS[index]
+    start = f"{arch:7}{title(call):68}{config!s:44}"
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if call.tf32 else "ieee"
+    try:
+        call.launcher(*call.args, **call.options, config=config, chip=chip)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:  # Triton wraps an error once for each enclosing function
+            cause = cause.__cause__
+        return [f"{start}FAULT: {type(cause).__name__}: {cause}"], False
+    lines, sound = [], True
+    for built in chip.built:
+        used = resources(chip, built)
+        demanding = built.name in ("attend", "multiply") and call.args[0].dtype != FLOAT
+        found = faults(chip, used, getattr(built.metadata, "tmem_size", 0) or 0, demanding)
+        sound &= not found
+        lines.append(
+            f"{start}{built.name:15}{used.registers:5}{used.shared:8}{used.spilled:6}  "
+            f"{used.multiplies:8}{used.loads:15}{'FAULT: ' * bool(found)}{', '.join(found)}"
+        )
+    return lines, sound
+
+
+def title(call: Call) -> str:
+    dtype = "tf32" if call.tf32 else str(call.args[0].dtype).removeprefix("torch.")
+    return f"{call.launcher.__name__} {dtype} {call.label}"
+
+
+CALLS = list(calls())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--sample", action="store_true", help="a few builds for each chip")
+    parser.add_argument("--arch", nargs="+", choices=list(CHIPS), default=list(CHIPS))
+    parser.add_argument("--match", default="", help="only the calls whose title holds this text")
+    parser.add_argument("--jobs", type=int, default=1, help="builds to run at once")
+    args = parser.parse_args()
+    if INTERPRETED:
+        parser.error("unset TRITON_INTERPRET: an interpreted kernel cannot be built")
+    jobs = [
+        (arch, index, config)
+        for arch in args.arch
+        for index, call in enumerate(CALLS)
+        if args.match in title(call) and (arch in call.sampled or not args.sample)
+        for config in call.configs(CHIPS[arch])[: 1 if args.sample else None]
+    ]
+    if not jobs:
+        parser.error("nothing matches")
+    print(f"{'chip':7}{'call':68}{'configuration':44}{'kernel':15} regs  shared spill")
+    failed = 0
+    with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
+        for lines, sound in pool.imap(build, jobs):
+            print("\n".join(line.rstrip() for line in lines), flush=True)
+            failed += not sound
+    print(f"triton {triton.__version__}: {len(jobs) - failed} sound, {failed} faulty")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

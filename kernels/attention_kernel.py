@@ -1,0 +1,267 @@
+"""Device code: tiled attention with an online softmax.
+
+A program owns one tile of query rows and sweeps over the keys. For each row it keeps the `peak`
+score so far, the `mass` of the weights relative to that peak, and the weighted sum `mixed` of the
+values. `FORM` is an `attention.Form`.
+"""
+
+import triton
+import triton.language as tl
+
+from rewrite.kernels.attention_scores import SUMMARIES, hidden_ceiling, score
+from rewrite.kernels.numerics import INF, LOG2E, dot, filled, narrow, zero_tile
+
+UNDERFLOW = tl.constexpr(-104.0)
+"""The exponential of anything less is zero in float32."""
+
+TRUSTED = tl.constexpr(2.0**20)
+"""The range of peaks in which `_sweep_plain` is accurate."""
+
+
+@triton.jit
+def _load_rows(
+    source: tl.tuple,
+    start: tl.tensor,
+    keys: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EDGE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """One tile of keys or values, with zeros past either edge."""
+    if FORM.descriptors:
+        descriptor, batch, head = source
+        tile = descriptor.load([batch, head, start, 0]).reshape(FORM.block_n, BLOCK)
+    else:
+        first, stride = source
+        rows = tl.arange(0, FORM.block_n)[:, None]
+        columns = tl.arange(0, BLOCK)[None, :]
+        pointers = first + tl.cast(start, tl.int64) * stride + (rows * stride + columns)
+        if EDGE:
+            tile = tl.load(pointers, (rows < keys - start) & (columns < WIDTH), other=0.0)
+        elif WIDTH < BLOCK:
+            tile = tl.load(pointers, columns < WIDTH, other=0.0)
+        else:
+            tile = tl.load(pointers)
+    return tile
+
+
+@triton.jit
+def _sweep_plain(
+    q: tl.tensor,
+    k: tl.tuple,
+    v: tl.tuple,
+    first: tl.tensor,
+    last: tl.tensor,
+    scale: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Sweep whole tiles whose scores are only scaled: one multiply-add and one exp2 a score."""
+    factor = scale * LOG2E
+    peak = filled(FORM.block_m, -TRUSTED)
+    mass = filled(FORM.block_m, 0.0)
+    mixed = zero_tile(FORM.block_m, FORM.block_f)
+    for start in range(first, last, FORM.block_n):
+        tile = _load_rows(k, start, last, FORM.width, FORM.block_e, False, FORM)
+        products = dot(q, tile.T, None, FORM)
+        raised = tl.maximum(peak, tl.max(products, 1) * factor)
+        weights = tl.exp2(products * factor - raised[:, None])
+        decay = tl.exp2(peak - raised)
+        peak = raised
+        mass = mass * decay + tl.sum(weights, 1)
+        tile = _load_rows(v, start, last, FORM.v_width, FORM.block_f, False, FORM)
+        mixed = dot(narrow(weights, q.dtype), tile, mixed * decay[:, None], FORM)
+    # The multiply-add does not round its product, but the peak is rounded. For huge scores that
+    # gap overflows exp2, so the work is dropped and left to the general sweep.
+    trusted = tl.max(tl.abs(peak)) < TRUSTED
+    peak = tl.where(trusted, peak * (1 / LOG2E), -INF)
+    state = (peak, tl.where(trusted, mass, 0.0), tl.where(trusted, mixed, 0.0))
+    return state, tl.where(trusted, last, first)
+
+
+@triton.jit
+def _sweep(
+    state: tl.tuple,
+    operands: tl.tuple,
+    first: tl.tensor,
+    last: tl.tensor,
+    EDGE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Sweep tiles with any scores at all."""
+    peak, mass, mixed = state
+    q, k, v, keys, positions, bias, keep, terms = operands
+    # Edge sweeps are a tile or two long, so a pipeline would only cost registers.
+    for start in tl.range(first, last, FORM.block_n, num_stages=1 if EDGE else None):
+        tile = _load_rows(k, start, keys, FORM.width, FORM.block_e, EDGE, FORM)
+        products = dot(q, tile.T, None, FORM)
+        scores = score(products, start, keys, positions, bias, keep, terms, q.dtype, EDGE, FORM)
+        raised = tl.maximum(peak, tl.max(scores, 1))
+        origin = tl.where(raised == -INF, 0.0, raised)
+        # Subtract before going to base 2: finfo.min * log2(e) overflows.
+        weights = tl.exp2((scores - origin[:, None]) * LOG2E)
+        decay = tl.exp2((peak - origin) * LOG2E)
+        peak = raised
+        mass = mass * decay + tl.sum(weights, 1)
+        tile = _load_rows(v, start, keys, FORM.v_width, FORM.block_f, EDGE, FORM)
+        mixed = dot(narrow(weights, q.dtype), tile, mixed * decay[:, None], FORM)
+    return peak, mass, mixed
+
+
+@triton.jit
+def _mask_rows(mask: tl.tensor, strides: tl.tuple, place: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
+    batch, head, positions = place
+    by_batch, by_head, by_row, by_key = strides
+    offsets = batch * by_batch + head * by_head
+    if KIND != "row":
+        offsets += positions.to(tl.int64) * by_row
+    if KIND == "padded":
+        offsets *= 16
+    return mask + offsets, by_key
+
+
+@triton.jit(do_not_specialize=range(7, 30))
+def attend(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    bias: tl.tensor,
+    keep: tl.tensor,
+    out: tl.tensor,
+    summaries: tl.tensor,
+    q_batch: tl.int64,
+    q_head: tl.int64,
+    q_row: tl.int32,
+    k_batch: tl.int64,
+    k_head: tl.int64,
+    k_row: tl.int32,
+    v_batch: tl.int64,
+    v_head: tl.int64,
+    v_row: tl.int32,
+    bias_batch: tl.int64,
+    bias_head: tl.int64,
+    bias_row: tl.int64,
+    bias_key: tl.int32,
+    keep_batch: tl.int64,
+    keep_head: tl.int64,
+    keep_row: tl.int64,
+    keep_key: tl.int32,
+    kv_heads: tl.int32,
+    group: tl.int32,
+    queries: tl.int32,
+    keys: tl.int32,
+    span: tl.int32,
+    splits: tl.int32,
+    terms: tl.tuple,
+    FORM: tl.constexpr,
+) -> None:
+    """Attention for one tile of rows. When decoding, for one `span` of the keys only.
+
+    The strides of q, k and v are in multiples of `FORM.unit`, and those of a padded mask in
+    multiples of 16: that tells the compiler their alignment, whatever the lengths are.
+    """
+    program = tl.program_id(0)
+    lanes = tl.arange(0, FORM.block_m)
+    # Rows past the end repeat the last one. They need no mask, and never sway a tile's decisions.
+    if FORM.decoding:
+        # The heads of a group share a tile, so that their keys and values are read once.
+        tiles = tl.cdiv(group * queries, FORM.block_m)
+        split = program // tiles % splits
+        pair = program // tiles // splits
+        rows = program % tiles * FORM.block_m + lanes
+        real = rows < group * queries
+        rows = tl.minimum(rows, group * queries - 1)
+        positions = rows % queries
+        head = (pair % kv_heads * group + rows // queries).to(tl.int64)
+        first = split * span
+        last = first + tl.minimum(span, keys - first)
+        visible = first if FORM.triangular else last
+    else:
+        # The last tiles see the most keys under a causal mask, so they start first.
+        tiles = tl.cdiv(queries, FORM.block_m)
+        top = (tiles - 1 - program % tiles) * FORM.block_m
+        pair = program // tiles // group
+        real = top + lanes < queries
+        positions = tl.minimum(top + lanes, queries - 1)
+        head = (program // tiles % (kv_heads * group)).to(tl.int64)
+        first = 0
+        last = keys
+        visible = keys
+        if FORM.triangular:
+            visible = tl.minimum(top + 1, keys)
+            last = tl.minimum(tl.cdiv(top + FORM.block_m, FORM.block_n) * FORM.block_n, keys)
+    inner = visible // FORM.block_n * FORM.block_n
+    batch, kv_head = (pair // kv_heads).to(tl.int64), pair % kv_heads
+
+    q += (batch * q_batch + head * q_head + positions.to(tl.int64) * q_row) * FORM.unit
+    columns = tl.arange(0, FORM.block_e)[None, :]
+    q_tile = tl.load(q[:, None] + columns, columns < FORM.width, other=0.0)
+    if FORM.descriptors:
+        k_rows = (k, pair // kv_heads, kv_head)
+        v_rows = (v, pair // kv_heads, kv_head)
+    else:
+        k += (batch * k_batch + kv_head.to(tl.int64) * k_head) * FORM.unit
+        v += (batch * v_batch + kv_head.to(tl.int64) * v_head) * FORM.unit
+        k_rows = (k, k_row * FORM.unit)
+        v_rows = (v, v_row * FORM.unit)
+    place = (batch, head, positions)
+    bias_strides = (bias_batch, bias_head, bias_row, bias_key)
+    bias_rows = _mask_rows(bias, bias_strides, place, tl.constexpr(FORM.bias))
+    keep_strides = (keep_batch, keep_head, keep_row, keep_key)
+    keep_rows = _mask_rows(keep, keep_strides, place, tl.constexpr(FORM.keep))
+    operands = (q_tile, k_rows, v_rows, keys, positions, bias_rows, keep_rows, terms)
+
+    if FORM.skips:
+        summaries += pair.to(tl.int64) * SUMMARIES
+        ceiling = hidden_ceiling(q_tile, summaries, span, last, keys, bias_rows, terms, FORM)
+    if FORM.plain:
+        state, inner = _sweep_plain(q_tile, k_rows, v_rows, first, inner, terms[0], FORM)
+    else:
+        mixed = zero_tile(FORM.block_m, FORM.block_f)
+        state = (filled(FORM.block_m, -INF), filled(FORM.block_m, 0.0), mixed)
+        state = _sweep(state, operands, first, inner, False, FORM)
+    state = _sweep(state, operands, inner, last, True, FORM)
+    if FORM.skips:
+        # The tiles above the diagonal are left out only if each of their weights is exactly zero.
+        vanishes = (ceiling == -INF) | (ceiling - state[0] < UNDERFLOW)
+        matters = tl.max(tl.where(vanishes, 0, 1)) > 0
+        state = _sweep(state, operands, last, tl.where(matters, keys, last), True, FORM)
+
+    peak, mass, mixed = state
+    row = (batch * kv_heads * group + head) * queries + positions
+    columns = tl.arange(0, FORM.block_f)[None, :]
+    inside = real[:, None] & (columns < FORM.v_width)
+    if FORM.decoding:
+        out += (row * splits + split) * (FORM.v_width + 2)
+        tl.store(out, peak, real)
+        tl.store(out + 1, mass, real)
+        tl.store(out[:, None] + 2 + columns, mixed, inside)
+    else:
+        mixed *= 1 / tl.where(mass == 0, terms[9], mass)[:, None]
+        tl.store(out + row[:, None] * FORM.v_width + columns, narrow(mixed, q_tile.dtype), inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    partials: tl.tensor,
+    out: tl.tensor,
+    splits: tl.int32,
+    empty_mass: tl.float32,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    """Combine one row's peaks, masses and weighted sums from all spans of the keys."""
+    row = tl.program_id(0).to(tl.int64)
+    parts = tl.arange(0, MOST_SPLITS)
+    columns = tl.arange(0, BLOCK)
+    used = parts < splits
+    partials += (row * splits + parts) * (WIDTH + 2)
+    peaks = tl.load(partials, used, other=-INF)
+    peak = tl.max(peaks)
+    decay = tl.exp2((peaks - tl.where(peak == -INF, 0.0, peak)) * LOG2E)
+    mass = tl.sum(tl.load(partials + 1, used, other=0.0) * decay)
+    inside = used[:, None] & (columns[None, :] < WIDTH)
+    mixed = tl.load(partials[:, None] + 2 + columns[None, :], inside, other=0.0)
+    mixed = tl.sum(mixed * decay[:, None], 0) / tl.where(mass == 0, empty_mass, mass)
+    tl.store(out + row * WIDTH + columns, narrow(mixed, out.dtype.element_ty), columns < WIDTH)

@@ -1,0 +1,141 @@
+"""The tile sizes that ship. In each list, the first is the default and tuning times them all.
+
+`benchmarks/compile_kernels.py` builds every entry, and fails if one spills or does not fit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+    descriptors: bool = False
+    decoding: bool = False
+
+    def __str__(self) -> str:
+        flags = " descriptors" * self.descriptors + " split-kv" * self.decoding
+        return f"{self.block_m}x{self.block_n} w{self.warps} s{self.stages}{flags}"
+
+
+@dataclass(frozen=True)
+class LinearConfig:
+    block_m: int
+    block_n: int
+    """Shared between the two halves of a gated weight."""
+    block_k: int
+    warps: int
+    stages: int
+    descriptors: bool = False
+    persistent: bool = False
+    split: bool = False
+
+    def __str__(self) -> str:
+        flags = " descriptors" * self.descriptors + " persistent" * self.persistent
+        tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
+        return f"{tile} w{self.warps} s{self.stages}{flags}{' split-k' * self.split}"
+
+
+@dataclass(frozen=True)
+class NormConfig:
+    elements: int
+    """How many a program holds at once: several short rows, or part of a long one."""
+    warps: int
+
+    def __str__(self) -> str:
+        return f"{self.elements} w{self.warps}"
+
+
+HEAD_WIDTHS = (64, 128, 256)
+
+# Queries, keys, warps and stages: one list for the heads up to each of HEAD_WIDTHS.
+_HALF_ATTENTION = {
+    ("ampere", "plain"): (
+        [(128, 64, 4, 3), (128, 64, 8, 3)],
+        [(128, 64, 8, 3), (64, 32, 4, 3)],
+        [(128, 32, 8, 2)],
+    ),
+    ("ampere", "masked"): ([(128, 64, 8, 2)], [(128, 32, 8, 2)], [(64, 16, 8, 2)]),
+    ("compact", "plain"): ([(128, 64, 8, 3)], [(128, 32, 8, 3)], [(64, 16, 8, 2)]),
+    ("compact", "masked"): ([(128, 32, 8, 2)], [(128, 32, 8, 2)], [(64, 16, 8, 2)]),
+    ("hopper", "plain"): (
+        [(128, 64, 8, 3), (64, 128, 4, 2), (128, 128, 8, 3)],
+        [(128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)],
+        [(128, 64, 8, 2)],
+    ),
+    ("hopper", "masked"): ([(128, 64, 8, 3)], [(128, 64, 8, 2)], [(128, 32, 8, 2)]),
+    ("blackwell", "plain"): (
+        [(128, 64, 4, 3), (128, 128, 8, 3)],
+        [(128, 64, 8, 3), (128, 128, 8, 2)],
+        [(128, 64, 8, 2)],
+    ),
+    ("blackwell", "masked"): ([(128, 64, 8, 3)], [(128, 64, 8, 2)], [(128, 32, 8, 2)]),
+    ("amd", "plain"): ([(128, 64, 4, 1)], [(128, 64, 4, 1)], [(64, 32, 4, 1)]),
+    ("amd", "masked"): ([(128, 32, 4, 1)], [(64, 32, 4, 1)], [(64, 32, 4, 1)]),
+}
+_FLOAT_ATTENTION = ([(64, 32, 4, 2)], [(32, 32, 4, 2)], [(16, 16, 4, 2)])
+_HALF_DECODING = ([(16, 64, 4, 3)], [(16, 64, 4, 2)], [(16, 32, 4, 2)])
+_FLOAT_DECODING = ([(16, 32, 4, 2)], [(16, 32, 4, 2)], [(16, 16, 4, 2)])
+
+
+@cache
+def attention_configs(
+    family: str, itemsize: int, work: str, width: int
+) -> tuple[AttentionConfig, ...]:
+    """`work` is `plain`, `masked` or `decoding`."""
+    decoding = work == "decoding"
+    if decoding:
+        table = _HALF_DECODING if itemsize == 2 else _FLOAT_DECODING
+    else:
+        table = _HALF_ATTENTION[family, work] if itemsize == 2 else _FLOAT_ATTENTION
+    descriptors = family in ("hopper", "blackwell") and itemsize == 2 and not decoding
+    return tuple(
+        AttentionConfig(m, n, warps, 1 if family == "amd" else stages, descriptors, decoding)
+        for m, n, warps, stages in table[sum(width > limit for limit in HEAD_WIDTHS)]
+    )
+
+
+_HALF_LINEAR = {
+    "ampere": (
+        LinearConfig(128, 128, 32, 4, 4),
+        LinearConfig(128, 256, 32, 8, 4),
+        LinearConfig(64, 128, 64, 4, 3),
+    ),
+    "compact": (LinearConfig(128, 128, 32, 8, 3), LinearConfig(64, 128, 32, 4, 4)),
+    "hopper": (
+        LinearConfig(128, 128, 64, 4, 3, descriptors=True),
+        LinearConfig(128, 256, 64, 8, 3, descriptors=True, persistent=True),
+        LinearConfig(128, 128, 64, 8, 4, descriptors=True, persistent=True),
+        LinearConfig(64, 128, 64, 4, 3),
+    ),
+    "blackwell": (
+        LinearConfig(128, 128, 64, 8, 3, descriptors=True),
+        LinearConfig(128, 256, 64, 8, 3, descriptors=True, persistent=True),
+        LinearConfig(64, 128, 64, 4, 3),
+    ),
+    "amd": (LinearConfig(128, 128, 64, 8, 2), LinearConfig(64, 64, 64, 4, 2)),
+}
+_FLOAT_LINEAR = (LinearConfig(64, 64, 32, 4, 2), LinearConfig(128, 128, 16, 8, 3))
+
+
+@cache
+def linear_configs(family: str, itemsize: int, skinny: bool) -> tuple[LinearConfig, ...]:
+    if not skinny:
+        return _HALF_LINEAR[family] if itemsize == 2 else _FLOAT_LINEAR
+    depth, stages = 128 // itemsize, 2 if family == "amd" else 4
+    return (
+        LinearConfig(16, 64, depth, 4, stages, split=True),
+        LinearConfig(16, 64, 2 * depth, 4, stages),
+        LinearConfig(64, 64, depth, 4, stages, split=True),
+    )
+
+
+@cache
+def norm_configs(width: int) -> tuple[NormConfig, ...]:
+    elements = min(max(1 << (width - 1).bit_length(), 1024), 8192)
+    return (NormConfig(elements, max(4, elements // 1024)), NormConfig(elements, elements // 512))

@@ -1,0 +1,91 @@
+"""Bring tensors into the few layouts that the kernels are compiled for.
+
+Triton compiles a kernel again whenever a pointer or an integer changes its alignment. The
+launchers therefore copy the rare operand that is laid out otherwise, and every length of
+sequence gets the same vectorised code.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+# Offsets inside one tile, of at most 256 rows, are 32-bit.
+WIDEST_STRIDE = 2**22
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def row_unit(width: int, dtype: torch.dtype) -> int:
+    """The longest vector, in elements, that divides both a row and 16 bytes."""
+    return math.gcd(width, 16 // dtype.itemsize)
+
+
+def strides(tensor: Tensor, unit: int = 1) -> list[int]:
+    """Strides in multiples of `unit`, and zero for an axis of size 1, so that it broadcasts."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return [stride // unit if size > 1 else 0 for size, stride in axes]
+
+
+def has_rows(tensor: Tensor, unit: int) -> bool:
+    """Whether the last axis is dense and each row starts on a multiple of `unit` elements."""
+    *outer, last = strides(tensor)
+    return (
+        (last == 1 or tensor.shape[-1] == 1)
+        and tensor.data_ptr() % 16 == 0
+        and math.gcd(*outer) % unit == 0
+        and (not outer or outer[-1] <= WIDEST_STRIDE)
+    )
+
+
+def as_rows(tensor: Tensor, unit: int) -> Tensor:
+    if has_rows(tensor, unit):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Shrink each axis of stride 0 to size 1."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def describable(tensor: Tensor) -> bool:
+    """Whether the copy engine of Hopper and later can fetch tiles of `tensor`."""
+    unit = 16 // tensor.dtype.itemsize
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return (
+        tensor.shape[-1] % unit == 0
+        and has_rows(tensor, unit)
+        and all(stride > 0 for size, stride in axes if size > 1)
+    )
+
+
+def describe(tensor: Tensor, *tile: int) -> TensorDescriptor:
+    """A descriptor for tiles of the last two axes. It reads zeros past the tensor's edges."""
+    steps = [stride or tensor.shape[-1] for stride in strides(tensor)[:-1]]
+    block = [1] * (tensor.dim() - len(tile)) + list(tile)
+    return TensorDescriptor(tensor, list(tensor.shape), [*steps, 1], block)
+
+
+def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """Cut or repeat `tensor` along `axis`."""
+    if tensor.shape[axis] >= size:
+        return tensor.narrow(axis, 0, size)
+    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])

@@ -1,0 +1,157 @@
+"""Launch the matrix-product kernels."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewrite.kernels import layout
+from rewrite.kernels.chip import Chip, Unsupported, chip_of, require_supported
+from rewrite.kernels.configs import LinearConfig, linear_configs
+from rewrite.kernels.layout import ceil_div
+from rewrite.kernels.linear_kernel import multiply, sum_splits
+
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+MOST_SKINNY_ROWS = 64
+MOST_SPLITS = 16
+SHORTEST_SPAN = 256
+SUM_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that one build of the kernel is specialised on. The number of rows is no part of it."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    unit: int
+    precision: str
+    descriptors: bool
+    persistent: bool
+    split: bool
+    transposed: bool
+    whole_steps: bool
+    activation: str
+    gated: bool
+    bias: bool
+    factor: bool
+    residual: bool
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    factor: Tensor | None,
+    residual: Tensor | None,
+    *,
+    activation: str,
+    gated: bool,
+    config: LinearConfig | None = None,
+    chip: Chip | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) * factor + residual`, for x `[M, K]` and weight `[N, K]`.
+
+    If `gated`, the weight is `[2N, K]`, and the second half multiplies the activated first half.
+    """
+    require_supported(x, weight, bias, factor, residual)
+    if activation not in ACTIVATIONS:
+        raise Unsupported(f"no activation {activation!r}")
+    chip = chip or chip_of(x.device)
+    config = config or configs(chip, x, weight)[0]
+    (m, k), n = x.shape, weight.shape[0] // (1 + gated)
+    if k > layout.WIDEST_STRIDE:
+        raise Unsupported(f"rows may be up to {layout.WIDEST_STRIDE} long, not {k}")
+    unit = layout.row_unit(math.gcd(n, k), x.dtype)
+    transposed = weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
+    if not transposed:
+        unit = layout.row_unit(k, x.dtype)
+        weight = layout.as_rows(weight, unit)
+    x = layout.as_rows(x, unit)
+    halves = (weight[:n], weight[n:]) if gated else (weight,)
+    operands: list[Any] = [x, *(half.T if transposed else half for half in halves)]
+    descriptors = config.descriptors and all(map(layout.describable, operands))
+    form = Form(
+        block_m=config.block_m,
+        block_n=config.block_n // (1 + gated),
+        block_k=config.block_k,
+        unit=unit,
+        precision=chip.precision(x.dtype),
+        descriptors=descriptors,
+        persistent=config.persistent and descriptors,
+        split=config.split,
+        transposed=transposed,
+        whole_steps=k % config.block_k == 0,
+        activation=activation,
+        gated=gated,
+        bias=bias is not None,
+        factor=factor is not None,
+        residual=residual is not None,
+    )
+    strides = [layout.strides(operand, unit)[0] for operand in operands[:2]]
+    if descriptors:
+        tile = (form.block_k, form.block_n) if transposed else (form.block_n, form.block_k)
+        operands[0] = layout.describe(x, form.block_m, form.block_k)
+        operands[1:] = (layout.describe(half, *tile) for half in operands[1:])
+    out = target = x.new_empty(m, n)
+    extras = [out if extra is None else layout.dense(extra) for extra in (bias, factor, residual)]
+
+    tiles = ceil_div(m, form.block_m) * ceil_div(n, form.block_n)
+    span, splits = k, 1
+    if form.split:
+        wanted = min(MOST_SPLITS, ceil_div(2 * chip.processors, tiles))
+        span = ceil_div(k, wanted * SHORTEST_SPAN) * SHORTEST_SPAN
+        splits = ceil_div(k, span)
+        target = x.new_empty(splits, m, weight.shape[0], dtype=torch.float32)
+    chip.launch(
+        multiply,
+        min(tiles, chip.processors) if form.persistent else tiles * splits,
+        x.device,
+        *(operands[0], operands[1], operands[2] if gated else out, *strides),
+        *(tiles, m, n, k, span, (*extras, target), form),
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
+    if form.split:
+        chip.launch(
+            sum_splits,
+            m * ceil_div(n, SUM_BLOCK),
+            x.device,
+            *(target, splits, m, n, (*extras, out), SUM_BLOCK, form),
+            num_warps=4,
+        )
+    return out
+
+
+def configs(
+    chip: Chip, x: Tensor, weight: Tensor, *extras: Tensor | None, **options: Any
+) -> tuple[LinearConfig, ...]:
+    """The configurations worth timing for this call, the default first."""
+    if x.dtype != weight.dtype:
+        raise Unsupported(f"the input is {x.dtype} and the weight {weight.dtype}")
+    return linear_configs(chip.family, x.dtype.itemsize, x.shape[0] <= MOST_SKINNY_ROWS)
+
+
+def shape_class(
+    x: Tensor, weight: Tensor, *extras: Tensor | None, activation: str, gated: bool
+) -> tuple[object, ...]:
+    """What calls must have in common to share one choice of kernel."""
+    return (
+        "skinny" if x.shape[0] <= MOST_SKINNY_ROWS else "tall",
+        *(*weight.shape, weight.stride(1) == 1, activation, gated),
+        *(extra is not None and extra.dtype for extra in extras),
+    )
+
+
+def typical(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *extras: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """Arguments to time: a choice that serves all lengths must not be made on a short warm-up."""
+    rows = x.shape[0] if x.shape[0] <= MOST_SKINNY_ROWS else max(x.shape[0], 1024)
+    longer = (None if extra is None else layout.resized(extra, 0, rows) for extra in extras)
+    return (layout.resized(x, 0, rows), weight, bias, *longer)

@@ -1,0 +1,178 @@
+"""Device code: a matrix product and its epilogue. `FORM` is a `linear.Form`.
+
+A gated product keeps two accumulators, one for each half of the weight.
+"""
+
+import triton
+import triton.language as tl
+
+from rewrite.kernels.numerics import activate, dot, narrow, zero_tile
+
+BAND = tl.constexpr(8)
+"""Rows of tiles that are walked column by column, so that neighbours share operands in L2."""
+
+
+@triton.jit
+def _load_tile(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    start: tl.tensor,
+    depth: tl.tensor,
+    BLOCK: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """`[BLOCK, block_k]` of a `[count, depth]` matrix, whose memory may be `TRANSPOSED`."""
+    if FORM.descriptors:
+        tile = matrix.load([start, first]).T if TRANSPOSED else matrix.load([first, start])
+    else:
+        rows = tl.arange(0, BLOCK)[:, None]
+        steps = tl.arange(0, FORM.block_k)[None, :]
+        stride *= FORM.unit
+        if TRANSPOSED:
+            pointers = matrix + tl.cast(start, tl.int64) * stride + first + (steps * stride + rows)
+        else:
+            pointers = matrix + first.to(tl.int64) * stride + start + (rows * stride + steps)
+        inside = rows < count - first
+        if not FORM.whole_steps:
+            inside &= steps < depth - start
+        tile = tl.load(pointers, inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    up: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    epilogue: tl.tuple,
+    FORM: tl.constexpr,
+) -> None:
+    """Apply the epilogue to the sums of one tile, and store it."""
+    bias, factor, residual, out = epilogue
+    rows = top + tl.arange(0, total.shape[0])[:, None]
+    columns = left + tl.arange(0, total.shape[1])[None, :]
+    offsets = rows.to(tl.int64) * n + columns
+    inside = (rows < m) & (columns < n)
+    if FORM.bias:
+        total += tl.load(bias + columns, columns < n).to(tl.float32)
+    total = activate(total, FORM)
+    if FORM.gated:
+        if FORM.bias:
+            up += tl.load(bias + n + columns, columns < n).to(tl.float32)
+        total *= up
+    if FORM.factor:
+        total *= tl.load(factor + offsets, inside).to(tl.float32)
+    if FORM.residual:
+        total += tl.load(residual + offsets, inside).to(tl.float32)
+    tl.store(out + offsets, narrow(total, out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def _multiply_tile(
+    index: tl.tensor, operands: tl.tuple, sizes: tl.tuple, epilogue: tl.tuple, FORM: tl.constexpr
+) -> None:
+    x, weight, up_weight, x_stride, weight_stride = operands
+    m, n, k, span = sizes
+    tiles_m, tiles_n = tl.cdiv(m, FORM.block_m), tl.cdiv(n, FORM.block_n)
+    first, last = 0, k
+    if FORM.split:
+        split = index // (tiles_m * tiles_n)
+        index %= tiles_m * tiles_n
+        first = split * span
+        last = first + tl.minimum(span, k - first)
+    band, place = index // (BAND * tiles_n), index % (BAND * tiles_n)
+    height = tl.minimum(tiles_m - band * BAND, BAND)
+    top = (band * BAND + place % height) * FORM.block_m
+    left = place // height * FORM.block_n
+
+    total = zero_tile(FORM.block_m, FORM.block_n)
+    up = zero_tile(FORM.block_m, FORM.block_n)
+    for start in range(first, last, FORM.block_k):
+        a = _load_tile(x, x_stride, top, m, start, k, FORM.block_m, False, FORM)
+        b = _load_tile(
+            weight, weight_stride, left, n, start, k, FORM.block_n, FORM.transposed, FORM
+        )
+        total = dot(a, b.T, total, FORM)
+        if FORM.gated:
+            b = _load_tile(
+                up_weight, weight_stride, left, n, start, k, FORM.block_n, FORM.transposed, FORM
+            )
+            up = dot(a, b.T, up, FORM)
+
+    if FORM.split:
+        rows = top + tl.arange(0, FORM.block_m)[:, None]
+        columns = left + tl.arange(0, FORM.block_n)[None, :]
+        inside = (rows < m) & (columns < n)
+        partials = epilogue[3] + (split.to(tl.int64) * m + rows) * n * (1 + FORM.gated) + columns
+        tl.store(partials, total, inside)
+        if FORM.gated:
+            tl.store(partials + n, up, inside)
+    elif FORM.block_n >= 128:
+        # Half a tile at a time leaves registers for the epilogue's operands.
+        total_left, total_right = _halves(total)
+        up_left, up_right = _halves(up)
+        _finish(total_left, up_left, top, left, m, n, epilogue, FORM)
+        _finish(total_right, up_right, top, left + FORM.block_n // 2, m, n, epilogue, FORM)
+    else:
+        _finish(total, up, top, left, m, n, epilogue, FORM)
+
+
+@triton.jit(do_not_specialize=["x_stride", "weight_stride", "tiles", "m"])
+def multiply(
+    x: tl.tensor,
+    weight: tl.tensor,
+    up_weight: tl.tensor,
+    x_stride: tl.int32,
+    weight_stride: tl.int32,
+    tiles: tl.int32,
+    m: tl.int32,
+    n: tl.tensor,
+    k: tl.tensor,
+    span: tl.tensor,
+    epilogue: tl.tuple,
+    FORM: tl.constexpr,
+) -> None:
+    """Tiles of `x @ weight.T`. With `FORM.split`, raw float32 sums over one `span` of k each."""
+    operands = (x, weight, up_weight, x_stride, weight_stride)
+    sizes = (m, n, k, span)
+    if FORM.persistent:
+        # Flattened, the next tile's loads are in flight during this tile's epilogue.
+        for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+            _multiply_tile(tl.cast(index, tl.int32), operands, sizes, epilogue, FORM)
+    else:
+        _multiply_tile(tl.program_id(0), operands, sizes, epilogue, FORM)
+
+
+@triton.jit(do_not_specialize=["splits", "m"])
+def sum_splits(
+    partials: tl.tensor,
+    splits: tl.int32,
+    m: tl.int32,
+    n: tl.tensor,
+    epilogue: tl.tuple,
+    BLOCK: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """Add the partial sums in a fixed order, which atomics would not, and finish them."""
+    row = tl.program_id(0) // tl.cdiv(n, BLOCK)
+    left = tl.program_id(0) % tl.cdiv(n, BLOCK) * BLOCK
+    columns = left + tl.arange(0, BLOCK)[None, :]
+    total = zero_tile(1, BLOCK)
+    up = zero_tile(1, BLOCK)
+    for split in range(splits):
+        part = partials + (tl.cast(split, tl.int64) * m + row) * n * (1 + FORM.gated) + columns
+        total += tl.load(part, columns < n)
+        if FORM.gated:
+            up += tl.load(part + n, columns < n)
+    _finish(total, up, row, left, m, n, epilogue, FORM)

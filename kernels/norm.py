@@ -1,0 +1,125 @@
+"""Launch the RMSNorm and LayerNorm kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from rewrite.kernels import layout
+from rewrite.kernels.chip import Chip, chip_of, require_supported
+from rewrite.kernels.configs import NormConfig, norm_configs
+from rewrite.kernels.norm_kernel import normalize
+
+MOST_SKINNY_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that one build of the kernel is specialised on. The number of rows is no part of it."""
+
+    rows: int
+    block: int
+    width: int
+    unit: int
+    centred: bool
+    residual: bool
+    weight: bool
+    bias: bool
+
+
+def rms_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    *,
+    eps: float,
+    offset: float,
+    config: NormConfig | None = None,
+    chip: Chip | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """RMSNorm of `x + residual`, times `weight + offset`; and that sum, if there is a residual."""
+    return _normalize(x, residual, weight, None, eps, offset, False, config, chip)
+
+
+def layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    eps: float,
+    config: NormConfig | None = None,
+    chip: Chip | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """LayerNorm of `x + residual`; and that sum, if there is a residual."""
+    return _normalize(x, residual, weight, bias, eps, 0.0, True, config, chip)
+
+
+def configs(
+    chip: Chip, x: Tensor, *others: Tensor | None, **options: Any
+) -> tuple[NormConfig, ...]:
+    """The configurations worth timing for this call, the default first."""
+    return norm_configs(x.shape[1])
+
+
+def shape_class(x: Tensor, *others: Tensor | None, **options: Any) -> tuple[object, ...]:
+    """What calls must have in common to share one choice of kernel."""
+    return (
+        "skinny" if x.shape[0] <= MOST_SKINNY_ROWS else "tall",
+        x.shape[1],
+        *(other is not None and other.dtype for other in others),
+    )
+
+
+def typical(
+    x: Tensor, residual: Tensor | None, *affine: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """Arguments to time: a choice that serves all lengths must not be made on a short warm-up."""
+    rows = x.shape[0] if x.shape[0] <= MOST_SKINNY_ROWS else max(x.shape[0], 1024)
+    longer = None if residual is None else layout.resized(residual, 0, rows)
+    return (layout.resized(x, 0, rows), longer, *affine)
+
+
+def _normalize(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    offset: float,
+    centred: bool,
+    config: NormConfig | None,
+    chip: Chip | None,
+) -> tuple[Tensor, Tensor | None]:
+    require_supported(x, residual, weight, bias)
+    chip = chip or chip_of(x.device)
+    config = config or configs(chip, x)[0]
+    m, width = x.shape
+    block = min(layout.power_of_two(width), config.elements)
+    form = Form(
+        rows=config.elements // block,
+        block=block,
+        width=width,
+        unit=layout.row_unit(width, x.dtype),
+        centred=centred,
+        residual=residual is not None,
+        weight=weight is not None,
+        bias=bias is not None,
+    )
+    x = layout.as_rows(x, form.unit)
+    added = x if residual is None else layout.as_rows(residual, form.unit)
+    out = x.new_empty(m, width)
+    total = None if residual is None else x.new_empty(m, width)
+    chip.launch(
+        normalize,
+        layout.ceil_div(m, form.rows),
+        x.device,
+        *(x, added, *(x if term is None else layout.dense(term) for term in (weight, bias))),
+        *(out, out if total is None else total),
+        *(layout.strides(x, form.unit)[0], layout.strides(added, form.unit)[0]),
+        *(m, float(eps), float(offset), form),
+        num_warps=config.warps,
+    )
+    return out, total

@@ -1,0 +1,89 @@
+"""Arithmetic that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from rewrite.kernels import chip
+
+INTERPRETED = tl.constexpr(chip.INTERPRETED)
+INF = tl.constexpr(float("inf"))
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def zero_tile(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    # Triton 3.6 takes the fields of a form as arguments, but not inside a list of sizes.
+    return tl.zeros([ROWS, COLUMNS], tl.float32)
+
+
+@triton.jit
+def filled(LENGTH: tl.constexpr, value: tl.tensor) -> tl.tensor:
+    return tl.full([LENGTH], value, tl.float32)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, accumulated in float32."""
+    if INTERPRETED:  # it would multiply the bit patterns of bfloat16 as integers
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=FORM.precision)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest value of `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:  # it would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        rounded = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        rounded = x.to(dtype)
+    return rounded
+
+
+@triton.jit
+def at_least(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, bound, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def at_most(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, bound, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def nan_to_inf(x: tl.tensor) -> tl.tensor:
+    """Let a NaN survive `tl.max`, which would drop it."""
+    return tl.where(x == x, x, INF)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # The closed form cancels near zero, and a large cap would multiply that error.
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 1 / 36, series, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2E))))
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    """Abramowitz and Stegun's formula 7.1.26: good to 1e-7, and shorter than `tl.erf`."""
+    t = 1 / (1 + tl.abs(x) * (0.3275911 * 0.7071067811865476))
+    series = -1.453152027 / 2 + t * (1.061405429 / 2)
+    series = 0.254829592 / 2 + t * (-0.284496736 / 2 + t * (1.421413741 / 2 + t * series))
+    tail = t * series * tl.exp2(x * x * (-0.5 * LOG2E))
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
+def activate(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    if FORM.activation == "relu":
+        x = at_least(x, 0.0)
+    elif FORM.activation == "gelu":
+        x = x * normal_cdf(x)
+    elif FORM.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+        x = x / (1 + tl.exp2(x * (1 + 0.044715 * x * x) * (-2 * 0.7978845608028654 * LOG2E)))
+    elif FORM.activation == "silu":
+        x = x / (1 + tl.exp2(x * -LOG2E))
+    return x
