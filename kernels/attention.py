@@ -220,12 +220,15 @@ def shape_class(
 def typical(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """Arguments to time: a choice that serves all lengths must not be made on a short warm-up."""
-    queries = q.shape[2] if q.shape[2] <= MOST_DECODED_QUERIES else max(q.shape[2], 1024)
-    keys = max(k.shape[2], 1024)
-    # Fewer sequences make up for longer ones, since the library path may store every score.
-    batch = max(1, q.shape[0] * q.shape[2] * k.shape[2] // (queries * keys))
-    batch = min(q.shape[0], max(batch, ceil_div(32, q.shape[1])))
+    """This call, cut or repeated to a middling size.
+
+    One choice serves all lengths, so a short warm-up must not decide it; and the library path,
+    which may store every score, must fit in memory.
+    """
+    queries, keys = q.shape[2], min(max(k.shape[2], 1000), 4096)
+    if queries > MOST_DECODED_QUERIES:
+        queries = min(max(queries, 1000), 2048)
+    batch = min(q.shape[0], max(1, 2**27 // (q.shape[1] * max(queries, 64) * keys)))
 
     def fit(tensor: Tensor, *sizes: int | None) -> Tensor:
         for axis, size in enumerate(sizes):

@@ -151,7 +151,7 @@ def shape_class(
 def typical(
     x: Tensor, weight: Tensor, bias: Tensor | None, *extras: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """Arguments to time: a choice that serves all lengths must not be made on a short warm-up."""
-    rows = x.shape[0] if x.shape[0] <= MOST_SKINNY_ROWS else max(x.shape[0], 1024)
+    """This call at a middling size, since one choice serves all numbers of rows."""
+    rows = x.shape[0] if x.shape[0] <= MOST_SKINNY_ROWS else min(max(x.shape[0], 1000), 8192)
     longer = (None if extra is None else layout.resized(extra, 0, rows) for extra in extras)
     return (layout.resized(x, 0, rows), weight, bias, *longer)

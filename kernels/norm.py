@@ -76,8 +76,8 @@ def shape_class(x: Tensor, *others: Tensor | None, **options: Any) -> tuple[obje
 def typical(
     x: Tensor, residual: Tensor | None, *affine: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """Arguments to time: a choice that serves all lengths must not be made on a short warm-up."""
-    rows = x.shape[0] if x.shape[0] <= MOST_SKINNY_ROWS else max(x.shape[0], 1024)
+    """This call at a middling size, since one choice serves all numbers of rows."""
+    rows = x.shape[0] if x.shape[0] <= MOST_SKINNY_ROWS else min(max(x.shape[0], 1000), 8192)
     longer = None if residual is None else layout.resized(residual, 0, rows)
     return (layout.resized(x, 0, rows), longer, *affine)
 

@@ -29,10 +29,12 @@ def _store(
     FORM: tl.constexpr,
 ) -> None:
     weight, bias, offset, out, total_out = targets
+    # Loaded in the tile's own shape, the weights need no trip through shared memory.
+    columns = tl.broadcast_to(columns, inside.shape)
     if FORM.weight:
-        scaled *= tl.load(weight + columns, columns < FORM.width).to(tl.float32) + offset
+        scaled *= tl.load(weight + columns, inside).to(tl.float32) + offset
     if FORM.bias:
-        scaled += tl.load(bias + columns, columns < FORM.width).to(tl.float32)
+        scaled += tl.load(bias + columns, inside).to(tl.float32)
     tl.store(out + columns, narrow(scaled, out.dtype.element_ty), inside)
     if FORM.residual:
         tl.store(total_out + columns, narrow(total, out.dtype.element_ty), inside)

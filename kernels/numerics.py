@@ -69,7 +69,8 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def normal_cdf(x: tl.tensor) -> tl.tensor:
     """Abramowitz and Stegun's formula 7.1.26: good to 1e-7, and shorter than `tl.erf`."""
-    t = 1 / (1 + tl.abs(x) * (0.3275911 * 0.7071067811865476))
+    t = 1 + tl.abs(x) * (0.3275911 * 0.7071067811865476)
+    t = tl.rsqrt(t * t)  # two instructions, where a division takes eight
     series = -1.453152027 / 2 + t * (1.061405429 / 2)
     series = 0.254829592 / 2 + t * (-0.284496736 / 2 + t * (1.421413741 / 2 + t * series))
     tail = t * series * tl.exp2(x * x * (-0.5 * LOG2E))
