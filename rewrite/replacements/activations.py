@@ -17,7 +17,7 @@ from rewrite.replacements.checks import fault
 class Activation:
     apply: Callable[[Tensor], Tensor]
     in_place: Callable[[Tensor], Tensor]
-    onednn: tuple[str, str]  # the name and algorithm of oneDNN's epilogue
+    onednn: tuple[str, tuple[()], str] | None  # name, scalars and algorithm of oneDNN's epilogue
 
 
 def _same(x: Tensor) -> Tensor:
@@ -27,14 +27,18 @@ def _same(x: Tensor) -> Tensor:
 _gelu_ = torch._C._nn.gelu_  # type: ignore[attr-defined,unused-ignore]
 
 ACTIVATIONS = {
-    "none": Activation(_same, _same, ("none", "")),
-    "relu": Activation(torch.relu, torch.relu_, ("relu", "")),
-    "gelu": Activation(F.gelu, _gelu_, ("gelu", "none")),
+    "none": Activation(_same, _same, ("none", (), "")),
+    # oneDNN's ReLU turns NaN into 0, so ReLU always takes a pass of its own.
+    "relu": Activation(torch.relu, torch.relu_, None),
+    "gelu": Activation(F.gelu, _gelu_, ("gelu", (), "none")),
     "gelu_tanh": Activation(
-        partial(F.gelu, approximate="tanh"), partial(_gelu_, approximate="tanh"), ("gelu", "tanh")
+        partial(F.gelu, approximate="tanh"),
+        partial(_gelu_, approximate="tanh"),
+        ("gelu", (), "tanh"),
     ),
-    "silu": Activation(F.silu, partial(F.silu, inplace=True), ("swish", "")),
+    "silu": Activation(F.silu, partial(F.silu, inplace=True), ("swish", (), "")),
 }
+NO_EPILOGUE = ("none", (), "")
 
 
 def check(operator: str, activation: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.replacements import attention_chain, checks, dispatch, registry
+from rewrite.replacements import attention_chain, attention_flash, checks, dispatch, registry
 from rewrite.replacements.attention_chain import Options
 from rewrite.replacements.checks import fault, surely
 
@@ -186,6 +186,10 @@ def _library(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, **named: Any
 ) -> Tensor:
     options = Options(**named)
+    # The fast path looks at the data, which on an accelerator would stall the host.
+    out = attention_flash.attempt(q, k, v, bias, keep, options) if q.is_cpu else None
+    if out is not None:
+        return out
     rows = attention_chain.positions(q, options)
     return attention_chain.blocked(q, k, v, bias, keep, rows, options)
 

@@ -74,8 +74,6 @@ def weights(
     if not options.safe:
         return scores.softmax(-1)
     # Clearing the row first keeps NaN out of the gradient too.
-    if not scores.requires_grad:
-        return torch.ops.aten._safe_softmax.default(scores, -1)
     hidden = (scores == -math.inf).all(-1, keepdim=True)
     return scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
 

@@ -7,17 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rewrite.replacements import activations, checks, registry
+from rewrite.replacements import activations, checks, conv_library, registry
 from rewrite.replacements.activations import ACTIVATIONS
 from rewrite.replacements.checks import fault, surely
+from rewrite.replacements.conv_library import LAYOUTS
 
 SCHEMA = (
     "conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
     'int groups, Tensor? residual=None, str activation="none") -> Tensor'
 )
-
-# The layout of the result, by rank.
-LAYOUTS = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def reference(
@@ -120,8 +118,22 @@ def _kernel(
     residual: Tensor | None = None,
     activation: str = "none",
 ) -> Tensor:
-    _checked_shape(x, weight, bias, stride, padding, dilation, groups, residual, activation)
-    return reference(x, weight, bias, stride, padding, dilation, groups, residual, activation)
+    shape = _checked_shape(x, weight, bias, stride, padding, dilation, groups, residual, activation)
+    if not (x.numel() and weight.numel()):
+        return _without_products(x, bias, shape, residual, activation)
+    axes = len(shape) - 2
+    steps, pads, gaps = (tuple(v) * (axes // len(v)) for v in (stride, padding, dilation))
+    geometry = conv_library.Geometry(pads, steps, gaps, groups)
+    return conv_library.run(x, weight, bias, geometry, residual, activation, shape)
+
+
+def _without_products(
+    x: Tensor, bias: Tensor | None, shape: list[int], residual: Tensor | None, activation: str
+) -> Tensor:
+    y = x.new_zeros(shape)
+    if bias is not None:
+        y.movedim(1, -1).add_(bias)
+    return _finish(y, residual, activation)
 
 
 def _autocast(

@@ -1,11 +1,23 @@
-"""`linear` on the matrix kernels that PyTorch ships."""
+"""`linear` on the matrix kernels that PyTorch ships.
+
+In fp32 MKL's packed product is the fastest, even with the activation and the residual as passes
+of their own. oneDNN's epilogue wins for the tanh GELU, which ATen computes slowly, and oneDNN
+alone packs half precision.
+"""
 
 from __future__ import annotations
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.replacements.activations import ACTIVATIONS
+from rewrite.replacements import prepack, private
+from rewrite.replacements.activations import ACTIVATIONS, NO_EPILOGUE
+
+# A smaller weight is multiplied in less time than it takes to find its packed copy.
+_MIN_PACKED = 1 << 15
+# With fewer results, setting up a oneDNN call costs more than its epilogue saves.
+_MIN_EPILOGUE = 1 << 14
 
 
 def run(
@@ -19,14 +31,56 @@ def run(
     gated: bool,
     frozen: bool,
 ) -> Tensor:
-    y = F.linear(x, weight, bias)
-    if gated:
-        gate, up = y.chunk(2, 1)
-        y = ACTIVATIONS[activation].apply(gate) * up
+    pack = frozen and x.is_cpu and weight.numel() >= _MIN_PACKED
+    if not gated:
+        y = _product(x, weight, bias, None, activation, pack)
+    elif pack or (x.is_cpu and activation == "gelu_tanh"):
+        # Two products leave each half contiguous, so the rest runs in place or as an epilogue.
+        y = _product(x, weight, bias, 0, activation, pack)
+        y.mul_(_product(x, weight, bias, 1, "none", pack))
     else:
-        y = ACTIVATIONS[activation].in_place(y)
+        gate, up = F.linear(x, weight, bias).chunk(2, 1)
+        y = gate * up if activation == "none" else ACTIVATIONS[activation].apply(gate).mul_(up)
     if factor is not None:
         y.mul_(factor)
     if residual is not None:
         y.add_(residual)
     return y
+
+
+def _product(
+    x: Tensor, whole: Tensor, bias: Tensor | None, half: int | None, activation: str, pack: bool
+) -> Tensor:
+    """act(x @ weight.T + bias), where the weight is `whole` or one half of it."""
+    weight, act, rows = whole, ACTIVATIONS[activation], x.shape[0]
+    if half is not None:
+        weight = whole.chunk(2)[half]
+        bias = None if bias is None else bias.chunk(2)[half]
+    epilogue = activation == "gelu_tanh" and x.is_cpu and rows * len(weight) >= _MIN_EPILOGUE
+
+    if pack and not epilogue and private.works("mkl_linear", x.dtype):
+        packed = prepack.packed(whole, ("mkl", half), lambda: _for_mkl(weight))
+        return act.in_place(torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, rows))
+
+    if (pack or (epilogue and weight.is_contiguous())) and private.works("onednn_linear", x.dtype):
+        if pack:
+            packed = prepack.packed(whole, ("onednn", half), lambda: _for_onednn(weight))
+        y = torch.ops.mkldnn._linear_pointwise.default(
+            x,
+            packed if pack else weight,
+            None if bias is None else bias.contiguous(),
+            *(act.onednn or NO_EPILOGUE),
+        )
+        return y if act.onednn else act.in_place(y)
+
+    return act.in_place(F.linear(x, weight, bias))
+
+
+def _for_mkl(weight: Tensor) -> Tensor:
+    dense = weight.detach().contiguous()
+    return torch.ops.mkl._mkl_reorder_linear_weight(dense, private.PACKED_ROWS)
+
+
+def _for_onednn(weight: Tensor) -> Tensor:
+    dense = weight.detach().contiguous()
+    return torch.ops.mkldnn._reorder_linear_weight(dense, private.PACKED_ROWS)

@@ -59,9 +59,19 @@ def add_layer_norm(
 def _rms_library(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, *, eps: float, offset: float
 ) -> tuple[Tensor, Tensor | None]:
-    if residual is None:
-        return rms_norm(x, weight, eps, offset), None
-    return add_rms_norm(x, residual, weight, eps, offset)
+    total = None if residual is None else (x + residual).contiguous()
+    x = x.contiguous() if total is None else total
+    if not x.is_cpu and not offset and (weight is None or weight.dtype == x.dtype):
+        return torch.rms_norm(x, x.shape[1:], weight, eps), total  # fused on CUDA, not on a CPU
+    half = x.dtype.itemsize == 2
+    wide = x.float() if half else x
+    # One reduction and two products: the squares are never stored.
+    length = torch.linalg.vector_norm(wide, 2, 1, True)
+    scale = torch.addcmul(length.new_full((), eps), length, length, value=1 / x.shape[1]).rsqrt_()
+    y = wide.mul_(scale) if half else wide * scale
+    if weight is not None:
+        y.mul_(weight.to(y.dtype) + offset if offset else weight)
+    return y.to(x.dtype) if half else y, total
 
 
 def _layer_library(

@@ -1,0 +1,306 @@
+"""Attention on PyTorch's CPU flash kernel, wherever that gives what the chain gives.
+
+The kernel knows one kind of mask, an added one, and mishandles data that is not finite. So the
+data is checked first, and every hidden score is handed over as -inf or skipped. That is exact
+for a row whose visible scores tower over the highest value that a hidden one could have had,
+its *ceiling*. The kernel's logsumexp tells which rows do not, and the chain redoes those.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from rewrite.replacements import attention_chain, private
+from rewrite.replacements.attention_chain import Options, part, spans
+
+_HUGE = 1e30  # sums of numbers below this do not overflow in fp32
+_MARGIN = 120.0  # exp(-120) is 0 in fp32
+_HIDES = -500.0  # a higher ceiling would send ordinary rows to be redone
+
+# The kernel skips hidden keys only 512 at a time. Up to `_COARSE` queries, it is faster to call
+# it on a few rows at once with just the keys that they see.
+_COARSE = 768
+_FEW_ROWS = 128
+_DECODING = 4  # queries
+_MASK_BLOCK = 1 << 22  # elements of an added mask built at once
+_WORTH_A_LOOK = 1 << 17  # scores, below which testing a mask costs more than applying it
+
+
+@dataclass(frozen=True)
+class _Products:
+    """Bounds on the magnitude of the scaled scores."""
+
+    q: Tensor
+    k: Tensor
+    scale: float
+    rough: float
+
+    @cached_property
+    def tight(self) -> float:
+        wide = torch.promote_types(self.q.dtype, torch.float32)
+        q, k = (torch.linalg.vector_norm(x, dim=-1, dtype=wide).amax() for x in (self.q, self.k))
+        return float(q) * float(k) * abs(self.scale) * 1.01
+
+    def bound(self, wanted: float) -> float:
+        """A bound; one below `wanted` if that can be had."""
+        return self.rough if self.rough < wanted else min(self.rough, self.tight)
+
+
+def attempt(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, options: Options
+) -> Tensor | None:
+    """The result for rank-4 CPU arguments, or None if the kernel does not suit them."""
+    if not _suits(q, k, bias, keep, options):
+        return None
+    # The kernel needs a unit last stride and copies q's layout to its result. It also runs enough
+    # faster on dense keys and values to pay for their copies.
+    q = _row_major(q)
+    (k, k_peak), (v, v_peak) = _dense(k), _dense(v)
+    unscaled = _peak(q) * k_peak * q.shape[3]
+    products = _Products(q, k, options.scale, unscaled * abs(options.scale))
+    if not (unscaled < _HUGE and products.rough < _HUGE and v_peak < _HUGE):
+        return None
+    if options.low is not None or options.high is not None:
+        low = -math.inf if options.low is None else options.low
+        high = math.inf if options.high is None else options.high
+        room = min(-low, high)
+        if math.isnan(low) or math.isnan(high) or not products.bound(room) < room:
+            return None
+
+    bias, keep = _unexpanded(bias), _unexpanded(keep)
+    top = 0.0 if bias is None else float(bias.amax())
+    if not top < _HUGE:
+        return None
+    ceiling = -math.inf if options.floor is None else options.floor
+    if attention_chain.rounds_masks(q.dtype, bias, options):
+        ceiling = max(ceiling, attention_chain.SWALLOWS)
+    if keep is not None or options.causal:
+        ceiling = max(ceiling, options.fill + max(options.causal_bias, 0) + top)
+    future = -math.inf if options.causal else options.causal_bias
+    if not options.causal and future < _HIDES:
+        highest = future + products.bound(_HIDES - future)
+        if highest < _HIDES:
+            future, ceiling = -math.inf, max(ceiling, highest + top)
+
+    added, kept, skips = bias, keep, future == -math.inf
+    if q.numel() // q.shape[3] * k.shape[2] >= _WORTH_A_LOOK:
+        if bias is not None and top == 0 and float(bias.amin()) == 0:
+            added = None
+        if keep is not None and bool(keep.view(torch.uint8).amin()):
+            kept = None
+    step, lead = _rows_per_call(q, k, added, kept, future), 0
+    if not skips and q.shape[2] >= 2 * _FEW_ROWS:
+        few, lead = min(step, _causal_step(q)), max(k.shape[2] - q.shape[2], 0)
+        highest = _skippable(added, kept, spans(q.shape[2], few), lead, k.shape[2], products)
+        if highest is not None:
+            skips, step, ceiling = True, few, max(ceiling, highest + max(future, 0))
+
+    out, totals = _run(q, k, v, added, kept, future, options.scale, step, lead if skips else None)
+    if added is not None or kept is not None or -products.rough < _clear_of(ceiling):
+        _redo_rows(out, totals, _clear_of(ceiling), q, k, v, bias, keep, options)
+    return out
+
+
+def _suits(
+    q: Tensor, k: Tensor, bias: Tensor | None, keep: Tensor | None, options: Options
+) -> bool:
+    """What can be told without reading the data. Each comparison is false for NaN."""
+    fills = keep is not None or options.causal
+    # For a decoding step, checking the keys and values would cost as much as using them.
+    decoding = q.shape[2] <= _DECODING and k.numel() >= _WORTH_A_LOOK
+    return (
+        options.cap is None
+        and not decoding
+        and (not fills or options.fill < _HIDES)
+        and (options.floor is None or options.floor < _HIDES)
+        and options.causal_bias < _HUGE
+        and (bias is None or bias.dtype != torch.float64 or q.dtype == torch.float64)
+        and private.works("flash", q.dtype)
+    )
+
+
+def _clear_of(ceiling: float) -> float:
+    """The logsumexp above which scores up to `ceiling`, however rounded, have no weight."""
+    return ceiling if ceiling == -math.inf else ceiling + abs(ceiling) / 64 + _MARGIN
+
+
+def _peak(x: Tensor) -> float:
+    """The largest magnitude in `x`, or NaN."""
+    low, high = torch.aminmax(x)
+    return max(-float(low), float(high))
+
+
+def _unexpanded(x: Tensor | None) -> Tensor | None:
+    """Undo broadcasting, so that no element is read or converted twice."""
+    if x is None or 0 not in x.stride():
+        return x
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
+def _row_major(x: Tensor) -> Tensor:
+    """Contiguous, and with the usual strides even on axes of size 1, which BLAS is handed too."""
+    x = x.contiguous()
+    return x if x.stride()[2:] == (x.shape[3], 1) else x.view(-1).view(x.shape)
+
+
+def _dense(x: Tensor) -> tuple[Tensor, float]:
+    """Keys or values with each head contiguous, and their peak. Shared heads stay shared."""
+    per_batch, per_head, _, _ = x.stride()
+    if per_batch and per_head:
+        x = _row_major(x)
+        return x, _peak(x)
+    own = _row_major(x[: None if per_batch else 1, : None if per_head else 1])
+    return own.expand(x.shape), _peak(own)
+
+
+def _causal_step(q: Tensor) -> int:
+    return _FEW_ROWS if q.shape[2] <= _COARSE else 2 * _FEW_ROWS
+
+
+def _rows_per_call(
+    q: Tensor, k: Tensor, bias: Tensor | None, keep: Tensor | None, future: float
+) -> int:
+    length = q.shape[2]
+    if length <= 32:
+        return length
+    step = _FEW_ROWS if future == -math.inf and 2 * _FEW_ROWS <= length <= _COARSE else length
+    shapes = [mask.shape for mask in (bias, keep) if mask is not None]
+    batch, heads, rows = (max([1] + [shape[axis] for shape in shapes]) for axis in range(3))
+    ready = keep is None and (bias is None or _is_ready(bias, q, k.shape[2]))
+    if future not in (0, -math.inf) or (rows > 1 and not ready):
+        step = min(step, max(_MASK_BLOCK // (batch * heads * k.shape[2]), 32))
+    return step
+
+
+def _is_ready(bias: Tensor, q: Tensor, keys: int) -> bool:
+    """Whether the kernel can read `bias` as it is."""
+    wide = torch.float64 if q.dtype == torch.float64 else torch.float32
+    return bias.dtype == wide and bias.shape[3] == keys and bias.stride(3) == 1
+
+
+def _skippable(
+    bias: Tensor | None,
+    keep: Tensor | None,
+    blocks: list[slice],
+    lead: int,
+    keys: int,
+    products: _Products,
+) -> float | None:
+    """If a mask hides all keys over `lead` past each block of queries, the ceiling that it adds."""
+    corners = [(..., rows, slice(rows.stop + lead, None)) for rows in blocks]
+    corners = [corner for corner in corners if corner[2].start < keys]
+    shape = (blocks[-1].stop, keys)
+    if not corners:
+        return None
+    # One element rules out most masks that are not causal.
+    if keep is not None and keep.shape[2:] == shape and not keep[0, 0, 0, -1]:
+        flags = keep.view(torch.uint8)
+        if not any(flags[corner].amax() for corner in corners):
+            return -math.inf
+    if bias is not None and bias.shape[2:] == shape and float(bias[0, 0, 0, -1]) < _HIDES:
+        top = max(float(bias[corner].amax()) for corner in corners)
+        highest = top + products.bound(_HIDES - top)
+        if highest < _HIDES:
+            return highest
+    return None
+
+
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    future: float,
+    scale: float,
+    step: int,
+    lead: int | None,
+) -> tuple[Tensor, Tensor]:
+    """The kernel's result and logsumexp, `step` queries at a time.
+
+    `future` is added to the scores of later keys. Keys over `lead` past a block are left out.
+    """
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    length, keys, width, value_width = q.shape[2], k.shape[2], q.shape[3], v.shape[3]
+    if scale < 1e-30:
+        # The kernel scales its own -inf too. A change of sign is exact in any precision.
+        q, scale = (-q, -scale) if scale <= -1e-30 else (q * scale, 1.0)
+    if value_width < width:
+        v = _padded(v, width)
+    elif value_width > width:
+        q, k = _padded(q, value_width), _padded(k, value_width)
+
+    if step >= length:
+        causal = future == -math.inf
+        mask = _added_mask(q, bias, keep, 0 if causal else future, slice(0, length), keys)
+        out, totals = flash(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+        return (out[..., :value_width] if value_width < width else out).contiguous(), totals
+
+    out, totals = q.new_empty(*q.shape[:3], value_width), []
+    for rows in spans(length, step):
+        seen = slice(keys if lead is None else min(rows.stop + lead, keys))
+        added, kept = (part(part(mask, 2, rows), 3, seen) for mask in (bias, keep))
+        mask = _added_mask(q, added, kept, future, rows, seen.stop)
+        block, total = flash(
+            q[:, :, rows], k[:, :, seen], v[:, :, seen], attn_mask=mask, scale=scale
+        )
+        out[:, :, rows] = block[..., :value_width]
+        totals.append(total)
+    return out, torch.cat(totals, 2)
+
+
+def _padded(x: Tensor, width: int) -> Tensor:
+    # F.pad may answer in channels-last, which the kernel would misread.
+    wider = x.new_zeros(*x.shape[:3], width)
+    wider[..., : x.shape[3]] = x
+    return wider
+
+
+def _added_mask(
+    q: Tensor, bias: Tensor | None, keep: Tensor | None, future: float, rows: slice, keys: int
+) -> Tensor | None:
+    wide = torch.float64 if q.dtype == torch.float64 else torch.float32
+    mask = bias if bias is None or bias.dtype == wide else bias.to(wide)
+    if future:
+        later = q.new_full((1, 1, rows.stop - rows.start, keys), future, dtype=wide)
+        later.triu_(rows.start + 1)
+        mask = later if mask is None else mask + later
+    if keep is not None:
+        mask = torch.where(keep, q.new_zeros((), dtype=wide) if mask is None else mask, -math.inf)
+    if mask is None or _is_ready(mask, q, keys):
+        return mask
+    return mask.expand(-1, -1, -1, keys).contiguous()
+
+
+def _redo_rows(
+    out: Tensor,
+    totals: Tensor,
+    least: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    options: Options,
+) -> None:
+    """Overwrite with the chain's result each row whose logsumexp is not above `least`."""
+    # The kernel reports 0 for a row that is all -inf.
+    if float(totals.amin()) > least and bool(totals.all()):
+        return
+    doubtful = (~(totals > least) | (totals == 0)).any(1)
+    batch, heads = q.shape[:2]
+    # Sequences are padded differently, so each is redone alone unless the work is trifling.
+    trifling = batch * heads * int(doubtful.any(0).sum()) * k.shape[2] < _WORTH_A_LOOK
+    for b in spans(batch, batch if trifling else 1):
+        rows = doubtful[b].any(0).nonzero()[:, 0]
+        if len(rows):
+            added, kept = (part(part(mask, 0, b), 2, rows) for mask in (bias, keep))
+            positions = rows if options.causal or options.causal_bias else None
+            out[b, :, rows] = attention_chain.blocked(
+                q[b, :, rows], k[b], v[b], added, kept, positions, options
+            )

@@ -1,0 +1,126 @@
+"""Which of PyTorch's private CPU kernels work here.
+
+They come and go with the release and the platform, so each is tried once, on a small problem with
+a known answer. Every caller has a path on public operators for when the answer is no.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewrite.replacements.activations import ACTIVATIONS
+
+# Weights are packed once, for this many rows, and serve any number: a layout chosen for many
+# rows is as fast for few, but not the other way round.
+PACKED_ROWS = 512
+
+
+def works(kernel: str, dtype: torch.dtype) -> bool:
+    """Whether `kernel`, a key of `_PROBES`, may be used on CPU tensors of `dtype`."""
+    if kernel != "flash" and not torch._C._get_mkldnn_enabled():
+        return False
+    return _probe(kernel, dtype)
+
+
+@cache
+def _probe(kernel: str, dtype: torch.dtype) -> bool:
+    try:
+        with torch.no_grad():
+            return _PROBES[kernel](dtype)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def _sample(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Varied numbers that leave the random generator alone."""
+    steps = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu")
+    return steps.square().sin().view(shape).to(dtype)
+
+
+def _agree(got: Tensor, want: Tensor) -> bool:
+    tolerance = 0.05 if got.dtype.itemsize == 2 else 1e-4
+    return got.shape == want.shape and torch.allclose(
+        got.double(), want.double(), tolerance, tolerance, equal_nan=True
+    )
+
+
+def _flash(dtype: torch.dtype) -> bool:
+    q, k = _sample(dtype, 1, 4, 3, 8), _sample(dtype, 1, 2, 5, 8)
+    mask = _sample(torch.promote_types(dtype, torch.float32), 1, 1, 3, 5)
+    mask[..., 2, :] = -math.inf
+    out, total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+        q, k, k, is_causal=True, attn_mask=mask, scale=0.5
+    )
+    keys = k.double().repeat_interleave(2, 1)
+    scores = q.double() @ keys.mT * 0.5 + mask + torch.full_like(mask, -math.inf).triu(1)
+    hidden = total[..., 2]
+    return (
+        _agree(out[:, :, :2], (scores.softmax(-1) @ keys)[:, :, :2])
+        and _agree(total[..., :2], scores.logsumexp(-1)[..., :2])
+        # The caller recognises a row that is hidden throughout by one of these marks.
+        and bool(((hidden == 0) | (hidden == -math.inf) | hidden.isnan()).all())
+    )
+
+
+def _mkl_linear(dtype: torch.dtype) -> bool:
+    if dtype != torch.float32:
+        return False
+    weight, bias = _sample(dtype, 70, 40), _sample(dtype, 70)
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, PACKED_ROWS)
+    return all(
+        _agree(torch.ops.mkl._mkl_linear(x, packed, weight, bias, len(x)), x @ weight.T + bias)
+        for x in (_sample(dtype, rows, 40) for rows in (1, 7, PACKED_ROWS + 9))
+    )
+
+
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32
+
+
+def _onednn_linear(dtype: torch.dtype) -> bool:
+    if not _onednn_takes(dtype):
+        return False
+    x, weight, bias = _sample(dtype, 3, 8), _sample(dtype, 5, 8), _sample(dtype, 5)
+    x[0, 0] = math.nan
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS)
+    product = F.linear(x.double(), weight.double(), bias.double())
+    return all(
+        _agree(torch.ops.mkldnn._linear_pointwise(x, packed, bias, *act.onednn), act.apply(product))
+        for act in ACTIVATIONS.values()
+        if act.onednn
+    )
+
+
+def _onednn_conv(dtype: torch.dtype) -> bool:
+    if not _onednn_takes(dtype):
+        return False
+    x, weight, bias = _sample(dtype, 1, 3, 5, 5), _sample(dtype, 4, 3, 2, 2), _sample(dtype, 4)
+    x[0, 0, 0, 0] = math.nan
+    geometry = ([0, 0], [1, 1], [1, 1], 1)
+    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
+    product = F.conv2d(x.double(), weight.double(), bias.double())
+    conv, other = torch.ops.mkldnn._convolution_pointwise, _sample(dtype, 1, 4, 4, 4)
+    added = conv.binary(x, other, packed, bias, *geometry, "add", None, None, [], None)
+    return _agree(added, product + other) and all(
+        _agree(conv(x, packed, bias, *geometry, *act.onednn), act.apply(product))
+        for act in ACTIVATIONS.values()
+        if act.onednn
+    )
+
+
+_PROBES: dict[str, Callable[[torch.dtype], bool]] = {
+    "flash": _flash,
+    "mkl_linear": _mkl_linear,
+    "onednn_linear": _onednn_linear,
+    "onednn_conv": _onednn_conv,
+}

@@ -1,0 +1,74 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from .support import ACTIVATIONS, DTYPES, NAN, assert_close, double, kernels, need, ops
+
+LAYOUTS = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
+SAME = ([1, 1], [1, 1], [1, 1], 1)
+
+
+def plain(x, weight, bias, *geometry):
+    return (F.conv1d, F.conv2d, F.conv3d)[x.dim() - 3](x, weight, bias, *geometry)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_convolutions_agree_with_the_chain(dtype):
+    rng = random.Random(str(dtype))
+
+    def tensor(*shape):
+        order = rng.sample(range(len(shape)), len(shape))
+        return torch.empty_permuted(shape, order, dtype=dtype).normal_()
+
+    for _ in range(60):
+        axes, groups = rng.choice([1, 2, 2, 3]), rng.choice([1, 1, 4])
+        window = [rng.choice([1, 2, 3]) for _ in range(axes)]
+        count = rng.choice([1, axes])
+        geometry = [[rng.choice(of) for _ in range(count)] for of in ([1, 2], [0, 1, 3], [1, 2])]
+        per_group, features = rng.choice([1, 3]), groups * rng.choice([1, 5])
+        weight = tensor(features, per_group, *window).div_(8)
+        bias = rng.choice([None, tensor(2 * features)[::2]])
+        # Two sizes in turn, since the weight is packed for the first.
+        for _ in range(2):
+            sizes = [2 * taps - 1 + rng.choice([0, 4]) for taps in window]
+            x = tensor(rng.choice([1, 2]), groups * per_group, *sizes)
+            want = plain(*double(x, weight, bias), *geometry, groups)
+            residual = rng.choice([None, tensor(*want.shape), tensor(*want.shape[2:])])
+            activation = rng.choice(list(ACTIVATIONS))
+            got = ops.conv(x, weight, bias, *geometry, groups, residual, activation)
+            assert got.is_contiguous(memory_format=LAYOUTS[x.dim()])
+            want = ACTIVATIONS[activation](want if residual is None else want + residual)
+            assert_close(got, want, dtype)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("where", ["x", "x, with a residual", "residual"])
+def test_nan_survives_the_activation(activation, where):
+    x, weight, residual = randn(1, 3, 6, 6), randn(16, 3, 3, 3), randn(1, 16, 6, 6)
+    (residual if where == "residual" else x)[0, 0, 2, 2] = NAN
+    got = ops.conv(x, weight, None, *SAME, None if where == "x" else residual, activation)
+    assert got.isnan().sum() == (1 if where == "residual" else 16 * 9)
+
+
+@pytest.mark.usefixtures("either_path")
+def test_windows_that_see_only_padding():
+    # oneDNN's channels-last kernel crashes the process on this one.
+    args = randn(2, 32, 7, 1), randn(32, 32, 2, 1) / 8, randn(32), [2, 2], [3, 3], [2, 2], 1
+    assert_close(ops.conv(*args), plain(*args))
+
+
+def test_an_empty_batch():
+    got = ops.conv(randn(0, 3, 6, 6), randn(4, 3, 3, 3), randn(4), *SAME, None, "relu")
+    assert got.shape == (0, 4, 6, 6)
+
+
+def test_the_weight_is_packed_once_and_the_residual_is_fused():
+    need("onednn_conv")
+    args = randn(1, 3, 6, 6), randn(4, 3, 3, 3), randn(4), *SAME, randn(1, 4, 6, 6), "relu"
+    ran = kernels(lambda: ops.conv(*args))
+    assert "mkldnn::_convolution_pointwise" in ran
+    assert not ran & {"mkldnn::_reorder_convolution_weight", "aten::add_", "aten::add"}

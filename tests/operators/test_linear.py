@@ -1,0 +1,155 @@
+import gc
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from rewrite.replacements import prepack, private
+
+from .support import ACTIVATIONS, DTYPES, NAN, assert_close, double, kernels, need, ops
+
+# Large enough to be packed, and to get an epilogue.
+ROWS, WIDTH, FEATURES = (3, 50), 136, 260
+
+
+def chain(x, weight, bias, activation, factor=None, residual=None, gated=False):
+    y = F.linear(x, weight, bias)
+    if gated:
+        gate, up = y.chunk(2, -1)
+        y = ACTIVATIONS[activation](gate) * up
+    else:
+        y = ACTIVATIONS[activation](y)
+    y = y if factor is None else y * factor
+    return y if residual is None else y + residual
+
+
+def layer(dtype=torch.float32):
+    return (randn(FEATURES, WIDTH) / 20).to(dtype), (randn(FEATURES) / 2).to(dtype)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_agrees_with_the_chain(activation, dtype):
+    for gated, frozen, strided in itertools.product([False, True], repeat=3):
+        x, (weight, bias) = randn(*ROWS, WIDTH, dtype=dtype), layer(dtype)
+        features = FEATURES // 2 if gated else FEATURES
+        factor = torch.rand(features, dtype=dtype)
+        residual = randn(ROWS[0], 1, features, dtype=dtype)
+        if strided:
+            x, weight = x.mT.contiguous().mT, weight.T.contiguous().T
+            bias = bias.repeat_interleave(2)[::2]
+        for b, *rest in ((bias, factor, residual), (None, None, None)):
+            got = ops.linear(x, weight, b, activation, *rest, gated, frozen)
+            want = chain(*double(x, weight, b), activation, *double(*rest), gated)
+            assert got.is_contiguous()
+            assert_close(got, want, dtype)
+
+
+@pytest.mark.parametrize("activation", ["none", "gelu_tanh"])
+def test_one_packed_copy_serves_any_number_of_rows(activation):
+    weight, bias = layer()
+    for batch in [(), (1,), (2, 3, 2), (700,), (0,), (2, 0)]:
+        x = randn(*batch, WIDTH)
+        got = ops.linear(x, weight, bias, activation, frozen=True)
+        assert_close(got, chain(x, weight, bias, activation))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_nan_stays_in_its_row(activation, dtype):
+    x = randn(150, WIDTH, dtype=dtype)
+    x[3, 5] = NAN
+    got = ops.linear(x, *layer(dtype), activation, frozen=True)
+    assert got[3].isnan().all() and got.isnan().sum() == FEATURES
+
+
+def test_a_product_over_nothing_leaves_the_bias():
+    args = randn(3, 0), randn(4, 0), randn(4), "relu", None, randn(3, 4)
+    assert_close(ops.linear(*args), chain(*args))
+
+
+@pytest.mark.parametrize(
+    ("activation", "probe", "kernel"),
+    [
+        ("relu", "mkl_linear", "mkl::_mkl_linear"),
+        ("gelu_tanh", "onednn_linear", "mkldnn::_linear_pointwise"),
+    ],
+)
+def test_a_frozen_weight_is_packed_once(activation, probe, kernel):
+    need(probe)
+    x, (weight, bias) = randn(150, WIDTH), layer()
+    ran = kernels(lambda: ops.linear(x, weight, bias, activation, frozen=True))
+    assert kernel in ran
+    assert not any("reorder" in name for name in ran)
+
+
+def test_a_weight_that_is_not_frozen_is_read_on_every_call():
+    x, (weight, bias) = randn(150, WIDTH), layer()
+    ops.linear(x, weight, bias)
+    weight.numpy()[:] = 0  # a write that PyTorch cannot see
+    assert_close(ops.linear(x, weight, bias), bias.expand(150, -1))
+
+
+def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
+    x, (weight, bias) = randn(4, WIDTH), layer()
+    ops.linear(x, weight, bias, frozen=True)
+    weight.mul_(2)
+    assert_close(ops.linear(x, weight, bias, frozen=True), F.linear(x, weight, bias))
+    weight.data = layer()[0]
+    assert_close(ops.linear(x, weight, bias, frozen=True), F.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_packed_copy_dies_with_its_weight(gated):
+    need("mkl_linear")
+    gc.collect()
+    before = prepack.count()
+    weight, bias = layer()
+    ops.linear(randn(4, WIDTH), weight, bias, gated=gated, frozen=True)
+    assert prepack.count() == before + 1
+    del weight
+    assert prepack.count() == before
+
+
+def test_weights_made_in_inference_mode():
+    with torch.inference_mode():
+        x, (weight, bias) = randn(4, WIDTH), layer()
+        assert_close(ops.linear(x, weight, bias, frozen=True), F.linear(x, weight, bias))
+
+
+def test_switching_off_onednn_switches_off_packing(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    x, (weight, bias) = randn(150, WIDTH), layer()
+    ran = kernels(lambda: ops.linear(x, weight, bias, "gelu_tanh", frozen=True))
+    assert "aten::addmm" in ran
+    assert not any(name.startswith("mkl") for name in ran)
+
+
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
+def test_the_probe_rejects_a_bad_kernel(fault, monkeypatch):
+    def kernel(x, packed, weight, bias, rows):
+        if fault == "missing":
+            raise NotImplementedError
+        return x @ weight.T
+
+    need("mkl_linear")
+    monkeypatch.setattr(torch.ops.mkl, "_mkl_linear", kernel)
+    assert not private._probe.__wrapped__("mkl_linear", torch.float32)
+
+
+def test_probes_leave_the_random_generator_alone():
+    state = torch.get_rng_state()
+    for kernel in private._PROBES:
+        private._probe.__wrapped__(kernel, torch.float32)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_residual_may_be_overwritten_before_backward():
+    x, weight, residual = randn(3, 4, requires_grad=True), randn(5, 4), randn(3, 5)
+    y = ops.linear(x, weight, residual=residual)
+    residual.zero_()
+    y.sum().backward()
+    assert_close(x.grad, weight.sum(0).expand(3, 4))

@@ -1,0 +1,211 @@
+"""What every operator owes PyTorch: tracing, saving, gradients, autocast and clear errors."""
+
+import io
+
+import pytest
+import torch
+from torch import nn, randn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from rewrite.replacements.registry import REFERENCES
+
+from .support import INF, assert_close, ops
+
+ONES = ([1, 1], [1, 1], [1, 1], 1)
+
+# Each takes a maker of tensors, and two sizes that may be symbolic.
+SAMPLES = {
+    "attention": lambda t, b, n: (
+        t(b, 4, n, 4), t(b, 2, n, 4), t(1, 2, n, 3), t(n, n), None, -INF, 0.3, True, True,
+    ),
+    "linear": lambda t, b, n: (t(b, n, 4), t(6, 4), t(6), "gelu", t(3), t(b, n, 3), True),
+    "rms_norm": lambda t, b, n: (t(b, n), t(n), 1e-3, 1.0),
+    "add_rms_norm": lambda t, b, n: (t(b, n), t(b, n), t(n)),
+    "layer_norm": lambda t, b, n: (t(b, n), t(n), t(n)),
+    "add_layer_norm": lambda t, b, n: (t(b, n), t(b, n), t(n), t(n), 1e-3),
+    "rotary": lambda t, b, n: (t(b, n, 4), t(n, 4), t(n, 4), True),
+    "conv": lambda t, b, n: (t(b, 2, n, 3), t(2, 2, 3, 3), t(2), *ONES, t(b, 2, n, 3), "silu"),
+}  # fmt: skip
+
+every_operator = pytest.mark.parametrize("name", REFERENCES)
+
+
+def sample(name, b=2, n=3, **options):
+    return SAMPLES[name](lambda *shape: randn(*shape, **options), b, n)
+
+
+def listed(result):
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+class Call(nn.Module):
+    """An operator with its other arguments fixed, as a function of its tensors."""
+
+    def __init__(self, fn, args):
+        super().__init__()
+        self.fn = fn
+        self.args = [... if isinstance(arg, torch.Tensor) else arg for arg in args]
+
+    def forward(self, *tensors):
+        rest = iter(tensors)
+        return self.fn(*(next(rest) if arg is ... else arg for arg in self.args))
+
+
+def tensors_of(args):
+    return tuple(arg for arg in args if isinstance(arg, torch.Tensor))
+
+
+@every_operator
+def test_opcheck(name):
+    torch.library.opcheck(getattr(ops, name).default, sample(name, requires_grad=True))
+
+
+@every_operator
+@pytest.mark.parametrize("batch", [2, 0])
+def test_the_kernel_agrees_with_the_reference(name, batch):
+    args = sample(name, b=batch)
+    pairs = zip(listed(getattr(ops, name)(*args)), listed(REFERENCES[name](*args)), strict=True)
+    for got, want in pairs:
+        assert_close(got, want)
+
+
+@every_operator
+def test_first_second_and_forward_derivatives(name):
+    args = sample(name, dtype=torch.float64, requires_grad=True)
+    call, tensors = Call(getattr(ops, name), args), tensors_of(args)
+    assert torch.autograd.gradcheck(call, tensors, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(call, tensors, fast_mode=True)
+
+
+@every_operator
+def test_each_gradient_alone_and_through_a_write_to_the_result(name):
+    args = sample(name)
+    for tensor in tensors_of(args):
+        tensor.requires_grad_()
+        got = sum(y.mul_(2).sin().sum() for y in listed(getattr(ops, name)(*args)))
+        want = sum((y * 2).sin().sum() for y in listed(REFERENCES[name](*args)))
+        assert_close(*(torch.autograd.grad(loss, tensor)[0] for loss in (got, want)))
+        tensor.requires_grad_(False)
+
+
+def test_a_tensor_passed_three_times_gets_each_share_once():
+    x = randn(2, 3, 4, dtype=torch.float64, requires_grad=True)
+    (want,) = torch.autograd.grad(((x @ x.mT).softmax(-1) @ x).sum(), x)
+    for again in (False, True):
+        (got,) = torch.autograd.grad(ops.attention(x, x, x).sum(), x, create_graph=again)
+        assert_close(got, want)
+    assert_close(torch.func.grad(lambda x: ops.attention(x, x, x).sum())(x), want)
+
+
+def test_a_safe_hidden_row_has_finite_gradients():
+    x, bias = randn(3, 4, requires_grad=True), torch.zeros(3, 3)
+    bias[1] = -INF
+    ops.attention(x, x, x, bias, safe=True).sum().backward()
+    assert x.grad.isfinite().all()
+
+
+@every_operator
+def test_export_save_and_load(name):
+    args = sample(name)
+    call, tensors = Call(getattr(ops, name), args), tensors_of(args)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(call, tensors), file)
+    file.seek(0)
+    program = torch.export.load(file)
+    assert getattr(ops, name).default in [node.target for node in program.graph.nodes]
+    for got, want in zip(listed(program.module()(*tensors)), listed(call(*tensors)), strict=True):
+        assert torch.equal(got, want)
+
+
+@every_operator
+@pytest.mark.parametrize("sizes", ["symbolic", "data-dependent"])
+def test_fake_kernels_add_no_guards(name, sizes):
+    env = ShapeEnv(duck_shape=False)
+    mode = FakeTensorMode(shape_env=env)
+    # Every use of a size gets a symbol of its own, so that none is provably equal to another.
+    real = sample(name, 5, 7)
+    if sizes == "symbolic":
+        frozen = real[1] if name == "conv" else None
+        args = [
+            mode.from_tensor(x, static_shapes=x is frozen) if isinstance(x, torch.Tensor) else x
+            for x in real
+        ]
+    else:
+
+        def unknown(*shape):
+            return torch.empty([env.create_unbacked_symint() if n in (5, 7) else n for n in shape])
+
+        with mode:
+            args = SAMPLES[name](unknown, 5, 7)
+    asserts = dict(env.deferred_runtime_asserts), env.num_deferred_runtime_asserts
+    with mode:
+        result = listed(getattr(ops, name)(*args))
+    assert isinstance(result[0].shape[0], torch.SymInt)
+    assert not env.guards
+    assert (dict(env.deferred_runtime_asserts), env.num_deferred_runtime_asserts) == asserts
+
+
+def unfused(name):
+    def attention(q, k, v, bias, *scalars):
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        future = torch.ones(3, 3, dtype=torch.bool).triu(1)
+        return ((q @ k.mT * 0.3).masked_fill(future, -INF) + bias).softmax(-1) @ v
+
+    def conv(x, weight, bias, stride, padding, dilation, groups, residual, activation):
+        return nn.functional.silu(torch.conv2d(x, weight, bias, padding=1) + residual)
+
+    return {**REFERENCES, "attention": attention, "conv": conv}[name]
+
+
+@every_operator
+@pytest.mark.parametrize("first", [torch.float32, torch.bfloat16])
+def test_autocast_gives_what_the_chain_gives(name, first):
+    x, *rest = sample(name)
+    args = x.to(first).requires_grad_(), *rest
+    with torch.autocast("cpu", torch.bfloat16):
+        got, want = listed(getattr(ops, name)(*args)), listed(unfused(name)(*args))
+    for a, b in zip(got, want, strict=True):
+        assert a.dtype == b.dtype
+        assert_close(a.bfloat16(), b.bfloat16())
+    assert torch.autograd.grad(got[0].sum(), args[0])[0].dtype == first
+
+
+def test_autocast_lowers_a_linear_with_nothing_wider_after_it():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ops.linear(randn(2, 4), randn(3, 4), randn(3), "relu").dtype == torch.bfloat16
+        assert ops.linear(randn(2, 4).double(), randn(3, 4).double()).dtype == torch.float64
+
+
+FAULTS = {
+    "needs rank 2": lambda t: ops.attention(t(4), t(4), t(4)),
+    "k has width 5": lambda t: ops.attention(t(3, 4), t(3, 5), t(3, 4)),
+    "3 keys, but 2 values": lambda t: ops.attention(t(3, 4), t(3, 4), t(2, 4)),
+    "3 heads do not divide": lambda t: ops.attention(t(4, 2, 4), t(3, 2, 4), t(4, 2, 4)),
+    "k's batch": lambda t: ops.attention(t(1, 1, 2, 4), t(2, 1, 2, 4), t(1, 1, 2, 4)),
+    "v is torch.float64": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4).double()),
+    "bias of shape": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), t(2, 3, 3)),
+    "bias must be a": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), t(3).long()),
+    "keep must be boolean": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), None, t(3)),
+    "weight has shape": lambda t: ops.linear(t(3, 4), t(4, 3)),
+    "bias has shape": lambda t: ops.linear(t(3, 4), t(5, 4), t(4)),
+    "no activation 'tanh'": lambda t: ops.linear(t(3, 4), t(5, 4), None, "tanh"),
+    "even number of rows": lambda t: ops.linear(t(3, 4), t(5, 4), gated=True),
+    "residual of shape": lambda t: ops.linear(t(3, 4), t(5, 4), residual=t(2, 3, 5)),
+    "weight is on meta": lambda t: ops.linear(t(3, 4), t(5, 4).to("meta")),
+    "rms_norm: weight has shape": lambda t: ops.rms_norm(t(3, 4), t(3)),
+    "residual is torch.float16": lambda t: ops.add_layer_norm(t(3, 4), t(3, 4).half()),
+    "even width": lambda t: ops.rotary(t(3), t(3), t(3)),
+    "sin of shape": lambda t: ops.rotary(t(4), t(4), t(2)),
+    "does not fit 3 channels": lambda t: ops.conv(t(1, 3, 4, 4), t(2, 2, 1, 1), None, *ONES),
+    "larger than the padded": lambda t: ops.conv(t(1, 1, 2, 2), t(1, 1, 5, 5), None, *ONES),
+    "stride needs": lambda t: ops.conv(t(1, 1, 4), t(1, 1, 1), None, [0], [0], [1], 1),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_bad_arguments_get_the_same_clear_error_real_or_fake(message):
+    with pytest.raises(RuntimeError, match=message):
+        FAULTS[message](torch.ones)
+    with FakeTensorMode(), pytest.raises(RuntimeError, match=message):
+        FAULTS[message](torch.ones)
