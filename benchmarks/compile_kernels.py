@@ -205,7 +205,7 @@ def build(job: tuple[str, int, Any]) -> tuple[list[str], bool]:
     """Build one configuration of one call: a line for each kernel, and whether all are sound."""
     arch, index, config = job
     chip, call = OfflineChip.named(arch), CALLS[index]
-    start = f"{arch:7}{title(call):68}{config!s:44}"
+    start = f"{arch:7}{title(call):72}{config!s:42}"
     torch.backends.cuda.matmul.fp32_precision = "tf32" if call.tf32 else "ieee"
     try:
         call.launcher(*call.args, **call.options, config=config, chip=chip)
@@ -253,7 +253,7 @@ def main() -> int:
     ]
     if not jobs:
         parser.error("nothing matches")
-    print(f"{'chip':7}{'call':68}{'configuration':44}{'kernel':15} regs  shared spill")
+    print(f"{'chip':7}{'call':72}{'configuration':42}{'kernel':15} regs  shared spill")
     failed = 0
     with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
         for lines, sound in pool.imap(build, jobs):

@@ -107,11 +107,12 @@ def attention(
     if scale < 0:  # the plain sweep takes the largest product for the largest score
         q, scale = -q, -scale
     unit = layout.row_unit(math.gcd(width, v_width), q.dtype)
+    k, v = layout.unexpanded(k, axes=2), layout.unexpanded(v, axes=2)
     q, k, v = (layout.as_rows(tensor, unit) for tensor in (q, k, v))
     bias_kind, bias, bias_strides = _mask(bias, keys, config.decoding)
     keep_kind, keep, keep_strides = _mask(keep, keys, config.decoding)
     terms = _terms(scale, fill, causal_bias, cap, low, high, floor, safe)
-    constants = (fill if causal or keep is not None else 0.0, causal_bias)
+    used_fill = fill if causal or keep is not None else 0.0
     form = Form(
         block_m=config.block_m,
         block_n=config.block_n,
@@ -130,8 +131,7 @@ def attention(
         capped=cap is not None,
         clamped=low is not None or high is not None,
         floored=floor is not None,
-        # A constant beyond the dtype's range shows that the chain had widened its scores.
-        absorbs=not any(torch.finfo(q.dtype).max < abs(c) < math.inf for c in constants),
+        absorbs=_adds_in_half(q.dtype, bias, used_fill, causal_bias),
     )
     kv_strides = (*layout.strides(k, unit)[:3], *layout.strides(v, unit)[:3])
     out = target = summaries = q.new_empty(batch, heads, queries, v_width)
@@ -167,6 +167,7 @@ def attention(
         *(terms, form),
         num_warps=config.warps,
         num_stages=config.stages,
+        roomy=form.decoding,
     )
     if form.decoding:
         chip.launch(
@@ -245,6 +246,14 @@ def typical(
         *(fit(tensor, batch, None, keys) for tensor in (k, v)),
         *(None if mask is None else fit_mask(mask) for mask in (bias, keep)),
     )
+
+
+def _adds_in_half(dtype: torch.dtype, bias: Tensor | None, fill: float, causal_bias: float) -> bool:
+    """Whether the unfused chain adds a mask to scores of half precision."""
+    if dtype.itemsize != 2 or not (causal_bias != 0 if bias is None else bias.dtype == dtype):
+        return False
+    # A constant beyond the dtype's range shows that the chain had widened its scores.
+    return not any(torch.finfo(dtype).max < abs(term) < math.inf for term in (fill, causal_bias))
 
 
 def _span(keys: int, parts: int) -> int:

@@ -168,9 +168,9 @@ def attend(
         tiles = tl.cdiv(group * queries, FORM.block_m)
         split = program // tiles % splits
         pair = program // tiles // splits
-        rows = program % tiles * FORM.block_m + lanes
-        real = rows < group * queries
-        rows = tl.minimum(rows, group * queries - 1)
+        top = program % tiles * FORM.block_m
+        height = group * queries
+        rows = tl.minimum(top + lanes, height - 1)
         positions = rows % queries
         head = (pair % kv_heads * group + rows // queries).to(tl.int64)
         first = split * span
@@ -181,7 +181,7 @@ def attend(
         tiles = tl.cdiv(queries, FORM.block_m)
         top = (tiles - 1 - program % tiles) * FORM.block_m
         pair = program // tiles // group
-        real = top + lanes < queries
+        height = queries
         positions = tl.minimum(top + lanes, queries - 1)
         head = (program // tiles % (kv_heads * group)).to(tl.int64)
         first = 0
@@ -197,8 +197,9 @@ def attend(
     columns = tl.arange(0, FORM.block_e)[None, :]
     q_tile = tl.load(q[:, None] + columns, columns < FORM.width, other=0.0)
     if FORM.descriptors:
-        k_rows = (k, pair // kv_heads, kv_head)
-        v_rows = (v, pair // kv_heads, kv_head)
+        # A descriptor has size 1 along an axis that is broadcast.
+        k_rows = (k, pair // kv_heads % k.shape[0], kv_head % k.shape[1])
+        v_rows = (v, pair // kv_heads % v.shape[0], kv_head % v.shape[1])
     else:
         k += (batch * k_batch + kv_head.to(tl.int64) * k_head) * FORM.unit
         v += (batch * v_batch + kv_head.to(tl.int64) * v_head) * FORM.unit
@@ -228,17 +229,20 @@ def attend(
         state = _sweep(state, operands, last, tl.where(matters, keys, last), True, FORM)
 
     peak, mass, mixed = state
-    row = (batch * kv_heads * group + head) * queries + positions
+    # Addressed from scalars, so that no vector of offsets stays in registers through the sweeps.
+    real = lanes < height - top
     columns = tl.arange(0, FORM.block_f)[None, :]
     inside = real[:, None] & (columns < FORM.v_width)
     if FORM.decoding:
-        out += (row * splits + split) * (FORM.v_width + 2)
+        out += ((pair.to(tl.int64) * height + top) * splits + split) * (FORM.v_width + 2)
+        out += lanes * splits * (FORM.v_width + 2)
         tl.store(out, peak, real)
         tl.store(out + 1, mass, real)
         tl.store(out[:, None] + 2 + columns, mixed, inside)
     else:
         mixed *= 1 / tl.where(mass == 0, terms[9], mass)[:, None]
-        tl.store(out + row[:, None] * FORM.v_width + columns, narrow(mixed, q_tile.dtype), inside)
+        out += ((program // tiles).to(tl.int64) * height + top) * FORM.v_width
+        tl.store(out + lanes[:, None] * FORM.v_width + columns, narrow(mixed, q_tile.dtype), inside)
 
 
 @triton.jit(do_not_specialize=["splits"])

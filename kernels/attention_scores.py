@@ -57,8 +57,8 @@ def absorb(scores: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr) -> tl.ten
     There the mask swallows the score, and a wholly hidden row gets equal weights. Ordinary scores
     keep their float32 precision.
     """
-    if FORM.absorbs and dtype != tl.float32:
-        scores = tl.where(scores < -256.0, narrow(scores, dtype).to(tl.float32), scores)
+    if FORM.absorbs:
+        scores = tl.where(scores < -1000.0, narrow(scores, dtype).to(tl.float32), scores)
     return scores
 
 
@@ -77,7 +77,8 @@ def score(
 ) -> tl.tensor:
     """The scores of one tile. Only an `EDGE` tile may cross the diagonal or the last key."""
     scale, fill, causal_bias, cap, cap_scale, low, high, floor, _, _ = terms
-    columns = start + tl.arange(0, FORM.block_n)[None, :]
+    columns = tl.arange(0, FORM.block_n)[None, :]
+    future = columns > (positions - start)[:, None]
     scores = cap * tanh(products * cap_scale) if FORM.capped else products * scale
     if FORM.clamped:
         scores = at_most(at_least(scores, low), high)
@@ -85,17 +86,18 @@ def score(
         kept = load_mask(keep, start, keys, tl.constexpr(FORM.keep), EDGE, FORM)
         scores = tl.where(kept != 0, scores, fill)
     if EDGE and FORM.causal:
-        scores = tl.where(columns > positions[:, None], fill, scores)
+        scores = tl.where(future, fill, scores)
     if EDGE and FORM.causal_bias:
-        lowered = absorb(scores + causal_bias, dtype, FORM)
-        scores = tl.where(columns > positions[:, None], lowered, scores)
+        scores = tl.where(future, scores + causal_bias, scores)
     if FORM.bias != "none":
         added = load_mask(bias, start, keys, tl.constexpr(FORM.bias), EDGE, FORM)
-        scores = absorb(scores + added.to(tl.float32), added.dtype, FORM)
+        scores += added.to(tl.float32)
+    if EDGE or FORM.bias != "none":
+        scores = absorb(scores, dtype, FORM)
     if FORM.floored:
         scores = at_least(scores, floor)
     if EDGE:
-        scores = tl.where(columns < keys, scores, -INF)
+        scores = tl.where(columns < keys - start, scores, -INF)
     return scores
 
 
@@ -127,7 +129,7 @@ def hidden_ceiling(
         if FORM.keep != "none":
             ceiling = at_least(ceiling, fill)
     if FORM.causal_bias:
-        ceiling = absorb(ceiling + causal_bias, q.dtype, FORM)
+        ceiling += causal_bias
     if FORM.bias != "none":
         rows: tl.constexpr = 1 if FORM.bias == "row" else FORM.block_m
         largest = filled(rows, -INF)
@@ -136,7 +138,8 @@ def hidden_ceiling(
             added = nan_to_inf(added.to(tl.float32))
             inside = start + tl.arange(0, FORM.block_n)[None, :] < keys
             largest = tl.maximum(largest, tl.max(tl.where(inside, added, -INF), 1))
-        ceiling = absorb(ceiling + largest, bias[0].dtype.element_ty, FORM)
+        ceiling += largest
+    ceiling = absorb(ceiling, q.dtype, FORM)
     if FORM.floored:
         ceiling = at_least(ceiling, floor)
     return tl.where(largest_key < INF, ceiling, INF)

@@ -53,9 +53,21 @@ class Chip:
         return "tf32" if wanted and (not self.is_amd or self.arch == "gfx942") else "ieee"
 
     def launch(
-        self, kernel: Any, programs: int, device: torch.device, *args: Any, **options: int
+        self,
+        kernel: Any,
+        programs: int,
+        device: torch.device,
+        *args: Any,
+        roomy: bool = False,
+        **options: int,
     ) -> None:
-        """Run `programs` instances of `kernel` on the current stream of `device`."""
+        """Run `programs` instances of `kernel` on the current stream of `device`.
+
+        NVIDIA's assembler spills a few registers if that fits another program on a processor.
+        `roomy` stops it, for kernels that launch too few programs to gain.
+        """
+        if roomy and not self.is_amd:
+            options["maxnreg"] = 255
         # Grids have one axis, since CUDA's other two end at 65,535. HIP counts threads.
         limit = (2**32 - 1) // (64 * options["num_warps"]) if self.is_amd else 2**31 - 1
         if programs > limit:
@@ -126,7 +138,6 @@ def require_supported(first: Tensor, *others: Tensor | None) -> None:
             raise Unsupported(f"the tensors are on both {device} and {tensor.device}")
         if tensor.dtype not in DTYPES and tensor.dtype != torch.bool:
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
-        if not 0 < tensor.numel() < LONGEST_AXIS and not (
-            tensor.numel() and max(tensor.shape) <= LONGEST_AXIS
-        ):
+        count = tensor.numel()
+        if count == 0 or (count > LONGEST_AXIS and max(tensor.shape) > LONGEST_AXIS):
             raise Unsupported(f"an axis of {list(tensor.shape)} is empty or too long")

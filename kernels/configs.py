@@ -58,7 +58,7 @@ _HALF_ATTENTION = {
     ("ampere", "plain"): (
         [(128, 64, 4, 3), (128, 64, 8, 3)],
         [(128, 64, 8, 3), (64, 32, 4, 3)],
-        [(128, 32, 8, 2)],
+        [(64, 32, 8, 2)],
     ),
     ("ampere", "masked"): ([(128, 64, 8, 2)], [(128, 32, 8, 2)], [(64, 16, 8, 2)]),
     ("compact", "plain"): ([(128, 64, 8, 3)], [(128, 32, 8, 3)], [(64, 16, 8, 2)]),
@@ -66,7 +66,7 @@ _HALF_ATTENTION = {
     ("hopper", "plain"): (
         [(128, 64, 8, 3), (64, 128, 4, 2), (128, 128, 8, 3)],
         [(128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)],
-        [(128, 64, 8, 2)],
+        [(128, 32, 8, 3)],
     ),
     ("hopper", "masked"): ([(128, 64, 8, 3)], [(128, 64, 8, 2)], [(128, 32, 8, 2)]),
     ("blackwell", "plain"): (
@@ -78,9 +78,9 @@ _HALF_ATTENTION = {
     ("amd", "plain"): ([(128, 64, 4, 1)], [(128, 64, 4, 1)], [(64, 32, 4, 1)]),
     ("amd", "masked"): ([(128, 32, 4, 1)], [(64, 32, 4, 1)], [(64, 32, 4, 1)]),
 }
-_FLOAT_ATTENTION = ([(64, 32, 4, 2)], [(32, 32, 4, 2)], [(16, 16, 4, 2)])
-_HALF_DECODING = ([(16, 64, 4, 3)], [(16, 64, 4, 2)], [(16, 32, 4, 2)])
-_FLOAT_DECODING = ([(16, 32, 4, 2)], [(16, 32, 4, 2)], [(16, 16, 4, 2)])
+_FLOAT_ATTENTION = ([(32, 32, 8, 2)], [(32, 16, 8, 2)], [(16, 16, 8, 2)])
+_HALF_DECODING = ([(16, 64, 4, 3)], [(16, 32, 4, 4)], [(16, 32, 4, 2)])
+_FLOAT_DECODING = ([(16, 32, 8, 2)], [(16, 16, 8, 2)], [(16, 16, 8, 2)])
 
 
 @cache
@@ -137,5 +137,5 @@ def linear_configs(family: str, itemsize: int, skinny: bool) -> tuple[LinearConf
 
 @cache
 def norm_configs(width: int) -> tuple[NormConfig, ...]:
-    elements = min(max(1 << (width - 1).bit_length(), 1024), 8192)
-    return (NormConfig(elements, max(4, elements // 1024)), NormConfig(elements, elements // 512))
+    elements = min(max(1 << (width - 1).bit_length(), 2048), 8192)
+    return NormConfig(elements, elements // 512), NormConfig(elements, elements // 1024)

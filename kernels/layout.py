@@ -59,11 +59,10 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def unexpanded(tensor: Tensor) -> Tensor:
-    """Shrink each axis of stride 0 to size 1."""
-    if 0 not in tensor.stride():
-        return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+def unexpanded(tensor: Tensor, axes: int | None = None) -> Tensor:
+    """Shrink each axis of stride 0, or each such among the first `axes`, to size 1."""
+    steps = tensor.stride()[:axes]
+    return tensor[tuple(slice(None if step else 1) for step in steps)] if 0 in steps else tensor
 
 
 def describable(tensor: Tensor) -> bool:

@@ -65,8 +65,8 @@ def linear(
     chip = chip or chip_of(x.device)
     config = config or configs(chip, x, weight)[0]
     (m, k), n = x.shape, weight.shape[0] // (1 + gated)
-    if k > layout.WIDEST_STRIDE:
-        raise Unsupported(f"rows may be up to {layout.WIDEST_STRIDE} long, not {k}")
+    if max(n, k) > layout.WIDEST_STRIDE:
+        raise Unsupported(f"rows may be up to {layout.WIDEST_STRIDE} long, not {max(n, k)}")
     unit = layout.row_unit(math.gcd(n, k), x.dtype)
     transposed = weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
     if not transposed:
@@ -116,6 +116,7 @@ def linear(
         *(tiles, m, n, k, span, (*extras, target), form),
         num_warps=config.warps,
         num_stages=config.stages,
+        roomy=m <= MOST_SKINNY_ROWS,
     )
     if form.split:
         chip.launch(

@@ -21,21 +21,21 @@ def _load_tile(
     start: tl.tensor,
     depth: tl.tensor,
     BLOCK: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    K_FIRST: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """`[BLOCK, block_k]` of a `[count, depth]` matrix, whose memory may be `TRANSPOSED`."""
+    """A tile of a `[count, depth]` matrix, or of a `[depth, count]` one if `K_FIRST`."""
     if FORM.descriptors:
-        tile = matrix.load([start, first]).T if TRANSPOSED else matrix.load([first, start])
+        tile = matrix.load([start, first]) if K_FIRST else matrix.load([first, start])
     else:
-        rows = tl.arange(0, BLOCK)[:, None]
-        steps = tl.arange(0, FORM.block_k)[None, :]
         stride *= FORM.unit
-        if TRANSPOSED:
-            pointers = matrix + tl.cast(start, tl.int64) * stride + first + (steps * stride + rows)
+        if K_FIRST:
+            steps, lanes = tl.arange(0, FORM.block_k)[:, None], tl.arange(0, BLOCK)[None, :]
+            pointers = matrix + tl.cast(start, tl.int64) * stride + first + (steps * stride + lanes)
         else:
-            pointers = matrix + first.to(tl.int64) * stride + start + (rows * stride + steps)
-        inside = rows < count - first
+            lanes, steps = tl.arange(0, BLOCK)[:, None], tl.arange(0, FORM.block_k)[None, :]
+            pointers = matrix + first.to(tl.int64) * stride + start + (lanes * stride + steps)
+        inside = lanes < count - first
         if not FORM.whole_steps:
             inside &= steps < depth - start
         tile = tl.load(pointers, inside, other=0.0)
@@ -55,10 +55,10 @@ def _finish(
 ) -> None:
     """Apply the epilogue to the sums of one tile, and store it."""
     bias, factor, residual, out = epilogue
-    rows = top + tl.arange(0, total.shape[0])[:, None]
+    rows = tl.arange(0, total.shape[0])[:, None]
     columns = left + tl.arange(0, total.shape[1])[None, :]
-    offsets = rows.to(tl.int64) * n + columns
-    inside = (rows < m) & (columns < n)
+    corner, offsets = top.to(tl.int64) * n, rows * n + columns
+    inside = (rows < m - top) & (columns < n)
     if FORM.bias:
         total += tl.load(bias + columns, columns < n).to(tl.float32)
     total = activate(total, FORM)
@@ -67,10 +67,10 @@ def _finish(
             up += tl.load(bias + n + columns, columns < n).to(tl.float32)
         total *= up
     if FORM.factor:
-        total *= tl.load(factor + offsets, inside).to(tl.float32)
+        total *= tl.load(factor + corner + offsets, inside).to(tl.float32)
     if FORM.residual:
-        total += tl.load(residual + offsets, inside).to(tl.float32)
-    tl.store(out + offsets, narrow(total, out.dtype.element_ty), inside)
+        total += tl.load(residual + corner + offsets, inside).to(tl.float32)
+    tl.store(out + corner + offsets, narrow(total, out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -103,12 +103,12 @@ def _multiply_tile(
         b = _load_tile(
             weight, weight_stride, left, n, start, k, FORM.block_n, FORM.transposed, FORM
         )
-        total = dot(a, b.T, total, FORM)
+        total = dot(a, b if FORM.transposed else b.T, total, FORM)
         if FORM.gated:
             b = _load_tile(
                 up_weight, weight_stride, left, n, start, k, FORM.block_n, FORM.transposed, FORM
             )
-            up = dot(a, b.T, up, FORM)
+            up = dot(a, b if FORM.transposed else b.T, up, FORM)
 
     if FORM.split:
         rows = top + tl.arange(0, FORM.block_m)[:, None]
@@ -118,7 +118,7 @@ def _multiply_tile(
         tl.store(partials, total, inside)
         if FORM.gated:
             tl.store(partials + n, up, inside)
-    elif FORM.block_n >= 128:
+    elif FORM.block_n * (1 + FORM.gated) >= 128:
         # Half a tile at a time leaves registers for the epilogue's operands.
         total_left, total_right = _halves(total)
         up_left, up_right = _halves(up)

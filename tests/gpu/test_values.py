@@ -1,0 +1,102 @@
+"""Each configuration for this GPU gives what the float64 oracle gives."""
+
+import pytest
+import torch
+
+from tests.kernels import oracle
+from tests.kernels.hard_cases import CASES, PLAIN
+
+HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
+
+
+def results(name, args, options):
+    from rewrite.replacements.tuning import KERNELS
+
+    configs = KERNELS[name].configs(args, options)
+    for config in configs if args[0].is_cuda else configs[:1]:
+        print("configuration", config)
+        yield KERNELS[name].launch(*args, **options, config=config)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "v_width", "queries", "form"),
+    [
+        (HALF, 64, 64, 333, "plain"),
+        (BRAIN, 128, 128, 333, "causal"),
+        (HALF, 256, 256, 333, "causal"),
+        (BRAIN, 80, 80, 333, "masks"),
+        (HALF, 96, 64, 333, "masks"),
+        (HALF, 4, 4, 333, "masks"),
+        (FLOAT, 32, 32, 333, "causal"),
+        (BRAIN, 128, 128, 1, "plain"),
+        (HALF, 64, 64, 3, "masks"),
+    ],
+    ids=str,
+)
+def test_attention(device, dtype, width, v_width, queries, form):
+    batch, keys = (2, 777) if device.type == "cuda" else (1, 40)
+    queries = min(queries, keys // 2)
+
+    def randn(*shape):
+        return torch.randn(shape, device=device).to(dtype)
+
+    q = randn(batch, queries, 4, width).transpose(1, 2)
+    k, v = randn(batch, 2, keys, width), randn(1, 2, keys, v_width).expand(batch, -1, -1, -1)
+    masks, options = (None, None), PLAIN | dict(scale=width**-0.5, causal=form == "causal")
+    if form == "masks":
+        masks = (randn(1, 4, queries, keys), randn(batch, 1, queries, keys) > -0.5)
+        options |= dict(cap=20.0, causal_bias=torch.finfo(dtype).min)
+    want = oracle.attention(q, k, v, *masks, **options)
+    for got in results("attention", (q, k, v, *masks), options):
+        oracle.assert_matches(got, want, dtype)
+
+
+@pytest.mark.parametrize("queries", [3, 70], ids=["decoding", "prefill"])
+@pytest.mark.parametrize("name", CASES)
+def test_hard_attention_case(device, name, queries):
+    if device.type == "cpu" and name != next(iter(CASES)):
+        pytest.skip("tests/kernels interprets all of these")
+    call = CASES[name](queries)
+    want = oracle.attention(*call.args(), **call.options)
+    for got in results("attention", call.args(device), call.options):
+        oracle.assert_matches(got, want, call.q.dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k", "activation", "gated", "transposed"),
+    [
+        (HALF, 3000, 1552, 384, "gelu", False, False),
+        (BRAIN, 333, 272, 208, "silu", True, True),
+        (HALF, 333, 101, 77, "relu", False, True),
+        (BRAIN, 5, 272, 2064, "gelu_tanh", True, False),
+        (FLOAT, 333, 272, 208, "none", False, False),
+    ],
+    ids=str,
+)
+def test_linear(device, dtype, m, n, k, activation, gated, transposed):
+    m, n = (m, n) if device.type == "cuda" else (min(m, 70), min(n, 48))
+
+    def randn(*shape):
+        return torch.randn(shape, device=device).to(dtype)
+
+    rows = n * (1 + gated)
+    weight = (randn(k, rows).T if transposed else randn(rows, k)) * k**-0.5
+    args = (randn(m, k), weight, randn(rows), randn(m, n) if gated else None, randn(m, n))
+    options = dict(activation=activation, gated=gated)
+    want = oracle.linear(*args, **options)
+    for got in results("linear", args, options):
+        oracle.assert_matches(got, want, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(HALF, 384), (BRAIN, 4096), (FLOAT, 9001)], ids=str)
+def test_norms(device, dtype, width):
+    rows = 301 if device.type == "cuda" else 2
+    x, residual = torch.randn(2, rows, width, device=device).to(dtype)
+    weight, bias = torch.randn(2, width, device=device).to(dtype)
+    want, total = oracle.norm(x, residual, weight, bias, eps=1e-5, offset=0.0, centred=True)
+    for got in results("layer_norm", (x, residual, weight, bias), dict(eps=1e-5)):
+        oracle.assert_matches(got[0], want, dtype)
+        oracle.assert_matches(got[1], total, dtype)
+    want, _ = oracle.norm(x, None, weight, None, eps=1e-6, offset=1.0, centred=False)
+    for got in results("rms_norm", (x, None, weight), dict(eps=1e-6, offset=1.0)):
+        oracle.assert_matches(got[0], want, dtype)

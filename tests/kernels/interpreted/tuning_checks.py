@@ -1,0 +1,192 @@
+"""What `auto` does on a GPU, with the interpreter as the device and a scripted clock."""
+
+import warnings
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from triton.runtime.errors import OutOfResources
+
+from rewrite.kernels.chip import CHIPS
+from rewrite.replacements import tuning, tuning_cache
+from rewrite.replacements.dispatch import KernelWarning
+from rewrite.replacements.tuning import KERNELS, Tuner
+from tests.kernels.hard_cases import PLAIN
+from tests.kernels.precision import fp32_precision
+
+NORM = KERNELS["layer_norm"]
+OPTIONS = dict(eps=1e-5)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("REWRITE_CACHE_DIR", str(tmp_path))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", KernelWarning)
+        yield
+
+
+def library(x, residual, weight, bias, *, eps):
+    return F.layer_norm(x, x.shape[1:], weight, bias, eps), None
+
+
+def scripted(*seconds):
+    """A tuner that measures these times: the library's, then each configuration's. No more."""
+    times = list(seconds)
+    return Tuner(lambda call, device: times.pop(0))
+
+
+def run(tuner, kernel=NORM, rows=3, width=32, dtype=torch.float32):
+    """The configuration that ran, or the reason for the library. The result is right anyhow."""
+    args = (torch.randn(rows, width, dtype=dtype), None, None, None)
+    (got, _), config, reason = tuner.run(kernel, library, args, OPTIONS)
+    torch.testing.assert_close(got, library(*args, **OPTIONS)[0])
+    return reason if config is None else config
+
+
+FIRST, SECOND = NORM.configs((torch.empty(3, 32),), OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "chosen"), [((3, 1, 2), FIRST), ((3, 2, 1), SECOND), ((1, 2, 3), "faster")]
+)
+def test_the_fastest_is_kept_for_new_lengths_and_new_processes(seconds, chosen):
+    tuner = scripted(*seconds)
+    assert run(tuner) == run(tuner, rows=17) == run(scripted(), rows=5) == chosen
+
+
+def test_another_width_or_precision_is_tuned_afresh():
+    tuner = scripted(3, 1, 2, 1, 2, 3, 3, 2, 1)
+    assert (run(tuner), run(tuner, width=64)) == (FIRST, "faster")
+    with fp32_precision("tf32"):
+        assert run(tuner) == SECOND
+
+
+def test_timings_from_another_gpu_or_version_are_not_used(monkeypatch):
+    assert run(scripted(3, 1, 2)) == FIRST
+    monkeypatch.setattr(tuning, "_environment", lambda device: "another")
+    assert run(scripted(3, 2, 1)) == SECOND
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"seconds": 1}', '{"seconds": {"library": 2, "x": 1}}']
+)
+def test_a_damaged_cache_is_tuned_again(text):
+    run(scripted(3, 1, 2))
+    (path,) = tuning_cache.directory().rglob("*.json")
+    path.write_text(text)
+    assert run(scripted(3, 2, 1)) == SECOND
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("REWRITE_CACHE_DIR", str(tmp_path / "file"))
+    assert run(scripted(3, 1, 2)) == FIRST
+
+
+def raising(error, only=None):
+    def launch(*args, config, **options):
+        if only in (None, config):
+            raise error
+        return NORM.launch(*args, config=config, **options)
+
+    return replace(NORM, launch=launch)
+
+
+def spoiling(value):
+    def launch(*args, **options):
+        y, total = NORM.launch(*args, **options)
+        y[-1, -1] += value
+        return y, total
+
+    return replace(NORM, launch=launch)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (raising(RuntimeError("no C compiler")), "no C compiler"),
+        (raising(OutOfResources(2, 1, "shared memory")), "shared memory"),
+        (spoiling(0.02), "differs"),
+        (spoiling(torch.nan), "differs"),
+    ],
+)
+def test_a_faulty_kernel_gives_one_warning_and_the_library(kernel, reason):
+    tuner = scripted(9, 9)
+    with pytest.warns(KernelWarning, match=reason) as caught:
+        assert all(reason in run(tuner, kernel, width=width) for width in (32, 32, 64))
+    assert len(caught) == 1
+    assert run(scripted(3, 1, 2)) == FIRST  # a later process tries again
+
+
+def test_a_kernel_that_fails_after_tuning_falls_back():
+    tuner = scripted(3, 1, 2)
+    run(tuner)
+    with pytest.warns(KernelWarning):
+        assert "broken" in run(tuner, raising(RuntimeError("broken")))
+    assert "broken" in run(tuner)
+
+
+def test_a_configuration_that_does_not_fit_is_passed_over():
+    assert run(scripted(3, 1), raising(OutOfResources(2, 1, "shared memory"), FIRST)) == SECOND
+
+
+def test_running_out_of_memory_while_tuning_is_not_the_kernel_s_fault():
+    assert "memory" in run(scripted(3), raising(torch.OutOfMemoryError()))
+
+
+def test_float64_takes_the_library_without_a_warning():
+    assert "float64" in run(scripted(), dtype=torch.float64)
+
+
+def test_a_capture_never_tunes_but_uses_what_was_tuned(monkeypatch):
+    tuner = scripted(3, 1, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "_capturing", lambda device: True)
+        assert "CUDA graph" in run(tuner)
+    assert run(tuner) == FIRST
+    monkeypatch.setattr(tuning, "_capturing", lambda device: True)
+    assert run(tuner) == run(scripted()) == FIRST
+
+
+def test_a_kernel_more_accurate_than_the_library_is_accepted():
+    def sloppy(x, *others, eps):
+        return library(x, *others, eps=eps)[0] + (x.dtype == torch.float16), None
+
+    args = (torch.randn(3, 32).half(), None, None, None)
+    assert scripted(3, 1, 2).run(NORM, sloppy, args, OPTIONS)[1] == FIRST
+
+
+def test_the_real_clock_gives_seconds_for_one_call(monkeypatch):
+    ticks = []
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: len(ticks) * 0.002))
+    seconds = tuning.seconds_per_call(lambda: ticks.append(None), torch.device("cpu"))
+    assert seconds == pytest.approx(0.002) and len(ticks) > 10
+
+
+def attention_args(queries, keys, batch=2):
+    q, kv = torch.empty(batch, 4, queries, 16), torch.empty(batch, 2, keys, 16)
+    keep = torch.ones(batch, 1, 1, keys, dtype=torch.bool).expand(batch, 4, queries, keys)
+    return q, kv, kv, torch.empty(1, 4, queries, keys), keep
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 5000), (17, 17), (2100, 64)])
+def test_attention_is_timed_at_a_middling_length_of_the_same_class(queries, keys):
+    module, args = KERNELS["attention"].module, attention_args(queries, keys)
+    q, k, v, bias, keep = typical = module.typical(*args)
+    assert module.shape_class(*typical, **PLAIN) == module.shape_class(*args, **PLAIN)
+    assert 1000 <= k.shape[2] == v.shape[2] <= 4096
+    assert q.shape[2] == 1 if queries == 1 else 1000 <= q.shape[2] <= 2048
+    scores = (*q.shape[:3], k.shape[2])
+    assert torch.broadcast_shapes(scores, bias.shape, keep.shape) == scores
+
+
+def test_tf32_follows_pytorch_where_the_chip_has_it():
+    def precisions():
+        return [CHIPS[arch].precision(torch.float32) for arch in ("sm_80", "gfx942", "gfx90a")]
+
+    assert precisions() == ["ieee"] * 3
+    with fp32_precision("tf32"):
+        assert precisions() == ["tf32", "tf32", "ieee"]

@@ -1,0 +1,91 @@
+"""What each kernel must compute, in NumPy and float64."""
+
+import math
+
+import numpy as np
+import torch
+
+# Absolute for results up to 1, relative above: a few roundings of the dtype.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def wide(tensor):
+    return None if tensor is None else tensor.detach().cpu().double().numpy()
+
+
+def rounded(array, dtype):
+    return wide(torch.from_numpy(np.ascontiguousarray(array)).to(dtype))
+
+
+def assert_matches(got, want, dtype, tolerance=None):
+    """NaNs stay NaNs, finite results stay finite and close, and infinities stay non-finite."""
+    assert (got.dtype, got.shape) == (dtype, want.shape)
+    assert got.is_contiguous()
+    got, finite = wide(got), np.isfinite(want)
+    assert np.isnan(got[np.isnan(want)]).all(), "a NaN became a number"
+    assert np.array_equal(np.isfinite(got), finite), "other elements are finite"
+    tolerance = tolerance or TOLERANCES[dtype]
+    np.testing.assert_allclose(got[finite], want[finite], rtol=tolerance, atol=tolerance)
+
+
+@np.errstate(all="ignore")
+def attention(
+    q, k, v, bias, keep, *, fill, scale, causal, causal_bias, cap, low, high, floor, safe
+):
+    def swallowed(scores, dtype):
+        """A huge mask leaves only as much of a score as the chain's dtype can hold beside it."""
+        return np.where(scores < -1000, rounded(scores, dtype), scores)
+
+    group = q.shape[1] // k.shape[1]
+    keys, values = (np.repeat(wide(tensor), group, axis=1) for tensor in (k, v))
+    scores = wide(q) @ keys.swapaxes(2, 3) * scale
+    future = np.triu(np.ones(scores.shape[2:], bool), 1)
+    if cap is not None:
+        scores = cap * np.tanh(scores / cap)
+    if low is not None:
+        scores = np.maximum(scores, low)
+    if high is not None:
+        scores = np.minimum(scores, high)
+    if keep is not None:
+        scores = np.where(keep.cpu().numpy(), scores, fill)
+    if causal:
+        scores = np.where(future, fill, scores)
+    if causal_bias:
+        scores = swallowed(np.where(future, scores + causal_bias, scores), torch.float32)
+    if bias is not None:
+        scores = swallowed(scores + wide(bias), torch.float32)
+    if causal_bias if bias is None else bias.dtype == q.dtype:
+        scores = swallowed(scores, q.dtype)
+    if floor is not None:
+        scores = np.maximum(scores, floor)
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    weights /= weights.sum(3, keepdims=True)
+    if safe:
+        weights = np.where((scores == -np.inf).all(3, keepdims=True), 0.0, weights)
+    return weights @ values
+
+
+ACTIVATIONS = {
+    "none": lambda y: y,
+    "relu": lambda y: np.maximum(y, 0),
+    "gelu": lambda y: y * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda y: y * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3))) / 2,
+    "silu": lambda y: y / (1 + np.exp(-y)),
+}
+
+
+@np.errstate(all="ignore")
+def linear(x, weight, bias, factor, residual, *, activation, gated):
+    y = wide(x) @ wide(weight).T + (0 if bias is None else wide(bias))
+    y, up = np.split(y, 2, axis=1) if gated else (y, 1)
+    y = ACTIVATIONS[activation](y) * up * (1 if factor is None else wide(factor))
+    return y + (0 if residual is None else wide(residual))
+
+
+@np.errstate(all="ignore")
+def norm(x, residual, weight, bias, *, eps, offset, centred):
+    total = wide(x) if residual is None else rounded(wide(x) + wide(residual), x.dtype)
+    spread = total - total.mean(1, keepdims=True) if centred else total
+    y = spread / np.sqrt((spread**2).mean(1, keepdims=True) + eps)
+    y = y * (1 if weight is None else wide(weight) + offset)
+    return y + (0 if bias is None else wide(bias)), total
