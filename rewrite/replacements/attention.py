@@ -160,11 +160,13 @@ def _high_rank(
     rank, batch = q.dim(), q.shape[:-3]
     args: list[Any] = [None if x is None else _lifted(x, rank) for x in (q, k, v, bias, keep)]
     if all(x is None or x.shape[:-3] in (batch, (1,) * len(batch)) for x in args):
-        q, k, v, bias, keep = (x if x is None else x.flatten(0, -4) for x in args)
+        some: list[Any] = [None if x is None else x.flatten(0, -4) for x in args]
+        q, k, v, bias, keep = some
         return _any_rank(q, k, v, bias, keep, options).unflatten(0, batch)
     out = q.new_empty((*q.shape[:-1], v.shape[-1]))
     for i in range(batch[0]):
-        q, k, v, bias, keep = (x if x is None else x[i % x.shape[0]] for x in args)
+        some = [None if x is None else x[i % x.shape[0]] for x in args]
+        q, k, v, bias, keep = some
         out[i] = _any_rank(q, k, v, bias, keep, options)
     return out
 

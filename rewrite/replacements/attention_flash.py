@@ -96,9 +96,9 @@ def attempt(
     step, lead = _rows_per_call(q, k, added, kept, future), 0
     if not skips and q.shape[2] >= 2 * _FEW_ROWS:
         few, lead = min(step, _causal_step(q)), max(k.shape[2] - q.shape[2], 0)
-        highest = _skippable(added, kept, spans(q.shape[2], few), lead, k.shape[2], products)
-        if highest is not None:
-            skips, step, ceiling = True, few, max(ceiling, highest + max(future, 0))
+        skipped = _skippable(added, kept, spans(q.shape[2], few), lead, k.shape[2], products)
+        if skipped is not None:
+            skips, step, ceiling = True, few, max(ceiling, skipped + max(future, 0))
 
     out, totals = _run(q, k, v, added, kept, future, options.scale, step, lead if skips else None)
     if added is not None or kept is not None or -products.rough < _clear_of(ceiling):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ SCHEMA = (
     "conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
     'int groups, Tensor? residual=None, str activation="none") -> Tensor'
 )
+
+_MAX_PLANS = 4096
+_plans: dict[Hashable, conv_library.Plan] = {}
 
 
 def reference(
@@ -118,13 +121,21 @@ def _kernel(
     residual: Tensor | None = None,
     activation: str = "none",
 ) -> Tensor:
-    shape = _checked_shape(x, weight, bias, stride, padding, dilation, groups, residual, activation)
-    if not (x.numel() and weight.numel()):
-        return _without_products(x, bias, shape, residual, activation)
-    axes = len(shape) - 2
-    steps, pads, gaps = (tuple(v) * (axes // len(v)) for v in (stride, padding, dilation))
-    geometry = conv_library.Geometry(pads, steps, gaps, groups)
-    return conv_library.run(x, weight, bias, geometry, residual, activation, shape)
+    # Checking and planning cost a tenth of a small convolution, so each signature is seen once.
+    signature = (
+        *(None if t is None else (t.shape, t.dtype, t.device) for t in (x, weight, bias, residual)),
+        *(tuple(stride), tuple(padding), tuple(dilation), groups, activation),
+    )
+    plan = _plans.get(signature)
+    if plan is None:
+        scalars = stride, padding, dilation, groups
+        shape = _checked_shape(x, weight, bias, *scalars, residual, activation)
+        if not (x.numel() and weight.numel()):
+            return _without_products(x, bias, shape, residual, activation)
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[signature] = conv_library.plan(x, weight, *scalars, residual, shape)
+    return conv_library.run(plan, x, weight, bias, residual, activation)
 
 
 def _without_products(

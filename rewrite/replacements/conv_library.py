@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,21 +24,52 @@ class Geometry(NamedTuple):
     groups: int
 
 
+class Plan(NamedTuple):
+    """What follows from the sizes, dtypes and devices of a call."""
+
+    geometry: Geometry
+    layout: torch.memory_format
+    row_major: bool  # compute in row-major order, whatever the result's layout
+    packs: bool
+    full_residual: bool
+
+
+def plan(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    residual: Tensor | None,
+    shape: list[int],
+) -> Plan:
+    axes = len(shape) - 2
+    pads, steps, gaps = (tuple(v) * (axes // len(v)) for v in (padding, stride, dilation))
+    geometry = Geometry(pads, steps, gaps, groups)
+    return Plan(
+        geometry,
+        LAYOUTS[len(shape)],
+        # oneDNN's channels-last kernels can crash on such a window.
+        row_major=x.is_cpu and _sees_only_padding(x, weight, geometry),
+        # Packing gains nothing in one dimension, where the result must be transposed back.
+        packs=x.is_cpu and axes > 1,
+        full_residual=residual is not None and list(residual.shape) == shape,
+    )
+
+
 def run(
+    plan: Plan,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    geometry: Geometry,
     residual: Tensor | None,
     activation: str,
-    shape: list[int],
 ) -> Tensor:
-    act, layout = ACTIVATIONS[activation], LAYOUTS[len(shape)]
-    if x.is_cpu and _sees_only_padding(x, weight, geometry):
-        # oneDNN's channels-last kernels can crash on such a window.
+    act, geometry, layout = ACTIVATIONS[activation], plan.geometry, plan.layout
+    if plan.row_major:
         y = _plain(_row_major(x), _row_major(weight), bias, geometry)
-    elif len(shape) == 3 or not (x.is_cpu and private.works("onednn_conv", x.dtype)):
-        # Packing gains nothing in one dimension, where the result must be transposed back.
+    elif not (plan.packs and private.works("onednn_conv", x.dtype)):
         y = _plain(x.contiguous(memory_format=layout), weight, bias, geometry)
     else:
         x = x.contiguous(memory_format=layout)
@@ -46,7 +78,7 @@ def run(
         fused = torch.ops.mkldnn._convolution_pointwise
         if residual is None and act.onednn:
             return fused.default(x, *operands, *act.onednn).contiguous(memory_format=layout)
-        if residual is not None and list(residual.shape) == shape:
+        if residual is not None and plan.full_residual:
             other, residual = residual.contiguous(memory_format=layout), None
             y = fused.binary(x, other, *operands, "add", None, None, (), None)
         else:

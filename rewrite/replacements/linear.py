@@ -103,23 +103,17 @@ def _kernel(
     shape = _checked_shape(x, weight, bias, activation, factor, residual, gated)
     if 0 in shape or not x.numel():
         return reference(x, weight, bias, activation, factor, residual, gated)
-    flat = len(shape) == 2
-    y = dispatch.run(
-        "linear",
-        _LIBRARY[frozen],
-        x if flat else x.reshape(-1, x.shape[-1]),
-        weight,
-        bias,
-        None if factor is None else _as_matrix(factor, shape),
-        None if residual is None else _as_matrix(residual, shape),
-        activation=activation,
-        gated=gated,
-    )
-    return y if flat else y.view(shape)
+    as_given = registry.library_only(x)
+    if not as_given:
+        x = x.reshape(-1, x.shape[-1])
+        factor, residual = _as_matrix(factor, shape), _as_matrix(residual, shape)
+    operands = x, weight, bias, factor, residual
+    y = dispatch.run("linear", _LIBRARY[frozen], *operands, activation=activation, gated=gated)
+    return y if as_given else y.view(shape)
 
 
-def _as_matrix(operand: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return (operand if operand.shape == shape else operand.expand(shape)).reshape(-1, shape[-1])
+def _as_matrix(operand: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    return None if operand is None else operand.expand(shape).reshape(-1, shape[-1])
 
 
 def _autocast(

@@ -18,6 +18,9 @@ from rewrite.replacements.activations import ACTIVATIONS, NO_EPILOGUE
 _MIN_PACKED = 1 << 15
 # With fewer results, setting up a oneDNN call costs more than its epilogue saves.
 _MIN_EPILOGUE = 1 << 14
+# MKL is a few percent faster with a weight packed for just the rows at hand. But one packed
+# for fewer rows than this would be slow for a later, longer input.
+_MIN_PACKED_ROWS = 256
 
 
 def run(
@@ -31,35 +34,36 @@ def run(
     gated: bool,
     frozen: bool,
 ) -> Tensor:
+    """`x` has any rank; `factor` and `residual` broadcast to the result."""
     pack = frozen and x.is_cpu and weight.numel() >= _MIN_PACKED
     if not gated:
         y = _product(x, weight, bias, None, activation, pack)
-    elif pack or (x.is_cpu and activation == "gelu_tanh"):
-        # Two products leave each half contiguous, so the rest runs in place or as an epilogue.
+    elif x.is_cpu and activation in ("gelu", "gelu_tanh"):
+        # GELU is fast only on a contiguous tensor or as an epilogue, so each half gets a product.
         y = _product(x, weight, bias, 0, activation, pack)
         y.mul_(_product(x, weight, bias, 1, "none", pack))
     else:
-        gate, up = F.linear(x, weight, bias).chunk(2, 1)
+        gate, up = _product(x, weight, bias, None, "none", pack).chunk(2, -1)
         y = gate * up if activation == "none" else ACTIVATIONS[activation].apply(gate).mul_(up)
     if factor is not None:
         y.mul_(factor)
     if residual is not None:
         y.add_(residual)
-    return y
+    return y.contiguous()
 
 
 def _product(
     x: Tensor, whole: Tensor, bias: Tensor | None, half: int | None, activation: str, pack: bool
 ) -> Tensor:
     """act(x @ weight.T + bias), where the weight is `whole` or one half of it."""
-    weight, act, rows = whole, ACTIVATIONS[activation], x.shape[0]
+    weight, act, rows = whole, ACTIVATIONS[activation], x.numel() // x.shape[-1]
     if half is not None:
         weight = whole.chunk(2)[half]
         bias = None if bias is None else bias.chunk(2)[half]
-    epilogue = activation == "gelu_tanh" and x.is_cpu and rows * len(weight) >= _MIN_EPILOGUE
+    epilogue = activation == "gelu_tanh" and x.is_cpu and rows * weight.shape[0] >= _MIN_EPILOGUE
 
     if pack and not epilogue and private.works("mkl_linear", x.dtype):
-        packed = prepack.packed(whole, ("mkl", half), lambda: _for_mkl(weight))
+        packed = prepack.packed(whole, ("mkl", half), lambda: _for_mkl(weight, rows))
         return act.in_place(torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, rows))
 
     if (pack or (epilogue and weight.is_contiguous())) and private.works("onednn_linear", x.dtype):
@@ -76,9 +80,9 @@ def _product(
     return act.in_place(F.linear(x, weight, bias))
 
 
-def _for_mkl(weight: Tensor) -> Tensor:
-    dense = weight.detach().contiguous()
-    return torch.ops.mkl._mkl_reorder_linear_weight(dense, private.PACKED_ROWS)
+def _for_mkl(weight: Tensor, rows: int) -> Tensor:
+    rows = rows if rows >= _MIN_PACKED_ROWS else private.PACKED_ROWS
+    return torch.ops.mkl._mkl_reorder_linear_weight(weight.detach().contiguous(), rows)
 
 
 def _for_onednn(weight: Tensor) -> Tensor:

@@ -62,12 +62,12 @@ def _rms_library(
     total = None if residual is None else (x + residual).contiguous()
     x = x.contiguous() if total is None else total
     if not x.is_cpu and not offset and (weight is None or weight.dtype == x.dtype):
-        return torch.rms_norm(x, x.shape[1:], weight, eps), total  # fused on CUDA, not on a CPU
+        return torch.rms_norm(x, x.shape[-1:], weight, eps), total  # fused on CUDA, not on a CPU
     half = x.dtype.itemsize == 2
     wide = x.float() if half else x
     # One reduction and two products: the squares are never stored.
-    length = torch.linalg.vector_norm(wide, 2, 1, True)
-    scale = torch.addcmul(length.new_full((), eps), length, length, value=1 / x.shape[1]).rsqrt_()
+    length = torch.linalg.vector_norm(wide, 2, -1, True)
+    scale = torch.addcmul(length.new_full((), eps), length, length, value=1 / x.shape[-1]).rsqrt_()
     y = wide.mul_(scale) if half else wide * scale
     if weight is not None:
         y.mul_(weight.to(y.dtype) + offset if offset else weight)
@@ -104,10 +104,13 @@ def _by_rows(
     *terms: Tensor | None,
     **options: float,
 ) -> Any:
-    """Run a norm on `x` as a matrix; the result is a pair if there is a residual."""
+    """Run a norm over the rows of `x`; the result is a pair if there is a residual."""
     shape = x.shape
     if not x.numel():
         return x.new_empty(shape) if residual is None else (x.new_empty(shape), x.new_empty(shape))
+    if registry.library_only(x):
+        y, total = dispatch.run(name, library, x, residual, *terms, **options)
+        return y if total is None else (y, total)
     if residual is not None:
         residual = residual if residual.shape == shape else residual.expand(shape)
         residual = residual.reshape(-1, shape[-1])

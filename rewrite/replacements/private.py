@@ -16,8 +16,8 @@ from torch import Tensor
 
 from rewrite.replacements.activations import ACTIVATIONS
 
-# Weights are packed once, for this many rows, and serve any number: a layout chosen for many
-# rows is as fast for few, but not the other way round.
+# A weight is packed once and serves any number of rows: a layout chosen for this many is as fast
+# for few, but not the other way round. MKL does not document that, so the probe tries it.
 PACKED_ROWS = 512
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -106,6 +107,14 @@ class _Recompute(torch.autograd.Function):
 
 def _not_a_view(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor._is_view() else tensor
+
+
+def library_only(x: Tensor) -> bool:
+    """Whether dispatch is sure to take the library path, which needs no views as matrices.
+
+    After a large product the caches are cold, and each view then costs tens of microseconds.
+    """
+    return x.is_cpu and os.environ.get("REWRITE_KERNELS") != "triton"
 
 
 def lowered(tensor: Tensor, device: str) -> Tensor:
