@@ -1,0 +1,1 @@
+"""Rule text to syntax tree and back. Nothing here imports torch."""

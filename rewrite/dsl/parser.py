@@ -1,0 +1,167 @@
+"""Text to syntax tree. Every fault is a `RuleError`."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import unicodedata
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from lark import Lark, Token, Tree
+from lark.exceptions import UnexpectedCharacters, UnexpectedToken
+
+from rewrite.diagnostics import RuleError, Source, Span, did_you_mean, fault
+from rewrite.dsl import syntax
+from rewrite.dsl.layout import lay_out, span_of
+
+MAX_NESTING = 100
+_MAX_DIGITS = 400
+
+_WORDS = {
+    "_NL": "the end of the line",
+    "_INDENT": "an indented block",
+    "_DEDENT": "the end of the block",
+    "$END": "the end of the file",
+    "NAME": "a name",
+    "NUMBER": "a number",
+    "STRING": "a string",
+    "DOC": "a docstring",
+}
+
+# Grammar rules whose children are the fields of a syntax class, or the items of a tuple.
+_NODES = {
+    "attribute": syntax.Attribute,
+    "binary": syntax.Binary,
+    "binding": syntax.Binding,
+    "case": syntax.Case,
+    "conditional": syntax.Conditional,
+    "ellipsis": syntax.Dots,
+    "index": syntax.Index,
+    "keyword": syntax.Binding,
+    "pattern": syntax.Pattern,
+    "require": syntax.Require,
+    "rule": syntax.Rule,
+    "star": syntax.Star,
+    "string": syntax.String,
+    "unary": syntax.Unary,
+    "use": syntax.Import,
+}
+_FLAGGED = {"param": syntax.Param, "step": syntax.Step, "type": syntax.Type}
+_SEQUENCES = {"given": syntax.Given, "list": syntax.List, "result": syntax.Return}
+
+
+@cache
+def _lark() -> Lark:
+    grammar = resources.files("rewrite").joinpath("grammar.lark").read_text("utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic", propagate_positions=True)
+
+
+def parse_source(source: Source) -> syntax.File:
+    parser = _lark().parse_interactive("")
+    token = None
+    try:
+        for token in lay_out(source, _lark().lex(source.text)):
+            parser.feed_token(token)
+        tree = parser.feed_eof(token)
+    except UnexpectedCharacters as error:
+        raise _stray_character(source, error) from None
+    except UnexpectedToken as error:
+        raise _unexpected(source, error.token, parser.accepts()) from None
+    return syntax.File(source, _build(source, tree, 0))
+
+
+def _build(source: Source, tree: Tree[Token] | Token | None, depth: int) -> Any:
+    if tree is None:
+        return None
+    if isinstance(tree, Token):
+        return _leaf(source, tree)
+    meta = tree.meta
+    if meta.empty:
+        return ()
+    span = Span(source, meta.line, meta.column, meta.end_line, meta.end_column)
+    if depth > MAX_NESTING:
+        message = f"an expression may nest {MAX_NESTING} deep"
+        raise fault("too-deep", message, span, "name its parts as steps")
+    parts = [_build(source, child, depth + 1) for child in tree.children]
+    return _node(str(tree.data), span, parts)
+
+
+def _node(kind: str, span: Span, parts: list[Any]) -> Any:
+    if kind in _NODES:
+        return _NODES[kind](span, *parts)
+    if kind in _FLAGGED:
+        return _FLAGGED[kind](span, parts[0] is not None, *parts[1:])
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](span, tuple(parts))
+    match kind:
+        case "name" | "number" | "doc" | "comparator":
+            return parts[0]
+        case "group":
+            return dataclasses.replace(parts[0], span=span)
+        case "short_case":
+            return syntax.Case(span, (), *parts)
+        case "block":
+            return syntax.Block(span, parts[0] if len(parts) == 2 else (), parts[-1])
+        case "call":
+            return _call(span, parts[0], parts[1:])
+    return tuple(parts)
+
+
+def _call(span: Span, callee: syntax.Expression, parts: list[Any]) -> syntax.Call:
+    args = [part for part in parts if not isinstance(part, syntax.Binding)]
+    for part in parts[len(args) :]:
+        if not isinstance(part, syntax.Binding):
+            raise fault("syntax", "a positional argument follows a keyword argument", part.span)
+    return syntax.Call(span, callee, tuple(args), tuple(parts[len(args) :]))
+
+
+def _leaf(source: Source, token: Token) -> Any:
+    match token.type:
+        case "NAME":
+            return syntax.Name(span_of(source, token), str(token))
+        case "NUMBER":
+            if len(token) > _MAX_DIGITS:
+                raise fault("too-large", "this number has too many digits", span_of(source, token))
+            return syntax.Number(span_of(source, token), str(token))
+        case "STRING":
+            return token[1:-1]
+        case "DOC":
+            lines = inspect.cleandoc(token[3:-3]).strip().split("\n")
+            return "\n".join(line.rstrip() for line in lines)
+    return " ".join(token.split())
+
+
+def _stray_character(source: Source, error: UnexpectedCharacters) -> RuleError:
+    span = Span(source, error.line, error.column, error.line, error.column + 1)
+    char = error.char
+    name = unicodedata.name(char, "a control character").lower()
+    if char in "\"'":
+        return fault("syntax", "this string is never closed", span)
+    if "quotation mark" in name:
+        return fault("syntax", f"a smart quote ({name})", span, 'use the plain quote `"`')
+    if char.isascii() and char.isprintable():
+        return fault("syntax", f"unexpected `{char}`", span)
+    hint = "outside comments and strings, rules are plain ASCII"
+    return fault("syntax", f"unexpected character U+{ord(char):04X} ({name})", span, hint)
+
+
+def _unexpected(source: Source, token: Token, accepted: set[str]) -> RuleError:
+    def describe(kind: str) -> str:
+        if kind in _WORDS:
+            return _WORDS[kind]
+        return f"`{_lark().get_terminal(kind).pattern.value}`"
+
+    if {"NUMBER", "LPAR"} <= accepted:
+        wanted = ["an expression"]
+    else:
+        # After an expression any operator may follow; naming them all would hide the point.
+        if "PLUS" in accepted or "DOT" in accepted:
+            accepted &= {"_NL", "COMMA", "RPAR", "RSQB", "COLON", "ELSE", "IMPORT"}
+        wanted = sorted(map(describe, accepted))
+    found = f"`{token}`" if token and token.type != "DOC" else describe(token.type)
+    keywords = [word.strip("`") for word in wanted if word.strip("`").isalpha()]
+    hint = did_you_mean(token, keywords) if token.type == "NAME" else ""
+    message = f"expected {' or '.join(wanted)}, found {found}"
+    return fault("syntax", message, span_of(source, token), hint)

@@ -1,0 +1,182 @@
+"""The syntax tree. Equality ignores spans, so two layouts of one text compare equal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from rewrite.diagnostics import Source, Span
+
+
+@dataclass(frozen=True)
+class Syntax:
+    span: Span = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Expression(Syntax):
+    pass
+
+
+@dataclass(frozen=True)
+class Name(Expression):
+    text: str
+
+
+@dataclass(frozen=True)
+class Number(Expression):
+    text: str
+
+
+@dataclass(frozen=True)
+class String(Expression):
+    value: str
+
+
+@dataclass(frozen=True)
+class Dots(Expression):
+    """`...`: any number of items."""
+
+
+@dataclass(frozen=True)
+class Star(Expression):
+    operand: Expression
+
+
+@dataclass(frozen=True)
+class List(Expression):
+    items: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class Unary(Expression):
+    operator: str
+    operand: Expression
+
+
+@dataclass(frozen=True)
+class Binary(Expression):
+    left: Expression
+    operator: str
+    right: Expression
+
+
+@dataclass(frozen=True)
+class Conditional(Expression):
+    then: Expression
+    test: Expression
+    otherwise: Expression
+
+
+@dataclass(frozen=True)
+class Attribute(Expression):
+    owner: Expression
+    name: Name
+
+
+@dataclass(frozen=True)
+class Index(Expression):
+    owner: Expression
+    index: Expression
+
+
+@dataclass(frozen=True)
+class Binding(Syntax):
+    """`name=value`, as a keyword argument or after `with`."""
+
+    name: Name
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Call(Expression):
+    callee: Expression
+    args: tuple[Expression, ...]
+    keywords: tuple[Binding, ...]
+
+
+@dataclass(frozen=True)
+class Type(Syntax):
+    frozen: bool
+    name: Name
+    shape: List | None
+    device: Expression | None
+
+
+@dataclass(frozen=True)
+class Param(Syntax):
+    out: bool
+    name: Name
+    type: Type | None
+    default: Expression | None
+
+
+@dataclass(frozen=True)
+class Given(Syntax):
+    params: tuple[Param, ...]
+
+
+@dataclass(frozen=True)
+class Step(Syntax):
+    maybe: bool
+    names: tuple[Name, ...]
+    type: Type | None
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Return(Syntax):
+    values: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class Block(Syntax):
+    steps: tuple[Step, ...]
+    result: Return
+
+
+@dataclass(frozen=True)
+class Require(Syntax):
+    test: Expression
+    message: str | None
+
+
+@dataclass(frozen=True)
+class Case(Syntax):
+    steps: tuple[Step, ...]
+    result: Expression
+    test: Expression | None
+    bindings: tuple[Binding, ...]
+
+
+@dataclass(frozen=True)
+class Pattern(Syntax):
+    name: Name
+    params: tuple[Param, ...]
+    result: Type | None
+    doc: str | None
+    givens: tuple[Given, ...]
+    cases: tuple[Case, ...]
+
+
+@dataclass(frozen=True)
+class Rule(Syntax):
+    decorators: tuple[Expression, ...]
+    name: Name
+    params: tuple[Param, ...]
+    doc: str | None
+    givens: tuple[Given, ...]
+    match: Block
+    requires: tuple[Require, ...]
+    replace: Block
+
+
+@dataclass(frozen=True)
+class Import(Syntax):
+    module: tuple[Name, ...]
+    names: tuple[Name, ...]
+
+
+@dataclass(frozen=True)
+class File:
+    source: Source = field(compare=False, repr=False)
+    items: tuple[Import | Pattern | Rule, ...]
