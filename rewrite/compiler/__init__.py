@@ -1,0 +1,1 @@
+"""Syntax tree to checked rules, their canonical text, and sets of rules."""

@@ -1,0 +1,183 @@
+"""Check a written call against the real schemas of an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._ops import OpOverload, OpOverloadPacket
+
+from rewrite.compiler.functions import kind_of
+from rewrite.compiler.terms import Call, Const, Kind, Seq, Star, Term, same_literal
+from rewrite.diagnostics import RuleError, Span, did_you_mean, fault
+from rewrite.ops import schemas
+from rewrite.ops.schemas import Parameter
+
+Keywords = Mapping[str, tuple[Span, Term]]
+_Form = dict[str, Term]
+
+_ACCEPTED = {
+    "Tensor": (Kind.TENSOR,),
+    "number": (Kind.NUMBER, Kind.FLAG),
+    "float": (Kind.NUMBER,),
+    "int": (Kind.NUMBER,),
+    "bool": (Kind.FLAG,),
+    "str": (Kind.STRING,),
+    "ScalarType": (Kind.DTYPE,),
+    "Device": (Kind.DEVICE, Kind.STRING),
+}
+
+# PyTorch lets a number stand for either tensor of these.
+TAKES_NUMBERS = {"aten.add", "aten.sub", "aten.mul", "aten.div"}
+
+
+def check_call(
+    packet: OpOverloadPacket,
+    args: Sequence[Term],
+    keywords: Keywords,
+    span: Span,
+    *,
+    matching: bool,
+    share: Callable[[Term], Term],
+) -> Call:
+    """The call, in every overload that it could mean. `share` interns the terms made here."""
+    binder = _Binder(span, matching, share)
+    candidates = schemas.overloads(packet)
+    if not matching:
+        candidates = [op for op in candidates if not any(p.written for p in schemas.parameters(op))]
+        if not candidates:
+            hint = "use the operator that returns a new tensor"
+            raise fault("writes", f"a replacement cannot call `{packet}`, which writes", span, hint)
+    if not candidates:
+        raise fault("unknown-operator", f"`{packet}` never appears in a traced graph", span)
+
+    # A keyword at its default is as good as omitted, also for overloads that do not have it.
+    def matters(name: str, term: Term) -> bool:
+        same = [p for op in candidates for p in schemas.parameters(op) if p.name == name]
+        return not (same and all(_is_default(p, term) for p in same))
+
+    needed = {name: pair for name, pair in keywords.items() if matters(name, pair[1])}
+    forms: list[tuple[int, OpOverload, _Form]] = []
+    faults: list[RuleError] = []
+    for op in candidates:
+        own = {p.name for p in schemas.parameters(op)}
+        written = {name: pair for name, pair in keywords.items() if name in needed or name in own}
+        try:
+            form = binder.bind(op, args, written)
+        except RuleError as error:
+            faults.append(error)
+            continue
+        try:
+            forms.append((binder.looseness(op, form), op, form))
+        except RuleError as error:
+            faults.insert(0, error)
+            if matching:  # in a graph a number may be a constant tensor, or the reverse
+                forms.append((2, op, form))
+    if all(looseness == 2 for looseness, _, _ in forms):
+        raise faults[0]
+    forms.sort(key=lambda entry: entry[0])
+
+    spelled: dict[OpOverload, _Form] = {}
+    for _, op, form in forms:
+        spelled.setdefault(*(binder.respell(op, form) if matching else (op, form)))
+    first, form = next(iter(spelled.items()))
+    shown = [p.name for p in schemas.parameters(first) if not _is_default(p, form[p.name])]
+    returns = [str(result.type) for result in first._schema.returns]
+    kind = Kind.TENSOR if returns == ["Tensor"] else Kind.ANY
+    terms = tuple(form[name] for name in shown)
+    return Call(span, kind, terms, schemas.name_of(first), tuple(shown), spelled)
+
+
+def literal(term: Term) -> Any:
+    """The Python value of a constant or a list of constants, or else the term itself."""
+    if isinstance(term, Const):
+        return term.value
+    if isinstance(term, Seq) and all(isinstance(item, Const) for item in term.args):
+        return [literal(item) for item in term.args]
+    return term
+
+
+def _is_default(p: Parameter, term: Term) -> bool:
+    if p.required and not p.optional:
+        return False
+    return same_literal(schemas.as_list(p, literal(term)), schemas.as_list(p, p.default))
+
+
+class _Binder:
+    def __init__(self, span: Span, matching: bool, share: Callable[[Term], Term]) -> None:
+        self.span, self.matching, self.share = span, matching, share
+
+    def bind(self, op: OpOverload, args: Sequence[Term], keywords: Keywords) -> _Form:
+        params = schemas.parameters(op)
+        positional = [p for p in params if not p.keyword_only]
+        name, usage = op._opname, f"it takes ({', '.join(p.name for p in params)})"
+        if len(positional) == 2 and positional[1].type == "List[int]":
+            args = [*args[:1], *pack(args[1:], self.span, self.share)]
+        for arg in args:
+            if isinstance(arg, Star):
+                raise fault("wrong-type", "`*` spreads sizes into a shape or a list", arg.span)
+        if len(args) > len(positional):
+            message = f"`{name}` takes at most {len(positional)} positional arguments"
+            raise fault("wrong-arity", message, args[len(positional)].span, usage)
+        form = {p.name: arg for p, arg in zip(positional, args, strict=False)}
+        names = [p.name for p in params]
+        for key, (span, term) in keywords.items():
+            key = "self" if key == "input" and "self" in names else key
+            if key not in names:
+                hint = did_you_mean(key, names, usage)
+                raise fault("unknown-argument", f"`{name}` has no argument `{key}`", span, hint)
+            if key in form:
+                raise fault("wrong-arity", f"`{key}` is given twice", span)
+            form[key] = term
+        for p in params:
+            if p.name not in form and p.required and not p.optional:
+                raise fault("wrong-arity", f"`{name}` needs `{p.name}`", self.span, usage)
+        return {p.name: self._normal(p, form.get(p.name)) for p in params}
+
+    def _normal(self, p: Parameter, term: Term | None) -> Term:
+        if term is None or _is_default(p, term):
+            return self._constant(schemas.as_list(p, p.default))
+        if p.type == "List[int]" and term.kind is Kind.NUMBER:
+            term = self.share(Seq(term.span, Kind.LIST, (term,)))
+        if p.length and isinstance(term, Seq) and [a.kind for a in term.args] == [Kind.NUMBER]:
+            term = self.share(Seq(term.span, Kind.LIST, term.args * p.length))
+        return term
+
+    def _constant(self, value: Any) -> Term:
+        if isinstance(value, list):
+            return self.share(Seq(self.span, Kind.LIST, tuple(map(self._constant, value))))
+        return self.share(Const(self.span, kind_of(value), value))
+
+    def looseness(self, op: OpOverload, form: _Form) -> int:
+        """0 if every argument has its parameter's type, 1 if a number stands for a tensor."""
+        loose = 0
+        has_tensor = any(term.kind in (Kind.TENSOR, Kind.ANY) for term in form.values())
+        takes_numbers = has_tensor and (self.matching or schemas.name_of(op) in TAKES_NUMBERS)
+        for p in schemas.parameters(op):
+            term = form[p.name]
+            accepted = (Kind.LIST,) if p.type.startswith("List[") else _ACCEPTED.get(p.type, ())
+            values = literal(term) if isinstance(literal(term), list) else [literal(term)]
+            if p.type in ("int", "List[int]") and any(isinstance(v, float) for v in values):
+                message = f"`{p.name}` of `{op._opname}` takes whole numbers"
+                raise fault("wrong-type", message, term.span)
+            if term.kind in (*accepted, Kind.ANY) or (term.kind is Kind.NONE and p.optional):
+                continue
+            if p.type == "Tensor" and term.kind in (Kind.NUMBER, Kind.FLAG) and takes_numbers:
+                loose = 1
+                continue
+            wanted = accepted[0].value if accepted else f"a {p.type}"
+            message = f"`{p.name}` of `{op._opname}` takes {wanted}, not {term.kind.value}"
+            raise fault("wrong-type", message, term.span)
+        return loose
+
+    def respell(self, op: OpOverload, form: _Form) -> tuple[OpOverload, _Form]:
+        values = {name: t.value if isinstance(t, Const) else t for name, t in form.items()}
+        op, values = schemas.respell(op, values)
+        return op, {n: v if isinstance(v, Term) else self._constant(v) for n, v in values.items()}
+
+
+def pack(sizes: Sequence[Term], span: Span, share: Callable[[Term], Term]) -> Sequence[Term]:
+    """`x.reshape(a, *B)` is `x.reshape([a, *B])`."""
+    if len(sizes) > 1 or (sizes and (isinstance(sizes[0], Star) or sizes[0].kind is Kind.NUMBER)):
+        return [share(Seq(span, Kind.LIST, tuple(sizes)))]
+    return sizes

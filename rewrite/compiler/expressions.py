@@ -1,0 +1,318 @@
+"""Expressions to terms: names are resolved and calls are checked."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewrite.compiler import calls, functions, terms
+from rewrite.compiler.functions import Function
+from rewrite.compiler.scope import Scope
+from rewrite.compiler.terms import Apply, Const, Kind, Pattern, Term
+from rewrite.diagnostics import Span, did_you_mean, fault
+from rewrite.dsl import syntax
+from rewrite.ops import schemas
+
+_RESHAPES = ("reshape", "view", "_unsafe_view")
+_ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
+_TENSORS = (Kind.TENSOR, Kind.ANY)
+
+
+class Mode(enum.Enum):
+    MATCH = "a match"
+    BUILD = "a replacement"
+    TEST = "a condition"
+
+
+@dataclass
+class Expressions:
+    """Compiles the expressions of one block. `steps` are the names that it has assigned."""
+
+    scope: Scope
+    mode: Mode
+    steps: dict[str, Term] = field(default_factory=dict)
+    matched: frozenset[str] = frozenset()  # steps of the match, which are out of reach here
+
+    def compile(self, node: syntax.Expression) -> Term:
+        match node:
+            case syntax.Name():
+                return self._name(node)
+            case syntax.Number():
+                number = int(node.text) if node.text.isdigit() else float(node.text)
+                return self.constant(number, node.span)
+            case syntax.String():
+                return self.constant(node.value, node.span)
+            case syntax.Dots():
+                return terms.Star(node.span, Kind.LIST, (self._anything(node.span),))
+            case syntax.Star():
+                return self.star(self.compile(node.operand), node.span)
+            case syntax.List():
+                items = tuple(map(self.compile, node.items))
+                return self.scope.share(terms.Seq(node.span, Kind.LIST, items))
+            case syntax.Unary():
+                return self._unary(node)
+            case syntax.Binary():
+                return self._binary(node)
+            case syntax.Conditional():
+                return self._conditional(node)
+            case syntax.Attribute():
+                return self._attribute(node)
+            case syntax.Index():
+                return self.item(self.compile(node.owner), self.compile(node.index), node.span)
+            case syntax.Call():
+                return self._call(node)
+        raise TypeError(f"not an expression: {node!r}")
+
+    def constant(self, value: Any, span: Span) -> Term:
+        return self.scope.share(Const(span, functions.kind_of(value), value))
+
+    def star(self, items: Term, span: Span) -> Term:
+        expect(items, Kind.LIST, "`*`", span)
+        return self.scope.share(terms.Star(span, Kind.LIST, (items,)))
+
+    def item(self, owner: Term, index: Term, span: Span) -> Term:
+        expect(index, Kind.NUMBER, "an index", span)
+        if owner.kind is Kind.TENSOR:
+            message = "a tensor cannot be indexed, or unpacked"
+            raise fault("wrong-type", message, span, "use `select` or `slice`")
+        expect(owner, Kind.LIST, "indexing", span)
+        if isinstance(owner, terms.Call):
+            return self.scope.share(terms.Item(span, Kind.TENSOR, (owner, index)))
+        return self._apply("[]", Kind.ANY, [owner, index], span)
+
+    def condition(self, node: syntax.Expression) -> Term:
+        test = Expressions(self.scope, Mode.TEST, {}, self.matched).compile(node)
+        expect(test, Kind.FLAG, "a condition", node.span)
+        return test
+
+    def _anything(self, span: Span) -> Term:
+        if self.mode is not Mode.MATCH:
+            raise fault("misplaced", f"{self.mode.value} cannot leave a value open", span)
+        return terms.Anything(span, Kind.ANY)
+
+    def _name(self, node: syntax.Name) -> Term:
+        name = node.text
+        if found := self.steps.get(name) or self.scope.variables.get(name):
+            return found
+        if name in functions.CONSTANTS:
+            return self.constant(functions.CONSTANTS[name], node.span)
+        if name == "_":
+            return self._anything(node.span)
+        if name in self.matched:
+            message = f"`{name}` is a step of the match, which {self.mode.value} cannot use"
+            hint = "compute it again, or give the step a type and use that"
+            raise fault("undeclared-variable", message, node.span, hint)
+        known = [*self.steps, *self.scope.variables, *functions.CONSTANTS]
+        hint = did_you_mean(name, known, "declare it as a parameter or with `given`")
+        raise fault("undeclared-variable", f"`{name}` is not declared", node.span, hint)
+
+    def _is_tensor(self, term: Term) -> bool:
+        # An untyped variable in a match is taken for a tensor. Elsewhere its value decides.
+        return term.kind is Kind.TENSOR or (self.mode is Mode.MATCH and term.kind is Kind.ANY)
+
+    def _unary(self, node: syntax.Unary) -> Term:
+        operand = self.compile(node.operand)
+        if node.operator == "not":
+            expect(operand, Kind.FLAG, "`not`", node.span)
+            return self._apply("not", Kind.FLAG, [operand], node.span)
+        if self._is_tensor(operand):
+            return self._named("neg", node.span, [operand], {}, node.span)
+        expect(operand, Kind.NUMBER, "`-`", node.span)
+        if isinstance(operand, Const):
+            return self.constant(-operand.value, node.span)
+        return self._apply("neg", operand.kind, [operand], node.span)
+
+    def _binary(self, node: syntax.Binary) -> Term:
+        sign, span = node.operator, node.span
+        args = [self.compile(node.left), self.compile(node.right)]
+        kinds = {arg.kind for arg in args}
+        if sign == "@" or (sign in functions.TENSOR_OPERATORS and any(map(self._is_tensor, args))):
+            term = self._named(functions.TENSOR_OPERATORS[sign], span, args, {}, span)
+            if sign == "/" and self.mode is Mode.MATCH and args[0].kind is Kind.NUMBER:
+                # Python traces `c / x` as `x.reciprocal() * c`.
+                inverse = self._named("reciprocal", span, args[1:], {}, span)
+                traced = self._named("mul", span, [inverse, args[0]], {}, span)
+                return terms.Either(span, Kind.TENSOR, (term, traced))
+            return term
+        if sign in _ARITHMETIC:
+            if not (Kind.LIST in kinds and sign in ("+", "*")):
+                for arg in args:
+                    expect(arg, Kind.NUMBER, f"`{sign}`", span)
+            kind = next(k for k in (Kind.LIST, Kind.ANY, Kind.NUMBER) if k in kinds)
+            return self._apply(sign, kind, args, span)
+        if sign in ("is", "is not") and args[1].kind is not Kind.NONE:
+            raise fault("wrong-type", f"`{sign}` compares with None only", span, "use `==`")
+        if sign in ("in", "not in"):
+            expect(args[1], Kind.LIST, f"`{sign}`", span)
+        operands = {"and": Kind.FLAG, "or": Kind.FLAG} | dict.fromkeys(
+            ("<", "<=", ">", ">="), Kind.NUMBER
+        )
+        for arg in args:
+            expect(arg, operands.get(sign, Kind.ANY), f"`{sign}`", span)
+        return self._apply(sign, Kind.FLAG, args, span)
+
+    def _conditional(self, node: syntax.Conditional) -> Term:
+        args = [self.compile(part) for part in (node.test, node.then, node.otherwise)]
+        expect(args[0], Kind.FLAG, "a condition", node.test.span)
+        return self._apply("if", _common(args[1:]), args, node.span)
+
+    def _attribute(self, node: syntax.Attribute) -> Term:
+        name, owner = node.name.text, self.compile(node.owner)
+        if name == "mT":
+            return self._named("mT", node.name.span, [owner], {}, node.span)
+        if name not in functions.ATTRIBUTES:
+            hint = did_you_mean(name, [*functions.ATTRIBUTES, "mT"])
+            raise fault("unknown-attribute", f"no attribute `{name}`", node.name.span, hint)
+        return self._function(f".{name}", functions.ATTRIBUTES[name], [owner], {}, node.span)
+
+    def _call(self, node: syntax.Call) -> Term:
+        callee = node.callee
+        args = list(map(self.compile, node.args))
+        keywords = {}
+        for keyword in node.keywords:
+            if keyword.name.text in keywords:
+                raise fault("wrong-arity", f"`{keyword.name.text}` is given twice", keyword.span)
+            keywords[keyword.name.text] = (keyword.name.span, self.compile(keyword.value))
+        if isinstance(callee, syntax.Name):
+            return self._named(callee.text, callee.span, args, keywords, node.span)
+        if not isinstance(callee, syntax.Attribute):
+            raise fault("wrong-type", "only operators and patterns can be called", callee.span)
+        name, owner = callee.name, callee.owner
+        if isinstance(owner, syntax.Name) and self._is_namespace(owner.text):
+            return self._operator(owner.text, name.text, callee.span, args, keywords, node.span)
+        args.insert(0, self.compile(owner))
+        if name.text in functions.CAST_METHODS and len(args) == 1 and not keywords:
+            args.append(self.constant(functions.CAST_METHODS[name.text], name.span))
+            return self._named("to", name.span, args, {}, node.span)
+        return self._named(name.text, name.span, args, keywords, node.span)
+
+    def _is_namespace(self, name: str) -> bool:
+        if name in self.steps or name in self.scope.variables or name in self.matched:
+            return False
+        # A near miss of a variable is a typo, not a library that nobody has loaded.
+        variables = [*self.steps, *self.scope.variables]
+        return name in ("aten", "fused", "torch") or bool(
+            not did_you_mean(name, variables) or schemas.names_in(name)
+        )
+
+    def _named(
+        self, name: str, at: Span, args: list[Term], keywords: calls.Keywords, span: Span
+    ) -> Term:
+        """A call by a bare name: a pattern, a function of the language, or an ATen operator."""
+        pattern = self.scope.patterns.get(name)
+        if pattern and self.mode is Mode.MATCH:
+            return self._use(pattern, args, keywords, span)
+        if name in functions.NUMBER_FUNCTIONS and not any(a.kind in _TENSORS for a in args):
+            return self._function(name, functions.NUMBER_FUNCTIONS[name], args, keywords, span)
+        if name in functions.FUNCTIONS and not (name == "prod" and _starts_with_tensor(args)):
+            return self._function(name, functions.FUNCTIONS[name], args, keywords, span)
+        if pattern and not schemas.find("aten", name):
+            message = f"`{name}` is a pattern, which {self.mode.value} cannot use"
+            raise fault("misplaced", message, at, "call the operators that you want")
+        return self._operator("", name, at, args, keywords, span)
+
+    def _operator(
+        self, space: str, name: str, at: Span, args: list[Term], keys: calls.Keywords, span: Span
+    ) -> Term:
+        namespace = {"": "aten", "torch": "aten", "fused": "rewrite"}.get(space, space)
+        packet = schemas.find(namespace, name)
+        if packet is None:
+            known = schemas.names_in(namespace)
+            if not space:
+                known |= {*self.scope.patterns, *functions.FUNCTIONS}
+            unloaded = f"`{space}` is not declared, and no library of that name is loaded"
+            hint = did_you_mean(name, known) if known else unloaded
+            full = f"{space}.{name}" if space else name
+            raise fault("unknown-operator", f"no operator `{full}`", at, hint)
+        if self.mode is Mode.TEST:
+            hint = "conditions are about sizes, scalars, dtypes and devices"
+            raise fault("misplaced", "a condition cannot compute with tensors", span, hint)
+        if namespace == "aten" and (term := self._structural(name, args, keys, span)):
+            return self.scope.share(term)
+        matching = self.mode is Mode.MATCH
+        call = calls.check_call(packet, args, keys, span, matching=matching, share=self.scope.share)
+        return self.scope.share(call)
+
+    def _structural(
+        self, name: str, args: list[Term], keywords: calls.Keywords, span: Span
+    ) -> Term | None:
+        """Reshapes, expands and casts stand for their effect, not for one operator."""
+        if name not in (*_RESHAPES, "expand", "to") or not args:
+            return None
+        named = [t for key, (_, t) in keywords.items() if key in ("shape", "size", "dtype")]
+        rest = [*calls.pack(args[1:], span, self.scope.share), *named]
+        if len(rest) != 1 or len(named) != len(keywords):
+            return None
+        if rest[0].kind not in (Kind.DTYPE if name == "to" else Kind.LIST, Kind.ANY):
+            return None
+        expect(args[0], Kind.TENSOR, f"`{name}`", span)
+        made = {"to": terms.Cast, "expand": terms.Expand}.get(name, terms.Reshape)
+        return made(span, Kind.TENSOR, (args[0], rest[0]))
+
+    def _function(
+        self, name: str, function: Function, args: list[Term], keys: calls.Keywords, span: Span
+    ) -> Term:
+        if keys or len(args) != len(function.takes):
+            usage = ", ".join(kind.value for kind in function.takes)
+            raise fault("wrong-arity", f"`{name}` takes {usage}, by position", span)
+        for arg, kind in zip(args, function.takes, strict=True):
+            expect(arg, kind, f"`{name}`", span)
+        home = {"about": Mode.MATCH, "fold": Mode.BUILD}.get(name, self.mode)
+        if self.mode is not home:
+            raise fault("misplaced", f"`{name}` belongs in {home.value}", span)
+        return self._apply(name, _common(args) if name == "default" else function.gives, args, span)
+
+    def _apply(self, function: str, kind: Kind, args: Sequence[Term], span: Span) -> Term:
+        if self.mode is Mode.MATCH:
+            for part in terms.walk(*args):
+                if not isinstance(part, terms.Var | Const | Apply | terms.Seq | terms.Star):
+                    message = f"in a match, `{function}` works on variables and constants only"
+                    raise fault("misplaced", message, part.span)
+        return self.scope.share(Apply(span, kind, tuple(args), function))
+
+    def _use(self, pattern: Pattern, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
+        names = [param.name for param in pattern.params]
+        usage = f"it takes ({', '.join(names)})"
+        if len(args) > len(names):
+            message = f"`{pattern.name}` takes at most {len(names)} arguments"
+            raise fault("wrong-arity", message, span, usage)
+        given = dict(zip(names, args, strict=False))
+        for key, (at, term) in keys.items():
+            if pattern in self.scope.spellings:  # these also go by the operator's own names
+                key = {"input": names[0], "self": names[0], "other": names[-1]}.get(key, key)
+            if key not in names:
+                message = f"`{pattern.name}` has no argument `{key}`"
+                raise fault("unknown-argument", message, at, did_you_mean(key, names, usage))
+            if key in given:
+                raise fault("wrong-arity", f"`{key}` is given twice", at)
+            given[key] = term
+        full = []
+        for param in pattern.params:
+            default = param.declared.default
+            if param.name not in given and default is None:
+                raise fault("wrong-arity", f"`{pattern.name}` needs `{param.name}`", span, usage)
+            arg = given.get(param.name) or self.constant(default and default.value, span)
+            if arg.kind is not Kind.NONE or default is None:
+                expect(arg, param.kind, f"`{param.name}` of `{pattern.name}`", span)
+            full.append(arg)
+        # A pattern may also name a family of constants, but an untyped one stands for tensors.
+        kind = Kind.TENSOR if pattern.result else Kind.ANY
+        return self.scope.share(terms.Use(span, kind, tuple(full), pattern))
+
+
+def expect(term: Term, kind: Kind, what: str, span: Span) -> None:
+    if isinstance(term, terms.Star):
+        raise fault("wrong-type", "`*` spreads sizes into a shape or a list", term.span)
+    if Kind.ANY not in (kind, term.kind) and term.kind is not kind:
+        raise fault("wrong-type", f"{what} needs {kind.value}, not {term.kind.value}", span)
+
+
+def _common(args: Sequence[Term]) -> Kind:
+    kinds = {arg.kind for arg in args} - {Kind.NONE}
+    return kinds.pop() if len(kinds) == 1 else Kind.ANY
+
+
+def _starts_with_tensor(args: Sequence[Term]) -> bool:
+    return bool(args) and args[0].kind is Kind.TENSOR

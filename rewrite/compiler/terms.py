@@ -1,0 +1,274 @@
+"""Checked rules. Terms form a DAG and compare by identity: a named step is one object."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch._ops import OpOverload
+
+from rewrite.diagnostics import Span
+
+_T = TypeVar("_T")
+
+
+class Kind(enum.Enum):
+    """What sort of value a term stands for, as far as the text tells."""
+
+    TENSOR = "a tensor"
+    NUMBER = "a number"
+    FLAG = "a flag"
+    STRING = "a string"
+    LIST = "a list"
+    DTYPE = "a dtype"
+    DEVICE = "a device"
+    NONE = "None"
+    ANY = "a value"
+
+
+VALUE_TYPES = {
+    "Scalar": Kind.NUMBER,
+    "Int": Kind.NUMBER,
+    "Flag": Kind.FLAG,
+    "Str": Kind.STRING,
+    "Ints": Kind.LIST,
+    "Dims": Kind.LIST,
+    "DType": Kind.DTYPE,
+    "Device": Kind.DEVICE,
+}
+DTYPE_FAMILIES = ("Tensor", "Float", "Integer", "Bool")
+NUMERICS = ("exact", "signed_zero", "rounding")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Term:
+    span: Span
+    kind: Kind
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return ()
+
+    def __repr__(self) -> str:  # the default would print a shared subterm once per use
+        return f"<{type(self).__name__} at {self.span}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorType:
+    """`frozen T[*B, D] on device`. `dtype` is a term, or one of `DTYPE_FAMILIES`."""
+
+    span: Span
+    frozen: bool
+    dtype: Term | str
+    shape: Term
+    device: Term | None
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return tuple(t for t in (self.dtype, self.shape, self.device) if isinstance(t, Term))
+
+
+@dataclass(eq=False)
+class Declaration:
+    """Filled in after every name is known, because types refer to other variables."""
+
+    type: TensorType | str | None = None
+    default: Const | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Var(Term):
+    """A declared variable or, if `implicit`, a dtype, size or device named inside a type."""
+
+    name: str
+    out: bool = False
+    implicit: bool = False
+    declared: Declaration = field(default_factory=Declaration)
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return self.declared.type.parts if isinstance(self.declared.type, TensorType) else ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Term):
+    value: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Anything(Term):
+    """`_`, or each of the items of `...`."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compound(Term):
+    args: tuple[Term, ...]
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return self.args
+
+
+class Seq(Compound):
+    """A list."""
+
+
+class Star(Compound):
+    """`*items`, inside a list."""
+
+
+class Reshape(Compound):
+    """`x.reshape(shape)`: matches any chain of reshapes, even none."""
+
+
+class Expand(Compound):
+    """`x.expand(shape)`: matches one expand, or none."""
+
+
+class Cast(Compound):
+    """`x.to(dtype)`: matches one cast, or none."""
+
+
+class Item(Compound):
+    """`x[i]`, where `x` is an operator with several results."""
+
+
+class Either(Compound):
+    """Alternatives, tried in order. A `maybe` step is the step or what came before it."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Compound):
+    """A function or operator of the language itself; see `functions.py`."""
+
+    function: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Typed(Compound):
+    """A step with a type, as in `y: T[*B, D] = ...`."""
+
+    type: TensorType
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return (*self.args, *self.type.parts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Compound):
+    """A PyTorch operator. `args` are the ones that are not at their default, under `names`.
+
+    `forms` gives every argument of each overload that the call could mean.
+    """
+
+    op: str
+    names: tuple[str, ...]
+    forms: Mapping[OpOverload, Mapping[str, Term]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Use(Compound):
+    """A call of a pattern, with one argument per parameter."""
+
+    pattern: Pattern
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Condition:
+    span: Span
+    test: Term
+    text: str
+    message: str | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Case:
+    span: Span
+    body: Term
+    condition: Condition | None
+    bindings: tuple[tuple[Var, Term], ...]
+    defaulted: tuple[Var, ...]  # take their default if the body leaves them unbound
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        test = (self.condition.test,) if self.condition else ()
+        return (self.body, *test, *(term for pair in self.bindings for term in pair))
+
+
+@dataclass(eq=False, repr=False)
+class Pattern:
+    """Made in two steps, so that cases can use patterns that are declared later."""
+
+    span: Span
+    name: str
+    doc: str | None
+    params: tuple[Var, ...]
+    variables: tuple[Var, ...]
+    result: TensorType | None
+    cases: tuple[Case, ...] = ()
+    inputs: frozenset[Var] = frozenset()  # parameters that it reads and does not always bind
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rule:
+    span: Span
+    name: str
+    doc: str | None
+    numerics: str
+    stage: int
+    params: tuple[Var, ...]
+    variables: tuple[Var, ...]
+    outputs: tuple[Term, ...]
+    requires: tuple[Condition, ...]
+    steps: tuple[Term, ...]  # of the replacement, in the order written
+    results: tuple[Term, ...]
+
+    def __repr__(self) -> str:
+        return f"<rule {self.name} at {self.span}>"
+
+
+def post_order(roots: Iterable[_T], parts: Callable[[_T], Iterable[_T]]) -> Iterator[_T]:
+    """Each node of a DAG once, after its parts, without recursion."""
+    seen: set[_T] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((part, False) for part in reversed(list(parts(node))))
+
+
+def walk(*roots: Term) -> Iterator[Term]:
+    return post_order(roots, lambda term: term.parts)
+
+
+def patterns_used(*roots: Term) -> list[Pattern]:
+    """Every pattern that the terms can reach, in the order of first use."""
+    found: dict[Pattern, None] = {}
+    queue = [roots]
+    for terms in queue:
+        for term in walk(*terms):
+            if isinstance(term, Use) and term.pattern not in found:
+                found[term.pattern] = None
+                queue.append(tuple(case.body for case in term.pattern.cases))
+    return list(found)
+
+
+def same_literal(a: Any, b: Any) -> bool:
+    """Equality under which `1` is `1.0` but not `True`, NaN is NaN, and `0.0` is not `-0.0`."""
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same_literal, a, b))
+    if isinstance(a, bool) != isinstance(b, bool):
+        return False
+    if isinstance(a, int | float) and isinstance(b, int | float) and float in (type(a), type(b)):
+        if a == b == 0:
+            return math.copysign(1, a) == math.copysign(1, b)
+        return a == b or (a != a and b != b)
+    return bool(a == b)

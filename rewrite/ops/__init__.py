@@ -1,0 +1,1 @@
+"""What the engine knows about operators: schemas, equivalent spellings, traits and effects."""

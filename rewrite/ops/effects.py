@@ -1,0 +1,145 @@
+"""The one table of what an operator does besides computing its result."""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from rewrite.ops import traits
+from rewrite.ops.schemas import by_name, name_of, parameters
+
+
+class Effect(enum.Enum):
+    PURE = "may be deleted when nothing uses it"
+    UNKNOWN = "is never deleted as dead code, but a rule that names it may replace it"
+    EFFECT = "is never deleted, moved or replaced"
+
+
+# Operators that return nothing, write or draw random numbers are found from their schemas.
+_DECLARED: dict[str, Effect] = dict.fromkeys(
+    (
+        "aten._functional_assert_async",
+        "aten._functional_assert_scalar",
+        "aten._functional_sym_constrain_range",
+        "aten._functional_sym_constrain_range_for_size",
+        "aten._make_dep_token",
+        "prims._make_token",
+        "prims.inductor_seed",
+        "prims.inductor_seeds",
+    ),
+    Effect.EFFECT,
+)
+_PURE_NAMESPACES = {"aten", "prims", "rewrite"}
+_COLLECTIVES = {
+    *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"),
+    *("_dtensor", "symm_mem", "fsdp"),
+}
+_SIZE_ARITHMETIC = {
+    *(getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "truediv", "mod")),
+    *(getattr(operator, name) for name in ("neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")),
+    *(operator.and_, operator.or_, operator.getitem, math.floor, math.ceil, math.trunc),
+    *(torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_int, torch.sym_float),
+    *(torch.sym_ite, torch.sym_sum, torch.sym_sqrt),
+}
+
+# Norms update their running statistics when this flag is set; their schemas do not say so.
+_UPDATES_STATISTICS = ("training", "use_input_stats")
+
+
+def declare_effects(op: OpOverload | OpOverloadPacket, has_effects: bool = True) -> None:
+    """Say whether an operator does more than compute its result.
+
+    With effects it is never deleted or matched. Without, an unused call is dead code.
+    Writes to arguments always come from the operator's schema.
+    """
+    if not isinstance(op, OpOverload | OpOverloadPacket):
+        raise TypeError(f"expected an operator such as torch.ops.mylib.my_op, got {op!r}")
+    name = name_of(op) if isinstance(op, OpOverload) else op._qualified_op_name.replace("::", ".")
+    _DECLARED[name] = Effect.EFFECT if has_effects else Effect.PURE
+
+
+def effect_of(node: Any) -> Effect:
+    """The effect of a call apart from its writes, for which see `written_by`."""
+    op = node.target
+    if node.op == "get_attr":
+        return Effect.PURE
+    if node.op != "call_function":
+        return Effect.EFFECT
+    if not isinstance(op, OpOverload):
+        return Effect.PURE if op in _SIZE_ARITHMETIC else Effect.EFFECT
+    if declared := _DECLARED.get(name_of(op)):
+        return declared
+    if _is_random(op):
+        return Effect.EFFECT if _draws(op, by_name(op, node.args, node.kwargs)) else Effect.PURE
+    if op.namespace in _COLLECTIVES or not op._schema.returns:
+        return Effect.EFFECT
+    return Effect.PURE if op.namespace in _PURE_NAMESPACES else Effect.UNKNOWN
+
+
+@cache
+def _is_random(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _draws(op: OpOverload, args: dict[str, Any]) -> bool:
+    name = name_of(op)
+    return not (traits.is_idle_dropout(name.removesuffix("_"), args) or args.get("dropout_p") == 0)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether a node runs Python that may touch anything, global modes included."""
+    if node.op == "call_function":
+        known = isinstance(node.target, OpOverload | HigherOrderOperator)
+        return not known and node.target not in _SIZE_ARITHMETIC
+    # Export puts its input checks in a submodule of this name.
+    return node.op in ("call_method", "call_module") and node.target != "_guards_fn"
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments whose storage a node may write."""
+    op = node.target
+    if isinstance(op, OpOverload):
+        if not _may_write(op):
+            return []
+        args = by_name(op, node.args, node.kwargs)
+        if op.namespace == "c10d":  # in-place collectives whose schemas declare no writes
+            return node.all_input_nodes
+        names = [p.name for p in parameters(op) if p.written]
+        if any(args.get(flag) for flag in _UPDATES_STATISTICS):
+            names += [name for name in ("running_mean", "running_var") if name in args]
+        written: list[Node] = []
+        map_arg([args[name] for name in names], written.append)
+        return written
+    if isinstance(op, HigherOrderOperator):
+        bodies = list(subgraphs(node))
+        if bodies and not any(written_by(inner) for body in bodies for inner in body.graph.nodes):
+            return []
+        return node.all_input_nodes
+    return node.all_input_nodes if is_opaque(node) else []
+
+
+@cache
+def _may_write(op: OpOverload) -> bool:
+    if op.namespace == "c10d":
+        return True
+    if name_of(op) == "aten.detach_":  # changes only the tensor's place in autograd
+        return False
+    return any(p.written or p.name in _UPDATES_STATISTICS for p in parameters(op))
+
+
+def subgraphs(node: Node) -> Iterator[GraphModule]:
+    """The bodies that a call such as `cond` runs."""
+    for source in node.all_input_nodes:
+        if source.op == "get_attr":
+            body = operator.attrgetter(str(source.target))(node.graph.owning_module)
+            if isinstance(body, GraphModule):
+                yield body

@@ -1,0 +1,229 @@
+"""Operator schemas, and one normal form for the many ways to write a call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+aten = torch.ops.aten
+
+_DTYPES: dict[int, torch.dtype] = {
+    3: torch.int32,
+    4: torch.int64,
+    6: torch.float32,
+    7: torch.float64,
+}
+_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
+_AXIS_NAMES = {
+    *("dim", "dims", "dim0", "dim1", "dim2", "axis", "axis0", "axis1"),
+    *("start_dim", "end_dim", "dimension", "source", "destination"),
+}
+
+# Other names for one function, with the same arguments in the same order.
+_SYNONYMS = {
+    "__and__": "bitwise_and",
+    "__iand__": "bitwise_and",
+    "__ior__": "bitwise_or",
+    "__or__": "bitwise_or",
+    "__xor__": "bitwise_xor",
+    "absolute": "abs",
+    "clip": "clamp",
+    "concat": "cat",
+    "concatenate": "cat",
+    "divide": "div",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "linalg_matmul": "matmul",
+    "max": "maximum",
+    "min": "minimum",
+    "moveaxis": "movedim",
+    "multiply": "mul",
+    "negative": "neg",
+    "not_equal": "ne",
+    "special_erf": "erf",
+    "special_expit": "sigmoid",
+    "special_log_softmax": "log_softmax",
+    "special_softmax": "softmax",
+    "subtract": "sub",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
+    "true_divide": "div",
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One argument of a schema. `type` is as the schema prints it, without `Optional`."""
+
+    name: str
+    type: str
+    optional: bool
+    required: bool
+    default: Any
+    keyword_only: bool
+    written: bool
+    length: int | None
+    is_axis: bool
+
+
+@cache
+def parameters(op: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(_parameter(op, argument) for argument in op._schema.arguments)
+
+
+def _parameter(op: OpOverload, argument: Any) -> Parameter:
+    text = str(argument.real_type).replace("SymInt", "int")
+    optional = text.startswith("Optional[")
+    text = text[len("Optional[") : -1] if optional else text
+    default = argument.default_value
+    # Schemas store these enumerations as numbers.
+    if default is not None and text == "ScalarType":
+        default = _DTYPES.get(default, default)
+    elif default is not None and text == "MemoryFormat":
+        default = _MEMORY_FORMATS[default]
+    return Parameter(
+        name=argument.name,
+        type=text,
+        optional=optional,
+        required=not argument.has_default_value(),
+        default=default,
+        keyword_only=argument.kwarg_only,
+        written=argument.alias_info is not None and argument.alias_info.is_write,
+        length=argument.N,
+        is_axis=op.namespace == "aten"
+        and argument.name in _AXIS_NAMES
+        and text in ("int", "List[int]"),
+    )
+
+
+@cache
+def name_of(op: OpOverload) -> str:
+    """`aten.add` for every overload of add."""
+    return op._schema.name.replace("::", ".")
+
+
+def find(namespace: str, name: str) -> OpOverloadPacket | None:
+    try:
+        packet = getattr(getattr(torch.ops, namespace), name)
+    except (AttributeError, RuntimeError):
+        return None
+    return packet if isinstance(packet, OpOverloadPacket) else None
+
+
+def names_in(namespace: str) -> set[str]:
+    prefix = f"{namespace}::"
+    known = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix))
+    return {name.removeprefix(prefix).split(".")[0] for name in known}
+
+
+def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
+    """The overloads that can stand in a traced graph, without TorchScript's own or `out=`."""
+    every = (getattr(packet, name) for name in packet.overloads())
+    return [
+        op
+        for op in every
+        if torch._C._dispatch_has_kernel(op.name())
+        and not any(p.written and p.keyword_only for p in parameters(op))
+    ]
+
+
+def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call under its schema name, in schema order, defaults filled in."""
+    named = {}
+    for at, p in enumerate(parameters(op)):
+        if at < len(args):
+            named[p.name] = args[at]
+        elif p.name == "self" and "input" in kwargs:
+            named[p.name] = kwargs["input"]
+        else:
+            named[p.name] = kwargs.get(p.name, p.default)
+    return named
+
+
+def respell(op: OpOverload, args: dict[str, Any]) -> tuple[OpOverload, dict[str, Any]]:
+    """The one spelling of a call: `multiply` and `mul_` are `mul`, `rsub` is `sub`."""
+    twin = _twin(op)
+    if twin is not op:
+        return twin, by_name(twin, list(args.values()), {})
+    if op in (aten.rsub.Scalar, aten.rsub.Tensor):
+        return aten.sub.Tensor, {**args, "self": args["other"], "other": args["self"]}
+    if op in (aten._softmax.default, aten._log_softmax.default):
+        public = aten.softmax.int if op is aten._softmax.default else aten.log_softmax.int
+        dtype = torch.float32 if args["half_to_float"] is True else None
+        return public, {"self": args["self"], "dim": args["dim"], "dtype": dtype}
+    return op, args
+
+
+def computes_in_place(op: OpOverload) -> bool:
+    """Whether `op` stores in its first argument what a functional twin would return."""
+    first = parameters(op)[:1]
+    return bool(first) and first[0].written and not parameters(_twin(op))[0].written
+
+
+@cache
+def _twin(op: OpOverload) -> OpOverload:
+    if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
+        return op
+    own = name = op._opname
+    if name not in _SYNONYMS and parameters(op) and parameters(op)[0].written:
+        name = name.removesuffix("_")
+    name = _SYNONYMS.get(name, name)
+    packet = find("aten", name) if name != own else None
+    types = [p.type for p in parameters(op)]
+    for other in overloads(packet) if packet else ():
+        if [p.type for p in parameters(other)] == types:
+            return other
+    return op
+
+
+class Axis(int):
+    """An axis, counted from the end, that also equals its number counted from the front."""
+
+    rank: int
+
+    def __new__(cls, axis: int, rank: int) -> Axis:
+        self = super().__new__(cls, axis - rank if axis >= 0 else axis)
+        self.rank = rank
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Axis):
+            return int(self) == int(other)
+        return other in (int(self), int(self) + self.rank)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
+def normalise(op: OpOverload, args: dict[str, Any], rank: int | None) -> dict[str, Any]:
+    """Spell out lists that a number stands for, and mark axes. `rank` is the first tensor's."""
+    if rank is not None:
+        rank = max(1, rank + (op in (aten.unsqueeze.default, aten.stack.default)))
+    normal = {}
+    for p in parameters(op):
+        value = as_list(p, args[p.name])
+        if p.is_axis and rank is not None:
+            if isinstance(value, list):
+                value = [Axis(a, rank) if isinstance(a, int) else a for a in value]
+            elif isinstance(value, int):
+                value = Axis(value, rank)
+        normal[p.name] = value
+    return normal
+
+
+def as_list(p: Parameter, value: Any) -> Any:
+    """Where a schema says `int[2]`, both `1` and `[1]` mean `[1, 1]`."""
+    if p.type == "List[int]" and isinstance(value, int):
+        value = [value]
+    if isinstance(value, list | tuple):
+        return list(value) * (p.length if p.length and len(value) == 1 else 1)
+    return value

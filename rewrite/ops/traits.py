@@ -1,0 +1,74 @@
+"""General facts about operators: which commute, which only reshape, which ignore layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from rewrite.ops.schemas import name_of
+
+
+def _aten(names: str) -> frozenset[str]:
+    return frozenset(f"aten.{name}" for name in names.split())
+
+
+# The two arguments of an operator that may change places. `add` also needs `alpha` to be 1.
+COMMUTES: dict[str, tuple[str, str]] = {
+    **dict.fromkeys(
+        _aten(
+            "add mul maximum minimum eq ne logical_and logical_or logical_xor "
+            "bitwise_and bitwise_or bitwise_xor"
+        ),
+        ("self", "other"),
+    ),
+    "aten.transpose": ("dim0", "dim1"),
+}
+
+CASTS = _aten("to _to_copy type_as") | {"prims.convert_element_type"}
+EXPANDS = _aten("expand expand_as broadcast_to")
+PERMUTES = _aten("permute transpose t mT numpy_T")
+DROPOUTS = _aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+RESHAPES = _aten(
+    "view view_as reshape reshape_as _unsafe_view flatten unflatten squeeze unsqueeze "
+    "clone contiguous alias"
+)
+
+# Each of these is a reshape for some arguments.
+MAYBE_RESHAPES = RESHAPES | CASTS | EXPANDS | PERMUTES | DROPOUTS
+
+# These may return their input, or a view of it, although their schemas do not say so.
+UNDECLARED_VIEWS = DROPOUTS | _aten(
+    "type_as _unsafe_view einsum sum_to_size atleast_1d atleast_2d atleast_3d broadcast_tensors "
+    "meshgrid cartesian_prod unsafe_split unsafe_chunk unsafe_split_with_sizes conj_physical "
+    "to_dense dequantize lift data"
+)
+
+# These read only the shape, dtype or device of a tensor.
+METADATA_READS = _aten("sym_size sym_numel _assert_tensor_metadata")
+
+# The result depends on the first argument's shape and dtype, not on its values.
+LIKE = _aten("zeros_like ones_like full_like new_zeros new_ones new_full")
+
+_LAYOUT_BLIND = MAYBE_RESHAPES | _aten(
+    "select slice narrow split split_with_sizes chunk unbind cat stack sum mean amax amin "
+    "matmul mm bmm addmm linear softmax _softmax layer_norm native_layer_norm "
+    "max_pool2d max_pool2d_with_indices avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d "
+    "hardtanh hardswish hardsigmoid relu6 constant_pad_nd"
+)
+
+
+def is_idle_dropout(name: str, args: dict[str, Any]) -> bool:
+    return name in DROPOUTS and (args["train"] is False or args["p"] == 0)
+
+
+def ignores_layout(op: OpOverload) -> bool:
+    """Whether `op` computes the same from any strides, with result strides that fakes predict."""
+    if op.namespace == "rewrite":
+        return True
+    return name_of(op) in _LAYOUT_BLIND or (op.namespace == "aten" and is_pointwise(op))
+
+
+def is_pointwise(op: OpOverload) -> bool:
+    return torch.Tag.pointwise in op.tags

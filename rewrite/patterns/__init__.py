@@ -1,0 +1,1 @@
+"""The built-in rule files, and the loader for them and for users' files."""

@@ -1,0 +1,96 @@
+"""Rule text to rule sets: reading, imports between files, and the built-in library."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import rewrite.replacements  # noqa: F401  (rules call the fused operators)
+from rewrite.compiler.module import SPELLINGS, Module, check_file
+from rewrite.compiler.ruleset import RuleSet
+from rewrite.compiler.terms import Pattern
+from rewrite.diagnostics import RuleError, Source, fault
+from rewrite.dsl import source, syntax
+from rewrite.dsl.parser import parse_source
+
+LIBRARY = Path(__file__).parent
+MAX_IMPORT_DEPTH = 32
+
+# In the order in which their rules are tried. The first defines `@` and `.mT` for the rest.
+_FILES = ("spellings", "fragments", "attention", "activations", "norms", "rotary", "conv", "linear")
+
+
+class Loader:
+    """Checks files, each once, with the files that they import."""
+
+    def __init__(self, spellings: Mapping[str, Pattern] | None = None) -> None:
+        self._spellings = _spellings() if spellings is None else spellings
+        self._modules: dict[Path, Module] = {}
+        self._open: list[Path] = []
+
+    def file(self, path: Path) -> Module:
+        key = path.resolve()
+        if key not in self._modules:
+            self._open.append(key)
+            try:
+                self._modules[key] = self.source(source.from_file(path), path.parent)
+            finally:
+                self._open.pop()
+        return self._modules[key]
+
+    def source(self, text: Source, folder: Path) -> Module:
+        """A syntax error is raised; every other fault is in the module's `faults`."""
+        return check_file(parse_source(text), self._spellings, lambda n: self._import(n, folder))
+
+    def _import(self, node: syntax.Import, folder: Path) -> Mapping[str, Pattern]:
+        names, span = [part.text for part in node.module], node.module[0].span
+        if names == ["builtin"]:
+            return {name: p for module in library() for name, p in module.patterns.items()}
+        path = folder.joinpath(*names).with_suffix(".rules")
+        if path.resolve() in self._open:
+            raise fault("bad-import", f"{path} ends up importing itself", span)
+        if len(self._open) >= MAX_IMPORT_DEPTH:
+            raise fault("too-deep", f"imports may nest {MAX_IMPORT_DEPTH} deep", span)
+        try:
+            return _whole(self.file(path)).patterns
+        except OSError as error:
+            hint = "name a .rules file beside this one, or `builtin`"
+            raise fault("bad-import", f"cannot read {path}: {error.strerror}", span, hint) from None
+
+
+def _whole(module: Module) -> Module:
+    if module.faults:
+        raise RuleError(*module.faults)
+    return module
+
+
+@cache
+def _spellings() -> Mapping[str, Pattern]:
+    patterns = _whole(Loader({}).file(LIBRARY / f"{_FILES[0]}.rules")).patterns
+    return {name: patterns[name] for name in SPELLINGS}
+
+
+@cache
+def library() -> tuple[Module, ...]:
+    loader = Loader()
+    return tuple(_whole(loader.file(LIBRARY / f"{name}.rules")) for name in _FILES)
+
+
+@cache
+def builtin() -> RuleSet:
+    """The built-in rules."""
+    return RuleSet(rule for module in library() for rule in module.rules)
+
+
+def load(path: str | os.PathLike[str]) -> RuleSet:
+    """The rules of a `.rules` file. A fault in it is a `RuleError`."""
+    return RuleSet(_whole(Loader().file(Path(path))).rules)
+
+
+def parse(text: str, name: str = "<string>") -> RuleSet:
+    """The rules in `text`. Errors call it `name`, and it imports from the working directory."""
+    if not isinstance(text, str):
+        raise TypeError(f"expected rule text as a str, got {type(text).__name__}; see `load`")
+    return RuleSet(_whole(Loader().source(source.from_text(text, name), Path())).rules)

@@ -1,0 +1,129 @@
+"""The only place where sizes are compared. An answer is True, False, or None for unknown.
+
+Nothing here asks PyTorch's shape environment to decide: it would add a guard, and it assumes
+that a dynamic size is at least 2 where the exported program also accepts 1.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+Size = int | torch.SymInt
+Truth = bool | None
+
+
+class NeedsGuard(Exception):
+    """A computation holds only for some of the sizes that the program accepts."""
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
+
+
+def simplest(size: Size) -> Size:
+    """A plain int, if the size is one."""
+    if isinstance(size, torch.SymInt) and size.node.expr.is_Integer:
+        return int(size.node.expr)
+    return size
+
+
+def every(truths: Iterable[Truth]) -> Truth:
+    result: Truth = True
+    for truth in truths:
+        if truth is None:
+            result = None
+        elif not truth:
+            return False
+    return result
+
+
+def some(truths: Iterable[Truth]) -> Truth:
+    return negated(every(map(negated, truths)))
+
+
+def negated(truth: Truth) -> Truth:
+    return None if truth is None else not truth
+
+
+class Sizes:
+    """What is known about the sizes of one graph."""
+
+    def __init__(self, shape_env: Any = None, ranges: Mapping[Any, Any] | None = None) -> None:
+        self._shape_env = shape_env
+        self._stated = ranges or {}
+
+    def equal(self, a: Any, b: Any) -> Truth:
+        if not isinstance(a, torch.SymInt) and not isinstance(b, torch.SymInt):
+            return a == b
+        low, high = self._bounds(expression(a) - expression(b))
+        return True if low == high == 0 else False if low > 0 or high < 0 else None
+
+    def less(self, a: Any, b: Any) -> Truth:
+        if not isinstance(a, torch.SymInt) and not isinstance(b, torch.SymInt):
+            return a < b
+        low, high = self._bounds(expression(a) - expression(b))
+        return True if high < 0 else False if low >= 0 else None
+
+    def same_shape(self, a: Sequence[Size], b: Sequence[Size]) -> Truth:
+        return len(a) == len(b) and every(map(self.equal, a, b))
+
+    def broadcasts(self, shape: Sequence[Size], to: Sequence[Size]) -> Truth:
+        pairs = zip(reversed(shape), reversed(to), strict=False)
+        return len(shape) <= len(to) and every(
+            some(self.equal(a, other) for other in (b, 1)) for a, b in pairs
+        )
+
+    def same_strides(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        """Whether tensors of one shape provably agree on every stride that matters."""
+        if any(self.equal(size, 0) for size in a.shape):
+            return True
+        axes = zip(a.shape, a.stride(), b.stride(), strict=True)
+        return all(self.equal(x, y) or self.equal(size, 1) for size, x, y in axes)
+
+    def _bounds(self, value: sympy.Expr) -> tuple[Any, Any]:
+        if value.is_number:
+            return value, value
+        # PyTorch's symbols claim to be positive, which would settle `K > 0` by itself.
+        plain = {s: sympy.Symbol(s.name, integer=True) for s in value.free_symbols}
+        ranges = {plain[s]: self._range(s) for s in value.free_symbols}
+        value = value.xreplace(plain)
+        low, high = -sympy.oo, sympy.oo
+        # Interval arithmetic is tighter on one form or another.
+        for form in (sympy.expand, sympy.factor):
+            with contextlib.suppress(Exception):
+                found = bound_sympy(form(value), ranges)
+                low, high = max(low, found.lower), min(high, found.upper)
+        return low, high
+
+    def _range(self, symbol: sympy.Symbol) -> ValueRanges[Any]:
+        stated = self._stated.get(symbol)
+        known = stated or getattr(self._shape_env, "var_to_range", {}).get(symbol)
+        if known is None:
+            return ValueRanges.unknown_int()
+        # A lower bound of 2 is the tracer's assumption, and nothing checks it at run time.
+        if known.lower == 2:
+            return ValueRanges(1 if stated else 0, known.upper)
+        return known
+
+    @contextlib.contextmanager
+    def no_new_guards(self) -> Iterator[None]:
+        """Inside, whatever would add a guard or a run-time check raises `NeedsGuard` instead."""
+        if self._shape_env is None:
+            yield
+            return
+
+        def refuse(condition: Any, value: Any) -> None:
+            raise NeedsGuard(f"it would hold only if {condition} is {value}")
+
+        self._shape_env._check_frozen = refuse
+        try:
+            with self._shape_env.ignore_fresh_unbacked_symbols():
+                yield
+        finally:
+            del self._shape_env._check_frozen
