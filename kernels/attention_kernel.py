@@ -203,8 +203,8 @@ def attend(
     else:
         k += (batch * k_batch + kv_head.to(tl.int64) * k_head) * FORM.unit
         v += (batch * v_batch + kv_head.to(tl.int64) * v_head) * FORM.unit
-        k_rows = (k, k_row * FORM.unit)
-        v_rows = (v, v_row * FORM.unit)
+        k_rows = (k, k_row * FORM.unit)  # type: ignore[assignment]
+        v_rows = (v, v_row * FORM.unit)  # type: ignore[assignment]
     place = (batch, head, positions)
     bias_strides = (bias_batch, bias_head, bias_row, bias_key)
     bias_rows = _mask_rows(bias, bias_strides, place, tl.constexpr(FORM.bias))
