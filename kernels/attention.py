@@ -15,6 +15,7 @@ from rewrite.kernels.attention_kernel import attend, merge_splits
 from rewrite.kernels.attention_scores import SUMMARIES, summarize_keys
 from rewrite.kernels.chip import Chip, Unsupported, chip_of, require_supported
 from rewrite.kernels.configs import AttentionConfig, attention_configs
+from rewrite.kernels.form import BaseForm
 from rewrite.kernels.layout import ceil_div, power_of_two
 
 WIDEST_HEAD = 256
@@ -24,7 +25,7 @@ SHORTEST_SPAN = 256
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(BaseForm):
     """All that one build of the kernel is specialised on. No length is part of it."""
 
     block_m: int

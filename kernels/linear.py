@@ -12,6 +12,7 @@ from torch import Tensor
 from rewrite.kernels import layout
 from rewrite.kernels.chip import Chip, Unsupported, chip_of, require_supported
 from rewrite.kernels.configs import LinearConfig, linear_configs
+from rewrite.kernels.form import BaseForm
 from rewrite.kernels.layout import ceil_div
 from rewrite.kernels.linear_kernel import multiply, sum_splits
 
@@ -23,7 +24,7 @@ SUM_BLOCK = 512
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(BaseForm):
     """All that one build of the kernel is specialised on. The number of rows is no part of it."""
 
     block_m: int

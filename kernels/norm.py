@@ -10,13 +10,14 @@ from torch import Tensor
 from rewrite.kernels import layout
 from rewrite.kernels.chip import Chip, chip_of, require_supported
 from rewrite.kernels.configs import NormConfig, norm_configs
+from rewrite.kernels.form import BaseForm
 from rewrite.kernels.norm_kernel import normalize
 
 MOST_SKINNY_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(BaseForm):
     """All that one build of the kernel is specialised on. The number of rows is no part of it."""
 
     rows: int

@@ -1,9 +1,11 @@
 """Real builds, with no GPU. `test_processes.py` runs this file in a process of its own."""
 
+import json
 from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from benchmarks.compile_kernels import OfflineChip, Resources, faults, resources
 from rewrite.kernels import attention, linear, norm
@@ -52,6 +54,25 @@ def test_a_new_length_neither_recompiles_nor_retunes(module, call, lengths):
         builds.add(tuple(built.hash for built in chip.built))
         classes.add(module.shape_class(*args, **options))
     assert len(builds) == len(classes) == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [attention_call(17, 17), linear_call(65), norm_call(1)],
+    ids=["attention", "linear", "norm"],
+)
+def test_kernels_build_while_a_profiler_has_a_compile_hook(call):
+    launcher, args, options = call
+    seen = []
+
+    def hook(*, compile, **others):
+        seen.append(json.loads(compile["specialization_data"]))
+        return True  # the build itself is not needed
+
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = hook
+        launcher(*args, **options, chip=OfflineChip.named("sm_86"))
+    assert seen and all("unit" in data["constant_vals"][-1] for data in seen)
 
 
 @pytest.mark.parametrize(("precision", "instruction"), [("ieee", ""), ("tf32", "HMMA")])
