@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels import layout
+from rewrite.kernels import layout, samples
 from rewrite.kernels.attention_kernel import attend, merge_splits
 from rewrite.kernels.attention_scores import SUMMARIES, summarize_keys
 from rewrite.kernels.chip import Chip, Unsupported, chip_of, require_supported
@@ -220,32 +220,30 @@ def shape_class(
 
 
 def typical(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """This call, cut or repeated to a middling size.
+    """This call at a middling size, with its own masks and with noise for q, k and v.
 
-    One choice serves all lengths, so a short warm-up must not decide it; and the library path,
-    which may store every score, must fit in memory.
+    The library path, which may store every score, must fit in memory.
     """
-    queries, keys = q.shape[2], min(max(k.shape[2], 1000), 4096)
+    queries, keys = q.shape[2], min(max(k.shape[2], samples.FEWEST_ROWS), 4096)
     if queries > MOST_DECODED_QUERIES:
-        queries = min(max(queries, 1000), 2048)
+        queries = min(max(queries, samples.FEWEST_ROWS), 2048)
     batch = min(q.shape[0], max(1, 2**27 // (q.shape[1] * max(queries, 64) * keys)))
 
-    def fit(tensor: Tensor, *sizes: int | None) -> Tensor:
-        for axis, size in enumerate(sizes):
-            tensor = tensor if size is None else layout.resized(tensor, axis, size)
-        return tensor
-
-    def fit_mask(mask: Tensor) -> Tensor:
+    def fit(mask: Tensor) -> Tensor:
         mask = layout.unexpanded(mask)
-        sizes = zip(mask.shape, (batch, None, queries, keys), strict=True)
-        return fit(mask, *(wanted if size > 1 else None for size, wanted in sizes))
+        for axis, size in ((0, batch), (2, queries), (3, keys)):
+            mask = samples.resized(mask, axis, size) if mask.shape[axis] > 1 else mask
+        return mask
 
+    # With scores of about 1, every key counts, and TF32's rounding of them does not.
+    spread = 1 / max(1.0, abs(options["scale"]) * q.shape[3] ** 0.5)
+    noise = samples.Noise(q.device)
     return (
-        fit(q, batch, None, queries),
-        *(fit(tensor, batch, None, keys) for tensor in (k, v)),
-        *(None if mask is None else fit_mask(mask) for mask in (bias, keep)),
+        noise.like(q, (batch, q.shape[1], queries, q.shape[3]), spread),
+        *(noise.like(x, (batch, x.shape[1], keys, x.shape[3])) for x in (k, v)),
+        *(None if mask is None else fit(mask) for mask in (bias, keep)),
     )
 
 

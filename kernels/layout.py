@@ -81,10 +81,3 @@ def describe(tensor: Tensor, *tile: int) -> TensorDescriptor:
     steps = [stride or tensor.shape[-1] for stride in strides(tensor)[:-1]]
     block = [1] * (tensor.dim() - len(tile)) + list(tile)
     return TensorDescriptor(tensor, list(tensor.shape), [*steps, 1], block)
-
-
-def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Cut or repeat `tensor` along `axis`."""
-    if tensor.shape[axis] >= size:
-        return tensor.narrow(axis, 0, size)
-    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.kernels import layout
+from rewrite.kernels import layout, samples
 from rewrite.kernels.chip import Chip, Unsupported, chip_of, require_supported
 from rewrite.kernels.configs import LinearConfig, linear_configs
 from rewrite.kernels.form import BaseForm
@@ -151,9 +151,11 @@ def shape_class(
 
 
 def typical(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *extras: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, *extras: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """This call at a middling size, since one choice serves all numbers of rows."""
-    rows = x.shape[0] if x.shape[0] <= MOST_SKINNY_ROWS else min(max(x.shape[0], 1000), 8192)
-    longer = (None if extra is None else layout.resized(extra, 0, rows) for extra in extras)
-    return (layout.resized(x, 0, rows), weight, bias, *longer)
+    """This call at a middling size, with its own weight and bias and with noise for the rest."""
+    rows, noise = x.shape[0], samples.Noise(x.device)
+    if rows > MOST_SKINNY_ROWS:
+        rows = samples.tall_rows(rows, max(weight.shape))
+    sample, *others = (noise.rows_like(matrix, rows) for matrix in (x, *extras))
+    return (sample, weight, bias, *others)

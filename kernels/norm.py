@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rewrite.kernels import layout
+from rewrite.kernels import layout, samples
 from rewrite.kernels.chip import Chip, chip_of, require_supported
 from rewrite.kernels.configs import NormConfig, norm_configs
 from rewrite.kernels.form import BaseForm
@@ -75,12 +75,13 @@ def shape_class(x: Tensor, *others: Tensor | None, **options: Any) -> tuple[obje
 
 
 def typical(
-    x: Tensor, residual: Tensor | None, *affine: Tensor | None
+    x: Tensor, residual: Tensor | None, *affine: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """This call at a middling size, since one choice serves all numbers of rows."""
-    rows = x.shape[0] if x.shape[0] <= MOST_SKINNY_ROWS else min(max(x.shape[0], 1000), 8192)
-    longer = None if residual is None else layout.resized(residual, 0, rows)
-    return (layout.resized(x, 0, rows), longer, *affine)
+    """This call at a middling size, with its own weight and bias and with noise for the rest."""
+    rows, noise = x.shape[0], samples.Noise(x.device)
+    if rows > MOST_SKINNY_ROWS:
+        rows = samples.tall_rows(rows, x.shape[1])
+    return (noise.rows_like(x, rows), noise.rows_like(residual, rows), *affine)
 
 
 def _normalize(

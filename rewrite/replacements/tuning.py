@@ -165,7 +165,7 @@ class Tuner:
         options: Options,
     ) -> dict[str, float]:
         device = args[0].device
-        args = kernel.module.typical(*args)
+        args = kernel.module.typical(*args, **options)
         library = partial(library_fn, *args, **options)
         expected = library()
         widened = cache(lambda: library_fn(*map(_widen, args), **options))

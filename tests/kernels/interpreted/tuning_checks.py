@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +11,9 @@ import torch.nn.functional as F
 from triton.runtime.errors import OutOfResources
 
 from rewrite.kernels.chip import CHIPS
-from rewrite.replacements import tuning, tuning_cache
+from rewrite.replacements import dispatch, tuning, tuning_cache
 from rewrite.replacements.dispatch import KernelWarning
+from rewrite.replacements.registry import REFERENCES
 from rewrite.replacements.tuning import KERNELS, Tuner
 from tests.kernels.hard_cases import PLAIN
 from tests.kernels.precision import fp32_precision
@@ -121,6 +123,22 @@ def test_a_faulty_kernel_gives_one_warning_and_the_library(kernel, reason):
     assert run(scripted(3, 1, 2)) == FIRST  # a later process tries again
 
 
+@pytest.mark.parametrize("value", [0.0, torch.nan])
+def test_a_warm_up_without_real_data_does_not_let_a_wrong_kernel_pass(value):
+    def doubling(*args, **options):
+        return NORM.launch(*args, **options)[0] * 2, None
+
+    args = (torch.full((3, 32), value), None, None, None)
+    with pytest.warns(KernelWarning, match="differs"):
+        assert scripted(9).run(replace(NORM, launch=doubling), library, args, OPTIONS)[1] is None
+
+
+def test_tuning_draws_none_of_the_program_s_random_numbers():
+    args, before = (torch.ones(3, 32), None, None, None), torch.get_rng_state()
+    assert scripted(3, 1, 2).run(NORM, library, args, OPTIONS)[1] == FIRST
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_kernel_that_fails_after_tuning_falls_back():
     tuner = scripted(3, 1, 2)
     run(tuner)
@@ -175,12 +193,49 @@ def attention_args(queries, keys, batch=2):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 5000), (17, 17), (2100, 64)])
 def test_attention_is_timed_at_a_middling_length_of_the_same_class(queries, keys):
     module, args = KERNELS["attention"].module, attention_args(queries, keys)
-    q, k, v, bias, keep = typical = module.typical(*args)
+    q, k, v, bias, keep = typical = module.typical(*args, **PLAIN)
     assert module.shape_class(*typical, **PLAIN) == module.shape_class(*args, **PLAIN)
     assert 1000 <= k.shape[2] == v.shape[2] <= 4096
     assert q.shape[2] == 1 if queries == 1 else 1000 <= q.shape[2] <= 2048
     scores = (*q.shape[:3], k.shape[2])
     assert torch.broadcast_shapes(scores, bias.shape, keep.shape) == scores
+
+
+@pytest.mark.parametrize(
+    ("rows", "features", "timed"),
+    [(5, 64, 5), (65, 64, 1000), (24000, 64, 24000), (8192, 2**17, 512)],
+)
+def test_a_product_is_timed_near_its_own_size_in_bounded_memory(rows, features, timed):
+    args = (torch.empty(rows, 8), torch.empty(features, 8), None, None, None)
+    assert KERNELS["linear"].module.typical(*args)[0].shape == (timed, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "scalars"),
+    [
+        ("attention", [(1, 2, 1, 16), (1, 1, 9, 16), (1, 1, 9, 16), (1, 1, 1, 9)], ()),
+        ("linear", [(2, 3, 32), (16, 32), (16,)], ("gelu",)),
+        ("add_rms_norm", [(2, 3, 32), (2, 3, 32), (32,)], ()),
+        ("add_layer_norm", [(2, 3, 32), (2, 3, 32), (32,), (32,)], ()),
+    ],
+)
+def test_each_kernel_passes_the_check_against_its_real_library_path(
+    monkeypatch, name, shapes, scalars
+):
+    times = count(0, -1)  # each candidate is faster than the one before
+    monkeypatch.setattr(tuning, "TUNER", Tuner(lambda call, device: next(times)))
+    monkeypatch.setenv("REWRITE_KERNELS", "triton")
+
+    def as_on_a_gpu(operator, library_fn, *args, **options):
+        result, config, reason = dispatch._run_faster(operator, library_fn, args, options)
+        assert config == KERNELS[operator].configs(args, options)[-1], reason
+        return result
+
+    monkeypatch.setattr(dispatch, "run", as_on_a_gpu)
+    args = (*(torch.randn(shape).half() / 2 for shape in shapes), *scalars)
+    got = getattr(torch.ops.rewrite, name)(*args)
+    torch.testing.assert_close(got, REFERENCES[name](*args), atol=4e-3, rtol=4e-3)
+    assert next(times) < -1
 
 
 def test_tf32_follows_pytorch_where_the_chip_has_it():
