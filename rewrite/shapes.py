@@ -7,6 +7,7 @@ that a dynamic size is at least 2 where the exported program also accepts 1.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ def expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
 
 
-def simplest(size: Size) -> Size:
+def simplest(size: Any) -> Any:
     """A plain int, if the size is one."""
     if isinstance(size, torch.SymInt) and size.node.expr.is_Integer:
         return int(size.node.expr)
@@ -57,10 +58,13 @@ class Sizes:
     def __init__(self, shape_env: Any = None, ranges: Mapping[Any, Any] | None = None) -> None:
         self._shape_env = shape_env
         self._stated = ranges or {}
+        self._bounds = functools.cache(self._find_bounds)
 
     def equal(self, a: Any, b: Any) -> Truth:
         if not isinstance(a, torch.SymInt) and not isinstance(b, torch.SymInt):
             return a == b
+        if expression(a) == expression(b):
+            return True
         low, high = self._bounds(expression(a) - expression(b))
         return True if low == high == 0 else False if low > 0 or high < 0 else None
 
@@ -69,6 +73,11 @@ class Sizes:
             return a < b
         low, high = self._bounds(expression(a) - expression(b))
         return True if high < 0 else False if low >= 0 else None
+
+    def at_most(self, a: Any, b: Any) -> Truth:
+        if not isinstance(a, torch.SymInt) and not isinstance(b, torch.SymInt):
+            return a <= b
+        return negated(self.less(b, a))
 
     def same_shape(self, a: Sequence[Size], b: Sequence[Size]) -> Truth:
         return len(a) == len(b) and every(map(self.equal, a, b))
@@ -86,7 +95,25 @@ class Sizes:
         axes = zip(a.shape, a.stride(), b.stride(), strict=True)
         return all(self.equal(x, y) or self.equal(size, 1) for size, x, y in axes)
 
-    def _bounds(self, value: sympy.Expr) -> tuple[Any, Any]:
+    def dense_order(self, tensor: torch.Tensor) -> list[int] | None:
+        """The permutation that makes a tensor contiguous, if there provably is one."""
+        shape, strides = tensor.shape, tensor.stride()
+        if any(self.equal(size, 0) for size in shape):
+            return list(range(len(shape)))
+        order: list[int] = []
+        left, step = list(range(len(shape))), 1
+        while left:
+            # An axis of size 1 fits anywhere, so it keeps its place.
+            fits = [a for a in left if self.equal(strides[a], step) and not self.equal(shape[a], 1)]
+            axis = left[-1] if self.equal(shape[left[-1]], 1) else fits[-1] if fits else None
+            if axis is None:
+                return None
+            left.remove(axis)
+            order.insert(0, axis)
+            step = step * shape[axis]
+        return order
+
+    def _find_bounds(self, value: sympy.Expr) -> tuple[Any, Any]:
         if value.is_number:
             return value, value
         # PyTorch's symbols claim to be positive, which would settle `K > 0` by itself.

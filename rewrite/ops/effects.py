@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from rewrite.ops import traits
 from rewrite.ops.schemas import by_name, name_of, parameters
@@ -38,7 +38,6 @@ _DECLARED: dict[str, Effect] = dict.fromkeys(
     ),
     Effect.EFFECT,
 )
-_PURE_NAMESPACES = {"aten", "prims", "rewrite"}
 _COLLECTIVES = {
     *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"),
     *("_dtensor", "symm_mem", "fsdp"),
@@ -82,7 +81,7 @@ def effect_of(node: Any) -> Effect:
         return Effect.EFFECT if _draws(op, by_name(op, node.args, node.kwargs)) else Effect.PURE
     if op.namespace in _COLLECTIVES or not op._schema.returns:
         return Effect.EFFECT
-    return Effect.PURE if op.namespace in _PURE_NAMESPACES else Effect.UNKNOWN
+    return Effect.PURE if op.namespace in traits.DOCUMENTED_NAMESPACES else Effect.UNKNOWN
 
 
 @cache
@@ -95,7 +94,12 @@ def _draws(op: OpOverload, args: dict[str, Any]) -> bool:
     return not (traits.is_idle_dropout(name.removesuffix("_"), args) or args.get("dropout_p") == 0)
 
 
-def is_opaque(node: Node) -> bool:
+def is_size_arithmetic(node: Any) -> bool:
+    """Whether a node is Python arithmetic on numbers, as tracing records for symbolic sizes."""
+    return node.target in _SIZE_ARITHMETIC and not isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def is_opaque(node: Any) -> bool:
     """Whether a node runs Python that may touch anything, global modes included."""
     if node.op == "call_function":
         known = isinstance(node.target, OpOverload | HigherOrderOperator)
@@ -104,7 +108,7 @@ def is_opaque(node: Node) -> bool:
     return node.op in ("call_method", "call_module") and node.target != "_guards_fn"
 
 
-def written_by(node: Node) -> list[Node]:
+def written_by(node: Any) -> list[Node]:
     """The arguments whose storage a node may write."""
     op = node.target
     if isinstance(op, OpOverload):
@@ -116,9 +120,7 @@ def written_by(node: Node) -> list[Node]:
         names = [p.name for p in parameters(op) if p.written]
         if any(args.get(flag) for flag in _UPDATES_STATISTICS):
             names += [name for name in ("running_mean", "running_var") if name in args]
-        written: list[Node] = []
-        map_arg([args[name] for name in names], written.append)
-        return written
+        return [arg for arg in tree_leaves([args[name] for name in names]) if arg is not None]
     if isinstance(op, HigherOrderOperator):
         bodies = list(subgraphs(node))
         if bodies and not any(written_by(inner) for body in bodies for inner in body.graph.nodes):
@@ -134,6 +136,10 @@ def _may_write(op: OpOverload) -> bool:
     if name_of(op) == "aten.detach_":  # changes only the tensor's place in autograd
         return False
     return any(p.written or p.name in _UPDATES_STATISTICS for p in parameters(op))
+
+
+def higher_order_name(node: Node) -> str | None:
+    return node.target.name() if isinstance(node.target, HigherOrderOperator) else None
 
 
 def subgraphs(node: Node) -> Iterator[GraphModule]:

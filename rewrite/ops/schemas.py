@@ -147,6 +147,20 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     return named
 
 
+def as_written(op: OpOverload, args: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Named arguments as tracing would record them: by position, without trailing defaults."""
+
+    def is_default(p: Parameter) -> bool:
+        value = args[p.name]
+        return not p.required and type(value) is type(p.default) and repr(value) == repr(p.default)
+
+    positional = [p for p in parameters(op) if not p.keyword_only]
+    while positional and is_default(positional[-1]):
+        positional.pop()
+    keywords = [p for p in parameters(op) if p.keyword_only and not is_default(p)]
+    return [args[p.name] for p in positional], {p.name: args[p.name] for p in keywords}
+
+
 def respell(op: OpOverload, args: dict[str, Any]) -> tuple[OpOverload, dict[str, Any]]:
     """The one spelling of a call: `multiply` and `mul_` are `mul`, `rsub` is `sub`."""
     twin = _twin(op)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from rewrite.ops.schemas import name_of
+from rewrite.ops.schemas import name_of, parameters
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -35,8 +36,13 @@ RESHAPES = _aten(
     "clone contiguous alias"
 )
 
+SLICES = _aten("slice")
+
 # Each of these is a reshape for some arguments.
-MAYBE_RESHAPES = RESHAPES | CASTS | EXPANDS | PERMUTES | DROPOUTS
+MAYBE_RESHAPES = RESHAPES | CASTS | EXPANDS | PERMUTES | DROPOUTS | SLICES
+
+# Operators here do what their schemas and the tables of this module say, and no more.
+DOCUMENTED_NAMESPACES = ("aten", "prims", "rewrite")
 
 # These may return their input, or a view of it, although their schemas do not say so.
 UNDECLARED_VIEWS = DROPOUTS | _aten(
@@ -57,6 +63,24 @@ _LAYOUT_BLIND = MAYBE_RESHAPES | _aten(
     "max_pool2d max_pool2d_with_indices avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d "
     "hardtanh hardswish hardsigmoid relu6 constant_pad_nd"
 )
+
+
+@cache
+def viewed_arguments(op: OpOverload) -> tuple[str, ...]:
+    """The arguments whose storage the result of `op` may share."""
+    if name_of(op) in UNDECLARED_VIEWS:
+        tensors = [p.name for p in parameters(op) if "Tensor" in p.type]
+        return tuple(tensors[:1])
+    if not any(result.alias_info for result in op._schema.returns):
+        return ()
+    return tuple(argument.name for argument in op._schema.arguments if argument.alias_info)
+
+
+@cache
+def is_repeatable(op: OpOverload) -> bool:
+    """Whether the values of the arguments settle the result, so that it may be computed once."""
+    reads_memory = "empty" in op._opname or op._opname.startswith(("as_strided", "sym_st"))
+    return op.namespace in ("aten", "prims") and not reads_memory
 
 
 def is_idle_dropout(name: str, args: dict[str, Any]) -> bool:

@@ -1,0 +1,135 @@
+"""Each call of a graph in one normal form, and whether it only rearranges its input."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from rewrite.engine.fakes import Fakes
+from rewrite.engine.values import Declined, Value
+from rewrite.ops import schemas, traits
+from rewrite.shapes import Sizes, simplest
+
+GETITEM = "getitem"
+
+
+class Step(enum.Enum):
+    """What a call does to its first argument."""
+
+    IDENTITY = "nothing"
+    RESHAPE = "gives it another shape, in row-major order"
+    EXPAND = "repeats its elements"
+    CAST = "changes its dtype"
+
+
+@dataclass(slots=True)
+class NormalCall:
+    op: OpOverload
+    name: str
+    args: dict[str, Any]
+    step: Step | None = None
+    source: Any = None
+
+
+class Calls:
+    def __init__(self, fakes: Fakes) -> None:
+        self._fakes = fakes
+        self._known: dict[Value, NormalCall | None] = {}
+
+    def of(self, value: Any) -> NormalCall | None:
+        if not isinstance(value, Value):
+            return None
+        try:
+            return self._known[value]
+        except KeyError:
+            call = self._known[value] = self._read(value)
+            return call
+
+    def name(self, value: Value) -> str | None:
+        call = self.of(value)
+        return call.name if call else GETITEM if value.target is operator.getitem else None
+
+    def forget(self, value: Value) -> None:
+        self._known.pop(value, None)
+
+    def chain(self, value: Any, *steps: Step) -> list[Any]:
+        """`value`, and each value that it comes from by such steps alone."""
+        chain = [value]
+        while (call := self.of(chain[-1])) and call.step in steps:
+            chain.append(call.source)
+        return chain
+
+    def _read(self, value: Value) -> NormalCall | None:
+        written = value.target
+        if not isinstance(written, OpOverload):
+            return None
+        op, args = schemas.respell(written, schemas.by_name(written, value.args, value.kwargs))
+        result = self._fakes.tensor(value)
+        if op is not written and schemas.computes_in_place(written):
+            if result is None or self._functional_dtype(op, args) != result.dtype:
+                return None  # storing the result also casts it
+        rank = None
+        for name, arg in args.items():
+            if isinstance(arg, Value):
+                args[name] = self._plain(arg)
+            elif isinstance(arg, list | tuple):
+                args[name] = [self._plain(a) if isinstance(a, Value) else a for a in arg]
+                arg = arg[0] if arg else None
+            if rank is None and (tensor := self._fakes.tensor(arg)) is not None:
+                rank = tensor.dim()
+        call = NormalCall(op, schemas.name_of(op), schemas.normalise(op, args, rank))
+        if call.name in traits.MAYBE_RESHAPES and result is not None:
+            call.source = next(iter(args.values()))
+            if (source := self._fakes.tensor(call.source)) is not None:
+                call.step = _step(call, source, result, self._fakes.sizes)
+        return call
+
+    def _plain(self, value: Value) -> Any:
+        """A size instead of the node that computes it."""
+        held = self._fakes.of(value)
+        return simplest(held) if type(held) in (torch.SymInt, int) else value
+
+    def _functional_dtype(self, op: OpOverload, args: dict[str, Any]) -> torch.dtype | None:
+        try:
+            return getattr(self._fakes.run(op, *schemas.as_written(op, args)), "dtype", None)
+        except Declined:
+            return None
+
+
+def _step(call: NormalCall, source: torch.Tensor, result: torch.Tensor, sizes: Sizes) -> Step | None:
+    name = call.name
+    if source.device != result.device:
+        return None
+    if source.dtype != result.dtype:
+        return Step.CAST if name in traits.CASTS else None
+    if name in traits.DROPOUTS and not traits.is_idle_dropout(name, call.args):
+        return None
+    if name in traits.PERMUTES:
+        axes = permutation(call, source.dim())
+        moved = [axis for axis in axes if not sizes.equal(source.shape[axis], 1)]
+        if moved != sorted(moved):
+            return None
+    if sizes.same_shape(source.shape, result.shape):
+        return Step.IDENTITY
+    if name in traits.EXPANDS:
+        padded = [*[1] * (result.dim() - source.dim()), *source.shape]
+        return Step.RESHAPE if sizes.same_shape(padded, result.shape) else Step.EXPAND
+    return None if name in traits.SLICES else Step.RESHAPE
+
+
+def permutation(call: NormalCall, rank: int) -> list[int]:
+    axes = list(range(rank))
+    if rank < 2:
+        return axes
+    if call.name == "aten.permute":
+        return [axis % rank for axis in call.args["dims"]]
+    if call.name == "aten.numpy_T":
+        return axes[::-1]
+    a, b = call.args.get("dim0", -2), call.args.get("dim1", -1)
+    axes[a], axes[b] = axes[b], axes[a]
+    return axes

@@ -1,0 +1,95 @@
+"""What follows the rules: constants are computed once, and so are repeated calls."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from rewrite.engine.aliases import reads_metadata
+from rewrite.engine.constants import size_in_bytes
+from rewrite.engine.facts import GraphFacts, is_removable
+from rewrite.engine.splice import sweep
+from rewrite.ops import effects, traits
+
+# A constant is stored if it is this small, or no larger than a weight that it is made from.
+MAX_FOLDED_BYTES = 1 << 24
+
+
+def remove_dead_code(facts: GraphFacts) -> None:
+    facts.dead.clear()
+    sweep(list(facts.graph.nodes), facts)
+
+
+def fold_constants(facts: GraphFacts) -> int:
+    """Store each constant that the rest of the program reads. Returns how many."""
+    constants, count = facts.constants, 0
+    for node in reversed(list(facts.graph.nodes)):
+        if node._erased or node.op != "call_function":
+            continue
+        if reads_metadata(node) and not node.users and constants.is_known(node.all_input_nodes[0]):
+            facts.erase(node)  # it can only pass, and would keep a weight alive
+        elif not node.users:
+            sweep([node], facts)
+        elif (tensor := _folded(node, facts)) is not None:
+            with facts.graph.inserting_before(node):
+                facts.redirect(node, constants.store(tensor))
+            sweep([node], facts)
+            count += 1
+    return count
+
+
+def _folded(node: Node, facts: GraphFacts) -> torch.Tensor | None:
+    constants, fake = facts.constants, facts.fakes.tensor(node)
+    if fake is None or not constants.is_known(node) or facts.sizes.dense_order(fake) is None:
+        return None
+    size = size_in_bytes(fake)
+    if size > MAX_FOLDED_BYTES and size > constants.largest_source(node):
+        return None
+    if facts.aliases.escapes(node):  # the caller may write to what it gets
+        return None
+    tensor = constants.read(node, max(size, MAX_FOLDED_BYTES) * 16)
+    if tensor is None or not facts.sizes.same_strides(fake, tensor):
+        return None
+    return tensor if tensor.untyped_storage().nbytes() == size else tensor.clone()
+
+
+def merge_repeats(facts: GraphFacts) -> None:
+    """Compute once what new calls, views and mask arithmetic compute several times."""
+    seen: dict[Hashable, Node] = {}
+    for node in facts.graph.nodes:
+        if effects.is_opaque(node):
+            seen.clear()
+        elif _may_merge(node, facts):
+            first = seen.setdefault((node.target, _key(node.args), _key(node.kwargs)), node)
+            if first is not node and _are_unobserved(first, node, facts):
+                facts.redirect(node, first)
+                facts.erase(node)
+
+
+def _may_merge(node: Node, facts: GraphFacts) -> bool:
+    op = node.target
+    if isinstance(op, OpOverload) and traits.is_repeatable(op):
+        fake = facts.fakes.tensor(node)
+        is_mask = fake is not None and not (fake.is_floating_point() or fake.is_complex())
+        is_view = facts.made and traits.viewed_arguments(op)
+        return bool(node in facts.made or is_mask or is_view) and is_removable(node)
+    return node in facts.made and effects.is_size_arithmetic(node)
+
+
+def _are_unobserved(first: Node, second: Node, facts: GraphFacts) -> bool:
+    aliases = facts.aliases
+    if aliases.is_written(first, second, *first.all_input_nodes):
+        return False
+    return not (aliases.escapes(first) or aliases.escapes(second))
+
+
+def _key(arg: Any) -> Hashable:
+    if isinstance(arg, list | tuple):
+        return tuple(map(_key, arg))
+    if isinstance(arg, dict):
+        return tuple((name, _key(value)) for name, value in arg.items())
+    return arg if isinstance(arg, Node) else repr(arg)

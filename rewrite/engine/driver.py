@@ -1,0 +1,176 @@
+"""Apply rules to a graph until none fires."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from rewrite.compiler.terms import Rule
+from rewrite.diagnostics import fault
+from rewrite.engine import cleanup, layout, legality, replacement
+from rewrite.engine.facts import Context, GraphFacts
+from rewrite.engine.fakes import Fakes
+from rewrite.engine.index import RuleIndex
+from rewrite.engine.legality import Plan
+from rewrite.engine.matcher import Match, Matcher
+from rewrite.engine.report import Place, Refusal, Report, Rewrite
+from rewrite.engine.splice import Change, splice
+from rewrite.engine.values import Declined
+from rewrite.ops import effects
+
+# How often the result of a rewrite may be rewritten again without the graph getting smaller.
+MAX_GENERATIONS = 100
+MAX_MATCHES = 512
+
+# Autocast regions are not among these: their dtypes depend on a mode that rules cannot see.
+_REWRITTEN_BODIES = ("cond", "while_loop", "wrap_with_set_grad_enabled")
+
+
+class Observer:
+    """Hooks for tools that want to see more than the report."""
+
+    def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
+        """A plan has passed every check, and the graph is still as it was."""
+
+    def after_stage(self, stage: int, facts: GraphFacts) -> None:
+        """No rule of this stage, or of an earlier one, fires any more."""
+
+
+def rewrite_graph(
+    module: GraphModule,
+    rules: Sequence[Rule],
+    context: Context | None = None,
+    observer: Observer | None = None,
+) -> Report:
+    """Rewrite a graph in place, with the bodies of its control flow."""
+    context, report = context or Context(), Report()
+    bodies = {
+        body: None
+        for node in module.graph.nodes
+        if node.op == "call_function" and effects.higher_order_name(node) in _REWRITTEN_BODIES
+        for body in effects.subgraphs(node)
+    }
+    for body in bodies:
+        report += rewrite_graph(body, rules, Context(ranges=context.ranges), observer)
+    fakes = Fakes(module, context.ranges)
+    with fakes.session():
+        run = _Run(GraphFacts(module, fakes, context), rules, observer or Observer())
+        try:
+            run.rewrite()
+        finally:
+            report += run.finish()
+    return report
+
+
+def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Change] | None:
+    """Apply the first match that is legal. If there are only others, raise the best reason."""
+    refusal = None
+    for match in itertools.islice(matcher.matches(root), MAX_MATCHES):
+        try:
+            plan = plan_rewrite(match, matcher.facts)
+            return plan, splice(plan, matcher.facts, observer.before_rewrite)
+        except Declined as declined:
+            refusal = refusal or declined
+            if declined.check == "frozen" and not matcher.facts.constants.freeze:
+                break
+    if refusal:
+        raise refusal
+    return None
+
+
+def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
+    evaluator = replacement.evaluator_for(match, facts)
+    replacement.check_conditions(match, evaluator)
+    kept = legality.check_match(match, facts)
+    replacement.check_frozen(match, facts)
+    return legality.plan(match, kept, replacement.build(match, evaluator, facts), facts)
+
+
+class _Run:
+    def __init__(self, facts: GraphFacts, rules: Sequence[Rule], observer: Observer) -> None:
+        self.facts, self.observer = facts, observer
+        self.stages = sorted({rule.stage for rule in rules})
+        self.index = RuleIndex(rules, facts)
+        self.applied: list[tuple[Node, Rewrite]] = []
+        self.declined: dict[Node, dict[Rule, Declined]] = defaultdict(dict)
+        # The roots to try again when a node changes.
+        self.watchers: dict[Any, list[Node]] = defaultdict(list)
+        # The rules that have led to each new node.
+        self.lineage: dict[Node, tuple[Rule, ...]] = {}
+
+    def rewrite(self) -> None:
+        for stage in self.stages:
+            # A stack, so that consumers come first and the largest match wins. With each node
+            # goes the first stage that has yet to be tried there.
+            stack = dict.fromkeys(self.facts.graph.nodes, stage)
+            while stack:
+                node, first = stack.popitem()
+                if node._erased or node in self.facts.dead or node in self.facts.copies:
+                    continue
+                for again in self._visit(node, first, stage):
+                    stack.pop(again, None)
+                    stack[again] = 0
+            self.observer.after_stage(stage, self.facts)
+
+    def _visit(self, node: Node, first: int, last: int) -> Iterable[Node]:
+        """Try the rules at a node. Returns the nodes at which something may match now."""
+        seen: set[Any] = set()
+        for rule in self.index.at(node):
+            if first <= rule.stage <= last:
+                matcher = Matcher(rule, self.facts)
+                self.declined.get(node, {}).pop(rule, None)
+                try:
+                    if done := try_rule(matcher, node, self.observer):
+                        return self._after(*done)
+                except Declined as declined:
+                    self.declined[node][rule] = declined.with_traceback(None)
+                seen |= matcher.seen
+        for value in seen:
+            if type(value) is Node:
+                self.watchers[value].append(node)
+        return ()
+
+    def _after(self, plan: Plan, change: Change) -> list[Node]:
+        rule, root = plan.match.rule, plan.match.roots[0]
+        self.applied.append((root, Rewrite(rule.name, Place.of(root))))
+        history = max((self.lineage.pop(node, ()) for node in plan.erased), key=len)
+        # A rewrite that takes in a node of the original graph brings the end nearer.
+        if self.facts.made.issuperset(plan.erased):
+            history += (rule,)
+        if len(history) > MAX_GENERATIONS:
+            raise _endless(history)
+        self.lineage.update(dict.fromkeys(change.made, history))
+        again = {*change.made, *change.rewired}
+        for node in change.touched:
+            again.update(self.watchers.pop(node, ()))
+        if woken := set(self.index.notice([*change.made, *change.rewired])):
+            again.update(n for n in self.facts.graph.nodes if not woken.isdisjoint(self.index.at(n)))
+        return sorted(node for node in again if not node._erased)
+
+    def finish(self) -> Report:
+        facts, folded = self.facts, 0
+        refusals = [
+            Refusal(rule.name, Place.of(node), declined.check, declined.reason)
+            for node in sorted(node for node in self.declined if not node._erased)
+            for rule, declined in self.declined[node].items()
+        ]
+        if self.applied or facts.constants.freeze:
+            cleanup.remove_dead_code(facts)
+            layout.settle(facts)
+            folded = cleanup.fold_constants(facts) if facts.constants.freeze else 0
+            cleanup.merge_repeats(facts)
+            facts.module.recompile()
+        applied = [rewrite for _, rewrite in sorted(self.applied, key=lambda pair: pair[0])]
+        return Report(tuple(applied), tuple(refusals), folded)
+
+
+def _endless(history: Sequence[Rule]) -> Exception:
+    rules = list(dict.fromkeys(history[len(history) // 2 :]))
+    named = " and ".join(f"`{rule.name}` ({rule.span})" for rule in rules)
+    what = "rewrites its own result" if len(rules) == 1 else "undo each other, or feed each other,"
+    hint = "add a condition that stops it"
+    return fault("endless-rewrite", f"{named} {what} without end", rules[0].span, hint)

@@ -1,0 +1,95 @@
+"""The values of the terms of conditions and replacements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rewrite.compiler import terms
+from rewrite.compiler.terms import Term, Var
+from rewrite.engine import functions
+from rewrite.engine.builder import Absent, Builder
+from rewrite.engine.functions import UNKNOWN, flag, truth
+from rewrite.engine.values import Declined
+from rewrite.shapes import every, some
+
+
+class Evaluator:
+    """Evaluates each term once. `read` gives the value of a variable."""
+
+    def __init__(self, builder: Builder, read: Callable[[Var], Any]) -> None:
+        self._builder, self._read = builder, read
+        self._known: dict[Term, Any] = {}
+
+    def prepare(self, steps: Iterable[Term]) -> None:
+        """Evaluate steps in their order, so that a long block needs no deep recursion."""
+        for step in steps:
+            try:
+                self.value(step)
+            except Declined as failure:  # it matters only if the result needs this step
+                self._known[step] = failure
+
+    def value(self, term: Term) -> Any:
+        if isinstance(term, terms.Const):
+            return term.value
+        if isinstance(term, Var):
+            return self._read(term)
+        if term not in self._known:
+            self._known[term] = self._compute(term)
+        if isinstance(self._known[term], Declined):
+            raise self._known[term]
+        return self._known[term]
+
+    def _compute(self, term: Term) -> Any:
+        builder = self._builder
+        match term:
+            case terms.Apply():
+                return self._apply(term)
+            case terms.Seq():
+                return [item for part in term.args for item in self._items(part)]
+            case terms.Call():
+                forms = [
+                    (op, {name: self._definite(arg) for name, arg in form.items()})
+                    for op, form in term.forms.items()
+                ]
+                return builder.simplified(builder.overloaded(forms))
+        make = {
+            terms.Reshape: builder.reshape,
+            terms.Expand: builder.expand,
+            terms.Cast: builder.cast,
+            terms.Item: builder.item,
+        }[type(term)]
+        first, second = map(self._definite, term.parts)
+        if second is None:
+            raise Absent("a shape or a dtype")
+        return make(first, second)
+
+    def _definite(self, term: Term) -> Any:
+        value = self.value(term)
+        if value is UNKNOWN:
+            raise Declined("size", f"the flag at {term.span} depends on sizes that are not known")
+        return value
+
+    def _items(self, part: Term) -> list[Any]:
+        if not isinstance(part, terms.Star):
+            return [self.value(part)]
+        items = self.value(part.args[0])
+        if items is None:
+            raise Absent("a list")
+        if not isinstance(items, list):
+            raise Declined("build", f"`*` at {part.span} needs a list")
+        return items
+
+    def _apply(self, term: terms.Apply) -> Any:
+        name, args = term.function, term.args
+        if name in ("and", "or"):
+            return flag((every if name == "and" else some)(truth(self.value(a)) for a in args))
+        if name == "if":
+            return self.value(args[1] if self._definite(args[0]) else args[2])
+        if name == "default":
+            try:
+                found = self.value(args[0])
+            except Absent:
+                found = None
+            return self.value(args[1]) if found is None else found
+        return functions.call(self._builder, name, [self.value(arg) for arg in args])

@@ -1,0 +1,79 @@
+"""Everything that the engine knows about one graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from rewrite.engine.aliases import Aliases
+from rewrite.engine.calls import Calls
+from rewrite.engine.constants import Constants
+from rewrite.engine.fakes import Fakes
+from rewrite.engine.size_nodes import SizeNodes
+from rewrite.ops import effects
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a front end knows about a graph that the graph does not say.
+
+    `weights` and `literals` give the tensors behind placeholders. A literal is a tensor that the
+    program's text spells out, so it is a constant even without `freeze`.
+    """
+
+    freeze: bool = False
+    weights: Mapping[Node, Tensor] = field(default_factory=dict)
+    literals: Mapping[Node, Tensor] = field(default_factory=dict)
+    ranges: Mapping[Any, Any] | None = None
+
+
+class GraphFacts:
+    def __init__(self, module: GraphModule, fakes: Fakes, context: Context) -> None:
+        self.module, self.graph = module, module.graph
+        self.fakes, self.sizes = fakes, fakes.sizes
+        self.calls = Calls(fakes)
+        self.aliases = Aliases(self.graph, fakes)
+        self.size_nodes = SizeNodes(self.graph, fakes)
+        weights, literals = dict(context.weights), dict(context.literals)
+        for node in self.graph.find_nodes(op="get_attr"):
+            held = operator.attrgetter(node.target)(module)
+            if isinstance(held, Tensor):
+                (literals if is_literal(node, node.target) else weights)[node] = held
+        self.constants = Constants(module, fakes, self.aliases, weights, literals, context.freeze)
+        # Copies that stand for an old layout until `layout.settle` drops or completes them.
+        self.copies: set[Node] = set()
+        self.made: set[Node] = set()
+        # Code that was dead from the start is no user of a value. The first rewrite erases it.
+        self.dead: dict[Node, None] = {}
+        for node in reversed(self.graph.nodes):
+            if all(user in self.dead for user in node.users) and is_removable(node):
+                self.dead[node] = None
+        self.diagonals: dict[Any, Any] = {}
+
+    def erase(self, node: Node) -> None:
+        self.graph.erase_node(node)
+        self.calls.forget(node)
+        self.constants.release(node)
+        self.copies.discard(node)
+
+    def redirect(self, old: Node, new: Node) -> None:
+        for user in old.replace_all_uses_with(new):
+            self.calls.forget(user)
+
+
+def is_removable(node: Node) -> bool:
+    """Whether a node may go once nothing uses it."""
+    if effects.effect_of(node) is not effects.Effect.PURE or effects.written_by(node):
+        return False
+    return not node.meta.get("unbacked_bindings")
+
+
+def is_literal(node: Node, name: str) -> bool:
+    """Whether a stored tensor comes from `torch.tensor(...)` inside the traced function."""
+    fresh = [str(user.target) == "aten.lift_fresh_copy.default" for user in node.users]
+    return name.rpartition(".")[2].startswith("lifted_tensor") or (bool(fresh) and all(fresh))

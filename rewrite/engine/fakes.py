@@ -1,0 +1,124 @@
+"""The fake tensors of a graph: reading them, and running operators on them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+from rewrite.engine.values import Declined, Value, first_line, leaves, mapped, tensors_in
+from rewrite.shapes import Sizes
+
+# These log a traceback for every call that fails, and here a failure only declines a rule.
+_NOISY = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.sym_node",
+)
+_UNSET = object()
+
+
+class Fakes:
+    def __init__(self, module: GraphModule, ranges: Mapping[Any, Any] | None = None) -> None:
+        self._module = module
+        self.mode = _mode_of(module)
+        self.sizes = Sizes(self.mode.shape_env, ranges)
+        self._adopted: dict[Value, Any] = {}
+
+    def of(self, value: Value) -> Any:
+        """What a value holds, with fake tensors for real ones; None if the graph does not say."""
+        held = value.meta.get("val")
+        if type(held) is FakeTensor and held.fake_mode is self.mode:
+            return held
+        if (adopted := self._adopted.get(value, _UNSET)) is _UNSET:
+            if held is None and value.op == "get_attr":
+                held = operator.attrgetter(str(value.target))(self._module)
+            adopted = self._adopted[value] = mapped(held, self._adopt)
+        return adopted
+
+    def tensor(self, value: Any) -> torch.Tensor | None:
+        """The fake tensor of a value that is an ordinary dense tensor."""
+        held = self.of(value) if isinstance(value, Value) else None
+        if type(held) is FakeTensor and held.layout is torch.strided and not held.is_nested:
+            return held
+        return None
+
+    def update(self, node: Node, held: Any) -> None:
+        node.meta["val"] = held
+        node.meta.pop("tensor_meta", None)
+        self._adopted.pop(node, None)
+
+    def _adopt(self, leaf: Any) -> Any:
+        if type(leaf) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
+            return leaf
+        if getattr(leaf, "fake_mode", None) is self.mode or leaf.layout is not torch.strided:
+            return leaf
+        return self.like(leaf)
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A fake tensor of the same layout, with storage of its own."""
+        shape, strides = tensor.shape, tensor.stride()
+        with self.mode:
+            return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+    def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The fake result of a call on values, or on fake tensors."""
+        args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
+        if target is operator.getitem and isinstance(args[0], list | tuple):
+            if not -len(args[0]) <= args[1] < len(args[0]):
+                raise Declined("build", f"there is no result {args[1]} among {len(args[0])}")
+            return args[0][args[1]]
+        symbolic = any(map(is_symbolic, leaves((args, kwargs))))
+        try:
+            with self.mode, enable_python_dispatcher() if symbolic else contextlib.nullcontext():
+                return target(*args, **kwargs)
+        except Exception as error:
+            name = getattr(target, "_opname", target)
+            raise Declined("build", f"`{name}` fails here: {first_line(error)}") from error
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Keep the caller's modes out of a run, and the run's guards out of the program."""
+        loggers = {logging.getLogger(name): logging.getLogger(name).disabled for name in _NOISY}
+        with contextlib.ExitStack() as stack:
+            for logger, disabled in loggers.items():
+                logger.disabled = True
+                stack.callback(setattr, logger, "disabled", disabled)
+            stack.enter_context(_disable_current_modes())
+            stack.enter_context(torch._C._DisableAutocast())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(self.sizes.no_new_guards())
+            yield
+
+
+def is_symbolic(held: Any) -> bool:
+    if isinstance(held, torch.Tensor):
+        return held._has_symbolic_sizes_strides
+    return isinstance(held, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def storage_of(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else None
+
+
+def _mode_of(module: GraphModule) -> FakeTensorMode:
+    """The mode that knows the graph's symbols, or else that of its last tensor."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        for held in tensors_in(node.meta.get("val")):
+            if isinstance(held, FakeTensor) and is_symbolic(held):
+                return held.fake_mode
+    for node in reversed(module.graph.nodes):
+        for held in tensors_in(node.meta.get("val")):
+            if isinstance(held, FakeTensor):
+                return held.fake_mode
+    return FakeTensorMode()

@@ -1,0 +1,217 @@
+"""The checks that keep a rewrite from changing what a program does.
+
+They hold for every rule, whoever wrote it. Each raises `Declined`, and none touches the graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from rewrite.engine.aliases import reads_metadata
+from rewrite.engine.facts import GraphFacts
+from rewrite.engine.fakes import storage_of
+from rewrite.engine.matcher import Match
+from rewrite.engine.replacement import Replacement
+from rewrite.engine.values import FOLD, Declined, Value, tensors_in, title
+from rewrite.ops import effects, traits
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A rewrite that has passed every check."""
+
+    match: Match
+    replacement: Replacement
+    erased: tuple[Node, ...]
+    before: Node  # where the replacement goes
+    copied: frozenset[Node]  # roots whose result needs storage or strides of its own
+    queries: Mapping[Node, Value | int]  # what now answers each size query on an erased node
+
+
+def check_match(match: Match, facts: GraphFacts) -> set[Node]:
+    """The checks that need no replacement. Returns the matched nodes that have to stay."""
+    check_effects(match)
+    kept = _kept(match, (), facts)
+    check_shared(match, kept, facts)
+    return kept
+
+
+def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFacts) -> Plan:
+    if not set(match.covered).isdisjoint(replacement.operands):
+        kept = _kept(match, replacement.operands, facts)
+        check_shared(match, kept, facts)
+    erased = tuple(node for node in match.covered if node not in kept)
+    inputs = {arg for node in erased for arg in node.all_input_nodes}.difference(erased)
+    users = [u for root in match.roots for u in root.users if u not in erased and u not in facts.dead]
+    before = min([max(match.roots), *users])
+    check_order(match, replacement, before)
+    check_replacement_effects(replacement)
+    check_devices(replacement, facts)
+    check_results(match, replacement, facts)
+    check_own_writes(erased, inputs, facts)
+    check_moved_reads(match, erased, before, facts)
+    check_barriers(erased, before, facts)
+    copied = frozenset(
+        root
+        for at, root in enumerate(match.roots)
+        if _needs_copy(root, replacement, at, inputs, facts)
+    )
+    queries = {
+        user: facts.size_nodes.computing(facts.fakes.of(user))
+        for node in erased
+        for user in node.users
+        if node not in match.roots and reads_metadata(user) and user.users
+    }
+    return Plan(match, replacement, erased, before, copied, queries)
+
+
+def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[Node]:
+    inside = set(match.covered)
+
+    def is_needed(node: Node) -> bool:
+        outside = (user for user in node.users if user not in inside and user not in facts.dead)
+        return node in operands or not all(map(reads_metadata, outside))
+
+    interior = inside.difference(match.roots)
+    queue = [node for node in match.covered if node in interior and is_needed(node)]
+    kept = set(queue)
+    for node in queue:
+        more = [arg for arg in node.all_input_nodes if arg in interior and arg not in kept]
+        kept.update(more)
+        queue += more
+    return kept
+
+
+def check_shared(match: Match, kept: set[Node], facts: GraphFacts) -> None:
+    """What the rest of the program also uses has to stay, and only cheap calls may run twice."""
+    for node in sorted(kept, reverse=True):
+        call = facts.calls.of(node)
+        is_cheap = call and (call.step or traits.viewed_arguments(call.op)) and call.op is node.target
+        if not (is_cheap or facts.constants.is_known(node)) or effects.written_by(node):
+            raise Declined("shared", f"the result of `{title(node)}` is also used outside the match")
+
+
+def check_effects(match: Match) -> None:
+    for node in match.covered:
+        if effects.effect_of(node) is effects.Effect.EFFECT:
+            raise Declined("effect", f"`{title(node)}` has an effect, or draws random numbers")
+        if node.meta.get("unbacked_bindings"):
+            raise Declined("effect", f"`{title(node)}` gives a size that depends on the data")
+
+
+def check_replacement_effects(replacement: Replacement) -> None:
+    for call in replacement.calls:
+        if call.op != FOLD and isinstance(call.target, OpOverload):
+            if effects.effect_of(call) is effects.Effect.EFFECT or effects.written_by(call):
+                raise Declined("effect", f"the replacement's `{title(call)}` has an effect")
+
+
+def check_order(match: Match, replacement: Replacement, before: Node) -> None:
+    """With several outputs, an input of one may come after the first use of another."""
+    for operand in replacement.operands:
+        if operand in match.roots or not operand < before:
+            raise Declined("order", f"`{title(operand)}` is computed after a result is first used")
+
+
+def check_devices(replacement: Replacement, facts: GraphFacts) -> None:
+    for call in replacement.calls:
+        tensors = tensors_in([facts.fakes.of(arg) for arg in call.all_input_nodes])
+        devices = {t.device for t in tensors if t.dim() or t.device.type != "cpu"}
+        if len(devices) > 1:
+            named = " and ".join(sorted(map(str, devices)))
+            raise Declined("device", f"the replacement's `{title(call)}` would mix {named}")
+
+
+def check_results(match: Match, replacement: Replacement, facts: GraphFacts) -> None:
+    for root, result in zip(match.roots, replacement.results, strict=True):
+        old, new = facts.fakes.tensor(root), facts.fakes.tensor(result)
+        if old is None or new is None:
+            raise Declined("result", "only dense tensors can be replaced")
+        for what, same, was, now in (
+            ("shape", facts.sizes.same_shape(old.shape, new.shape), [*old.shape], [*new.shape]),
+            ("dtype", old.dtype == new.dtype, old.dtype, new.dtype),
+            ("device", old.device == new.device, old.device, new.device),
+        ):
+            if not same:
+                raise Declined(what, f"the replacement has {what} {now}, and the original {was}")
+
+
+def check_own_writes(erased: Collection[Node], inputs: set[Node], facts: GraphFacts) -> None:
+    """A matched in-place call disappears, so nothing outside may be able to see its write."""
+    aliases = facts.aliases
+    for node in erased:
+        for target in effects.written_by(node):
+            is_inside = aliases.storages(target).isdisjoint(aliases.storages(*inputs))
+            if not (is_inside or aliases.updates_privately(node)):
+                raise Declined("write", f"`{title(node)}` writes to a tensor outside the match")
+
+
+def check_moved_reads(
+    match: Match, erased: Collection[Node], before: Node, facts: GraphFacts
+) -> None:
+    """The replacement reads everything at one place, and as if no write came in between."""
+    aliases, inside, gone = facts.aliases, set(match.covered), set(erased)
+    if not aliases.has_writes:
+        return
+    for node in match.covered:
+        for arg in node.all_input_nodes:
+            between = list(aliases.writers_between(arg, min(node, before), max(node, before)))
+            writers = [writer for writer in between if writer not in gone]
+            if arg in inside:
+                writers += [w for w in aliases.writers_between(arg, arg, node) if w is not arg]
+            if writers:
+                what = f"`{title(writers[0])}` may write to what `{title(node)}` reads"
+                raise Declined("write", f"{what}, in the middle of the match")
+
+
+def check_barriers(erased: Collection[Node], before: Node, facts: GraphFacts) -> None:
+    for node in facts.aliases.barriers_between(min(before, *erased), max(before, *erased)):
+        raise Declined("write", f"`{title(node)}` runs Python in the middle of the match")
+
+
+def _needs_copy(
+    root: Node, replacement: Replacement, at: int, inputs: set[Node], facts: GraphFacts
+) -> bool:
+    result = replacement.results[at]
+    if _is_same_view(root, result, facts):
+        return False
+    check_lost_view(root, inputs, facts)
+    if not (shares_storage(replacement, at, facts) or changes_strides(root, result, facts)):
+        return False
+    if facts.sizes.dense_order(facts.fakes.of(root)) is None:
+        raise Declined("strides", "the replacement cannot be given the strides of the original")
+    return True
+
+
+def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:
+    old: torch.Tensor = facts.fakes.of(root)
+    new: torch.Tensor = facts.fakes.of(result)
+    same_start = facts.sizes.equal(old.storage_offset(), new.storage_offset())
+    same_storage = storage_of(old) == storage_of(new)
+    same_storage &= not facts.aliases.storages(root).isdisjoint(facts.aliases.storages(result))
+    return bool(same_storage and same_start and facts.sizes.same_strides(old, new))
+
+
+def check_lost_view(root: Node, inputs: set[Node], facts: GraphFacts) -> None:
+    """A view of an input may become a copy only if nothing could tell."""
+    aliases = facts.aliases
+    if aliases.storages(root).isdisjoint(aliases.storages(*inputs)) or aliases.is_alone(root):
+        return
+    if aliases.is_written(root) or aliases.escapes(root):
+        raise Declined("alias", "the original is a view of its input, and the replacement is not")
+
+
+def shares_storage(replacement: Replacement, at: int, facts: GraphFacts) -> bool:
+    others = [*replacement.operands, *replacement.results[:at], *replacement.results[at + 1 :]]
+    others += [call for call in replacement.calls if call.op == FOLD]
+    storages = facts.aliases.storages
+    return not storages(replacement.results[at]).isdisjoint(storages(*others))
+
+
+def changes_strides(root: Node, result: Value, facts: GraphFacts) -> bool:
+    return not facts.sizes.same_strides(facts.fakes.of(root), facts.fakes.of(result))

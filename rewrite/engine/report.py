@@ -1,0 +1,93 @@
+"""What a run did, and what it declined to do."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_IN_TORCH = f"{os.sep}torch{os.sep}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in the user's model a node comes from. Either part may be empty."""
+
+    module: str
+    source: str
+
+    @staticmethod
+    def of(node: Node) -> Place:
+        stack = list((node.meta.get("nn_module_stack") or {}).values())
+        module = re.sub(r"^L\['self'\]\.?", "", str(stack[-1][0])) if stack else ""
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        own = [frame for frame in frames if _IN_TORCH not in frame[0]] or frames
+        return Place(module, f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else "")
+
+    def __str__(self) -> str:
+        if self.module and self.source:
+            return f"{self.module} ({self.source})"
+        return self.module or self.source or "the graph"
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    rule: str
+    place: Place
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A rule matched, and a condition or a check declined it."""
+
+    rule: str
+    place: Place
+    check: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    applied: tuple[Rewrite, ...] = ()
+    declined: tuple[Refusal, ...] = ()
+    folded: int = 0
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How often each rule fired. A rule that never did counts as 0."""
+        return _Counts(Counter(rewrite.rule for rewrite in self.applied))
+
+    def __add__(self, other: Report) -> Report:
+        applied, declined = self.applied + other.applied, self.declined + other.declined
+        return Report(applied, declined, self.folded + other.folded)
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        counts = self.counts
+        width = max(map(len, ["rule", *counts]))
+        yield f"{'rule':<{width}}  rewrites  first at" if counts else "no rule fired"
+        for rule, count in counts.items():
+            first = next(rewrite.place for rewrite in self.applied if rewrite.rule == rule)
+            yield f"{rule:<{width}}  {count:>8}  {first}"
+        if self.folded:
+            yield f"constants folded: {self.folded}"
+        groups: dict[tuple[str, str], list[Place]] = {}
+        for refusal in self.declined:
+            groups.setdefault((refusal.rule, refusal.reason), []).append(refusal.place)
+        if groups:
+            yield "\ndeclined"
+        for (rule, reason), places in groups.items():
+            more = f" and {len(places) - 1} more" if len(places) > 1 else ""
+            yield f"  {rule} at {places[0]}{more}: {reason}"
+
+
+class _Counts(dict[str, int]):
+    def __missing__(self, rule: str) -> int:
+        return 0
