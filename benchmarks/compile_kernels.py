@@ -97,7 +97,9 @@ def attention_call(
         "plain": (None, None, {}),
         "causal": (None, None, dict(causal=True)),
         "causal+padding": (row, None, dict(causal_bias=lowest)),
+        "causal+floor": (None, None, dict(causal_bias=lowest, floor=lowest)),
         "bias": (tile, None, {}),
+        "float32 bias+keep": (tile.float(), tile.bool(), {}),
         "keep": (None, tile.bool(), {}),
         "everything": (tile, tile.bool(), everything),
     }[form]
@@ -126,7 +128,9 @@ def calls() -> Iterator[Call]:
         if width != 128:
             yield attention_call(second, width, "causal")
         yield attention_call(first, width, "causal+padding")
+        yield attention_call(second, width, "causal+floor")
         yield attention_call(second, width, "bias")
+        yield attention_call(first, width, "float32 bias+keep")
         yield attention_call(first, width, "everything", sampled=("sm_90",) * (width == 64))
         yield attention_call(first, width, "plain", queries=1, sampled=("sm_80",) * (width == 128))
         yield attention_call(second, width, "everything", queries=1)

@@ -22,6 +22,7 @@ WIDEST_HEAD = 256
 MOST_DECODED_QUERIES = 16
 MOST_SPLITS = 32
 SHORTEST_SPAN = 256
+BOUNDS = ("cap", "low", "high", "floor")
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ def attention(
     """Attention of q `[B, H, L, E]` over k `[B, Hk, S, E]` and v `[B, Hk, S, F]`."""
     require_supported(q, k, v, bias, keep)
     chip = chip or chip_of(q.device)
-    config = config or configs(chip, q, k, v, bias, keep, cap=cap, low=low, high=high)[0]
+    if config is None:
+        config = configs(chip, q, k, v, bias, keep, cap=cap, low=low, high=high, floor=floor)[0]
     (batch, heads, queries, width), (_, kv_heads, keys, v_width) = q.shape, v.shape
     group = heads // kv_heads
     if scale < 0:  # the plain sweep takes the largest product for the largest score
@@ -198,7 +200,7 @@ def configs(
         raise Unsupported(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
     if q.shape[2] <= MOST_DECODED_QUERIES:
         work = "decoding"
-    elif bias is keep is options["cap"] is options["low"] is options["high"] is None:
+    elif bias is keep is None and all(options[name] is None for name in BOUNDS):
         work = "plain"
     else:
         work = "masked"
@@ -215,7 +217,7 @@ def shape_class(
         *(q.shape[3], v.shape[3], q.shape[1] // k.shape[1], k.stride(3) == 1, v.stride(3) == 1),
         *(_kind(bias, decoding), bias is not None and bias.dtype, _kind(keep, decoding)),
         *(options["causal"], options["causal_bias"] != 0),
-        *(options[name] is not None for name in ("cap", "low", "high", "floor")),
+        *(options[name] is not None for name in BOUNDS),
     )
 
 

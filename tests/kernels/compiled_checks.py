@@ -2,15 +2,22 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 import triton
 
-from benchmarks.compile_kernels import OfflineChip, Resources, faults, resources
+from benchmarks.compile_kernels import CALLS, OfflineChip, Resources, faults, resources
 from rewrite.kernels import attention, linear, norm
 from rewrite.kernels.chip import CHIPS
-from rewrite.kernels.configs import LinearConfig
+from rewrite.kernels.configs import (
+    HEAD_WIDTHS,
+    LinearConfig,
+    attention_configs,
+    linear_configs,
+    norm_configs,
+)
 from tests.kernels.hard_cases import PLAIN
 from tests.kernels.precision import fp32_precision
 
@@ -96,3 +103,14 @@ def test_float32_uses_tensor_cores_only_if_pytorch_may(precision, instruction):
 def test_the_build_report_finds_each_fault(change, fault):
     sound = Resources(128, 1024, 0, "HGMMA", "UTMALDG")
     assert faults(CHIPS["sm_90"], replace(sound, **change), 0, demanding=True) == [fault]
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+def test_the_full_build_covers_every_shipped_configuration(arch):
+    family, works = CHIPS[arch].family, ("plain", "masked", "decoding")
+    shipped = [
+        *(attention_configs(family, *key) for key in product((2, 4), works, HEAD_WIDTHS)),
+        *(linear_configs(family, *key) for key in product((2, 4), (False, True))),
+        *(norm_configs(2**power) for power in range(20)),
+    ]
+    assert set(shipped) <= {call.configs(CHIPS[arch]) for call in CALLS}
