@@ -1,8 +1,8 @@
 """`linear` on the matrix kernels that PyTorch ships.
 
-In fp32 MKL's packed product is the fastest, even with the activation and the residual as passes
-of their own. oneDNN's epilogue wins for the tanh GELU, which ATen computes slowly, and oneDNN
-alone packs half precision.
+In fp32 the fastest product is MKL's packed one on Intel's processors, and oneDNN's 1x1
+convolution on AMD's. Either beats an epilogue, even with the activation and the residual as passes
+of their own; only the tanh GELU on Intel does not. oneDNN alone packs half precision.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.replacements import prepack, private
+from rewrite.replacements import linear_pointwise, pages, prepack, private
 from rewrite.replacements.activations import ACTIVATIONS, NO_EPILOGUE
 
 # A smaller weight is multiplied in less time than it takes to find its packed copy.
@@ -21,6 +21,8 @@ _MIN_EPILOGUE = 1 << 14
 # MKL is a few percent faster with a weight packed for just the rows at hand. But one packed
 # for fewer rows than this would be slow for a later, longer input.
 _MIN_PACKED_ROWS = 256
+# A convolution's packed copy serves one number of rows. Two cover a prompt and its decoding steps.
+_MAX_COPIES = 2
 
 
 def run(
@@ -60,8 +62,13 @@ def _product(
     if half is not None:
         weight = whole.chunk(2)[half]
         bias = None if bias is None else bias.chunk(2)[half]
-    epilogue = activation == "gelu_tanh" and x.is_cpu and rows * weight.shape[0] >= _MIN_EPILOGUE
+    if x.is_cpu and x.dtype == torch.float32 and private.is_amd():
+        copy = _pointwise_copy(whole, weight, half, rows) if pack else None
+        if copy is None:
+            return act.in_place(_plain(x, weight, bias, rows))
+        return act.in_place(linear_pointwise.product(x, copy, bias, rows))
 
+    epilogue = activation == "gelu_tanh" and x.is_cpu and rows * weight.shape[0] >= _MIN_EPILOGUE
     if pack and not epilogue and private.works("mkl_linear", x.dtype):
         packed = prepack.packed(whole, ("mkl", half), lambda: _for_mkl(weight, rows))
         return act.in_place(torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, rows))
@@ -77,7 +84,30 @@ def _product(
         )
         return y if act.onednn else act.in_place(y)
 
-    return act.in_place(F.linear(x, weight, bias))
+    return act.in_place(_plain(x, weight, bias, rows))
+
+
+def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    features, width = weight.shape
+    if not pages.helps(x, rows * features):
+        return F.linear(x, weight, bias)
+    y = pages.empty(x, (*x.shape[:-1], features))
+    left, out = x.reshape(rows, width), y.view(rows, features)
+    if bias is None:
+        torch.mm(left, weight.T, out=out)
+    else:
+        torch.addmm(bias, left, weight.T, out=out)
+    return y
+
+
+def _pointwise_copy(whole: Tensor, weight: Tensor, half: int | None, rows: int) -> Tensor | None:
+    """The copy of `weight` for this many rows, unless other sizes have used up the allowance."""
+    if not private.works("onednn_pointwise", weight.dtype):
+        return None
+    copies: dict[int, Tensor] = prepack.packed(whole, ("pointwise", half), dict)
+    if rows not in copies and len(copies) < _MAX_COPIES and linear_pointwise.fits(rows, weight):
+        copies[rows] = linear_pointwise.pack(weight, rows)
+    return copies.get(rows)
 
 
 def _for_mkl(weight: Tensor, rows: int) -> Tensor:

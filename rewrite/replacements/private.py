@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rewrite.replacements import linear_pointwise
 from rewrite.replacements.activations import ACTIVATIONS
 
 # A weight is packed once and serves any number of rows: a layout chosen for this many is as fast
@@ -26,6 +27,13 @@ def works(kernel: str, dtype: torch.dtype) -> bool:
     if kernel != "flash" and not torch._C._get_mkldnn_enabled():
         return False
     return _probe(kernel, dtype)
+
+
+@cache
+def is_amd() -> bool:
+    """Whether this is one of AMD's processors, for which MKL takes slower paths."""
+    describe = getattr(torch.cpu, "get_capabilities", dict)
+    return str(describe().get("cpu_name", "")).startswith("AMD")
 
 
 @cache
@@ -118,9 +126,21 @@ def _onednn_conv(dtype: torch.dtype) -> bool:
     )
 
 
+def _onednn_pointwise(dtype: torch.dtype) -> bool:
+    if dtype != torch.float32:
+        return False
+    x, weight, bias = _sample(dtype, 3, 8), _sample(dtype, 5, 8), _sample(dtype, 5)
+    packed, want = linear_pointwise.pack(weight, 3), x @ weight.T + bias
+    return all(
+        _agree(product(x, packed, bias, 3), want)
+        for product in (linear_pointwise.product, linear_pointwise.large_product)
+    )
+
+
 _PROBES: dict[str, Callable[[torch.dtype], bool]] = {
     "flash": _flash,
     "mkl_linear": _mkl_linear,
     "onednn_linear": _onednn_linear,
     "onednn_conv": _onednn_conv,
+    "onednn_pointwise": _onednn_pointwise,
 }

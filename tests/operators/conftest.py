@@ -24,3 +24,9 @@ def either_path(request, monkeypatch):
     """Run a test as here, and as on a platform that has none of PyTorch's private kernels."""
     if request.param == "public":
         monkeypatch.setattr(private, "_probe", lambda kernel, dtype: False)
+
+
+@pytest.fixture(params=["intel", "amd"])
+def either_vendor(request, monkeypatch):
+    """Both vendors' kernels run on any x86 processor; only their speed differs."""
+    monkeypatch.setattr(private, "is_amd", lambda: request.param == "amd")

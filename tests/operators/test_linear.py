@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from rewrite.replacements import prepack, private
+from rewrite.replacements import pages, prepack, private
 
-from .support import ACTIVATIONS, DTYPES, NAN, assert_close, double, kernels, need, ops
+from .support import ACTIVATIONS, DTYPES, INF, NAN, assert_close, double, kernels, need, ops
 
 # Large enough to be packed, and to get an epilogue.
 ROWS, WIDTH, FEATURES = (3, 50), 136, 260
+POINTWISE = "mkldnn::_convolution_pointwise"
 
 
 def chain(x, weight, bias, activation, factor=None, residual=None, gated=False):
@@ -29,7 +30,7 @@ def layer(dtype=torch.float32):
     return (randn(FEATURES, WIDTH) / 20).to(dtype), (randn(FEATURES) / 2).to(dtype)
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_path", "either_vendor")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_agrees_with_the_chain(activation, dtype):
@@ -48,8 +49,9 @@ def test_agrees_with_the_chain(activation, dtype):
             assert_close(got, want, dtype)
 
 
+@pytest.mark.usefixtures("either_vendor")
 @pytest.mark.parametrize("activation", ["none", "gelu_tanh"])
-def test_one_packed_copy_serves_any_number_of_rows(activation):
+def test_a_frozen_weight_serves_any_number_of_rows(activation):
     weight, bias = layer()
     for batch in [(), (1,), (2, 3, 2), (700,), (0,), (2, 0)]:
         x = randn(*batch, WIDTH)
@@ -57,6 +59,7 @@ def test_one_packed_copy_serves_any_number_of_rows(activation):
         assert_close(got, chain(x, weight, bias, activation))
 
 
+@pytest.mark.usefixtures("either_vendor")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_stays_in_its_row(activation, dtype):
@@ -72,18 +75,57 @@ def test_a_product_over_nothing_leaves_the_bias():
 
 
 @pytest.mark.parametrize(
-    ("activation", "probe", "kernel"),
+    ("amd", "activation", "probe", "kernel"),
     [
-        ("relu", "mkl_linear", "mkl::_mkl_linear"),
-        ("gelu_tanh", "onednn_linear", "mkldnn::_linear_pointwise"),
+        (False, "relu", "mkl_linear", "mkl::_mkl_linear"),
+        (False, "gelu_tanh", "onednn_linear", "mkldnn::_linear_pointwise"),
+        (True, "gelu_tanh", "onednn_pointwise", POINTWISE),
     ],
 )
-def test_a_frozen_weight_is_packed_once(activation, probe, kernel):
+def test_a_frozen_weight_is_packed_once(amd, activation, probe, kernel, monkeypatch):
     need(probe)
+    monkeypatch.setattr(private, "is_amd", lambda: amd)
     x, (weight, bias) = randn(150, WIDTH), layer()
     ran = kernels(lambda: ops.linear(x, weight, bias, activation, frozen=True))
     assert kernel in ran
     assert not any("reorder" in name for name in ran)
+
+
+def test_many_lengths_make_only_two_packed_copies(monkeypatch):
+    need("onednn_pointwise")
+    monkeypatch.setattr(private, "is_amd", lambda: True)
+    weight, bias = layer()
+    inputs = [randn(rows, WIDTH) for rows in (40, 1, 17, 40, 33, 1)]
+    ran = [kernels(lambda x=x: ops.linear(x, weight, bias, frozen=True)) for x in inputs]
+    assert [POINTWISE in names for names in ran] == [True, True, False, True, False, True]
+
+
+@pytest.mark.usefixtures("either_vendor")
+@pytest.mark.parametrize("shape", [(1, 1 << 15), (1 << 15, 1)], ids=str)
+def test_a_packed_weight_with_one_row_or_column(shape):
+    x, weight = randn(2, 3, shape[1]), randn(shape) / shape[1] ** 0.5
+    got = ops.linear(x, weight, frozen=True)
+    assert got.is_contiguous()
+    assert_close(got, F.linear(*double(x, weight)), torch.float32)
+
+
+@pytest.mark.usefixtures("either_path", "either_vendor")
+@pytest.mark.parametrize("frozen", [False, True])
+def test_results_on_huge_pages(frozen, monkeypatch):
+    monkeypatch.setattr(pages, "LARGE", 1 << 14)
+    x, (weight, bias) = randn(*ROWS, WIDTH).transpose(0, 1), layer()
+    x[3, 1, 5] = NAN
+    for b, activation in ((bias, "gelu_tanh"), (None, "none")):
+        got = ops.linear(x, weight, b, activation, frozen=frozen)
+        assert_close(got, chain(x, weight, b, activation))
+        assert got.is_contiguous() and got.untyped_storage().resizable()
+
+
+def test_the_tanh_gelu_at_extreme_values():
+    values = torch.tensor([0.0, 1e-30, 0.5, 6.0, 30.0, 1e13, 1e30, INF, NAN])
+    x = torch.cat([values, -values]).repeat(500)[:, None]
+    got = ops.linear(x, torch.ones(1, 1), None, "gelu_tanh")
+    assert_close(got, F.gelu(x, approximate="tanh"))
 
 
 def test_a_weight_that_is_not_frozen_is_read_on_every_call():
@@ -93,6 +135,7 @@ def test_a_weight_that_is_not_frozen_is_read_on_every_call():
     assert_close(ops.linear(x, weight, bias), bias.expand(150, -1))
 
 
+@pytest.mark.usefixtures("either_vendor")
 def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
     x, (weight, bias) = randn(4, WIDTH), layer()
     ops.linear(x, weight, bias, frozen=True)
@@ -102,6 +145,7 @@ def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
     assert_close(ops.linear(x, weight, bias, frozen=True), F.linear(x, weight, bias))
 
 
+@pytest.mark.usefixtures("either_vendor")
 @pytest.mark.parametrize("gated", [False, True])
 def test_the_packed_copy_dies_with_its_weight(gated):
     need("mkl_linear")
@@ -114,12 +158,14 @@ def test_the_packed_copy_dies_with_its_weight(gated):
     assert prepack.count() == before
 
 
+@pytest.mark.usefixtures("either_vendor")
 def test_weights_made_in_inference_mode():
     with torch.inference_mode():
         x, (weight, bias) = randn(4, WIDTH), layer()
         assert_close(ops.linear(x, weight, bias, frozen=True), F.linear(x, weight, bias))
 
 
+@pytest.mark.usefixtures("either_vendor")
 def test_switching_off_onednn_switches_off_packing(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     x, (weight, bias) = randn(150, WIDTH), layer()
