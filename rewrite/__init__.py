@@ -1,1 +1,58 @@
 """A pattern-matcher rewrite engine for PyTorch graphs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rewrite._startup import register_operators_with_torch
+from rewrite.diagnostics import RuleError
+
+if TYPE_CHECKING:
+    from rewrite.api import Result, apply, optimize
+    from rewrite.compiler.ruleset import RuleSet
+    from rewrite.engine.report import Report
+    from rewrite.frontends.export import ExportError
+    from rewrite.ops.effects import declare_effects
+    from rewrite.patterns.loader import builtin, load, parse
+
+# Each name is imported on first use, so that `rewrite fmt` and `--help` need no torch.
+_HOMES = {
+    "ExportError": "frontends.export",
+    "Report": "engine.report",
+    "Result": "api",
+    "RuleSet": "compiler.ruleset",
+    "apply": "api",
+    "builtin": "patterns.loader",
+    "declare_effects": "ops.effects",
+    "load": "patterns.loader",
+    "optimize": "api",
+    "parse": "patterns.loader",
+}
+
+__all__ = [
+    "ExportError",
+    "Report",
+    "Result",
+    "RuleError",
+    "RuleSet",
+    "apply",
+    "builtin",
+    "declare_effects",
+    "load",
+    "optimize",
+    "parse",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rewrite' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rewrite.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+register_operators_with_torch()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -87,6 +88,15 @@ class Sizes:
         return len(shape) <= len(to) and every(
             some(self.equal(a, other) for other in (b, 1)) for a, b in pairs
         )
+
+    def broadcast(self, a: Sequence[Size], b: Sequence[Size]) -> list[Size]:
+        """The shape that two broadcast to. Raises `ValueError` unless that is certain."""
+        shape: list[Size] = []
+        for x, y in itertools.zip_longest(reversed(a), reversed(b), fillvalue=1):
+            if not (self.equal(x, y) or self.equal(x, 1) or self.equal(y, 1)):
+                raise ValueError(f"the sizes {x} and {y} may not broadcast")
+            shape.insert(0, y if self.equal(x, 1) else x)
+        return shape
 
     def same_strides(self, a: torch.Tensor, b: torch.Tensor) -> bool:
         """Whether tensors of one shape provably agree on every stride that matters."""

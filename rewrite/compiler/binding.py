@@ -85,7 +85,9 @@ def check_pattern(pattern: Pattern) -> Iterator[Diagnostic]:
         computed = [value for _, value in case.bindings]
         computed += [case.condition.test] if case.condition else []
         needed = [*pattern.params, *read_while_matching(case.body), *read_by(*computed)]
-        yield from _unbound(needed, _bound_in(pattern, case) | pattern.inputs, "this case", case.span)
+        yield from _unbound(
+            needed, _bound_in(pattern, case) | pattern.inputs, "this case", case.span
+        )
 
 
 def check_rule(rule: Rule) -> Iterator[Diagnostic]:

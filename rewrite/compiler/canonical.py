@@ -75,7 +75,9 @@ def _title(term: Term, name: Callable[[Pattern], str]) -> str:
     match term:
         case Var():
             default = term.declared.default
-            return f"given {_type(term.declared.type)}" + (f" = {label(default)}" if default else "")
+            return f"given {_type(term.declared.type)}" + (
+                f" = {label(default)}" if default else ""
+            )
         case terms.Typed():
             return _type(term.type)
         case terms.Call():
@@ -88,7 +90,9 @@ def _title(term: Term, name: Callable[[Pattern], str]) -> str:
 def _print(lines: Sequence[_Line], name: Callable[[Pattern], str]) -> str:
     order = list(terms.walk(*(term for _, term in lines)))
     title = cache(lambda term: _title(term, name))
-    roles = [(f"{role} {at}" if role == "replace" else role, t) for at, (role, t) in enumerate(lines)]
+    roles = [
+        (f"{role} {at}" if role == "replace" else role, t) for at, (role, t) in enumerate(lines)
+    ]
     colours = _colours(order, roles, title)
 
     def parts(term: Term) -> list[Term]:
@@ -107,7 +111,9 @@ def _print(lines: Sequence[_Line], name: Callable[[Pattern], str]) -> str:
             names[term] = title(term)
         else:
             names[term] = f"v{len(text)}"
-            text.append(f"{names[term]} = {title(term)}({', '.join(names[p] for p in parts(term))})")
+            text.append(
+                f"{names[term]} = {title(term)}({', '.join(names[p] for p in parts(term))})"
+            )
     return "\n".join([*text, *(f"{role}: {names[term]}" for role, term in lines)])
 
 
@@ -138,7 +144,9 @@ def _refine(order: Sequence[Term], colours: dict[Term, int]) -> None:
         uses: dict[Term, list[tuple[int, int]]] = defaultdict(list)
         for term in order:
             free = commuting(term)
-            parts = sorted((-1 if at in free else at, colours[p]) for at, p in enumerate(term.parts))
+            parts = sorted(
+                (-1 if at in free else at, colours[p]) for at, p in enumerate(term.parts)
+            )
             colours[term] = hash((colours[term], *parts))
         for term in reversed(order):
             colours[term] = hash((colours[term], *sorted(uses[term])))

@@ -71,6 +71,7 @@ FUNCTIONS = {
     "above_diagonal": Function((_T, _N, _N), _A),
     "as_matmul": Function((Kind.STRING, _T, _T), _L),
     "below_diagonal": Function((_T, _N, _N), _A),
+    "broadcast": Function((_L, _L), _L),
     "default": Function((_A, _A), _A),
     "epsilon": Function((_D,), _N),
     "finite": Function((_N,), Kind.FLAG),

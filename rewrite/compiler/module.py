@@ -91,7 +91,9 @@ class _Checker:
                 if name.text not in offered:
                     module = ".".join(part.text for part in node.module)
                     message = f"`{module}` has no pattern `{name.text}`"
-                    raise fault("unknown-pattern", message, name.span, did_you_mean(name.text, offered))
+                    raise fault(
+                        "unknown-pattern", message, name.span, did_you_mean(name.text, offered)
+                    )
                 self._define("pattern", name)
                 self.visible[name.text] = offered[name.text]
 
@@ -127,7 +129,9 @@ class _Checker:
                 building = Expressions(scope, Mode.BUILD, {}, _hidden(matching))
                 condition = _condition(building, case.test) if case.test else None
                 bindings = tuple(_binding(building, pair) for pair in case.bindings)
-                computed = [value for _, value in bindings] + ([condition.test] if condition else [])
+                computed = [value for _, value in bindings] + (
+                    [condition.test] if condition else []
+                )
                 wanted = [*pattern.params, *binding.read_while_matching(body)]
                 wanted += binding.read_by(*computed)
                 assigned = {var for var, _ in bindings}
@@ -227,7 +231,9 @@ def _step(compiler: Expressions, step: syntax.Step) -> list[Term]:
         name = step.names[0]
         if name.text not in compiler.steps:
             message = f"`maybe` updates an earlier step, and there is no step `{name.text}`"
-            raise fault("undeclared-variable", message, name.span, f"write `{name.text} = ...` first")
+            raise fault(
+                "undeclared-variable", message, name.span, f"write `{name.text} = ...` first"
+            )
         value = terms.Either(step.span, value.kind, (value, compiler.steps[name.text]))
     return [value]
 

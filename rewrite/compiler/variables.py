@@ -22,7 +22,12 @@ from rewrite.compiler.terms import (
 from rewrite.diagnostics import did_you_mean, fault
 from rewrite.dsl import syntax
 
-_IMPLICIT_TYPES = {Kind.DTYPE: "DType", Kind.NUMBER: "Int", Kind.LIST: "Dims", Kind.DEVICE: "Device"}
+_IMPLICIT_TYPES = {
+    Kind.DTYPE: "DType",
+    Kind.NUMBER: "Int",
+    Kind.LIST: "Dims",
+    Kind.DEVICE: "Device",
+}
 
 
 def declare(scope: Scope, params: Sequence[syntax.Param], types: Sequence[syntax.Type]) -> None:
@@ -41,7 +46,9 @@ def declare(scope: Scope, params: Sequence[syntax.Param], types: Sequence[syntax
         var = scope.variables[param.name.text]
         if param.type:
             is_tensor = var.kind is Kind.TENSOR
-            var.declared.type = tensor_type(scope, param.type) if is_tensor else param.type.name.text
+            var.declared.type = (
+                tensor_type(scope, param.type) if is_tensor else param.type.name.text
+            )
         if param.default:
             var.declared.default = _default(scope, var, param.default)
 
@@ -83,7 +90,9 @@ def _kind(node: syntax.Type | None) -> Kind:
 def _declare_implicit(scope: Scope, node: syntax.Type, shape: syntax.List) -> None:
     named: list[tuple[syntax.Expression | None, Kind]] = [(node.name, Kind.DTYPE)]
     for item in shape.items:
-        named.append((item.operand, Kind.LIST) if isinstance(item, syntax.Star) else (item, Kind.NUMBER))
+        named.append(
+            (item.operand, Kind.LIST) if isinstance(item, syntax.Star) else (item, Kind.NUMBER)
+        )
     named.append((node.device, Kind.DEVICE))
     reserved = ("_", *functions.CONSTANTS, *DTYPE_FAMILIES, *VALUE_TYPES)
     for name, kind in named:

@@ -9,7 +9,7 @@ from lark import Token
 from rewrite.diagnostics import Source, Span, fault
 
 _CLOSERS = {"(": ")", "[": "]"}
-_CONTINUATIONS = {"IF", "WITH", "ELSE"}
+_CONTINUATIONS = {"if", "with", "else", "->"}
 _LINE_KEYWORDS = {"PATTERN", "RULE", "CASE", "GIVEN", "MATCH", "REQUIRE", "REPLACE", "MAYBE"}
 
 
@@ -51,7 +51,7 @@ def _after(kind: str, token: Token) -> Token:
 
 
 def _logical_lines(source: Source, tokens: Iterable[Token]) -> Iterator[tuple[str, list[Token]]]:
-    """A line goes on inside brackets, after a comma, and before `if`, `with` or `else`."""
+    """A line goes on inside brackets, after a comma, and before `if`, `with`, `else` or `->`."""
     line: list[Token] = []
     brackets: list[Token] = []
     indent, broken = "", True
@@ -59,7 +59,7 @@ def _logical_lines(source: Source, tokens: Iterable[Token]) -> Iterator[tuple[st
         if token.type == "_NL":
             broken = True
             continue
-        if broken and line and not (brackets or line[-1] == "," or token.type in _CONTINUATIONS):
+        if broken and line and not (brackets or line[-1] == "," or token in _CONTINUATIONS):
             yield indent, line
             line = []
         if not line:

@@ -67,7 +67,9 @@ class Aliases:
         if self._is_separate_result(value):
             return {value.args}
         held = self._fakes.of(value)
-        return {(value, at) for at in range(len(held))} if isinstance(held, list | tuple) else {value}
+        return (
+            {(value, at) for at in range(len(held))} if isinstance(held, list | tuple) else {value}
+        )
 
     def _is_separate_result(self, value: Value) -> bool:
         """Whether a value is one of several results of a call, each with storage of its own."""
@@ -98,6 +100,8 @@ class Aliases:
         if names := traits.viewed_arguments(op):
             args = schemas.by_name(op, value.args, value.kwargs)
             shared += values_in([args[name] for name in names])
+        if schemas.name_of(op) in traits.VIEWS_OF_ONE and len(shared) > 1:
+            return ()
         if shared and schemas.name_of(op) in traits.CASTS:
             source = self._fakes.tensor(shared[0])
             if source is not None and results and source.dtype != results[0].dtype:

@@ -101,7 +101,9 @@ class Calls:
             return None
 
 
-def _step(call: NormalCall, source: torch.Tensor, result: torch.Tensor, sizes: Sizes) -> Step | None:
+def _step(
+    call: NormalCall, source: torch.Tensor, result: torch.Tensor, sizes: Sizes
+) -> Step | None:
     name = call.name
     if source.device != result.device:
         return None

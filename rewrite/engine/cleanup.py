@@ -49,7 +49,7 @@ def _folded(node: Node, facts: GraphFacts) -> torch.Tensor | None:
     size = size_in_bytes(fake)
     if size > MAX_FOLDED_BYTES and size > constants.largest_source(node):
         return None
-    if facts.aliases.escapes(node):  # the caller may write to what it gets
+    if facts.aliases.escapes(node) or constants.is_written(node):  # callers may write, too
         return None
     tensor = constants.read(node, max(size, MAX_FOLDED_BYTES) * 16)
     if tensor is None or not facts.sizes.same_strides(fake, tensor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,16 @@ from torch.fx import GraphModule, Node
 from rewrite.compiler.terms import post_order
 from rewrite.engine.aliases import OUTSIDE, Aliases
 from rewrite.engine.fakes import Fakes, is_symbolic, storage_of
-from rewrite.engine.values import FOLD, Built, Declined, Value, first_line, leaves, mapped
-from rewrite.engine.values import tensors_in
+from rewrite.engine.values import (
+    FOLD,
+    Built,
+    Declined,
+    Value,
+    first_line,
+    leaves,
+    mapped,
+    tensors_in,
+)
 from rewrite.ops import effects, schemas, traits
 
 # Nothing larger is computed merely to look at it.
@@ -42,6 +50,7 @@ class Constants:
         aliases: Aliases,
         weights: Mapping[Node, Tensor],
         literals: Mapping[Node, Tensor],
+        updated: Collection[Node],
         freeze: bool,
     ) -> None:
         self._module, self._fakes, self._aliases = module, fakes, aliases
@@ -49,7 +58,11 @@ class Constants:
         self._names = (f"folded_{number}" for number in itertools.count())
         self.stored: dict[Node, Tensor] = {**weights, **literals}
         self._cache: dict[Value, Any] = {}
-        written = {storage_of(t) for node, t in self.stored.items() if self._is_written(node)}
+        written = {
+            storage_of(t)
+            for node, t in self.stored.items()
+            if node in updated or self.is_written(node)
+        }
         self._origins: dict[Value, Origin] = {}
         for node, tensor in self.stored.items():
             if not _has_data(tensor):
@@ -91,13 +104,13 @@ class Constants:
             return None
         if effects.effect_of(value) is not effects.Effect.PURE or effects.written_by(value):
             return None
-        if isinstance(value, Node) and self._is_written(value):
+        if isinstance(value, Node) and self.is_written(value):
             return None
         if any(map(is_symbolic, leaves([value.args, value.kwargs]))):
             return None
         return value.all_input_nodes[schemas.name_of(op) in traits.LIKE :]
 
-    def _is_written(self, node: Node) -> bool:
+    def is_written(self, node: Node) -> bool:
         return any(self._aliases.writers(self._aliases.storages(node) - {OUTSIDE}))
 
     def number(self, value: Any) -> Any:
@@ -133,7 +146,9 @@ class Constants:
         made = post_order(value.args, lambda v: v.all_input_nodes if isinstance(v, Built) else ())
         steps = [v for v in made if isinstance(v, Built) and self.is_known(v)]
         fake = self._fakes.of(value)
-        if not any(isinstance(v.target, OpOverload) and traits.is_pointwise(v.target) for v in steps):
+        if not any(
+            isinstance(v.target, OpOverload) and traits.is_pointwise(v.target) for v in steps
+        ):
             return self.compute(value.args[0]).contiguous()
         result = self._run(value.args[0], steps, _widened).to(fake.dtype).contiguous()
         if not result.isfinite().all():
@@ -158,7 +173,8 @@ class Constants:
             if self.is_known(arg):
                 return prepare(self.compute(arg))
             fake = self._fakes.of(arg)  # only its layout counts, as for `ones_like`
-            return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+            layout = ((0,), (1,)) if is_symbolic(fake) else (fake.shape, fake.stride())
+            return prepare(torch.empty_strided(*layout, dtype=fake.dtype, device=fake.device))
 
         for step in steps:
             try:
@@ -167,7 +183,9 @@ class Constants:
                 else:
                     done[step] = step.target(*mapped(step.args, get), **mapped(step.kwargs, get))  # type: ignore[operator]
             except (RuntimeError, AssertionError, IndexError, ValueError) as error:
-                raise Declined("fold", f"a constant cannot be computed: {first_line(error)}") from error
+                raise Declined(
+                    "fold", f"a constant cannot be computed: {first_line(error)}"
+                ) from error
             if isinstance(step, Node) and size_in_bytes(done[step]) <= _MAX_CACHED_BYTES:
                 self._cache[step] = done[step]
             for arg in step.all_input_nodes:

@@ -148,7 +148,9 @@ class _Run:
         for node in change.touched:
             again.update(self.watchers.pop(node, ()))
         if woken := set(self.index.notice([*change.made, *change.rewired])):
-            again.update(n for n in self.facts.graph.nodes if not woken.isdisjoint(self.index.at(n)))
+            again.update(
+                n for n in self.facts.graph.nodes if not woken.isdisjoint(self.index.at(n))
+            )
         return sorted(node for node in again if not node._erased)
 
     def finish(self) -> Report:

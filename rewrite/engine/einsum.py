@@ -22,6 +22,8 @@ def as_matmul(builder: Builder, equation: str, x: Value, y: Value) -> list[Any]:
         raise Declined("build", f"the einsum `{equation}` is not a matrix product")
     # Of several free axes, the operand's last is the matrix's; the others broadcast.
     row, column = max(rows, key=left.index), max(columns, key=right.index)
+    if result.index(row) > result.index(column):
+        x, y, left, right, row, column = y, x, right, left, column, row
     batch = [label for label in result if label not in (row, column)]
     a = _arranged(builder, x, left, [*batch, row, *summed])
     b = _arranged(builder, y, right, [*batch, *summed, column])

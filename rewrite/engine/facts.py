@@ -29,6 +29,7 @@ class Context:
     freeze: bool = False
     weights: Mapping[Node, Tensor] = field(default_factory=dict)
     literals: Mapping[Node, Tensor] = field(default_factory=dict)
+    written: frozenset[Node] = frozenset()  # weights that the caller of the graph updates
     ranges: Mapping[Any, Any] | None = None
 
 
@@ -44,7 +45,9 @@ class GraphFacts:
             held = operator.attrgetter(node.target)(module)
             if isinstance(held, Tensor):
                 (literals if is_literal(node, node.target) else weights)[node] = held
-        self.constants = Constants(module, fakes, self.aliases, weights, literals, context.freeze)
+        self.constants = Constants(
+            module, fakes, self.aliases, weights, literals, context.written, context.freeze
+        )
         # Copies that stand for an old layout until `layout.settle` drops or completes them.
         self.copies: set[Node] = set()
         self.made: set[Node] = set()

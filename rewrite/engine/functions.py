@@ -162,8 +162,10 @@ def _call(builder: Builder, name: str, args: list[Any]) -> Any:
         case "fits":
             shape = () if args[0] is None else builder.tensor(args[0], "`fits`").shape
             return flag(facts.sizes.broadcasts(shape, args[1]))
+        case "broadcast":
+            return facts.sizes.broadcast(*args)
         case "is_frozen":
-            return args[0] is None or facts.constants.is_known(args[0])
+            return facts.constants.freeze and (args[0] is None or facts.constants.is_known(args[0]))
         case "below_diagonal" | "above_diagonal":
             return _triangles(builder, *args)[name == "above_diagonal"]
     if any(arg is None for arg in args):

@@ -47,7 +47,9 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
         check_shared(match, kept, facts)
     erased = tuple(node for node in match.covered if node not in kept)
     inputs = {arg for node in erased for arg in node.all_input_nodes}.difference(erased)
-    users = [u for root in match.roots for u in root.users if u not in erased and u not in facts.dead]
+    users = [
+        u for root in match.roots for u in root.users if u not in erased and u not in facts.dead
+    ]
     before = min([max(match.roots), *users])
     check_order(match, replacement, before)
     check_replacement_effects(replacement)
@@ -91,9 +93,13 @@ def check_shared(match: Match, kept: set[Node], facts: GraphFacts) -> None:
     """What the rest of the program also uses has to stay, and only cheap calls may run twice."""
     for node in sorted(kept, reverse=True):
         call = facts.calls.of(node)
-        is_cheap = call and (call.step or traits.viewed_arguments(call.op)) and call.op is node.target
+        is_cheap = (
+            call and (call.step or traits.viewed_arguments(call.op)) and call.op is node.target
+        )
         if not (is_cheap or facts.constants.is_known(node)) or effects.written_by(node):
-            raise Declined("shared", f"the result of `{title(node)}` is also used outside the match")
+            raise Declined(
+                "shared", f"the result of `{title(node)}` is also used outside the match"
+            )
 
 
 def check_effects(match: Match) -> None:

@@ -156,7 +156,9 @@ class Matcher(Search):
         wanted = term.value if type(term) is terms.Const else self.evaluate(term, frame)
         if isinstance(wanted, Value):
             return self._again(term, wanted, value, frame, rest)
-        return rest if same_plain(self.facts, wanted, value) else self.miss(term, value, frame, rest)
+        return (
+            rest if same_plain(self.facts, wanted, value) else self.miss(term, value, frame, rest)
+        )
 
     def _list(self, term: terms.Seq, items: Any, frame: Frame, rest: Goals) -> Outcome:
         stars = sum(type(part) is terms.Star for part in term.args)
@@ -254,9 +256,15 @@ class Matcher(Search):
         if type(term) is terms.Reshape:
             chain = self._chain(value, Step.IDENTITY, Step.RESHAPE)
             # A variable takes the first value of the chain, so that the copies in it are dropped.
-            depths = list(range(len(chain)))[:: -1 if type(inner) in (Var, terms.Expand) else 1]
-            if type(inner) in (terms.Call, terms.Item):
-                depths = [d for d in depths if self._step(chain[d]) is not Step.IDENTITY]
+            depths = list(reversed(range(len(chain))))
+            if type(inner) not in (Var, terms.Expand):
+                # Anything else sees through identities by itself, except at the root.
+                start = len(self._through_identities(value)) == 1
+                depths = [
+                    depth
+                    for depth in range(len(chain))
+                    if depth <= start or self._step(chain[depth - 1]) is Step.RESHAPE
+                ]
         else:
             chain = self._through_identities(value)
             depths = [0]

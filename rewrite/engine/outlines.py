@@ -67,7 +67,9 @@ def _collect_roots(
     def below(term: Term) -> Iterator[Term]:
         if isinstance(term, Use):
             through = passed.setdefault(term.pattern, set())
-            yield from (a for p, a in zip(term.pattern.params, term.args, strict=True) if p in through)
+            yield from (
+                a for p, a in zip(term.pattern.params, term.args, strict=True) if p in through
+            )
         elif isinstance(term, terms.Either):
             yield from term.args
         elif isinstance(term, terms.Reshape | terms.Expand | terms.Cast | terms.Typed):

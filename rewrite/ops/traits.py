@@ -51,6 +51,9 @@ UNDECLARED_VIEWS = DROPOUTS | _aten(
     "to_dense dequantize lift data"
 )
 
+# These are views only when their list holds a single tensor.
+VIEWS_OF_ONE = _aten("einsum cartesian_prod")
+
 # These read only the shape, dtype or device of a tensor.
 METADATA_READS = _aten("sym_size sym_numel _assert_tensor_metadata")
 

@@ -1,0 +1,108 @@
+"""The functions behind `rewrite.optimize` and `rewrite.apply`."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from rewrite.compiler.ruleset import RuleSet
+from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.report import Report
+from rewrite.frontends import export
+from rewrite.patterns.loader import builtin
+
+
+@dataclass(frozen=True)
+class Result:
+    """A rewritten model: `module` to call, `program` to save, and a `report` of what was done."""
+
+    module: GraphModule
+    program: ExportedProgram
+    report: Report
+
+
+def optimize(
+    model: torch.nn.Module | ExportedProgram | Callable[..., Any],
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    rules: RuleSet | None = None,
+    dynamic_shapes: Any = None,
+    freeze: bool = False,
+) -> Result:
+    """Export a model, or take an exported program, and rewrite a copy of its graph.
+
+    `args`, `kwargs` and `dynamic_shapes` go to `torch.export.export`. With `freeze`, the weights
+    count as constants: more is fused, and the result has no gradients.
+    """
+    chosen = rule_set(rules)
+    source = exported(model, args, kwargs, dynamic_shapes)
+    program, report = export.rewrite_program(source, list(chosen), freeze)
+    module = program.module()
+    _fix_mode(module, getattr(model, "training", False))
+    return Result(module, program, report)
+
+
+def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
+    """Rewrite, in place, a graph of ATen calls whose nodes have `meta["val"]`."""
+    chosen = rule_set(rules)
+    if not isinstance(graph_module, GraphModule):
+        given = type(graph_module).__name__
+        raise TypeError(f"`apply` takes a torch.fx.GraphModule, not {given}; see `optimize`")
+    calls = [node for node in graph_module.graph.nodes if node.op.startswith("call_")]
+    if calls and not any("val" in node.meta for node in calls):
+        raise ValueError(
+            'this graph has no meta["val"], so its shapes and dtypes are not known; '
+            "trace it with torch.export or make_fx, or use `optimize`"
+        )
+    return rewrite_graph(graph_module, list(chosen))
+
+
+def rule_set(rules: RuleSet | None) -> RuleSet:
+    if rules is None:
+        return builtin()
+    if not isinstance(rules, RuleSet):
+        raise TypeError(
+            f"`rules` must be a RuleSet, not {type(rules).__name__}; "
+            "make one with rewrite.load(path), rewrite.parse(text) or rewrite.builtin()"
+        )
+    return rules
+
+
+def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if not (args is None and kwargs is None and dynamic is None):
+            raise TypeError("an exported program takes no `args`, `kwargs` or `dynamic_shapes`")
+        return model
+    if not callable(model):
+        raise TypeError(f"expected a module or an ExportedProgram, not {type(model).__name__}")
+    if args is None and not kwargs:
+        raise TypeError("a model needs example inputs, as in optimize(model, (x,))")
+    if not isinstance(model, torch.nn.Module):
+        model = _module_of(model)
+    args = () if args is None else tuple(args) if isinstance(args, list | tuple) else (args,)
+    return export.trace(model, args, kwargs, dynamic)
+
+
+def _module_of(function: Callable[..., Any]) -> torch.nn.Module:
+    name = getattr(function, "__name__", "Function")
+    return type(name, (torch.nn.Module,), {"forward": staticmethod(function)})().eval()
+
+
+def _fix_mode(module: GraphModule, training: bool) -> None:
+    """Export refuses `eval()` and `train()` alike; asking for the traced mode is harmless."""
+
+    def train(self: GraphModule, mode: bool = True) -> GraphModule:
+        if mode != self.training:
+            traced = "training" if self.training else "eval"
+            raise RuntimeError(f"this module was traced in {traced} mode; rewrite the model again")
+        return self
+
+    module.training = training
+    module.train = types.MethodType(train, module)  # type: ignore[method-assign]
+    module.eval = types.MethodType(torch.nn.Module.eval, module)  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""Ways into the engine: torch.export, torch.compile and Inductor."""
