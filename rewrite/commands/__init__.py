@@ -1,0 +1,1 @@
+"""One module per subcommand. Each has a `command`, and imports torch only inside it."""
