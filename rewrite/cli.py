@@ -1,4 +1,4 @@
-"""The `rewrite` command. Exit status: 0 fine, 1 findings or a failed check, 2 bad usage or input."""
+"""The `rewrite` command. Exit status: 0 fine, 1 findings or a failed check, 2 bad input."""
 
 from __future__ import annotations
 

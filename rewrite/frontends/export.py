@@ -157,7 +157,7 @@ def _signature(
 def _call_graph(program: ExportedProgram, module: GraphModule) -> list[Any]:
     """A submodule keeps its signature only if no fusion has crossed its boundary."""
     names = {"", *(node.name for node in module.graph.nodes)}
-    root, *entries = copy.deepcopy(program.module_call_graph)
+    root, *entries = map(copy.copy, program.module_call_graph)
     for at, entry in enumerate(entries):
         arguments = [*entry.signature.inputs, *entry.signature.outputs] if entry.signature else []
         if not all(argument.name in names for argument in arguments):
