@@ -41,8 +41,9 @@ def trace(
     try:
         return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
+        reason = first_line(error).rstrip(".:")
         raise ExportError(
-            f"{type(model).__name__} does not export. PyTorch says: {first_line(error)}\n"
+            f"{type(model).__name__} does not export. PyTorch says: {reason}.\n"
             'If the model runs on these inputs, use torch.compile(model, backend="rewrite"), '
             "which leaves what it cannot trace to Python."
         ) from error

@@ -1,0 +1,81 @@
+"""The models that commands take: a saved program, a factory, or a Hugging Face model."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from rewrite.engine.values import first_line
+from rewrite.frontends import archive, export, hub
+
+_FACTORY = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+
+
+class SourceError(Exception):
+    """A model cannot be read, built or exported. The message is one line."""
+
+
+def load_source(text: str) -> ExportedProgram:
+    """The program named by `model.pt2`, `package.module:factory` or `hf:MODEL_ID`.
+
+    All three trust their input: loading a program or a module may run any code.
+    """
+    try:
+        if text.startswith("hf:"):
+            return export.trace(*hub.load(text.removeprefix("hf:")))
+        if _FACTORY.fullmatch(text) and not (text.endswith(".pt2") or os.path.exists(text)):
+            return _from_factory(text)
+        return archive.load(Path(text))
+    except (archive.ArchiveError, export.ExportError, hub.HubError) as error:
+        raise SourceError(f"{text}: {' '.join(str(error).split())}") from error
+
+
+def _from_factory(text: str) -> ExportedProgram:
+    factory = _find(text)
+    try:
+        made = factory()
+    except Exception as error:
+        raise SourceError(f"{text} raised {_described(error)}") from error
+    if isinstance(made, ExportedProgram):
+        return made
+    if not (isinstance(made, tuple) and 2 <= len(made) <= 4 and _is_model(made[0])):
+        raise SourceError(
+            f"{text} returned {type(made).__name__}; a factory returns an ExportedProgram, "
+            "or (model, args[, kwargs[, dynamic_shapes]])"
+        )
+    model, args, kwargs, dynamic_shapes = (*made, None, None)[:4]
+    args = tuple(args) if isinstance(args, list | tuple) else (args,)
+    return export.trace(model, args, kwargs, dynamic_shapes)
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module)
+
+
+def _find(text: str) -> Any:
+    module, _, name = text.partition(":")
+    # An installed command does not look in the working directory, as `python -m` does.
+    if not {"", os.getcwd()} & set(sys.path):
+        sys.path.insert(0, os.getcwd())
+    try:
+        found: Any = importlib.import_module(module)
+    except Exception as error:
+        raise SourceError(f"cannot import {module}: {_described(error)}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise SourceError(f"{module} has no `{name}`")
+        found = getattr(found, part)
+    if not callable(found) or _is_model(found):
+        raise SourceError(f"{text} is not a function; name one that returns (model, args)")
+    return found
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
