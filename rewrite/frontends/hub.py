@@ -36,8 +36,18 @@ class _TensorOutputs(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        outputs = self.model(**inputs)
+    # Export cannot give dynamic shapes to `**kwargs`.
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        input_values: Tensor | None = None,
+        input_features: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        given = {name: value for name, value in locals().items() if isinstance(value, Tensor)}
+        outputs = self.model(**given)
         return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
 
@@ -49,7 +59,7 @@ def load(model_id: str) -> Traceable:
         name: dict.fromkeys((0, 1) if name in _SEQUENCES else (0,), Dim.AUTO) for name in inputs
     }
     wrapper = type(type(model).__name__, (_TensorOutputs,), {})  # errors name the class
-    return Traceable(wrapper(model).eval(), (), inputs, {"inputs": dynamic})
+    return Traceable(wrapper(model).eval(), (), inputs, dynamic)
 
 
 def _pretrained(model_id: str) -> Any:
