@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.engine.report import Report
     from rewrite.frontends.export import ExportError
+    from rewrite.frontends.history import compile_reports
+    from rewrite.frontends.inductor import install_inductor_pass
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
 
@@ -24,7 +26,9 @@ _HOMES = {
     "RuleSet": "compiler.ruleset",
     "apply": "api",
     "builtin": "patterns.loader",
+    "compile_reports": "frontends.history",
     "declare_effects": "ops.effects",
+    "install_inductor_pass": "frontends.inductor",
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",
@@ -38,7 +42,9 @@ __all__ = [
     "RuleSet",
     "apply",
     "builtin",
+    "compile_reports",
     "declare_effects",
+    "install_inductor_pass",
     "load",
     "optimize",
     "parse",

@@ -15,7 +15,7 @@ from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.report import Report
 from rewrite.frontends import export
-from rewrite.patterns.loader import builtin
+from rewrite.patterns.loader import rule_set
 
 
 @dataclass(frozen=True)
@@ -61,17 +61,6 @@ def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
             "trace it with torch.export or make_fx, or use `optimize`"
         )
     return rewrite_graph(graph_module, list(chosen))
-
-
-def rule_set(rules: RuleSet | None) -> RuleSet:
-    if rules is None:
-        return builtin()
-    if not isinstance(rules, RuleSet):
-        raise TypeError(
-            f"`rules` must be a RuleSet, not {type(rules).__name__}; "
-            "make one with rewrite.load(path), rewrite.parse(text) or rewrite.builtin()"
-        )
-    return rules
 
 
 def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any) -> ExportedProgram:

@@ -100,7 +100,7 @@ def rewrite_program(
 def copy_graph(module: GraphModule) -> GraphModule:
     """A module with graphs of its own, which shares every tensor."""
     graph = torch.fx.Graph()
-    graph._codegen = copy.deepcopy(module.graph._codegen)
+    graph._codegen = copy.copy(module.graph._codegen)
     nodes: dict[Node, Node] = {}
     for node in module.graph.nodes:
         nodes[node] = graph.node_copy(node, nodes.__getitem__)

@@ -94,3 +94,15 @@ def parse(text: str, name: str = "<string>") -> RuleSet:
     if not isinstance(text, str):
         raise TypeError(f"expected rule text as a str, got {type(text).__name__}; see `load`")
     return RuleSet(_whole(Loader().source(source.from_text(text, name), Path())).rules)
+
+
+def rule_set(rules: RuleSet | None) -> RuleSet:
+    """What a `rules` argument stands for."""
+    if rules is None:
+        return builtin()
+    if not isinstance(rules, RuleSet):
+        raise TypeError(
+            f"`rules` must be a RuleSet, not {type(rules).__name__}; "
+            "make one with rewrite.load(path), rewrite.parse(text) or rewrite.builtin()"
+        )
+    return rules

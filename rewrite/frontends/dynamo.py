@@ -1,0 +1,81 @@
+"""What Dynamo and AOTAutograd know about the graph being compiled. All of it is private to them."""
+
+from __future__ import annotations
+
+import torch
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo.utils import is_parameter_freezing
+from torch._functorch._aot_autograd.descriptors import AOTInput
+from torch._guards import TracingContext
+from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
+from torch.fx import GraphModule, Node
+
+from rewrite.engine.fakes import is_symbolic
+
+
+def specialize_settings(module: GraphModule) -> None:
+    """Have Dynamo trace again, with the floats that a model stores as constants.
+
+    `dynamic=True` turns every float into an input, a scale or an epsilon too, and a rule needs
+    those as numbers. Floats that are arguments of the call stay inputs.
+    """
+    if torch._dynamo.config.assume_static_by_default:
+        return
+    names = [
+        str(value.node.expr)
+        for node in module.graph.find_nodes(op="call_method", target="item")
+        if isinstance(value := node.meta.get("example_value"), torch.SymFloat)
+        and _is_setting(node.all_input_nodes[0])
+    ]
+    if fresh := [name for name in names if not TensorifyState.should_specialize(name)]:
+        for name in fresh:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
+
+
+def _is_setting(node: Node) -> bool:
+    argument = node.meta.get("grapharg")
+    if argument is None or not argument.pass_arg_as_tensor:
+        return False
+    return not getattr(argument.source, "is_input", False)
+
+
+def weight_positions(graph: GraphModule) -> list[int]:
+    """Which inputs of an AOTAutograd graph are a module's tensors, and not written by it."""
+    metadata = TracingContext.get().fw_metadata
+    assert metadata is not None
+    values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+    return [
+        at
+        for at in sorted(set(metadata.static_input_indices))
+        if isinstance(values[at], torch.Tensor)
+        and not is_symbolic(values[at])
+        and at not in metadata.mutated_inp_runtime_indices
+    ]
+
+
+def frozen_by_inductor(graph: GraphModule) -> dict[Node, torch.Tensor] | None:
+    """The weights that Inductor is about to make constants; None if it will not freeze."""
+    context = TracingContext.try_get()
+    if context is None or context.fw_metadata is None or not is_parameter_freezing():
+        return None
+    inputs = graph.graph.find_nodes(op="placeholder")
+    weights = context.params_flat_unwrap_subclasses or []
+    metadata = context.fw_metadata
+    # The bodies of control flow come here too, and their inputs are not the program's.
+    if not all(isinstance(node.meta.get("desc"), AOTInput) for node in inputs):
+        return None
+    return {
+        node: weight
+        for at, (node, weight) in enumerate(zip(inputs, weights, strict=False))
+        if isinstance(weight, torch.Tensor) and at not in metadata.mutated_inp_runtime_indices
+    }
+
+
+def mark_frozen(graph: GraphModule) -> None:
+    """Keep the values of folded weights out of Inductor's cache, as it does for its own."""
+    with enter_freezing():
+        for node in graph.graph.find_nodes(op="get_attr"):
+            if node.meta.get("folded"):
+                maybe_set_is_frozen_param(getattr(graph, node.target))

@@ -1,0 +1,22 @@
+"""The reports of the graphs that `torch.compile` has sent, which has no way to return them."""
+
+from __future__ import annotations
+
+from rewrite.engine.report import Report
+
+_reports: list[Report] = []
+
+
+def record(report: Report) -> None:
+    _reports.append(report)
+
+
+def compile_reports(clear: bool = False) -> list[Report]:
+    """One report for each graph that the back end or the Inductor pass has seen, oldest first.
+
+    With `clear`, they are forgotten afterwards. Add them up with `sum(reports, Report())`.
+    """
+    reports = list(_reports)
+    if clear:
+        del _reports[: len(reports)]
+    return reports
