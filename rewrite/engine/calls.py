@@ -70,9 +70,9 @@ class Calls:
             return None
         op, args = schemas.respell(written, schemas.by_name(written, value.args, value.kwargs))
         result = self._fakes.tensor(value)
-        if op is not written and schemas.computes_in_place(written):
-            if result is None or self._functional_dtype(op, args) != result.dtype:
-                return None  # storing the result also casts it
+        in_place = op is not written and schemas.computes_in_place(written)
+        if in_place and (result is None or self._functional_dtype(op, args) != result.dtype):
+            return None  # storing the result also casts it
         rank = None
         for name, arg in args.items():
             if isinstance(arg, Value):

@@ -9,9 +9,10 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from rewrite.engine.aliases import reads_metadata
+from rewrite.engine.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.constants import size_in_bytes
 from rewrite.engine.facts import GraphFacts, is_removable
+from rewrite.engine.layout import pinned_storages
 from rewrite.engine.splice import sweep
 from rewrite.ops import effects, traits
 
@@ -22,6 +23,23 @@ MAX_FOLDED_BYTES = 1 << 24
 def remove_dead_code(facts: GraphFacts) -> None:
     facts.dead.clear()
     sweep(list(facts.graph.nodes), facts)
+
+
+def remove_idle_copies(facts: GraphFacts) -> None:
+    """Drop what copies a tensor to the same layout, as core ATen does for an idle dropout."""
+    copies = facts.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
+    pinned = pinned_storages(facts) if copies else set()
+    for copy in copies:
+        source = copy.all_input_nodes[0]
+        old, new = facts.fakes.tensor(source), facts.fakes.tensor(copy)
+        if old is None or new is None or not facts.sizes.same_strides(old, new):
+            continue
+        # The caller may pass an input with other strides than the example's.
+        is_input = OUTSIDE in facts.aliases.storages(source)
+        is_seen = not pinned.isdisjoint(facts.aliases.storages(copy))
+        if not (is_input or is_seen or facts.aliases.is_written(source, copy)):
+            facts.redirect(copy, source)
+            facts.erase(copy)
 
 
 def fold_constants(facts: GraphFacts) -> int:

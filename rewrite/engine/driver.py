@@ -33,6 +33,10 @@ _REWRITTEN_BODIES = ("cond", "while_loop", "wrap_with_set_grad_enabled")
 class Observer:
     """Hooks for tools that want to see more than the report."""
 
+    def matcher(self, rule: Rule, facts: GraphFacts) -> Matcher:
+        """The search for one rule at one node. During `before_rewrite` it holds the match."""
+        return Matcher(rule, facts)
+
     def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
         """A plan has passed every check, and the graph is still as it was."""
 
@@ -121,7 +125,7 @@ class _Run:
         seen: set[Any] = set()
         for rule in self.index.at(node):
             if first <= rule.stage <= last:
-                matcher = Matcher(rule, self.facts)
+                matcher = self.observer.matcher(rule, self.facts)
                 self.declined.get(node, {}).pop(rule, None)
                 try:
                     if done := try_rule(matcher, node, self.observer):
@@ -163,6 +167,7 @@ class _Run:
         if self.applied or facts.constants.freeze:
             cleanup.remove_dead_code(facts)
             layout.settle(facts)
+            cleanup.remove_idle_copies(facts)
             folded = cleanup.fold_constants(facts) if facts.constants.freeze else 0
             cleanup.merge_repeats(facts)
             facts.module.recompile()

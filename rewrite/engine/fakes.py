@@ -79,7 +79,7 @@ class Fakes:
             return args[0][args[1]]
         symbolic = any(map(is_symbolic, leaves((args, kwargs))))
         try:
-            with self.mode, enable_python_dispatcher() if symbolic else contextlib.nullcontext():
+            with self.mode, _for_any_size() if symbolic else contextlib.nullcontext():
                 return target(*args, **kwargs)
         except Exception as error:
             name = getattr(target, "_opname", target)
@@ -99,6 +99,18 @@ class Fakes:
             stack.enter_context(torch.no_grad())
             stack.enter_context(self.sizes.no_new_guards())
             yield
+
+
+@contextlib.contextmanager
+def _for_any_size() -> Iterator[None]:
+    """As in export, libraries are switched off, because choosing among them guards on sizes."""
+    with contextlib.ExitStack() as stack:
+        for library in ("mkldnn", "nnpack", "cudnn"):
+            switch = getattr(torch._C, f"_set_{library}_enabled")
+            stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
+            switch(False)
+        stack.enter_context(enable_python_dispatcher())
+        yield
 
 
 def is_symbolic(held: Any) -> bool:

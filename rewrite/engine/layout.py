@@ -58,7 +58,9 @@ def _ignores_layout(node: Node, facts: GraphFacts) -> bool:
     call = facts.calls.of(node)
     if call is None or (call.name == "aten.view" and call.step is None):
         return False
-    if effects.effect_of(node) is not effects.Effect.PURE or not traits.ignores_layout(call.op):
+    if effects.effect_of(node) is not effects.Effect.PURE or not traits.ignores_layout(
+        call.op, call.args
+    ):
         return False
     return not effects.written_by(node) or facts.aliases.updates_privately(node)
 

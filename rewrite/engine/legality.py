@@ -17,7 +17,7 @@ from rewrite.engine.facts import GraphFacts
 from rewrite.engine.fakes import storage_of
 from rewrite.engine.matcher import Match
 from rewrite.engine.replacement import Replacement
-from rewrite.engine.values import FOLD, Declined, Value, tensors_in, title
+from rewrite.engine.values import FOLD, Built, Declined, Value, tensors_in, title
 from rewrite.ops import effects, traits
 
 
@@ -64,12 +64,31 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
         if _needs_copy(root, replacement, at, inputs, facts)
     )
     queries = {
-        user: facts.size_nodes.computing(facts.fakes.of(user))
+        user: _answer(user, node, facts)
         for node in erased
         for user in node.users
-        if node not in match.roots and reads_metadata(user) and user.users
+        if node not in match.roots and _is_query(user, node) and user.users and user not in erased
     }
     return Plan(match, replacement, erased, before, copied, queries)
+
+
+def _is_query(user: Node, node: Node) -> bool:
+    """Whether a user reads only the shape or dtype of a node."""
+    if user.target in traits.BORROWERS:
+        return len(user.args) == 2 and user.args[0] is not node
+    return reads_metadata(user)
+
+
+def _answer(query: Node, node: Node, facts: GraphFacts) -> Value | int:
+    """What a query gives, computed without the node that it asks about."""
+    if query.target not in traits.BORROWERS:
+        return facts.size_nodes.computing(facts.fakes.of(query))
+    held, target = facts.fakes.of(node), traits.BORROWERS[query.target]
+    is_cast = target is torch.ops.aten.to.dtype
+    if is_cast and held.device != facts.fakes.of(query.all_input_nodes[0]).device:
+        raise Declined("device", "`type_as` takes its device from inside the match")
+    borrowed = held.dtype if is_cast else list(map(facts.size_nodes.computing, held.shape))
+    return Built(target, (query.args[0], borrowed), {}, {"val": facts.fakes.of(query)})
 
 
 def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[Node]:
@@ -77,13 +96,14 @@ def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[No
 
     def is_needed(node: Node) -> bool:
         outside = (user for user in node.users if user not in inside and user not in facts.dead)
-        return node in operands or not all(map(reads_metadata, outside))
+        return node in operands or not all(_is_query(user, node) for user in outside)
 
     interior = inside.difference(match.roots)
     queue = [node for node in match.covered if node in interior and is_needed(node)]
     kept = set(queue)
     for node in queue:
-        more = [arg for arg in node.all_input_nodes if arg in interior and arg not in kept]
+        args = [arg for arg in node.all_input_nodes if not _is_query(node, arg)]
+        more = [arg for arg in args if arg in interior and arg not in kept]
         kept.update(more)
         queue += more
     return kept
@@ -112,9 +132,10 @@ def check_effects(match: Match) -> None:
 
 def check_replacement_effects(replacement: Replacement) -> None:
     for call in replacement.calls:
-        if call.op != FOLD and isinstance(call.target, OpOverload):
-            if effects.effect_of(call) is effects.Effect.EFFECT or effects.written_by(call):
-                raise Declined("effect", f"the replacement's `{title(call)}` has an effect")
+        if not isinstance(call.target, OpOverload):
+            continue
+        if effects.effect_of(call) is effects.Effect.EFFECT or effects.written_by(call):
+            raise Declined("effect", f"the replacement's `{title(call)}` has an effect")
 
 
 def check_order(match: Match, replacement: Replacement, before: Node) -> None:

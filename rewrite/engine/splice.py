@@ -10,7 +10,6 @@ import torch
 from torch.fx import Node
 
 from rewrite.compiler.terms import post_order
-from rewrite.engine.aliases import reads_metadata
 from rewrite.engine.facts import GraphFacts, is_removable
 from rewrite.engine.legality import Plan
 from rewrite.engine.values import FOLD, Built, Value, mapped
@@ -42,7 +41,7 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
     def argument(leaf: Any) -> Any:
         if isinstance(leaf, torch.SymInt):
             leaf = replacement.sizes[leaf.node.expr]
-        return nodes[leaf] if isinstance(leaf, Built) else leaf
+        return nodes.get(leaf, leaf) if isinstance(leaf, Value) else leaf
 
     def emit(calls: Iterable[Built], like: Node) -> None:
         for call in calls:
@@ -65,16 +64,17 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
                 made.append(new)
             facts.aliases.adopt(new, root, made)
             facts.redirect(root, new)
+            nodes[root] = new
     for query, size in plan.queries.items():
         if not query._erased:
             with facts.graph.inserting_before(query):
                 steps = post_order([size], lambda v: v.all_input_nodes if type(v) is Built else ())
                 emit((step for step in steps if isinstance(step, Built)), query)
-            facts.redirect(query, argument(size))
+            facts.redirect(query, nodes.setdefault(query, argument(size)))
+            touched += [query, *query.all_input_nodes]
     for node in sorted(plan.erased, reverse=True):
         for user in list(node.users):
-            assert reads_metadata(user)
-            facts.erase(user)
+            facts.erase(user)  # a query, which has been answered
         touched += [node, *node.all_input_nodes]
         facts.erase(node)
     touched += sweep(touched, facts)

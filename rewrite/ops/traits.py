@@ -57,6 +57,14 @@ VIEWS_OF_ONE = _aten("einsum cartesian_prod")
 # These read only the shape, dtype or device of a tensor.
 METADATA_READS = _aten("sym_size sym_numel _assert_tensor_metadata")
 
+# These read only the shape or dtype of `other`. With each goes the call that does without it.
+BORROWERS = {
+    torch.ops.aten.expand_as.default: torch.ops.aten.expand.default,
+    torch.ops.aten.view_as.default: torch.ops.aten.view.default,
+    torch.ops.aten.reshape_as.default: torch.ops.aten.reshape.default,
+    torch.ops.aten.type_as.default: torch.ops.aten.to.dtype,
+}
+
 # The result depends on the first argument's shape and dtype, not on its values.
 LIKE = _aten("zeros_like ones_like full_like new_zeros new_ones new_full")
 
@@ -90,8 +98,10 @@ def is_idle_dropout(name: str, args: dict[str, Any]) -> bool:
     return name in DROPOUTS and (args["train"] is False or args["p"] == 0)
 
 
-def ignores_layout(op: OpOverload) -> bool:
-    """Whether `op` computes the same from any strides, with result strides that fakes predict."""
+def ignores_layout(op: OpOverload, args: dict[str, Any]) -> bool:
+    """Whether a call computes the same from any strides, with strides that fakes predict."""
+    if name_of(op) == "aten.pad":
+        return args["mode"] == "constant"
     if op.namespace == "rewrite":
         return True
     return name_of(op) in _LAYOUT_BLIND or (op.namespace == "aten" and is_pointwise(op))
