@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch._dynamo.utils import is_parameter_freezing
 from torch._functorch._aot_autograd.descriptors import AOTInput
 from torch._guards import TracingContext
 from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
@@ -58,7 +57,10 @@ def weight_positions(graph: GraphModule) -> list[int]:
 def frozen_by_inductor(graph: GraphModule) -> dict[Node, torch.Tensor] | None:
     """The weights that Inductor is about to make constants; None if it will not freeze."""
     context = TracingContext.try_get()
-    if context is None or context.fw_metadata is None or not is_parameter_freezing():
+    if context is None or context.fw_metadata is None or not torch._inductor.config.freezing:
+        return None
+    # Inductor goes by the caller's grad mode, and AOTAutograd may have changed it since.
+    if context.global_context.global_state.get("grad_enabled", (None, True))[1]:
         return None
     inputs = graph.graph.find_nodes(op="placeholder")
     weights = context.params_flat_unwrap_subclasses or []

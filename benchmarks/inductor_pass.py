@@ -1,0 +1,126 @@
+"""Time Inductor on a CPU with and without the rewrite pass, on the five benchmark models.
+
+    python benchmarks/inductor_pass.py [MODEL ...] [--settings ...] [--out FILE.json]
+    python benchmarks/inductor_pass.py --show benchmarks/results/inductor_pass.json
+
+It needs transformers and a C++ compiler. Everything is compiled first, which takes minutes and
+about 12 GB, and then timed in turns. It fails if an output differs from eager's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from model_runs import Runner, checked_errors, interleaved, summary
+from model_suite import WORKLOADS, Workload
+from torch._inductor import config
+
+import rewrite
+
+
+@dataclass(frozen=True)
+class Setting:
+    freezing: bool
+    attention: str
+
+
+SETTINGS = {
+    "default": Setting(False, "eager"),
+    "freezing": Setting(True, "eager"),
+    "freezing+sdpa": Setting(True, "sdpa"),
+}
+
+
+def compiled_pair(workload: Workload, setting: Setting, graph_pass: Any) -> dict[str, Runner]:
+    model, x = workload.load(setting.attention), workload.example()
+    # As an option, the pass holds for one compilation, so both can live in one process.
+    options = {"without": None, "with": {"joint_custom_pre_pass": graph_pass}}
+    runners: dict[str, Runner] = {
+        name: torch.compile(model, fullgraph=True, dynamic=False, options=chosen)
+        for name, chosen in options.items()
+    }
+    with config.patch(freezing=setting.freezing):
+        checked_errors({"eager": model, **runners}, x)
+    return runners
+
+
+@torch.no_grad()
+def measure(models: list[str], settings: list[str], rounds: int, pause: bool) -> dict[str, Any]:
+    graph_pass = rewrite.install_inductor_pass()
+    graph_pass.remove()
+    # Every model is called through one wrapper, whose code Dynamo counts compilations by.
+    torch._dynamo.config.recompile_limit = 2 * len(models) * len(settings)
+    pairs = {}
+    for name in models:
+        for label in settings:
+            if WORKLOADS[name].has_attention or SETTINGS[label].attention == "eager":
+                print(f"compiling {name}, {label}", file=sys.stderr, flush=True)
+                pairs[name, label] = compiled_pair(WORKLOADS[name], SETTINGS[label], graph_pass)
+    if pause:
+        input("compiled; press Enter to start timing\n")
+    results: dict[str, Any] = {name: {} for name in models}
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for (name, label), runners in pairs.items():
+            samples = interleaved(runners, WORKLOADS[name].example(), rounds)
+            results[name][label] = {key: summary(values) for key, values in samples.items()}
+    return results
+
+
+def render(results: dict[str, Any]) -> str:
+    lines = [
+        ", ".join(f"{key} {value}" for key, value in results["machine"].items()),
+        "",
+        "| Model | Inductor | Without, ms | With, ms | Speed-up | Spread |",
+        "| --- | --- | ---: | ---: | ---: | ---: |",
+    ]
+    for name, settings in results["models"].items():
+        for label, times in settings.items():
+            before, after = times["without"]["median_ms"], times["with"]["median_ms"]
+            spread = max(side["spread"] for side in times.values())
+            cells = f"{before:.0f} | {after:.0f} | {before / after:.2f} | {spread:.0%}"
+            lines.append(f"| {name} | {label} | {cells} |")
+    return "\n".join(lines)
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "cpu": getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "unknown"),
+        "threads": torch.get_num_threads(),
+        **{name: version(name) for name in ("torch", "transformers")},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--pause", action="store_true", help="wait for Enter before timing")
+    parser.add_argument("--out", type=Path, help="write the results as JSON")
+    parser.add_argument("--show", type=Path, help="report on saved results instead of measuring")
+    args = parser.parse_args()
+    if unknown := set(args.models) - set(WORKLOADS):
+        parser.error(f"no model {min(unknown)}; choose from {', '.join(WORKLOADS)}")
+    if args.rounds < 2:
+        parser.error("a spread needs two rounds or more")
+
+    if args.show:
+        results = json.loads(args.show.read_text())
+    else:
+        models = measure(args.models or list(WORKLOADS), args.settings, args.rounds, args.pause)
+        results = {"machine": machine(), "models": models}
+    if args.out:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        args.out.write_text(json.dumps(results, indent=1) + "\n")
+    print(render(results))
+
+
+if __name__ == "__main__":
+    main()
