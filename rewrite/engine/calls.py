@@ -111,17 +111,20 @@ def _step(
         return Step.CAST if name in traits.CASTS else None
     if name in traits.DROPOUTS and not traits.is_idle_dropout(name, call.args):
         return None
-    if name in traits.PERMUTES:
-        axes = permutation(call, source.dim())
-        moved = [axis for axis in axes if not sizes.equal(source.shape[axis], 1)]
-        if moved != sorted(moved):
-            return None
+    if name in traits.PERMUTES and not keeps_order(permutation(call, source.dim()), source, sizes):
+        return None
     if sizes.same_shape(source.shape, result.shape):
         return Step.IDENTITY
     if name in traits.EXPANDS:
         padded = [*[1] * (result.dim() - source.dim()), *source.shape]
         return Step.RESHAPE if sizes.same_shape(padded, result.shape) else Step.EXPAND
     return None if name in traits.SLICES else Step.RESHAPE
+
+
+def keeps_order(axes: list[int], tensor: torch.Tensor, sizes: Sizes) -> bool:
+    """Whether a permutation moves only axes of size 1."""
+    others = [axis for axis in axes if not sizes.equal(tensor.shape[axis], 1)]
+    return others == sorted(others)
 
 
 def permutation(call: NormalCall, rank: int) -> list[int]:

@@ -53,16 +53,16 @@ class Evaluator:
                     for op, form in term.forms.items()
                 ]
                 return builder.simplified(builder.overloaded(forms))
-        make = {
+        makers: dict[type, Callable[[Any, Any], Any]] = {
             terms.Reshape: builder.reshape,
             terms.Expand: builder.expand,
             terms.Cast: builder.cast,
             terms.Item: builder.item,
-        }[type(term)]
+        }
         first, second = map(self._definite, term.parts)
         if second is None:
             raise Absent("a shape or a dtype")
-        return make(first, second)
+        return makers[type(term)](first, second)
 
     def _definite(self, term: Term) -> Any:
         value = self.value(term)

@@ -197,7 +197,7 @@ def _triangles(builder: Builder, value: Any, rows: Any, columns: Any) -> tuple[A
     key = value, rows, columns
     if key not in facts.diagonals:
         tensor = facts.constants.read(value)
-        found = None, None
+        found: tuple[Any, Any] = None, None
         if tensor is not None and tensor.numel() and rows and columns:
             first = tensor[(0,) * tensor.dim()]
             if (tensor == first).all():

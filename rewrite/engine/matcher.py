@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Case, Condition, Kind, Rule, TensorType, Term, Use, Var
-from rewrite.engine import siblings
+from rewrite.engine import reshapes, siblings
 from rewrite.engine.builder import Builder
 from rewrite.engine.calls import NormalCall, Step
 from rewrite.engine.evaluate import Evaluator
@@ -81,14 +80,10 @@ class Matcher(Search):
             if type(value) is Node:
                 self.covered[value] = None
 
-    def _chain(self, value: Any, *steps: Step) -> list[Any]:
-        chain = self.facts.calls.chain(value, *steps)
+    def _through_identities(self, value: Any) -> list[Any]:
+        chain = self.facts.calls.chain(value, Step.IDENTITY)
         if isinstance(value, Value):
             self.seen.update(chain)
-        return chain
-
-    def _through_identities(self, value: Any) -> list[Any]:
-        chain = self._chain(value, Step.IDENTITY)
         is_root = type(value) is Node and ("is root", value) in self.bound
         return chain[:1] if is_root and value not in self.covered else chain
 
@@ -210,7 +205,7 @@ class Matcher(Search):
         def attempt(args: dict[str, Any]) -> Goals | None:
             goals: Goals | None = rest
             # Tensors come last, so that a wrong constant costs no search.
-            for name in sorted(reversed(form), key=lambda name: _is_plain(form[name])):
+            for name in sorted([*form][::-1], key=lambda name: _is_plain(form[name])):
                 assert goals is not None
                 wanted, found = form[name], args[name]
                 if type(wanted) is terms.Seq and name == "dim" and isinstance(found, list):
@@ -254,17 +249,15 @@ class Matcher(Search):
         if fake is None:
             return self.miss(term, value, frame, None)
         if type(term) is terms.Reshape:
-            chain = self._chain(value, Step.IDENTITY, Step.RESHAPE)
-            # A variable takes the first value of the chain, so that the copies in it are dropped.
-            depths = list(reversed(range(len(chain))))
-            if type(inner) not in (Var, terms.Expand):
+            chain, depths = reshapes.chain(value, self.facts)
+            self.seen.update(chain)
+            if type(inner) in (Var, terms.Expand):
+                depths.reverse()  # a variable takes the first value, so that copies are dropped
+            else:
                 # Anything else sees through identities by itself, except at the root.
                 start = len(self._through_identities(value)) == 1
-                depths = [
-                    depth
-                    for depth in range(len(chain))
-                    if depth <= start or self._step(chain[depth - 1]) is Step.RESHAPE
-                ]
+                steps = [None, *map(self._step, chain)]
+                depths = [d for d in depths if d <= start or steps[d] is not Step.IDENTITY]
         else:
             chain = self._through_identities(value)
             depths = [0]
@@ -279,7 +272,7 @@ class Matcher(Search):
         if type(term) is terms.Cast:
             found: Any = fake.dtype
         else:
-            found = _with_wildcards(result, list(map(simplest, fake.shape)))
+            found = reshapes.with_wildcards(result, list(map(simplest, fake.shape)))
         return self._goal(result, found, frame, (Matcher._choose, attempt, depths, frame, rest))
 
     def _choose(self, attempt: Any, options: list[Any], frame: Frame, rest: Goals) -> Outcome:
@@ -323,6 +316,7 @@ class Matcher(Search):
             # Part of the body waits, and may yet bind what would get its default here.
             self.waiting += ((Matcher._finish, case, None, frame),)
             return rest
+        self.bound[frame, Case] = case  # for tools that ask which way a match went
         for var, term in reversed(case.bindings):
             rest = (Matcher._assign, var, term, frame, rest)
         if case.condition:
@@ -381,18 +375,6 @@ def _in_order_of(wanted: terms.Seq, axes: list[Any]) -> list[Any]:
     if len(written) == len(axes) and all(axis in written for axis in axes):
         return sorted(axes, key=written.index)
     return axes
-
-
-def _with_wildcards(shape: Term, sizes: list[int | torch.SymInt]) -> list[Any]:
-    """`sizes`, with -1 wherever the pattern has it."""
-    parts = shape.args if type(shape) is terms.Seq else ()
-    for at, part in enumerate(parts):
-        if type(part) is terms.Const and part.value == -1:
-            after_star = any(type(other) is terms.Star for other in parts[:at])
-            place = at - len(parts) if after_star else at
-            if -len(sizes) <= place < len(sizes):
-                sizes[place] = -1
-    return sizes
 
 
 _LEAVES: dict[type, Any] = {

@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 
 # A pattern may recurse, so its height is a guess: enough for a chain of views around a call.
 _PATTERN_HEIGHT = 4
-_OWN_ROOTS = {
+_OWN_ROOTS: dict[type, frozenset[str]] = {
     terms.Reshape: traits.MAYBE_RESHAPES,
     terms.Expand: traits.EXPANDS,
     terms.Cast: traits.CASTS,

@@ -46,7 +46,8 @@ class Search:
                     self.waiting += (goal[:4],)
                     goals = rest
                 except Declined as failure:
-                    goals = self.failed(failure, term, value, frame)
+                    self.failed(failure, term, value, frame)
+                    goals = None
                 if goals is None or type(goals) is tuple:
                     continue
                 choices.append((goals, len(bound), len(covered), self.waiting))
