@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import re
+import secrets
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,6 +20,7 @@ import rewrite.replacements  # noqa: F401  (a saved program may call the fused o
 from rewrite.engine.values import first_line
 
 _PROGRAM = re.compile(r"([^/]*/)?models/model\.json|serialized_exported_program\.json")
+_EXTRA = re.compile(r"[^/]*/extra/(.+)")
 _UNKNOWN_OPERATOR = re.compile(r"failed to resolve (\S+) to an operator")
 
 
@@ -32,6 +36,43 @@ def load(path: Path) -> ExportedProgram:
             return torch.export.load(file)
         except Exception as error:
             raise ArchiveError(_reason(logged[0] if logged else error)) from error
+
+
+def extra_files(path: Path) -> dict[str, str]:
+    """The texts that were saved beside a program."""
+    with zipfile.ZipFile(path) as archive:
+        found = filter(None, map(_EXTRA.fullmatch, archive.namelist()))
+        return {name[1]: archive.read(name[0]).decode() for name in found}
+
+
+def save(program: ExportedProgram, path: Path, extra: dict[str, str]) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.export.save(program, file, extra_files=extra)
+            file.flush()
+            os.fsync(file.fileno())
+    except Exception as error:
+        raise ArchiveError(f"cannot be saved: {first_line(_root(error))}") from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """An empty file that takes the place of `path`, in one step, if the block succeeds."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    try:
+        if path.exists() and not path.is_file():
+            raise ArchiveError("exists, and is not a file")
+        draft.touch(exist_ok=False)
+    except OSError as error:
+        raise ArchiveError(f"cannot be written: {error.strerror}") from error
+    try:
+        yield draft
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _check(path: Path) -> None:
@@ -51,9 +92,12 @@ def _check(path: Path) -> None:
         raise ArchiveError("the file is truncated or damaged") from error
 
 
+def _root(error: BaseException) -> BaseException:
+    return _root(error.__cause__) if error.__cause__ else error
+
+
 def _reason(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = _root(error)
     if unknown := _UNKNOWN_OPERATOR.search(str(error)):
         return (
             f"it calls {unknown[1]}, which is not registered; use package.module:factory, "

@@ -67,6 +67,7 @@ def _pretrained(model_id: str) -> Any:
         import transformers
     except ImportError as error:
         raise HubError("this needs transformers, which the `hf` extra installs") from error
+    transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(model_id, trust_remote_code=False)
         config.use_cache = False

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import io
+import logging
 import os
 import re
 import sys
@@ -29,12 +32,17 @@ def load_source(text: str) -> ExportedProgram:
     """
     try:
         if text.startswith("hf:"):
-            return export.trace(*hub.load(text.removeprefix("hf:")))
+            return _trace(*hub.load(text.removeprefix("hf:")))
         if _FACTORY.fullmatch(text) and not (text.endswith(".pt2") or os.path.exists(text)):
             return _from_factory(text)
         return archive.load(Path(text))
     except (archive.ArchiveError, export.ExportError, hub.HubError) as error:
         raise SourceError(f"{text}: {' '.join(str(error).split())}") from error
+
+
+def extra_files(text: str) -> dict[str, str]:
+    """The texts that were saved beside the program, if it came from a file."""
+    return archive.extra_files(Path(text)) if os.path.isfile(text) else {}
 
 
 def _from_factory(text: str) -> ExportedProgram:
@@ -52,7 +60,20 @@ def _from_factory(text: str) -> ExportedProgram:
         )
     model, args, kwargs, dynamic_shapes = (*made, None, None)[:4]
     args = tuple(args) if isinstance(args, list | tuple) else (args,)
-    return export.trace(model, args, kwargs, dynamic_shapes)
+    return _trace(model, args, kwargs, dynamic_shapes)
+
+
+def _trace(model: torch.nn.Module, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
+    """Export without the warnings, and the half-traced graph, that PyTorch prints as it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            program = export.trace(model, args, kwargs, dynamic)
+    finally:
+        logging.disable(before)
+    sys.stderr.write(printed.getvalue())
+    return program
 
 
 def _is_model(value: Any) -> bool:

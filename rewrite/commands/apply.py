@@ -1,0 +1,122 @@
+"""`rewrite apply`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from rewrite.commands._progress import progress
+from rewrite.diagnostics import RuleError, printable
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from rewrite.compiler.ruleset import RuleSet
+
+_SOURCE = "A .pt2 file, package.module:factory or hf:MODEL_ID. Loading it may run its code."
+_RULES = "Use these rules in place of the built-in ones, which are called `builtin`. Repeatable."
+_FREEZE = "Treat the weights as constants: more is fused, and there are no gradients."
+_CHECK = "Compare the outputs on the example inputs before writing."
+_TOLERANCE = "The relative difference that the check allows.  [default: by dtype]"
+
+
+def command(
+    source: Annotated[str, typer.Argument(metavar="MODEL", help=_SOURCE)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .pt2 file to write.")],
+    rules: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)] = None,
+    freeze: Annotated[bool, typer.Option("--freeze", help=_FREEZE)] = False,
+    check: Annotated[bool, typer.Option(help=_CHECK)] = True,
+    tolerance: Annotated[float | None, typer.Option(min=0, help=_TOLERANCE)] = None,
+) -> None:
+    """Rewrite a model, check it, and save it as an exported program."""
+    from rewrite.frontends import archive, export, sources
+
+    with _errors(output), archive.replacing(output) as draft:
+        with progress(f"loading {source}"):
+            program = sources.load_source(source)
+        if check and program.example_inputs is None:
+            _fail(f"{source} has no example inputs to check on; pass --no-check")
+        chosen = _rules(rules or ["builtin"])  # after the model, which may register operators
+        with progress("rewriting") as say:
+            rewritten, report = export.rewrite_program(program, list(chosen), freeze, _counter(say))
+        typer.echo(f"{report}\n")
+        with progress(f"saving {output}"):
+            archive.save(rewritten, draft, sources.extra_files(source))
+        del rewritten
+        if check:
+            _check(program, draft, tolerance)
+    typer.echo(f"wrote {output}")
+
+
+def _rules(files: list[str]) -> RuleSet:
+    from rewrite.compiler.ruleset import RuleSet
+    from rewrite.patterns.loader import builtin, load
+
+    try:
+        return sum((builtin() if file == "builtin" else load(file) for file in files), RuleSet())
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}")
+
+
+def _counter(say: Callable[[str], None]) -> Any:
+    from rewrite.engine.driver import Observer
+
+    class Counter(Observer):
+        count = 0
+
+        def before_rewrite(self, *_: Any) -> None:  # type: ignore[override]
+            self.count += 1
+            say(f"rewriting: {self.count} so far")
+
+    return Counter()
+
+
+def _check(original: ExportedProgram, draft: Path, tolerance: float | None) -> None:
+    """Compare with the file itself, so that a fault in saving is found too."""
+    from rewrite.engine.values import first_line
+    from rewrite.frontends import archive, compare
+
+    with progress("comparing the outputs"):
+        example = original.example_inputs
+        try:
+            want = compare.observe(original, example)
+        except Exception as error:
+            _fail(f"the original fails on its example inputs: {first_line(error)}; see --no-check")
+        try:
+            got = compare.observe(archive.load(draft), example)
+        except Exception as error:
+            _fail(f"the rewritten program fails, and was not written: {first_line(error)}", 1)
+        worst = compare.largest_difference(got, want)
+    allowed = compare.tolerance_for(original) if tolerance is None else tolerance
+    if not worst.size <= allowed:
+        _fail(
+            f"{worst.where} differs by {worst.size:.1e}, and {allowed:.1e} is allowed; "
+            "nothing was written",
+            1,
+        )
+    typer.echo(f"outputs agree: relative difference {worst.size:.1e}, allowed {allowed:.1e}")
+
+
+@contextlib.contextmanager
+def _errors(output: Path) -> Iterator[None]:
+    from rewrite.frontends.archive import ArchiveError
+    from rewrite.frontends.sources import SourceError
+
+    try:
+        yield
+    except SourceError as error:
+        _fail(str(error))
+    except ArchiveError as error:
+        _fail(f"{output} {error}")
+    except RuleError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(2) from None
+
+
+def _fail(message: str, status: int = 2) -> NoReturn:
+    typer.echo(f"error: {printable(message)}", err=True)
+    raise typer.Exit(status)
