@@ -170,7 +170,8 @@ def attention(
         *(terms, form),
         num_warps=config.warps,
         num_stages=config.stages,
-        roomy=form.decoding,
+        # Blackwell's tiles of eight warps take so much shared memory that two seldom fit.
+        roomy=form.decoding or (chip.family == "blackwell" and config.warps == 8),
     )
     if form.decoding:
         chip.launch(

@@ -64,7 +64,7 @@ class Chip:
         """Run `programs` instances of `kernel` on the current stream of `device`.
 
         NVIDIA's assembler spills a few registers if that fits another program on a processor.
-        `roomy` stops it, for kernels that launch too few programs to gain.
+        `roomy` stops it, for kernels whose programs are too few or too large to gain.
         """
         if roomy and not self.is_amd:
             options["maxnreg"] = 255
