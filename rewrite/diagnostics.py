@@ -57,7 +57,7 @@ class Diagnostic:
         shown = "".join(c if c.isprintable() else " " for c in text[cut : cut + _WIDEST_QUOTE])
         carets = " " * (start - cut) + "^" * max(1, min(end - cut, len(shown)) - (start - cut))
         gutter = " " * len(str(span.line))
-        return (
+        return printable(
             f"{self.severity}[{self.code}]: {self.message}\n"
             f" {gutter}--> {span}\n"
             f" {gutter} |\n"
@@ -84,6 +84,11 @@ class RuleError(Exception):
 
 def fault(code: str, message: str, span: Span, hint: str = "") -> RuleError:
     return RuleError(Diagnostic(code, message, span, hint))
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for the characters that would talk to a terminal, or break XML."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:

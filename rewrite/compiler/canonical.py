@@ -33,15 +33,9 @@ def canonical_head(rule: Rule) -> str:
 
 
 def _head(rule: Rule) -> list[_Line]:
-    tests = [test for condition in rule.requires for test in _conjuncts(condition.test)]
+    tests = [test for condition in rule.requires for test in terms.conjuncts(condition.test)]
     outputs = [(f"match {at}", output) for at, output in enumerate(rule.outputs)]
     return outputs + [("require", test) for test in dict.fromkeys(tests)]
-
-
-def _conjuncts(test: Term) -> list[Term]:
-    if isinstance(test, terms.Apply) and test.function == "and":
-        return [part for arg in test.args for part in _conjuncts(arg)]
-    return [test]
 
 
 def _digest(pattern: Pattern) -> str:
@@ -105,7 +99,7 @@ def _print(lines: Sequence[_Line], name: Callable[[Pattern], str]) -> str:
     tests = iter(sorted((t for role, t in lines if role == "require"), key=colours.__getitem__))
     lines = [(role, next(tests) if role == "require" else term) for role, term in lines]
     names: dict[Term, str] = {}
-    text = []
+    text: list[str] = []
     for term in terms.post_order((term for _, term in lines), parts):
         if isinstance(term, terms.Const):
             names[term] = title(term)

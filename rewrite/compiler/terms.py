@@ -261,6 +261,13 @@ def patterns_used(*roots: Term) -> list[Pattern]:
     return list(found)
 
 
+def conjuncts(test: Term) -> list[Term]:
+    """The parts of a condition that `and` joins."""
+    if isinstance(test, Apply) and test.function == "and":
+        return [part for arg in test.args for part in conjuncts(arg)]
+    return [test]
+
+
 def same_literal(a: Any, b: Any) -> bool:
     """Equality under which `1` is `1.0` but not `True`, NaN is NaN, and `0.0` is not `-0.0`."""
     if isinstance(a, list) and isinstance(b, list):
