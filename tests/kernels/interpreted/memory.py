@@ -33,7 +33,7 @@ class Memory:
     """Fails a launch that strays from its arguments, or stores twice to one address."""
 
     def __init__(self, monkeypatch):
-        self.launches, self.loaded, self.stored, self._alive = [], [], [], []
+        self.forget()
         start = Chip.start
         load = interpreter_builder.create_masked_load
         store = interpreter_builder.create_masked_store
@@ -62,6 +62,9 @@ class Memory:
         monkeypatch.setattr(interpreter_builder, "create_masked_load", checked_load)
         monkeypatch.setattr(interpreter_builder, "create_masked_store", checked_store)
 
+    def forget(self):
+        self.launches, self.loaded, self.stored, self._alive = [], [], [], []
+
     def _touched(self, pointers, mask, what):
         touched = pointers.data[mask.data.astype(bool)].astype(np.int64)
         nearest = self._valid[np.searchsorted(self._valid, touched).clip(max=len(self._valid) - 1)]
@@ -70,7 +73,7 @@ class Memory:
 
     def run(self, launcher, *args, **options):
         """Call a launcher, which must write all of its outputs and none of its inputs."""
-        self.launches, self.loaded, self.stored, self._alive = [], [], [], []
+        self.forget()
         result = launcher(*args, **options)
         stored = np.concatenate(self.stored)
         for out in tensors_in([result]):
