@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
@@ -44,14 +46,20 @@ def weight_positions(graph: GraphModule) -> list[int]:
     """Which inputs of an AOTAutograd graph are a module's tensors, and not written by it."""
     metadata = TracingContext.get().fw_metadata
     assert metadata is not None
+    written = _written(metadata)
     values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
     return [
         at
         for at in sorted(set(metadata.static_input_indices))
         if isinstance(values[at], torch.Tensor)
         and not is_symbolic(values[at])
-        and at not in metadata.mutated_inp_runtime_indices
+        and at not in written
     ]
+
+
+def _written(metadata: Any) -> set[int]:
+    infos = enumerate(metadata.input_info)
+    return {at for at, info in infos if info.mutates_data or info.mutates_metadata}
 
 
 def frozen_by_inductor(graph: GraphModule) -> dict[Node, torch.Tensor] | None:
@@ -64,14 +72,14 @@ def frozen_by_inductor(graph: GraphModule) -> dict[Node, torch.Tensor] | None:
         return None
     inputs = graph.graph.find_nodes(op="placeholder")
     weights = context.params_flat_unwrap_subclasses or []
-    metadata = context.fw_metadata
+    written = _written(context.fw_metadata)
     # The bodies of control flow come here too, and their inputs are not the program's.
     if not all(isinstance(node.meta.get("desc"), AOTInput) for node in inputs):
         return None
     return {
         node: weight
         for at, (node, weight) in enumerate(zip(inputs, weights, strict=False))
-        if isinstance(weight, torch.Tensor) and at not in metadata.mutated_inp_runtime_indices
+        if isinstance(weight, torch.Tensor) and at not in written
     }
 
 

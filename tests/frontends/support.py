@@ -22,7 +22,7 @@ rule wrong(x: Float[...]):
 
 
 def attend(q, k, v, scale):
-    return (q @ k.mT * scale).softmax(-1) @ v
+    return (q @ k.transpose(-1, -2) * scale).softmax(-1) @ v
 
 
 class Block(nn.Module):
