@@ -16,6 +16,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -115,6 +116,11 @@ def main() -> int:
     import triton
     from gpu_suites import contests
 
+    from rewrite.replacements.dispatch import KernelWarning
+
+    # Otherwise the encoder would fall back to the library path, and be timed as ours.
+    warnings.simplefilter("error", KernelWarning)
+    warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
     rows: list[dict[str, Any]] = []
     report = {
         "device": "CPU, interpreted" if args.dry_run else torch.cuda.get_device_name(),

@@ -98,8 +98,8 @@ def encoder(device: str, batch: int, frames: int = 3000, **sizes: int) -> Contes
 def contests(dry_run: bool) -> Iterator[tuple[str, str, Callable[[], Contest]]]:
     """Suite, name and builder. The rows that matter most come first, in case time runs out."""
     device = "cpu" if dry_run else "cuda"
-    small = dict(width=32, heads=2, layers=1, frames=80) if dry_run else {}
-    batch = 1 if dry_run else 16
+    small = dict(width=32, heads=2, layers=1, frames=40) if dry_run else {}
+    batch = 1 if dry_run else 32  # enough work that the device sets the pace, not the host
     yield "encoder", f"whisper 3D, batch {batch}", partial(encoder, device, batch, **small)
 
     products = [(4096, 4096, 4096), (8192, 4096, 1024), (24000, 1536, 384), (16, 8192, 4096)]

@@ -45,3 +45,7 @@ def test_the_gpu_command_has_a_dry_run(tmp_path):
         assert row["name"] in output
         assert row["milliseconds"]["ours"] > 0 and row["difference"] < 0.02
         assert set(row["unavailable"]) <= {"cudnn"}
+    (encoder,) = (row for row in report["rows"] if row["suite"] == "encoder")
+    assert set(encoder["speedups"]) == {"eager", "inductor"}
+    ran = {line.split(" (")[0] for line in encoder["kernels"]}
+    assert {"attention: triton", "linear: triton"} <= ran
