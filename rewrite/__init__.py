@@ -9,7 +9,7 @@ from rewrite._startup import register_operators_with_torch
 from rewrite.diagnostics import RuleError
 
 if TYPE_CHECKING:
-    from rewrite.api import Result, apply, optimize
+    from rewrite.api import Result, apply, explain, optimize
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.engine.report import Report
     from rewrite.frontends.export import ExportError
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rewrite.frontends.inductor import install_inductor_pass
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
+    from rewrite.tools.verify.api import verify
 
 # Each name is imported on first use, so that `rewrite fmt` and `--help` need no torch.
 _HOMES = {
@@ -28,10 +29,12 @@ _HOMES = {
     "builtin": "patterns.loader",
     "compile_reports": "frontends.history",
     "declare_effects": "ops.effects",
+    "explain": "api",
     "install_inductor_pass": "frontends.inductor",
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",
+    "verify": "tools.verify.api",
 }
 
 __all__ = [
@@ -44,10 +47,12 @@ __all__ = [
     "builtin",
     "compile_reports",
     "declare_effects",
+    "explain",
     "install_inductor_pass",
     "load",
     "optimize",
     "parse",
+    "verify",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The functions behind `rewrite.optimize` and `rewrite.apply`."""
+"""The functions behind `rewrite.optimize`, `rewrite.explain` and `rewrite.apply`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.report import Report
 from rewrite.frontends import export
 from rewrite.patterns.loader import rule_set
+from rewrite.tools.explain.explanation import Explanation, Recorder
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,21 @@ def optimize(
     module = program.module()
     _fix_mode(module, getattr(model, "training", False))
     return Result(module, program, report)
+
+
+def explain(
+    model: torch.nn.Module | ExportedProgram | Callable[..., Any],
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    rules: RuleSet | None = None,
+    dynamic_shapes: Any = None,
+    freeze: bool = False,
+) -> Explanation:
+    """What `optimize` would rewrite, what it would decline, and what nearly matches. Print it."""
+    chosen = list(rule_set(rules))
+    recorder = Recorder(chosen)
+    source = exported(model, args, kwargs, dynamic_shapes)
+    return recorder.explanation(export.rewrite_program(source, chosen, freeze, recorder)[1])
 
 
 def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -84,6 +85,10 @@ class RuleError(Exception):
 
 def fault(code: str, message: str, span: Span, hint: str = "") -> RuleError:
     return RuleError(Diagnostic(code, message, span, hint))
+
+
+def short_place(span: Span) -> str:
+    return f"{os.path.basename(span.source.name)}:{span.line}"
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ class Scope:
     patterns: dict[str, Pattern]
     spellings: frozenset[Pattern]  # patterns that each stand for one function, such as matmul
     variables: dict[str, Var] = field(default_factory=dict)
-    _shared: dict[Hashable, Term] = field(default_factory=dict)
+    _shared: dict[tuple[Any, ...], Term] = field(default_factory=dict)
 
     def share(self, term: Term) -> Term:
         """One object for a subterm, whether it is named once or written out twice.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import unicodedata
+from collections.abc import Iterator
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -58,11 +60,25 @@ def _lark() -> Lark:
     return Lark(grammar, parser="lalr", lexer="basic", propagate_positions=True)
 
 
+def tokens(source: Source) -> Iterator[Token]:
+    return lay_out(source, _lark().lex(source.text))
+
+
+def comments(source: Source) -> dict[int, Token]:
+    """The comment of each line that has one, as far as the text can be read."""
+    found = {}
+    with contextlib.suppress(UnexpectedCharacters):
+        for token in _lark().lex(source.text, dont_ignore=True):
+            if token.startswith("#"):
+                found[token.line or 1] = token
+    return found
+
+
 def parse_source(source: Source) -> syntax.File:
     parser = _lark().parse_interactive("")
     token = None
     try:
-        for token in lay_out(source, _lark().lex(source.text)):
+        for token in tokens(source):
             parser.feed_token(token)
         tree = parser.feed_eof(token)
     except UnexpectedCharacters as error:
@@ -128,9 +144,13 @@ def _leaf(source: Source, token: Token) -> Any:
         case "STRING":
             return token[1:-1]
         case "DOC":
-            lines = inspect.cleandoc(token[3:-3]).strip().split("\n")
-            return "\n".join(line.rstrip() for line in lines)
+            return docstring(token)
     return " ".join(token.split())
+
+
+def docstring(token: Token) -> str:
+    lines = (line.rstrip() for line in token[3:-3].split("\n"))
+    return inspect.cleandoc("\n".join(lines)).strip()
 
 
 def _stray_character(source: Source, error: UnexpectedCharacters) -> RuleError:

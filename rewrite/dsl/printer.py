@@ -34,13 +34,25 @@ def print_type(node: syntax.Type) -> str:
     return f"{'frozen ' * node.frozen}{node.name.text}{shape}{device}"
 
 
+def print_doc(doc: str) -> list[str]:
+    later = [line for line in doc.split("\n")[1:] if line]
+    # Later lines lose the indentation that they share, unless the first line is among them.
+    hanging = bool(later) and all(line[0].isspace() for line in later)
+    apart = bool(later) or doc.endswith('"')
+    return ('"""' + "\n" * hanging + doc + "\n" * apart + '"""').split("\n")
+
+
+def print_string(text: str) -> str:
+    return f"'{text}'" if '"' in text else f'"{text}"'
+
+
 def _expression(node: syntax.Expression) -> tuple[str, int]:
     show = print_expression
     match node:
         case syntax.Name() | syntax.Number():
             return node.text, _ATOM
         case syntax.String():
-            return _quoted(node.value), _ATOM
+            return print_string(node.value), _ATOM
         case syntax.Dots():
             return "...", _ATOM
         case syntax.Star():
@@ -72,10 +84,6 @@ def _expression(node: syntax.Expression) -> tuple[str, int]:
     raise TypeError(f"not an expression: {node!r}")
 
 
-def _quoted(text: str) -> str:
-    return f"'{text}'" if '"' in text else f'"{text}"'
-
-
 def _item(item: syntax.Import | syntax.Pattern | syntax.Rule) -> Iterator[str]:
     if isinstance(item, syntax.Import):
         yield f"from {_names(item.module, '.')} import {_names(item.names)}"
@@ -91,7 +99,7 @@ def _item(item: syntax.Import | syntax.Pattern | syntax.Rule) -> Iterator[str]:
         yield from _indented(_preamble(item))
         yield from _indented(_block("match", item.match))
         for require in item.requires:
-            message = "" if require.message is None else f" else {_quoted(require.message)}"
+            message = "" if require.message is None else f" else {print_string(require.message)}"
             yield f"{_INDENT}require {print_expression(require.test, _OR)}{message}"
         yield from _indented(_block("replace", item.replace))
 
@@ -116,8 +124,7 @@ def _params(params: Iterable[syntax.Param]) -> str:
 
 def _preamble(item: syntax.Pattern | syntax.Rule) -> Iterator[str]:
     if item.doc is not None:
-        apart = "\n" in item.doc or item.doc.endswith('"')
-        yield from ('"""' + item.doc + "\n" * apart + '"""').split("\n")
+        yield from print_doc(item.doc)
     yield from (f"given {_params(given.params)}" for given in item.givens)
 
 

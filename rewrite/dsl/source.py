@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from pathlib import Path
 
 from rewrite.diagnostics import RuleError, Source, Span, fault
@@ -51,6 +52,18 @@ def encoding_of(data: bytes) -> str:
     if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
         return "utf-16-le" if data[0] else "utf-16-be"
     return "utf-8"
+
+
+def encoded_like(text: str, data: bytes) -> bytes:
+    """`text` with the encoding, byte-order mark and line ends of an earlier version of its file."""
+    encoding = encoding_of(data)
+    old = data.decode(encoding)
+    if encoding in ("utf-16", "utf-32"):
+        encoding += "-le" if data.startswith(codecs.BOM_UTF16_LE) else "-be"
+        old = "\ufeff" + old
+    end = re.search(r"\r\n?|\n", old)
+    mark = "\ufeff" if old.startswith("\ufeff") else ""
+    return (mark + text.replace("\n", end[0] if end else "\n")).encode(encoding)
 
 
 def _too_large(name: str) -> RuleError:

@@ -42,7 +42,10 @@ class Loader:
 
     def source(self, text: Source, folder: Path) -> Module:
         """A syntax error is raised; every other fault is in the module's `faults`."""
-        return check_file(parse_source(text), self._spellings, lambda n: self._import(n, folder))
+        return self.tree(parse_source(text), folder)
+
+    def tree(self, file: syntax.File, folder: Path) -> Module:
+        return check_file(file, self._spellings, lambda node: self._import(node, folder))
 
     def _import(self, node: syntax.Import, folder: Path) -> Mapping[str, Pattern]:
         names, span = [part.text for part in node.module], node.module[0].span
@@ -75,7 +78,11 @@ def _spellings() -> Mapping[str, Pattern]:
 @cache
 def library() -> tuple[Module, ...]:
     loader = Loader()
-    return tuple(_whole(loader.file(LIBRARY / f"{name}.rules")) for name in _FILES)
+    return tuple(_whole(loader.file(path)) for path in library_files())
+
+
+def library_files() -> list[Path]:
+    return [LIBRARY / f"{name}.rules" for name in _FILES]
 
 
 @cache

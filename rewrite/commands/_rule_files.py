@@ -1,0 +1,85 @@
+"""What the commands for rule authors share: finding files, importing operators, and failing."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from rewrite.diagnostics import RuleError, printable
+
+BUILTIN = "builtin"
+
+Paths = Annotated[
+    list[Path],
+    typer.Argument(metavar="PATH...", help="Rule files, folders that hold some, or `builtin`."),
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import", metavar="MODULE", help="Import a module that registers operators. Repeatable."
+    ),
+]
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"error: {printable(message)}", err=True)
+    raise typer.Exit(2)
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Input that cannot be read ends the command with status 2."""
+    try:
+        yield
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}")
+    except RuleError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(2) from None
+
+
+def rule_files(paths: Iterable[Path]) -> list[Path]:
+    found: dict[str, Path] = {}
+    for path in paths:
+        if str(path) == BUILTIN and not path.exists():
+            from rewrite.patterns.loader import library_files
+
+            files = library_files()
+        elif path.is_dir():
+            files = sorted(_under(path))
+            if not files:
+                fail(f"{path} holds no .rules file")
+        elif path.exists():
+            files = [path]
+        else:
+            fail(f"{path}: No such file or directory")
+        for file in files:
+            found.setdefault(os.path.realpath(file), file)
+    return list(found.values())
+
+
+def _under(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        visible = (name for name in names if not name.startswith("."))
+        yield from (Path(parent, name) for name in visible if name.endswith(".rules"))
+
+
+def import_all(modules: Iterable[str] | None) -> None:
+    for name in modules or ():
+        # An installed command does not look in the working directory, as `python -m` does.
+        if not {"", os.getcwd()} & set(sys.path):
+            sys.path.insert(0, os.getcwd())
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            is_file = name.endswith(".py")
+            hint = f"; name the module, as in --import {Path(name).stem}" if is_file else ""
+            fail(f"cannot import {name}: {type(error).__name__}: {error}{hint}")

@@ -1,0 +1,64 @@
+"""`rewrite explain`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rewrite.commands._progress import progress
+from rewrite.commands._rule_files import BUILTIN, Imports, fail, import_all, reading
+from rewrite.diagnostics import did_you_mean
+
+_SOURCE = "A .pt2 file, package.module:factory or hf:MODEL_ID. Loading it may run its code."
+_RULES = "Use these rules in place of the built-in ones, which are called `builtin`. Repeatable."
+_SVG = "Draw each kind of rewritten fragment, before and after."
+_EXPECT = "Exit with 1 unless the rule fires this many times. Repeatable."
+
+
+def command(
+    source: Annotated[str, typer.Argument(metavar="MODEL", help=_SOURCE)],
+    rules: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)] = None,
+    imports: Imports = None,
+    freeze: Annotated[bool, typer.Option("--freeze", help="Treat weights as constants.")] = False,
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", help=_SVG)] = None,
+    expect: Annotated[list[str] | None, typer.Option(metavar="RULE=COUNT", help=_EXPECT)] = None,
+) -> None:
+    """Show what would be rewritten in a model, and why other fragments would not."""
+    expected = dict(map(_expectation, expect or ()))
+    import_all(imports)
+    from rewrite import api
+    from rewrite.compiler.ruleset import RuleSet
+    from rewrite.frontends.sources import SourceError, load_source
+    from rewrite.patterns.loader import builtin, load
+
+    try:
+        with progress(f"loading {source}"):
+            program = load_source(source)
+    except SourceError as error:
+        fail(str(error))
+    with reading():
+        # After the model, which may register operators.
+        chosen = sum(
+            (builtin() if f == BUILTIN else load(f) for f in rules or [BUILTIN]), RuleSet()
+        )
+        for name in expected.keys() - set(chosen.names):
+            fail(f"no rule `{name}`; {did_you_mean(name, chosen.names, 'see --rules')}")
+        with progress("matching"):
+            explanation = api.explain(program, rules=chosen, freeze=freeze)
+    typer.echo(str(explanation))
+    if svg:
+        with reading():
+            svg.write_text(explanation.svg(), "utf-8")
+    unmet = [name for name, count in expected.items() if explanation.counts[name] != count]
+    for name in unmet:
+        typer.echo(f"expected {name}={expected[name]}, found {explanation.counts[name]}", err=True)
+    raise typer.Exit(1 if unmet else 0)
+
+
+def _expectation(text: str) -> tuple[str, int]:
+    name, _, count = text.partition("=")
+    if not count.isdecimal():
+        fail(f"--expect takes a rule and a count, as in attention=12, not {text}")
+    return name, int(count)

@@ -1,0 +1,71 @@
+"""`rewrite fmt`."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rewrite.commands._rule_files import rule_files
+from rewrite.diagnostics import RuleError, printable
+
+
+def command(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Rule files, or folders that hold some.")
+    ],
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; exit with 1 if a file would change.")
+    ] = False,
+) -> None:
+    """Format rule files in place, keeping their comments and line breaks."""
+    status = 0
+    for path in rule_files(paths):
+        try:
+            if (data := _formatted(path)) is None:
+                continue
+            if check:
+                status = max(status, 1)
+            else:
+                _replace(path, data)
+            typer.echo(printable(f"{'would format' if check else 'formatted'} {path}"))
+        except RuleError as error:
+            typer.echo(str(error), err=True)
+            status = 2
+        except OSError as error:
+            typer.echo(printable(f"error: {path}: {error.strerror}"), err=True)
+            status = 2
+    raise typer.Exit(status)
+
+
+def _formatted(path: Path) -> bytes | None:
+    """What the file should hold, or None if it does."""
+    from rewrite.dsl import source
+    from rewrite.dsl.formatter import format_source
+
+    text = format_source(source.from_file(path))
+    old = path.read_bytes()
+    new = source.encoded_like(text, old)
+    return None if new == old else new
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """Whatever happens, the file holds either all of its old text or all of the new."""
+    target = path.resolve()
+    if not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    handle, draft = tempfile.mkstemp(prefix=".fmt-", dir=target.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(handle)
+        shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        Path(draft).unlink(missing_ok=True)

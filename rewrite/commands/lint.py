@@ -1,0 +1,33 @@
+"""`rewrite lint`."""
+
+from __future__ import annotations
+
+import enum
+from typing import Annotated
+
+import typer
+
+from rewrite.commands._rule_files import Imports, Paths, import_all, reading, rule_files
+
+
+class Format(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    GITHUB = "github"
+
+
+def command(
+    paths: Paths,
+    imports: Imports = None,
+    style: Annotated[Format, typer.Option("--format", help="How to print.")] = Format.TEXT,
+) -> None:
+    """Report the faults of rule files, and rules that cannot do what they say."""
+    files = rule_files(paths)
+    import_all(imports)
+    from rewrite.tools.lint import output, run
+
+    with reading():
+        findings = run.lint(files)
+    if text := output.FORMATS[style](findings, len(files)):
+        typer.echo(text)
+    raise typer.Exit(1 if findings else 0)

@@ -1,0 +1,51 @@
+"""`rewrite verify`."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Annotated
+
+import typer
+
+from rewrite.commands._rule_files import Imports, Paths, fail, import_all, reading, rule_files
+from rewrite.diagnostics import did_you_mean
+
+
+def command(
+    paths: Paths,
+    imports: Imports = None,
+    only: Annotated[
+        list[str] | None, typer.Option("--rule", metavar="NAME", help="Only this rule. Repeatable.")
+    ] = None,
+    examples: Annotated[int, typer.Option(min=1, help="Examples to draw for each rule.")] = 100,
+    seed: Annotated[int, typer.Option(help="Another seed draws other examples.")] = 0,
+) -> None:
+    """Test that each rule's replacement computes what its match does."""
+    files = rule_files(paths)
+    import_all(imports)
+    from hypothesis.configuration import set_hypothesis_home_dir
+
+    from rewrite.patterns.loader import load
+    from rewrite.tools.verify.runner import verify_rule
+
+    with reading():
+        rules = [rule for file in files for rule in load(file)]
+    names = [rule.name for rule in rules]
+    for name in set(only or ()).difference(names):
+        fail(f"no rule `{name}`; {did_you_mean(name, names, 'there are: ' + ', '.join(names))}")
+    if not rules:
+        fail("there is no rule to verify")
+    statuses = []
+    with tempfile.TemporaryDirectory() as scratch:
+        set_hypothesis_home_dir(scratch)  # or it leaves a .hypothesis folder behind
+        try:
+            for rule in rules:
+                if not only or rule.name in only:
+                    verdict = verify_rule(rule, examples, seed, imports or ())
+                    typer.echo(str(verdict))
+                    statuses.append(verdict.status)
+        finally:
+            set_hypothesis_home_dir(None)
+    counts = ((statuses.count(status), status) for status in ("tested", "failed", "untested"))
+    typer.echo(", ".join(f"{count} {status}" for count, status in counts if count))
+    raise typer.Exit(0 if set(statuses) == {"tested"} else 1)

@@ -1,0 +1,1 @@
+"""Programs that a rule should match, made from the rule's text alone."""

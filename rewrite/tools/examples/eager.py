@@ -1,0 +1,69 @@
+"""The engine's builder over small real tensors, which also refuse what no kernel supports."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from rewrite.engine.builder import Builder
+from rewrite.engine.facts import Context, GraphFacts
+from rewrite.engine.fakes import Fakes
+from rewrite.engine.values import Declined, Value, first_line, mapped
+
+_T = TypeVar("_T")
+
+
+class _Real(Fakes):
+    def of(self, value: Value) -> Any:
+        return value.meta["val"]
+
+    def tensor(self, value: Any) -> torch.Tensor | None:
+        held = value.meta["val"] if isinstance(value, Value) else None
+        return held if isinstance(held, torch.Tensor) else None
+
+    def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
+        name = getattr(target, "_opname", "getitem")
+        try:
+            # Private kernels trust their callers, and would read past a tensor of the wrong size.
+            if target is not operator.getitem and name.startswith(("_native", "native", "mkl")):
+                on_meta = mapped((args, kwargs), _on_meta)
+                target(*on_meta[0], **on_meta[1])
+            return target(*args, **kwargs)
+        except Exception as error:
+            raise Declined("build", f"`{name}` fails: {first_line(error)}") from error
+
+
+def _on_meta(leaf: Any) -> Any:
+    return leaf.to("meta") if isinstance(leaf, torch.Tensor) else leaf
+
+
+def quietly(work: Callable[[], _T]) -> _T:
+    """Run `work` with the random state kept, and without PyTorch's remarks on odd inputs."""
+    results: list[_T] = []
+
+    def once(element: float) -> float:
+        results.append(work())
+        return element
+
+    with warnings.catch_warnings(), torch.random.fork_rng([]):
+        warnings.simplefilter("ignore")
+        # Under `torch.ops`, C++ warnings go straight to stderr unless a tensor method is running.
+        torch.zeros(1).apply_(once)
+    return results[0]
+
+
+@functools.cache
+def _empty_module() -> GraphModule:
+    return GraphModule(torch.nn.Module(), Graph())
+
+
+def eager_builder() -> Builder:
+    module = _empty_module()
+    return Builder(GraphFacts(module, _Real(module), Context()))

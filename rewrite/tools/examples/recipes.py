@@ -1,0 +1,88 @@
+"""What is drawn for one example, and the themes that examples follow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+SCALARS = (0.5, 2.0, 3, 0.25, -2.0, 0.3, 1.5, 1e-3, -0.7, 4)
+LAYOUTS = ("contiguous", "contiguous", "transposed", "strided")
+
+# Each number picks from a list whose first item is the plainest, so zeros make a plain program.
+_PATHS = (0, 0, 0, 0, 1, 1, 2, 3, 4, 5)
+_FEW_TWISTS = (*(0,) * 48, *range(1, 13))
+_MANY_TWISTS = (*(0,) * 12, *range(1, 13))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The generator takes from each tuple in order, and departs from it only where it is stuck."""
+
+    path: tuple[int, ...]  # which case of each pattern, and whether each `maybe` is there
+    twists: tuple[int, ...]  # broadcasting, mixed dtypes, other axes and strides
+    rank: int  # of `...` and `*B`
+    sizes: tuple[int, ...]
+    dtype: torch.dtype
+    scalars: tuple[float, ...]
+    layouts: tuple[str, ...]
+    values: str
+    seed: int
+
+
+@dataclass(frozen=True)
+class Theme:
+    name: str
+    share: float
+    sizes: tuple[int, ...] = (2, 3, 4, 5, 6)
+    spread: str = "any"
+    twists: tuple[int, ...] = _FEW_TWISTS
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, *FLOATS)
+    scalars: tuple[float, ...] = SCALARS
+    values: tuple[str, ...] = ("ordinary",)
+
+    def recipe(self, choose: Callable[[Sequence[Any], int], Sequence[Any]]) -> Recipe:
+        """A recipe from `choose`, which picks a number of items out of some options."""
+        return Recipe(
+            path=tuple(choose(_PATHS, 19)),
+            twists=tuple(choose(self.twists, 23)),
+            rank=choose((1, 2, 2, 0, 3), 1)[0],
+            sizes=self._spread(tuple(choose(self.sizes, 7))),
+            dtype=choose(self.dtypes, 1)[0],
+            scalars=tuple(choose(self.scalars, 4)),
+            layouts=tuple(choose(LAYOUTS, 3)),
+            values=choose(self.values, 1)[0],
+            seed=choose(range(256), 1)[0],
+        )
+
+    def _spread(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        if self.spread == "equal":
+            return sizes[:1]
+        if self.spread == "any":
+            return sizes
+        unused = list(range(2, 2 + len(sizes)))
+        return tuple(unused.pop(min(size - 2, len(unused) - 1)) for size in sizes)
+
+
+DISTINCT = Theme("distinct sizes", 0.15, spread="distinct")
+EQUAL = Theme("equal sizes", 0.1, spread="equal")
+TWISTED = Theme("broadcasts and mixed dtypes", 0.15, twists=_MANY_TWISTS)
+THEMES = (
+    DISTINCT,
+    EQUAL,
+    TWISTED,
+    Theme("size 1", 0.15, sizes=(1, 2, 1, 3)),
+    Theme("empty tensors", 0.1, sizes=(0, 2, 3, 1, 2)),
+    Theme(
+        "zeros, ties, small and large values",
+        0.15,
+        scalars=(*SCALARS[:5], 0, 1, -1, 0.0, 1.0),
+        values=("whole", "large", "small", "signed"),
+    ),
+    Theme("non-finite values", 0.15, scalars=(*SCALARS, -math.inf), values=("non-finite",)),
+    Theme("integers", 0.05, dtypes=(torch.int64, torch.int32)),
+)

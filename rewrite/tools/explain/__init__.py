@@ -1,0 +1,1 @@
+"""What fired in a model, and what nearly did."""

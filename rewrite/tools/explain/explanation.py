@@ -1,0 +1,146 @@
+"""Run the engine with a recorder, and tell what it saw."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch.fx import Node
+
+from rewrite.compiler.terms import Rule
+from rewrite.diagnostics import printable, short_place
+from rewrite.engine import outlines
+from rewrite.engine.driver import Observer
+from rewrite.engine.facts import GraphFacts
+from rewrite.engine.legality import Plan
+from rewrite.engine.report import Place, Report
+from rewrite.tools.explain import drawing, forgiving, wording
+from rewrite.tools.explain.drawing import Fragment
+
+_T = TypeVar("_T")
+_MOST_LISTED = 4
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """A fragment that a rule matches but for one step."""
+
+    rule: str
+    place: Place
+    steps: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    report: Report
+    near_misses: tuple[NearMiss, ...]
+    _rules: tuple[Rule, ...]
+    _fragments: tuple[Fragment, ...]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How often each rule fired. A rule that never did counts as 0."""
+        return self.report.counts
+
+    def svg(self) -> str:
+        """The first fragment of each shape that a rule rewrote, before and after."""
+        return drawing.svg(self._fragments)
+
+    def __str__(self) -> str:
+        rules = {rule.name: rule for rule in self._rules}
+        sections = {name: "\n".join(self._section(rule)) for name, rule in rules.items()}
+        text = [section for section in sections.values() if section]
+        if idle := [name for name, section in sections.items() if not section]:
+            text.append(f"nothing resembles: {', '.join(idle)}")
+        return printable("\n\n".join(text))
+
+    def _section(self, rule: Rule) -> Iterator[str]:
+        fired = [rewrite.place for rewrite in self.report.applied if rewrite.rule == rule.name]
+        declined = [refusal for refusal in self.report.declined if refusal.rule == rule.name]
+        missed = [miss for miss in self.near_misses if miss.rule == rule.name]
+        counts = [
+            f"{len(found)} {one if len(found) == 1 else many}"
+            for found, one, many in (
+                (fired, "rewrite", "rewrites"),
+                (declined, "declined", "declined"),
+                (missed, "near miss", "near misses"),
+            )
+            if found
+        ]
+        if counts:
+            yield f"{rule.name}: {', '.join(counts)}"
+        for places in _grouped([(place.source, place) for place in fired]).values():
+            yield f"  {_several(places)}, rewritten"
+        refusals = _grouped([((r.check, r.reason), r.place) for r in declined])
+        for (check, reason), places in refusals.items():
+            yield f"  {_several(places)}, matched and declined"
+            yield f"    {_who(rule, check, reason)}: {reason}"
+        misses = _grouped([((m.steps, m.reason), m.place) for m in missed])
+        nearest = sorted(misses, key=lambda key: -key[0])
+        for steps, reason in nearest[:_MOST_LISTED]:
+            yield f"  {_several(misses[steps, reason])}, {steps - 1} of {steps} steps matched"
+            yield f"    {reason}"
+        if rest := sum(len(misses[key]) for key in nearest[_MOST_LISTED:]):
+            yield f"  and {rest} more, none of them nearer"
+
+
+def _grouped(pairs: Sequence[tuple[_T, Place]]) -> dict[_T, list[Place]]:
+    groups = defaultdict(list)
+    for key, place in pairs:
+        groups[key].append(place)
+    return groups
+
+
+def _several(places: Sequence[Place]) -> str:
+    return f"{places[0]}" + (f" and {len(places) - 1} more" if len(places) > 1 else "")
+
+
+def _who(rule: Rule, check: str, reason: str) -> str:
+    if check != "condition":
+        return f"{short_place(rule.span)} fails the `{check}` check"
+    for condition in rule.requires:
+        if reason == condition.message:
+            return f"{short_place(condition.span)} requires `{condition.text}`"
+        if reason.startswith(f"`{condition.text}`"):
+            return short_place(condition.span)
+    return short_place(rule.span)
+
+
+class Recorder(Observer):
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = tuple(rules)
+        self._fragments: dict[Any, Fragment] = {}
+        self._misses: list[tuple[set[Node], NearMiss]] = []
+        self._erased: set[Node] = set()
+
+    def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
+        self._erased.update(plan.erased)
+        key = plan.match.rule, *(node.target for node in plan.match.covered)
+        if key not in self._fragments:
+            self._fragments[key] = Fragment.of(plan, facts)
+
+    def after_stage(self, stage: int, facts: GraphFacts) -> None:
+        for rule in (rule for rule in self._rules if rule.stage == stage):
+            roots, claimed = outlines.roots(rule.outputs[0]), set[Node]()
+            found = []
+            for node in reversed(facts.graph.nodes):
+                is_new = node not in claimed and node not in facts.made and node not in facts.dead
+                if not is_new or node.op != "call_function":
+                    continue
+                if roots is not None and facts.calls.name(node) not in roots:
+                    continue
+                if nearly := forgiving.nearest(rule, node, facts):
+                    claimed.update(nearly.match.covered)
+                    at = nearly.mismatch.node
+                    place = Place.of(at if isinstance(at, Node) else node)
+                    miss = NearMiss(rule.name, place, nearly.steps, wording.sentence(nearly, facts))
+                    found.append((set(nearly.match.covered), miss))
+            self._misses += reversed(found)
+
+    def explanation(self, report: Report) -> Explanation:
+        # A fragment that another rule has taken since is no longer a miss.
+        misses = tuple(miss for nodes, miss in self._misses if nodes.isdisjoint(self._erased))
+        return Explanation(report, misses, self._rules, tuple(self._fragments.values()))

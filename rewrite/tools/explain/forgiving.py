@@ -1,0 +1,144 @@
+"""The engine's matcher, allowed to overlook one mismatch, which it records."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from rewrite.compiler import terms
+from rewrite.compiler.terms import Condition, Rule, Term, Var
+from rewrite.engine.facts import GraphFacts
+from rewrite.engine.matcher import Frame, Match, Matcher
+from rewrite.engine.search import Goals, Outcome
+from rewrite.engine.values import Declined, Value
+from rewrite.ops import traits
+
+_FORGIVEN = ("forgiven", None)
+_MAX_MATCHES = 48
+_STAND_INS = {"Scalar": 1.0, "Int": 1}
+
+
+class Fault(enum.IntEnum):
+    """Of two ways to read one fragment, the one with the earlier fault is the better."""
+
+    ARGUMENT = enum.auto()
+    NOT_A_NUMBER = enum.auto()
+    CONDITION = enum.auto()
+    OTHER_VALUE = enum.auto()
+    EXTRA_CALL = enum.auto()
+    OTHER_CALL = enum.auto()
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    fault: Fault
+    wanted: Any  # a term, a type, a condition, or a call with the name of its argument
+    found: Any
+    frame: Frame
+    node: Value | None  # the call at which the search stood
+
+
+@dataclass(frozen=True)
+class Nearly:
+    match: Match
+    mismatch: Mismatch
+    steps: int
+    known: dict[Term, Any]  # what the frame of the mismatch had bound
+
+
+def nearest(rule: Rule, root: Node, facts: GraphFacts) -> Nearly | None:
+    """The largest match at a node that has one fault, unless there is a match with none."""
+    matcher = _Forgiving(rule, facts)
+    found = []
+    try:
+        if next(Matcher(rule, facts).matches(root), None):
+            return None
+        for match in itertools.islice(matcher.matches(root), _MAX_MATCHES):
+            found.append(matcher.nearly(match))
+    except Declined:  # the limit on backtracking: what was found so far still stands
+        pass
+    size = sum(isinstance(term, terms.Call | terms.Use) for term in terms.walk(*rule.outputs))
+    near = [nearly for nearly in found if nearly.steps - 1 >= _enough(nearly.mismatch, size)]
+    return max(near, key=lambda nearly: (_matched(nearly), -nearly.mismatch.fault), default=None)
+
+
+def _enough(mismatch: Mismatch, size: int) -> int:
+    """How many steps must match for a fragment to resemble a rule of that size."""
+    if mismatch.fault is Fault.OTHER_CALL:
+        return max(2, min(4, size - 1))
+    # The types and conditions of a pattern often just keep it from matching everything.
+    is_filter = mismatch.frame.use and mismatch.fault in (Fault.CONDITION, Fault.OTHER_VALUE)
+    return 2 if is_filter or mismatch.fault is Fault.EXTRA_CALL else min(2, size - 1)
+
+
+def _matched(nearly: Nearly) -> int:
+    return nearly.steps - (nearly.mismatch.fault >= Fault.EXTRA_CALL)
+
+
+class _Forgiving(Matcher):
+    def nearly(self, match: Match) -> Nearly:
+        mismatch: Mismatch = self.bound[_FORGIVEN]
+        known = {key: value for (at, key), value in self.bound.items() if at is mismatch.frame}
+        nodes = {*match.covered, *[mismatch.node] * (mismatch.fault >= Fault.EXTRA_CALL)}
+        return Nearly(match, mismatch, sum(map(self._computes, nodes)), known)
+
+    def _computes(self, node: Any) -> bool:
+        call = self.facts.calls.of(node)
+        return call is not None and not call.step and call.name not in traits.PERMUTES
+
+    def _forgive(self, fault: Fault, wanted: Any, found: Any, frame: Frame, node: Any) -> None:
+        # It is kept among the bindings, so that backtracking takes it back.
+        self.bound[_FORGIVEN] = Mismatch(fault, wanted, found, frame, node)
+
+    def miss(self, wanted: Any, found: Any, frame: Frame, rest: Goals | None) -> Goals | None:
+        if rest is None or _FORGIVEN in self.bound:
+            return None
+        if isinstance(wanted, tuple):
+            self._forgive(Fault.ARGUMENT, wanted, found, frame, found)
+        else:
+            fault = Fault.CONDITION if isinstance(wanted, Condition) else Fault.OTHER_VALUE
+            self._forgive(fault, wanted, found, frame, next(reversed(self.covered), None))
+        return rest
+
+    def _goal(self, term: Term, value: Any, frame: Frame, rest: Goals) -> Goals:
+        if type(value) is Node and (frame, term) not in self.bound:
+            if type(term) is terms.Call and ("is root", value) not in self.bound:
+                return (_Forgiving._other_calls, term, value, frame, rest)
+            if type(term) is Var and term.declared.type in _STAND_INS:
+                return (_Forgiving._tensor_for_number, term, value, frame, rest)
+        return super()._goal(term, value, frame, rest)
+
+    def _tensor_for_number(self, var: Var, value: Node, frame: Frame, rest: Goals) -> Outcome:
+        fake = self.facts.fakes.tensor(value)
+        is_small = fake is not None and all(self.facts.sizes.equal(n, 1) for n in fake.shape[-2:])
+        is_tensor = self.facts.constants.number(value) is value
+        if is_small and is_tensor and _FORGIVEN not in self.bound:
+            self._forgive(Fault.NOT_A_NUMBER, var, value, frame, next(reversed(self.covered), None))
+            return super()._goal(var, _STAND_INS[str(var.declared.type)], frame, rest)
+        return super()._goal(var, value, frame, rest)
+
+    def _other_calls(self, term: terms.Call, value: Node, frame: Frame, rest: Goals) -> Outcome:
+        exact = super()._goal(term, value, frame, rest)
+        node = self._through_identities(value)[-1]
+        call = self.facts.calls.of(node)
+        if _FORGIVEN in self.bound or call is None or call.op in term.forms:
+            return exact
+        return self._around(term, node, frame, rest) if self._computes(node) else exact
+
+    def _around(self, term: terms.Call, node: Node, frame: Frame, rest: Goals) -> Iterator[Goals]:
+        """Read a call as one that is in the way, or else as one in the place of the rule's."""
+        tensors = [arg for arg in node.all_input_nodes if self.facts.fakes.tensor(arg) is not None]
+        for source in tensors[:2]:
+            call = self.facts.calls.of(self._through_identities(source)[-1])
+            if call and call.op in term.forms:
+                self._forgive(Fault.EXTRA_CALL, term, node, frame, node)
+                yield super()._goal(term, source, frame, rest)
+        operands = [arg for arg in term.args if arg.kind in (terms.Kind.TENSOR, terms.Kind.ANY)]
+        if len(operands) == len(tensors) == 1:
+            self._forgive(Fault.OTHER_CALL, term, node, frame, node)
+            yield super()._goal(operands[0], tensors[0], frame, rest)

@@ -1,0 +1,101 @@
+"""Wanted against found, in the words of the rule and of the user's model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from rewrite.compiler import binding, terms
+from rewrite.compiler.terms import Condition, TensorType, Term, Var
+from rewrite.diagnostics import Span, short_place
+from rewrite.engine.facts import GraphFacts
+from rewrite.engine.values import Value, title
+from rewrite.ops import schemas
+from rewrite.tools.explain.forgiving import Fault, Nearly
+
+_LONGEST_QUOTE = 70
+
+
+def sentence(nearly: Nearly, facts: GraphFacts) -> str:
+    mismatch = nearly.mismatch
+    wanted, found = mismatch.wanted, mismatch.found
+    if mismatch.fault is Fault.ARGUMENT:
+        call, name = wanted
+        op = schemas.respell(found.target, schemas.by_name(found.target, found.args, found.kwargs))
+        constant = call.forms[op[0]][name].value
+        if name in ("dim", "axis") and constant == -1:
+            wish = f"{title(found)} over the last axis"
+        else:
+            wish = f"{title(found)} with {name}={value_text(constant, facts)}"
+        actual = value_text(op[1][name], facts)
+        return f"{short_place(call.span)} wants {wish}; found {title(found)}({name}={actual})"
+    where, text = short_place(wanted.span), quote(wanted.span)
+    match mismatch.fault:
+        case Fault.NOT_A_NUMBER:
+            wish = f"`{wanted.name}` to be a constant number"
+            user = f" in {title(mismatch.node)}" if mismatch.node else ""
+            actual = f"{value_text(found, facts)}{user}, a tensor that"
+            return f"{where} wants {wish}; found {actual} {facts.constants.why_unknown(found)}"
+        case Fault.EXTRA_CALL:
+            return f"{where} wants `{text}`; found it, but with {call_text(found, facts)} after it"
+        case Fault.OTHER_CALL:
+            return f"{where} wants `{text}`; found {call_text(found, facts)}"
+    if isinstance(wanted, Condition):
+        known = [var for var in binding.read_by(wanted.test) if var in nearly.known]
+        values = ", ".join(f"{v.name} = {value_text(nearly.known[v], facts)}" for v in known)
+        verdict = "it is false" if found is False else "it may not hold for every size"
+        return f"{where} wants `{wanted.text}`; {verdict}" + (f" with {values}" if values else "")
+    return f"{where} wants {_wish(wanted, nearly, facts)}; found {value_text(found, facts)}"
+
+
+def _wish(wanted: Term | TensorType, nearly: Nearly, facts: GraphFacts) -> str:
+    if isinstance(wanted, TensorType):
+        return f"a tensor of type `{quote(wanted.span)}`"
+    if isinstance(wanted, Term) and wanted in nearly.known:
+        name = wanted.name if isinstance(wanted, Var) else quote(wanted.span)
+        return f"`{name}` to be {value_text(nearly.known[wanted], facts)}, as it is elsewhere"
+    if isinstance(wanted, terms.Const):
+        return value_text(wanted.value, facts)
+    return f"`{quote(wanted.span)}`"
+
+
+def quote(span: Span) -> str:
+    lines = span.source.lines[span.line - 1 : span.end_line]
+    lines[-1] = lines[-1][: span.end_column - 1]
+    lines[0] = lines[0][span.column - 1 :]
+    text = " ".join(" ".join(lines).split())
+    return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
+
+
+def call_text(call: Value, facts: GraphFacts) -> str:
+    """A call with those of its arguments that are neither tensors nor defaults."""
+    if not isinstance(call.target, OpOverload):
+        return title(call)
+    args = schemas.by_name(call.target, call.args, call.kwargs)
+    shown = [
+        f"{p.name}={value_text(args[p.name], facts)}"
+        for p in schemas.parameters(call.target)
+        if not p.type.startswith("List[Tensor") and not isinstance(args[p.name], Value)
+        if args[p.name] is not None and (p.required or args[p.name] != p.default)
+    ]
+    return f"{title(call)}({', '.join(shown)})" if shown else title(call)
+
+
+def value_text(value: Any, facts: GraphFacts) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(value_text(item, facts) for item in value)}]"
+    if not isinstance(value, Value):
+        return repr(value) if isinstance(value, str) else str(value).removeprefix("torch.")
+    if not isinstance(facts.fakes.of(value), torch.Tensor):
+        return str(facts.fakes.of(value))
+    if isinstance(value, Node) and value.op in ("placeholder", "get_attr"):
+        return f"`{value.name}` ({type_text(value, facts)})"
+    return f"the result of {title(value)} ({type_text(value, facts)})"
+
+
+def type_text(value: Value, facts: GraphFacts) -> str:
+    tensor = facts.fakes.tensor(value)
+    return "" if tensor is None else f"{value_text(tensor.dtype, facts)}{list(tensor.shape)}"

@@ -1,0 +1,1 @@
+"""Findings about rule files."""

@@ -1,0 +1,69 @@
+"""Faults that show when the engine runs a rule on a few programs made from its own match."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+
+from rewrite.compiler.terms import Rule
+from rewrite.diagnostics import Diagnostic, RuleError
+from rewrite.tools.examples import recipes, trace
+from rewrite.tools.examples.choices import Stuck
+from rewrite.tools.examples.programs import Program
+from rewrite.tools.examples.search import generate
+
+_SAMPLES = 4
+# Before a rule is called shadowed, it gets this many chances to fire.
+_CHANCES = 32
+
+
+def misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
+    """`together` holds the rule among those that it will run with, in their order."""
+    rivals: dict[Rule, None] = {}
+    is_shadowed = True
+    for count, program in enumerate(_samples(rule)):
+        if count >= _SAMPLES and not (is_shadowed and rivals):
+            break
+        try:
+            alone = _run(program, [rule])
+            among = _run(program, together) if alone and alone.fired and is_shadowed else None
+        except RuleError as error:
+            yield from error.diagnostics
+            return
+        if alone and not alone.fired and (refusal := trace.disagreement(program, alone.report)):
+            code = "dtype-mismatch" if refusal.check == "dtype" else "shape-mismatch"
+            span = rule.results[0].span if len(rule.results) == 1 else rule.span
+            is_written = span.line >= rule.outputs[0].span.end_line
+            hint = f"for {program.signature()}"
+            yield Diagnostic(code, refusal.reason, span if is_written else rule.span, hint)
+            return
+        if among:
+            is_shadowed = rule not in among.fired
+            rivals.update(dict.fromkeys(among.fired[:1]))
+    if is_shadowed and rivals:
+        named = " or ".join(f"`{rival.name}`" for rival in rivals)
+        message = f"`{rule.name}` never fires in its examples, because {named} fires first"
+        hint = "put it before that rule, or at an earlier `@stage`"
+        yield Diagnostic("shadowed", message, rule.span, hint, "warning")
+
+
+def _samples(rule: Rule) -> Iterator[Program]:
+    rng, stuck = random.Random(0), 0
+    themes = (recipes.DISTINCT, recipes.DISTINCT, recipes.TWISTED, *recipes.THEMES)
+    for at in range(_CHANCES):
+        recipe = themes[at % len(themes)].recipe(lambda items, count: rng.choices(items, k=count))
+        try:
+            yield generate(rule, recipe)
+        except Stuck:
+            stuck += 1
+            if stuck >= _SAMPLES:
+                return
+
+
+def _run(program: Program, rules: Sequence[Rule]) -> trace.Rewritten | None:
+    tensors = program.tensors(positive=True)
+    try:
+        module = trace.traced(program, tensors)
+    except Exception:  # `verify` reports a rule that has no example which can be traced
+        return None
+    return trace.rewritten(module, program, tensors, rules)

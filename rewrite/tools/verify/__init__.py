@@ -1,0 +1,1 @@
+"""Each rule as a property-based test."""

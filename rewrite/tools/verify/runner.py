@@ -1,0 +1,163 @@
+"""Draw examples for a rule with Hypothesis, theme by theme and then case by case."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import hypothesis
+from hypothesis import strategies
+
+from rewrite.compiler.module import SPELLINGS
+from rewrite.compiler.terms import Pattern, Rule
+from rewrite.diagnostics import short_place
+from rewrite.tools.examples import cases, recipes
+from rewrite.tools.examples.cases import Alternative
+from rewrite.tools.examples.choices import Stuck
+from rewrite.tools.examples.eager import quietly
+from rewrite.tools.examples.recipes import Recipe, Theme
+from rewrite.tools.examples.search import generate
+from rewrite.tools.verify.script import script
+from rewrite.tools.verify.trial import Outcome, Trial, try_program
+from rewrite.tools.verify.verdicts import Verdict
+
+EXAMPLES = 100
+_MAX_SHRINKS = 120
+_MAX_EMPTY_HANDED = 3
+
+
+class _Wrong(Exception):
+    """Tells Hypothesis that an example fails."""
+
+
+def verify_rule(
+    rule: Rule, examples: int = EXAMPLES, seed: int = 0, imports: Sequence[str] = ()
+) -> Verdict:
+    run = _Run(rule, seed)
+    every = cases.alternatives(rule)
+    # What `@` and `.mT` match is tried too, but most of it is beside the point of any one rule.
+    own = [a for a in every if not (isinstance(a.owner, Pattern) and a.owner.name in SPELLINGS)]
+    with contextlib.suppress(_Wrong):
+        for theme in recipes.THEMES:
+            run.draw(theme, math.ceil(examples * theme.share))
+        for aim in every:
+            if aim in own:
+                run.cover(aim, max(2, examples // 25))
+            elif not run.taken[aim]:
+                run.draw(recipes.DISTINCT, 1, aim)
+    counts, failure = run.counts, run.failure
+    return Verdict(
+        rule=rule.name,
+        span=rule.span,
+        numerics=rule.numerics,
+        examples=counts[Outcome.AGREED],
+        empty=counts[Outcome.EMPTY],
+        all_nan=counts[Outcome.ALL_NAN],
+        skipped=counts[Outcome.SKIPPED],
+        covered=tuple(f"{short_place(a.span)}, {a}" for a in own if run.taken[a]),
+        uncovered=tuple(f"{short_place(a.span)}, {a}" for a in own if not run.taken[a]),
+        reason=failure.reason if failure else run.why_untested(),
+        script=script(rule, failure, imports) if failure else "",
+    )
+
+
+class _Run:
+    def __init__(self, rule: Rule, seed: int) -> None:
+        self.rule, self.seed = rule, seed
+        self.counts: Counter[Outcome] = Counter()
+        self.taken: Counter[Alternative] = Counter()
+        self.obstacles: Counter[str] = Counter()
+        self.failure: Trial | None = None
+        self._trials: dict[Hashable, Trial] = {}
+        self._shrinks = self._rounds = self._empty_handed = 0
+
+    def cover(self, aim: Alternative, times: int) -> None:
+        """Aim at an alternative until the matcher has taken it often enough, or it seems unable."""
+        self._empty_handed = 0
+
+        def is_done() -> bool:
+            hopeless = self._empty_handed >= _MAX_EMPTY_HANDED and not self.taken[aim]
+            return self.taken[aim] >= times or hopeless
+
+        for theme in (recipes.DISTINCT, recipes.EQUAL, recipes.TWISTED):
+            self._empty_handed = min(self._empty_handed, _MAX_EMPTY_HANDED - 1)
+            if not is_done():
+                self.draw(theme, 2 * times, aim, is_done)
+
+    def draw(
+        self,
+        theme: Theme,
+        count: int,
+        aim: Alternative | None = None,
+        is_done: Callable[[], bool] = bool,
+    ) -> None:
+        self._rounds += 1
+
+        @hypothesis.seed(self.seed * 100_003 + self._rounds)
+        @hypothesis.settings(
+            max_examples=count,
+            database=None,
+            deadline=None,
+            phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+            report_multiple_bugs=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+            verbosity=hypothesis.Verbosity.quiet,
+        )
+        @hypothesis.given(_recipes(theme))
+        def agrees(recipe: Recipe) -> None:
+            if self.failure or not is_done():
+                self._check(recipe, aim)
+
+        agrees()
+
+    def _check(self, recipe: Recipe, aim: Alternative | None) -> None:
+        if (recipe, aim) not in self._trials:
+            if self._shrinks >= _MAX_SHRINKS:
+                return
+            self._trials[recipe, aim] = quietly(lambda: self._try(recipe, aim))
+        if (trial := self._trials[recipe, aim]).outcome is Outcome.FAILED:
+            self.failure = trial  # Hypothesis runs the smallest failure last
+            raise _Wrong
+
+    def _try(self, recipe: Recipe, aim: Alternative | None) -> Trial:
+        try:
+            program = generate(self.rule, recipe, aim)
+        except Stuck as stuck:
+            self._empty_handed += 1
+            self._shrinks += bool(self.failure)
+            return self._counted(Trial(Outcome.SKIPPED, f"no program was found: {stuck.reason}"))
+        if (key := program.identity()) not in self._trials:
+            self._shrinks += bool(self.failure)
+            self._trials[key] = self._counted(try_program(self.rule, program))
+        return self._trials[key]
+
+    def _counted(self, trial: Trial) -> Trial:
+        if not self.failure:
+            self.counts[trial.outcome] += 1
+            self.taken.update(trial.taken)
+            if trial.outcome is Outcome.SKIPPED:
+                self.obstacles[trial.reason] += 1
+        return trial
+
+    def why_untested(self) -> str:
+        if self.counts[Outcome.AGREED]:
+            return ""
+        if self.counts[Outcome.EMPTY] or self.counts[Outcome.ALL_NAN]:
+            return (
+                "it fired only where the results are empty or all NaN, so no values were compared"
+            )
+        return f"it never fired; most often, {self.obstacles.most_common(1)[0][0]}"
+
+
+@strategies.composite
+def _recipes(draw: strategies.DrawFn, theme: Theme) -> Recipe:
+    return theme.recipe(lambda options, count: draw(_several(options, count)))
+
+
+@functools.cache
+def _several(options: Sequence[Any], count: int) -> strategies.SearchStrategy[Sequence[Any]]:
+    return strategies.tuples(*[strategies.sampled_from(options)] * count)

@@ -1,0 +1,71 @@
+"""A failed example as a Python script that shows the failure."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rewrite.compiler.terms import Rule
+from rewrite.tools.verify.trial import Trial
+
+_MOST_LISTED = 4096
+
+
+def script(rule: Rule, trial: Trial, imports: Sequence[str] = ()) -> str:
+    """Names are identifiers, and all other text goes through `repr`, so none can become code."""
+    program = trial.program
+    assert program is not None
+    tensors = dict(zip(program.inputs, trial.tensors, strict=True))
+    frozen = {program.names[leaf]: t for leaf, t in tensors.items() if leaf.frozen}
+    free = {program.names[leaf]: t for leaf, t in tensors.items() if not leaf.frozen}
+    lines = ["from math import inf, nan", "", "import torch", "", "import rewrite"]
+    lines += [f"import {name}" for name in imports if all(map(str.isidentifier, name.split(".")))]
+    lines += ["", "aten = torch.ops.aten", "", "", "class Original(torch.nn.Module):"]
+    if frozen:
+        lines += ["    def __init__(self):", "        super().__init__()"]
+        for name, tensor in frozen.items():
+            lines.append(f"        self.register_buffer('frozen_{name}', {_literal(tensor)})")
+        lines.append("")
+    lines.append(f"    def forward({', '.join(['self', *free])}):")
+    lines += [f"        {name} = self.frozen_{name}" for name in frozen]
+    lines += [f"        {line}" for line in program.lines()]
+    lines += ["", "", "inputs = ("]
+    lines += [f"    {_literal(tensor)},  # {name}" for name, tensor in free.items()]
+    lines += [
+        ")",
+        f"rules = {_loading(rule)}.only({rule.name!r})",
+        f"result = rewrite.optimize(Original(), inputs, rules=rules, freeze={bool(frozen)})",
+        "assert result.report.applied, result.report",
+        "copies = [tensor.clone() for tensor in inputs]",
+        "want, got = Original()(*inputs), result.module(*inputs)",
+        "torch.testing.assert_close(inputs, copies, rtol=0, atol=0, equal_nan=True)",
+        f"rounding = {trial.tolerance:.3g}",
+        "torch.testing.assert_close(got, want, rtol=0, atol=rounding, equal_nan=True)",
+    ]
+    if rule.numerics == "exact":
+        pairs = "zip(got, want)" if len(program.outputs) > 1 else "[(got, want)]"
+        lines.append(f"for a, b in {pairs}:")
+        lines.append("    assert (a.signbit() == b.signbit())[b == 0].all(), 'a zero changes sign'")
+    return "\n".join(lines) + "\n"
+
+
+def _loading(rule: Rule) -> str:
+    source = rule.span.source
+    if os.path.isfile(source.name):
+        return f"rewrite.load({source.name!r})"
+    return f"rewrite.parse({source.text!r})"
+
+
+def _literal(tensor: Tensor) -> str:
+    shape, dtype = list(tensor.shape), tensor.dtype
+    if not tensor.numel():
+        return f"torch.empty({shape}, dtype={dtype})"
+    if tensor.numel() > _MOST_LISTED:
+        text = f"torch.randn({shape}).to({dtype})"
+    else:
+        text = f"torch.tensor({tensor.tolist()}, dtype={dtype})"
+    if tensor.is_contiguous():
+        return text
+    return f"torch.empty_strided({shape}, {list(tensor.stride())}, dtype={dtype}).copy_({text})"

@@ -1,0 +1,96 @@
+"""Try a rule on one program."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rewrite.compiler.terms import Rule
+from rewrite.diagnostics import RuleError
+from rewrite.engine.values import first_line
+from rewrite.tools.examples import trace
+from rewrite.tools.examples.cases import Alternative
+from rewrite.tools.examples.programs import Program
+from rewrite.tools.verify.closeness import Reference
+
+
+class Outcome(enum.Enum):
+    AGREED = enum.auto()
+    EMPTY = enum.auto()  # it fired, but the results have no elements to compare
+    ALL_NAN = enum.auto()
+    SKIPPED = enum.auto()  # there was no program, or the rule did not fire on it
+    FAILED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Trial:
+    outcome: Outcome
+    reason: str = ""
+    taken: frozenset[Alternative] = frozenset()
+    program: Program | None = None
+    tensors: Sequence[Tensor] = ()
+    tolerance: float = 0.0
+
+
+@torch.no_grad()
+def try_program(rule: Rule, program: Program) -> Trial:
+    try:
+        tensors, wanted = _original(program)
+    except Exception as error:
+        return Trial(Outcome.SKIPPED, f"the original fails: {first_line(error)}")
+
+    def failed(reason: str, tolerance: float = 0.0) -> Trial:
+        return Trial(Outcome.FAILED, reason, frozenset(), program, tensors, tolerance)
+
+    try:
+        graph = trace.traced(program, tensors)
+    except Exception as error:
+        return Trial(Outcome.SKIPPED, f"the original cannot be traced: {first_line(error)}")
+    try:
+        done = trace.rewritten(graph, program, tensors, [rule])
+    except RuleError as error:
+        return failed(error.message)
+    if not done.fired:
+        if refusal := trace.disagreement(program, done.report):
+            return failed(refusal.reason)
+        reasons = [refusal.reason for refusal in done.report.declined]
+        return Trial(Outcome.SKIPPED, [*reasons, "the rule does not match its own example"][0])
+    copies = [_copy(tensor) for tensor in tensors]
+    try:
+        got = done.module(*copies)
+    except Exception as error:
+        return failed(f"the replacement raises {type(error).__name__}: {first_line(error)}")
+    for leaf, before, after in zip(program.inputs, tensors, copies, strict=True):
+        if not ((before == after) | (before.isnan() & after.isnan())).all():
+            return failed(f"the replacement writes to `{program.names[leaf]}`")
+    reference = Reference(program, tensors, wanted)
+    for at, result in enumerate(got):
+        if difference := reference.difference(at, result, rule.numerics):
+            which = f"result {at + 1}" if len(got) > 1 else "the result"
+            return failed(f"{which} {difference.text}", difference.tolerance)
+    if not all(result.numel() for result in wanted):
+        return Trial(Outcome.EMPTY)
+    if any(result.isnan().all() for result in wanted):
+        return Trial(Outcome.ALL_NAN)
+    return Trial(Outcome.AGREED, taken=done.taken)
+
+
+def _original(program: Program) -> tuple[list[Tensor], list[Tensor]]:
+    """Inputs and results. Ordinary data is made positive if the program needs that."""
+    tensors = program.tensors()
+    try:
+        results = program.run([_copy(tensor) for tensor in tensors])
+        if program.recipe.values != "ordinary" or not any(r.isnan().any() for r in results):
+            return tensors, results
+    except (RuntimeError, IndexError):
+        pass
+    tensors = program.tensors(positive=True)
+    return tensors, program.run([_copy(tensor) for tensor in tensors])
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
