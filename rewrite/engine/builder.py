@@ -134,8 +134,12 @@ class Builder:
     def simplified(self, value: Any) -> Any:
         """`x` for `x.mT.mT`, which is what binding a transposed value and turning it back gives."""
         calls = self.facts.calls
-        outer = calls.of(value)
-        inner = calls.of(outer.args["self"]) if outer and outer.name in traits.PERMUTES else None
+        outer = (
+            calls.of(value)
+            if isinstance(value, Built) and calls.name(value) in traits.PERMUTES
+            else None
+        )
+        inner = calls.of(outer.args["self"]) if outer else None
         if outer and inner and inner.name in traits.PERMUTES:
             rank = self.tensor(value, "a permutation").dim()
             first, second = permutation(inner, rank), permutation(outer, rank)

@@ -51,8 +51,9 @@ class Calls:
             return call
 
     def name(self, value: Value) -> str | None:
-        call = self.of(value)
-        return call.name if call else GETITEM if value.target is operator.getitem else None
+        if isinstance(value.target, OpOverload):
+            return schemas.respelled_name(value.target)
+        return GETITEM if value.target is operator.getitem else None
 
     def forget(self, value: Value) -> None:
         self._known.pop(value, None)

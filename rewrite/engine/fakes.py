@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +27,8 @@ _NOISY = (
 )
 _UNSET = object()
 
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
+
 
 class Fakes:
     def __init__(self, module: GraphModule, ranges: Mapping[Any, Any] | None = None) -> None:
@@ -33,6 +36,7 @@ class Fakes:
         self.mode = _mode_of(module)
         self.sizes = Sizes(self.mode.shape_env, ranges)
         self._adopted: dict[Value, Any] = {}
+        self._layouts: dict[tuple[Any, str], _Layout] = {}
 
     def of(self, value: Value) -> Any:
         """What a value holds, with fake tensors for real ones; None if the graph does not say."""
@@ -66,9 +70,15 @@ class Fakes:
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake tensor of the same layout, with storage of its own."""
-        shape, strides = tensor.shape, tensor.stride()
-        with self.mode:
-            return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+        return self._new(_layout_of(tensor), is_symbolic(tensor))
+
+    def _new(self, layout: _Layout, symbolic: bool = False) -> torch.Tensor:
+        shape, strides, dtype, device = layout
+        if symbolic:
+            with self.mode:
+                return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return FakeTensor(self.mode, meta, device)
 
     def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The fake result of a call on values, or on fake tensors."""
@@ -77,7 +87,19 @@ class Fakes:
             if not -len(args[0]) <= args[1] < len(args[0]):
                 raise Declined("build", f"there is no result {args[1]} among {len(args[0])}")
             return args[0][args[1]]
-        symbolic = any(map(is_symbolic, leaves((args, kwargs))))
+        flat = list(leaves((args, kwargs)))
+        if any(map(is_symbolic, flat)):
+            return self._dispatch(target, args, kwargs, symbolic=True)
+        # Layers repeat, and a fake call costs ten times as much as a fake tensor.
+        key = target, repr(mapped((args, kwargs), _signature))
+        if key in self._layouts:
+            return self._new(self._layouts[key])
+        result = self._dispatch(target, args, kwargs, symbolic=False)
+        if _is_new(result, tensors_in(flat)):
+            self._layouts[key] = _layout_of(result)
+        return result
+
+    def _dispatch(self, target: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
         try:
             with self.mode, _for_any_size() if symbolic else contextlib.nullcontext():
                 return target(*args, **kwargs)
@@ -93,6 +115,9 @@ class Fakes:
             for logger, disabled in loggers.items():
                 logger.disabled = True
                 stack.callback(setattr, logger, "disabled", disabled)
+            if gc.isenabled():  # each full collection walks the whole graph, and finds little
+                gc.disable()
+                stack.callback(gc.enable)
             stack.enter_context(_disable_current_modes())
             stack.enter_context(torch._C._DisableAutocast())
             stack.enter_context(torch.inference_mode(False))
@@ -111,6 +136,20 @@ def _for_any_size() -> Iterator[None]:
             switch(False)
         stack.enter_context(enable_python_dispatcher())
         yield
+
+
+def _layout_of(tensor: torch.Tensor) -> _Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _signature(leaf: Any) -> Any:
+    return (leaf.layout, *_layout_of(leaf)) if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _is_new(result: Any, inputs: list[torch.Tensor]) -> bool:
+    if type(result) is not FakeTensor or is_symbolic(result) or result.layout is not torch.strided:
+        return False
+    return not result.storage_offset() and storage_of(result) not in map(storage_of, inputs)
 
 
 def is_symbolic(held: Any) -> bool:

@@ -39,6 +39,8 @@ class RuleIndex:
         """Take note of new or changed nodes, and return the rules that they wake."""
         woken = []
         for node in nodes:
+            if not self._sleeping:
+                break
             for feature in self._features(node):
                 if feature not in self._present:
                     self._present.add(feature)

@@ -218,10 +218,11 @@ def _needs_copy(
 def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:
     old: torch.Tensor = facts.fakes.of(root)
     new: torch.Tensor = facts.fakes.of(result)
+    storages = facts.aliases.storages
+    if storage_of(old) != storage_of(new) or storages(root).isdisjoint(storages(result)):
+        return False
     same_start = facts.sizes.equal(old.storage_offset(), new.storage_offset())
-    same_storage = storage_of(old) == storage_of(new)
-    same_storage &= not facts.aliases.storages(root).isdisjoint(facts.aliases.storages(result))
-    return bool(same_storage and same_start and facts.sizes.same_strides(old, new))
+    return bool(same_start) and facts.sizes.same_strides(old, new)
 
 
 def check_lost_view(root: Node, inputs: set[Node], facts: GraphFacts) -> None:

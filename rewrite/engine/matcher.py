@@ -201,13 +201,14 @@ class Matcher(Search):
         self, term: terms.Call, call: NormalCall, value: Value, frame: Frame, rest: Goals
     ) -> Outcome:
         form, args = term.forms[call.op], call.args
+        # Goals run in reverse. Tensors come last, so that a wrong constant costs no search.
+        order = sorted([*form.items()][::-1], key=lambda pair: _is_plain(pair[1]))
 
         def attempt(args: dict[str, Any]) -> Goals | None:
             goals: Goals | None = rest
-            # Tensors come last, so that a wrong constant costs no search.
-            for name in sorted([*form][::-1], key=lambda name: _is_plain(form[name])):
+            for name, wanted in order:
                 assert goals is not None
-                wanted, found = form[name], args[name]
+                found = args[name]
                 if type(wanted) is terms.Seq and name == "dim" and isinstance(found, list):
                     found = _in_order_of(wanted, found)
                 if type(wanted) is not terms.Const:

@@ -166,15 +166,22 @@ def respell(op: OpOverload, args: dict[str, Any]) -> tuple[OpOverload, dict[str,
     twin = _twin(op)
     if twin is not op:
         return twin, by_name(twin, list(args.values()), {})
-    if op in (aten.rsub.Scalar, aten.rsub.Tensor):
+    name = name_of(op)
+    if name == "aten.rsub" and "out" not in args:
         return aten.sub.Tensor, {**args, "self": args["other"], "other": args["self"]}
-    if op in (aten._softmax.default, aten._log_softmax.default):
+    if name in ("aten._softmax", "aten._log_softmax") and "out" not in args:
         public = aten.softmax.int if op is aten._softmax.default else aten.log_softmax.int
         dtype = torch.float32 if args["half_to_float"] is True else None
         return public, {"self": args["self"], "dim": args["dim"], "dtype": dtype}
     return op, args
 
 
+@cache
+def respelled_name(op: OpOverload) -> str:
+    return name_of(respell(op, {p.name: None for p in parameters(op)})[0])
+
+
+@cache
 def computes_in_place(op: OpOverload) -> bool:
     """Whether `op` stores in its first argument what a functional twin would return."""
     first = parameters(op)[:1]
@@ -220,18 +227,22 @@ class Axis(int):
 
 def normalise(op: OpOverload, args: dict[str, Any], rank: int | None) -> dict[str, Any]:
     """Spell out lists that a number stands for, and mark axes. `rank` is the first tensor's."""
-    if rank is not None:
-        rank = max(1, rank + (op in (aten.unsqueeze.default, aten.stack.default)))
-    normal = {}
-    for p in parameters(op):
+    normal = dict(args)
+    for p in _list_or_axis_parameters(op):
         value = as_list(p, args[p.name])
         if p.is_axis and rank is not None:
+            count = max(1, rank + (name_of(op) in ("aten.unsqueeze", "aten.stack")))
             if isinstance(value, list):
-                value = [Axis(a, rank) if isinstance(a, int) else a for a in value]
+                value = [Axis(a, count) if isinstance(a, int) else a for a in value]
             elif isinstance(value, int):
-                value = Axis(value, rank)
+                value = Axis(value, count)
         normal[p.name] = value
     return normal
+
+
+@cache
+def _list_or_axis_parameters(op: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(p for p in parameters(op) if p.is_axis or p.type.startswith("List["))
 
 
 def as_list(p: Parameter, value: Any) -> Any:
