@@ -100,7 +100,7 @@ def literal(term: Term) -> Any:
 def _is_default(p: Parameter, term: Term) -> bool:
     if p.required and not p.optional:
         return False
-    return same_literal(schemas.as_list(p, literal(term)), schemas.as_list(p, p.default))
+    return same_literal(schemas.plain_form(p, literal(term)), schemas.plain_form(p, p.default))
 
 
 class _Binder:
@@ -136,7 +136,7 @@ class _Binder:
 
     def _normal(self, p: Parameter, term: Term | None) -> Term:
         if term is None or _is_default(p, term):
-            return self._constant(schemas.as_list(p, p.default))
+            return self._constant(schemas.plain_form(p, p.default))
         if p.type == "List[int]" and term.kind is Kind.NUMBER:
             term = self.share(Seq(term.span, Kind.LIST, (term,)))
         if p.length and isinstance(term, Seq) and [a.kind for a in term.args] == [Kind.NUMBER]:

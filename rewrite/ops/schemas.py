@@ -24,6 +24,13 @@ _AXIS_NAMES = {
     *("start_dim", "end_dim", "dimension", "source", "destination"),
 }
 
+# Tracing writes these out where the user wrote nothing.
+_AS_GOOD_AS_NONE = {
+    "pin_memory": False,
+    "layout": torch.strided,
+    "memory_format": torch.preserve_format,
+}
+
 # Other names for one function, with the same arguments in the same order.
 _SYNONYMS = {
     "__and__": "bitwise_and",
@@ -228,8 +235,8 @@ class Axis(int):
 def normalise(op: OpOverload, args: dict[str, Any], rank: int | None) -> dict[str, Any]:
     """Spell out lists that a number stands for, and mark axes. `rank` is the first tensor's."""
     normal = dict(args)
-    for p in _list_or_axis_parameters(op):
-        value = as_list(p, args[p.name])
+    for p in _respellable(op):
+        value = plain_form(p, args[p.name])
         if p.is_axis and rank is not None:
             count = max(1, rank + (name_of(op) in ("aten.unsqueeze", "aten.stack")))
             if isinstance(value, list):
@@ -241,12 +248,18 @@ def normalise(op: OpOverload, args: dict[str, Any], rank: int | None) -> dict[st
 
 
 @cache
-def _list_or_axis_parameters(op: OpOverload) -> tuple[Parameter, ...]:
-    return tuple(p for p in parameters(op) if p.is_axis or p.type.startswith("List["))
+def _respellable(op: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(
+        p
+        for p in parameters(op)
+        if p.is_axis or p.type.startswith("List[") or p.name in _AS_GOOD_AS_NONE
+    )
 
 
-def as_list(p: Parameter, value: Any) -> Any:
-    """Where a schema says `int[2]`, both `1` and `[1]` mean `[1, 1]`."""
+def plain_form(p: Parameter, value: Any) -> Any:
+    """One form for an argument. Where a schema says `int[2]`, `1` and `[1]` mean `[1, 1]`."""
+    if p.optional and p.name in _AS_GOOD_AS_NONE and value is _AS_GOOD_AS_NONE[p.name]:
+        return None
     if p.type == "List[int]" and isinstance(value, int):
         value = [value]
     if isinstance(value, list | tuple):

@@ -88,21 +88,3 @@ def check_case(name: str) -> list[str]:
             found.append(f"{case.gone} is still there")
         faults += [f"{fault} (freeze={freeze})" for fault in found]
     return faults
-
-
-def check_model(name: str, form: str) -> list[str]:
-    from tests.acceptance import zoo  # needs transformers, which the cases do not
-
-    original, example, sites = zoo.build(name)
-    program = torch.export.export(zoo.build(name).module, example)
-    if form == "core":
-        program = program.run_decompositions()
-    module = rewrite.optimize(program, freeze=True).module
-    # Other values, and padding on the left, where a causal mask hides whole rows.
-    unseen = tuple(t.flip(-1) for t in zoo.build(name, seed=1).inputs)
-    faults = compare(original, module, example, 2e-3) + compare(original, module, unseen, 2e-3)
-    if left := count_ops(module, "softmax"):
-        faults.append(f"{left} of {sites} attention sites are not fused")
-    if left := count_ops(module, "batch_norm"):
-        faults.append(f"{left} batch norms are not folded")
-    return faults

@@ -41,8 +41,9 @@ FRAGMENTS = [
             "(a * 0.5) @ b",
             "torch.bmm(a, b.mT / 2)",
             "torch.einsum('bqd,bkd->bqk', a, b)",
-        ]
-        + ["torch.baddbmm(c, a, b, beta=0.5, alpha=0.3)", "a @ b[:1].mT"],
+            "torch.baddbmm(c, a, b, beta=0.5, alpha=0.3)",
+            "a @ b[:1].mT",
+        ],
         *(SCALE, MASK, MASK, SOFTMAX),
         ["_ @ c", "_.bmm(a)", "torch.einsum('bqk,bkd->bdq', _, b)", "_ @ c[:1]"],
     ],
@@ -70,8 +71,11 @@ FRAGMENTS = [
     [["a + b", "a.add_(b)"], ["F.layer_norm(_, m.g.shape, m.g, m.b, 0.1)"]],
     [["a * 0.5"], ["a / 2**0.5", "b / 2**0.5", "a / 2"], ["_.erf()"], ["_ + 1"], ["_1 * _"]],
     [
-        ["F.conv1d(a, m.kernel, m.b, padding=1)", "F.conv_transpose1d(a, m.kernel, padding=1)"]
-        + ["F.conv2d(a[..., None], m.kernel[..., None], padding='same')"],
+        [
+            "F.conv1d(a, m.kernel, m.b, padding=1)",
+            "F.conv_transpose1d(a, m.kernel, padding=1)",
+            "F.conv2d(a[..., None], m.kernel[..., None], padding='same')",
+        ],
         [NORM, NORM, "_ * 0.5", "_"],
         ["_.reshape(a.shape)"],
         *(RESIDUAL, ACTIVATION),
