@@ -19,7 +19,8 @@ from typing import Any
 
 import torch
 from model_runs import Runner, checked_errors, interleaved, summary
-from model_suite import WORKLOADS, Workload
+from model_suite import WORKLOADS
+from torch import Tensor, nn
 from torch._inductor import config
 
 import rewrite
@@ -38,15 +39,20 @@ SETTINGS = {
 }
 
 
-def compiled_pair(workload: Workload, setting: Setting, graph_pass: Any) -> dict[str, Runner]:
-    model, x = workload.load(setting.attention), workload.example()
-    # As an option, the pass holds for one compilation, so both can live in one process.
-    options = {"without": None, "with": {"joint_custom_pre_pass": graph_pass}}
+def compiled_pair(
+    model: nn.Module, x: Tensor, freezing: bool, graph_pass: Any
+) -> dict[str, Runner]:
+    # Dynamo tells compilations apart by their options, and not by Inductor's configuration.
     runners: dict[str, Runner] = {
-        name: torch.compile(model, fullgraph=True, dynamic=False, options=chosen)
-        for name, chosen in options.items()
+        name: torch.compile(
+            model,
+            fullgraph=True,
+            dynamic=False,
+            options={"freezing": freezing, "joint_custom_pre_pass": chosen},
+        )
+        for name, chosen in (("without", None), ("with", graph_pass))
     }
-    with config.patch(freezing=setting.freezing):
+    with config.patch(freezing=freezing):
         checked_errors({"eager": model, **runners}, x)
     return runners
 
@@ -55,14 +61,20 @@ def compiled_pair(workload: Workload, setting: Setting, graph_pass: Any) -> dict
 def measure(models: list[str], settings: list[str], rounds: int, pause: bool) -> dict[str, Any]:
     graph_pass = rewrite.install_inductor_pass()
     graph_pass.remove()
+    # Loading a model changes globals of transformers that compiled code guards on.
+    loaded = {
+        (name, label): WORKLOADS[name].load(SETTINGS[label].attention)
+        for name in models
+        for label in settings
+        if WORKLOADS[name].has_attention or SETTINGS[label].attention == "eager"
+    }
     # Every model is called through one wrapper, whose code Dynamo counts compilations by.
-    torch._dynamo.config.recompile_limit = 2 * len(models) * len(settings)
+    torch._dynamo.config.recompile_limit = 2 * len(loaded)
     pairs = {}
-    for name in models:
-        for label in settings:
-            if WORKLOADS[name].has_attention or SETTINGS[label].attention == "eager":
-                print(f"compiling {name}, {label}", file=sys.stderr, flush=True)
-                pairs[name, label] = compiled_pair(WORKLOADS[name], SETTINGS[label], graph_pass)
+    for (name, label), model in loaded.items():
+        print(f"compiling {name}, {label}", file=sys.stderr, flush=True)
+        x = WORKLOADS[name].example()
+        pairs[name, label] = compiled_pair(model, x, SETTINGS[label].freezing, graph_pass)
     if pause:
         input("compiled; press Enter to start timing\n")
     results: dict[str, Any] = {name: {} for name in models}

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="rewrite")`: AOTAutograd gives ATen graphs, and they run as such."""
+"""`torch.compile(model, backend="rewrite")`: rewrite AOTAutograd's graphs, and run them."""
 
 from __future__ import annotations
 

@@ -1,7 +1,6 @@
 """A rewritten program survives `torch.export.save` and `load`."""
 
 import io
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +10,6 @@ from torch.testing import assert_close
 
 import rewrite
 from tests.frontends.support import WIDTH, Block, ConvNet, python, tokens
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def reloaded(program):
