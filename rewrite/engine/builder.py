@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from rewrite.compiler.calls import TAKES_NUMBERS
 from rewrite.engine.calls import permutation
 from rewrite.engine.facts import GraphFacts
-from rewrite.engine.values import FOLD, Built, Declined, Value, mapped
+from rewrite.engine.values import FOLD, Built, Declined, Value, call_key, mapped
 from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
 from rewrite.shapes import simplest
@@ -41,6 +41,7 @@ class Absent(Declined):
 class Builder:
     def __init__(self, facts: GraphFacts) -> None:
         self.facts = facts
+        self._made: dict[Any, Built] = {}  # backtracking builds the same calls again and again
 
     def tensor(self, value: Any, what: str) -> torch.Tensor:
         if value is None:
@@ -52,7 +53,11 @@ class Builder:
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Built:
         args, kwargs = mapped((args, kwargs), _plain)
-        return Built(target, args, kwargs, {"val": self.facts.fakes.run(target, args, kwargs)})
+        key = target, call_key(args), call_key(kwargs)
+        if key not in self._made:
+            held = self.facts.fakes.run(target, args, kwargs)
+            self._made[key] = Built(target, args, kwargs, {"val": held})
+        return self._made[key]
 
     def overloaded(self, forms: Sequence[tuple[OpOverload, dict[str, Any]]]) -> Any:
         """A call of the first overload that takes these values."""

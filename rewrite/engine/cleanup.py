@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -14,6 +13,7 @@ from rewrite.engine.constants import size_in_bytes
 from rewrite.engine.facts import GraphFacts, is_removable
 from rewrite.engine.layout import pinned_storages
 from rewrite.engine.splice import sweep
+from rewrite.engine.values import call_key
 from rewrite.ops import effects, traits
 
 # A constant is stored if it is this small, or no larger than a weight that it is made from.
@@ -82,7 +82,7 @@ def merge_repeats(facts: GraphFacts) -> None:
         if effects.is_opaque(node):
             seen.clear()
         elif _may_merge(node, facts):
-            first = seen.setdefault((node.target, _key(node.args), _key(node.kwargs)), node)
+            first = seen.setdefault((node.target, call_key(node.args), call_key(node.kwargs)), node)
             if first is not node and _are_unobserved(first, node, facts):
                 facts.redirect(node, first)
                 facts.erase(node)
@@ -103,11 +103,3 @@ def _are_unobserved(first: Node, second: Node, facts: GraphFacts) -> bool:
     if aliases.is_written(first, second, *first.all_input_nodes):
         return False
     return not (aliases.escapes(first) or aliases.escapes(second))
-
-
-def _key(arg: Any) -> Hashable:
-    if isinstance(arg, list | tuple):
-        return tuple(map(_key, arg))
-    if isinstance(arg, dict):
-        return tuple((name, _key(value)) for name, value in arg.items())
-    return arg if isinstance(arg, Node) else repr(arg)

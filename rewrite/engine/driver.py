@@ -126,7 +126,6 @@ class _Run:
         for rule in self.index.at(node):
             if first <= rule.stage <= last:
                 matcher = self.observer.matcher(rule, self.facts)
-                self.declined.get(node, {}).pop(rule, None)
                 try:
                     if done := try_rule(matcher, node, self.observer):
                         return self._after(*done)

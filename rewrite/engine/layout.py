@@ -75,6 +75,7 @@ class _Attempt:
         self.restored: dict[Node, Any] = {}
         self.reshaped: list[Node] = []
         self.trouble: set[Hashable] = set()
+        self.shared: set[Hashable] = set()  # of dropped copies, which now alias something else
         for node in facts.graph.nodes:
             if node in facts.copies:
                 self._copy(node)
@@ -96,13 +97,16 @@ class _Attempt:
     def _copy(self, copy: Node) -> None:
         aliases, source = self.facts.aliases, copy.all_input_nodes[0]
         held = self._held(source)
-        is_alone, differs = aliases.is_exclusive(source), self._differs(copy, held)
+        is_alone = aliases.is_exclusive(source) and self.shared.isdisjoint(aliases.storages(source))
+        differs = self._differs(copy, held)
         if self._is_pinned(copy) and (differs or not is_alone):
             return
         if is_alone or not aliases.is_written(source, copy):
             self.dropped.append(copy)
             if differs or not is_alone:
                 self.changed[copy] = held
+            if not is_alone:
+                self.shared |= aliases.storages(copy)
 
     def _follow(self, node: Node) -> None:
         facts, old = self.facts, self.facts.fakes.of(node)

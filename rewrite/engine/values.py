@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +67,15 @@ def mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(nested, dict):
         return {key: mapped(item, change) for key, item in nested.items()}
     return change(nested)
+
+
+def call_key(arg: Any) -> Hashable:
+    """Equal for arguments that are the same values and the same literals."""
+    if isinstance(arg, list | tuple):
+        return tuple(map(call_key, arg))
+    if isinstance(arg, dict):
+        return tuple((name, call_key(value)) for name, value in arg.items())
+    return arg if isinstance(arg, Value) else repr(arg)
 
 
 def title(value: Value) -> str:

@@ -71,7 +71,7 @@ def test_a_model_fuses_and_keeps_its_output(name, form):
 
 
 def assert_no_further_from_float32(model, rewritten, exact, inputs, narrow):
-    """Deep models amplify rounding, so both versions are measured against the same weights in fp32."""
+    """Deep models amplify rounding, so both versions are held to the same weights in fp32."""
     exact.load_state_dict(model.state_dict())
     truth = exact(*(b.to(a.dtype) for a, b in zip(inputs, narrow, strict=True)))
     want, got = model(*narrow), rewritten(*narrow)

@@ -26,7 +26,9 @@ def trace(program):
     """The traced program, twice, each with weights of its own."""
     example = program.inputs(program.batch, traced=True)
     if program.tracer in ("aten", "pre_dispatch"):
-        traced = make_fx(program.module(), pre_dispatch=program.tracer == "pre_dispatch")(*example)
+        options = dict(tracing_mode="fake", _allow_non_fake_inputs=True)
+        early = program.tracer == "pre_dispatch"
+        traced = make_fx(program.module(), pre_dispatch=early, **options)(*example)
         return traced, copy.deepcopy(traced)
     shapes = [{0: torch.export.Dim("batch", min=1)}] * 4 if program.dynamic else None
     traced = torch.export.export(program.module(), example, dynamic_shapes=shapes)

@@ -10,7 +10,8 @@ from tests.acceptance.check import compare
 
 def rule(match, replace, params="x: T[...]", more="", name="mine"):
     return rewrite.parse(
-        f"rule {name}({params}):\n    match: return {match}\n    {more}\n    replace: return {replace}"
+        f"rule {name}({params}):\n    match: return {match}\n"
+        f"    {more}\n    replace: return {replace}"
     )
 
 

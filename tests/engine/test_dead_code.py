@@ -64,7 +64,8 @@ def test_effects_do_not_depend_on_what_has_been_imported():
 import sys, torch
 from rewrite.ops.effects import Effect, effect_of
 graph = torch.fx.Graph()
-node = graph.call_function(torch.ops._c10d_functional.wait_tensor.default, (graph.placeholder("x"),))
+x = graph.placeholder("x")
+node = graph.call_function(torch.ops._c10d_functional.wait_tensor.default, (x,))
 assert "torch.distributed._functional_collectives" not in sys.modules
 assert effect_of(node) is Effect.EFFECT
 """
