@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from rewrite.replacements import activations, checks, conv_library, registry
+from rewrite.replacements import activations, checks, conv_library, prepack, registry
 from rewrite.replacements.activations import ACTIVATIONS
 from rewrite.replacements.checks import fault, surely
-from rewrite.replacements.conv_library import LAYOUTS
+from rewrite.replacements.conv_library import LAYOUTS, Geometry
+from rewrite.replacements.prepack import outline
 
 SCHEMA = (
     "conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
     'int groups, Tensor? residual=None, str activation="none") -> Tensor'
 )
-
-_MAX_PLANS = 4096
-_plans: dict[Hashable, conv_library.Plan] = {}
 
 
 def reference(
@@ -121,25 +120,35 @@ def _kernel(
     residual: Tensor | None = None,
     activation: str = "none",
 ) -> Tensor:
-    # Checking and planning cost a tenth of a small convolution, so each signature is seen once.
-    signature = (
-        *(None if t is None else (t.shape, t.dtype, t.device) for t in (x, weight, bias, residual)),
-        *(tuple(stride), tuple(padding), tuple(dilation), groups, activation),
-    )
-    plan = _plans.get(signature)
-    if plan is None:
-        scalars = stride, padding, dilation, groups
-        shape = _checked_shape(x, weight, bias, *scalars, residual, activation)
-        if not (x.numel() and weight.numel()):
-            return _without_products(x, bias, shape, residual, activation)
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
-        plan = _plans[signature] = conv_library.plan(x, weight, *scalars, residual, shape)
-    return conv_library.run(plan, x, weight, bias, residual, activation)
+    scalars = stride, padding, dilation, groups
+    signature = outline(x), outline(bias), outline(residual), scalars, activation
+    plan = prepack.planned(weight, signature, _plan, x, weight, bias, scalars, residual, activation)
+    return plan(x, weight, bias, residual)
+
+
+def _plan(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scalars: tuple[Sequence[int], Sequence[int], Sequence[int], int],
+    residual: Tensor | None,
+    activation: str,
+) -> conv_library.Plan:
+    shape = _checked_shape(x, weight, bias, *scalars, residual, activation)
+    if not (x.numel() and weight.numel()):
+        return partial(_without_products, shape, activation)
+    geometry = Geometry.of(len(shape) - 2, *scalars)
+    full_residual = residual is not None and list(residual.shape) == shape
+    return conv_library.plan(x, weight, geometry, residual, full_residual, ACTIVATIONS[activation])
 
 
 def _without_products(
-    x: Tensor, bias: Tensor | None, shape: list[int], residual: Tensor | None, activation: str
+    shape: list[int],
+    activation: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
 ) -> Tensor:
     y = x.new_zeros(shape)
     if bias is not None:

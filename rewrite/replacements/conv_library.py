@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rewrite.replacements import prepack, private
-from rewrite.replacements.activations import ACTIVATIONS, NO_EPILOGUE
+from rewrite.replacements.activations import NO_EPILOGUE, Activation
 
 # The layout of the result, by rank.
 LAYOUTS = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
@@ -23,68 +24,78 @@ class Geometry(NamedTuple):
     dilation: tuple[int, ...]
     groups: int
 
+    @staticmethod
+    def of(
+        axes: int,
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> Geometry:
+        pads, steps, gaps = (tuple(v) * (axes // len(v)) for v in (padding, stride, dilation))
+        return Geometry(pads, steps, gaps, groups)
 
-class Plan(NamedTuple):
-    """What follows from the sizes, dtypes and devices of a call."""
 
-    geometry: Geometry
-    layout: torch.memory_format
-    row_major: bool  # compute in row-major order, whatever the result's layout
-    packs: bool
-    full_residual: bool
+# Takes x, weight, bias and residual, with the sizes, dtypes and devices that it was made for.
+Plan = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 def plan(
     x: Tensor,
     weight: Tensor,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
+    geometry: Geometry,
     residual: Tensor | None,
-    shape: list[int],
+    full_residual: bool,
+    act: Activation,
 ) -> Plan:
-    axes = len(shape) - 2
-    pads, steps, gaps = (tuple(v) * (axes // len(v)) for v in (padding, stride, dilation))
-    geometry = Geometry(pads, steps, gaps, groups)
-    return Plan(
-        geometry,
-        LAYOUTS[len(shape)],
-        # oneDNN's channels-last kernels can crash on such a window.
-        row_major=x.is_cpu and _sees_only_padding(x, weight, geometry),
-        # Packing gains nothing in one dimension, where the result must be transposed back.
-        packs=x.is_cpu and axes > 1,
-        full_residual=residual is not None and list(residual.shape) == shape,
+    # oneDNN's channels-last kernels can crash on such a window.
+    row_major = x.is_cpu and _sees_only_padding(x, weight, geometry)
+    # Packing gains nothing in one dimension, where the result must be transposed back.
+    if row_major or not (x.is_cpu and x.dim() > 3 and private.works("onednn_conv", x.dtype)):
+        return partial(_unpacked, geometry, row_major, act.in_place)
+
+    packed = prepack.packed(weight, geometry, lambda: _pack(weight, geometry, x))
+    layout, fused = LAYOUTS[x.dim()], torch.ops.mkldnn._convolution_pointwise
+    unary, binary = fused.default, fused.binary
+    epilogue = act.onednn if residual is None else None
+    options = (
+        *geometry,
+        *(("add", None, None, (), None) if full_residual else epilogue or NO_EPILOGUE),
     )
 
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        # With a packed weight, oneDNN takes any layout and answers in channels-last.
+        bias = None if bias is None else bias.contiguous()
+        if full_residual:
+            y = binary(x, residual, packed, bias, *options)
+        else:
+            y = unary(x, packed, bias, *options)
+            if residual is not None:
+                y.add_(residual)
+        y = y.contiguous(memory_format=layout)
+        return y if epilogue else act.in_place(y)
 
-def run(
-    plan: Plan,
+    return run
+
+
+def _unpacked(
+    geometry: Geometry,
+    row_major: bool,
+    activate: Callable[[Tensor], Tensor],
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    activation: str,
 ) -> Tensor:
-    act, geometry, layout = ACTIVATIONS[activation], plan.geometry, plan.layout
-    if plan.row_major:
-        y = _plain(_row_major(x), _row_major(weight), bias, geometry)
-    elif not (plan.packs and private.works("onednn_conv", x.dtype)):
-        y = _plain(x.contiguous(memory_format=layout), weight, bias, geometry)
+    layout = LAYOUTS[x.dim()]
+    if row_major:
+        x, weight = _row_major(x), _row_major(weight)
     else:
         x = x.contiguous(memory_format=layout)
-        packed = prepack.packed(weight, geometry, lambda: _pack(weight, geometry, x))
-        operands = (packed, None if bias is None else bias.contiguous(), *geometry)
-        fused = torch.ops.mkldnn._convolution_pointwise
-        if residual is None and act.onednn:
-            return fused.default(x, *operands, *act.onednn).contiguous(memory_format=layout)
-        if residual is not None and plan.full_residual:
-            other, residual = residual.contiguous(memory_format=layout), None
-            y = fused.binary(x, other, *operands, "add", None, None, (), None)
-        else:
-            y = fused.default(x, *operands, *NO_EPILOGUE)
+    padding, stride, dilation, groups = geometry
+    y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
     y = y.contiguous(memory_format=layout)
-    return act.in_place(y if residual is None else y.add_(residual))
+    return activate(y if residual is None else y.add_(residual))
 
 
 def _sees_only_padding(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
@@ -100,11 +111,6 @@ def _sees_only_padding(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
 def _row_major(x: Tensor) -> Tensor:
     # With axes of size 1, a contiguous tensor may still pass for channels-last.
     return x.reshape(-1).contiguous().view(x.shape)
-
-
-def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    padding, stride, dilation, groups = geometry
-    return torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
 
 
 def _pack(weight: Tensor, geometry: Geometry, x: Tensor) -> Tensor:

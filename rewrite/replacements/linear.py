@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.replacements import activations, checks, dispatch, linear_library, registry
+from rewrite.replacements import activations, checks, dispatch, linear_library, prepack, registry
 from rewrite.replacements.activations import ACTIVATIONS
 from rewrite.replacements.checks import fault, surely
+from rewrite.replacements.prepack import outline
 
 SCHEMA = (
     'linear(Tensor x, Tensor weight, Tensor? bias=None, str activation="none", '
@@ -100,16 +101,35 @@ def _kernel(
     gated: bool = False,
     frozen: bool = False,
 ) -> Tensor:
-    shape = _checked_shape(x, weight, bias, activation, factor, residual, gated)
+    args = x, weight, bias, activation, factor, residual, gated
+    if registry.library_only(x) and x.numel() and weight.numel():
+        if frozen:
+            tensors = outline(x), outline(bias), outline(factor), outline(residual)
+            plan = prepack.planned(weight, (tensors, activation, gated), _plan, *args, frozen)
+        else:
+            plan = _plan(*args, frozen)
+        return dispatch.run("linear", plan, x, weight, bias, factor, residual)
+    shape = _checked_shape(*args)
     if 0 in shape or not x.numel():
-        return reference(x, weight, bias, activation, factor, residual, gated)
-    as_given = registry.library_only(x)
-    if not as_given:
-        x = x.reshape(-1, x.shape[-1])
-        factor, residual = _as_matrix(factor, shape), _as_matrix(residual, shape)
-    operands = x, weight, bias, factor, residual
+        return reference(*args)
+    matrices = _as_matrix(factor, shape), _as_matrix(residual, shape)
+    operands = x.reshape(-1, x.shape[-1]), weight, bias, *matrices
     y = dispatch.run("linear", _LIBRARY[frozen], *operands, activation=activation, gated=gated)
-    return y if as_given else y.view(shape)
+    return y.view(shape)
+
+
+def _plan(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    factor: Tensor | None,
+    residual: Tensor | None,
+    gated: bool,
+    frozen: bool,
+) -> linear_library.Plan:
+    _checked_shape(x, weight, bias, activation, factor, residual, gated)
+    return linear_library.plan(x, weight, activation, gated, frozen)
 
 
 def _as_matrix(operand: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:

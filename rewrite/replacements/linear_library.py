@@ -7,12 +7,16 @@ of their own; only the tanh GELU on Intel does not. oneDNN alone packs half prec
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rewrite.replacements import linear_pointwise, pages, prepack, private
-from rewrite.replacements.activations import ACTIVATIONS, NO_EPILOGUE
+from rewrite.replacements.activations import ACTIVATIONS, NO_EPILOGUE, Activation
 
 # A smaller weight is multiplied in less time than it takes to find its packed copy.
 _MIN_PACKED = 1 << 15
@@ -24,29 +28,40 @@ _MIN_PACKED_ROWS = 256
 # A convolution's packed copy serves one number of rows. Two cover a prompt and its decoding steps.
 _MAX_COPIES = 2
 
+# Both take tensors with the sizes, dtypes and devices that they were made for.
+Plan = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
+_Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
 
 def run(
+    x: Tensor, weight: Tensor, *rest: Any, activation: str, gated: bool, frozen: bool
+) -> Tensor:
+    """`x` has any rank. The rest are the bias, and a factor and residual that broadcast."""
+    return plan(x, weight, activation, gated, frozen)(x, weight, *rest)
+
+
+def plan(x: Tensor, weight: Tensor, activation: str, gated: bool, frozen: bool) -> Plan:
+    pack = frozen and x.is_cpu and weight.numel() >= _MIN_PACKED
+    if not gated:
+        product = _product(x, weight, None, activation, pack)
+    elif x.is_cpu and activation in ("gelu", "gelu_tanh"):
+        # GELU is fast only on a contiguous tensor or as an epilogue, so each half gets a product.
+        gate, up = _product(x, weight, 0, activation, pack), _product(x, weight, 1, "none", pack)
+        product = partial(_gated_apart, gate, up)
+    else:
+        product = partial(_gated, _product(x, weight, None, "none", pack), activation)
+    return partial(_finished, product)
+
+
+def _finished(
+    product: _Product,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     factor: Tensor | None,
     residual: Tensor | None,
-    *,
-    activation: str,
-    gated: bool,
-    frozen: bool,
 ) -> Tensor:
-    """`x` has any rank; `factor` and `residual` broadcast to the result."""
-    pack = frozen and x.is_cpu and weight.numel() >= _MIN_PACKED
-    if not gated:
-        y = _product(x, weight, bias, None, activation, pack)
-    elif x.is_cpu and activation in ("gelu", "gelu_tanh"):
-        # GELU is fast only on a contiguous tensor or as an epilogue, so each half gets a product.
-        y = _product(x, weight, bias, 0, activation, pack)
-        y.mul_(_product(x, weight, bias, 1, "none", pack))
-    else:
-        gate, up = _product(x, weight, bias, None, "none", pack).chunk(2, -1)
-        y = gate * up if activation == "none" else ACTIVATIONS[activation].apply(gate).mul_(up)
+    y = product(x, weight, bias)
     if factor is not None:
         y.mul_(factor)
     if residual is not None:
@@ -54,37 +69,60 @@ def run(
     return y.contiguous()
 
 
-def _product(
-    x: Tensor, whole: Tensor, bias: Tensor | None, half: int | None, activation: str, pack: bool
+def _gated(
+    both: _Product, activation: str, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """act(x @ weight.T + bias), where the weight is `whole` or one half of it."""
-    weight, act, rows = whole, ACTIVATIONS[activation], x.numel() // x.shape[-1]
-    if half is not None:
-        weight = whole.chunk(2)[half]
-        bias = None if bias is None else bias.chunk(2)[half]
+    gate, up = both(x, weight, bias).chunk(2, -1)
+    return gate * up if activation == "none" else ACTIVATIONS[activation].apply(gate).mul_(up)
+
+
+def _gated_apart(
+    gate: _Product, up: _Product, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    weights, biases = weight.chunk(2), (None, None) if bias is None else bias.chunk(2)
+    return gate(x, weights[0], biases[0]).mul_(up(x, weights[1], biases[1]))
+
+
+def _product(x: Tensor, whole: Tensor, half: int | None, activation: str, pack: bool) -> _Product:
+    """Chooses how to compute act(x @ weight.T + bias), for `whole` or for one half of it."""
+    weight = whole if half is None else whole.chunk(2)[half]
+    act, rows = ACTIVATIONS[activation], x.numel() // x.shape[-1]
+    activate = act.in_place
+
+    def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return activate(_plain(x, weight, bias, rows))
+
     if x.is_cpu and x.dtype == torch.float32 and private.is_amd():
         copy = _pointwise_copy(whole, weight, half, rows) if pack else None
         if copy is None:
-            return act.in_place(_plain(x, weight, bias, rows))
-        return act.in_place(linear_pointwise.product(x, copy, bias, rows))
+            return plain
+        pointwise = linear_pointwise.plan(x, copy)
+        return lambda x, _, bias: activate(pointwise(x, bias))
 
     epilogue = activation == "gelu_tanh" and x.is_cpu and rows * weight.shape[0] >= _MIN_EPILOGUE
     if pack and not epilogue and private.works("mkl_linear", x.dtype):
         packed = prepack.packed(whole, ("mkl", half), lambda: _for_mkl(weight, rows))
-        return act.in_place(torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, rows))
+        mkl = torch.ops.mkl._mkl_linear.default
+        return lambda x, weight, bias: activate(mkl(x, packed, weight, bias, rows))
 
     if (pack or (epilogue and weight.is_contiguous())) and private.works("onednn_linear", x.dtype):
-        if pack:
-            packed = prepack.packed(whole, ("onednn", half), lambda: _for_onednn(weight))
-        y = torch.ops.mkldnn._linear_pointwise.default(
-            x,
-            packed if pack else weight,
-            None if bias is None else bias.contiguous(),
-            *(act.onednn or NO_EPILOGUE),
+        copy = (
+            prepack.packed(whole, ("onednn", half), lambda: _for_onednn(weight)) if pack else None
         )
-        return y if act.onednn else act.in_place(y)
+        return partial(_onednn, copy, act)
+    return plain
 
-    return act.in_place(_plain(x, weight, bias, rows))
+
+def _onednn(
+    packed: Tensor | None, act: Activation, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    y = torch.ops.mkldnn._linear_pointwise.default(
+        x,
+        weight if packed is None else packed,
+        None if bias is None else bias.contiguous(),
+        *(act.onednn or NO_EPILOGUE),
+    )
+    return y if act.onednn else act.in_place(y)
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:

@@ -6,6 +6,8 @@ ships: faster than oneDNN's own inner product too.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -27,28 +29,38 @@ def pack(weight: Tensor, rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_convolution_weight(taps, *_GEOMETRY, size)
 
 
-def product(x: Tensor, packed: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    features = packed.shape[0]
-    if pages.helps(x, rows * features):
-        return large_product(x, packed, bias, rows)
+def plan(
+    x: Tensor, packed: Tensor, large: bool | None = None
+) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """The product of `packed` and any input of `x`'s shape, as a function of input and bias.
+
+    A `large` result goes on huge pages. By default its size decides.
+    """
+    *batch, width = x.shape
+    rows, features = x.numel() // width, packed.shape[0]
+    shape = *batch, features
+    x_image, y_image = _image(rows, width), _image(rows, features)
     convolve = torch.ops.mkldnn._convolution_pointwise.default
-    y = convolve(_image(x, rows), packed, _dense(bias), *_GEOMETRY, *NO_EPILOGUE)
-    return y.transpose(1, 3).reshape(*x.shape[:-1], features)
-
-
-def large_product(x: Tensor, packed: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    """Only the form that accumulates lets the caller allocate the result."""
-    y = pages.empty(x, (*x.shape[:-1], packed.shape[0])).zero_()
-    operands = _image(y, rows), _image(x, rows), packed, _dense(bias)
     accumulate = torch.ops.mkldnn._convolution_pointwise_.binary
-    accumulate(*operands, *_GEOMETRY, "add", None, None, (), None)
-    return y
+    if large is None:
+        large = pages.helps(x, rows * features)
+
+    def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        image = x.contiguous().as_strided(*x_image)
+        bias = None if bias is None else bias.contiguous()
+        if not large:
+            y = convolve(image, packed, bias, *_GEOMETRY, *NO_EPILOGUE)
+            return y.transpose(1, 3).reshape(shape)
+        # Only the form that accumulates lets the caller allocate the result.
+        y = pages.empty(x, shape).zero_()
+        accumulate(
+            y.as_strided(*y_image), image, packed, bias, *_GEOMETRY, "add", None, None, (), None
+        )
+        return y
+
+    return product
 
 
-def _dense(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.contiguous()
-
-
-def _image(x: Tensor, rows: int) -> Tensor:
-    width = x.shape[-1]
-    return x.contiguous().as_strided((1, width, 1, rows), (rows * width, 1, rows * width, width))
+def _image(rows: int, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The sizes and strides of a contiguous matrix, seen as one line of channels-last pixels."""
+    return (1, width, 1, rows), (rows * width, 1, rows * width, width)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 Packed = TypeVar("Packed")
@@ -25,11 +26,7 @@ class _Entry:
 _entries: dict[int, _Entry] = {}
 
 
-def packed(weight: Tensor, use: Hashable, pack: Callable[[], Packed]) -> Packed:
-    """The copy of `weight` for `use`, made by `pack` the first time.
-
-    The copy must not refer to `weight` or to a view of it, or neither would ever be freed.
-    """
+def _copies(weight: Tensor) -> dict[Hashable, Any]:
     # `module.to(...)` swaps the data under the same object; `load_state_dict` writes in place.
     stamp = weight.data_ptr(), 0 if weight.is_inference() else weight._version
     key = id(weight)
@@ -37,12 +34,41 @@ def packed(weight: Tensor, use: Hashable, pack: Callable[[], Packed]) -> Packed:
     if entry is None or entry.stamp != stamp:
         forget = _entries.pop  # bound now, since globals may be gone when the weight is
         entry = _entries[key] = _Entry(weakref.ref(weight, lambda _: forget(key, None)), stamp)
-    copy = entry.copies.get(use)
+    return entry.copies
+
+
+def packed(weight: Tensor, use: Hashable, pack: Callable[[], Packed]) -> Packed:
+    """The copy of `weight` for `use`, made by `pack` the first time.
+
+    The copy must not refer to `weight` or to a view of it, or neither would ever be freed.
+    """
+    copies = _copies(weight)
+    copy = copies.get(use)
     if copy is None:
-        copy = entry.copies[use] = pack()
+        copy = copies[use] = pack()
     return copy
 
 
+def planned(weight: Tensor, signature: object, plan: Callable[..., Packed], *args: Any) -> Packed:
+    """`plan(*args)`, made again only if `signature` is not that of the weight's last call.
+
+    A large product leaves the caches cold, and checking the next call's arguments and choosing
+    its kernel then takes a tenth as long as a small layer does. A plan, like a copy, must not
+    refer to the weight.
+    """
+    copies = _copies(weight)
+    signature = signature, torch._C._get_mkldnn_enabled()
+    last = copies.get("plan")
+    if last is None or last[0] != signature:
+        last = copies["plan"] = signature, plan(*args)
+    return last[1]
+
+
+def outline(tensor: Tensor | None) -> object:
+    """A tensor's part in a signature."""
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.is_cpu or tensor.device)
+
+
 def count() -> int:
-    """How many weights have packed copies now."""
+    """How many weights have packed copies or a plan now."""
     return len(_entries)

@@ -132,8 +132,7 @@ def _onednn_pointwise(dtype: torch.dtype) -> bool:
     x, weight, bias = _sample(dtype, 3, 8), _sample(dtype, 5, 8), _sample(dtype, 5)
     packed, want = linear_pointwise.pack(weight, 3), x @ weight.T + bias
     return all(
-        _agree(product(x, packed, bias, 3), want)
-        for product in (linear_pointwise.product, linear_pointwise.large_product)
+        _agree(linear_pointwise.plan(x, packed, large)(x, bias), want) for large in (False, True)
     )
 
 

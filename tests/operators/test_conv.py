@@ -1,9 +1,13 @@
+import gc
 import random
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+
+from rewrite.replacements import prepack
 
 from .support import ACTIVATIONS, DTYPES, NAN, assert_close, double, kernels, need, ops
 
@@ -72,3 +76,31 @@ def test_the_weight_is_packed_once_and_the_residual_is_fused():
     ran = kernels(lambda: ops.conv(*args))
     assert "mkldnn::_convolution_pointwise" in ran
     assert not ran & {"mkldnn::_reorder_convolution_weight", "aten::add_", "aten::add"}
+
+
+def test_one_weight_serves_calls_that_differ_in_one_argument():
+    x, weight = randn(1, 3, 6, 6), randn(4, 3, 3, 3)
+    for bias, padding, residual, activation in [
+        (None, [1], None, "none"),
+        (None, [1], None, "silu"),
+        (None, [1], randn(1, 4, 6, 6), "silu"),
+        (None, [1], randn(4, 1, 1), "silu"),
+        (None, [0], randn(4, 1, 1), "silu"),
+        (randn(4), [0], randn(4, 1, 1), "silu"),
+    ]:
+        want = plain(x, weight, bias, 1, padding[0]) + (0 if residual is None else residual)
+        got = ops.conv(x, weight, bias, [1], padding, [1], 1, residual, activation)
+        assert_close(got, ACTIVATIONS[activation](want))
+
+
+@pytest.mark.usefixtures("either_path")
+def test_nothing_keeps_a_weight_or_an_input_alive():
+    gc.collect()
+    before = prepack.count()
+    x, weight = randn(1, 3, 6, 6), randn(4, 3, 3, 3)
+    ops.conv(x, weight, None, *SAME)
+    seen = weakref.ref(x)
+    del x
+    assert seen() is None and prepack.count() == before + 1
+    del weight
+    assert prepack.count() == before

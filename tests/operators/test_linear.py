@@ -128,6 +128,22 @@ def test_the_tanh_gelu_at_extreme_values():
     assert_close(got, F.gelu(x, approximate="tanh"))
 
 
+def test_a_call_after_a_good_one_is_still_checked():
+    x, (weight, bias) = randn(4, WIDTH), layer()
+    for message, bad in {
+        "weight has shape": {"x": randn(4, 5)},
+        "weight is torch.float32": {"x": x.double()},
+        "bias has shape": {"bias": bias[1:]},
+        "no activation": {"activation": "tanh"},
+        "factor is on meta": {"factor": bias.to("meta")},
+        "residual of shape": {"residual": randn(3, FEATURES)},
+    }.items():
+        good = {"x": x, "weight": weight, "bias": bias, "factor": bias, "residual": bias}
+        ops.linear(**good, frozen=True)
+        with pytest.raises(RuntimeError, match=message):
+            ops.linear(**good | bad, frozen=True)
+
+
 def test_a_weight_that_is_not_frozen_is_read_on_every_call():
     x, (weight, bias) = randn(150, WIDTH), layer()
     ops.linear(x, weight, bias)
@@ -147,12 +163,13 @@ def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
 
 @pytest.mark.usefixtures("either_vendor")
 @pytest.mark.parametrize("gated", [False, True])
-def test_the_packed_copy_dies_with_its_weight(gated):
+@pytest.mark.parametrize("activation", ["none", "gelu_tanh"])
+def test_the_packed_copy_dies_with_its_weight(activation, gated):
     need("mkl_linear")
     gc.collect()
     before = prepack.count()
     weight, bias = layer()
-    ops.linear(randn(4, WIDTH), weight, bias, gated=gated, frozen=True)
+    ops.linear(randn(150, WIDTH), weight, bias, activation, gated=gated, frozen=True)
     assert prepack.count() == before + 1
     del weight
     assert prepack.count() == before
@@ -167,8 +184,9 @@ def test_weights_made_in_inference_mode():
 
 @pytest.mark.usefixtures("either_vendor")
 def test_switching_off_onednn_switches_off_packing(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     x, (weight, bias) = randn(150, WIDTH), layer()
+    ops.linear(x, weight, bias, "gelu_tanh", frozen=True)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     ran = kernels(lambda: ops.linear(x, weight, bias, "gelu_tanh", frozen=True))
     assert "aten::addmm" in ran
     assert not any(name.startswith("mkl") for name in ran)
