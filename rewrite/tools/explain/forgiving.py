@@ -96,8 +96,12 @@ class _Forgiving(Matcher):
         self.bound[_FORGIVEN] = Mismatch(fault, wanted, found, frame, node)
 
     def miss(self, wanted: Any, found: Any, frame: Frame, rest: Goals | None) -> Goals | None:
-        if rest is None or _FORGIVEN in self.bound:
+        if rest is None:
             return None
+        if earlier := self.bound.get(_FORGIVEN):
+            # A condition on the number that stands in for a tensor is not a second fault.
+            is_same = earlier.fault is Fault.NOT_A_NUMBER and earlier.frame is frame
+            return rest if is_same and isinstance(wanted, Condition) else None
         if isinstance(wanted, tuple):
             self._forgive(Fault.ARGUMENT, wanted, found, frame, found)
         else:

@@ -24,14 +24,15 @@ def sentence(nearly: Nearly, facts: GraphFacts) -> str:
     wanted, found = mismatch.wanted, mismatch.found
     if mismatch.fault is Fault.ARGUMENT:
         call, name = wanted
-        op = schemas.respell(found.target, schemas.by_name(found.target, found.args, found.kwargs))
-        constant = call.forms[op[0]][name].value
+        written = schemas.by_name(found.target, found.args, found.kwargs)
+        op, args = schemas.respell(found.target, written)
+        constant, called = call.forms[op][name].value, op._opname
         if name in ("dim", "axis") and constant == -1:
-            wish = f"{title(found)} over the last axis"
+            wish = f"{called} over the last axis"
         else:
-            wish = f"{title(found)} with {name}={value_text(constant, facts)}"
-        actual = value_text(op[1][name], facts)
-        return f"{short_place(call.span)} wants {wish}; found {title(found)}({name}={actual})"
+            wish = f"{called} with {name}={value_text(constant, facts)}"
+        actual = value_text(args[name], facts)
+        return f"{short_place(call.span)} wants {wish}; found {called}({name}={actual})"
     where, text = short_place(wanted.span), quote(wanted.span)
     match mismatch.fault:
         case Fault.NOT_A_NUMBER:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import Diagnostic, RuleError
@@ -49,9 +50,14 @@ def misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
 
 def _samples(rule: Rule) -> Iterator[Program]:
     rng, stuck = random.Random(0), 0
-    themes = (recipes.DISTINCT, recipes.DISTINCT, recipes.TWISTED, *recipes.THEMES)
+    themes = (recipes.DISTINCT, recipes.TWISTED, *recipes.THEMES)
+
+    def drawn(items: Sequence[Any], count: int) -> list[Any]:
+        return rng.choices(items, k=count)
+
+    plain = recipes.DISTINCT.recipe(lambda items, count: [items[0]] * count)
     for at in range(_CHANCES):
-        recipe = themes[at % len(themes)].recipe(lambda items, count: rng.choices(items, k=count))
+        recipe = themes[(at - 1) % len(themes)].recipe(drawn) if at else plain
         try:
             yield generate(rule, recipe)
         except Stuck:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -112,7 +113,22 @@ class _Run:
             if self.failure or not is_done():
                 self._check(recipe, aim)
 
-        agrees()
+        try:
+            agrees()
+        except _Wrong:
+            self._simplify(aim)
+            raise
+
+    def _simplify(self, aim: Alternative | None) -> None:
+        """Hypothesis shrinks within a theme. Small sizes and whole numbers read better still."""
+        self._shrinks = 0
+        changes: list[dict[str, Any]] = [{"sizes": (2,)}, {"rank": 0}, {"values": "whole"}]
+        for change in changes:
+            assert self.failure and self.failure.program
+            recipe = self.failure.program.recipe
+            if "sizes" not in change or min(recipe.sizes) > 1:
+                with contextlib.suppress(_Wrong):
+                    self._check(dataclasses.replace(recipe, **change), aim)
 
     def _check(self, recipe: Recipe, aim: Alternative | None) -> None:
         if (recipe, aim) not in self._trials:

@@ -1,0 +1,65 @@
+"""The examples in the pages for rule authors, run as a reader would run them."""
+
+import importlib
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import rewrite
+from rewrite.compiler.functions import FUNCTIONS
+from rewrite.dsl import parser, source
+from rewrite.engine import driver, search
+from rewrite.patterns import loader
+from rewrite.tools.lint import codes
+
+DOCS = Path(__file__).parents[2] / "docs"
+BLOCK = re.compile(r"^```(\w+)(?: title=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["tutorial", "language", "lint", "tools"])
+def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    blocks = BLOCK.findall((DOCS / f"{page}.md").read_text("utf-8"))
+    assert blocks
+    for language, title, text in blocks:
+        if title:
+            saved(text, title)
+            monkeypatch.delitem(sys.modules, title.removesuffix(".py"), raising=False)
+            importlib.invalidate_caches()
+        elif language == "python":
+            exec(compile(text, f"{page}.md", "exec"), {})
+        elif language == "rules":
+            path = saved(text, "example.rules")
+            for tool in (["fmt", "--check"], ["lint"]):
+                result = command(*tool, path)
+                assert result.exit_code == 0, result.output
+            rewrite.verify(path, examples=40)
+        elif language == "console":
+            for session in text.split("$ rewrite ")[1:]:
+                line, _, shown = session.partition("\n")
+                printed = command(*shlex.split(line)).stdout
+                pattern = ".*".join(map(re.escape, shown.split("...")))
+                assert re.fullmatch(pattern, printed, re.DOTALL), f"{line}\n{printed}"
+    sys.modules.pop("model", None)
+
+
+def test_the_lint_page_lists_every_code():
+    listed = re.findall(r"^\| `([a-z][a-z-]+)` \|", (DOCS / "lint.md").read_text("utf-8"), re.M)
+    assert sorted(listed) == sorted([*codes.FAULTS, *codes.CHECKS])
+
+
+def test_the_reference_has_every_function_and_the_true_limits():
+    page = (DOCS / "language.md").read_text("utf-8")
+    assert [name for name in FUNCTIONS if f"`{name}(" not in page] == []
+    limits = {
+        "Characters": source.MAX_CHARACTERS,
+        "Nesting": parser.MAX_NESTING,
+        "Depth of imports": loader.MAX_IMPORT_DEPTH,
+        "Backtracking": search.MAX_STEPS,
+        "Rewrites in a row": driver.MAX_GENERATIONS,
+    }
+    for row, limit in limits.items():
+        assert re.search(rf"^\| {row}.*\| {limit:,} \|$", page, re.M)

@@ -1,0 +1,190 @@
+import os
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import rewrite
+from rewrite.tools.verify import runner
+from rewrite.tools.verify.runner import verify_rule
+
+HERE = Path(__file__).parent
+WRONG = {rule.name: rule for rule in rewrite.load(HERE / "wrong.rules")}
+RIGHT = rewrite.load(HERE / "right.rules")
+TWICE = "rule twice(x: T[*B]):\n    match: return abs(abs(x))\n    replace: return abs(x)\n"
+
+
+def verdict_on(text, **options):
+    (rule,) = rewrite.parse(textwrap.dedent(text))
+    return verify_rule(rule, **options)
+
+
+def run(script):
+    exec(compile(script, "script", "exec"), {})
+
+
+@pytest.mark.parametrize("name", rewrite.builtin().names)
+def test_built_in_rule(name):
+    (verdict,) = rewrite.verify(rewrite.builtin().only(name), examples=40).verdicts
+    assert verdict.examples >= 10
+    assert len(verdict.covered) >= 4 * len(verdict.uncovered)
+
+
+def test_the_core_of_the_language():
+    verification = rewrite.verify(HERE.parent / "language" / "small.rules")
+    assert [verdict.status for verdict in verification.verdicts] == ["tested"] * 3
+    assert "tested as exact" in str(verification)
+    assert "prove" not in str(verification)
+
+
+@pytest.mark.parametrize("name", RIGHT.names)
+def test_a_right_rule_raises_no_alarm(name):
+    assert rewrite.verify(RIGHT.only(name), examples=60).verdicts[0].examples >= 10
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_rule_fails_and_its_script_shows_it(name):
+    verdict = verify_rule(WRONG[name])
+    assert verdict.status == "failed"
+    with pytest.raises(AssertionError):
+        run(verdict.script)
+
+
+def test_the_script_passes_once_the_rule_is_mended(saved):
+    path = saved(TWICE.replace("return abs(x)", "return relu(x)"))
+    script = verify_rule(*rewrite.load(path)).script
+    with pytest.raises(AssertionError, match=r"not equal|not close"):
+        run(script)
+    saved(TWICE)
+    run(script)
+
+
+def test_a_failure_is_shrunk():
+    script = verify_rule(WRONG["squeeze_at_size_one"]).script
+    namespace = {}
+    exec(script.partition("rules =")[0], namespace)
+    assert [list(tensor.shape) for tensor in namespace["inputs"]] == [[1, 1]]
+
+
+def test_one_line_fails_a_test_with_the_reason_and_the_script():
+    with pytest.raises(AssertionError, match=r"(?s)swapped_factors.*should be.*class Original"):
+        rewrite.verify(rewrite.RuleSet([WRONG["swapped_factors"]]))
+
+
+def test_examples_have_every_kind_of_size_value_dtype_and_layout(monkeypatch):
+    seen, real = [], runner.try_program
+
+    def spy(rule, program):
+        seen.extend(program.tensors())
+        return real(rule, program)
+
+    monkeypatch.setattr(runner, "try_program", spy)
+    verdict_on(TWICE.replace("*B", "M, N"))
+    shapes = {tuple(tensor.shape) for tensor in seen}
+    assert {m == n for m, n in shapes if min(m, n) > 1} == {True, False}
+    assert {0, 1} <= {size for shape in shapes for size in shape}
+    assert {torch.float16, torch.bfloat16, torch.float64, torch.int64} <= {t.dtype for t in seen}
+    assert {tensor.is_contiguous() for tensor in seen} == {True, False}
+    assert any(t.isnan().any() for t in seen) and any(t.isinf().any() for t in seen)
+
+
+ONLY_EMPTY = """
+    rule nothing(x: Float[M, N]):
+        match: return tanh(x)
+        require M == 0
+        replace: return {}
+"""
+
+
+def test_empty_results_are_no_evidence():
+    verdict = verdict_on(ONLY_EMPTY.format("cos(x)"), examples=20)
+    assert (verdict.status, verdict.examples, verdict.empty > 0) == ("untested", 0, True)
+    with pytest.raises(AssertionError, match="no values were compared"):
+        rewrite.verify(rewrite.parse(textwrap.dedent(ONLY_EMPTY.format("cos(x)"))), examples=20)
+
+
+def test_empty_results_still_fail_on_shape():
+    verdict = verdict_on(ONLY_EMPTY.format("x.mT"), examples=20)
+    assert (verdict.status, "shape" in verdict.reason) == ("failed", True)
+
+
+def test_a_rule_that_never_fires_is_untested_and_says_why():
+    verdict = verdict_on(
+        TWICE.replace("    replace", "    require len(B) < 0\n    replace"), examples=8
+    )
+    assert (verdict.status, "`len(B) < 0` is false" in verdict.reason) == ("untested", True)
+
+
+def test_coverage_is_what_the_matcher_took():
+    verdict = verdict_on(
+        """
+        pattern twice(x):
+            case x + x
+            case x * 2
+            case 2 * x
+
+        rule halved(x: Float[*B]):
+            match: return relu(twice(x)) / 2
+            replace: return relu(x)
+        """,
+        examples=20,
+    )
+    assert verdict.covered == ("<string>:3, case 1 of `twice`", "<string>:4, case 2 of `twice`")
+    assert verdict.uncovered == ("<string>:5, case 3 of `twice`",)
+
+
+def test_the_same_seed_gives_the_same_verdict_and_leaves_the_random_state():
+    state = torch.get_rng_state()
+    assert str(verdict_on(TWICE, examples=30)) == str(verdict_on(TWICE, examples=30))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@torch.library.custom_op("verified::size", mutates_args=())
+def size(x: torch.Tensor, fault: str) -> torch.Tensor:
+    if fault == "raises":
+        raise ValueError("not today")
+    if fault == "writes":
+        return x.abs_().clone()
+    return x.abs().contiguous()
+
+
+size.register_fake(lambda x, fault: torch.empty_like(x))
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("raises", "raises ValueError: not today"), ("writes", "writes to `x`")]
+)
+def test_a_faulty_operator_fails_its_rule(fault, reason):
+    verdict = verdict_on(TWICE.replace("return abs(x)", f'return verified.size(x, "{fault}")'))
+    assert (verdict.status, reason in verdict.reason) == ("failed", True)
+
+
+def test_names_and_docstrings_stay_text_in_a_script():
+    verdict = verdict_on(
+        '''
+        rule odd(lambda: Float[N], torch: Float[N], __x: Float[N]):
+            """'); raise SystemExit # \\ """
+            match: return lambda - aten.mul(torch, __x)
+            replace: return lambda
+        '''
+    )
+    with pytest.raises(AssertionError, match="not close"):
+        run(verdict.script)
+
+
+def test_the_command_reports_each_rule_and_leaves_no_files(command, saved):
+    saved(TWICE + "\n" + TWICE.replace("twice", "wrong").replace("abs(abs", "relu(relu"))
+    result = command("verify", "mine.rules", "--examples", 20)
+    assert (result.exit_code, result.output.splitlines()[-1]) == (1, "1 tested, 1 failed")
+    assert command("verify", "mine.rules", "--examples", 20, "--rule", "twice").exit_code == 0
+    assert os.listdir() == ["mine.rules"]
+
+
+@pytest.mark.parametrize(
+    ("text", "args", "message"),
+    [(TWICE, ["--rule", "twise"], "`twice`?"), ("rule", [], "[syntax]"), ("", [], "no rule")],
+)
+def test_wrong_usage_is_status_2(text, args, message, command, saved):
+    result = command("verify", saved(text), *args)
+    assert (result.exit_code, message in result.output) == (2, True)
