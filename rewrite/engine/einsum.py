@@ -51,7 +51,8 @@ def _labels(equation: str, ranks: list[int]) -> list[list[str]]:
 
 def _arranged(builder: Builder, value: Value, labels: list[str], wanted: list[str]) -> Value:
     value = builder.permute(value, [labels.index(label) for label in wanted if label in labels])
-    for axis, label in enumerate(wanted):
+    first = next(at for at, label in enumerate(wanted) if label in labels)
+    for axis, label in enumerate(wanted[first:]):  # leading axes broadcast by themselves
         if label not in labels:
             value = builder.call(torch.ops.aten.unsqueeze.default, value, axis)
     return value

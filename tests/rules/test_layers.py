@@ -1,0 +1,149 @@
+"""The built-in rules other than attention, on the ways in which people write each layer."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+import rewrite
+from tests.acceptance.cases import Net, Plain
+from tests.acceptance.check import compare
+from tests.engine.support import calls, optimized
+
+
+def mean(x):
+    return x.mean(-1, keepdim=True)
+
+
+def rotate(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+SPELLINGS = [
+    ("gelu", lambda x, w, b: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0)))),
+    ("gelu", lambda x, w, b: x * (torch.erf(x * 0.70711) + 1) / 2),
+    ("gelu", lambda x, w, b: x * (0.5 + 0.5 * torch.erf(x / 1.41421))),
+    ("gelu_tanh", lambda x, w, b: 0.5 * x * (1 + (0.7978845608 * (x + 0.044715 * x**3)).tanh())),
+    ("gelu_tanh", lambda x, w, b: x * 0.5 * (1 + (0.7979 * x * (1 + 0.044715 * x * x)).tanh())),
+    ("gelu_tanh", lambda x, w, b: x / 2 * (1 + (0.79788 * x + 0.0356774 * x * x * x).tanh())),
+    ("silu", lambda x, w, b: x.sigmoid() * x),
+    (
+        "rms_norm",
+        lambda x, w, b: w * (x.float() * (mean(x.float() ** 2) + 1e-6).rsqrt()).to(x.dtype),
+    ),
+    ("rms_norm", lambda x, w, b: w * (x * (mean(x.float().pow(2)) + 1e-6).rsqrt()).to(w.dtype)),
+    (
+        "rms_norm",
+        lambda x, w, b: ((y := x.float()) / (mean(y * y) + 1e-5).sqrt() * (1 + w.float())).type_as(
+            x
+        ),
+    ),
+    ("rms_norm", lambda x, w, b: w * x * (mean(x.square()) + 1e-5) ** -0.5),
+    ("rms_norm", lambda x, w, b: F.rms_norm(x, [8], w, 1e-5)),
+    (
+        "layer_norm",
+        lambda x, w, b: w * ((x - mean(x)) / (mean((x - mean(x)) ** 2) + 1e-5).sqrt()) + b,
+    ),
+    ("layer_norm", lambda x, w, b: w * (x - mean(x)) / (x.var(-1, False, True) + 1e-5).sqrt() + b),
+    ("layer_norm", lambda x, w, b: (x - mean(x)) * (x.var(-1, False, True) + 1e-5).rsqrt()),
+    ("add_layer_norm", lambda x, w, b: (F.layer_norm(y := x + x.cos(), [8], w, b), y)),
+    ("rotary", lambda x, w, b: x * w + rotate(x) * b),
+    (
+        "rotary",
+        lambda x, w, b: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * b + x * w,
+    ),
+]
+
+
+@pytest.mark.parametrize("rule, spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    "core, dtype", [(0, torch.float32), (1, torch.float32), (1, torch.bfloat16), (0, torch.float16)]
+)
+def test_a_written_out_layer_becomes_one_call(rule, spelling, core, dtype):
+    inputs = tuple(x.to(dtype) for x in (randn(2, 3, 8), randn(8), randn(8)))
+    program = torch.export.export(Plain(spelling), inputs)
+    result = rewrite.optimize(program.run_decompositions() if core else program)
+    assert result.report.counts[rule] == 1
+    assert compare(Plain(spelling), result.module, inputs) == []
+
+
+@pytest.mark.parametrize(
+    "near_miss",
+    [
+        lambda x: x * 0.5 * (1 + torch.erf(x / 1.4)),
+        lambda x: x * 0.5 * (2 + torch.erf(x / 2**0.5)),
+        lambda x: 0.5 * x * (1 + (0.7978845608 * (x + 0.044715 * x**2)).tanh()),
+        lambda x: x * (x * 1.702).sigmoid(),
+        lambda x: x * (x.pow(2).mean(0, keepdim=True) + 1e-6).rsqrt(),
+        lambda x: x * (mean(x.bfloat16().float().pow(2)) + 1e-6).rsqrt(),
+        lambda x: x * x[0] - rotate(x) * x[1],
+    ],
+)
+def test_a_lookalike_is_left_alone(near_miss):
+    assert not optimized(near_miss, randn(8, 8)).report.applied
+
+
+PRODUCTS = [
+    lambda x, w, b: F.linear(x, w, b),
+    lambda x, w, b: x @ w.t() + b,
+    lambda x, w, b: torch.addmm(b, x.view(-1, 8), w).view(2, 3, 8),
+    lambda x, w, b: b + torch.einsum("bld,de->ble", x, w),
+]
+EPILOGUES = [
+    lambda y, r: y.relu(),
+    lambda y, r: F.gelu(y) + r,
+    lambda y, r: r * F.gelu(y, approximate="tanh"),
+    lambda y, r: y * y.sigmoid(),
+    lambda y, r: r + F.dropout(y, training=False),
+]
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_a_linear_layer_takes_in_what_follows_it(product, epilogue):
+    inputs = randn(2, 3, 8), randn(8, 8), randn(8), randn(2, 3, 8)
+    result = optimized(lambda x, w, b, r: epilogue(product(x, w, b), r), *inputs)
+    assert [name for name in calls(result.module) if name not in ("transpose", "mT")] == ["linear"]
+    assert result.report.counts["linear"] == 1
+
+
+def test_frozen_projections_merge_whatever_their_widths_and_biases():
+    layers = dict(q=nn.Linear(8, 12), k=nn.Linear(8, 4, bias=False), v=nn.Linear(8, 6))
+    model = Net(lambda m, x: (m.q(x).cos(), m.k(x).view(-1), m.v(x)), **layers)
+    result = optimized(model, randn(2, 3, 8), freeze=True)
+    assert calls(result.module).count("linear") == 1
+    assert sorted(t.shape[0] for t in result.module.state_dict().values()) == [22, 22]
+
+
+@pytest.mark.parametrize("freeze, products", [(False, 2), (True, 1)])
+def test_a_gated_unit_is_one_product_when_frozen(freeze, products):
+    model = Net(lambda m, x: m.up(x) * F.silu(m.gate(x)), gate=nn.Linear(8, 6), up=nn.Linear(8, 6))
+    names = calls(optimized(model, randn(3, 8), freeze=freeze).module)
+    assert [name for name in names if name != "no_gradient"] == ["linear"] * products
+
+
+def test_images_stay_channels_last_from_the_first_convolution_to_the_last():
+    layers = [
+        nn.Conv2d(3, 4, 3),
+        nn.ReLU6(True),
+        nn.MaxPool2d(2),
+        nn.ZeroPad2d(1),
+        nn.Conv2d(4, 4, 3),
+    ]
+    names = calls(optimized(nn.Sequential(*layers).eval(), randn(2, 3, 10, 10), freeze=True).module)
+    assert names == ["conv", "hardtanh_", "max_pool2d", "pad", "conv", "clone", "no_gradient"]
+
+
+def test_a_users_rule_builds_on_the_built_in_patterns():
+    rules = rewrite.parse("""
+from builtin import linear, scaled
+rule bounded(x: T[*B, K], w: T[N, K], b: T[N] = None, s: Scalar):
+    match: return tanh(scaled(linear(x, w, b), s))
+    replace: return sigmoid(fused.linear(x, w, b) * (2 * s)) * 2 - 1
+""")
+    inputs = randn(3, 8), randn(8, 8), randn(8)
+    result = optimized(lambda x, w, b: ((x @ w + b) / 4).tanh(), *inputs, rules=rules)
+    assert result.report.counts == {"bounded": 1}
