@@ -11,7 +11,7 @@ from torch import Tensor
 from rewrite.replacements import activations, checks, conv_library, prepack, registry
 from rewrite.replacements.activations import ACTIVATIONS
 from rewrite.replacements.checks import fault, surely
-from rewrite.replacements.conv_library import LAYOUTS, Geometry
+from rewrite.replacements.conv_library import Geometry
 from rewrite.replacements.prepack import outline
 
 SCHEMA = (
@@ -37,7 +37,7 @@ def reference(
 
 def _finish(y: Tensor, residual: Tensor | None, activation: str) -> Tensor:
     y = ACTIVATIONS[activation].apply(y if residual is None else y + residual)
-    return y.contiguous(memory_format=LAYOUTS[y.dim()])
+    return conv_library.channels_last(y)
 
 
 def _per_axis(name: str, values: Sequence[int], axes: int, least: int) -> list[int]:
@@ -60,7 +60,7 @@ def _checked_shape(
     checks.floating("conv", "x", x)
     checks.alike("conv", "weight", weight, x)
     activations.check("conv", activation)
-    if x.dim() not in LAYOUTS or weight.dim() != x.dim():
+    if not 3 <= x.dim() <= 5 or weight.dim() != x.dim():
         raise fault("conv", f"x and weight need one rank, 3 to 5, not {x.dim()} and {weight.dim()}")
     batch, channels, *sizes = x.shape
     features, per_group, *window = weight.shape
@@ -101,8 +101,6 @@ def _fake(
     activation: str = "none",
 ) -> Tensor:
     shape = _checked_shape(x, weight, bias, stride, padding, dilation, groups, residual, activation)
-    if len(shape) == 3:
-        return x.new_empty(shape)
     strides, step = [1] * len(shape), 1
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):
         strides[axis], step = step, step * shape[axis]

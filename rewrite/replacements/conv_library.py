@@ -12,8 +12,14 @@ from torch import Tensor
 from rewrite.replacements import prepack, private
 from rewrite.replacements.activations import NO_EPILOGUE, Activation
 
-# The layout of the result, by rank.
-LAYOUTS = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def channels_last(y: Tensor) -> Tensor:
+    """The layout of every result. PyTorch has no name for it in one dimension."""
+    if y.dim() == 3:
+        return y.mT.contiguous().mT
+    return y.contiguous(memory_format=_LAYOUTS[y.dim()])
 
 
 class Geometry(NamedTuple):
@@ -48,16 +54,43 @@ def plan(
     full_residual: bool,
     act: Activation,
 ) -> Plan:
+    make = partial(
+        _plan, weight, has_residual=residual is not None, full_residual=full_residual, act=act
+    )
+    if x.dim() > 3:
+        return make(x, weight, geometry)
+    padding, stride, dilation, groups = geometry
+    one_line = Geometry((0, *padding), (1, *stride), (1, *dilation), groups)
+    return partial(_as_line, make(x.unsqueeze(2), weight.unsqueeze(2), one_line))
+
+
+def _as_line(
+    plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    """One dimension, as an image that is one pixel high: only images have channels-last kernels."""
+    if residual is not None and residual.dim():
+        residual = residual.unsqueeze(-2)
+    return plan(x.unsqueeze(2), weight.unsqueeze(2), bias, residual).squeeze(2)
+
+
+def _plan(
+    owner: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    has_residual: bool,
+    full_residual: bool,
+    act: Activation,
+) -> Plan:
     # oneDNN's channels-last kernels can crash on such a window.
     row_major = x.is_cpu and _sees_only_padding(x, weight, geometry)
-    # Packing gains nothing in one dimension, where the result must be transposed back.
-    if row_major or not (x.is_cpu and x.dim() > 3 and private.works("onednn_conv", x.dtype)):
+    if row_major or not (x.is_cpu and private.works("onednn_conv", x.dtype)):
         return partial(_unpacked, geometry, row_major, act.in_place)
 
-    packed = prepack.packed(weight, geometry, lambda: _pack(weight, geometry, x))
-    layout, fused = LAYOUTS[x.dim()], torch.ops.mkldnn._convolution_pointwise
+    packed = prepack.packed(owner, geometry, lambda: _pack(weight, geometry, x))
+    layout, fused = _LAYOUTS[x.dim()], torch.ops.mkldnn._convolution_pointwise
     unary, binary = fused.default, fused.binary
-    epilogue = act.onednn if residual is None else None
+    epilogue = None if has_residual else act.onednn
     options = (
         *geometry,
         *(("add", None, None, (), None) if full_residual else epilogue or NO_EPILOGUE),
@@ -87,7 +120,7 @@ def _unpacked(
     bias: Tensor | None,
     residual: Tensor | None,
 ) -> Tensor:
-    layout = LAYOUTS[x.dim()]
+    layout = _LAYOUTS[x.dim()]
     if row_major:
         x, weight = _row_major(x), _row_major(weight)
     else:

@@ -32,8 +32,8 @@ def works(kernel: str, dtype: torch.dtype) -> bool:
 @cache
 def is_amd() -> bool:
     """Whether this is one of AMD's processors, for which MKL takes slower paths."""
-    describe = getattr(torch.cpu, "get_capabilities", dict)
-    return str(describe().get("cpu_name", "")).startswith("AMD")
+    describe = getattr(torch.cpu, "get_capabilities", None)
+    return describe is not None and describe().get("cpu_name", "").startswith("AMD")
 
 
 @cache

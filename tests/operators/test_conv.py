@@ -11,7 +11,6 @@ from rewrite.replacements import prepack
 
 from .support import ACTIVATIONS, DTYPES, NAN, assert_close, double, kernels, need, ops
 
-LAYOUTS = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
 SAME = ([1, 1], [1, 1], [1, 1], 1)
 
 
@@ -44,7 +43,7 @@ def test_random_convolutions_agree_with_the_chain(dtype):
             residual = rng.choice([None, tensor(*want.shape), tensor(*want.shape[2:])])
             activation = rng.choice(list(ACTIVATIONS))
             got = ops.conv(x, weight, bias, *geometry, groups, residual, activation)
-            assert got.is_contiguous(memory_format=LAYOUTS[x.dim()])
+            assert got.movedim(1, -1).is_contiguous()
             want = ACTIVATIONS[activation](want if residual is None else want + residual)
             assert_close(got, want, dtype)
 
@@ -63,6 +62,15 @@ def test_windows_that_see_only_padding():
     # oneDNN's channels-last kernel crashes the process on this one.
     args = randn(2, 32, 7, 1), randn(32, 32, 2, 1) / 8, randn(32), [2, 2], [3, 3], [2, 2], 1
     assert_close(ops.conv(*args), plain(*args))
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("residual", [(), (9,), (4, 1), (2, 4, 9)], ids=str)
+def test_one_dimension_passes_opcheck(residual):
+    x = randn(2, 3, 9, requires_grad=True)
+    args = x, randn(4, 3, 3), randn(4), [1], [1], [1], 1, randn(residual), "gelu"
+    assert_close(ops.conv(*args), F.gelu(plain(*args[:7]) + args[7]))
+    torch.library.opcheck(ops.conv.default, args)
 
 
 def test_an_empty_batch():
