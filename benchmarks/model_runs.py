@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import math
 import os
 import resource
@@ -45,6 +46,7 @@ def inductor(model: nn.Module) -> Runner:
 def onnx_runtime(model: nn.Module, x: Tensor, folder: str) -> Runner:
     import onnxruntime
 
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     path = Path(folder, "model.onnx")
     with contextlib.redirect_stdout(io.StringIO()):
         torch.onnx.export(model, (x,), path, input_names=["x"], opset_version=23, verbose=False)

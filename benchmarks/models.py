@@ -18,6 +18,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ import torch
 from model_suite import WORKLOADS
 
 PARTS = ("peers", "sizes", "memory")
+PACKAGES = ("torch", "transformers", "onnxruntime")
 LARGE_BATCH = 8
 FEW_TOKENS = 16
 
@@ -58,12 +60,12 @@ def measure(name: str, parts: list[str], rounds: int, batch_rounds: int) -> dict
 
 
 def machine() -> dict[str, Any]:
-    describe = getattr(torch.cpu, "get_capabilities", dict)
+    describe = getattr(torch.cpu, "get_capabilities", None)
     return {
-        "cpu": describe().get("cpu_name", "CPU"),
+        "cpu": describe().get("cpu_name", "CPU") if describe else "CPU",
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
-        "versions": {name: version(name) for name in ("torch", "transformers", "onnxruntime")},
+        "versions": {name: version(name) for name in PACKAGES if find_spec(name)},
     }
 
 
@@ -80,6 +82,9 @@ def main() -> int:
         parser.error(f"no model {min(unknown)}; choose from {', '.join(WORKLOADS)}")
     if min(args.rounds, args.batch_rounds) < 2:
         parser.error("a spread needs two rounds or more")
+    needs = ["transformers", *(["onnxruntime", "onnxscript"] if "peers" in args.parts else [])]
+    if not args.show and (missing := [name for name in needs if not find_spec(name)]):
+        parser.error(f"first run: pip install {' '.join(missing)}")
 
     if args.show:
         results = json.loads(args.show.read_text())
