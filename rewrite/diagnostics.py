@@ -97,5 +97,6 @@ def printable(text: str) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    close = difflib.get_close_matches(word, sorted(choices), n=1)
+    close = difflib.get_close_matches(word, sorted(choices), n=8)
+    close.sort(key=lambda other: sorted(other) != sorted(word))  # swapped letters are likeliest
     return f"did you mean `{close[0]}`?" if close else otherwise
