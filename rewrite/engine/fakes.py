@@ -80,6 +80,14 @@ class Fakes:
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         return FakeTensor(self.mode, meta, device)
 
+    def permuted(self, tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
+        """Unlike `run`, this cannot fail."""
+        try:
+            return self.run(torch.ops.aten.permute.default, (tensor, axes), {})
+        except Declined:
+            shape, strides = ([sizes[a] for a in axes] for sizes in (tensor.shape, tensor.stride()))
+            return self._new((torch.Size(shape), tuple(strides), tensor.dtype, tensor.device), True)
+
     def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The fake result of a call on values, or on fake tensors."""
         args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
@@ -101,7 +109,7 @@ class Fakes:
 
     def _dispatch(self, target: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
         try:
-            with self.mode, _for_any_size() if symbolic else contextlib.nullcontext():
+            with self.mode, _for_any_size(self.mode) if symbolic else contextlib.nullcontext():
                 return target(*args, **kwargs)
         except Exception as error:
             name = getattr(target, "_opname", target)
@@ -127,9 +135,11 @@ class Fakes:
 
 
 @contextlib.contextmanager
-def _for_any_size() -> Iterator[None]:
-    """As in export, libraries are switched off, because choosing among them guards on sizes."""
+def _for_any_size(mode: FakeTensorMode) -> Iterator[None]:
+    """Switch off what guards on sizes for ends of its own: the cache, and choosing a library."""
     with contextlib.ExitStack() as stack:
+        stack.callback(setattr, mode, "cache_enabled", mode.cache_enabled)
+        mode.cache_enabled = False
         for library in ("mkldnn", "nnpack", "cudnn"):
             switch = getattr(torch._C, f"_set_{library}_enabled")
             stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())

@@ -174,9 +174,9 @@ def _complete(copy: Node, source: Node, wanted: torch.Tensor, facts: GraphFacts)
     if order == sorted(order):
         return
     with facts.graph.inserting_before(copy):
-        held = facts.fakes.run(aten.permute.default, (source, order), {})
+        held = facts.fakes.permuted(facts.fakes.of(source), order)
         turned = add_call(facts, aten.permute.default, (source, order), {}, held, copy)
-        held = facts.fakes.run(aten.permute.default, (wanted, order), {})
+        held = facts.fakes.permuted(wanted, order)
         dense = add_call(facts, aten.clone.default, (turned,), copy.kwargs, held, copy)
     facts.aliases.adopt(dense, copy, [dense])
     copy.target, copy.kwargs = aten.permute.default, {}

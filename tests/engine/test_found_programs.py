@@ -10,6 +10,9 @@ FOUND = {
     "two_double_negations_keep_one_copy": Program(
         "out.append(-(-(-x1).neg_()))", tracer="pre_dispatch"
     ),
+    "a_transposed_layout_of_dynamic_size_is_restored": Program(
+        "out.append((x0 * 1).add_(x0).bmm(x1))", batch=3, transposed=True, dynamic=True
+    ),
 }
 
 
