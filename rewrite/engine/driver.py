@@ -78,6 +78,7 @@ def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Ch
             plan = plan_rewrite(match, matcher.facts)
             return plan, splice(plan, matcher.facts, observer.before_rewrite)
         except Declined as declined:
+            declined.covered = match.covered
             refusal = refusal or declined
             if declined.check == "frozen" and not matcher.facts.constants.freeze:
                 break
@@ -101,6 +102,7 @@ class _Run:
         self.index = RuleIndex(rules, facts)
         self.applied: list[tuple[Node, Rewrite]] = []
         self.declined: dict[Node, dict[Rule, Declined]] = defaultdict(dict)
+        self.erased: dict[Rule, set[Node]] = defaultdict(set)
         # The roots to try again when a node changes.
         self.watchers: dict[Any, list[Node]] = defaultdict(list)
         # The rules that have led to each new node.
@@ -140,6 +142,7 @@ class _Run:
     def _after(self, plan: Plan, change: Change) -> list[Node]:
         rule, root = plan.match.rule, plan.match.roots[0]
         self.applied.append((root, Rewrite(rule.name, Place.of(root))))
+        self.erased[rule].update(plan.erased)
         history = max((self.lineage.pop(node, ()) for node in plan.erased), key=len)
         # A rewrite that takes in a node of the original graph brings the end nearer.
         if self.facts.made.issuperset(plan.erased):
@@ -162,6 +165,8 @@ class _Run:
             Refusal(rule.name, Place.of(node), declined.check, declined.reason)
             for node in sorted(node for node in self.declined if not node._erased)
             for rule, declined in self.declined[node].items()
+            # A rule that went on to rewrite the fragment from another root did not decline it.
+            if self.erased[rule].isdisjoint(declined.covered)
         ]
         if self.applied or facts.constants.freeze:
             cleanup.remove_dead_code(facts)

@@ -37,6 +37,7 @@ class Declined(Exception):
     def __init__(self, check: str, reason: str) -> None:
         super().__init__(check, reason)
         self.check, self.reason = check, reason
+        self.covered: tuple[Node, ...] = ()  # the match, if there was one
 
     def __str__(self) -> str:
         return self.reason

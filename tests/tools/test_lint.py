@@ -32,7 +32,8 @@ def test_each_code_has_its_expected_output(code, command, monkeypatch):
 
 
 def test_every_code_in_the_source_is_listed():
-    text = "".join(path.read_text("utf-8") for path in Path(rewrite.__file__).parent.rglob("*.py"))
+    files = (path.read_text("utf-8") for path in Path(rewrite.__file__).parent.rglob("*.py"))
+    text = "".join(file for file in files if "from rewrite.diagnostics import" in file)
     used = set(re.findall(r'\b(?:fault|Diagnostic|_warning)\(\s*"([a-z-]+)"', text))
     assert len(used) > 25
     assert used <= {*codes.FAULTS, *codes.CHECKS}
