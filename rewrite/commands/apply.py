@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from rewrite.commands._progress import progress
-from rewrite.diagnostics import RuleError, printable
+from rewrite.commands._rule_files import BUILTIN, Imports, fail, import_all, reading
+from rewrite.diagnostics import printable
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -28,19 +29,21 @@ def command(
     source: Annotated[str, typer.Argument(metavar="MODEL", help=_SOURCE)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pt2 file to write.")],
     rules: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)] = None,
+    imports: Imports = None,
     freeze: Annotated[bool, typer.Option("--freeze", help=_FREEZE)] = False,
     check: Annotated[bool, typer.Option(help=_CHECK)] = True,
     tolerance: Annotated[float | None, typer.Option(min=0, help=_TOLERANCE)] = None,
 ) -> None:
     """Rewrite a model, check it, and save it as an exported program."""
+    import_all(imports)
     from rewrite.frontends import archive, export, sources
 
-    with _errors(output), archive.replacing(output) as draft:
+    with reading(), _errors(output), archive.replacing(output) as draft:
         with progress(f"loading {source}"):
             program = sources.load_source(source)
         if check and program.example_inputs is None:
-            _fail(f"{source} has no example inputs to check on; pass --no-check")
-        chosen = _rules(rules or ["builtin"])  # after the model, which may register operators
+            fail(f"{source} has no example inputs to check on; pass --no-check")
+        chosen = _rules(rules or [BUILTIN])  # after the model, which may register operators
         with progress("rewriting") as say:
             rewritten, report = export.rewrite_program(program, list(chosen), freeze, _counter(say))
         typer.echo(f"{report}\n")
@@ -56,10 +59,7 @@ def _rules(files: list[str]) -> RuleSet:
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.patterns.loader import builtin, load
 
-    try:
-        return sum((builtin() if file == "builtin" else load(file) for file in files), RuleSet())
-    except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}")
+    return sum((builtin() if file == BUILTIN else load(file) for file in files), RuleSet())
 
 
 def _counter(say: Callable[[str], None]) -> Any:
@@ -85,19 +85,15 @@ def _check(original: ExportedProgram, draft: Path, tolerance: float | None) -> N
         try:
             want = compare.observe(original, example)
         except Exception as error:
-            _fail(f"the original fails on its example inputs: {first_line(error)}; see --no-check")
+            fail(f"the original fails on its example inputs: {first_line(error)}; see --no-check")
         try:
             got = compare.observe(archive.load(draft), example)
         except Exception as error:
-            _fail(f"the rewritten program fails, and was not written: {first_line(error)}", 1)
+            _reject(f"the rewritten program fails: {first_line(error)}")
         worst = compare.largest_difference(got, want)
     allowed = compare.tolerance_for(original) if tolerance is None else tolerance
     if not worst.size <= allowed:
-        _fail(
-            f"{worst.where} differs by {worst.size:.1e}, and {allowed:.1e} is allowed; "
-            "nothing was written",
-            1,
-        )
+        _reject(f"{worst.where} differs by {worst.size:.1e}, and {allowed:.1e} is allowed")
     typer.echo(f"outputs agree: relative difference {worst.size:.1e}, allowed {allowed:.1e}")
 
 
@@ -109,14 +105,11 @@ def _errors(output: Path) -> Iterator[None]:
     try:
         yield
     except SourceError as error:
-        _fail(str(error))
+        fail(str(error))
     except ArchiveError as error:
-        _fail(f"{output} {error}")
-    except RuleError as error:
-        typer.echo(str(error), err=True)
-        raise typer.Exit(2) from None
+        fail(f"{output} {error}")
 
 
-def _fail(message: str, status: int = 2) -> NoReturn:
-    typer.echo(f"error: {printable(message)}", err=True)
-    raise typer.Exit(status)
+def _reject(message: str) -> NoReturn:
+    typer.echo(f"error: {printable(message)}; nothing was written", err=True)
+    raise typer.Exit(1)

@@ -99,10 +99,7 @@ def _root(error: BaseException) -> BaseException:
 def _reason(error: BaseException) -> str:
     error = _root(error)
     if unknown := _UNKNOWN_OPERATOR.search(str(error)):
-        return (
-            f"it calls {unknown[1]}, which is not registered; use package.module:factory, "
-            "with a factory that imports the operator and loads the file"
-        )
+        return f"it calls {unknown[1]}; name the module that registers it with --import"
     return f"torch {torch.__version__} cannot load it: {first_line(error)}"
 
 

@@ -33,7 +33,7 @@ def backend(
 ) -> Callable[..., Any]:
     """The `torch_dynamo_backends` entry point."""
     rules, freeze = _read(options or {}, mode)
-    dynamo.specialize_settings(module)
+    dynamo.specialize_settings()
 
     def inference(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         if freeze:

@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd.descriptors import AOTInput
 from torch._guards import TracingContext
 from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
 from torch.fx import GraphModule, Node
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from rewrite.engine.fakes import is_symbolic
 
 
-def specialize_settings(module: GraphModule) -> None:
+def specialize_settings() -> None:
     """Have Dynamo trace again, with the floats that a model stores as constants.
 
     `dynamic=True` turns every float into an input, a scale or an epsilon too, and a rule needs
@@ -23,23 +25,23 @@ def specialize_settings(module: GraphModule) -> None:
     """
     if torch._dynamo.config.assume_static_by_default:
         return
+    context = TracingContext.try_get()
+    shapes = context.fake_mode.shape_env if context and context.fake_mode else None
     names = [
-        str(value.node.expr)
-        for node in module.graph.find_nodes(op="call_method", target="item")
-        if isinstance(value := node.meta.get("example_value"), torch.SymFloat)
-        and _is_setting(node.all_input_nodes[0])
+        str(symbol)
+        for symbol, sources in (shapes.var_to_sources if shapes else {}).items()
+        if symbol_is_type(symbol, SymT.FLOAT)
+        and not TensorifyState.should_specialize(str(symbol))
+        and not any(map(_is_argument, sources))
     ]
-    if fresh := [name for name in names if not TensorifyState.should_specialize(name)]:
-        for name in fresh:
-            TensorifyState.specialize(name)
+    for name in names:
+        TensorifyState.specialize(name)
+    if names:
         raise TensorifyScalarRestartAnalysis
 
 
-def _is_setting(node: Node) -> bool:
-    argument = node.meta.get("grapharg")
-    if argument is None or not argument.pass_arg_as_tensor:
-        return False
-    return not getattr(argument.source, "is_input", False)
+def _is_argument(source: Any) -> bool:
+    return isinstance(source.base if isinstance(source, FloatTensorSource) else source, LocalSource)
 
 
 def weight_positions(graph: GraphModule) -> list[int]:

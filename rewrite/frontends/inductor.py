@@ -30,6 +30,7 @@ class InductorPass(CustomGraphPass):
         self.rules, self.previous = rules, previous
 
     def __call__(self, graph: Graph) -> None:
+        dynamo.specialize_settings()
         for earlier in self._earlier():
             earlier(graph)
         module = graph.owning_module

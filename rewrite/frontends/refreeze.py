@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import active_fake_mode
 from torch.fx import GraphModule
 
 from rewrite.compiler.terms import Rule
@@ -44,6 +45,8 @@ class FrozenGraph:
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
+        if active_fake_mode():  # DistributedDataParallel asks for the shapes of the results
+            return self._graph(*args)
         with self._lock:
             module = self._module_for(args)
         return module(*args)

@@ -160,6 +160,12 @@ def test_a_bad_file_gets_one_line(kind, folder, capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_modules_that_register_operators_are_imported_first(folder):
+    saved(nn.ReLU(), tokens())
+    assert apply("in.pt2", "--import", "factories").exit_code == 0
+    assert "factories" in sys.modules
+
+
 def test_a_program_without_example_inputs_needs_no_check(folder):
     program = torch.export.export(nn.ReLU(), (tokens(),))
     program.example_inputs = None

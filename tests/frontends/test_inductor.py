@@ -132,13 +132,13 @@ def test_gradients_are_right_when_rules_fire_in_a_joint_graph():
 
 
 @torch.no_grad()
-def test_dynamic_shapes():
+def test_dynamic_shapes_and_floats():
     model = Block()
     with rewrite.install_inductor_pass():
-        fast = torch.compile(model, backend=inductor_passes_only)
+        fast = torch.compile(model, backend=inductor_passes_only, dynamic=True)
         for x in (tokens(2, 5), tokens(3, 7), tokens(6, 11)):
             assert_close(fast(x), model(x))
-    assert [report.counts["attention"] for report in rewrite.compile_reports()] == [1, 1]
+    assert [report.counts["attention"] for report in rewrite.compile_reports()] == [1]
 
 
 @torch.no_grad()
