@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from rewrite.compiler.calls import TAKES_NUMBERS
-from rewrite.engine.calls import permutation
+from rewrite.engine.calls import Step, permutation
 from rewrite.engine.facts import GraphFacts
 from rewrite.engine.values import FOLD, Built, Declined, Value, call_key, mapped
 from rewrite.ops import schemas, traits
@@ -108,6 +108,12 @@ class Builder:
     def reshape(self, value: Any, shape: Sequence[Any]) -> Value:
         if self.facts.sizes.same_shape(self.tensor(value, "`reshape`").shape, shape):
             return value
+        # Going back to an earlier shape makes a copy on the way there needless.
+        chain = self.facts.calls.chain(value, Step.IDENTITY, Step.RESHAPE)
+        if not self.facts.aliases.is_written(*chain):
+            for earlier in reversed(chain):
+                if self.facts.sizes.same_shape(self.facts.fakes.of(earlier).shape, shape):
+                    return earlier
         return self.call(aten.reshape.default, value, list(shape))
 
     def expand(self, value: Any, shape: Sequence[Any]) -> Value:

@@ -5,6 +5,7 @@ They hold for every rule, whoever wrote it. Each raises `Declined`, and none tou
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -55,7 +56,8 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
     check_replacement_effects(replacement)
     check_devices(replacement, facts)
     check_results(match, replacement, facts)
-    check_own_writes(erased, inputs, facts)
+    check_separate_roots(match, inputs, facts)
+    check_own_writes(match, erased, inputs, facts)
     check_moved_reads(match, erased, before, facts)
     check_barriers(erased, before, facts)
     copied = frozenset(
@@ -168,12 +170,24 @@ def check_results(match: Match, replacement: Replacement, facts: GraphFacts) -> 
                 raise Declined(what, f"the replacement has {what} {now}, and the original {was}")
 
 
-def check_own_writes(erased: Collection[Node], inputs: set[Node], facts: GraphFacts) -> None:
+def check_separate_roots(match: Match, inputs: set[Node], facts: GraphFacts) -> None:
+    """Each result gets storage of its own, which matters if two outputs share theirs."""
+    aliases = facts.aliases
+    for a, b in itertools.combinations(match.roots, 2):
+        shared = (aliases.storages(a) & aliases.storages(b)) - aliases.storages(*inputs)
+        if shared and (aliases.is_written(a, b) or aliases.escapes(a) or aliases.escapes(b)):
+            raise Declined("alias", "two results of the match are views of each other")
+
+
+def check_own_writes(
+    match: Match, erased: Collection[Node], inputs: set[Node], facts: GraphFacts
+) -> None:
     """A matched in-place call disappears, so nothing outside may be able to see its write."""
     aliases = facts.aliases
     for node in erased:
         for target in effects.written_by(node):
-            is_inside = aliases.storages(target).isdisjoint(aliases.storages(*inputs))
+            visible = aliases.storages(*inputs, *(root for root in match.roots if root < node))
+            is_inside = aliases.storages(target).isdisjoint(visible)
             if not (is_inside or aliases.updates_privately(node)):
                 raise Declined("write", f"`{title(node)}` writes to a tensor outside the match")
 

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from rewrite.compiler.terms import Term
 from rewrite.engine import outlines
+from rewrite.engine.calls import Step
 from rewrite.engine.facts import GraphFacts
 
 MAX_CANDIDATES = 256
@@ -32,7 +33,9 @@ def candidates(
     return [
         node
         for node in found
-        if node not in covered
+        if not any(
+            value in covered for value in facts.calls.chain(node, Step.IDENTITY, Step.RESHAPE)
+        )
         and node not in facts.copies
         and (roots is None or facts.calls.name(node) in roots)
     ]

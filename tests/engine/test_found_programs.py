@@ -13,6 +13,13 @@ FOUND = {
     "a_transposed_layout_of_dynamic_size_is_restored": Program(
         "out.append((x0 * 1).add_(x0).bmm(x1))", batch=3, transposed=True, dynamic=True
     ),
+    "a_view_of_a_projection_is_not_another_projection": Program(
+        "a = F.linear(x1, m.w, m.b)\nb = a.mT\nc = F.linear(x1, m.w2)\n"
+        "torch.neg(a * 2, out=a)\nout.append(b * c)",
+        n=1,
+        tracer="aten",
+        freeze=True,
+    ),
 }
 
 

@@ -153,6 +153,22 @@ rule mine(x: T[N]):
     assert_declined("write", program, randn(3), rules=rules)
 
 
+def test_outputs_that_are_views_of_each_other_stay_so():
+    rules = rule("exp(x), exp(x).mT", "expm1(x) + 1, expm1(x.mT) + 1", "x: T[M, N]")
+    assert_declined("alias", lambda x: ((y := x.exp()), y.t()), randn(2, 3), rules=rules)
+
+
+def test_a_matched_write_to_an_earlier_output_is_not_lost():
+    rules = rule("sin(relu(-x)), -x", "sin(-clamp_max(x, 0)), x * -1")
+
+    def program(x):
+        y = -x
+        view = y[1:]
+        return y.relu_().sin(), view
+
+    assert_declined("write", program, randn(8), rules=rules)
+
+
 def test_two_inputs_may_be_one_tensor_at_run_time():
     def program(x, other):
         y = x.exp()

@@ -102,6 +102,18 @@ def test_the_3d_form_runs_on_the_fused_cpu_kernel():
     assert not any("softmax" in name or "attention_math" in name for name in ran)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_heads_are_not_copied_into_the_batch(masked):
+    def attention(q, k, v, mask):
+        q, k, v = (x.transpose(1, 2).reshape(6, 5, 8) for x in (q, k, v))
+        scores = torch.bmm(q, k.mT)
+        scores = (scores.view(2, 3, 5, 5) + mask).view(6, 5, 5) if masked else scores
+        return torch.bmm(scores.softmax(-1), v)
+
+    (call,) = fused_calls(optimized(attention, *(randn(2, 5, 3, 8) for _ in "qkv"), randn(5, 5)))
+    assert [call[name].target._opname for name in "qkv"] == ["transpose"] * 3
+
+
 def test_a_mask_keeps_its_own_shape_when_heads_are_folded_into_the_batch():
     def attention(q, k, v, mask):
         scores = (torch.bmm(q, k.mT).view(2, 3, 5, 7) + mask).view(6, 5, 7)
