@@ -1,0 +1,100 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn, randn
+from typer.testing import CliRunner
+
+import rewrite
+from rewrite.cli import app
+from tests.engine.support import attention
+
+ROOT = Path(__file__).parent.parent
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(8, 8)
+
+    def forward(self, x, *, context):
+        return {"y": self.mix(attention(x, context, context)).relu()}
+
+
+def test_the_result_is_called_like_the_model_and_reports_what_fired():
+    model, x, context = Model().eval(), randn(2, 5, 8), randn(2, 7, 8)
+    result = rewrite.optimize(model, (x,), {"context": context})
+    assert isinstance(result.module, torch.fx.GraphModule)
+    for module in (result.module.eval(), result.program.module()):
+        torch.testing.assert_close(module(x, context=context), model(x, context=context))
+    assert result.report.counts == {"attention": 1, "linear": 1}
+    assert result.report.counts["rotary"] == 0
+    assert re.search(r"^attention +1 ", str(result.report), re.MULTILINE)
+    with pytest.raises(RuntimeError, match="traced in eval mode"):
+        result.module.train()
+
+
+def test_a_function_will_do_for_a_model():
+    inputs = randn(5, 8), randn(7, 8), randn(7, 8)
+    torch.testing.assert_close(
+        rewrite.optimize(attention, inputs).module(*inputs), attention(*inputs)
+    )
+
+
+def test_rules_can_be_chosen_by_name():
+    rules = rewrite.builtin().without("attention")
+    assert not rewrite.optimize(attention, [randn(5, 8)] * 3, rules=rules).report.applied
+    with pytest.raises(ValueError, match="did you mean `attention`"):
+        rewrite.builtin().only("atention")
+
+
+@pytest.mark.parametrize(
+    "call, error, message",
+    [
+        (lambda: rewrite.optimize(Model()), TypeError, "example inputs"),
+        (lambda: rewrite.optimize("model.pt2", ()), TypeError, "not str"),
+        (
+            lambda: rewrite.optimize(Model(), (randn(8),), rules="a.rules"),
+            TypeError,
+            "rewrite.load",
+        ),
+        (lambda: rewrite.apply(Model()), TypeError, "GraphModule"),
+        (lambda: rewrite.apply(torch.fx.symbolic_trace(attention)), ValueError, "make_fx"),
+    ],
+)
+def test_wrong_use_gets_a_clear_error(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_the_demo_prints_matches_difference_and_speed():
+    run = CliRunner().invoke(app, ["demo", "--frames", "64", "--runs", "1"])
+    assert run.exit_code == 0
+    assert re.search(r"^attention +4 .*largest difference .*speed-up", run.output, re.M | re.S)
+
+
+def test_the_engine_names_no_layer():
+    text = "".join(path.read_text() for path in (ROOT / "rewrite/engine").glob("*.py"))
+    assert text and not re.search(r"attention|softmax|\bconv|batch_norm", text, re.IGNORECASE)
+
+
+def test_every_built_in_rule_is_documented():
+    page = (ROOT / "docs/rules.md").read_text()
+    assert [name for name in rewrite.builtin().names if f"`{name}`" not in page] == []
+
+
+def test_the_readme_example_runs():
+    (example, *_) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    scope = {}
+    exec(example, scope)
+    assert scope["result"].report.counts["attention"]
+
+
+@pytest.mark.pretrained
+def test_pretrained_whisper_has_every_attention_site_fused():
+    example = [sys.executable, ROOT / "examples/whisper.py"]
+    output = subprocess.run(example, check=True, capture_output=True, text=True).stdout
+    assert re.search(r"attention sites fused +12\n", output)

@@ -1,0 +1,53 @@
+"""The package as a user gets it: built, installed elsewhere, and run outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+SCRIPT = """
+import importlib.util, pathlib, sys
+import transformers
+import rewrite
+from rewrite.cli import app
+assert pathlib.Path(rewrite.__file__).is_relative_to(sys.argv[1])
+assert (pathlib.Path(rewrite.__file__).parent / "kernels/attention_kernel.py").is_file()
+assert not (pathlib.Path(sys.argv[1]) / "kernels").exists()
+app(["demo", "--frames", "32", "--runs", "1"])
+"""
+
+
+def test_the_demo_runs_from_an_installed_wheel(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=skipped)
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", site, source]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    shutil.rmtree(source)
+    run = subprocess.run(
+        [sys.executable, "-c", SCRIPT, site],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(site)},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    assert "speed-up" in run.stdout
+
+
+def test_kernels_is_no_package_at_the_top():
+    """transformers imports another package of that name, which this one would hide."""
+    assert (ROOT / "kernels").is_dir() and not (ROOT / "kernels/__init__.py").exists()
+
+
+def test_kernels_know_nothing_of_the_rest():
+    imports = [
+        line.split()[1]
+        for path in (ROOT / "kernels").glob("*.py")
+        for line in path.read_text().splitlines()
+        if line.strip().startswith(("from rewrite", "import rewrite"))
+    ]
+    assert imports and all(name.startswith("rewrite.kernels") for name in imports)
