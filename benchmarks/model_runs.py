@@ -44,7 +44,7 @@ def inductor(model: nn.Module) -> Runner:
 
 
 def onnx_runtime(model: nn.Module, x: Tensor, folder: str) -> Runner:
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     path = Path(folder, "model.onnx")
@@ -145,7 +145,7 @@ def against_peers(name: str, rounds: int) -> dict[str, Any]:
 def against_eager(name: str, rounds: int, batch: int, tokens: int | None) -> dict[str, Any]:
     workload = WORKLOADS[name]
     model, x = workload.load(), workload.example(batch, tokens)
-    runners = {"eager": model, "rewrite": rewritten(model, x)}
+    runners: dict[str, Runner] = {"eager": model, "rewrite": rewritten(model, x)}
     errors = checked_errors(runners, x)
     samples = interleaved(runners, x, rounds)
     return {"errors": errors, "times": {key: summary(values) for key, values in samples.items()}}

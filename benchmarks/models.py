@@ -45,7 +45,9 @@ def measure(name: str, parts: list[str], rounds: int, batch_rounds: int) -> dict
     if "peers" in parts:
         result["peers"] = alone(model_runs.against_peers, name, rounds)
     if "sizes" in parts:
-        cases = {f"batch {LARGE_BATCH}": (batch_rounds, LARGE_BATCH, None)}
+        cases: dict[str, tuple[int, int, int | None]] = {
+            f"batch {LARGE_BATCH}": (batch_rounds, LARGE_BATCH, None)
+        }
         if WORKLOADS[name].takes_tokens:
             cases[f"{FEW_TOKENS} tokens"] = (rounds, 1, FEW_TOKENS)
         result["sizes"] = {
