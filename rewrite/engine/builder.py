@@ -137,7 +137,7 @@ class Builder:
         fake, constants = self.tensor(value, "`fold`"), self.facts.constants
         if not constants.is_known(value):
             raise Declined("frozen", f"the argument of `fold` {constants.why_unknown(value)}")
-        if value in constants.stored:
+        if value in constants.stored or self.facts.is_body:
             return value
         held = self.facts.fakes.run(aten.new_empty.default, (fake, list(fake.shape)), {})
         return Built(FOLD, (value,), {}, {"val": held}, FOLD)

@@ -77,6 +77,7 @@ class Constants:
 
     def why_unknown(self, value: Value) -> str:
         return {
+            Origin.LITERAL: "is computed on each call, and stored only with freeze=True",
             Origin.WEIGHT: "is a weight, and weights are constants only with freeze=True",
             Origin.WRITTEN_WEIGHT: "is not a constant, because the program writes it",
         }.get(self.origin(value), "is not a constant")

@@ -59,7 +59,7 @@ def rewrite_graph(
         for body in effects.subgraphs(node)
     }
     for body in bodies:
-        report += rewrite_graph(body, rules, Context(ranges=context.ranges), observer)
+        report += rewrite_graph(body, rules, Context(ranges=context.ranges, is_body=True), observer)
     fakes = Fakes(module, context.ranges)
     with fakes.session():
         run = _Run(GraphFacts(module, fakes, context), rules, observer or Observer())

@@ -31,12 +31,14 @@ class Context:
     literals: Mapping[Node, Tensor] = field(default_factory=dict)
     written: frozenset[Node] = frozenset()  # weights that the caller of the graph updates
     ranges: Mapping[Any, Any] | None = None
+    is_body: bool = False  # the body of a `cond` or the like, which can store no tensor
 
 
 class GraphFacts:
     def __init__(self, module: GraphModule, fakes: Fakes, context: Context) -> None:
         self.module, self.graph = module, module.graph
         self.fakes, self.sizes = fakes, fakes.sizes
+        self.is_body = context.is_body
         self.calls = Calls(fakes)
         self.aliases = Aliases(self.graph, fakes)
         self.size_nodes = SizeNodes(self.graph, fakes)

@@ -44,7 +44,7 @@ def check_frozen(match: Match, facts: GraphFacts) -> None:
         (var, value)
         for var, value in match.bindings.items()
         if isinstance(var.declared.type, TensorType) and var.declared.type.frozen
-        if value is not None and not facts.constants.is_known(value)
+        if value is not None and not (facts.constants.freeze and facts.constants.is_known(value))
     ]
     if unknown:
         # Name the obstacle that freezing would not remove, if there is one.

@@ -117,6 +117,17 @@ def test_a_frozen_variable_matches_only_a_constant():
     assert refusals(report) == {"frozen"}
 
 
+def test_a_fold_of_literals_needs_no_freeze_and_works_in_a_branch():
+    rules = rule("x + 2", "x + fold(x.new_full([N], 2))", "x: T[N]")
+
+    def program(flag, x):
+        return torch.cond(flag, lambda x: x + 2, lambda x: x * 3, (x,)), x + 2
+
+    result = optimized(program, torch.tensor(True), randn(3), rules=rules)
+    assert result.report.counts == {"mine": 2}
+    assert "new_full" not in calls(result.module) and not result.module.state_dict()
+
+
 def test_the_callers_model_is_not_changed():
     model, x = conv_bn(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)), randn(2, 4, 3, 3)
     before = copy.deepcopy(model.state_dict())
