@@ -11,16 +11,17 @@ from typing import Any, Self
 import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 
 from rewrite.compiler.ruleset import RuleSet, texts
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.facts import Context
 from rewrite.frontends import dynamo, history
+from rewrite.frontends.decompose import decompose
 from rewrite.patterns.loader import builtin, rule_set
 
 # Inductor fuses these with their neighbours, which a call to an operator would prevent.
-_LEFT_TO_INDUCTOR = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "rotary")
+_LEFT_TO_INDUCTOR = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "rotary", "conv")
 
 
 class InductorPass(CustomGraphPass):
@@ -37,7 +38,11 @@ class InductorPass(CustomGraphPass):
         assert module is not None
         weights = dynamo.frozen_by_inductor(module)
         context = Context(freeze=weights is not None, weights=weights or {})
+        graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
+        before = {node for part in graphs for node in part.graph.nodes}
         history.record(rewrite_graph(module, list(self.rules), context))
+        for part in graphs:
+            decompose(part, (node for node in part.graph.nodes if node not in before))
         if context.freeze:
             dynamo.mark_frozen(module)
 

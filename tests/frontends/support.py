@@ -82,6 +82,10 @@ def inductor_passes_only(module, inputs):
     from torch._inductor.compile_fx import compile_fx
 
     def run_as_it_is(graph, *_, **__):
+        # Generating code would fail on a call that only a rule can have left there.
+        assert not {torch.ops.aten.gelu.default, torch.ops.aten.silu.default}.intersection(
+            node.target for node in graph.graph.nodes
+        )
         graph.recompile()
         return make_boxed_func(graph)
 

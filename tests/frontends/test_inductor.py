@@ -77,6 +77,19 @@ def test_generated_code_is_cached_but_never_stale():
     assert counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
 
 
+@needs_compiler
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_generated_code_takes_calls_that_inductor_decomposes(dynamic):
+    def model(x):
+        return nn.functional.gelu(x) + x * x.sigmoid()
+
+    x = tokens()
+    caches = torch._functorch.config.patch(enable_autograd_cache=False)
+    with rewrite.install_inductor_pass(), caches:
+        assert_close(torch.compile(model, dynamic=dynamic)(x), model(x))
+    assert total().counts == {"gelu": 1, "silu": 1}
+
+
 def test_the_key_covers_rules_options_code_and_earlier_passes(monkeypatch):
     text = SWAP.format("a, b")
     assert key(rewrite.parse(text)) == key(rewrite.parse(f"# a comment\n{text}"))

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.pretrained
 
 # Whisper has an encoder, and then attends twice in each decoder layer.
 @pytest.mark.parametrize(
-    ("model", "sites", "word"), [("whisper", {4, 8}, "weather"), ("smollm2", {30}, "force")]
+    ("model", "sites", "word"), [("whisper", {4, 8}, "market"), ("smollm2", {30}, "force")]
 )
 def test_generate_gives_eagers_tokens_with_every_step_fused(model, sites, word):
     printed = python("examples/generate.py", model)
