@@ -4,7 +4,7 @@
     python benchmarks/inductor_pass.py --show benchmarks/results/inductor_pass.json
 
 It needs transformers and a C++ compiler. Everything is compiled first, which takes minutes and
-about 12 GB, and then timed in turns. It fails if an output differs from eager's.
+over 7 GB, and then timed in turns. It fails if an output differs from eager's.
 """
 
 from __future__ import annotations
@@ -112,7 +112,7 @@ def machine() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
-    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=["freezing"])
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--pause", action="store_true", help="wait for Enter before timing")
     parser.add_argument("--out", type=Path, help="write the results as JSON")
