@@ -68,7 +68,7 @@ def _counter(say: Callable[[str], None]) -> Any:
     class Counter(Observer):
         count = 0
 
-        def before_rewrite(self, *_: Any) -> None:  # type: ignore[override]
+        def before_rewrite(self, *_: Any) -> None:
             self.count += 1
             say(f"rewriting: {self.count} so far")
 

@@ -27,7 +27,7 @@ class Difference:
 def tolerance_for(program: ExportedProgram) -> float:
     """The tolerance of the narrowest dtype that the program computes in."""
     graphs = (m.graph for m in program.graph_module.modules() if hasattr(m, "graph"))
-    values = [node.meta.get("val") for graph in graphs for node in graph.nodes]  # type: ignore[union-attr]
+    values = [node.meta.get("val") for graph in graphs for node in graph.nodes]
     found = (TOLERANCES.get(tensor.dtype.to_real(), 0.0) for tensor in tensors_in(values))
     return max(found, default=0.0)
 

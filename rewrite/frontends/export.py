@@ -148,7 +148,8 @@ def _signature(
     module: GraphModule, inputs: dict[Node, InputSpec], old: ExportGraphSignature
 ) -> ExportGraphSignature:
     outputs = copy.deepcopy(old.output_specs)
-    for spec, value in zip(outputs, module.graph.output_node().args[0], strict=True):
+    returned: Any = module.graph.output_node().args[0]
+    for spec, value in zip(outputs, returned, strict=True):
         if isinstance(value, Node):
             spec.arg.name = value.name
     ordered = [inputs[node] for node in module.graph.find_nodes(op="placeholder")]

@@ -30,7 +30,7 @@ def inline_gradless_regions(module: GraphModule) -> None:
             zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)
         )
         with graph.inserting_before(node):
-            results = graph.graph_copy(body.graph, known)
+            results: Any = graph.graph_copy(body.graph, known)
         for inner in body.graph.find_nodes(op="get_attr"):
             name = known[inner].target = f"{holder.target}_{inner.target}"
             setattr(module, name, getattr(body, inner.target))
@@ -47,7 +47,8 @@ def refuse_gradients(module: GraphModule, positions: Iterable[int]) -> None:
     """Make a backward pass through any of these outputs an error, and not a silent None."""
     graph, fakes = module.graph, Fakes(module)
     output = graph.output_node()
-    results = list(output.args[0])
+    returned: Any = output.args[0]
+    results = list(returned)
     marks: dict[Node, Node] = {}
     for at in positions:
         node = results[at]
@@ -62,7 +63,7 @@ def refuse_gradients(module: GraphModule, positions: Iterable[int]) -> None:
             marks[node].meta.update(node.meta)
             marks[node].meta.pop("unbacked_bindings", None)
         results[at] = marks[node]
-    output.args = (type(output.args[0])(results),)
+    output.args = (type(returned)(results),)
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:

@@ -58,9 +58,9 @@ def _from_factory(text: str) -> ExportedProgram:
             f"{text} returned {type(made).__name__}; a factory returns an ExportedProgram, "
             "or (model, args[, kwargs[, dynamic_shapes]])"
         )
-    model, args, kwargs, dynamic_shapes = (*made, None, None)[:4]
+    args, kwargs, dynamic_shapes = (*made, None, None)[1:4]
     args = tuple(args) if isinstance(args, list | tuple) else (args,)
-    return _trace(model, args, kwargs, dynamic_shapes)
+    return _trace(made[0], args, kwargs, dynamic_shapes)
 
 
 def _trace(model: torch.nn.Module, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
