@@ -182,9 +182,12 @@ def test_the_decomposition_of_pytorchs_own_attention_fuses(causal):
     keep = torch.rand(5, 5) > 0.3
     keep[2] = False
     inputs = *(randn(2, 5, 8) for _ in range(3)), keep
-    result = rewrite.optimize(torch.export.export(Plain(attention), inputs).run_decompositions())
+    program = torch.export.export(Plain(attention), inputs).run_decompositions()
+    result = rewrite.optimize(program)
     assert fused_calls(result)[0]["safe"]
-    assert compare(Plain(attention), result.module, inputs) == []
+    # In torch 2.14 the decomposition itself has other strides than eager mode.
+    assert compare(program.module(), result.module, inputs) == []
+    torch.testing.assert_close(result.module(*inputs), attention(*inputs))
 
 
 @pytest.mark.parametrize(
