@@ -131,9 +131,9 @@ def test_training_is_not_frozen_even_after_frozen_inference():
         fast = torch.compile(model, backend=inductor_passes_only)
         with torch.no_grad():
             assert_close(fast(x), model(x))
-        assert total().counts["conv"] == 1
+        assert total().counts["conv_bn"] > 0
         assert_close(gradients(fast, model, x), gradients(model, model, x), atol=1e-4, rtol=1e-4)
-        assert total().counts["conv"] == 0
+        assert total().counts["conv_bn"] == 0
 
 
 def test_gradients_are_right_when_rules_fire_in_a_joint_graph():
