@@ -55,7 +55,7 @@ def _bars(run: dict[str, Any], middle: float, highest: int) -> Iterator[str]:
         x, y = start + BAR * i, _height_of(ratio, highest)
         yield _box(x + 1, y, BAR - 2, HEIGHT - BOTTOM - y, COLOURS[key])
         ink = 'fill="#fff" font-weight="600"' if key == "rewrite" else ""
-        yield _text(x + BAR / 2, y + 14, f"{ratio:.2f}", f'font-size="11" {ink}')
+        yield _text(x + BAR / 2, HEIGHT - BOTTOM - 6, f"{ratio:.2f}", f'font-size="11" {ink}')
     floor = _height_of(speedup(run, "eager", "floor"), highest)
     yield _rule(start, start + BAR * len(present), floor, _FLOOR)
 
