@@ -20,7 +20,7 @@ from torch._inductor.compile_fx import compile_fx
 
 import rewrite
 
-sys.path[0] = str(Path(__file__).parent.parent)  # the models are those of the tests
+sys.path.insert(0, str(Path(__file__).parent.parent))  # the models are those of the tests
 
 from tests.acceptance import zoo
 

@@ -2,7 +2,7 @@
 
     python benchmarks/engine.py [--runs 3] [--skip-model]
 
-Every figure is a ratio of medians from interleaved runs. Writes benchmarks/results/engine.json.
+Figures are ratios of median CPU times from interleaved runs. Writes benchmarks/results/engine.json.
 """
 
 from __future__ import annotations
@@ -143,9 +143,9 @@ def measure(jobs: dict[str, Job], runs: int) -> dict[str, list[float]]:
         for name, prepare in jobs.items():
             work, check = prepare()
             gc.collect()
-            start = time.perf_counter()
+            start = time.process_time()
             work()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(time.process_time() - start)
             check()
             del work, check
     return seconds
