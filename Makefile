@@ -1,5 +1,6 @@
 # Each target sets up what it needs in .venv. All it takes is Python 3.11 or later.
 PYTHON ?= python3
+PYTEST_ARGS ?= -m "not pretrained"
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
