@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import did_you_mean
 from rewrite.engine.driver import rewrite_graph
-from rewrite.frontends import dynamo, history, training
+from rewrite.frontends import dynamo, history, training, writes
 from rewrite.frontends.refreeze import FrozenGraph
 from rewrite.patterns.loader import rule_set
 
@@ -45,13 +45,14 @@ def backend(
             warnings.warn(_NOT_FROZEN, stacklevel=1)
         return _rewritten(graph, rules)
 
-    return aot_autograd(
+    compiled = aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=lambda graph, _inputs: make_boxed_func(graph.forward),
         partition_fn=functools.partial(training.partition, rules),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+    return writes.through_wrappers(compiled, example_inputs) if freeze else compiled
 
 
 def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:

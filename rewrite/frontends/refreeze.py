@@ -22,7 +22,7 @@ from torch.fx import GraphModule
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.facts import Context
-from rewrite.frontends import history
+from rewrite.frontends import history, writes
 from rewrite.frontends.export import copy_graph
 
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
@@ -35,11 +35,13 @@ class _Version:
     stamps: list[tuple[int, int]]
     watchers: list[weakref.ref[Tensor]]
     storages: list[torch.UntypedStorage]  # held, so that new data cannot have the old address
+    statistics: writes.Snapshot
 
 
 class FrozenGraph:
     def __init__(self, graph: GraphModule, rules: Sequence[Rule], weights: Sequence[int]) -> None:
         self._graph, self._rules, self._positions = graph, rules, list(weights)
+        self._statistics = writes.statistics(graph)
         self._versions: dict[tuple[int, ...], _Version] = {}
         self._changes: Counter[int] = Counter()
         self._lock = threading.Lock()
@@ -56,15 +58,18 @@ class FrozenGraph:
         key = tuple(map(id, weights))
         stamps = list(map(_stamp, weights))
         if known := self._versions.get(key):
-            if known.stamps == stamps:
+            changed = known.statistics.changed(args)
+            if known.stamps == stamps and not changed:
                 return known.module
             pairs = zip(self._positions, known.stamps, stamps, strict=True)
-            self._changes.update(at for at, old, new in pairs if old != new)
+            self._changes.update(changed.union(at for at, old, new in pairs if old != new))
             self._versions.pop(key, None)
         if self._thaw():
             return self._module_for(args)
         storages = [weight.untyped_storage() for weight in weights]
-        version = _Version(self._frozen(args), stamps, self._watch(key, weights), storages)
+        statistics = writes.Snapshot({at: args[at] for at in self._statistics & {*self._positions}})
+        module = self._frozen(args)
+        version = _Version(module, stamps, self._watch(key, weights), storages, statistics)
         self._versions[key] = version
         return version.module
 
@@ -75,6 +80,7 @@ class FrozenGraph:
         weights = {inputs[at]: args[at] for at in self._positions if not args[at].is_inference()}
         if len(weights) < len(self._positions):
             warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
+        writes.watch(weights.values())
         history.record(rewrite_graph(module, self._rules, Context(True, weights)))
         return module
 

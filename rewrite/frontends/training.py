@@ -6,10 +6,12 @@ computed again on the way back, as the fused operators' own gradients do.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch._ops import OpOverload
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
@@ -18,7 +20,9 @@ from rewrite.compiler.terms import Rule, post_order
 from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.facts import GraphFacts
 from rewrite.engine.legality import Plan
+from rewrite.engine.values import tensors_in
 from rewrite.frontends.export import copy_graph
+from rewrite.ops import effects
 
 
 def partition(
@@ -30,12 +34,30 @@ def partition(
     **options: Any,
 ) -> tuple[GraphModule, GraphModule]:
     hidden = _Hidden()
-    rewrite_graph(_forward_half(joint, num_fwd_outputs), rules, observer=hidden)
+    forward = _forward_half(joint, num_fwd_outputs)
+    kept = _reads_of_written_inputs(joint).intersection(node.name for node in forward.graph.nodes)
+    rewrite_graph(forward, rules, observer=hidden)
     for node in joint.graph.nodes:
-        if node.name in hidden.names:
+        if hidden.names and node.name in kept:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+        elif node.name in hidden.names:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     split = min_cut_rematerialization_partition if hidden.names else default_partition
     return split(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+
+def _reads_of_written_inputs(joint: GraphModule) -> set[str]:
+    """The calls that cannot be repeated on the way back: their input has a new value by then."""
+    calls = (node for node in joint.graph.nodes if isinstance(node.target, OpOverload))
+    views = {target for node in calls for target in effects.written_by(node)}
+    reads = set()
+    for node in joint.graph.nodes:
+        if not views.isdisjoint(node.all_input_nodes):
+            if node.target is operator.getitem or getattr(node.target, "is_view", False):
+                views.add(node)
+            elif list(tensors_in(node.meta.get("val"))):
+                reads.add(node.name)
+    return reads
 
 
 def _forward_half(joint: GraphModule, outputs: int) -> GraphModule:

@@ -161,6 +161,26 @@ def test_training_keeps_custom_gradients_statistics_and_draws():
     assert total().counts["attention"] == 3
 
 
+@pytest.mark.parametrize("read", [lambda b: b, lambda b: b.t(), lambda b: b.chunk(5)[1] * 2])
+def test_training_does_not_recompute_from_a_buffer_that_has_since_been_written(read):
+    class Drifting(nn.Linear):
+        def __init__(self):
+            super().__init__(16, 16)
+            self.register_buffer("offset", torch.randn(5, 5))
+
+        def forward(self, x):
+            q = super().forward(attend(x, x, x, 0.2))
+            y = (q @ q.mT * 0.1 + read(self.offset)).softmax(-1) @ q
+            self.offset.mul_(-2)
+            return y
+
+    model, x = Drifting(), tokens()
+    twin = copy.deepcopy(model)
+    assert_close(gradients(compiled(model), model, x), gradients(twin, twin, x))
+    assert_close(model.offset, twin.offset)
+    assert total().counts["attention"]
+
+
 def test_training_under_autocast():
     model, x = Block(), tokens()
     with torch.autocast("cpu"):
@@ -208,7 +228,20 @@ def swap_data_twice(model):
         model[0].weight.data = model[0].weight.data * 2
 
 
+def step_a_fused_optimizer(model):
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+def update_only_the_statistics(model):
+    model.train()(image() * 3)
+    model.eval()
+
+
 CHANGES = {
+    "fused optimizer": step_a_fused_optimizer,
+    "statistics": update_only_the_statistics,
     "in place": lambda model: model[1].running_mean.add_(1),
     "state dict": lambda model: model.load_state_dict(ConvNet().state_dict()),
     "new tensors": lambda model: model.load_state_dict(ConvNet().state_dict(), assign=True),
@@ -226,6 +259,52 @@ def test_changed_weights_are_frozen_again(change):
     assert not torch.allclose(model(x), before)
     assert_close(fast(x), model(x))
     assert total().counts["conv_bn"] == 2
+
+
+@torch.no_grad()
+def test_a_fused_optimizer_step_reaches_packed_weights():
+    model, x = nn.Sequential(nn.Linear(256, 256), nn.ReLU()), torch.randn(64, 256)
+    fast = compiled(model, freeze=True)
+    for _ in range(2):
+        for _ in range(3):
+            assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+        step_a_fused_optimizer(model)
+    assert total().counts["linear"] == 2
+
+
+@pytest.mark.parametrize("change", [lambda m: m.v.weight.mul_(2), step_a_fused_optimizer])
+@torch.no_grad()
+def test_changed_dtensor_weights_are_frozen_again(change, one_rank):
+    from torch.distributed.tensor import distribute_module, distribute_tensor
+
+    model = distribute_module(Block(), one_rank)
+    fast, x = compiled(model, freeze=True), distribute_tensor(tokens(), one_rank)
+    for _ in range(2):
+        for _ in range(2):
+            assert_close(fast(x).to_local(), model(x).to_local(), atol=1e-4, rtol=1e-4)
+        change(model)
+    assert total().counts["merge_qkv"] == 2
+
+
+@pytest.fixture
+def one_rank():
+    if not torch.distributed.is_available():
+        pytest.skip("this PyTorch has no torch.distributed")
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+@torch.no_grad()
+def test_statistics_that_stay_the_same_are_frozen_once():
+    model, x = ConvNet(), image()
+    model[1].running_mean[0] = torch.nan
+    fast = compiled(model, freeze=True)
+    for _ in range(3):
+        assert_close(fast(x), model(x), equal_nan=True)
+    assert len(rewrite.compile_reports()) == 1
 
 
 @torch.no_grad()
