@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.report import Report
-from rewrite.frontends import export
+from rewrite.frontends import export, tracing
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
 
@@ -40,6 +40,9 @@ def optimize(
 
     `args`, `kwargs` and `dynamic_shapes` go to `torch.export.export`. With `freeze`, the weights
     count as constants: more is fused, and the result has no gradients.
+
+    A method of a module keeps that module's weights. Tensors that any other function captures
+    are constants, and get no gradients.
     """
     chosen = rule_set(rules)
     source = exported(model, args, kwargs, dynamic_shapes)
@@ -84,19 +87,12 @@ def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any)
         if not (args is None and kwargs is None and dynamic is None):
             raise TypeError("an exported program takes no `args`, `kwargs` or `dynamic_shapes`")
         return model
-    if not callable(model):
-        raise TypeError(f"expected a module or an ExportedProgram, not {type(model).__name__}")
+    if not tracing.is_model(model):
+        given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise TypeError(f"expected a module or an ExportedProgram, not {given}")
     if args is None and not kwargs:
         raise TypeError("a model needs example inputs, as in optimize(model, (x,))")
-    if not isinstance(model, torch.nn.Module):
-        model = _module_of(model)
-    args = () if args is None else tuple(args) if isinstance(args, list | tuple) else (args,)
-    return export.trace(model, args, kwargs, dynamic)
-
-
-def _module_of(function: Callable[..., Any]) -> torch.nn.Module:
-    name = getattr(function, "__name__", "Function")
-    return type(name, (torch.nn.Module,), {"forward": staticmethod(function)})().eval()
+    return tracing.trace(model, args, kwargs, dynamic)
 
 
 def _fix_mode(module: GraphModule, training: bool) -> None:

@@ -44,6 +44,39 @@ def test_a_function_will_do_for_a_model():
     )
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_one_example_tensor_may_stand_for_several_inputs(dynamic):
+    x, shapes = randn(5, 8), torch.export.ShapesCollection()
+    shapes[x] = {0: torch.export.Dim("length")}
+    result = rewrite.optimize(attention, (x, x, x), dynamic_shapes=shapes if dynamic else None)
+    inputs = [randn(7 if dynamic else 5, 8) for _ in range(3)]
+    torch.testing.assert_close(result.module(*inputs), attention(*inputs))
+    assert result.report.counts["attention"] == 1
+
+
+def test_a_tensor_of_the_model_may_be_an_example():
+    model, x = nn.Linear(8, 8), randn(8, 8)
+    torch.testing.assert_close(rewrite.optimize(model, (model.weight,)).module(x), model(x))
+
+
+def test_a_method_keeps_the_weights_of_its_module():
+    class Encoder(Model):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(randn(8))
+
+        def encode(self, x):
+            return self(x * self.gain, context=x)["y"]
+
+    model, x = Encoder(), randn(2, 5, 8)
+    result = rewrite.optimize(model.encode, (x,))
+    assert result.report.counts["attention"] == 1 and model.training
+    assert result.module.state_dict().keys() == model.state_dict().keys()
+    outputs = result.module(x), model.encode(x)
+    found = [torch.autograd.grad(y.sum(), list(model.parameters())) for y in outputs]
+    torch.testing.assert_close(*found)
+
+
 def test_rules_can_be_chosen_by_name():
     rules = rewrite.builtin().without("attention")
     assert not rewrite.optimize(attention, [randn(5, 8)] * 3, rules=rules).report.applied
@@ -61,6 +94,7 @@ def test_rules_can_be_chosen_by_name():
             TypeError,
             "rewrite.load",
         ),
+        (lambda: rewrite.optimize(Model, (randn(8),)), TypeError, "not the class Model"),
         (lambda: rewrite.apply(Model()), TypeError, "GraphModule"),
         (lambda: rewrite.apply(torch.fx.symbolic_trace(attention)), ValueError, "make_fx"),
     ],

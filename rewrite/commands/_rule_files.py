@@ -79,7 +79,7 @@ def import_all(modules: Iterable[str] | None) -> None:
             sys.path.insert(0, os.getcwd())
         try:
             importlib.import_module(name)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             is_file = name.endswith(".py")
             hint = f"; name the module, as in --import {Path(name).stem}" if is_file else ""
             fail(f"cannot import {name}: {type(error).__name__}: {error}{hint}")

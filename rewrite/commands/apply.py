@@ -41,6 +41,10 @@ def command(
     with reading(), _errors(output), archive.replacing(output) as draft:
         with progress(f"loading {source}"):
             program = sources.load_source(source)
+        if others := ", ".join(sources.other_models(source)):
+            if output.exists() and output.samefile(source):
+                fail(f"{source} also holds {others}, which would be lost; write to another file")
+            typer.echo(printable(f"warning: {output} will not hold {others}"), err=True)
         if check and program.example_inputs is None:
             fail(f"{source} has no example inputs to check on; pass --no-check")
         chosen = _rules(rules or [BUILTIN])  # after the model, which may register operators

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,8 @@ def command(
 ) -> None:
     """Show what would be rewritten in a model, and why other fragments would not."""
     expected = dict(map(_expectation, expect or ()))
+    if svg and os.path.exists(svg) and os.path.exists(source) and svg.samefile(source):
+        fail(f"--svg would overwrite the model, {source}")
     import_all(imports)
     from rewrite import api
     from rewrite.compiler.ruleset import RuleSet

@@ -21,6 +21,7 @@ from rewrite.engine.values import first_line
 
 _PROGRAM = re.compile(r"([^/]*/)?models/model\.json|serialized_exported_program\.json")
 _EXTRA = re.compile(r"[^/]*/extra/(.+)")
+_OTHER = re.compile(r"[^/]*/(?:models/(?!model\.json)([^/]+)\.json|data/(aotinductor/[^/]+)/.+)")
 _UNKNOWN_OPERATOR = re.compile(r"failed to resolve (\S+) to an operator")
 
 
@@ -45,6 +46,13 @@ def extra_files(path: Path) -> dict[str, str]:
         return {name[1]: archive.read(name[0]).decode() for name in found}
 
 
+def other_models(path: Path) -> list[str]:
+    """The programs and compiled models that a package holds beside the one that is loaded."""
+    with zipfile.ZipFile(path) as archive:
+        found = filter(None, map(_OTHER.fullmatch, archive.namelist()))
+        return sorted({name[1] or name[2] for name in found})
+
+
 def save(program: ExportedProgram, path: Path, extra: dict[str, str]) -> None:
     try:
         with path.open("wb") as file:
@@ -58,11 +66,12 @@ def save(program: ExportedProgram, path: Path, extra: dict[str, str]) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """An empty file that takes the place of `path`, in one step, if the block succeeds."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    path = Path(os.path.realpath(path))
+    draft = path.parent / f".{path.name[:32]}.{secrets.token_hex(4)}.part"
     try:
-        if path.exists() and not path.is_file():
+        if os.path.lexists(path) and not path.is_file():
             raise ArchiveError("exists, and is not a file")
+        path.exists()  # raises for a name that is too long
         draft.touch(exist_ok=False)
     except OSError as error:
         raise ArchiveError(f"cannot be written: {error.strerror}") from error

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 from rewrite.engine.values import tensors_in
 
@@ -35,7 +35,7 @@ def tolerance_for(program: ExportedProgram) -> float:
 @torch.no_grad()
 def observe(program: ExportedProgram, example: tuple[Any, Any]) -> dict[str, Any]:
     """All that a call leaves behind, by name. The program's buffers are updated as usual."""
-    args, kwargs = copy.deepcopy(example)
+    args, kwargs = copy.deepcopy(tree_map_only(Tensor, Tensor.detach, example))
     module = program.module()
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -46,6 +46,8 @@ def observe(program: ExportedProgram, example: tuple[Any, Any]) -> dict[str, Any
         for name, part in parts.items()
         for path, leaf in tree_flatten_with_path(part)[0]
     }
+    if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in seen.values()):
+        raise ValueError("tensors on the meta device have no values to compare")
     return seen | {f"buffer {name}": buffer for name, buffer in module.named_buffers()}
 
 

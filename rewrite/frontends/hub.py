@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +64,9 @@ def load(model_id: str) -> Traceable:
 
 
 def _pretrained(model_id: str) -> Any:
+    model_id = os.path.expanduser(model_id)  # a shell leaves `hf:~/model` as it is
+    if (model_id.startswith(".") or os.path.isabs(model_id)) and not os.path.isdir(model_id):
+        raise HubError("no such folder")
     try:
         import transformers
     except ImportError as error:
@@ -70,7 +74,7 @@ def _pretrained(model_id: str) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(model_id, trust_remote_code=False)
-        config.use_cache = False
+        config.use_cache, config.return_dict = False, True
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         kind = next(filter(None, named), transformers.AutoModel)
         return kind.from_pretrained(model_id, config=config, attn_implementation="eager")

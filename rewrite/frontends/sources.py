@@ -16,9 +16,10 @@ import torch
 from torch.export import ExportedProgram
 
 from rewrite.engine.values import first_line
-from rewrite.frontends import archive, export, hub
+from rewrite.frontends import archive, export, hub, tracing
 
 _FACTORY = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+_SCRIPT = re.compile(r".+\.py:[^\W\d][\w.]*")
 
 
 class SourceError(Exception):
@@ -33,6 +34,10 @@ def load_source(text: str) -> ExportedProgram:
     try:
         if text.startswith("hf:"):
             return _trace(*hub.load(text.removeprefix("hf:")))
+        file, _, name = text.rpartition(":")
+        if _SCRIPT.fullmatch(text) and os.path.isfile(file):
+            module = ".".join(Path(os.path.relpath(file)).with_suffix("").parts).lstrip(".")
+            raise SourceError(f"{text}: name the module and not its file, as in {module}:{name}")
         if _FACTORY.fullmatch(text) and not (text.endswith(".pt2") or os.path.exists(text)):
             return _from_factory(text)
         return archive.load(Path(text))
@@ -45,39 +50,38 @@ def extra_files(text: str) -> dict[str, str]:
     return archive.extra_files(Path(text)) if os.path.isfile(text) else {}
 
 
+def other_models(text: str) -> list[str]:
+    """What else the file holds, if the program came from one."""
+    return archive.other_models(Path(text)) if os.path.isfile(text) else []
+
+
 def _from_factory(text: str) -> ExportedProgram:
     factory = _find(text)
     try:
         made = factory()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SourceError(f"{text} raised {_described(error)}") from error
     if isinstance(made, ExportedProgram):
         return made
-    if not (isinstance(made, tuple) and 2 <= len(made) <= 4 and _is_model(made[0])):
+    if not (isinstance(made, tuple) and 2 <= len(made) <= 4 and tracing.is_model(made[0])):
         raise SourceError(
             f"{text} returned {type(made).__name__}; a factory returns an ExportedProgram, "
             "or (model, args[, kwargs[, dynamic_shapes]])"
         )
-    args, kwargs, dynamic_shapes = (*made, None, None)[1:4]
-    args = tuple(args) if isinstance(args, list | tuple) else (args,)
-    return _trace(made[0], args, kwargs, dynamic_shapes)
+    return _trace(*(*made, None, None)[:4])
 
 
-def _trace(model: torch.nn.Module, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
+def _trace(model: Any, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
     """Export without the warnings, and the half-traced graph, that PyTorch prints as it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with contextlib.redirect_stderr(io.StringIO()) as printed:
-            program = export.trace(model, args, kwargs, dynamic)
+            program = tracing.trace(model, args, kwargs, dynamic)
     finally:
         logging.disable(before)
     sys.stderr.write(printed.getvalue())
     return program
-
-
-def _is_model(value: Any) -> bool:
-    return isinstance(value, torch.nn.Module)
 
 
 def _find(text: str) -> Any:
@@ -87,16 +91,16 @@ def _find(text: str) -> Any:
         sys.path.insert(0, os.getcwd())
     try:
         found: Any = importlib.import_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SourceError(f"cannot import {module}: {_described(error)}") from error
     for part in name.split("."):
         if not hasattr(found, part):
             raise SourceError(f"{module} has no `{name}`")
         found = getattr(found, part)
-    if not callable(found) or _is_model(found):
+    if not callable(found) or isinstance(found, torch.nn.Module):
         raise SourceError(f"{text} is not a function; name one that returns (model, args)")
     return found
 
 
-def _described(error: Exception) -> str:
+def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}"

@@ -13,12 +13,12 @@ from typer.testing import CliRunner
 from rewrite.cli import app
 from rewrite.commands import _progress
 from rewrite.frontends import compare
-from tests.frontends.support import RELU_TO_TANH, Block, ConvNet, tokens
+from tests.frontends.support import RELU_TO_TANH, Block, ConvNet, attend, tokens
 from tests.frontends.test_saved import Counting
 
 FACTORIES = """
 import torch
-from tests.frontends.support import Block, tokens
+from tests.frontends.support import Block, attend, tokens
 
 def block():
     return Block(), (tokens(),), None, ({1: torch.export.Dim.DYNAMIC},)
@@ -38,6 +38,21 @@ class Branching(torch.nn.Module):
 
 def branching():
     return Branching(), torch.ones(3)
+
+def function():
+    return attend, (*[tokens()] * 3, 0.5)
+
+def keywords():
+    return Block(), None, {"x": tokens()}
+
+def computed_input():
+    return Block(), (Block()(tokens()),)
+
+def exits():
+    raise SystemExit(0)
+
+def meta():
+    return torch.nn.ReLU(), torch.ones(3, device="meta")
 
 instance = Block()
 """
@@ -177,6 +192,10 @@ def test_a_program_without_example_inputs_needs_no_check(folder):
 def test_a_bad_output_path_is_refused_before_the_work(folder):
     assert_refused(apply("factories:broken", output="no/out.pt2"), folder, "cannot be written")
     assert_refused(apply("factories:broken", output="."), folder, "is not a file")
+    assert_refused(apply("factories:broken", output="/"), folder, "is not a file")
+    assert_refused(apply("factories:broken", output="x" * 300), folder, "too long")
+    (folder / "loop").symlink_to("loop")
+    assert_refused(apply("factories:broken", output="loop"), folder, "is not a file")
 
 
 def test_a_failed_save_keeps_the_old_file(folder, monkeypatch):
@@ -205,10 +224,50 @@ def test_a_factory_in_the_working_directory(name, symbols):
         ("factories:instance", "is not a function"),
         ("factories:only_a_model", "returned Block"),
         ("factories:broken", "raised KeyError"),
+        ("factories:exits", "raised SystemExit"),
+        ("factories:meta", "no values to compare"),
+        ("factories.py:block", "as in factories:block"),
+        ("./factories.py:block", "as in factories:block"),
     ],
 )
 def test_a_bad_factory_gets_one_line(source, words, folder):
     assert_refused(apply(source), folder, words)
+
+
+@pytest.mark.parametrize("name", ["keywords", "computed_input"])
+def test_a_factory_may_return_any_inputs_that_optimize_takes(name):
+    result = apply(f"factories:{name}")
+    assert result.exit_code == 0 and "attention" in result.stdout
+
+
+def test_a_factory_may_return_a_function_and_repeat_a_tensor():
+    assert "attention" in apply("factories:function").stdout
+    inputs = tokens(), tokens(), tokens(), 0.5
+    assert_close(torch.export.load("out.pt2").module()(*inputs), attend(*inputs))
+
+
+@pytest.mark.parametrize("args", [["script:build"], ["factories:block", "--import", "script"]])
+def test_a_module_that_exits_as_it_is_imported_is_no_success(args, folder):
+    (folder / "script.py").write_text("raise SystemExit(0)")
+    assert_refused(apply(*args), folder, "cannot import script: SystemExit")
+
+
+def test_the_other_programs_of_a_package_are_not_lost(folder):
+    from torch.export.pt2_archive._package import package_pt2
+
+    program = torch.export.export(nn.ReLU(), (tokens(),))
+    package_pt2("in.pt2", exported_programs={"model": program, "decoder": program})
+    before = (folder / "in.pt2").read_bytes()
+    assert_refused(apply("in.pt2", output="in.pt2"), folder, "also holds decoder")
+    assert (folder / "in.pt2").read_bytes() == before
+    result = apply("in.pt2")
+    assert result.exit_code == 0 and "will not hold decoder" in result.stderr
+
+
+def test_a_drawing_never_takes_the_place_of_the_model(folder):
+    (folder / "in.pt2").write_text("model")
+    result = CliRunner().invoke(app, ["explain", "in.pt2", "--svg", "./in.pt2"])
+    assert_refused(result, folder, "would overwrite the model")
 
 
 def test_a_model_that_does_not_export_is_sent_to_torch_compile(folder):

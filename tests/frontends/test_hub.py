@@ -44,6 +44,22 @@ def test_a_model_is_exported_with_its_head_for_other_sizes(name, tmp_path):
     assert_close(outputs["logits"], model(**inputs).logits, atol=1e-4, rtol=1e-4)
 
 
+@torch.no_grad()
+def test_a_model_in_the_home_folder_that_is_set_to_return_tuples(tmp_path, monkeypatch):
+    sizes = zoo.SPECS["bert"].config | {"num_hidden_layers": 1, "return_dict": False}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes)).eval()
+    model.save_pretrained(tmp_path / "bert")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    program = load_source("hf:~/bert")
+    inputs = program.example_inputs[1]
+    assert_close(program.module()(**inputs)["logits"], model(**inputs)[0])
+
+
+def test_a_missing_folder_is_not_taken_for_a_name(tmp_path):
+    with pytest.raises(SourceError, match="no such folder"):
+        load_source(f"hf:{tmp_path}/absent")
+
+
 def test_a_folder_without_a_model(tmp_path):
     with pytest.raises(SourceError, match="transformers cannot load it"):
         load_source(f"hf:{tmp_path}")
