@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from typing import Annotated
 
 import typer
@@ -23,8 +22,6 @@ def command(
     """Test that each rule's replacement computes what its match does."""
     files = rule_files(paths)
     import_all(imports)
-    from hypothesis.configuration import set_hypothesis_home_dir
-
     from rewrite.patterns.loader import load
     from rewrite.tools.verify.runner import verify_rule
 
@@ -36,16 +33,11 @@ def command(
     if not rules:
         fail("there is no rule to verify")
     statuses = []
-    with tempfile.TemporaryDirectory() as scratch:
-        set_hypothesis_home_dir(scratch)  # or it leaves a .hypothesis folder behind
-        try:
-            for rule in rules:
-                if not only or rule.name in only:
-                    verdict = verify_rule(rule, examples, seed, imports or ())
-                    typer.echo(str(verdict))
-                    statuses.append(verdict.status)
-        finally:
-            set_hypothesis_home_dir(None)
+    for rule in rules:
+        if not only or rule.name in only:
+            verdict = verify_rule(rule, examples, seed, imports or ())
+            typer.echo(str(verdict))
+            statuses.append(verdict.status)
     counts = ((statuses.count(status), status) for status in ("tested", "failed", "untested"))
     typer.echo(", ".join(f"{count} {status}" for count, status in counts if count))
     raise typer.Exit(0 if set(statuses) == {"tested"} else 1)

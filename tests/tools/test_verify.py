@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -188,3 +190,15 @@ def test_the_command_reports_each_rule_and_leaves_no_files(command, saved):
 def test_wrong_usage_is_status_2(text, args, message, command, saved):
     result = command("verify", saved(text), *args)
     assert (result.exit_code, message in result.output) == (2, True)
+
+
+def test_it_leaves_the_working_directory_and_the_callers_hypothesis_alone(tmp_path):
+    program = f"""
+import pathlib, rewrite
+from hypothesis import given, strategies
+rewrite.verify(rewrite.parse({TWICE!r}), examples=5)
+assert not list(pathlib.Path().iterdir())
+given(strategies.text())(lambda text: None)()
+assert pathlib.Path(".hypothesis").is_dir()
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

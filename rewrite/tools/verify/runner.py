@@ -6,12 +6,13 @@ import contextlib
 import dataclasses
 import functools
 import math
+import tempfile
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import hypothesis
-from hypothesis import strategies
+from hypothesis import configuration, strategies
 
 from rewrite.compiler.module import SPELLINGS
 from rewrite.compiler.terms import Pattern, Rule
@@ -35,6 +36,19 @@ class _Wrong(Exception):
     """Tells Hypothesis that an example fails."""
 
 
+@contextlib.contextmanager
+def _scratch_home() -> Iterator[None]:
+    """Hypothesis would leave a .hypothesis folder in the caller's working directory."""
+    before = vars(configuration).get("__hypothesis_home_directory")  # it has no getter
+    with tempfile.TemporaryDirectory() as scratch:
+        configuration.set_hypothesis_home_dir(scratch)
+        try:
+            yield
+        finally:
+            configuration.set_hypothesis_home_dir(before)
+
+
+@_scratch_home()
 def verify_rule(
     rule: Rule, examples: int = EXAMPLES, seed: int = 0, imports: Sequence[str] = ()
 ) -> Verdict:
