@@ -204,3 +204,33 @@ def test_near_misses_are_left_alone(near_miss):
     module = traced(lambda q, k, v: near_miss(q @ k.mT) @ v, *(randn(4, 4, 4) for _ in range(3)))
     rewrite.apply(module)
     assert not count_ops(module, "attention")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_a_fill_is_what_its_tensor_holds_and_not_what_was_written(dtype):
+    def program(q, k, v, mask):
+        return torch.where(mask > 0, q @ k.mT, torch.full_like(mask, -0.9)).softmax(-1) @ v
+
+    optimized(program, *randn(3, 2, 4, 8), torch.eye(4).to(dtype))
+
+
+def test_a_product_in_float64_keeps_its_precision():
+    def program(q, k, v):
+        return (q.double() @ k.double().mT).softmax(-1).float() @ v
+
+    optimized(program, randn(2, 4, 8) + 300, randn(2, 4, 8) / 1000 + 300, randn(2, 4, 8))
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda s, hide: s.masked_fill(hide, -1e300),
+        lambda s, hide: s.masked_fill(hide, -math.inf).clamp(min=-1e300),
+        lambda s, hide: s.clamp(-1e300, 2),
+    ],
+)
+def test_a_number_that_only_float64_holds_keeps_its_meaning(masked):
+    def program(q, k, v, hide):
+        return masked((q @ k.mT).double(), hide).softmax(-1).float() @ v
+
+    optimized(program, *randn(3, 2, 4, 8), torch.ones(4, 4, dtype=torch.bool).triu())

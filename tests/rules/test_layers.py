@@ -147,3 +147,13 @@ rule bounded(x: T[*B, K], w: T[N, K], b: T[N] = None, s: Scalar):
     inputs = randn(3, 8), randn(8, 8), randn(8)
     result = optimized(lambda x, w, b: ((x @ w + b) / 4).tanh(), *inputs, rules=rules)
     assert result.report.counts == {"bounded": 1}
+
+
+def test_a_norm_in_float64_keeps_its_range_and_precision():
+    def program(large, shifted):
+        x, y = large.double(), shifted.double()
+        y = y - mean(y)
+        return (x * (mean(x**2) + 1e-6).rsqrt()).float(), (y / (mean(y**2) + 1e-9).sqrt()).float()
+
+    result = optimized(program, randn(3, 8) * 1e20, randn(3, 8) + 1e5)
+    assert result.report.counts == {"rms_norm": 1, "layer_norm": 1}
