@@ -64,6 +64,7 @@ class _Recompute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: _Operator, keys: DispatchKeySet, *args: Any) -> Any:
         ctx.reference = operator.reference
+        ctx.set_materialize_grads(False)  # an unused result gives no gradient, not zeros
         ctx.places = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
         # No gradient depends on an addend's value, so the program may still overwrite it.
@@ -81,7 +82,7 @@ class _Recompute(torch.autograd.Function):
         return _not_a_view(result)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         again = torch.is_grad_enabled()
         args = list(ctx.others)
         wanted = [i for i in ctx.places if ctx.needs_input_grad[i + 2]]
@@ -94,12 +95,16 @@ class _Recompute(torch.autograd.Function):
                     args[i].requires_grad_()
             result = ctx.reference(*args)
             results = result if isinstance(result, tuple) else (result,)
-            live = [(y, grad) for y, grad in zip(results, grads, strict=True) if y.requires_grad]
+            pairs = zip(results, grads, strict=True)
+            live = [(y, grad) for y, grad in pairs if y.requires_grad and grad is not None]
+            if not live:
+                return (None,) * (len(args) + 2)
             found = torch.autograd.grad(
                 [y for y, _ in live],
                 [args[i] for i in wanted],
                 [grad for _, grad in live],
                 create_graph=again,
+                allow_unused=True,
             )
         by_place = dict(zip(wanted, found, strict=True))
         return None, None, *(by_place.get(i) for i in range(len(args)))

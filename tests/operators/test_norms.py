@@ -56,3 +56,13 @@ def test_extreme_rows_come_out_as_in_the_chain(value):
 def test_a_long_row_keeps_its_precision():
     x = torch.rand(2, 1 << 16) + 100
     assert_close(ops.rms_norm(x), rms(x.double()), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["add_rms_norm", "add_layer_norm"])
+@pytest.mark.parametrize("input_needs_grad", [False, True])
+def test_a_weight_gets_no_gradient_from_the_sum_alone(name, input_needs_grad):
+    x = torch.randn(2, 4, requires_grad=input_needs_grad)
+    weight = torch.randn(4, requires_grad=True)
+    getattr(torch.ops.rewrite, name)(x, torch.randn(2, 4), weight)[1].sum().backward()
+    assert weight.grad is None
+    assert not input_needs_grad or torch.equal(x.grad, torch.ones(2, 4))
