@@ -103,7 +103,27 @@ class Sizes:
         if any(self.equal(size, 0) for size in a.shape):
             return True
         axes = zip(a.shape, a.stride(), b.stride(), strict=True)
-        return all(self.equal(x, y) or self.equal(size, 1) for size, x, y in axes)
+        differing = [size for size, x, y in axes if not self.equal(x, y)]
+        if not all(self.equal(size, 1) for size in differing):
+            return False
+        return not differing or self._is_channels_last(a) == self._is_channels_last(b)
+
+    def _is_channels_last(self, tensor: torch.Tensor) -> bool:
+        """Whether operators answer in channels-last. PyTorch also asks the axes of size 1."""
+        shape, strides = tensor.shape, tensor.stride()
+        if len(shape) not in (4, 5) or self.equal(strides[1], 0):
+            return False
+        least: Any = 0
+        for axis in (1, *range(len(shape) - 1, 1, -1)):
+            if not self.at_most(least, strides[axis]):
+                return False
+            least = strides[axis] * shape[axis]
+        return bool(self.at_most(least, strides[0])) and not self.equal(least, strides[1])
+
+    def fills_storage(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is provably as large as its storage, so that nothing lies around it."""
+        own = tensor.numel() * tensor.element_size()
+        return bool(self.equal(own, tensor.untyped_storage().nbytes()))
 
     def dense_order(self, tensor: torch.Tensor) -> list[int] | None:
         """The permutation that makes a tensor contiguous, if there provably is one."""
@@ -121,7 +141,7 @@ class Sizes:
             left.remove(axis)
             order.insert(0, axis)
             step = step * shape[axis]
-        return order
+        return [0, *range(2, len(shape)), 1] if self._is_channels_last(tensor) else order
 
     def _find_bounds(self, value: sympy.Expr) -> tuple[Any, Any]:
         if value.is_number:

@@ -151,6 +151,19 @@ class Aliases:
         """Whether the caller may see the storage of a value."""
         return any(s in self._escaping for s in self.storages(value) if s is not OUTSIDE)
 
+    @cached_property
+    def _addressed(self) -> Storages:
+        read = [
+            node.all_input_nodes[0]
+            for node in self._graph.nodes
+            if isinstance(node.target, OpOverload) and traits.addresses_storage(node.target)
+        ]
+        return self.storages(*read) - {OUTSIDE}
+
+    def is_addressed(self, value: Value) -> bool:
+        """Whether a call such as `as_strided` may read the storage around a value."""
+        return not self._addressed.isdisjoint(self.storages(value))
+
     def is_exclusive(self, node: Node) -> bool:
         """Whether the one user of a node is the only way to reach its storage."""
         while node.op == "call_function" and len(real_users(node)) == 1:

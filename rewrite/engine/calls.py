@@ -11,7 +11,7 @@ import torch
 from torch._ops import OpOverload
 
 from rewrite.engine.fakes import Fakes
-from rewrite.engine.values import Declined, Value
+from rewrite.engine.values import Declined, Value, leaves
 from rewrite.ops import schemas, traits
 from rewrite.shapes import Sizes, simplest
 
@@ -74,15 +74,15 @@ class Calls:
         in_place = op is not written and schemas.computes_in_place(written)
         if in_place and (result is None or self._functional_dtype(op, args) != result.dtype):
             return None  # storing the result also casts it
-        rank = None
+        ranks: list[int] = []
         for name, arg in args.items():
             if isinstance(arg, Value):
                 args[name] = self._plain(arg)
             elif isinstance(arg, list | tuple):
                 args[name] = [self._plain(a) if isinstance(a, Value) else a for a in arg]
-                arg = arg[0] if arg else None
-            if rank is None and (tensor := self._fakes.tensor(arg)) is not None:
-                rank = tensor.dim()
+            tensors = map(self._fakes.tensor, leaves(arg))
+            ranks += [tensor.dim() for tensor in tensors if tensor is not None]
+        rank = max(ranks, default=None)
         call = NormalCall(op, schemas.name_of(op), schemas.normalise(op, args, rank))
         if call.name in traits.MAYBE_RESHAPES and result is not None:
             call.source = next(iter(args.values()))
@@ -114,12 +114,21 @@ def _step(
         return None
     if name in traits.PERMUTES and not keeps_order(permutation(call, source.dim()), source, sizes):
         return None
+    if name == "aten.squeeze" and _rank_varies(call, source, sizes):
+        return None
     if sizes.same_shape(source.shape, result.shape):
         return Step.IDENTITY
     if name in traits.EXPANDS:
         padded = [*[1] * (result.dim() - source.dim()), *source.shape]
         return Step.RESHAPE if sizes.same_shape(padded, result.shape) else Step.EXPAND
     return None if name in traits.SLICES else Step.RESHAPE
+
+
+def _rank_varies(squeeze: NormalCall, source: torch.Tensor, sizes: Sizes) -> bool:
+    """Whether a squeeze meets a dynamic size. Tracing keeps the axis, and a size of 1 does not."""
+    axes = squeeze.args.get("dim", list(range(source.dim())))
+    axes = axes if isinstance(axes, list) else [axes]
+    return source.dim() > 0 and any(sizes.equal(source.shape[axis], 1) is None for axis in axes)
 
 
 def keeps_order(axes: list[int], tensor: torch.Tensor, sizes: Sizes) -> bool:

@@ -69,6 +69,8 @@ def _folded(node: Node, facts: GraphFacts) -> torch.Tensor | None:
         return None
     if facts.aliases.escapes(node) or constants.is_written(node):  # callers may write, too
         return None
+    if facts.aliases.is_addressed(node) and not facts.sizes.fills_storage(fake):
+        return None
     tensor = constants.read(node, max(size, MAX_FOLDED_BYTES) * 16)
     if tensor is None or not facts.sizes.same_strides(fake, tensor):
         return None

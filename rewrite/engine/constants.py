@@ -150,10 +150,13 @@ class Constants:
         if not any(
             isinstance(v.target, OpOverload) and traits.is_pointwise(v.target) for v in steps
         ):
-            return self.compute(value.args[0]).contiguous()
-        result = self._run(value.args[0], steps, _widened).to(fake.dtype).contiguous()
+            return _row_major(self.compute(value.args[0]))
+        wide = self._run(value.args[0], steps, _widened)
+        result = _row_major(wide.to(fake.dtype))
         if not result.isfinite().all():
             raise Declined("fold", f"the folded constant would not be finite in {fake.dtype}")
+        if _underflows(wide, result):
+            raise Declined("fold", f"the folded constant would be too small for {fake.dtype}")
         return result
 
     def _steps(self, value: Value) -> list[Value]:
@@ -187,8 +190,11 @@ class Constants:
                 raise Declined(
                     "fold", f"a constant cannot be computed: {first_line(error)}"
                 ) from error
-            if isinstance(step, Node) and size_in_bytes(done[step]) <= _MAX_CACHED_BYTES:
-                self._cache[step] = done[step]
+            if isinstance(step, Node):
+                if _dtypes(done[step]) != _dtypes(self._fakes.of(step)):
+                    raise Declined("fold", "a constant's dtype depends on autocast")
+                if size_in_bytes(done[step]) <= _MAX_CACHED_BYTES:
+                    self._cache[step] = done[step]
             for arg in step.all_input_nodes:
                 if last_use[arg] is step:
                     done.pop(arg, None)
@@ -217,9 +223,26 @@ def size_in_bytes(held: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(held))
 
 
+def _dtypes(held: Any) -> list[torch.dtype]:
+    return [tensor.dtype for tensor in tensors_in(held)]
+
+
 def _has_data(tensor: Tensor) -> bool:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return ordinary and not tensor.is_meta
+
+
+def _row_major(tensor: Tensor) -> Tensor:
+    # With axes of size 1, a contiguous tensor may still pass for channels-last.
+    return tensor.contiguous().to(memory_format=torch.contiguous_format)
+
+
+def _underflows(wide: Tensor, rounded: Tensor) -> bool:
+    """Whether rounding has cost even the largest element some of its usual digits."""
+    if not (rounded.is_floating_point() and wide.is_floating_point() and wide.numel()):
+        return False
+    is_small = wide.abs().max() < torch.finfo(rounded.dtype).tiny
+    return bool(is_small) and not torch.equal(wide, rounded.to(wide.dtype))
 
 
 def _widened(leaf: Any) -> Any:

@@ -80,5 +80,8 @@ def is_removable(node: Node) -> bool:
 
 def is_literal(node: Node, name: str) -> bool:
     """Whether a stored tensor comes from `torch.tensor(...)` inside the traced function."""
-    fresh = [str(user.target) == "aten.lift_fresh_copy.default" for user in node.users]
-    return name.rpartition(".")[2].startswith("lifted_tensor") or (bool(fresh) and all(fresh))
+    copies = {"aten.lift_fresh_copy.default"}
+    # Core ATen spells that copy as a clone. A global tensor gets such a name too, but no copy.
+    if name.rpartition(".")[2].startswith("lifted_tensor"):
+        copies.add("aten.clone.default")
+    return bool(node.users) and all(str(user.target) in copies for user in node.users)

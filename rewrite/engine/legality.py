@@ -222,6 +222,8 @@ def _needs_copy(
     if _is_same_view(root, result, facts):
         return False
     check_lost_view(root, inputs, facts)
+    if facts.aliases.is_addressed(root) and not facts.sizes.fills_storage(facts.fakes.of(root)):
+        raise Declined("alias", "the original is part of a storage that `as_strided` reads")
     if not (shares_storage(replacement, at, facts) or changes_strides(root, result, facts)):
         return False
     if facts.sizes.dense_order(facts.fakes.of(root)) is None:

@@ -209,7 +209,8 @@ class Matcher(Search):
             for name, wanted in order:
                 assert goals is not None
                 found = args[name]
-                if type(wanted) is terms.Seq and name == "dim" and isinstance(found, list):
+                is_set = name == "dim" and call.name in traits.UNORDERED_AXES
+                if is_set and type(wanted) is terms.Seq and isinstance(found, list):
                     found = _in_order_of(wanted, found)
                 if type(wanted) is not terms.Const:
                     goals = self._goal(wanted, found, frame, goals)

@@ -66,7 +66,7 @@ def rewrite_program(
     literals = {n: t for n, t in stored.items() if is_literal(n, str(inputs[n].target))}
     written = frozenset(n for n, t in stored.items() if storage_of(t) in updated)
     if freeze:
-        frozen.inline_gradless_regions(module)
+        frozen.inline_gradless_regions(module, stored)
     context = Context(freeze, stored, literals, written, program.range_constraints)
     report = rewrite_graph(module, rules, context, observer)
 

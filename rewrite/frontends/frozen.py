@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
+from rewrite.engine.aliases import OUTSIDE, Aliases
 from rewrite.engine.fakes import Fakes
 from rewrite.ops import effects
 
 
-def inline_gradless_regions(module: GraphModule) -> None:
+def inline_gradless_regions(module: GraphModule, weights: Container[Node]) -> None:
     """With no gradients anywhere, a `no_grad` region only hides its weights from the rules."""
     graph = module.graph
     for node in list(graph.nodes):
@@ -26,10 +27,15 @@ def inline_gradless_regions(module: GraphModule) -> None:
         body = next(effects.subgraphs(node))
         if enabled or not all(user.target is operator.getitem for user in node.users):
             continue
-        known: dict[Node, Any] = dict(
-            zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)
-        )
+        writers = _writers_of_operands(body)
+        if any(torch.Tag.inplace_view in getattr(w.target, "tags", ()) for w in writers):
+            continue  # it reshapes the operand itself, and a detached one would not do
         with graph.inserting_before(node):
+            if writers:  # autograd must neither record nor refuse their writes
+                operands = [v if v in weights else _without_history(graph, v) for v in operands]
+            known: dict[Node, Any] = dict(
+                zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)
+            )
             results: Any = graph.graph_copy(body.graph, known)
         for inner in body.graph.find_nodes(op="get_attr"):
             name = known[inner].target = f"{holder.target}_{inner.target}"
@@ -41,6 +47,20 @@ def inline_gradless_regions(module: GraphModule) -> None:
         if not holder.users:
             graph.erase_node(holder)
             delattr(module, holder.target)
+
+
+def _writers_of_operands(body: GraphModule) -> list[Node]:
+    aliases = Aliases(body.graph, Fakes(body))
+    return list(aliases.writers(frozenset([OUTSIDE])))
+
+
+def _without_history(graph: Graph, value: Any) -> Any:
+    held = value.meta.get("val") if isinstance(value, Node) else None
+    if not isinstance(held, torch.Tensor) or not (held.is_floating_point() or held.is_complex()):
+        return value
+    node = graph.call_function(torch.ops.aten.detach.default, (value,))
+    node.meta["val"] = held
+    return node
 
 
 def refuse_gradients(module: GraphModule, positions: Iterable[int]) -> None:

@@ -23,6 +23,10 @@ _AXIS_NAMES = {
     *("dim", "dims", "dim0", "dim1", "dim2", "axis", "axis0", "axis1"),
     *("start_dim", "end_dim", "dimension", "source", "destination"),
 }
+# These count their axes in a result that has one more than their argument.
+_ADDS_AN_AXIS = {"unsqueeze", "unsqueeze_", "unsqueeze_copy", "stack", "_stack", "diag_embed"}
+# The `dims` of `tile` are repeats, and to a weight norm -1 means the whole tensor.
+_NO_AXES = {"tile", "_weight_norm", "norm_except_dim"}
 
 # Tracing writes these out where the user wrote nothing.
 _AS_GOOD_AS_NONE = {
@@ -105,6 +109,7 @@ def _parameter(op: OpOverload, argument: Any) -> Parameter:
         written=argument.alias_info is not None and argument.alias_info.is_write,
         length=argument.N,
         is_axis=op.namespace == "aten"
+        and op._opname not in _NO_AXES
         and argument.name in _AXIS_NAMES
         and text in ("int", "List[int]"),
     )
@@ -233,12 +238,12 @@ class Axis(int):
 
 
 def normalise(op: OpOverload, args: dict[str, Any], rank: int | None) -> dict[str, Any]:
-    """Spell out lists that a number stands for, and mark axes. `rank` is the first tensor's."""
+    """Spell out lists that a number stands for, and mark axes. `rank` is the highest given."""
     normal = dict(args)
     for p in _respellable(op):
         value = plain_form(p, args[p.name])
         if p.is_axis and rank is not None:
-            count = max(1, rank + (name_of(op) in ("aten.unsqueeze", "aten.stack")))
+            count = max(1, rank + (op._opname in _ADDS_AN_AXIS))
             if isinstance(value, list):
                 value = [Axis(a, count) if isinstance(a, int) else a for a in value]
             elif isinstance(value, int):

@@ -27,6 +27,12 @@ COMMUTES: dict[str, tuple[str, str]] = {
     "aten.transpose": ("dim0", "dim1"),
 }
 
+# The order of the axes in `dim` means nothing to these. To a matrix norm or an FFT it does.
+UNORDERED_AXES = _aten(
+    "sum nansum mean nanmean amax amin var std var_mean std_mean logsumexp any all count_nonzero "
+    "norm linalg_vector_norm squeeze"
+)
+
 CASTS = _aten("to _to_copy type_as") | {"prims.convert_element_type"}
 EXPANDS = _aten("expand expand_as broadcast_to")
 PERMUTES = _aten("permute transpose t mT numpy_T")
@@ -90,8 +96,13 @@ def viewed_arguments(op: OpOverload) -> tuple[str, ...]:
 @cache
 def is_repeatable(op: OpOverload) -> bool:
     """Whether the values of the arguments settle the result, so that it may be computed once."""
-    reads_memory = "empty" in op._opname or op._opname.startswith(("as_strided", "sym_st"))
+    reads_memory = "empty" in op._opname or addresses_storage(op)
     return op.namespace in ("aten", "prims") and not reads_memory
+
+
+def addresses_storage(op: OpOverload) -> bool:
+    """Whether `op` sees where its first argument lies in its storage, or what lies around it."""
+    return op._opname.startswith(("as_strided", "sym_st", "_reshape_alias"))
 
 
 def is_idle_dropout(name: str, args: dict[str, Any]) -> bool:

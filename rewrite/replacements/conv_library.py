@@ -19,7 +19,9 @@ def channels_last(y: Tensor) -> Tensor:
     """The layout of every result. PyTorch has no name for it in one dimension."""
     if y.dim() == 3:
         return y.mT.contiguous().mT
-    return y.contiguous(memory_format=_LAYOUTS[y.dim()])
+    # With axes of size 1, `contiguous` accepts strides that later operators take for row-major.
+    layout = _LAYOUTS[y.dim()]
+    return y.contiguous(memory_format=layout).to(memory_format=layout)
 
 
 class Geometry(NamedTuple):
@@ -88,7 +90,7 @@ def _plan(
         return partial(_unpacked, geometry, row_major, act.in_place)
 
     packed = prepack.packed(owner, geometry, lambda: _pack(weight, geometry, x))
-    layout, fused = _LAYOUTS[x.dim()], torch.ops.mkldnn._convolution_pointwise
+    fused = torch.ops.mkldnn._convolution_pointwise
     unary, binary = fused.default, fused.binary
     epilogue = None if has_residual else act.onednn
     # In torch 2.11, adding a residual fails when there is one output channel.
@@ -107,7 +109,7 @@ def _plan(
             y = unary(x, packed, bias, *options)
             if residual is not None:
                 y.add_(residual)
-        y = y.contiguous(memory_format=layout)
+        y = channels_last(y)
         return y if epilogue else act.in_place(y)
 
     return run
@@ -122,14 +124,13 @@ def _unpacked(
     bias: Tensor | None,
     residual: Tensor | None,
 ) -> Tensor:
-    layout = _LAYOUTS[x.dim()]
     if row_major:
         x, weight = _row_major(x), _row_major(weight)
     else:
-        x = x.contiguous(memory_format=layout)
+        x = x.contiguous(memory_format=_LAYOUTS[x.dim()])
     padding, stride, dilation, groups = geometry
     y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
-    y = y.contiguous(memory_format=layout)
+    y = channels_last(y)
     return activate(y if residual is None else y.add_(residual))
 
 

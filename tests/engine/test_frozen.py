@@ -190,3 +190,49 @@ def test_with_freeze_a_gradient_is_an_error(input_needs_grad):
     assert {"merge_qkv", "gated_unit"} <= set(result.report.counts)
     with pytest.raises(RuntimeError, match="freeze=True"):
         (result.module(x) * nn.Parameter(randn(8))).sum().backward()
+
+
+def test_a_fold_that_underflows_is_declined():
+    model = nn.Sequential(nn.Linear(16, 4, bias=False), nn.BatchNorm1d(4)).eval().half()
+    with torch.no_grad():
+        model[0].weight.fill_(1e-3)
+        model[1].weight.fill_(1e-5)
+    x = torch.full((2, 16), 1e4).half()
+    result = rewrite.optimize(model, (x,), freeze=True)
+    assert "fold" in refusals(result.report)
+    torch.testing.assert_close(result.module(x), model(x))
+
+
+@pytest.mark.parametrize("core", [False, True])
+def test_without_freeze_a_captured_tensor_is_no_constant_and_a_literal_is(core):
+    scale, mask, x = torch.tensor(0.5), torch.zeros(4, 4), randn(2, 4, 8)
+
+    def function(x):
+        return (x @ x.mT * scale / torch.tensor(2.0) + mask).softmax(-1) @ x
+
+    program = torch.export.export(Net(lambda m, x: function(x)), (x,))
+    result = rewrite.optimize(program.run_decompositions() if core else program)
+    assert result.report.counts["attention"] == 1 and "div" not in calls(result.module)
+    scale.fill_(0.1)
+    mask[:, 0] = -1e9
+    torch.testing.assert_close(result.module(x), function(x))
+
+
+def test_a_constant_that_autocast_lowers_keeps_its_dtype():
+    model = Net(lambda m, x: x + m.fc.weight @ m.fc.weight, fc=nn.Linear(4, 4))
+    with torch.autocast("cpu", torch.bfloat16):
+        optimized(model, randn(4, 4).bfloat16(), freeze=True)
+
+
+def test_writes_in_a_no_grad_region_stay_hidden_from_autograd():
+    @torch.no_grad()
+    def program(m, x):
+        m.total.add_(x.clamp_(-1, 1).sum())
+        return m.bn(m.conv(x))
+
+    model = with_conv_bn(program)
+    model.register_buffer("total", torch.zeros(()))
+    result = optimized(model, randn(2, 4, 3, 3), freeze=True)
+    assert result.report.counts["conv_bn"] == 1
+    result.module(randn(2, 4, 3, 3, requires_grad=True))
+    assert not model.total.requires_grad

@@ -187,3 +187,28 @@ def test_rules_match_and_call_any_registered_operator():
     back = rule("matcher_tests.softplus(x)", "log1p(exp(x))")
     assert calls(optimized(lambda x: x.exp().log1p(), randn(3), rules=forth).module) == ["softplus"]
     assert calls(optimized(lambda x: softplus(x), randn(3), rules=back).module) == ["exp", "log1p"]
+
+
+@pytest.mark.parametrize(
+    "call, declared, function",
+    [
+        ("tile({}, a)", "a: Ints", lambda x, y: x.tile(2, 3)),
+        ("diag_embed({}, 0, a, b)", "a: Int, b: Int", lambda x, y: x.diag_embed(0, 0, 2)),
+        (
+            "cosine_similarity({}, y, a)",
+            "y: T[...], a: Int",
+            lambda x, y: torch.cosine_similarity(x, y, 1),
+        ),
+    ],
+)
+def test_a_bound_axis_means_in_the_replacement_what_it_meant(call, declared, function):
+    rules = rule("-" + call.format("x"), call.format("-x"), f"x: T[...], {declared}")
+    result = optimized(lambda x, y: -function(x, y), randn(3, 3), randn(3, 3, 3), rules=rules)
+    assert result.report.counts == {"mine": 1}
+
+
+@pytest.mark.parametrize("axes, count", [((-2, -1), 1), ((-1, -2), 0)])
+def test_the_order_of_axes_counts_where_the_operator_minds_it(axes, count):
+    rules = rule("linalg_matrix_norm(x, 1, [-2, -1])", "amax(sum(abs(x), [-2]), [-1])")
+    result = optimized(lambda x: torch.linalg.matrix_norm(x, 1, axes), randn(3, 3), rules=rules)
+    assert result.report.counts["mine"] == count

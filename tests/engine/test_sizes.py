@@ -1,10 +1,10 @@
 import pytest
 import torch
-from torch import randn
+from torch import nn, randn
 from torch.export import Dim
 
 import rewrite
-from tests.acceptance.cases import Plain
+from tests.acceptance.cases import Net, Plain
 from tests.acceptance.check import compare, count_ops
 from tests.engine.support import attention, calls, optimized, rule
 
@@ -111,3 +111,12 @@ def test_a_size_that_depends_on_data_takes_the_general_path():
     assert guards_of(source) == before and count_ops(result.module, "matmul") == 1
     for count in (0, 1, 3):
         assert compare(Plain(program), result.module, (randn(5, 4), torch.arange(5) < count)) == []
+
+
+@pytest.mark.parametrize("axes", [(), (0,), ((0, 1),)])
+def test_a_squeeze_still_drops_a_dynamic_size_of_one(axes):
+    model = Net(lambda m, x: m.fc(x).squeeze(*axes).relu(), fc=nn.Linear(4, 5))
+    shapes = (({0: Dim("batch", min=1)},),)
+    module = rewrite.optimize(model, (randn(3, 4),), dynamic_shapes=shapes).module
+    x = randn(1, 4)
+    torch.testing.assert_close(module(x), model(x))

@@ -1,0 +1,42 @@
+"""What later calls can tell of a layout, beyond the strides that address elements."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+from tests.acceptance.cases import Net, conv_bn
+from tests.engine.support import optimized, refusals, rule
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("channels, window", [(1, 1), (4, 4), (4, (1, 4))])
+def test_axes_of_size_one_do_not_change_the_layout_of_what_follows(channels, window, layout):
+    def program(m, x):
+        a, b, c, d = (m.conv(x + shift) for shift in range(4))
+        larger = F.interpolate(a, scale_factor=2.0)
+        return larger, m.up(b), torch.cat([c, c], 1), F.pad(d, (1, 1, 1, 1))
+
+    model = Net(program, conv=nn.Conv2d(3, channels, window), up=nn.ConvTranspose2d(channels, 4, 2))
+    x = randn(2, 3, 4, 4).to(memory_format=layout)
+    assert optimized(model.to(memory_format=layout), x, freeze=True).report.counts["conv"] == 4
+
+
+def test_a_folded_channels_last_weight_of_one_tap_keeps_the_layout():
+    model = conv_bn(nn.ConvTranspose2d(4, 4, 1), nn.BatchNorm2d(4))
+    result = optimized(model.to(memory_format=torch.channels_last), randn(2, 4, 3, 3), freeze=True)
+    assert result.report.counts["conv_transpose_bn"] == 1
+
+
+@pytest.mark.parametrize("part, offset", [(slice(2, None), 1), (slice(3), None)])
+def test_a_constant_view_keeps_the_storage_that_as_strided_reads(part, offset):
+    def program(m, x):
+        return x + m.fc.bias[part].as_strided((3, 3), (1, 1), offset)
+
+    optimized(Net(program, fc=nn.Linear(2, 12)), randn(3, 3), freeze=True)
+
+
+def test_a_result_keeps_the_storage_that_as_strided_reads():
+    rules = rule("slice(x + 1, 0, 0, 2)", "slice(x, 0, 0, 2) + 1")
+    result = optimized(lambda x: (x + 1)[:2].as_strided((3,), (1,)), randn(5), rules=rules)
+    assert refusals(result.report) == {"alias"}
