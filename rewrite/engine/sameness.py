@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.fx import Node
+
 from rewrite.compiler.terms import same_literal
 from rewrite.engine import functions
 from rewrite.engine.calls import NormalCall, Step
@@ -57,6 +59,8 @@ def twins(facts: GraphFacts, first: Value, second: Value) -> list[Value] | None:
             return None
         if effects.effect_of(left[-1]) is not effects.Effect.PURE:
             return None
+        if _reads_differ(facts, left[-1], right[-1]):
+            return None
         own.append(right[-1])
         for one, other in _aligned(x, y):
             if isinstance(one, Value) and isinstance(other, Value):
@@ -64,6 +68,16 @@ def twins(facts: GraphFacts, first: Value, second: Value) -> list[Value] | None:
             elif type(one) is not type(other) or not same_plain(facts, one, other):
                 return None
     return own
+
+
+def _reads_differ(facts: GraphFacts, a: Value, b: Value) -> bool:
+    """Whether something between two calls may change what they read."""
+    aliases, read = facts.aliases, [*a.all_input_nodes, *b.all_input_nodes]
+    if not (isinstance(a, Node) and isinstance(b, Node)):
+        return aliases.is_written(*read)
+    span = min(a, b), max(a, b)
+    writes = any(any(aliases.writers_between(value, *span)) for value in read)
+    return writes or any(aliases.barriers_between(*span))
 
 
 def _aligned(x: NormalCall, y: NormalCall) -> list[tuple[Any, Any]]:

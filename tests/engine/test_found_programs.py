@@ -20,6 +20,12 @@ FOUND = {
         tracer="aten",
         freeze=True,
     ),
+    "a_repeated_call_is_another_value_once_its_input_is_written": Program(
+        "mean = x1.mean(-1, keepdim=True)\nspread = (x1 - mean).pow(2).mean(-1, keepdim=True)\n"
+        "x2.mul_(-2)\nout.append((x1 - mean) * (spread + 0.1).rsqrt() * m.g)\nout.append(x0 * 1)",
+        aliased=True,
+        tracer="aten",
+    ),
 }
 
 
