@@ -136,7 +136,9 @@ def _plan(
     if not (x.numel() and weight.numel()):
         return partial(_without_products, shape, activation)
     geometry = Geometry.of(len(shape) - 2, *scalars)
-    full_residual = residual is not None and list(residual.shape) == shape
+    # In torch 2.11, oneDNN fails to add a residual of one channel or of one pixel.
+    has_one_layout = shape[1] > 1 and max(shape[2:]) > 1
+    full_residual = residual is not None and list(residual.shape) == shape and has_one_layout
     return conv_library.plan(x, weight, geometry, residual, full_residual, ACTIVATIONS[activation])
 
 

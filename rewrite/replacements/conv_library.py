@@ -93,8 +93,6 @@ def _plan(
     fused = torch.ops.mkldnn._convolution_pointwise
     unary, binary = fused.default, fused.binary
     epilogue = None if has_residual else act.onednn
-    # In torch 2.11, adding a residual fails when there is one output channel.
-    full_residual = full_residual and weight.shape[0] > 1
     options = (
         *geometry,
         *(("add", None, None, (), None) if full_residual else epilogue or NO_EPILOGUE),

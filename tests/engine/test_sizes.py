@@ -9,8 +9,8 @@ from tests.acceptance.check import compare, count_ops
 from tests.engine.support import attention, calls, optimized, rule
 
 
-def exported(function, inputs, axes):
-    return torch.export.export(Plain(function), inputs, dynamic_shapes=(tuple(axes),))
+def exported(function, inputs, axes, **options):
+    return torch.export.export(Plain(function), inputs, dynamic_shapes=(tuple(axes),), **options)
 
 
 def guards_of(program):
@@ -33,8 +33,11 @@ def test_one_module_serves_every_size_and_gains_no_guard(core):
         return randn(batch, 3, length, 8), k.clone(), v.clone(), randn(batch, 1, length, keys)
 
     b, n, s = (Dim(name, min=1, max=64) for name in "bns")
+    axes = [{0: b, 2: n}, *[{0: b, 2: s}] * 2, {0: b, 2: n, 3: s}]
+    # Older versions cannot prove that min(8n, 24n) is 8n, and export this only with an assert.
+    defer = torch.__version__ < (2, 13)
     program = exported(
-        flat, inputs(2, 5, 7), [{0: b, 2: n}, *[{0: b, 2: s}] * 2, {0: b, 2: n, 3: s}]
+        flat, inputs(2, 5, 7), axes, prefer_deferred_runtime_asserts_over_guards=defer
     )
     program = program.run_decompositions() if core else program
     before = guards_of(program)

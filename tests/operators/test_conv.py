@@ -73,6 +73,15 @@ def test_one_dimension_passes_opcheck(residual):
     torch.library.opcheck(ops.conv.default, args)
 
 
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize(("channels", "size"), [(1, 5), (8, 1)])
+def test_a_residual_of_one_channel_or_one_pixel(axes, channels, size):
+    x, weight = randn(2, 48, *[size] * axes), randn(channels, 48, *[1] * axes)
+    args = x, weight, randn(channels), [1], [0], [1], 1
+    residual = randn(2, channels, *[size] * axes)
+    assert_close(ops.conv(*args, residual), plain(*args) + residual)
+
+
 def test_an_empty_batch():
     got = ops.conv(randn(0, 3, 6, 6), randn(4, 3, 3, 3), randn(4), *SAME, None, "relu")
     assert got.shape == (0, 4, 6, 6)
