@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.report import Report
-from rewrite.frontends import export, tracing
+from rewrite.frontends import export, gradients, tracing
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
 
@@ -46,6 +46,8 @@ def optimize(
     """
     chosen = rule_set(rules)
     source = exported(model, args, kwargs, dynamic_shapes)
+    if torch.is_grad_enabled() and not freeze:
+        gradients.warn_of_lost_backward(source)
     program, report = export.rewrite_program(source, list(chosen), freeze)
     module = program.module()
     _fix_mode(module, getattr(model, "training", False))

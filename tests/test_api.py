@@ -77,6 +77,42 @@ def test_a_method_keeps_the_weights_of_its_module():
     torch.testing.assert_close(*found)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def test_a_backward_that_export_drops_is_named_and_the_back_end_keeps_it():
+    def model(x):
+        return Reversed.apply(x) * 2
+
+    x = randn(3, requires_grad=True)
+    with pytest.warns(UserWarning, match="drops the backward of Reversed") as caught:
+        rewrite.optimize(model, (x,))
+    assert __file__ in [warning.filename for warning in caught]
+    torch.compile(model, backend="rewrite")(x).sum().backward()
+    assert x.grad.tolist() == [-2] * 3
+
+
+@pytest.mark.filterwarnings("error:torch.export drops")
+def test_no_warning_where_no_backward_is_lost():
+    x = randn(2, 5, 8, requires_grad=True)
+    rewrite.optimize(lambda x: Reversed.apply(x) * 2, (x,), freeze=True)
+    once = rewrite.optimize(Model(), (x,), {"context": x})
+    assert not rewrite.optimize(once.module, (x,), {"context": x}).report.applied
+
+
+def test_an_export_error_names_the_violated_constraint():
+    shapes = {"input": {1: torch.export.Dim("width")}}
+    with pytest.raises(rewrite.ExportError, match=r"width(.|\n)*constant \(8\)"):
+        rewrite.optimize(nn.Linear(8, 4), (randn(2, 8),), dynamic_shapes=shapes)
+
+
 def test_rules_can_be_chosen_by_name():
     rules = rewrite.builtin().without("attention")
     assert not rewrite.optimize(attention, [randn(5, 8)] * 3, rules=rules).report.applied

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ from rewrite.frontends import frozen
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _LAST = (InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.USER_INPUT)
 _USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
+_MAX_ITEMS = 3
 
 
 class ExportError(RuntimeError):
@@ -41,12 +43,18 @@ def trace(
     try:
         return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
-        reason = first_line(error).rstrip(".:")
         raise ExportError(
-            f"{type(model).__name__} does not export. PyTorch says: {reason}.\n"
+            f"{type(model).__name__} does not export. PyTorch says: {_reason(error)}.\n"
             'If the model runs on these inputs, use torch.compile(model, backend="rewrite"), '
             "which leaves what it cannot trace to Python."
         ) from error
+
+
+def _reason(error: Exception) -> str:
+    """The first line, and the list that it introduces, such as of violated constraints."""
+    rest = str(error).strip().splitlines()[1:]
+    items = itertools.takewhile(lambda line: line.lstrip().startswith("- "), rest)
+    return "\n".join([first_line(error), *itertools.islice(items, _MAX_ITEMS)]).rstrip(".:")
 
 
 def rewrite_program(
