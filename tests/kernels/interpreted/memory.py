@@ -66,7 +66,9 @@ class Memory:
         self.launches, self.loaded, self.stored, self._alive = [], [], [], []
 
     def _touched(self, pointers, mask, what):
-        touched = pointers.data[mask.data.astype(bool)].astype(np.int64)
+        # For a descriptor, Triton 3.6 passes a bare array as the mask.
+        mask = mask if isinstance(mask, np.ndarray) else mask.data
+        touched = pointers.data[mask.astype(bool)].astype(np.int64)
         nearest = self._valid[np.searchsorted(self._valid, touched).clip(max=len(self._valid) - 1)]
         assert np.array_equal(nearest, touched), f"a {what} is out of bounds"
         return touched
