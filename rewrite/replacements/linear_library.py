@@ -27,6 +27,8 @@ _MIN_EPILOGUE = 1 << 14
 _MIN_PACKED_ROWS = 256
 # A convolution's packed copy serves one number of rows. Two cover a prompt and its decoding steps.
 _MAX_COPIES = 2
+# On AMD, oneDNN beats MKL even with no packed copy, from this many weights and multiplications on.
+_MIN_UNPACKED, _MIN_UNPACKED_WORK = 1 << 19, 1 << 25
 
 # Both take tensors with the sizes, dtypes and devices that they were made for.
 Plan = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
@@ -94,6 +96,9 @@ def _product(x: Tensor, whole: Tensor, half: int | None, activation: str, pack: 
 
     if x.is_cpu and x.dtype == torch.float32 and private.is_amd():
         copy = _pointwise_copy(whole, weight, half, rows) if pack else None
+        if copy is None and _repays_onednn(weight, rows):
+            inner = partial(_onednn, None, ACTIVATIONS["none"])
+            return lambda x, weight, bias: activate(inner(x, weight, bias))
         if copy is None:
             return plain
         pointwise = linear_pointwise.plan(x, copy)
@@ -111,6 +116,12 @@ def _product(x: Tensor, whole: Tensor, half: int | None, activation: str, pack: 
         )
         return partial(_onednn, copy, act)
     return plain
+
+
+def _repays_onednn(weight: Tensor, rows: int) -> bool:
+    size = weight.numel()
+    is_large = size >= _MIN_UNPACKED and rows * size >= _MIN_UNPACKED_WORK
+    return is_large and weight.is_contiguous() and private.works("onednn_linear", weight.dtype)
 
 
 def _onednn(

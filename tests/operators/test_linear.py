@@ -91,6 +91,20 @@ def test_a_frozen_weight_is_packed_once(amd, activation, probe, kernel, monkeypa
     assert not any("reorder" in name for name in ran)
 
 
+@pytest.mark.parametrize("activation", ["none", "relu", "gelu_tanh"])
+def test_on_amd_a_large_product_goes_to_onednn_and_follows_its_weight(activation, monkeypatch):
+    need("onednn_linear")
+    monkeypatch.setattr(private, "is_amd", lambda: True)
+    x, weight, bias = randn(40, 2, 512).transpose(0, 1), randn(1024, 512) / 20, randn(2048)[::2]
+    x[1, 3, 5] = NAN
+    for _ in range(2):
+        want = chain(*double(x, weight, bias), activation)
+        assert_close(ops.linear(x, weight, bias, activation), want, torch.float32)
+        weight.data.neg_()
+    assert "mkldnn::_linear_pointwise" in kernels(lambda: ops.linear(x, weight, bias, activation))
+    assert "mkldnn::_linear_pointwise" not in kernels(lambda: ops.linear(x[:, :4], weight))
+
+
 def test_many_lengths_make_only_two_packed_copies(monkeypatch):
     need("onednn_pointwise")
     monkeypatch.setattr(private, "is_amd", lambda: True)

@@ -110,6 +110,13 @@ def test_a_linear_layer_takes_in_what_follows_it(product, epilogue):
     assert result.report.counts["linear"] == 1
 
 
+@pytest.mark.parametrize("width, counts", [(8192, {"wide_linear": 1}), (64, {})])
+def test_a_bare_layer_is_replaced_only_if_it_is_as_wide_as_a_vocabulary(width, counts):
+    result = optimized(nn.Linear(8, width, bias=False), randn(2, 3, 8))
+    assert result.report.counts == counts
+    assert "wide_linear" not in {refusal.rule for refusal in result.report.declined}
+
+
 def test_frozen_projections_merge_whatever_their_widths_and_biases():
     layers = dict(q=nn.Linear(8, 12), k=nn.Linear(8, 4, bias=False), v=nn.Linear(8, 6))
     model = Net(lambda m, x: (m.q(x).cos(), m.k(x).view(-1), m.v(x)), **layers)
