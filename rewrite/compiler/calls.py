@@ -70,7 +70,7 @@ def check_call(
         try:
             forms.append((binder.looseness(op, form), op, form))
         except RuleError as error:
-            faults.insert(0, error)
+            faults.insert(len(faults) if schemas.takes_named_axes(op) else 0, error)
             if matching:  # in a graph a number may be a constant tensor, or the reverse
                 forms.append((2, op, form))
     if all(looseness == 2 for looseness, _, _ in forms):

@@ -146,6 +146,11 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
     ]
 
 
+def takes_named_axes(op: OpOverload) -> bool:
+    """Whether this is an overload for named tensors, which older versions of PyTorch have."""
+    return any(p.name in _AXIS_NAMES and "str" in p.type for p in parameters(op))
+
+
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of a call under its schema name, in schema order, defaults filled in."""
     named = {}
