@@ -49,7 +49,9 @@ def test_a_right_rule_raises_no_alarm(name):
 def test_a_wrong_rule_fails_and_its_script_shows_it(name):
     verdict = verify_rule(WRONG[name])
     assert verdict.status == "failed"
-    with pytest.raises(AssertionError):
+    # The fake tensors of torch 2.11 miss a bad index, so there the script raises the fault itself.
+    named = (IndexError,) if "raises IndexError" in verdict.reason else ()
+    with pytest.raises((AssertionError, *named)):
         run(verdict.script)
 
 
