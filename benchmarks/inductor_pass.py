@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import statistics
 import sys
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -89,15 +90,17 @@ def render(results: dict[str, Any]) -> str:
     lines = [
         ", ".join(f"{key} {value}" for key, value in results["machine"].items()),
         "",
-        "| Model | Inductor | Without, ms | With, ms | Speed-up | Spread |",
-        "| --- | --- | ---: | ---: | ---: | ---: |",
+        "| Model | Inductor | Without, ms | With, ms | Speed-up | Spread | By round |",
+        "| --- | --- | ---: | ---: | ---: | ---: | ---: |",
     ]
     for name, settings in results["models"].items():
         for label, times in settings.items():
             before, after = times["without"]["median_ms"], times["with"]["median_ms"]
             spread = max(side["spread"] for side in times.values())
             cells = f"{before:.0f} | {after:.0f} | {before / after:.2f} | {spread:.0%}"
-            lines.append(f"| {name} | {label} | {cells} |")
+            rounds = zip(times["without"]["samples_ms"], times["with"]["samples_ms"], strict=True)
+            low, middle, high = statistics.quantiles([a / b for a, b in rounds], method="inclusive")
+            lines.append(f"| {name} | {label} | {cells} | {middle:.2f} ({low:.2f}-{high:.2f}) |")
     return "\n".join(lines)
 
 
@@ -113,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=["freezing"])
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--pause", action="store_true", help="wait for Enter before timing")
     parser.add_argument("--out", type=Path, help="write the results as JSON")
     parser.add_argument("--show", type=Path, help="report on saved results instead of measuring")
