@@ -74,15 +74,15 @@ class Calls:
         in_place = op is not written and schemas.computes_in_place(written)
         if in_place and (result is None or self._functional_dtype(op, args) != result.dtype):
             return None  # storing the result also casts it
-        ranks: list[int] = []
+        rank = None
+        if schemas.takes_axes(op):
+            tensors = map(self._fakes.tensor, leaves(args))
+            rank = max((tensor.dim() for tensor in tensors if tensor is not None), default=None)
         for name, arg in args.items():
             if isinstance(arg, Value):
                 args[name] = self._plain(arg)
             elif isinstance(arg, list | tuple):
                 args[name] = [self._plain(a) if isinstance(a, Value) else a for a in arg]
-            tensors = map(self._fakes.tensor, leaves(arg))
-            ranks += [tensor.dim() for tensor in tensors if tensor is not None]
-        rank = max(ranks, default=None)
         call = NormalCall(op, schemas.name_of(op), schemas.normalise(op, args, rank))
         if call.name in traits.MAYBE_RESHAPES and result is not None:
             call.source = next(iter(args.values()))

@@ -146,6 +146,11 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
     ]
 
 
+@cache
+def takes_axes(op: OpOverload) -> bool:
+    return any(p.is_axis for p in parameters(op))
+
+
 def takes_named_axes(op: OpOverload) -> bool:
     """Whether this is an overload for named tensors, which older versions of PyTorch have."""
     return any(p.name in _AXIS_NAMES and "str" in p.type for p in parameters(op))
