@@ -25,8 +25,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rewrite.kernels import attention, linear, norm
-from rewrite.kernels.chip import CHIPS, INTERPRETED, Chip
+from rewrite.kernels.gpu import attention, linear, norm
+from rewrite.kernels.gpu.chip import CHIPS, INTERPRETED, Chip
 
 PLAIN = dict(fill=-math.inf, scale=0.125, causal=False, causal_bias=0.0, safe=False) | dict(
     cap=None, low=None, high=None, floor=None

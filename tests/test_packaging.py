@@ -14,7 +14,7 @@ import transformers
 import rewrite
 from rewrite.cli import app
 assert pathlib.Path(rewrite.__file__).is_relative_to(sys.argv[1])
-assert (pathlib.Path(rewrite.__file__).parent / "kernels/attention_kernel.py").is_file()
+assert (pathlib.Path(rewrite.__file__).parent / "kernels/gpu/attention_kernel.py").is_file()
 assert not (pathlib.Path(sys.argv[1]) / "kernels").exists()
 app(["demo", "--frames", "32", "--runs", "1"])
 """
@@ -46,7 +46,7 @@ def test_kernels_is_no_package_at_the_top():
 def test_kernels_know_nothing_of_the_rest():
     imports = [
         line.split()[1]
-        for path in (ROOT / "kernels").glob("*.py")
+        for path in (ROOT / "kernels").rglob("*.py")
         for line in path.read_text().splitlines()
         if line.strip().startswith(("from rewrite", "import rewrite"))
     ]

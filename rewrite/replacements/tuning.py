@@ -21,8 +21,8 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from rewrite.kernels import attention, linear, norm
-from rewrite.kernels.chip import INTERPRETED, Unsupported, chip_of, require_supported
+from rewrite.kernels.gpu import attention, linear, norm
+from rewrite.kernels.gpu.chip import INTERPRETED, Unsupported, chip_of, require_supported
 from rewrite.replacements import tuning_cache
 from rewrite.replacements.dispatch import KernelWarning
 

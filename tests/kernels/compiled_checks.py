@@ -9,9 +9,9 @@ import torch
 import triton
 
 from benchmarks.compile_kernels import CALLS, OfflineChip, Resources, faults, resources
-from rewrite.kernels import attention, linear, norm
-from rewrite.kernels.chip import CHIPS
-from rewrite.kernels.configs import (
+from rewrite.kernels.gpu import attention, linear, norm
+from rewrite.kernels.gpu.chip import CHIPS
+from rewrite.kernels.gpu.configs import (
     HEAD_WIDTHS,
     LinearConfig,
     attention_configs,

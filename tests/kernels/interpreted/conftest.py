@@ -10,7 +10,7 @@ import torch
 
 @pytest.fixture(scope="module")
 def memory():
-    from rewrite.kernels.chip import INTERPRETED
+    from rewrite.kernels.gpu.chip import INTERPRETED
     from tests.kernels.interpreted.memory import Memory
 
     assert INTERPRETED, "set TRITON_INTERPRET=1"

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rewrite.kernels.chip import CHIPS, DTYPES
+from rewrite.kernels.gpu.chip import CHIPS, DTYPES
 
 
 class Inputs(random.Random):

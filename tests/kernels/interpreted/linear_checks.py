@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rewrite.kernels.chip import CHIPS, DTYPES
-from rewrite.kernels.linear import ACTIVATIONS, configs, linear
+from rewrite.kernels.gpu.chip import CHIPS, DTYPES
+from rewrite.kernels.gpu.linear import ACTIVATIONS, configs, linear
 from tests.kernels import oracle
 from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_inputs
 

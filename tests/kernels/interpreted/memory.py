@@ -5,7 +5,7 @@ import torch
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rewrite.kernels.chip import Chip
+from rewrite.kernels.gpu.chip import Chip
 
 NAN_BITS = {"bf16": np.uint16(0x7FC0), "fp16": np.float16("nan"), "fp32": np.float32("nan")}
 

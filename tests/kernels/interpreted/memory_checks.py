@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rewrite.kernels.chip import CHIPS, Unsupported
+from rewrite.kernels.gpu.chip import CHIPS, Unsupported
 
 
 @triton.jit

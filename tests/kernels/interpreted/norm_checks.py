@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rewrite.kernels.norm import configs, layer_norm, rms_norm
+from rewrite.kernels.gpu.norm import configs, layer_norm, rms_norm
 from tests.kernels import oracle
 from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_inputs
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from triton.runtime.errors import OutOfResources
 
-from rewrite.kernels.chip import CHIPS
+from rewrite.kernels.gpu.chip import CHIPS
 from rewrite.replacements import dispatch, tuning, tuning_cache
 from rewrite.replacements.dispatch import KernelWarning
 from rewrite.replacements.registry import REFERENCES

@@ -8,8 +8,8 @@ values. `FORM` is an `attention.Form`.
 import triton
 import triton.language as tl
 
-from rewrite.kernels.attention_scores import SUMMARIES, hidden_ceiling, score
-from rewrite.kernels.numerics import INF, LOG2E, dot, filled, narrow, zero_tile
+from rewrite.kernels.gpu.attention_scores import SUMMARIES, hidden_ceiling, score
+from rewrite.kernels.gpu.numerics import INF, LOG2E, dot, filled, narrow, zero_tile
 
 UNDERFLOW = tl.constexpr(-104.0)
 """The exponential of anything less is zero in float32."""

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels import layout, samples
-from rewrite.kernels.attention_kernel import attend, merge_splits
-from rewrite.kernels.attention_scores import SUMMARIES, summarize_keys
-from rewrite.kernels.chip import Chip, Unsupported, chip_of, require_supported
-from rewrite.kernels.configs import AttentionConfig, attention_configs
-from rewrite.kernels.form import BaseForm
-from rewrite.kernels.layout import ceil_div, power_of_two
+from rewrite.kernels.gpu import layout, samples
+from rewrite.kernels.gpu.attention_kernel import attend, merge_splits
+from rewrite.kernels.gpu.attention_scores import SUMMARIES, summarize_keys
+from rewrite.kernels.gpu.chip import Chip, Unsupported, chip_of, require_supported
+from rewrite.kernels.gpu.configs import AttentionConfig, attention_configs
+from rewrite.kernels.gpu.form import BaseForm
+from rewrite.kernels.gpu.layout import ceil_div, power_of_two
 
 WIDEST_HEAD = 256
 MOST_DECODED_QUERIES = 16

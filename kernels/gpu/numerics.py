@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rewrite.kernels import chip
+from rewrite.kernels.gpu import chip
 
 INTERPRETED = tl.constexpr(chip.INTERPRETED)
 INF = tl.constexpr(float("inf"))

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.kernels import layout, samples
-from rewrite.kernels.chip import Chip, Unsupported, chip_of, require_supported
-from rewrite.kernels.configs import LinearConfig, linear_configs
-from rewrite.kernels.form import BaseForm
-from rewrite.kernels.layout import ceil_div
-from rewrite.kernels.linear_kernel import multiply, sum_splits
+from rewrite.kernels.gpu import layout, samples
+from rewrite.kernels.gpu.chip import Chip, Unsupported, chip_of, require_supported
+from rewrite.kernels.gpu.configs import LinearConfig, linear_configs
+from rewrite.kernels.gpu.form import BaseForm
+from rewrite.kernels.gpu.layout import ceil_div
+from rewrite.kernels.gpu.linear_kernel import multiply, sum_splits
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
 MOST_SKINNY_ROWS = 64

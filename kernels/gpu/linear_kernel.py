@@ -6,7 +6,7 @@ A gated product keeps two accumulators, one for each half of the weight.
 import triton
 import triton.language as tl
 
-from rewrite.kernels.numerics import activate, dot, narrow, zero_tile
+from rewrite.kernels.gpu.numerics import activate, dot, narrow, zero_tile
 
 BAND = tl.constexpr(8)
 """Rows of tiles that are walked column by column, so that neighbours share operands in L2."""

@@ -8,7 +8,7 @@ passes a string to a function only inside `tl.constexpr`.
 import triton
 import triton.language as tl
 
-from rewrite.kernels.numerics import (
+from rewrite.kernels.gpu.numerics import (
     INF,
     at_least,
     at_most,

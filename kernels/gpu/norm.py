@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from rewrite.kernels import layout, samples
-from rewrite.kernels.chip import Chip, chip_of, require_supported
-from rewrite.kernels.configs import NormConfig, norm_configs
-from rewrite.kernels.form import BaseForm
-from rewrite.kernels.norm_kernel import normalize
+from rewrite.kernels.gpu import layout, samples
+from rewrite.kernels.gpu.chip import Chip, chip_of, require_supported
+from rewrite.kernels.gpu.configs import NormConfig, norm_configs
+from rewrite.kernels.gpu.form import BaseForm
+from rewrite.kernels.gpu.norm_kernel import normalize
 
 MOST_SKINNY_ROWS = 64
 
