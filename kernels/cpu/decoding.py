@@ -1,0 +1,147 @@
+"""Attention for a few queries against a long cache, where reading the cache is all the cost.
+
+Keys lie along the lanes. A task takes one query through one span of keys, and a second kernel
+merges the spans. Queries that share a span are neighbours, so it comes from memory once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rewrite.kernels.cpu import machine, threads
+from rewrite.kernels.cpu.builder import Builder
+from rewrite.kernels.cpu.functions import exp, row_sums
+from rewrite.kernels.cpu.machine import Launch
+from rewrite.kernels.cpu.memory import LINE, Memory
+from rewrite.kernels.cpu.operands import Strided
+from rewrite.kernels.cpu.scores import LEAST_ROOM, Form, Problem, origin
+from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.cpu.tile import copy_row
+from rewrite.kernels.cpu.values import Int, Real
+
+SPAN = 256
+_AHEAD = 16  # keys
+
+
+def _pitch(form: Form, lanes: int) -> int:
+    """A span's record: its share of the result, then its largest score and its total weight."""
+    return form.room + lanes
+
+
+def write_spans(k: Builder, form: Form) -> None:
+    p, records = Problem(k, form), k.tensor(torch.float32)
+    q, scores, pitch = k.scratch(form.room), k.scratch(SPAN), _pitch(form, k.lanes)
+    spans = p.keys.ceil_div(SPAN)
+    with k.tasks() as task:
+        rest, query = divmod(task, p.queries)
+        rest, member = divmod(rest, p.k_ratio)
+        rest, span = divmod(rest, spans)
+        b, group = divmod(rest, p.heads // p.k_ratio)
+        h, left = group * p.k_ratio + member, span * SPAN
+        count = (p.keys - left).min(SPAN)
+        copy_row(k, p.q.row(b, h, query), p.width, q)
+
+        values, most = p.v.row(b, h // p.v_ratio, left), k.cell(k.vector(-math.inf))
+        with k.loop(0, count, k.lanes) as j:
+            keys = [p.k.row(b, group, left + (j + lane).min(count - 1)) for lane in range(k.lanes)]
+            key, live = left + j, count - j
+            # Values are asked for with their keys, so that both stream from memory at once.
+            with k.loop(0, k.lanes) as lane, k.loop(0, p.width, LINE // form.dtype.itemsize) as i:
+                p.k.row(b, group, key + lane + _AHEAD).prefetch(i)
+                values.prefetch((j + lane) * p.v.strides[2] + i, nearest=False)
+            kept = p.keep.row(b, h, query).vector(key, live) > 0.0 if form.keep else None
+            bias = p.bias.row(b, h, query).vector(key, live) if form.bias else None
+            future = ~(query + 1 - key).lanes_below(k.lanes)
+            score = p.score(_products(k, q, keys, p.width) * p.scale, kept, future, bias)
+            score = live.lanes_below(k.lanes).choose(score, -math.inf)
+            scores.store(j, score)
+            most.set(most.get().at_least(score))
+
+        highest, sums = most.get().across(Real.at_least), k.cell(k.vector(0.0))
+        with k.loop(0, count, k.lanes) as j:
+            weights = exp(scores.vector(j) - origin(highest))
+            scores.store(j, weights * (1 / SPAN))  # so that no sum of values can overflow
+            sums.set(sums.get() + weights)
+        record = records + (((b * p.heads + h) * p.queries + query) * spans + span) * pitch
+        record.store(pitch - 2, highest)
+        record.store(pitch - 1, sums.get().across(Real.__add__))
+        _mix(k, scores, count, values, p.v.strides[2], p.v_width, record)
+
+
+def _products(k: Builder, q: Memory, keys: Sequence[Memory], width: Int) -> Real:
+    sums = [k.cell(k.vector(0.0)) for _ in keys]
+
+    def step(i: Int, rest: Int | None) -> None:
+        for key, total in zip(keys, sums, strict=True):
+            total.set(key.vector(i, rest).fma(q.vector(i), total.get()))
+
+    k.along(width, step)
+    return row_sums([total.get() for total in sums])
+
+
+def _mix(
+    k: Builder, weights: Memory, count: Int, values: Memory, stride: Int, width: Int, out: Memory
+) -> None:
+    with k.loop(0, width, LEAST_ROOM) as first:
+        sums = {c: k.cell(k.vector(0.0)) for c in range(0, LEAST_ROOM, k.lanes)}
+        with k.loop(0, count) as j:
+            row = (values + j * stride).at(first)
+            for c, total in sums.items():
+                with k.when(first + c < width):
+                    total.set(row.vector(c, width - first - c).fma(weights.scalar(j), total.get()))
+        for c, total in sums.items():
+            out.store(first + c, total.get())
+
+
+def write_merge(k: Builder, form: Form) -> None:
+    p, records = Problem(k, form), k.tensor(torch.float32)
+    out, pitch = Strided(k, "out", form.dtype, dense=True), _pitch(form, k.lanes)
+    size, mixed = p.keys.ceil_div(SPAN) * pitch, k.scratch(pitch)
+    with k.tasks() as task:
+        own = records + task * size
+        most, total = k.cell(own.scalar(pitch - 2)), k.cell(own.scalar().like(0.0))
+        with k.loop(0, size, pitch) as at:
+            most.set(most.get().at_least(own.scalar(at + pitch - 2)))
+
+        def factor(at: Int) -> Real:
+            return exp(own.scalar(at + pitch - 2) - origin(most.get()))
+
+        with k.loop(0, size, pitch) as at:
+            total.set(factor(at).fma(own.scalar(at + pitch - 1), total.get()))
+        with k.loop(0, p.v_width, k.lanes) as i:
+            mixed.store(i, k.vector(0.0))
+        with k.loop(0, size, pitch) as at:
+            share = factor(at) * p.over(total.get()) * SPAN
+            with k.loop(0, p.v_width, k.lanes) as i:
+                mixed.store(i, own.vector(at + i).fma(share, mixed.vector(i)))
+        head, query = divmod(task, p.queries)
+        row = out.row(*divmod(head, p.heads), query)
+        k.along(p.v_width, lambda i, rest: row.store(i, mixed.vector(i), rest))
+
+
+def few(
+    target: Target, form: Form, numbers: dict[str, float], shape: Sequence[int], keys: int
+) -> Launch:
+    """A launch on q, k, v, bias, keep and the result, which has `shape`."""
+    rows, spans = math.prod(shape[:3]), -(-keys // SPAN)
+    size = rows * spans * _pitch(form, target.lanes)
+    attend = machine.compiled(write_spans, target, form).bound(
+        **numbers, tasks=rows * spans, threads=threads.team(rows * keys * shape[3] * 8)
+    )
+    # The merge reads no operand, so one build serves all masks.
+    bare = Form(form.dtype, form.room)
+    merge = machine.compiled(write_merge, target, bare).bound(
+        **numbers, tasks=rows, threads=threads.team(size)
+    )
+
+    def launch(*tensors: Tensor) -> None:
+        *given, out = tensors
+        records = out.new_empty(size, dtype=torch.float32)
+        attend(*given, records)
+        merge(*given, records, out)
+
+    return launch

@@ -1,0 +1,119 @@
+"""RMSNorm and LayerNorm, with the addition before them. A row comes from memory once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.kernels.cpu import machine, operands, threads
+from rewrite.kernels.cpu.builder import Builder
+from rewrite.kernels.cpu.memory import rounded
+from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.cpu.values import Int, Real
+
+_CHAINS = 4  # sums kept apart, so that an addition need not wait for the one before
+_TASK = 1 << 13  # elements
+
+
+class Form(NamedTuple):
+    """All that one build is specialised on. No size is part of it."""
+
+    dtype: torch.dtype
+    centred: bool
+    residual: bool
+    weight: torch.dtype | None
+    bias: torch.dtype | None
+
+
+def _sum(k: Builder, width: Int, term: Callable[[Int, Int | None], Real]) -> Real:
+    """The sum of `term(column, count)` along a row."""
+    sums, whole = (
+        [k.cell(k.vector(0.0)) for _ in range(_CHAINS)],
+        width - width % (_CHAINS * k.lanes),
+    )
+    with k.loop(0, whole, _CHAINS * k.lanes) as i:
+        for chain, total in enumerate(sums):
+            total.set(total.get() + term(i + chain * k.lanes, None))
+    with k.loop(whole, width, k.lanes) as i:
+        live = (width - i).lanes_below(k.lanes)
+        sums[0].set(sums[0].get() + live.choose(term(i, width - i), 0.0))
+    return sum((total.get() for total in sums[1:]), sums[0].get()).across(Real.__add__)
+
+
+def write(k: Builder, form: Form) -> None:
+    xs, residuals = k.tensor(form.dtype), k.tensor(form.dtype)
+    weight, bias = (k.tensor(dtype or form.dtype) for dtype in (form.weight, form.bias))
+    outs, totals = k.tensor(form.dtype), k.tensor(form.dtype)
+    rows, width, block, x_stride, residual_stride = k.integers(
+        "rows width block x_stride residual_stride"
+    )
+    eps, offset, size = k.reals("eps offset size")
+    with k.tasks() as task, k.loop(task * block, (task * block + block).min(rows)) as row:
+        given, residual = xs + row * x_stride, residuals + row * residual_stride
+        x, out = totals + row * width if form.residual else given, outs + row * width
+
+        def first_look(i: Int, count: Int | None) -> Real:
+            value = given.vector(i, count)
+            if form.residual:
+                value = rounded(value + residual.vector(i, count), form.dtype)
+                x.store(i, value, count)
+            return value if form.centred else value * value
+
+        mean = variance = _sum(k, width, first_look) / size
+
+        def centred(i: Int, count: Int | None) -> Real:
+            return x.vector(i, count) - mean if form.centred else x.vector(i, count)
+
+        if form.centred:
+            variance = _sum(k, width, lambda i, n: centred(i, n) * centred(i, n)) / size
+        scale = 1.0 / (variance + eps).sqrt()
+
+        def normalize(i: Int, count: Int | None) -> None:
+            y = centred(i, count) * scale
+            if form.weight:
+                y *= weight.vector(i, count) if form.centred else weight.vector(i, count) + offset
+            out.store(i, y + bias.vector(i, count) if form.bias else y, count)
+
+        k.along(width, normalize)
+
+
+def prepare(
+    target: Target,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    eps: float,
+    offset: float,
+    centred: bool,
+) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], tuple[Tensor, Tensor | None]]:
+    """A function of tensors like these. It gives the norm, and the sum if there is a residual."""
+    operands.require_supported(x, residual, weight, bias)
+    dtypes = [None if term is None else term.dtype for term in (weight, bias)]
+    form = Form(x.dtype, centred, residual is not None, *dtypes)
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    x_stride, fix_x = operands.as_rows(x, x.shape)
+    residual_stride, fix_residual = operands.as_rows(residual, x.shape)
+    block = -(-_TASK // width)
+    launch = machine.compiled(write, target, form).bound(
+        **dict(rows=rows, width=width, size=width, eps=eps, offset=offset),
+        **dict(x_stride=x_stride, residual_stride=residual_stride, block=block),
+        tasks=-(-rows // block),
+        threads=threads.team(4 * rows * width) if rows > block else 1,
+    )
+    launch = operands.fixing(launch, fix_x, fix_residual, *map(operands.as_vector, (weight, bias)))
+    allocate = operands.allocator(x.shape, x.dtype)
+
+    def run(
+        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        out, total = allocate(x), None if residual is None else allocate(x)
+        launch(x, residual, weight, bias, out, total)
+        return out, total
+
+    return run

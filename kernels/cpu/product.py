@@ -1,0 +1,277 @@
+"""A blocked matrix product with an epilogue: the body of `linear` and of `conv`.
+
+A task computes a block of the result. For each step along the depth, it gathers its rows of the
+left operand into scratch space, and sweeps the register tile over them once for each panel of
+the weight. The two kernels differ only in how they gather.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.kernels.cpu import operands, threads
+from rewrite.kernels.cpu.builder import Builder
+from rewrite.kernels.cpu.functions import ABREAST, ACTIVATIONS, abreast
+from rewrite.kernels.cpu.memory import LINE, Memory
+from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
+from rewrite.kernels.cpu.values import Int, Real
+
+MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 96, 512, 768
+# Elements gathered at once. With two panels, they fit in the smallest second-level cache in use.
+_MOST_GATHERED = 60 * MOST_DEPTH
+# Room for a vector past the end, which also puts the rows of a tile in different cache sets.
+_PITCH = MOST_DEPTH + 16
+_TASKS_PER_THREAD = 8
+_WORTH_A_GATHER = 192  # columns
+
+Gather = Callable[[Int, Int, Int, Int, Callable[[Int], Memory]], None]
+"""`gather(top, height, front, size, rows)` copies a block of the left operand to `rows(0)` on."""
+
+
+class Form(NamedTuple):
+    """All that one build is specialised on. No size is part of it."""
+
+    dtype: torch.dtype
+    weight: Literal["packed", "by rows", "by columns"]
+    activation: str
+    gated: bool
+    bias: bool
+    factor: bool
+    residual: bool
+    residual_first: bool = False
+    """Whether the residual is added before the activation."""
+
+
+def pack(weight: Tensor, gated: bool, target: Target) -> Tensor:
+    """A matrix `[N, K]` as panels `[N / width, K, width]`, filled up with zeros.
+
+    A gated panel holds a run of gates, and then the values that those multiply.
+    """
+    parts = weight.detach().chunk(2) if gated else (weight.detach(),)
+    (features, depth), span = parts[0].shape, target.width // len(parts)
+    whole, rest = divmod(features, span)
+    panels = operands.on_huge_pages(weight.new_empty(whole + bool(rest), depth, target.width))
+    panels[whole:] = 0
+    for part, place in zip(parts, panels.split(span, 2), strict=True):
+        place[:whole] = part[: whole * span].unflatten(0, (whole, span)).mT
+        place[whole:, :, :rest] = part[whole * span :].T
+    return panels
+
+
+def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) -> dict[str, int]:
+    """The numbers that `Product` takes for these sizes, less the strides."""
+    tiles, panels = -(-rows // ROWS), -(-features * (1 + gated) // target.width)
+    team = threads.team(tiles * ROWS * panels * target.width * depth)
+    steps = -(-depth // MOST_DEPTH)
+    step = -(-depth // (16 * steps)) * 16
+    down = -(-tiles // (min(MOST_ROWS, _MOST_GATHERED // step) // ROWS))
+    across = -(-panels // (MOST_COLUMNS // target.width))
+    wanted = team * _TASKS_PER_THREAD if team > 1 else 1
+    while down * across % team and down * across < wanted and (down < tiles or across < panels):
+        # A shorter block reads the weight more often, and a narrower one gathers more often.
+        if across == panels or (down < tiles and rows / down > panels * target.width / across):
+            down += 1
+        else:
+            across += 1
+    # Finer tasks even out the threads. They cost nothing if gathered rows serve several in a row.
+    narrowest = _WORTH_A_GATHER // target.width if steps > 1 else 1
+    across *= max(min(-(-wanted // (down * across)), panels // (across * narrowest)), 1)
+    sizes = dict(rows=rows, features=features, depth=depth, step=step)
+    return dict(sizes, down=down, across=across, tasks=down * across, threads=team)
+
+
+class _Sweep(NamedTuple):
+    """The gathered rows of a block, times one panel."""
+
+    gathered: Memory
+    top: Int
+    height: Int
+    panel: Int
+    front: Int
+    size: Int
+    sums: Memory
+    kept: Int
+    """The distance between the rows of `sums`, from one tile to the next."""
+    after: Int
+    """The row of the packed weight at which the next sweep starts."""
+
+
+class Product:
+    """Declares the tensors weight, bias, factor, residual and result, and writes the kernel."""
+
+    def __init__(self, k: Builder, form: Form) -> None:
+        self.k, self.form = k, form
+        self.weight, self.bias, self.factor, self.residual, self.out = (
+            k.tensor(form.dtype) for _ in range(5)
+        )
+        self.rows, self.features, self.depth = k.integers("rows features depth")
+        self.weight_stride, self.factor_stride, self.residual_stride = k.integers(
+            "weight_stride factor_stride residual_stride"
+        )
+        self.span = k.width // (1 + form.gated)
+        """Columns of the result that one panel gives."""
+
+    def write(self, gather: Gather, preview: Callable[[Int, Int], Memory] | None = None) -> None:
+        """`preview(row, front)` is where `gather` will read, so that it can be asked for early."""
+        k, depth = self.k, self.depth
+        down, across, step = k.integers("down across step")
+        gathered, sums = k.scratch(MOST_ROWS * _PITCH), k.scratch(MOST_ROWS * MOST_COLUMNS)
+        tiles, panels = self.rows.ceil_div(ROWS), self.features.ceil_div(self.span)
+        is_deep, held = depth > step, k.cell(k.integer(-1))
+        # Sums that need no keeping all take the same place, which stays in the cache.
+        kept = is_deep.choose(k.integer(k.width), 0)
+        with k.tasks() as task:
+            i, j = divmod(task, across)
+            top = tiles * i // down * ROWS
+            height = (tiles * (i + 1) // down * ROWS).min(self.rows) - top
+            first, stop = panels * j // across, panels * (j + 1) // across
+            ends_row = (j + 1).equals(across)
+            with k.loop(0, depth, step) as front:
+                size, goes_on = (depth - front).min(step), front + step < depth
+                with k.when(is_deep | ~held.get().equals(top)):
+                    gather(top, height, front, size, lambda row: gathered + row * _PITCH)
+                next_top = (goes_on | ~ends_row).choose(top, top + height)
+                next_front = goes_on.choose(front + step, 0)
+                next_first = goes_on.choose(first, (~ends_row).choose(stop, 0))
+                line = LINE // self.form.dtype.itemsize
+                share = (is_deep | ends_row).choose(step.ceil_div((stop - first) * line) * line, 0)
+
+                def fetch_rows(panel: Int, row: Int) -> None:
+                    if preview:
+                        start = (panel - first) * share
+                        with k.loop(start, (start + share).min(step), line) as at:
+                            for r in range(ROWS):
+                                preview(next_top + row + r, next_front).prefetch(at, nearest=False)
+
+                with k.loop(first, stop) as panel:
+                    after = (panel + 1 < stop).choose(
+                        (panel + 1) * depth + front, next_first * depth + next_front
+                    )
+                    place = sums + (panel - first) * height * kept
+                    sweep = _Sweep(gathered, top, height, panel, front, size, place, kept, after)
+                    self._sweep(sweep, fetch_rows)
+            held.set(top)
+
+    def _sweep(self, sweep: _Sweep, fetch_rows: Callable[[Int, Int], None]) -> None:
+        gathered, top, height, panel, front, size, sums, kept, after = sweep
+        k, column = self.k, panel * self.span
+        weights, start = self._panel(panel, front, size), self._bias(column)
+        is_first, is_last = front.equals(0), (front + size).equals(self.depth)
+        # Each tile asks for its share of the next panel, so that memory works while the sums do.
+        hints = -(-k.width * self.form.dtype.itemsize // (2 * LINE))
+        share = k.integer(k.width).ceil_div(height.ceil_div(ROWS) * hints)
+        ahead = k.cell(after * k.width)
+
+        def fetch_weights() -> None:
+            for _ in range(hints):
+                self.weight.prefetch(ahead.get(), nearest=False)
+                ahead.set(ahead.get() + share)
+
+        with k.loop(0, height, ROWS) as row:
+            count, here = (height - row).min(ROWS), sums + row * kept
+            before, pitch = here.unless(is_first, start), is_first.choose(k.integer(0), k.width)
+            fetch_rows(panel, row)
+            with k.when(is_last), k.loop(0, count) as r:
+                self._prefetch(top + row + r, column)
+
+            def multiply(rows: int) -> None:
+                left = gathered + row * _PITCH
+                beside = fetch_weights if self.form.weight == "packed" else None
+                for r, c, total in tile(
+                    k, rows, size, lambda r, i: left.scalar(i + r * _PITCH), weights, beside
+                ):
+                    here.store(r * k.width + c, total + before.vector(pitch * r + c))
+
+            for_each_height(k, count, multiply)
+            with k.when(is_last):
+                self._finish(here, top + row, count, column)
+
+    def _source(self, column: Int, place: Int | int) -> tuple[Int, Int]:
+        """The result's column for a place in a panel, and where that half of the weight starts."""
+        half, offset = divmod(self.k.integer(place), self.span)
+        return column + offset, half * self.features
+
+    def _panel(self, panel: Int, front: Int, size: Int) -> Memory:
+        k, column = self.k, panel * self.span
+        if self.form.weight == "packed":
+            return self.weight + (panel * self.depth + front) * k.width
+        staged = k.scratch(MOST_DEPTH * k.width)
+
+        def row(place: Int) -> Memory:
+            feature, half = self._source(column, place)
+            return self.weight + (
+                (half + feature.min(self.features - 1)) * self.weight_stride + front
+            )
+
+        if self.form.weight == "by rows":
+            copy_to_panel(k, row, size, staged)
+        else:
+            with k.loop(0, size) as i:
+                line = self.weight + (front + i) * self.weight_stride
+                self._copy_across(line, column, staged + i * k.width)
+        return staged
+
+    def _copy_across(self, line: Memory, column: Int, target: Memory) -> None:
+        for place in range(0, self.k.width, self.k.lanes):
+            feature, half = self._source(column, place)
+            target.store(place, line.vector(half + feature, self.features - feature))
+
+    def _bias(self, column: Int) -> Memory:
+        start = self.k.scratch(self.k.width)
+        if self.form.bias:
+            self._copy_across(self.bias, column, start)
+        else:
+            for place in range(0, self.k.width, self.k.lanes):
+                start.store(place, self.k.vector(0.0))
+        return start
+
+    def _prefetch(self, row: Int, column: Int) -> None:
+        for offset in range(0, self.span, LINE // self.form.dtype.itemsize):
+            self.out.prefetch(row * self.features + column + offset, write=True)
+            if self.form.factor:
+                self.factor.prefetch(row * self.factor_stride + column + offset)
+            if self.form.residual:
+                self.residual.prefetch(row * self.residual_stride + column + offset)
+
+    def _finish(self, sums: Memory, top: Int, rows: Int, column: Int) -> None:
+        """The epilogue of one tile."""
+        k, form, places = self.k, self.form, range(0, self.span, self.k.lanes)
+        activate, is_cheap = ACTIVATIONS[form.activation], form.activation in ("none", "relu")
+
+        def operand(tensor: Memory, stride: Int, r: Int, place: int) -> Real:
+            return (tensor + (top + r) * stride).vector(
+                column + place, self.features - column - place
+            )
+
+        def before_activation(r: Int, place: int) -> Real:
+            y = sums.vector(r * k.width + place)
+            if form.residual and form.residual_first:
+                return y + operand(self.residual, self.residual_stride, r, place)
+            return y
+
+        if not is_cheap:
+            together = max(n for n in (1, 2) if n * len(places) <= ABREAST)
+            with k.loop(0, rows, together) as r:
+                where = [
+                    ((r + n).min(rows - 1), place) for n in range(together) for place in places
+                ]
+                results = abreast(activate, [before_activation(*at) for at in where], k.lanes)
+                for (row, place), y in zip(where, results, strict=True):
+                    sums.store(row * k.width + place, y)
+        with k.loop(0, rows) as r:
+            for place in places:
+                at = r * k.width + place
+                y = activate(before_activation(r, place)) if is_cheap else sums.vector(at)
+                if form.gated:
+                    y *= sums.vector(at + self.span)
+                if form.factor:
+                    y *= operand(self.factor, self.factor_stride, r, place)
+                if form.residual and not form.residual_first:
+                    y += operand(self.residual, self.residual_stride, r, place)
+                out = self.out + (top + r) * self.features
+                out.store(column + place, y, self.features - column - place)

@@ -1,0 +1,79 @@
+"""Rotary position embedding, `x * cos + rotate(x) * sin`, in one pass over strided operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.kernels.cpu import machine, operands, threads
+from rewrite.kernels.cpu.builder import Builder
+from rewrite.kernels.cpu.operands import Strided
+from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.cpu.values import Int
+from rewrite.kernels.unsupported import Unwritten
+
+_NAMES = ("x", "cos", "sin")
+_ROWS = 64  # in a task
+
+
+class Form(NamedTuple):
+    """All that one build is specialised on. No size is part of it."""
+
+    dtype: torch.dtype
+    dense: bool
+    interleaved: bool
+
+
+def write(k: Builder, form: Form) -> None:
+    tensors = [Strided(k, name, form.dtype, form.dense) for name in _NAMES]
+    outs = k.tensor(form.dtype)
+    heads, length, width = k.integers("heads length width")
+    with k.tasks() as task:
+        head, block = divmod(task, length.ceil_div(_ROWS))
+        b, h = divmod(head, heads)
+        with k.loop(block * _ROWS, (block * _ROWS + _ROWS).min(length)) as row:
+            x, cos, sin = (tensor.row(b, h, row) for tensor in tensors)
+            out, half = outs + (head * length + row) * width, width // 2
+
+            def by_pairs(i: Int, n: Int | None) -> None:
+                pairs = x.vector(i, n)
+                places = [lane - 1 if lane % 2 else k.lanes + lane + 1 for lane in range(k.lanes)]
+                turned = pairs.shuffled(-pairs, places)
+                out.store(i, pairs * cos.vector(i, n) + turned * sin.vector(i, n), n)
+
+            def by_halves(i: Int, n: Int | None) -> None:
+                a, b, j = x.vector(i, n), x.vector(i + half, n), i + half
+                out.store(i, a * cos.vector(i, n) - b * sin.vector(i, n), n)
+                out.store(j, b * cos.vector(j, n) + a * sin.vector(j, n), n)
+
+            k.along(*((width, by_pairs) if form.interleaved else (half, by_halves)))
+
+
+def prepare(
+    target: Target, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """A function of tensors like these."""
+    operands.require_supported(x, cos, sin)
+    if math.prod(x.shape[:-4]) > 1:
+        raise Unwritten("the kernel takes up to 4 axes")
+    batch, heads, length, width = shape = (1, 1, 1, *x.shape)[-4:]
+    views = [tensor.expand(x.shape).view(shape) for tensor in (x, cos, sin)]
+    numbers = dict(heads=heads, length=length, width=width)
+    for name, view in zip(_NAMES, views, strict=True):
+        numbers.update(operands.strides(name, view.stride()))
+    form = Form(x.dtype, operands.are_dense(*views), interleaved)
+    launch = machine.compiled(write, target, form).bound(
+        **numbers, tasks=batch * heads * -(-length // _ROWS), threads=threads.team(4 * x.numel())
+    )
+    allocate = operands.allocator(x.shape, x.dtype)
+
+    def run(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        out = allocate(x)
+        launch(x, cos, sin, out)
+        return out
+
+    return run

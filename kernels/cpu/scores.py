@@ -1,0 +1,119 @@
+"""From the product of a query and a key to its score: what both attention kernels share."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.kernels.cpu import operands
+from rewrite.kernels.cpu.builder import Builder
+from rewrite.kernels.cpu.functions import tanh
+from rewrite.kernels.cpu.memory import rounded
+from rewrite.kernels.cpu.operands import Strided
+from rewrite.kernels.cpu.values import Real, Test
+
+_NAMES = ("q", "k", "v", "bias", "keep")
+LEAST_ROOM = 64
+
+
+class Steps(NamedTuple):
+    """The steps from a product to a score, in their order. Each default changes nothing."""
+
+    scale: float = 1.0
+    cap: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+    keep_adds: bool = False
+    """Whether a score that is not kept has `fill` added to it. If not, `fill` replaces it."""
+    causal: bool = False
+    fill: float = -math.inf
+    causal_bias: float = 0.0
+    swallows: float = -math.inf
+    """After the bias, a score below this is rounded to the dtype of the queries."""
+    floor: float = -math.inf
+    safe: bool = False
+
+
+class Form(NamedTuple):
+    """All that one build is specialised on. No length or count of heads is part of it."""
+
+    dtype: torch.dtype
+    room: int
+    """A power of two that no head is wider than."""
+    dense: bool = True
+    """Whether every last stride is 1."""
+    bias: torch.dtype | None = None
+    keep: bool = False
+    capped: bool = False
+
+
+def describe(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, steps: Steps
+) -> tuple[Form, dict[str, float]]:
+    """The form and the numbers of `Problem`, for tensors of rank 4 with broadcasts expanded."""
+    tensors, (_, heads, queries, width), v_width = (q, k, v, bias, keep), q.shape, v.shape[3]
+    form = Form(
+        q.dtype,
+        room=max(1 << (max(width, v_width) - 1).bit_length(), LEAST_ROOM),
+        dense=operands.are_dense(*tensors),
+        bias=None if bias is None else bias.dtype,
+        keep=keep is not None,
+        capped=bool(steps.cap),
+    )
+    bounds = ("cap", "low", "high", "swallows", "floor")
+    numbers: dict[str, float] = dict(
+        steps._asdict(),
+        **dict(heads=heads, queries=queries, keys=k.shape[2], width=width, v_width=v_width),
+        **dict(k_ratio=heads // k.shape[1], v_ratio=heads // v.shape[1]),
+        triangular=steps.causal or steps.causal_bias != 0,
+        bounded=any(getattr(steps, name) != getattr(Steps(), name) for name in bounds),
+    )
+    for name, tensor in zip(_NAMES, tensors, strict=True):
+        numbers.update(operands.strides(name, (0,) * 4 if tensor is None else tensor.stride()))
+    return form, numbers
+
+
+class Problem:
+    """Declares the tensors q, k, v, bias and keep, their sizes, and the steps."""
+
+    def __init__(self, k: Builder, form: Form) -> None:
+        self.form = form
+        dtypes = form.dtype, form.dtype, form.dtype, form.bias or form.dtype, torch.bool
+        self.q, self.k, self.v, self.bias, self.keep = (
+            Strided(k, name, dtype, form.dense) for name, dtype in zip(_NAMES, dtypes, strict=True)
+        )
+        self.heads, self.queries, self.keys = k.integers("heads queries keys")
+        self.width, self.v_width = k.integers("width v_width")
+        self.k_ratio, self.v_ratio = k.integers("k_ratio v_ratio")
+        self.scale, self._fill, self._causal_bias = k.reals("scale fill causal_bias")
+        self._cap, self._low, self._high = k.reals("cap low high")
+        self._swallows, self._floor = k.reals("swallows floor")
+        self._keep_adds, self._causal, self._safe = k.tests("keep_adds causal safe")
+        # Whether a score's place matters, and whether it may change though no mask touches it.
+        self.is_triangular, self.is_bounded = k.tests("triangular bounded")
+
+    def score(self, s: Real, kept: Test | None, future: Test, bias: Real | None) -> Real:
+        """The steps after the scale. The result never falls as `s` or `bias` rises."""
+        if self.form.capped:
+            s = tanh(s / self._cap) * self._cap
+        s = s.at_least(self._low).at_most(self._high)
+        if kept is not None:
+            s = kept.choose(s, self._keep_adds.choose(s, 0.0) + self._fill)
+        s = future.choose(self._causal.choose(self._fill, s) + self._causal_bias, s)
+        if bias is not None:
+            s += bias
+        if self.form.dtype != torch.float32:
+            s = (s < self._swallows).choose(rounded(s, self.form.dtype), s)
+        return s.at_least(self._floor)
+
+    def over(self, total: Real) -> Real:
+        """One over a row's sum of weights. For a row that is all -inf, 1 if safe and else NaN."""
+        return total.equals(0.0).choose(self._safe.choose(total.like(1.0), math.nan), 1.0 / total)
+
+
+def origin(most: Real) -> Real:
+    """What to subtract from scores up to `most`. Where all are -inf, -inf would give NaN."""
+    return most.equals(-math.inf).choose(most.like(0.0), most)

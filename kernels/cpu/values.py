@@ -1,0 +1,243 @@
+"""The values of a kernel that is being built. Each Python operator on them emits an instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+from llvmlite import ir
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, POINTER, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
+
+
+def shaped(element: ir.Type, like: ir.Type) -> ir.Type:
+    """`element`, or a vector of it if `like` is a vector."""
+    return ir.VectorType(element, like.count) if isinstance(like, ir.VectorType) else element
+
+
+def constant(kind: ir.Type, number: float) -> ir.Constant:
+    return kind([number] * kind.count) if isinstance(kind, ir.VectorType) else kind(number)
+
+
+def spread(code: ir.IRBuilder, value: ir.Value, like: ir.Type) -> ir.Value:
+    """A scalar in every lane, if `like` is a vector."""
+    if isinstance(value.type, ir.VectorType) or not isinstance(like, ir.VectorType):
+        return value
+    first = code.insert_element(shaped(value.type, like)(ir.Undefined), value, I32(0))
+    return code.shuffle_vector(first, first, constant(shaped(I32, like), 0))
+
+
+def suffix(kind: ir.Type) -> str:
+    """How the name of an overloaded intrinsic spells a type."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{suffix(kind.element)}"
+    return str(kind.intrinsic_name)
+
+
+def call(code: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Call an intrinsic, or a function that the process provides."""
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return code.call(code.module.globals.get(name) or ir.Function(code.module, kind, name), args)
+
+
+class Value:
+    """A scalar or a vector. Where the two meet, the scalar goes into every lane."""
+
+    def __init__(self, code: ir.IRBuilder, value: ir.Value) -> None:
+        self.code, self.ir = code, value
+
+    def _with(self, *others: Any) -> list[ir.Value]:
+        """This value and the others, all of one type."""
+        values = [self.ir, *(other.ir for other in others if isinstance(other, Value))]
+        like = next((v.type for v in values if isinstance(v.type, ir.VectorType)), self.ir.type)
+        return [
+            spread(self.code, x.ir, like) if isinstance(x, Value) else constant(like, x)
+            for x in (self, *others)
+        ]
+
+    def _new(self, value: ir.Value) -> Self:
+        return type(self)(self.code, value)
+
+    def _apply(self, instruction: Callable[..., ir.Value], other: Any) -> Self:
+        return self._new(instruction(*self._with(other)))
+
+    def like(self, other: Any) -> Self:
+        """A number or a scalar, in the shape of this value."""
+        return self._new(self._with(other)[1])
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is not known while it is built; use `when` or `choose`")
+
+
+V = TypeVar("V", bound=Value)
+
+
+class Test(Value):
+    """The outcome of a comparison."""
+
+    def __and__(self, other: Test | bool) -> Test:
+        return self._apply(self.code.and_, other)
+
+    def __or__(self, other: Test | bool) -> Test:
+        return self._apply(self.code.or_, other)
+
+    def __invert__(self) -> Test:
+        return self._apply(self.code.xor, True)
+
+    def choose(self, yes: V, no: V | float) -> V:
+        first, second = (spread(self.code, value, self.ir.type) for value in yes._with(no))
+        return yes._new(self.code.select(self.ir, first, second))
+
+    def any(self) -> Test:
+        name = f"llvm.vector.reduce.or.{suffix(self.ir.type)}"
+        return self._new(call(self.code, name, I1, self.ir))
+
+    def all(self) -> Test:
+        return ~(~self).any()
+
+
+class Int(Value):
+    """A size or an offset, in 64 bits. Only numbers that are not negative may be divided."""
+
+    def __add__(self, other: Int | int) -> Int:
+        return self._apply(self.code.add, other)
+
+    def __sub__(self, other: Int | int) -> Int:
+        return self._apply(self.code.sub, other)
+
+    def __mul__(self, other: Int | int) -> Int:
+        return self._apply(self.code.mul, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, other: Int | int) -> Int:
+        return self._apply(self.code.udiv, other)
+
+    def __mod__(self, other: Int | int) -> Int:
+        return self._apply(self.code.urem, other)
+
+    def __divmod__(self, other: Int | int) -> tuple[Int, Int]:
+        return self // other, self % other
+
+    def ceil_div(self, other: Int | int) -> Int:
+        return (self + other - 1) // other
+
+    def __neg__(self) -> Int:
+        return self._new(self.code.neg(self.ir))
+
+    def _compare(self, how: str, other: Int | int) -> Test:
+        return Test(self.code, self.code.icmp_signed(how, *self._with(other)))
+
+    def __lt__(self, other: Int | int) -> Test:
+        return self._compare("<", other)
+
+    def __le__(self, other: Int | int) -> Test:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Int | int) -> Test:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Int | int) -> Test:
+        return self._compare(">=", other)
+
+    def equals(self, other: Int | int) -> Test:
+        return self._compare("==", other)
+
+    def is_index_of(self, size: Int) -> Test:
+        return Test(self.code, self.code.icmp_unsigned("<", *self._with(size)))
+
+    def min(self, other: Int | int) -> Int:
+        return (self < other).choose(self, other)
+
+    def max(self, other: Int | int) -> Int:
+        return (self > other).choose(self, other)
+
+    def lanes_below(self, lanes: int) -> Test:
+        """Which lanes of a vector have an index below this number."""
+        kind = ir.VectorType(I32, lanes)
+        bound = spread(self.code, self.code.trunc(self.max(0).min(lanes).ir, I32), kind)
+        return Test(self.code, self.code.icmp_signed("<", kind(list(range(lanes))), bound))
+
+
+class Real(Value):
+    """A float32. No operation on it is reordered or fused unless the kernel says so."""
+
+    def __add__(self, other: Real | float) -> Real:
+        return self._apply(self.code.fadd, other)
+
+    def __sub__(self, other: Real | float) -> Real:
+        return self._apply(self.code.fsub, other)
+
+    def __mul__(self, other: Real | float) -> Real:
+        return self._apply(self.code.fmul, other)
+
+    def __truediv__(self, other: Real | float) -> Real:
+        return self._apply(self.code.fdiv, other)
+
+    def __rsub__(self, other: float) -> Real:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Real:
+        return self.like(other) / self
+
+    def _intrinsic(self, name: str, *others: Real | float) -> Real:
+        values = self._with(*others)
+        kind = values[0].type
+        return self._new(call(self.code, f"llvm.{name}.{suffix(kind)}", kind, *values))
+
+    def __neg__(self) -> Real:
+        return self._new(self.code.fneg(self.ir))
+
+    def __abs__(self) -> Real:
+        return self._intrinsic("fabs")
+
+    def sqrt(self) -> Real:
+        return self._intrinsic("sqrt")
+
+    def fma(self, factor: Real | float, addend: Real | float) -> Real:
+        """self * factor + addend, rounded once."""
+        return self._intrinsic("fma", factor, addend)
+
+    def _compare(self, how: str, other: Real | float) -> Test:
+        return Test(self.code, self.code.fcmp_ordered(how, *self._with(other)))
+
+    def __lt__(self, other: Real | float) -> Test:
+        return self._compare("<", other)
+
+    def __gt__(self, other: Real | float) -> Test:
+        return self._compare(">", other)
+
+    def equals(self, other: Real | float) -> Test:
+        return self._compare("==", other)
+
+    def at_least(self, bound: Real | float) -> Real:
+        """The larger of the two. A NaN here stays, and a NaN in `bound` is ignored."""
+        return (self < bound).choose(self.like(bound), self)
+
+    def at_most(self, bound: Real | float) -> Real:
+        """The smaller of the two. A NaN here stays, and a NaN in `bound` is ignored."""
+        return (self > bound).choose(self.like(bound), self)
+
+    def bits(self) -> Int:
+        """The 32 bits of each float."""
+        return Int(self.code, self.code.bitcast(self.ir, shaped(I32, self.ir.type)))
+
+    def of_bits(self, bits: Int) -> Real:
+        return self._new(self.code.bitcast(bits.ir, shaped(F32, bits.ir.type)))
+
+    def peak(self, other: Real) -> Real:
+        """The larger magnitude, or NaN if either is: as integers, their bits are in that order."""
+        return self.of_bits(abs(self).bits().max(abs(other).bits()))
+
+    def shuffled(self, other: Real, places: Sequence[int]) -> Real:
+        """The lanes at `places`, counted through this vector and then through `other`."""
+        order = ir.VectorType(I32, len(places))(list(places))
+        return self._new(self.code.shuffle_vector(self.ir, other.ir, order))
+
+    def across(self, combine: Callable[[Real, Real], Real]) -> Real:
+        """All lanes combined into a scalar."""
+        x, count = self, self.ir.type.count
+        while count := count // 2:
+            x = combine(x.shuffled(x, range(count)), x.shuffled(x, range(count, 2 * count)))
+        return self._new(self.code.extract_element(x.ir, I32(0)))
