@@ -11,12 +11,12 @@ import torch
 from transformers import WhisperModel
 
 import rewrite
-from rewrite.demo import median_seconds
+from rewrite.demo import median_seconds, tally
 
 
 @torch.no_grad()
 def main() -> None:
-    model = WhisperModel.from_pretrained("openai/whisper-tiny", attn_implementation="eager").eval()
+    model = WhisperModel.from_pretrained("openai/whisper-tiny").eval()
     torch.manual_seed(0)
     features = torch.randn(1, 80, 3000)  # the log-mel frames of 30 s
     tokens = torch.tensor([[50258, 50259, 50359, 50363]])
@@ -24,9 +24,11 @@ def main() -> None:
 
     whole = rewrite.optimize(model, (), inputs, freeze=True)
     print(whole.report)
-    want, got = model(**inputs).last_hidden_state, whole.module(**inputs).last_hidden_state
+    with rewrite.record_kernels() as calls:
+        want, got = model(**inputs).last_hidden_state, whole.module(**inputs).last_hidden_state
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
-    print(f"\nattention sites fused  {whole.report.counts['attention']}")
+    print(f"\nkernels\n{tally(calls)}\n")
+    print(f"attention sites fused  {whole.report.counts['sdpa_call']}")
     print(f"largest difference     {(got - want).abs().max():.1e}")
 
     encoder = rewrite.optimize(model.encoder, (features,), freeze=True).module

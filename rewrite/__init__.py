@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rewrite.frontends.inductor import install_inductor_pass
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
+    from rewrite.replacements.runtime.records import record_kernels
     from rewrite.tools.verify.api import verify
 
 # Each name is imported on first use, so that `rewrite fmt` and `--help` need no torch.
@@ -34,6 +35,7 @@ _HOMES = {
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",
+    "record_kernels": "replacements.runtime.records",
     "verify": "tools.verify.api",
 }
 
@@ -52,6 +54,7 @@ __all__ = [
     "load",
     "optimize",
     "parse",
+    "record_kernels",
     "verify",
 ]
 

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.report import Report
-from rewrite.frontends import export, gradients, tracing
+from rewrite.frontends import direct, export, gradients, tracing
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
 
@@ -51,6 +51,7 @@ def optimize(
     program, report = export.rewrite_program(source, list(chosen), freeze)
     module = program.module()
     _fix_mode(module, getattr(model, "training", False))
+    direct.install(module)
     return Result(module, program, report)
 
 

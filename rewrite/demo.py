@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rewrite.api import optimize
+from rewrite.replacements.runtime.records import KernelCall, record_kernels
 
 MELS = 80
 TOLERANCE = 1e-3
@@ -82,6 +84,14 @@ def median_seconds(versions: Sequence[Callable[[], Tensor]], runs: int) -> list[
     return [statistics.median(taken[1:]) for taken in times]
 
 
+def tally(calls: Sequence[KernelCall]) -> str:
+    """A line for each operator and what ran it."""
+    return "\n".join(
+        f"{count:4} x {call.operator:12}{call.backend} ({call.detail})"
+        for call, count in Counter(calls).items()
+    )
+
+
 @torch.no_grad()
 def run(frames: int, runs: int, say: Callable[[str], None]) -> bool:
     """Returns whether the rewritten encoder agrees with the original."""
@@ -92,8 +102,9 @@ def run(frames: int, runs: int, say: Callable[[str], None]) -> bool:
     say(f"Rewriting a Whisper-tiny-sized encoder ({frames} frames, float32, {device})\n")
     result = optimize(model, (features,), freeze=True)
     say(f"{result.report}\n")
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), record_kernels() as calls:
         difference = float((result.module(features) - model(features)).abs().max())
+    say(f"kernels\n{tally(calls)}\n")
     say(f"largest difference  {difference:.1e}")
     if not difference <= TOLERANCE:
         say(f"error: that is more than {TOLERANCE:.0e}")

@@ -35,7 +35,7 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
         text=True,
     )
     assert run.returncode == 0, run.stderr
-    assert "speed-up" in run.stdout
+    assert "speed-up" in run.stdout and "4 x attention   native" in run.stdout
 
 
 def test_kernels_is_no_package_at_the_top():

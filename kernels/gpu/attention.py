@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels.gpu import layout, samples
+from rewrite.kernels import samples
+from rewrite.kernels.gpu import layout
 from rewrite.kernels.gpu.attention_kernel import attend, merge_splits
 from rewrite.kernels.gpu.attention_scores import SUMMARIES, summarize_keys
 from rewrite.kernels.gpu.chip import Chip, Unsupported, chip_of, require_supported

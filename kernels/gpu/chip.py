@@ -13,15 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rewrite.kernels.unsupported import Unsupported
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 # Indices along one axis are 32-bit, with room for a tile that overhangs. Offsets are 64-bit.
 LONGEST_AXIS = 2**31 - 2**17
-
-
-class Unsupported(Exception):
-    """No kernel covers this call. Nothing is broken: the library path can take it."""
 
 
 @dataclass(frozen=True)

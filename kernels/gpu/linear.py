@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.kernels.gpu import layout, samples
+from rewrite.kernels import samples
+from rewrite.kernels.gpu import layout
 from rewrite.kernels.gpu.chip import Chip, Unsupported, chip_of, require_supported
 from rewrite.kernels.gpu.configs import LinearConfig, linear_configs
 from rewrite.kernels.gpu.form import BaseForm

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rewrite.kernels.gpu import layout, samples
+from rewrite.kernels import samples
+from rewrite.kernels.gpu import layout
 from rewrite.kernels.gpu.chip import Chip, chip_of, require_supported
 from rewrite.kernels.gpu.configs import NormConfig, norm_configs
 from rewrite.kernels.gpu.form import BaseForm

@@ -42,6 +42,25 @@ def remove_idle_copies(facts: GraphFacts) -> None:
             facts.erase(copy)
 
 
+def remove_copies_for_fused(facts: GraphFacts) -> None:
+    """Drop a copy that only one fused operator reads: those take rows with any strides."""
+    aten, aliases = torch.ops.aten, facts.aliases
+    for op in (aten.clone.default, aten.contiguous.default):
+        for copy in facts.graph.find_nodes(op="call_function", target=op):
+            source, readers = copy.all_input_nodes[0], [user.target for user in copy.users]
+            if len(readers) != 1 or not traits.is_fused(readers[0]):
+                continue
+            held = facts.fakes.tensor(source)
+            has_rows = held is not None and held.dim() and facts.sizes.equal(held.stride(-1), 1)
+            # A constant is copied once, when it is folded. A backward pass may need the copy of
+            # what the caller can overwrite.
+            is_shared = OUTSIDE in aliases.storages(source) or aliases.escapes(source)
+            is_needed = facts.constants.is_known(copy) or aliases.is_written(source, copy)
+            if has_rows and not (is_shared or is_needed):
+                facts.redirect(copy, source)
+                facts.erase(copy)
+
+
 def fold_constants(facts: GraphFacts) -> int:
     """Store each constant that the rest of the program reads. Returns how many."""
     constants, count = facts.constants, 0

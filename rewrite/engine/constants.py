@@ -92,6 +92,14 @@ class Constants:
                     known[part] = max(origins, default=Origin.LITERAL)
         return known[value]
 
+    def replace(self, old: Node, new: Node) -> None:
+        """Before `new` takes the place of `old`. What follows may then be a constant no longer."""
+        if old in self._origins and self.origin(new) > self._origins[old]:
+            stale = list(old.users)
+            while stale:
+                if self._origins.pop(node := stale.pop(), None) is not None:
+                    stale.extend(node.users)
+
     def _needs(self, value: Value) -> Sequence[Value] | None:
         """The values that it takes to compute this one now; None if that cannot be done."""
         if value in self.stored:

@@ -172,6 +172,7 @@ class _Run:
             cleanup.remove_dead_code(facts)
             layout.settle(facts)
             cleanup.remove_idle_copies(facts)
+            cleanup.remove_copies_for_fused(facts)
             folded = cleanup.fold_constants(facts) if facts.constants.freeze else 0
             cleanup.merge_repeats(facts)
             facts.module.recompile()

@@ -67,6 +67,7 @@ class GraphFacts:
         self.copies.discard(node)
 
     def redirect(self, old: Node, new: Node) -> None:
+        self.constants.replace(old, new)
         for user in old.replace_all_uses_with(new):
             self.calls.forget(user)
 

@@ -97,7 +97,7 @@ def viewed_arguments(op: OpOverload) -> tuple[str, ...]:
 def is_repeatable(op: OpOverload) -> bool:
     """Whether the values of the arguments settle the result, so that it may be computed once."""
     reads_memory = "empty" in op._opname or addresses_storage(op)
-    return op.namespace in ("aten", "prims") and not reads_memory
+    return is_fused(op) or (op.namespace in ("aten", "prims") and not reads_memory)
 
 
 def addresses_storage(op: OpOverload) -> bool:
@@ -116,6 +116,12 @@ def ignores_layout(op: OpOverload, args: dict[str, Any]) -> bool:
     if op.namespace == "rewrite":
         return True
     return name_of(op) in _LAYOUT_BLIND or (op.namespace == "aten" and is_pointwise(op))
+
+
+def is_fused(op: object) -> bool:
+    """Whether `op` is a fused operator. The strides of its result never follow its arguments'."""
+    is_ours = isinstance(op, OpOverload) and op.namespace == "rewrite"
+    return is_ours and "gradient" not in str(op)
 
 
 def is_pointwise(op: OpOverload) -> bool:

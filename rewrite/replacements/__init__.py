@@ -4,6 +4,10 @@ Their schemas are a stored format: saved programs call them, so an argument may 
 end, with a default, but never moved or removed.
 """
 
-from rewrite.replacements import attention, conv, linear, no_gradient, norms, rotary
+from rewrite.replacements import backends
+from rewrite.replacements.operators import OPERATORS
+from rewrite.replacements.runtime.registration import register
 
-__all__ = ["attention", "conv", "linear", "no_gradient", "norms", "rotary"]
+for _operator in OPERATORS.values():
+    _operator.implementations.extend(backends.implementations(_operator))
+    register(_operator)

@@ -236,3 +236,29 @@ def test_writes_in_a_no_grad_region_stay_hidden_from_autograd():
     assert result.report.counts["conv_bn"] == 1
     result.module(randn(2, 4, 3, 3, requires_grad=True))
     assert not model.total.requires_grad
+
+
+def with_a_computed_weight():
+    model = Net(lambda m, x: F.linear(x, m.norm(m.table).sin()), norm=nn.LayerNorm(4))
+    model.register_buffer("table", randn(3, 4))
+    return model
+
+
+def test_a_fused_operator_on_constants_is_folded():
+    result = optimized(with_a_computed_weight(), randn(2, 4), freeze=True)
+    assert result.report.counts == {"pack_linear": 1, "frozen_layer_norm": 1}
+    assert calls(result.module) == ["linear", "no_gradient"]
+
+
+def test_what_follows_a_constant_that_a_rule_made_opaque_is_no_longer_folded():
+    with torch.library._scoped_library("frozen_test", "FRAGMENT") as library:
+        library.define("norm(Tensor x) -> Tensor")
+        library.impl("norm", lambda x: F.layer_norm(x, [4]), "CompositeExplicitAutograd")
+        opaque = rewrite.parse(
+            "@stage(3)\nrule opaque(x: T[M, N]):\n"
+            "    match: return layer_norm(x, _, _, _, _, _)\n"
+            "    replace: return frozen_test.norm(x)"
+        )
+        rules = rewrite.builtin().only("pack_linear") + opaque
+        result = optimized(with_a_computed_weight(), randn(2, 4), rules=rules, freeze=True)
+        assert calls(result.module) == ["norm", "sin", "linear", "no_gradient"]

@@ -39,10 +39,11 @@ def test_forcing_triton_runs_our_kernels(device):
 
 @pytest.mark.filterwarnings("error::rewrite.replacements.dispatch.KernelWarning")
 def test_auto_tunes_once_for_all_lengths(gpu, monkeypatch, tmp_path):
-    from rewrite.replacements import tuning
+    from rewrite.replacements.runtime import selector, tuner
 
     monkeypatch.setenv("REWRITE_KERNELS", "auto")
-    monkeypatch.setattr(tuning, "TUNER", tuning.Tuner())
+    monkeypatch.setattr(tuner, "TUNER", tuner.Tuner())
+    selector.forget()
     for length in (300, 77, 1024):
         args = inputs(gpu, length)
         with record_kernels() as calls:

@@ -10,7 +10,7 @@ HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 
 
 def results(name, args, options):
-    from rewrite.replacements.tuning import KERNELS
+    from rewrite.replacements.backends.gpu import KERNELS
 
     configs = KERNELS[name].configs(args, options)
     for config in configs if args[0].is_cuda else configs[:1]:

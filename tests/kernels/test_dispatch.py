@@ -3,11 +3,15 @@ import importlib.util
 import pytest
 import torch
 
-from rewrite.replacements import dispatch
+import rewrite
+from rewrite.kernels.cpu.targets import host
 from rewrite.replacements.dispatch import KernelCall, KernelError, record_kernels
+from rewrite.replacements.operators import OPERATORS
+from rewrite.replacements.runtime import selector
 from tests.kernels.processes import python
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
+NO_DOUBLES = "the kernels take float16, bfloat16 and float32, not torch.float64"
 
 
 def rms_norm(x):
@@ -15,14 +19,63 @@ def rms_norm(x):
 
 
 @pytest.mark.parametrize(
-    ("mode", "reason"),
-    [("", "not on a GPU"), ("auto", "not on a GPU"), ("library", "REWRITE_KERNELS=library")],
+    ("mode", "dtype", "backend", "detail"),
+    [
+        ("", torch.float32, "native", host().name),
+        ("auto", torch.bfloat16, "native", host().name),
+        ("native", torch.float16, "native", host().name),
+        ("library", torch.float32, "library", "REWRITE_KERNELS=library"),
+        ("auto", torch.float64, "library", NO_DOUBLES),
+    ],
 )
-def test_cpu_tensors_take_the_library_and_the_record_says_why(monkeypatch, mode, reason):
+def test_the_record_says_what_ran_and_why(monkeypatch, mode, dtype, backend, detail):
     monkeypatch.setenv("REWRITE_KERNELS", mode)
+    x = torch.full((4,), 3.0, dtype=dtype)
     with record_kernels() as calls:
-        assert dispatch.run("linear", lambda x, *, by: x * by, torch.ones(1), by=3) == 3
-    assert calls == [KernelCall("linear", "library", reason)]
+        for _ in range(2):
+            torch.testing.assert_close(rms_norm(x), x / 3, atol=1e-6, rtol=0)
+    assert calls == [KernelCall("rms_norm", backend, detail)] * 2
+
+
+def test_the_record_has_both_of_its_homes():
+    assert rewrite.record_kernels is record_kernels
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_every_operator_goes_through_the_selector_and_is_planned_once(name, monkeypatch):
+    operator, plans, choose = OPERATORS[name], [], selector._choose
+    monkeypatch.setattr(selector, "_choose", lambda *args: plans.append(1) or choose(*args))
+    selector.forget()
+    with record_kernels() as calls:
+        for length in (3, 3, 5, 3, 5):
+            getattr(torch.ops.rewrite, name)(*operator.sample(torch.randn, 2, length))
+    assert len(plans) == 2
+    assert calls == [KernelCall(name.removeprefix("add_"), "native", host().name)] * 5
+
+
+def test_plans_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(selector, "MOST_PLANS", 8)
+    selector.forget()
+    for width in range(1, 30):
+        rms_norm(torch.ones(width))
+        assert 0 < len(selector._plans) <= 8
+
+
+def test_forcing_native_where_it_cannot_run_is_an_error(monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", "native")
+    with pytest.raises(KernelError, match=r"native cannot run rms_norm: .*float64"):
+        rms_norm(torch.ones(4, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("mode", "reason"), [("native", "one group, or one for each"), ("triton", "no triton kernel")]
+)
+def test_a_kind_of_call_without_a_kernel_takes_the_library_in_any_mode(monkeypatch, mode, reason):
+    monkeypatch.setenv("REWRITE_KERNELS", mode)
+    args = torch.randn(1, 4, 5), torch.randn(4, 2, 3), None, [1], [0], [1], 2
+    with record_kernels() as calls:
+        torch.testing.assert_close(torch.ops.rewrite.conv(*args), torch.conv1d(*args))
+    assert calls[0].backend == "library" and reason in calls[0].detail
 
 
 def test_records_nest_and_end(monkeypatch):
@@ -37,7 +90,7 @@ def test_records_nest_and_end(monkeypatch):
 
 def test_a_bad_setting_names_the_good_ones(monkeypatch):
     monkeypatch.setenv("REWRITE_KERNELS", "fast")
-    with pytest.raises(ValueError, match="'fast'; it must be one of auto, triton, library"):
+    with pytest.raises(ValueError, match="'fast'; it must be one of auto, native, triton, library"):
         rms_norm(torch.ones(4))
 
 
@@ -52,18 +105,21 @@ def test_forcing_triton_where_it_cannot_run_is_an_error(monkeypatch, dtype, mess
 
 
 WITHOUT_TRITON = """
-import os, sys, types, warnings
+import dataclasses, os, sys, warnings
 import pytest, torch
 from rewrite.replacements import dispatch
+from rewrite.replacements.operators import OPERATORS
 
 warnings.simplefilter("error")
 torch.ops.rewrite.rms_norm(torch.ones(4))
 assert "triton" not in sys.modules
 
 sys.modules["triton"] = None
+ways = OPERATORS["rms_norm"].implementations
+ways[:2] = [dataclasses.replace(ways[1], device="cpu")]  # as on a GPU
 with dispatch.record_kernels() as calls:
-    assert dispatch.run("linear", lambda x: 7, types.SimpleNamespace(is_cuda=True)) == 7
-assert calls == [dispatch.KernelCall("linear", "library", "triton is not installed")]
+    torch.ops.rewrite.rms_norm(torch.ones(5))
+assert calls == [dispatch.KernelCall("rms_norm", "library", "triton is not installed")]
 
 os.environ["REWRITE_KERNELS"] = "triton"
 with pytest.raises(dispatch.KernelError, match="triton is not installed"):

@@ -2,12 +2,14 @@ import pytest
 import torch
 
 import rewrite.replacements  # noqa: F401  (registers the operators)
-from rewrite.replacements import private
+from rewrite.replacements.backends.aten import private
+from rewrite.replacements.runtime import selector
 
 
 @pytest.fixture(autouse=True)
 def library_kernels(monkeypatch):
     monkeypatch.setenv("REWRITE_KERNELS", "library")
+    selector.forget()
 
 
 @pytest.fixture(autouse=True, scope="package")
@@ -26,7 +28,7 @@ def either_path(request, monkeypatch):
         monkeypatch.setattr(private, "_probe", lambda kernel, dtype: False)
 
 
-@pytest.fixture(params=["intel", "amd"])
-def either_vendor(request, monkeypatch):
-    """Both vendors' kernels run on any x86 processor; only their speed differs."""
-    monkeypatch.setattr(private, "is_amd", lambda: request.param == "amd")
+@pytest.fixture(params=["library", "native"])
+def either_backend(request, monkeypatch):
+    """The native kernels wherever they take the call: for float64 they leave it to the library."""
+    monkeypatch.setenv("REWRITE_KERNELS", "auto" if request.param == "native" else "library")

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from rewrite.replacements import private
+from rewrite.replacements.backends.aten import private
 
 ops = torch.ops.rewrite
 INF = float("inf")

@@ -5,7 +5,9 @@ import torch
 from torch import randn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rewrite.replacements import attention, attention_chain, attention_flash
+from rewrite.replacements.backends import aten
+from rewrite.replacements.backends.aten import blocked, flash
+from rewrite.replacements.operators.attention import Attention, reference
 
 from .support import DTYPES, INF, NAN, assert_close, double, events, kernels, ops
 
@@ -62,7 +64,7 @@ def as_bias(keep, value=LOWEST, dtype=torch.float32):
     return torch.zeros(keep.shape, dtype=dtype).masked_fill(~keep, value)
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_path", "either_backend")
 class TestWherePyTorchDiffersFromTheChain:
     @pytest.mark.parametrize("safe", [False, True])
     def test_a_row_of_minus_infinity(self, safe):
@@ -134,6 +136,7 @@ class TestWherePyTorchDiffersFromTheChain:
         assert_close(check(q, k, v, bias, scale=0.2)[1, :, 0], v[1].mean(-2))
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_a_skipped_key_that_outweighs_its_mask_still_counts():
     q, k, v = qkv(300, 300, (1, 1))
     q[..., 0, :], k[..., -1, :] = 40.0, 40.0
@@ -141,6 +144,7 @@ def test_a_skipped_key_that_outweighs_its_mask_still_counts():
         assert_close(check(q, k, v, **options)[..., 0, :], v[..., -1, :])
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_a_mask_that_is_causal_but_for_one_element():
     q, k, v = qkv(300, 300, (1, 2))
     keep = left_padded(300, 0)
@@ -149,6 +153,7 @@ def test_a_mask_that_is_causal_but_for_one_element():
     check(q, k, v, as_bias(keep))
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_half_precision_scores_do_not_overflow():
     q, k, v = (x.half() for x in qkv())
     for options in ({}, {"fill": 0.0, "causal": True}):
@@ -156,6 +161,7 @@ def test_half_precision_scores_do_not_overflow():
         assert_close(got, chain(*double(q * 200, k * 200, v), **options), torch.float16)
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_padding_a_width_of_one_keeps_the_layout():
     check(randn(1, 1, 1, 6).permute(0, 3, 1, 2), randn(1, 1), randn(1, 8))
 
@@ -235,26 +241,26 @@ def small_blocks(monkeypatch):
         "_MASK_BLOCK": 1,
         "_WORTH_A_LOOK": 99,
     }.items():
-        monkeypatch.setattr(attention_flash, name, value)
-    monkeypatch.setattr(attention_chain, "_CPU_BLOCK", 600)
-    monkeypatch.setattr(attention_chain, "_MIN_ROWS", 8)
+        monkeypatch.setattr(flash, name, value)
+    monkeypatch.setattr(blocked, "_CPU_BLOCK", 600)
+    monkeypatch.setattr(blocked, "_MIN_ROWS", 8)
 
 
 @pytest.mark.parametrize("blocks", ["whole", "small"])
 def test_random_problems_agree_with_the_chain(blocks, request, monkeypatch):
     if blocks == "small":
         request.getfixturevalue("small_blocks")
-    outcomes, attempt = [], attention_flash.attempt
+    outcomes, attempt = [], flash.attempt
 
     def spy(*args):
         outcomes.append(attempt(*args))
         return outcomes[-1]
 
-    monkeypatch.setattr(attention_flash, "attempt", spy)
+    monkeypatch.setattr(flash, "attempt", spy)
     rng = random.Random(blocks)
     for _ in range(600):
         args, options = random_problem(rng)
-        assert_close(attention.reference(*args, **options), check(*args, **options))
+        assert_close(reference(Attention(*args, **options)), check(*args, **options))
     assert 0.3 < sum(out is not None for out in outcomes) / len(outcomes) < 0.8
 
 
@@ -315,6 +321,10 @@ def test_a_mask_of_zeros_is_dropped():
     assert [e.input_shapes[5] for e in ran if e.name == FLASH] == [[]]
 
 
+def on_the_library(call):
+    return aten.IMPLEMENTATION.prepare(call, None)(*call[:5])
+
+
 class Allocations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -344,7 +354,7 @@ def test_the_score_matrix_never_exists(options):
     options = dict(options)
     masks = [options.pop(name, None) for name in ("bias", "keep")]
     with Allocations() as seen:
-        attention._any_rank(q, k, v, *masks, attention._options(**options))
+        on_the_library(Attention(q, k, v, *masks, **options))
     assert q.nbytes <= seen.largest <= 2 * 4096 * 4096 * 4 // 8
 
 
@@ -352,5 +362,5 @@ def test_the_path_for_accelerators_never_reads_the_data():
     # Meta tensors have no data, so anything that would synchronise with the host raises.
     q, k, v = (x.to("meta") for x in qkv(4096, 4096))
     bias, keep = torch.empty(2, 1, 1, 4096, device="meta"), q.new_empty(4096, 4096, dtype=bool)
-    options = attention._options(-1e4, 0.3, True, True, -3.0, 30.0, -9.0, 9.0, -1e9)
-    assert attention._any_rank(q, k, v, bias, keep, options).shape == q.shape
+    options = -1e4, 0.3, True, True, -3.0, 30.0, -9.0, 9.0, -1e9
+    assert on_the_library(Attention(q, k, v, bias, keep, *options)).shape == q.shape

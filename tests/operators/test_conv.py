@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from rewrite.replacements import prepack
+from rewrite.replacements.runtime import weights
 
 from .support import ACTIVATIONS, DTYPES, NAN, assert_close, double, kernels, need, ops
 
@@ -95,6 +95,7 @@ def test_the_weight_is_packed_once_and_the_residual_is_fused():
     assert not ran & {"mkldnn::_reorder_convolution_weight", "aten::add_", "aten::add"}
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_one_weight_serves_calls_that_differ_in_one_argument():
     x, weight = randn(1, 3, 6, 6), randn(4, 3, 3, 3)
     for bias, padding, residual, activation in [
@@ -110,14 +111,15 @@ def test_one_weight_serves_calls_that_differ_in_one_argument():
         assert_close(got, ACTIVATIONS[activation](want))
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 def test_nothing_keeps_a_weight_or_an_input_alive():
+    need("onednn_conv")
     gc.collect()
-    before = prepack.count()
+    before = weights.count()
     x, weight = randn(1, 3, 6, 6), randn(4, 3, 3, 3)
     ops.conv(x, weight, None, *SAME)
     seen = weakref.ref(x)
     del x
-    assert seen() is None and prepack.count() == before + 1
+    assert seen() is None and weights.count() == before + 1
     del weight
-    assert prepack.count() == before
+    assert weights.count() == before

@@ -1,18 +1,19 @@
 import gc
 import itertools
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
 
-from rewrite.replacements import pages, prepack, private
+from rewrite.replacements.backends.aten import private
+from rewrite.replacements.runtime import weights
 
 from .support import ACTIVATIONS, DTYPES, INF, NAN, assert_close, double, kernels, need, ops
 
-# Large enough to be packed, and to get an epilogue.
+# Large enough to be packed.
 ROWS, WIDTH, FEATURES = (3, 50), 136, 260
-POINTWISE = "mkldnn::_convolution_pointwise"
 
 
 def chain(x, weight, bias, activation, factor=None, residual=None, gated=False):
@@ -30,7 +31,7 @@ def layer(dtype=torch.float32):
     return (randn(FEATURES, WIDTH) / 20).to(dtype), (randn(FEATURES) / 2).to(dtype)
 
 
-@pytest.mark.usefixtures("either_path", "either_vendor")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_agrees_with_the_chain(activation, dtype):
@@ -49,7 +50,7 @@ def test_agrees_with_the_chain(activation, dtype):
             assert_close(got, want, dtype)
 
 
-@pytest.mark.usefixtures("either_vendor")
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("activation", ["none", "gelu_tanh"])
 def test_a_frozen_weight_serves_any_number_of_rows(activation):
     weight, bias = layer()
@@ -59,7 +60,7 @@ def test_a_frozen_weight_serves_any_number_of_rows(activation):
         assert_close(got, chain(x, weight, bias, activation))
 
 
-@pytest.mark.usefixtures("either_vendor")
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_stays_in_its_row(activation, dtype):
@@ -75,46 +76,33 @@ def test_a_product_over_nothing_leaves_the_bias():
 
 
 @pytest.mark.parametrize(
-    ("amd", "activation", "probe", "kernel"),
-    [
-        (False, "relu", "mkl_linear", "mkl::_mkl_linear"),
-        (False, "gelu_tanh", "onednn_linear", "mkldnn::_linear_pointwise"),
-        (True, "gelu_tanh", "onednn_pointwise", POINTWISE),
-    ],
+    ("probe", "kernel"),
+    [("mkl_linear", "mkl::_mkl_linear"), ("onednn_linear", "mkldnn::_linear_pointwise")],
 )
-def test_a_frozen_weight_is_packed_once(amd, activation, probe, kernel, monkeypatch):
+def test_a_frozen_weight_is_packed_once(probe, kernel, monkeypatch):
     need(probe)
-    monkeypatch.setattr(private, "is_amd", lambda: amd)
+    monkeypatch.setattr(private, "_probe", lambda name, dtype: name == probe)
     x, (weight, bias) = randn(150, WIDTH), layer()
-    ran = kernels(lambda: ops.linear(x, weight, bias, activation, frozen=True))
-    assert kernel in ran
-    assert not any("reorder" in name for name in ran)
+    for activation in ("relu", "gelu_tanh"):
+        run = partial(ops.linear, x, weight, bias, activation, frozen=True)
+        assert_close(run(), chain(x, weight, bias, activation))
+        assert kernel in kernels(run)
+        assert not any("reorder" in name for name in kernels(run))
 
 
-@pytest.mark.parametrize("activation", ["none", "relu", "gelu_tanh"])
-def test_on_amd_a_large_product_goes_to_onednn_and_follows_its_weight(activation, monkeypatch):
-    need("onednn_linear")
-    monkeypatch.setattr(private, "is_amd", lambda: True)
-    x, weight, bias = randn(40, 2, 512).transpose(0, 1), randn(1024, 512) / 20, randn(2048)[::2]
-    x[1, 3, 5] = NAN
-    for _ in range(2):
-        want = chain(*double(x, weight, bias), activation)
-        assert_close(ops.linear(x, weight, bias, activation), want, torch.float32)
-        weight.data.neg_()
-    assert "mkldnn::_linear_pointwise" in kernels(lambda: ops.linear(x, weight, bias, activation))
-    assert "mkldnn::_linear_pointwise" not in kernels(lambda: ops.linear(x[:, :4], weight))
+@pytest.mark.usefixtures("either_backend")
+def test_many_lengths_and_uses_make_one_packed_copy():
+    need("mkl_linear")
+    (weight, bias), before = layer(), None
+    for rows, gated in ((40, False), (1, False), (17, True), (300, False), (1, True)):
+        x = randn(rows, WIDTH)
+        got = ops.linear(x, weight, bias, gated=gated, frozen=True)
+        assert_close(got, chain(x, weight, bias, "none", gated=gated))
+        (entry,) = (e for e in weights._entries.values() if e.owner() is weight)
+        assert entry.copy is (before := entry.copy if before is None else before)
 
 
-def test_many_lengths_make_only_two_packed_copies(monkeypatch):
-    need("onednn_pointwise")
-    monkeypatch.setattr(private, "is_amd", lambda: True)
-    weight, bias = layer()
-    inputs = [randn(rows, WIDTH) for rows in (40, 1, 17, 40, 33, 1)]
-    ran = [kernels(lambda x=x: ops.linear(x, weight, bias, frozen=True)) for x in inputs]
-    assert [POINTWISE in names for names in ran] == [True, True, False, True, False, True]
-
-
-@pytest.mark.usefixtures("either_vendor")
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("shape", [(1, 1 << 15), (1 << 15, 1)], ids=str)
 def test_a_packed_weight_with_one_row_or_column(shape):
     x, weight = randn(2, 3, shape[1]), randn(shape) / shape[1] ** 0.5
@@ -123,18 +111,7 @@ def test_a_packed_weight_with_one_row_or_column(shape):
     assert_close(got, F.linear(*double(x, weight)), torch.float32)
 
 
-@pytest.mark.usefixtures("either_path", "either_vendor")
-@pytest.mark.parametrize("frozen", [False, True])
-def test_results_on_huge_pages(frozen, monkeypatch):
-    monkeypatch.setattr(pages, "LARGE", 1 << 14)
-    x, (weight, bias) = randn(*ROWS, WIDTH).transpose(0, 1), layer()
-    x[3, 1, 5] = NAN
-    for b, activation in ((bias, "gelu_tanh"), (None, "none")):
-        got = ops.linear(x, weight, b, activation, frozen=frozen)
-        assert_close(got, chain(x, weight, b, activation))
-        assert got.is_contiguous() and got.untyped_storage().resizable()
-
-
+@pytest.mark.usefixtures("either_backend")
 def test_the_tanh_gelu_at_extreme_values():
     values = torch.tensor([0.0, 1e-30, 0.5, 6.0, 30.0, 1e13, 1e30, INF, NAN])
     x = torch.cat([values, -values]).repeat(500)[:, None]
@@ -142,6 +119,7 @@ def test_the_tanh_gelu_at_extreme_values():
     assert_close(got, F.gelu(x, approximate="tanh"))
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_a_call_after_a_good_one_is_still_checked():
     x, (weight, bias) = randn(4, WIDTH), layer()
     for message, bad in {
@@ -158,6 +136,7 @@ def test_a_call_after_a_good_one_is_still_checked():
             ops.linear(**good | bad, frozen=True)
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_a_weight_that_is_not_frozen_is_read_on_every_call():
     x, (weight, bias) = randn(150, WIDTH), layer()
     ops.linear(x, weight, bias)
@@ -165,7 +144,7 @@ def test_a_weight_that_is_not_frozen_is_read_on_every_call():
     assert_close(ops.linear(x, weight, bias), bias.expand(150, -1))
 
 
-@pytest.mark.usefixtures("either_vendor")
+@pytest.mark.usefixtures("either_backend")
 def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
     x, (weight, bias) = randn(4, WIDTH), layer()
     ops.linear(x, weight, bias, frozen=True)
@@ -175,28 +154,27 @@ def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
     assert_close(ops.linear(x, weight, bias, frozen=True), F.linear(x, weight, bias))
 
 
-@pytest.mark.usefixtures("either_vendor")
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", ["none", "gelu_tanh"])
 def test_the_packed_copy_dies_with_its_weight(activation, gated):
     need("mkl_linear")
     gc.collect()
-    before = prepack.count()
+    before = weights.count()
     weight, bias = layer()
     ops.linear(randn(150, WIDTH), weight, bias, activation, gated=gated, frozen=True)
-    assert prepack.count() == before + 1
+    assert weights.count() == before + 1
     del weight
-    assert prepack.count() == before
+    assert weights.count() == before
 
 
-@pytest.mark.usefixtures("either_vendor")
+@pytest.mark.usefixtures("either_backend")
 def test_weights_made_in_inference_mode():
     with torch.inference_mode():
         x, (weight, bias) = randn(4, WIDTH), layer()
         assert_close(ops.linear(x, weight, bias, frozen=True), F.linear(x, weight, bias))
 
 
-@pytest.mark.usefixtures("either_vendor")
 def test_switching_off_onednn_switches_off_packing(monkeypatch):
     x, (weight, bias) = randn(150, WIDTH), layer()
     ops.linear(x, weight, bias, "gelu_tanh", frozen=True)

@@ -4,6 +4,8 @@ from torch import randn
 
 from .support import DTYPES, INF, NAN, assert_close, double, ops
 
+pytestmark = pytest.mark.usefixtures("either_backend")
+
 
 def rms(x, weight=None, eps=1e-6, offset=0.0):
     y = x / (x.pow(2).mean(-1, keepdim=True) + eps).sqrt()

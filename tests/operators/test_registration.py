@@ -8,31 +8,17 @@ from torch import nn, randn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from rewrite.replacements.registry import REFERENCES
+from rewrite.replacements.operators import OPERATORS
 
 from .support import INF, assert_close, ops
 
 ONES = ([1, 1], [1, 1], [1, 1], 1)
 
-# Each takes a maker of tensors, and two sizes that may be symbolic.
-SAMPLES = {
-    "attention": lambda t, b, n: (
-        t(b, 4, n, 4), t(b, 2, n, 4), t(1, 2, n, 3), t(n, n), None, -INF, 0.3, True, True,
-    ),
-    "linear": lambda t, b, n: (t(b, n, 4), t(6, 4), t(6), "gelu", t(3), t(b, n, 3), True),
-    "rms_norm": lambda t, b, n: (t(b, n), t(n), 1e-3, 1.0),
-    "add_rms_norm": lambda t, b, n: (t(b, n), t(b, n), t(n)),
-    "layer_norm": lambda t, b, n: (t(b, n), t(n), t(n)),
-    "add_layer_norm": lambda t, b, n: (t(b, n), t(b, n), t(n), t(n), 1e-3),
-    "rotary": lambda t, b, n: (t(b, n, 4), t(n, 4), t(n, 4), True),
-    "conv": lambda t, b, n: (t(b, 2, n, 3), t(2, 2, 3, 3), t(2), *ONES, t(b, 2, n, 3), "silu"),
-}  # fmt: skip
-
-every_operator = pytest.mark.parametrize("name", REFERENCES)
+every_operator = pytest.mark.parametrize("name", OPERATORS)
 
 
 def sample(name, b=2, n=3, **options):
-    return SAMPLES[name](lambda *shape: randn(*shape, **options), b, n)
+    return OPERATORS[name].sample(lambda *shape: randn(*shape, **options), b, n)
 
 
 def listed(result):
@@ -56,16 +42,56 @@ def tensors_of(args):
     return tuple(arg for arg in args if isinstance(arg, torch.Tensor))
 
 
+RELEASED = [
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? bias=None, Tensor? keep=None, "
+    "float? fill=None, float scale=1.0, bool safe=False, bool causal=False, "
+    "float causal_bias=0.0, float? cap=None, float? low=None, float? high=None, "
+    "float? floor=None) -> Tensor",
+    'linear(Tensor x, Tensor weight, Tensor? bias=None, str activation="none", '
+    "Tensor? factor=None, Tensor? residual=None, bool gated=False, bool frozen=False) -> Tensor",
+    "conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
+    'int groups, Tensor? residual=None, str activation="none") -> Tensor',
+    "rms_norm(Tensor x, Tensor? weight=None, float eps=1e-6, float offset=0.0) -> Tensor",
+    "add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-6, "
+    "float offset=0.0) -> (Tensor, Tensor)",
+    "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
+    "add_layer_norm(Tensor x, Tensor residual, Tensor? weight=None, Tensor? bias=None, "
+    "float eps=1e-5) -> (Tensor, Tensor)",
+    "rotary(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> Tensor",
+]
+
+
+@pytest.mark.parametrize("text", RELEASED, ids=lambda text: text.split("(")[0])
+def test_a_schema_only_gains_arguments_at_its_end(text):
+    old = torch._C.parse_schema(f"rewrite::{text}")
+    new = getattr(ops, text.split("(")[0]).default._schema
+    count = len(old.arguments)
+
+    def spelled(arguments):
+        return [
+            (a.name, str(a.real_type), a.has_default_value(), a.default_value) for a in arguments
+        ]
+
+    assert spelled([*new.arguments[:count], *new.returns]) == spelled(
+        [*old.arguments, *old.returns]
+    )
+    assert all(argument.has_default_value() for argument in new.arguments[count:])
+
+
+@pytest.mark.usefixtures("either_backend")
 @every_operator
 def test_opcheck(name):
     torch.library.opcheck(getattr(ops, name).default, sample(name, requires_grad=True))
 
 
+@pytest.mark.usefixtures("either_backend")
 @every_operator
 @pytest.mark.parametrize("batch", [2, 0])
 def test_the_kernel_agrees_with_the_reference(name, batch):
     args = sample(name, b=batch)
-    pairs = zip(listed(getattr(ops, name)(*args)), listed(REFERENCES[name](*args)), strict=True)
+    pairs = zip(
+        listed(getattr(ops, name)(*args)), listed(OPERATORS[name].reference(args)), strict=True
+    )
     for got, want in pairs:
         assert_close(got, want)
 
@@ -84,7 +110,7 @@ def test_each_gradient_alone_and_through_a_write_to_the_result(name):
     for tensor in tensors_of(args):
         tensor.requires_grad_()
         got = sum(y.mul_(2).sin().sum() for y in listed(getattr(ops, name)(*args)))
-        want = sum((y * 2).sin().sum() for y in listed(REFERENCES[name](*args)))
+        want = sum((y * 2).sin().sum() for y in listed(OPERATORS[name].reference(args)))
         assert_close(*(torch.autograd.grad(loss, tensor)[0] for loss in (got, want)))
         tensor.requires_grad_(False)
 
@@ -137,7 +163,7 @@ def test_fake_kernels_add_no_guards(name, sizes):
             return torch.empty([env.create_unbacked_symint() if n in (5, 7) else n for n in shape])
 
         with mode:
-            args = SAMPLES[name](unknown, 5, 7)
+            args = OPERATORS[name].sample(unknown, 5, 7)
     asserts = dict(env.deferred_runtime_asserts), env.num_deferred_runtime_asserts
     with mode:
         result = listed(getattr(ops, name)(*args))
@@ -155,7 +181,10 @@ def unfused(name):
     def conv(x, weight, bias, stride, padding, dilation, groups, residual, activation):
         return nn.functional.silu(torch.conv2d(x, weight, bias, padding=1) + residual)
 
-    return {**REFERENCES, "attention": attention, "conv": conv}[name]
+    def reference(*args):
+        return OPERATORS[name].reference(OPERATORS[name].call(*args))
+
+    return {"attention": attention, "conv": conv}.get(name, reference)
 
 
 @every_operator
@@ -187,6 +216,8 @@ FAULTS = {
     "bias of shape": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), t(2, 3, 3)),
     "bias must be a": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), t(3).long()),
     "keep must be boolean": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), None, t(3)),
+    "there is no cap": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), cap=1.0, sdpa=True),
+    "only one of": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), t(3), causal=True, sdpa=True),
     "weight has shape": lambda t: ops.linear(t(3, 4), t(4, 3)),
     "bias has shape": lambda t: ops.linear(t(3, 4), t(5, 4), t(4)),
     "no activation 'tanh'": lambda t: ops.linear(t(3, 4), t(5, 4), None, "tanh"),
@@ -203,6 +234,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("message", FAULTS)
 def test_bad_arguments_get_the_same_clear_error_real_or_fake(message):
     with pytest.raises(RuntimeError, match=message):

@@ -4,6 +4,8 @@ from torch import randn
 
 from .support import DTYPES, NAN, assert_close, double, ops
 
+pytestmark = pytest.mark.usefixtures("either_backend")
+
 
 def chain(x, cos, sin, interleaved):
     rotated = torch.empty_like(x)

@@ -95,10 +95,10 @@ def test_any_spelling_of_any_shape_fuses_and_agrees(steps, batch, sizes, data):
 def test_the_3d_form_runs_on_the_fused_cpu_kernel():
     model, x = Encoder(32, 4, 2, 40).eval(), randn(2, 80, 40)
     result = optimized(model, x)
-    with torch.no_grad(), torch.profiler.profile() as profile:
+    with torch.no_grad(), torch.profiler.profile() as profile, rewrite.record_kernels() as calls:
         result.module(x)
     ran = [event.name for event in profile.events()]
-    assert ran.count("aten::_scaled_dot_product_flash_attention_for_cpu") == 2
+    assert [call.backend for call in calls if call.operator == "attention"] == ["native"] * 2
     assert not any("softmax" in name or "attention_math" in name for name in ran)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from rewrite.engine.builder import Builder
 from rewrite.engine.facts import Context, GraphFacts
 from rewrite.engine.fakes import Fakes
 from rewrite.engine.values import Declined, Value, first_line, mapped
+from rewrite.tools.examples import careful
 
 _T = TypeVar("_T")
 
@@ -31,17 +31,9 @@ class _Real(Fakes):
         args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
         name = getattr(target, "_opname", "getitem")
         try:
-            # Private kernels trust their callers, and would read past a tensor of the wrong size.
-            if target is not operator.getitem and name.startswith(("_native", "native", "mkl")):
-                on_meta = mapped((args, kwargs), _on_meta)
-                target(*on_meta[0], **on_meta[1])
-            return target(*args, **kwargs)
+            return careful.call(target, args, kwargs)
         except Exception as error:
             raise Declined("build", f"`{name}` fails: {first_line(error)}") from error
-
-
-def _on_meta(leaf: Any) -> Any:
-    return leaf.to("meta") if isinstance(leaf, torch.Tensor) else leaf
 
 
 def quietly(work: Callable[[], _T]) -> _T:

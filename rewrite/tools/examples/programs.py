@@ -16,6 +16,7 @@ from torch import Tensor
 from rewrite.compiler.terms import post_order
 from rewrite.engine.values import Built, Value, mapped
 from rewrite.ops import schemas, traits
+from rewrite.tools.examples import careful
 from rewrite.tools.examples.recipes import Recipe
 
 # Names that a script about a program has other uses for.
@@ -83,7 +84,7 @@ class Program:
             return adjust(held[leaf] if isinstance(leaf, Built) else leaf)
 
         for call in self.calls:
-            held[call] = call.target(*mapped(call.args, argument), **mapped(call.kwargs, argument))
+            held[call] = careful.call(call.target, *mapped((call.args, call.kwargs), argument))
         return [held[output] for output in self.outputs]
 
     def lines(self) -> list[str]:

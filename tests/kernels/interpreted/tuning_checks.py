@@ -11,10 +11,13 @@ import torch.nn.functional as F
 from triton.runtime.errors import OutOfResources
 
 from rewrite.kernels.gpu.chip import CHIPS
-from rewrite.replacements import dispatch, tuning, tuning_cache
-from rewrite.replacements.dispatch import KernelWarning
-from rewrite.replacements.registry import REFERENCES
-from rewrite.replacements.tuning import KERNELS, Tuner
+from rewrite.replacements.backends import gpu
+from rewrite.replacements.backends.gpu import KERNELS
+from rewrite.replacements.operators import OPERATORS
+from rewrite.replacements.runtime import selector, tuning_cache
+from rewrite.replacements.runtime import tuner as tuning
+from rewrite.replacements.runtime.records import KernelWarning, record_kernels
+from rewrite.replacements.runtime.tuner import Tuner
 from tests.kernels.hard_cases import PLAIN
 from tests.kernels.precision import fp32_precision
 
@@ -30,8 +33,17 @@ def empty_cache(monkeypatch, tmp_path):
         yield
 
 
-def library(x, residual, weight, bias, *, eps):
-    return F.layer_norm(x, x.shape[1:], weight, bias, eps), None
+def call_as_on_a_gpu(tuner, name, *args, kernel=NORM, library=None):
+    """The result, and the configuration that ran or the reason for the library."""
+    operator = OPERATORS[name]
+    _, triton, usual = operator.implementations
+    ways = [replace(triton, device="cpu"), replace(usual, prepare=library or usual.prepare)]
+    with pytest.MonkeyPatch.context() as patch, record_kernels() as calls:
+        patch.setattr(tuning, "TUNER", tuner)
+        patch.setitem(KERNELS, "layer_norm", kernel)
+        selector.forget()
+        result = selector.kernel_of(replace(operator, implementations=ways))(*args)
+    return result, calls[0].detail
 
 
 def scripted(*seconds):
@@ -42,13 +54,13 @@ def scripted(*seconds):
 
 def run(tuner, kernel=NORM, rows=3, width=32, dtype=torch.float32):
     """The configuration that ran, or the reason for the library. The result is right anyhow."""
-    args = (torch.randn(rows, width, dtype=dtype), None, None, None)
-    (got, _), config, reason = tuner.run(kernel, library, args, OPTIONS)
-    torch.testing.assert_close(got, library(*args, **OPTIONS)[0])
-    return reason if config is None else config
+    x = torch.randn(rows, width, dtype=dtype)
+    got, detail = call_as_on_a_gpu(tuner, "layer_norm", x, kernel=kernel)
+    torch.testing.assert_close(got, F.layer_norm(x, (width,)))
+    return detail
 
 
-FIRST, SECOND = NORM.configs((torch.empty(3, 32),), OPTIONS)
+FIRST, SECOND = map(str, NORM.configs((torch.empty(3, 32),), OPTIONS))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +80,7 @@ def test_another_width_or_precision_is_tuned_afresh():
 
 def test_timings_from_another_gpu_or_version_are_not_used(monkeypatch):
     assert run(scripted(3, 1, 2)) == FIRST
-    monkeypatch.setattr(tuning, "_environment", lambda device: "another")
+    monkeypatch.setattr(gpu, "code_hash", lambda: "another")
     assert run(scripted(3, 2, 1)) == SECOND
 
 
@@ -90,7 +102,7 @@ def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch, tmp_path):
 
 def raising(error, only=None):
     def launch(*args, config, **options):
-        if only in (None, config):
+        if only in (None, str(config)):
             raise error
         return NORM.launch(*args, config=config, **options)
 
@@ -128,14 +140,14 @@ def test_a_warm_up_without_real_data_does_not_let_a_wrong_kernel_pass(value):
     def doubling(*args, **options):
         return NORM.launch(*args, **options)[0] * 2, None
 
-    args = (torch.full((3, 32), value), None, None, None)
+    x, kernel = torch.full((3, 32), value), replace(NORM, launch=doubling)
     with pytest.warns(KernelWarning, match="differs"):
-        assert scripted(9).run(replace(NORM, launch=doubling), library, args, OPTIONS)[1] is None
+        assert "differs" in call_as_on_a_gpu(scripted(9), "layer_norm", x, kernel=kernel)[1]
 
 
 def test_tuning_draws_none_of_the_program_s_random_numbers():
-    args, before = (torch.ones(3, 32), None, None, None), torch.get_rng_state()
-    assert scripted(3, 1, 2).run(NORM, library, args, OPTIONS)[1] == FIRST
+    before = torch.get_rng_state()
+    assert call_as_on_a_gpu(scripted(3, 1, 2), "layer_norm", torch.ones(3, 32))[1] == FIRST
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -170,11 +182,11 @@ def test_a_capture_never_tunes_but_uses_what_was_tuned(monkeypatch):
 
 
 def test_a_kernel_more_accurate_than_the_library_is_accepted():
-    def sloppy(x, *others, eps):
-        return library(x, *others, eps=eps)[0] + (x.dtype == torch.float16), None
+    def sloppy(call, config):
+        return lambda x, weight, bias: F.layer_norm(x, (32,)) + (x.dtype == torch.float16)
 
-    args = (torch.randn(3, 32).half(), None, None, None)
-    assert scripted(3, 1, 2).run(NORM, sloppy, args, OPTIONS)[1] == FIRST
+    x = torch.randn(3, 32).half()
+    assert call_as_on_a_gpu(scripted(3, 1, 2), "layer_norm", x, library=sloppy)[1] == FIRST
 
 
 def test_the_real_clock_gives_seconds_for_one_call(monkeypatch):
@@ -219,23 +231,24 @@ def test_a_product_is_timed_near_its_own_size_in_bounded_memory(rows, features, 
         ("add_layer_norm", [(2, 3, 32), (2, 3, 32), (32,), (32,)], ()),
     ],
 )
-def test_each_kernel_passes_the_check_against_its_real_library_path(
-    monkeypatch, name, shapes, scalars
-):
+def test_each_kernel_passes_the_check_against_its_real_library_path(name, shapes, scalars):
     times = count(0, -1)  # each candidate is faster than the one before
-    monkeypatch.setattr(tuning, "TUNER", Tuner(lambda call, device: next(times)))
-    monkeypatch.setenv("REWRITE_KERNELS", "triton")
-
-    def as_on_a_gpu(operator, library_fn, *args, **options):
-        result, config, reason = dispatch._run_faster(operator, library_fn, args, options)
-        assert config == KERNELS[operator].configs(args, options)[-1], reason
-        return result
-
-    monkeypatch.setattr(dispatch, "run", as_on_a_gpu)
     args = (*(torch.randn(shape).half() / 2 for shape in shapes), *scalars)
-    got = getattr(torch.ops.rewrite, name)(*args)
-    torch.testing.assert_close(got, REFERENCES[name](*args), atol=4e-3, rtol=4e-3)
+    call = OPERATORS[name].call(*args)
+    got, detail = call_as_on_a_gpu(Tuner(lambda call, device: next(times)), name, *args)
+    assert detail == str(gpu.supports(call)[-1])
+    torch.testing.assert_close(got, OPERATORS[name].reference(call), atol=4e-3, rtol=4e-3)
     assert next(times) < -1
+
+
+@pytest.mark.parametrize(("seconds", "wins"), [(1, False), (9, True)])
+def test_a_call_of_pytorch_s_own_attention_keeps_that_function_unless_ours_is_faster(seconds, wins):
+    q, k, v = torch.randn(3, 1, 2, 1, 16).half() / 2
+    keep, times = torch.ones(1, 1, dtype=torch.bool), iter([seconds, *[5] * 9])
+    call = OPERATORS["attention"].call(q, k, v, None, keep, sdpa=True, token_major=True)
+    got, detail = call_as_on_a_gpu(Tuner(lambda call, device: next(times)), "attention", *call)
+    assert (detail != "faster") == wins and "differs" not in detail
+    torch.testing.assert_close(got, F.scaled_dot_product_attention(q, k, v, keep))
 
 
 def test_tf32_follows_pytorch_where_the_chip_has_it():

@@ -1,4 +1,4 @@
-"""Timings of kernels on disk: one small file for each class of shape.
+"""Timings of kernels on disk: one small file for each class of calls.
 
 A cache that cannot be read or written only costs another tuning.
 """
@@ -10,6 +10,7 @@ import json
 import os
 import threading
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 
@@ -17,6 +18,16 @@ def directory() -> Path:
     if chosen := os.environ.get("REWRITE_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rewrite"
+
+
+@cache
+def code_hash() -> str:
+    """Stands for the source of every kernel and operator, so that a change makes timings stale."""
+    package = Path(__file__).parents[2]
+    paths = sorted(
+        path for name in ("kernels", "replacements") for path in (package / name).rglob("*.py")
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
 
 
 def _path(key: str) -> Path:

@@ -15,8 +15,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rewrite.replacements import attention_chain, private
-from rewrite.replacements.attention_chain import Options, part, spans
+from rewrite.replacements.backends.aten import private
+from rewrite.replacements.backends.aten.blocked import blocked, part, spans
+from rewrite.replacements.operators.scores import SWALLOWS, Options, rounds_masks
 
 _HUGE = 1e30  # sums of numbers below this do not overflow in fp32
 _MARGIN = 120.0  # exp(-120) is 0 in fp32
@@ -77,8 +78,8 @@ def attempt(
     if not top < _HUGE:
         return None
     ceiling = -math.inf if options.floor is None else options.floor
-    if attention_chain.rounds_masks(q.dtype, bias, options):
-        ceiling = max(ceiling, attention_chain.SWALLOWS)
+    if rounds_masks(q.dtype, bias, options):
+        ceiling = max(ceiling, SWALLOWS)
     if keep is not None or options.causal:
         ceiling = max(ceiling, options.fill + max(options.causal_bias, 0) + top)
     future = -math.inf if options.causal else options.causal_bias
@@ -301,6 +302,4 @@ def _redo_rows(
         if len(rows):
             added, kept = (part(part(mask, 0, b), 2, rows) for mask in (bias, keep))
             positions = rows if options.causal or options.causal_bias else None
-            out[b, :, rows] = attention_chain.blocked(
-                q[b, :, rows], k[b], v[b], added, kept, positions, options
-            )
+            out[b, :, rows] = blocked(q[b, :, rows], k[b], v[b], added, kept, positions, options)

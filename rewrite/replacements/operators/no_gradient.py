@@ -22,7 +22,7 @@ from torch._C import DispatchKeySet
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
-from rewrite.replacements.registry import LIBRARY
+LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
 
 MESSAGE = (
     "this module was rewritten with freeze=True, so it has no gradients. Rewrite it without "

@@ -1,87 +1,16 @@
-"""What attention means, step by step, and an exact way to compute it a block at a time."""
+"""Attention on public operators, exactly and a block at a time."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
-# In half precision, a mask at least this negative swallows the score that it is added to.
-SWALLOWS = -1000.0
-HALVES = (torch.float16, torch.bfloat16)
+from rewrite.replacements.operators.scores import HALVES, Options, weights
 
 # Scores held at once: a CPU wants them in cache, an accelerator wants few launches.
 _CPU_BLOCK = 1 << 19
 _DEVICE_BLOCK = 1 << 25
 # Fewer query rows than this make the two products memory-bound.
 _MIN_ROWS = 128
-
-
-class Options(NamedTuple):
-    """The scalar arguments of the operator."""
-
-    fill: float
-    scale: float
-    causal: bool
-    causal_bias: float
-    cap: float | None
-    low: float | None
-    high: float | None
-    floor: float | None
-    safe: bool
-
-
-def rounds_masks(dtype: torch.dtype, bias: Tensor | None, options: Options) -> bool:
-    """Whether the chain adds a mask in half precision.
-
-    Scores are kept in fp32 here, but a row hidden throughout by such a mask owes its weights to
-    the chain's rounding, so that much is reproduced.
-    """
-    if dtype not in HALVES:
-        return False
-    return options.causal_bias != 0 if bias is None else bias.dtype == dtype
-
-
-def weights(
-    scores: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    rows: Tensor | None,
-    dtype: torch.dtype,
-    options: Options,
-) -> Tensor:
-    """Turn scaled scores into weights. `rows` gives each query's position, if that matters."""
-    if options.cap is not None:
-        scores = torch.tanh(scores / options.cap) * options.cap
-    if options.low is not None or options.high is not None:
-        scores = scores.clamp(options.low, options.high)
-    if keep is not None:
-        scores = torch.where(keep, scores, options.fill)
-    if rows is not None:
-        future = torch.arange(scores.shape[-1], device=scores.device) > rows[:, None]
-        if options.causal:
-            scores = scores.masked_fill(future, options.fill)
-        if options.causal_bias:
-            scores = torch.where(future, scores + options.causal_bias, scores)
-    if bias is not None:
-        scores = scores + bias
-    if rounds_masks(dtype, bias, options):
-        scores = torch.where(scores < SWALLOWS, scores.to(dtype), scores)
-    if options.floor is not None:
-        scores = torch.maximum(scores, scores.new_full((), options.floor))
-    if not options.safe:
-        return scores.softmax(-1)
-    # Clearing the row first keeps NaN out of the gradient too.
-    hidden = (scores == -math.inf).all(-1, keepdim=True)
-    return scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
-
-
-def positions(q: Tensor, options: Options) -> Tensor | None:
-    if options.causal or options.causal_bias:
-        return torch.arange(q.shape[-2], device=q.device)
-    return None
 
 
 def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,10 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
-LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
+from rewrite.replacements.operators.record import Operator, empty
+from rewrite.replacements.runtime import selector
 
-# The plain definition of each operator, by name. Each takes the operator's own arguments.
-REFERENCES: dict[str, Callable[..., Any]] = {}
+LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
@@ -114,48 +113,26 @@ def _not_a_view(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor._is_view() else tensor
 
 
-def library_only(x: Tensor) -> bool:
-    """Whether dispatch is sure to take the library path, which needs no views as matrices.
+def register(record: Operator[Any]) -> None:
+    """Make ``torch.ops.rewrite.<name>``."""
+    name = LIBRARY.define(record.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    overload, kernel = getattr(torch.ops.rewrite, name).default, selector.kernel_of(record)
+    addend = list(record.types).index(record.addend) if record.addend else None
+    operator = _Operator(overload, kernel, lambda *a: record.reference(record.call(*a)), addend)
 
-    After a large product the caches are cold, and each view then costs tens of microseconds.
-    """
-    return x.is_cpu and os.environ.get("REWRITE_KERNELS") != "triton"
-
-
-def lowered(tensor: Tensor, device: str) -> Tensor:
-    """Cast an operand of a matrix product as autocast does."""
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and tensor.device.type == device:
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
-
-
-def define(
-    schema: str,
-    *,
-    kernel: Callable[..., Any],
-    reference: Callable[..., Any],
-    fake: Callable[..., Any],
-    autocast: Callable[..., Any] | None = None,
-    addend: str | None = None,
-) -> None:
-    """Register ``torch.ops.rewrite.<name>``.
-
-    The dispatcher drops trailing arguments that equal their defaults, so each function repeats
-    the schema's defaults. `autocast` takes the device type and then the arguments, and runs with
-    autocast off; without it, the operator ignores autocast. `addend` names an argument that is
-    only added to the result.
-    """
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    overload = getattr(torch.ops.rewrite, name).default
-    names = [argument.name for argument in overload._schema.arguments]
-    operator = _Operator(overload, kernel, reference, names.index(addend) if addend else None)
-    REFERENCES[name] = reference
+    def fake(*args: Any) -> Any:
+        call = record.call(*args)
+        shape = record.shape(call)
+        order = record.order(call, len(shape))
+        results = tuple(empty(call[0], shape, order) for _ in range(record.results))
+        return results if record.results > 1 else results[0]
 
     def under_autocast(device: str) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-                return autocast(device, *args) if autocast else overload(*args)
+                if record.autocast:
+                    return record.autocast(device, record.call(*args))
+                return overload(*args)
 
         return call
 

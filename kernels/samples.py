@@ -26,8 +26,10 @@ class Noise:
         transposed = tensor.stride(-1) != 1
         *outer, rows, columns = shape
         sample = tensor.new_empty(*outer, *((columns, rows) if transposed else (rows, columns)))
-        sample.normal_(0.0, spread, generator=self._generator)
-        return sample.mT if transposed else sample
+        return self.fill(sample, spread).mT if transposed else self.fill(sample, spread)
+
+    def fill(self, tensor: Tensor, spread: float) -> Tensor:
+        return tensor.normal_(0.0, spread, generator=self._generator)
 
     def rows_like(self, matrix: Tensor | None, rows: int) -> Tensor | None:
         return None if matrix is None else self.like(matrix, (rows, matrix.shape[1]))

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.replacements import linear_pointwise
-from rewrite.replacements.activations import ACTIVATIONS
+from rewrite.replacements.backends.aten.activations import ONEDNN
+from rewrite.replacements.operators.activations import ACTIVATIONS
 
 # A weight is packed once and serves any number of rows: a layout chosen for this many is as fast
 # for few, but not the other way round. MKL does not document that, so the probe tries it.
@@ -27,13 +27,6 @@ def works(kernel: str, dtype: torch.dtype) -> bool:
     if kernel != "flash" and not torch._C._get_mkldnn_enabled():
         return False
     return _probe(kernel, dtype)
-
-
-@cache
-def is_amd() -> bool:
-    """Whether this is one of AMD's processors, for which MKL takes slower paths."""
-    describe = getattr(torch.cpu, "get_capabilities", None)
-    return describe is not None and describe().get("cpu_name", "").startswith("AMD")
 
 
 @cache
@@ -103,9 +96,11 @@ def _onednn_linear(dtype: torch.dtype) -> bool:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS)
     product = F.linear(x.double(), weight.double(), bias.double())
     return all(
-        _agree(torch.ops.mkldnn._linear_pointwise(x, packed, bias, *act.onednn), act.apply(product))
-        for act in ACTIVATIONS.values()
-        if act.onednn
+        _agree(
+            torch.ops.mkldnn._linear_pointwise(x, packed, bias, *epilogue),
+            ACTIVATIONS[name](product),
+        )
+        for name, epilogue in ONEDNN.items()
     )
 
 
@@ -120,19 +115,8 @@ def _onednn_conv(dtype: torch.dtype) -> bool:
     conv, other = torch.ops.mkldnn._convolution_pointwise, _sample(dtype, 1, 4, 4, 4)
     added = conv.binary(x, other, packed, bias, *geometry, "add", None, None, [], None)
     return _agree(added, product + other) and all(
-        _agree(conv(x, packed, bias, *geometry, *act.onednn), act.apply(product))
-        for act in ACTIVATIONS.values()
-        if act.onednn
-    )
-
-
-def _onednn_pointwise(dtype: torch.dtype) -> bool:
-    if dtype != torch.float32:
-        return False
-    x, weight, bias = _sample(dtype, 3, 8), _sample(dtype, 5, 8), _sample(dtype, 5)
-    packed, want = linear_pointwise.pack(weight, 3), x @ weight.T + bias
-    return all(
-        _agree(linear_pointwise.plan(x, packed, large)(x, bias), want) for large in (False, True)
+        _agree(conv(x, packed, bias, *geometry, *epilogue), ACTIVATIONS[name](product))
+        for name, epilogue in ONEDNN.items()
     )
 
 
@@ -141,5 +125,4 @@ _PROBES: dict[str, Callable[[torch.dtype], bool]] = {
     "mkl_linear": _mkl_linear,
     "onednn_linear": _onednn_linear,
     "onednn_conv": _onednn_conv,
-    "onednn_pointwise": _onednn_pointwise,
 }

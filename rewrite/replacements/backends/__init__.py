@@ -1,0 +1,58 @@
+"""The ways to compute the fused operators: our CPU kernels, our Triton kernels, and PyTorch's."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Literal
+
+from rewrite.kernels.unsupported import Unsupported
+from rewrite.replacements.backends import aten
+from rewrite.replacements.operators.record import Implementation, Operator
+from rewrite.replacements.runtime.records import KernelWarning
+
+_WITHOUT_TRITON = ("conv", "rotary")
+
+
+def implementations(operator: Operator[Any]) -> list[Implementation[Any]]:
+    """Each back end's implementation, in the order in which the selector considers them."""
+    found = [_deferred("native", "cpu", "cpu", "llvmlite")]
+    if operator.name not in _WITHOUT_TRITON:
+        found.append(_deferred("triton", "cuda", "gpu", "triton"))
+    return [*found, aten.IMPLEMENTATION]
+
+
+def _deferred(
+    backend: Literal["native", "triton"], device: str, module: str, package: str
+) -> Implementation[Any]:
+    """A back end that imports its compiler, which takes time and may fail, on its first call."""
+
+    def loaded() -> Any:
+        found = _imported(module, package)
+        if isinstance(found, str):
+            raise Unsupported(found)
+        return found
+
+    return Implementation(
+        backend,
+        device,
+        supports=lambda call: loaded().supports(call),
+        prepare=lambda call, config: loaded().prepare(call, config),
+        trial=lambda call: loaded().trial(call),
+        builds_at_launch=backend == "triton",
+    )
+
+
+@cache
+def _imported(module: str, package: str) -> ModuleType | str:
+    """The module that needs `package`, or the reason why it cannot be had."""
+    try:
+        return import_module(f"{__name__}.{module}")
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").split(".")[0] == package:
+            return f"{package} is not installed"
+        reason = f"{package} failed to load ({type(error).__name__}: {error})"
+        warnings.warn(f"rewrite: {reason}", KernelWarning, stacklevel=2)
+        return reason

@@ -1,0 +1,119 @@
+"""`conv` on the convolution kernels that PyTorch ships."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.replacements.backends.aten import private
+from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN
+from rewrite.replacements.operators.conv import LAYOUTS, Conv, channels_last, shape
+from rewrite.replacements.operators.record import Plan
+from rewrite.replacements.runtime import weights
+
+
+class Geometry(NamedTuple):
+    """One value for each axis, in the order in which oneDNN's operators take them."""
+
+    padding: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+def prepare(call: Conv) -> Plan:
+    padding, stride, dilation = map(call.per_axis, ("padding", "stride", "dilation"))
+    if call.x.dim() > 3:
+        return _for_images(call, Geometry(padding, stride, dilation, call.groups))
+    # A line is an image that is one pixel high: only images have channels-last kernels.
+    plan = _for_images(call, Geometry((0, *padding), (1, *stride), (1, *dilation), call.groups))
+
+    def as_line(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        if residual is not None and residual.dim():
+            residual = residual.unsqueeze(-2)
+        return plan(x.unsqueeze(2), weight, bias, residual).squeeze(2)
+
+    return as_line
+
+
+def _image(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
+
+
+def _for_images(call: Conv, geometry: Geometry) -> Plan:
+    x, activation = _image(call.x), call.activation
+    # oneDNN's channels-last kernels can crash on such a window.
+    row_major = x.is_cpu and _sees_only_padding(x, _image(call.weight), geometry)
+    unpacked = partial(_unpacked, geometry, row_major, activation)
+    if row_major or not (x.is_cpu and private.works("onednn_conv", x.dtype)):
+        return unpacked
+
+    # In torch 2.11, oneDNN fails to add a residual of one channel or of one pixel.
+    sizes = shape(call)
+    has_one_layout = sizes[1] > 1 and max(sizes[2:]) > 1
+    adds = call.residual is not None and list(call.residual.shape) == sizes and has_one_layout
+    epilogue = ONEDNN.get(activation) if call.residual is None else None
+    options = *geometry, *(("add", None, None, (), None) if adds else epilogue or ONEDNN["none"])
+    use = "onednn", geometry, call.weight.shape, call.weight.stride(), x.dtype
+    fused, pack = torch.ops.mkldnn._convolution_pointwise, partial(_pack, geometry, x.shape)
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        packed = weights.packed(weight, use, pack)
+        if packed is None:
+            return unpacked(x, weight, bias, residual)
+        # With a packed weight, oneDNN takes any layout and answers in channels-last.
+        bias = None if bias is None else bias.contiguous()
+        if adds:
+            y = fused.binary(x, residual, packed, bias, *options)
+        else:
+            y = fused.default(x, packed, bias, *options)
+            if residual is not None:
+                y.add_(residual)
+        y = channels_last(y)
+        return y if epilogue else IN_PLACE[activation](y)
+
+    return run
+
+
+def _unpacked(
+    geometry: Geometry,
+    row_major: bool,
+    activation: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+) -> Tensor:
+    weight = _image(weight)
+    if row_major:
+        x, weight = _row_major(x), _row_major(weight)
+    else:
+        x = x.contiguous(memory_format=LAYOUTS[x.dim()])
+    padding, stride, dilation, groups = geometry
+    y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
+    y = channels_last(y)
+    return IN_PLACE[activation](y if residual is None else y.add_(residual))
+
+
+def _sees_only_padding(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """Whether some window may miss the input altogether."""
+    return any(geometry.padding) and any(
+        pad > gap * (taps - 1) or size < gap
+        for size, taps, pad, gap in zip(
+            x.shape[2:], weight.shape[2:], geometry.padding, geometry.dilation, strict=True
+        )
+    )
+
+
+def _row_major(x: Tensor) -> Tensor:
+    # With axes of size 1, a contiguous tensor may still pass for channels-last.
+    return x.reshape(-1).contiguous().view(x.shape)
+
+
+def _pack(geometry: Geometry, size: torch.Size, weight: Tensor) -> Tensor:
+    # The first input's size picks the layout; oneDNN converts it if a later size needs another.
+    dense = _image(weight.detach()).contiguous()
+    return torch.ops.mkldnn._reorder_convolution_weight(dense, *geometry, size)

@@ -1,0 +1,85 @@
+"""`linear` on the matrix kernels that PyTorch ships.
+
+A frozen weight is packed by MKL in fp32, and by oneDNN in half precision or where MKL is missing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewrite.replacements.backends.aten import private
+from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN
+from rewrite.replacements.operators.activations import ACTIVATIONS
+from rewrite.replacements.operators.linear import Linear
+from rewrite.replacements.operators.record import Plan
+from rewrite.replacements.runtime import weights
+
+# A smaller weight is multiplied in less time than it takes to find its packed copy.
+_MIN_PACKED = 1 << 15
+
+
+def prepare(call: Linear) -> Plan:
+    activation, gated = call.activation, call.gated
+    product = _product(call, "none" if gated else activation)
+
+    def run(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        factor: Tensor | None,
+        residual: Tensor | None,
+    ) -> Tensor:
+        y = product(x, weight, bias)
+        if gated:
+            gate, up = y.chunk(2, -1)
+            y = gate * up if activation == "none" else ACTIVATIONS[activation](gate).mul_(up)
+        if factor is not None:
+            y.mul_(factor)
+        if residual is not None:
+            y.add_(residual)
+        return y.contiguous()
+
+    return run
+
+
+def _product(call: Linear, activation: str) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """Chooses how to compute `activation(x @ weight.T + bias)`."""
+    activate, rows = IN_PLACE[activation], call.x.numel() // call.x.shape[-1]
+    layout = call.weight.shape, call.weight.stride(), call.weight.dtype
+
+    def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return activate(F.linear(x, weight, bias))
+
+    def on_mkl(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        packed = weights.packed(weight, ("mkl", layout), _for_mkl)
+        if packed is None:
+            return plain(x, weight, bias)
+        return activate(torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, rows))
+
+    def on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        packed = weights.packed(weight, ("onednn", layout), _for_onednn)
+        if packed is None:
+            return plain(x, weight, bias)
+        bias, epilogue = None if bias is None else bias.contiguous(), ONEDNN.get(activation)
+        y = torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, *epilogue or ONEDNN["none"])
+        return y if epilogue else activate(y)
+
+    if call.frozen and call.x.is_cpu and call.weight.numel() >= _MIN_PACKED:
+        for kernel, product in (("mkl_linear", on_mkl), ("onednn_linear", on_onednn)):
+            if private.works(kernel, call.x.dtype):
+                return product
+    return plain
+
+
+def _for_mkl(weight: Tensor) -> Tensor:
+    dense = weight.detach().contiguous()
+    return torch.ops.mkl._mkl_reorder_linear_weight(dense, private.PACKED_ROWS)
+
+
+def _for_onednn(weight: Tensor) -> Tensor:
+    dense = weight.detach().contiguous()
+    return torch.ops.mkldnn._reorder_linear_weight(dense, private.PACKED_ROWS)

@@ -1,0 +1,202 @@
+"""The fused operators on the native kernels. This module imports llvmlite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import llvmlite
+import torch
+from torch import Tensor
+
+from rewrite.kernels.cpu import attention, conv, linear, norms, product, rotary, targets, threads
+from rewrite.kernels.cpu.operands import require_supported
+from rewrite.kernels.cpu.scores import Steps
+from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.samples import Noise
+from rewrite.kernels.unsupported import Unsupported, Unwritten
+from rewrite.replacements.operators import attention as attention_operator
+from rewrite.replacements.operators import conv as conv_operator
+from rewrite.replacements.operators import scores
+from rewrite.replacements.operators.attention import Attention
+from rewrite.replacements.operators.conv import Conv
+from rewrite.replacements.operators.linear import Linear
+from rewrite.replacements.operators.norms import Norm
+from rewrite.replacements.operators.record import Plan, Trial
+from rewrite.replacements.operators.rotary import Rotary
+from rewrite.replacements.runtime import weights
+from rewrite.replacements.runtime.tuning_cache import code_hash
+
+# A call with fewer multiply-adds or rows is bound by its launch or by memory, where ours wins.
+_WORTH_TIMING, _FEWEST_ROWS = 1 << 25, 64
+_WORTH_TIMING_DEPTHWISE = 1 << 20
+# Timings on a shared machine are noisy, so the library must win clearly and more than once.
+_MARGIN, _ROUNDS = 1.15, 3
+_SAMPLE_ROWS, _SAMPLE_FEATURES = 512, 4096
+
+# Instructions that multiply half precision faster than it can be widened. PyTorch uses them.
+_DOTS = {
+    torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"),
+    torch.float16: ("amx-fp16", "avx512fp16", "fullfp16"),
+}
+
+
+def supports(call: Any) -> tuple[Target]:
+    require_supported(*(arg for arg in call if isinstance(arg, Tensor)))
+    threads.runtime()
+    return (targets.host(),)
+
+
+def prepare(call: Any, target: Target) -> Plan:
+    match call:
+        case Linear():
+            return _linear(call, target)
+        case Conv():
+            return _conv(call, target)
+        case Attention():
+            order = attention_operator.order(call, call.q.dim())
+            return attention.prepare(target, *call[:5], _steps(call), order)
+        case Rotary():
+            return rotary.prepare(target, *call[:3], interleaved=call.interleaved)
+    n = Norm.of(call)
+    scalars: dict[str, Any] = dict(eps=n.eps, offset=n.offset, centred=n.centred)
+    return n.plan(norms.prepare(target, n.x, n.residual, n.weight, n.bias, **scalars))
+
+
+def _linear(call: Linear, target: Target) -> Plan:
+    tensors = call.x, call.weight, call.bias, call.factor, call.residual
+    options: dict[str, Any] = dict(activation=call.activation, gated=call.gated)
+    if not call.frozen:
+        return linear.prepare(target, *tensors, **options, packed=False)
+    launch = linear.prepare(target, *tensors, **options, packed=True)
+    use = _use(call.weight, target, call.gated)
+    pack = partial(product.pack, gated=call.gated, target=target)
+    unpacked: list[Plan] = []
+
+    def run(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        packed = weights.packed(weight, use, pack)
+        if packed is not None:
+            return launch(x, packed, *rest)
+        if not unpacked:
+            unpacked.append(linear.prepare(target, x, weight, *rest, **options, packed=False))
+        return unpacked[0](x, weight, *rest)
+
+    return run
+
+
+def _conv(call: Conv, target: Target) -> Plan:
+    options: dict[str, Any] = {n: call.per_axis(n) for n in ("stride", "padding", "dilation")}
+    options.update(groups=call.groups, activation=call.activation)
+    shape = conv_operator.shape(call)
+    launch = conv.prepare(target, call.x, call.weight, call.bias, call.residual, shape, **options)
+    use = _use(call.weight, target, call.groups)
+    pack = partial(conv.pack, groups=call.groups, target=target)
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        packed = weights.packed(weight, use, pack)
+        if packed is None:
+            raise Unsupported("the weight is already packed for another kernel")
+        return launch(x, packed, bias, residual)
+
+    return run
+
+
+def _use(weight: Tensor, target: Target, variant: int) -> str:
+    return f"native {target.width} {variant} {weight.dtype} {weight.shape} {weight.stride()}"
+
+
+def _steps(call: Attention) -> Steps:
+    options = call.options
+    if options.cap == 0 or any(x != x for x in (options.low, options.high, options.floor)):
+        raise Unwritten("the cap is zero, or a bound is NaN")
+    named = {name: value for name, value in options._asdict().items() if value is not None}
+    if not call.sdpa and scores.rounds_masks(call.q.dtype, call.bias, options):
+        named["swallows"] = scores.SWALLOWS
+    return Steps(**named, keep_adds=call.sdpa)
+
+
+def trial(call: Any) -> Trial[Any] | None:
+    """A trial for the calls on which MKL, oneDNN or a matrix unit may be faster."""
+    target, dtype = targets.host(), call[0].dtype
+    has_dot = any(map(target.has, _DOTS.get(dtype, ())))
+    found = None
+    if isinstance(call, Linear) and (has_dot or dtype == torch.float32):
+        found = _linear_class(call)
+    elif isinstance(call, Conv) and (has_dot or dtype == torch.float32):
+        found = _conv_class(call)
+    elif isinstance(call, Attention) and has_dot:
+        found = _attention_class(call)
+    if found is None:
+        return None
+    kind, shapes = found
+    scalars = [arg is not None if name in shapes else arg for name, arg in call._asdict().items()]
+    kind = *kind, str(scalars), torch.get_num_threads(), torch.backends.mkldnn.enabled
+    return Trial(kind, _environment(target), partial(_sample, call, shapes), _MARGIN, _ROUNDS)
+
+
+# What the calls of a class share beyond their scalars, and the shapes of a sample's tensors.
+_Class = tuple[tuple[object, ...], dict[str, Sequence[int]]] | None
+
+
+def _linear_class(call: Linear) -> _Class:
+    features, depth = call.weight.shape
+    rows = call.x.numel() // depth
+    if rows < _FEWEST_ROWS or rows * features * depth < _WORTH_TIMING:
+        return None
+    rows, some = min(rows, _SAMPLE_ROWS), min(features, _SAMPLE_FEATURES)
+    result = rows, some // (1 + call.gated)
+    shapes = dict(x=(rows, depth), weight=(some, depth), bias=(some,), factor=result)
+    return (features, depth), {**shapes, "residual": result}
+
+
+def _conv_class(call: Conv) -> _Class:
+    _, *result = conv_operator.shape(call)
+    pixels = math.prod(result[1:])
+    least = _WORTH_TIMING if call.groups == 1 else _WORTH_TIMING_DEPTHWISE
+    if len(call.x) * pixels * call.weight.numel() < least:
+        return None
+    batch = min(len(call.x), -(-_SAMPLE_ROWS // pixels))
+    shapes = dict(x=(batch, *call.x.shape[1:]), weight=tuple(call.weight.shape))
+    kind = shapes["weight"], (batch * pixels).bit_length() // 2
+    return kind, {**shapes, "bias": result[:1], "residual": (batch, *result)}
+
+
+def _attention_class(call: Attention) -> _Class:
+    (queries, width), (keys, v_width) = call.q.shape[-2:], call.v.shape[-2:]
+    if queries < _FEWEST_ROWS or call.q.numel() * keys < _WORTH_TIMING:
+        return None
+    heads, length = 4 * torch.get_num_threads(), min(keys, _SAMPLE_ROWS)
+    shapes = dict(q=(1, heads, length, width), k=(1, heads, length, width))
+    masks = dict.fromkeys(("bias", "keep"), (length, length))
+    return (width, v_width, length.bit_length()), {
+        **shapes,
+        **masks,
+        "v": (1, heads, length, v_width),
+    }
+
+
+def _sample(call: Any, shapes: dict[str, Sequence[int]]) -> Any:
+    noise = Noise(call[0].device)
+
+    def like(name: str, tensor: Tensor) -> Tensor:
+        shape = shapes[name]
+        if tensor.dtype == torch.bool:
+            return tensor.new_ones(shape).tril()
+        # Sums of about 1, so that no activation or softmax saturates.
+        terms: float = math.prod(shape[1:]) if name == "weight" else 1
+        if name == "q":
+            terms = max(1.0, call.scale**2 * shape[-1])
+        sample = noise.fill(tensor.new_empty(shape), terms**-0.5)
+        is_image = isinstance(call, Conv) and name in ("x", "residual")
+        return conv_operator.channels_last(sample) if is_image else sample
+
+    tensors = {name: getattr(call, name) for name in shapes}
+    return call._replace(**{name: like(name, t) for name, t in tensors.items() if t is not None})
+
+
+@cache
+def _environment(target: Target) -> str:
+    versions = f"torch {torch.__version__}, llvmlite {llvmlite.__version__}, code {code_hash()}"
+    return f"{target.processor} {target.features}, {versions}"

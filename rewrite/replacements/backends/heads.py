@@ -1,0 +1,40 @@
+"""Attention's arguments as PyTorch's kernels and the Triton ones take them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from rewrite.replacements.operators.attention import Attention, laid_out, lifted
+from rewrite.replacements.operators.record import Plan
+
+
+def rank_four(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None
+) -> tuple[Any, ...]:
+    """All of rank 4, and keys and values with one batch and one number of heads."""
+    q, k, v = lifted(q, 4), lifted(k, 4), lifted(v, 4)
+    batch, groups = q.shape[0], math.lcm(k.shape[1], v.shape[1])
+    masks = (None if mask is None else lifted(mask, 4) for mask in (bias, keep))
+    return q, _spread(k, batch, groups), _spread(v, batch, groups), *masks
+
+
+def _spread(x: Tensor, batch: int, groups: int) -> Tensor:
+    have_batch, have_groups, _, _ = x.shape
+    if have_groups not in (1, groups):
+        x = x.repeat_interleave(groups // have_groups, 1)  # k and v are grouped differently
+    return x if (have_batch, have_groups) == (batch, groups) else x.expand(batch, groups, -1, -1)
+
+
+def plan(call: Attention, compute: Callable[..., Tensor]) -> Plan:
+    """The plan from a function of `rank_four` arguments."""
+    shape, token_major = (*call.q.shape[:-1], call.v.shape[-1]), call.token_major
+
+    def run(*tensors: Any) -> Tensor:
+        out = compute(*rank_four(*tensors))
+        return laid_out(out if len(shape) == 4 else out.view(shape), token_major)
+
+    return run

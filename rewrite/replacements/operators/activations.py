@@ -1,0 +1,25 @@
+"""The activations that `linear` and `conv` can apply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewrite.replacements.operators.checks import fault
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": torch.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def check(operator: str, activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise fault(operator, f"no activation {activation!r}; use one of {', '.join(ACTIVATIONS)}")

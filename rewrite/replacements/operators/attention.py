@@ -1,0 +1,194 @@
+"""``rewrite::attention``: softmax(scores) @ v, without the full score matrix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewrite.replacements.operators import checks, scores
+from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.record import Operator, lowered, zeros_from
+from rewrite.replacements.operators.scores import Options
+
+_NOT_IN_SDPA = ("fill", "causal_bias", "cap", "low", "high", "floor")
+
+
+class Attention(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    keep: Tensor | None = None
+    fill: float | None = None
+    scale: float = 1.0
+    safe: bool = False
+    causal: bool = False
+    causal_bias: float = 0.0
+    cap: float | None = None
+    low: float | None = None
+    high: float | None = None
+    floor: float | None = None
+    sdpa: bool = False
+    token_major: bool = False
+
+    @property
+    def options(self) -> Options:
+        named = {name: getattr(self, name) for name in Options._fields}
+        fill = -math.inf if self.fill is None else self.fill
+        return Options(**named)._replace(fill=fill, safe=self.safe or self.sdpa)
+
+
+def reference(call: Attention) -> Tensor:
+    """The unfused chain, with scores in at least fp32; or PyTorch's function, for `sdpa`."""
+    if _is_zeros(call):
+        return laid_out(zeros_from(shape(call), *call[:3]), call.token_major)
+    if call.sdpa:
+        return laid_out(standard(*call[:5], call.causal, call.scale), call.token_major)
+    q, options = call.q, call.options
+    wide = torch.promote_types(q.dtype, torch.float32)
+    k, v = _per_query_head(call.k.to(wide), q), _per_query_head(call.v.to(wide), q)
+    products, rows = q.to(wide) @ k.mT * options.scale, scores.positions(q, options)
+    share = scores.weights(products, call.bias, call.keep, rows, q.dtype, options)
+    return laid_out((share.to(wide) @ v).to(q.dtype), call.token_major)
+
+
+def _is_zeros(call: Attention) -> bool:
+    """Given an empty operand, PyTorch's function answers with zeros, and checks few sizes."""
+    return call.sdpa and any(surely(x.numel() == 0) for x in call[:3])
+
+
+def standard(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Tensor:
+    """What a call with `sdpa` means."""
+    mask = keep if bias is None else bias
+    if mask is not None:
+        mask = torch.atleast_2d(mask)
+    groups = [x.shape[-3] for x in (k, v) if x.dim() > 2]
+    grouped = len(groups) == 2 and not all(surely(n == q.shape[-3]) for n in groups)
+    if len(groups) < 2:
+        k, v = _per_query_head(k, q), _per_query_head(v, q)
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+    )
+
+
+def laid_out(y: Tensor, token_major: bool) -> Tensor:
+    if token_major and y.dim() > 2:
+        return y.transpose(-3, -2).contiguous().transpose(-3, -2)
+    return y.contiguous()
+
+
+def order(call: Attention, rank: int) -> Sequence[int]:
+    if call.token_major and rank > 2:
+        return (*range(rank - 3), rank - 2, rank - 3, rank - 1)
+    return range(rank)
+
+
+def _per_query_head(x: Tensor, q: Tensor) -> Tensor:
+    if x.dim() < 3 or surely(x.shape[-3] == 1) or surely(x.shape[-3] == q.shape[-3]):
+        return x
+    *batch, groups, keys, width = x.shape
+    repeated = x.unsqueeze(-3).expand(*batch, groups, q.shape[-3] // groups, keys, width)
+    return repeated.reshape(*batch, q.shape[-3], keys, width)
+
+
+def shape(call: Attention) -> tuple[int, ...]:
+    q, k, v, bias, keep = call[:5]
+    checks.floating("attention", "q", q, 2)
+    sizes = tuple(q.shape)
+    if _is_zeros(call):
+        return (*sizes[:-1], v.shape[-1])
+    for name, x in (("k", k), ("v", v)):
+        checks.alike("attention", name, x, q)
+        size = tuple(x.shape)
+        if not 2 <= len(size) <= len(sizes):
+            raise fault("attention", f"{name} needs a rank from 2 to q's, not {len(size)}")
+        checks.broadcasts("attention", f"{name}'s batch", size[:-3], sizes[:-3])
+        if len(size) > 2 and not _may_divide(size[-3], sizes[-3]):
+            raise fault("attention", f"{name}'s {size[-3]} heads do not divide q's {sizes[-3]}")
+    keys, width = k.shape[-2], k.shape[-1]
+    if surely(width != sizes[-1]):
+        raise fault("attention", f"k has width {width}, but q has {sizes[-1]}")
+    if surely(v.shape[-2] != keys):
+        raise fault("attention", f"there are {keys} keys, but {v.shape[-2]} values")
+    if bias is not None:
+        checks.floating("attention", "bias", bias)
+    if keep is not None and keep.dtype != torch.bool:
+        raise fault("attention", f"keep must be boolean, not {keep.dtype}")
+    for name, mask in (("bias", bias), ("keep", keep)):
+        if mask is not None:
+            checks.beside("attention", name, mask, q)
+            checks.broadcasts("attention", name, mask.shape, (*sizes[:-1], keys))
+    if call.sdpa:
+        _check_standard(call)
+    return (*sizes[:-1], v.shape[-1])
+
+
+def _check_standard(call: Attention) -> None:
+    for name in _NOT_IN_SDPA:
+        if getattr(call, name) != Attention._field_defaults[name]:
+            raise fault("attention", f"with sdpa=True there is no {name}")
+    if (call.bias is not None) + (call.keep is not None) + call.causal > 1:
+        raise fault("attention", "with sdpa=True there is only one of bias, keep and causal")
+    if call.bias is not None and call.bias.dtype not in (call.q.dtype, torch.float32):
+        raise fault(
+            "attention", f"with sdpa=True, bias is float32 or like q, not {call.bias.dtype}"
+        )
+
+
+def _may_divide(groups: Any, heads: Any) -> bool:
+    if type(groups) is not int:
+        return True  # a remainder by a symbol would guard on its sign
+    return not surely(heads % groups != 0 if groups else heads != 0)
+
+
+def lifted(x: Tensor, rank: int) -> Tensor:
+    missing = rank - x.dim()
+    return x[(None,) * missing] if missing else x
+
+
+def _high_rank(call: Attention) -> Tensor:
+    """Fold the leading axes into one, or loop over the first if folding would copy an argument."""
+    q, attention = call.q, torch.ops.rewrite.attention.default
+    args, batch = [None if x is None else lifted(x, q.dim()) for x in call[:5]], q.shape[:-3]
+    if all(x is None or x.shape[:-3] in (batch, (1,) * len(batch)) for x in args):
+        folded = (None if x is None else x.flatten(0, -4) for x in args)
+        return attention(*folded, *call[5:]).unflatten(0, batch)
+    parts = [
+        attention(*(None if x is None else x[i % x.shape[0]] for x in args), *call[5:])
+        for i in range(batch[0])
+    ]
+    return laid_out(torch.stack(parts), call.token_major)
+
+
+def _autocast(device: str, call: Attention) -> Tensor:
+    q, k, v = (lowered(x, device) for x in call[:3])
+    # Autocast lowers every argument of PyTorch's function, but only the products of a chain.
+    bias = lowered(call.bias, device) if call.sdpa and call.bias is not None else call.bias
+    return torch.ops.rewrite.attention(q, k, v, bias, *call[4:])
+
+
+OPERATOR = Operator(
+    name="attention",
+    call=Attention,
+    reference=reference,
+    shape=shape,
+    sample=lambda t, b, n: Attention(
+        t(b, 4, n, 4), t(b, 2, n, 4), t(1, 2, n, 3), t(n, n), None, -math.inf, 0.3, True, True
+    ),
+    order=order,
+    autocast=_autocast,
+    split=lambda call: _high_rank if call.q.dim() > 4 else None,
+)

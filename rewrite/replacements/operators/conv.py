@@ -1,0 +1,101 @@
+"""``rewrite::conv``: a convolution with frozen weights, its residual and its activation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.replacements.operators import activations, checks
+from rewrite.replacements.operators.activations import ACTIVATIONS
+from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.record import Operator, lowered, zeros_from
+
+LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Conv(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    residual: Tensor | None = None
+    activation: str = "none"
+
+    def per_axis(self, name: str) -> tuple[int, ...]:
+        """The stride, padding or dilation, with a value for each axis."""
+        values, axes, least = getattr(self, name), self.x.dim() - 2, int(name != "padding")
+        if len(values) not in (1, axes) or min(values) < least:
+            raise fault("conv", f"{name} needs 1 or {axes} values of {least} or more, not {values}")
+        return tuple(values) * (axes // len(values))
+
+
+def reference(call: Conv) -> Tensor:
+    x, weight, bias, stride, padding, dilation, groups, residual, activation = call
+    if surely(x.numel() == 0) or surely(weight.numel() == 0):  # PyTorch refuses some of these
+        y = zeros_from(shape(call), x, weight)
+        y = y if bias is None else (y.movedim(1, -1) + bias).movedim(-1, 1)
+    else:
+        y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
+    return channels_last(ACTIVATIONS[activation](y if residual is None else y + residual))
+
+
+def channels_last(y: Tensor) -> Tensor:
+    """The layout of every result. PyTorch has no name for it in one dimension."""
+    if y.dim() == 3:
+        return y.mT.contiguous().mT
+    # With axes of size 1, `contiguous` accepts strides that later operators take for row-major.
+    layout = LAYOUTS[y.dim()]
+    return y.contiguous(memory_format=layout).to(memory_format=layout)
+
+
+def shape(call: Conv) -> list[int]:
+    x, weight, groups = call.x, call.weight, call.groups
+    checks.floating("conv", "x", x)
+    checks.alike("conv", "weight", weight, x)
+    activations.check("conv", call.activation)
+    if not 3 <= x.dim() <= 5 or weight.dim() != x.dim():
+        raise fault("conv", f"x and weight need one rank, 3 to 5, not {x.dim()} and {weight.dim()}")
+    batch, channels, *sizes = x.shape
+    features, per_group, *window = weight.shape
+    if groups < 1 or surely(features % groups != 0) or surely(per_group * groups != channels):
+        message = f"weight {list(weight.shape)} in {groups} groups does not fit {channels} channels"
+        raise fault("conv", message)
+    if call.bias is not None:
+        checks.alike("conv", "bias", call.bias, x)
+        checks.sized("conv", "bias", call.bias.shape, (features,))
+    result, geometry = [batch, features], map(call.per_axis, ("stride", "padding", "dilation"))
+    for size, taps, step, pad, gap in zip(sizes, window, *geometry, strict=True):
+        room = size + 2 * pad - gap * (taps - 1) - 1
+        if surely(room < 0):
+            raise fault("conv", f"the window {window} is larger than the padded input {sizes}")
+        result.append(room // step + 1)
+    if call.residual is not None:
+        checks.alike("conv", "residual", call.residual, x)
+        checks.broadcasts("conv", "residual", call.residual.shape, result)
+    return result
+
+
+def _autocast(device: str, call: Conv) -> Tensor:
+    # The lowered weight lasts one call, so there is nothing to gain from packing it.
+    x, weight = lowered(call.x, device), lowered(call.weight, device)
+    bias = None if call.bias is None else lowered(call.bias, device)
+    return reference(call._replace(x=x, weight=weight, bias=bias))
+
+
+OPERATOR = Operator(
+    name="conv",
+    call=Conv,
+    reference=reference,
+    shape=shape,
+    sample=lambda t, b, n: Conv(
+        t(b, 2, n, 3), t(2, 2, 3, 3), t(2), [1, 1], [1, 1], [1, 1], 1, t(b, 2, n, 3), "silu"
+    ),
+    order=lambda call, rank: (0, *range(2, rank), 1),
+    autocast=_autocast,
+)

@@ -1,0 +1,83 @@
+"""``rewrite::linear``: a matrix product with its bias, activation, gate, factor and residual."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewrite.replacements.operators import activations, checks
+from rewrite.replacements.operators.activations import ACTIVATIONS
+from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.record import Operator, lowered
+
+
+class Linear(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    activation: str = "none"
+    factor: Tensor | None = None
+    residual: Tensor | None = None
+    gated: bool = False
+    frozen: bool = False
+
+
+def reference(call: Linear) -> Tensor:
+    y, act = F.linear(call.x, call.weight, call.bias), ACTIVATIONS[call.activation]
+    half = call.weight.shape[0] // 2
+    return _finish(act(y[..., :half]) * y[..., half:] if call.gated else act(y), call)
+
+
+def _finish(y: Tensor, call: Linear) -> Tensor:
+    if call.factor is not None:
+        y = y * call.factor
+    if call.residual is not None:
+        y = y + call.residual
+    return y.contiguous()
+
+
+def shape(call: Linear) -> tuple[int, ...]:
+    x, weight = call.x, call.weight
+    checks.floating("linear", "x", x, 1)
+    checks.alike("linear", "weight", weight, x)
+    activations.check("linear", call.activation)
+    *batch, width = x.shape
+    if weight.dim() != 2 or surely(weight.shape[1] != width):
+        raise fault("linear", f"weight has shape {list(weight.shape)}, but must be [N, {width}]")
+    features = weight.shape[0]
+    if call.bias is not None:
+        checks.alike("linear", "bias", call.bias, x)
+        checks.sized("linear", "bias", call.bias.shape, (features,))
+    if call.gated and surely(features % 2 != 0):
+        raise fault("linear", f"a gated weight needs an even number of rows, not {features}")
+    sizes = (*batch, features // 2 if call.gated else features)
+    for name, operand in (("factor", call.factor), ("residual", call.residual)):
+        if operand is not None:
+            checks.alike("linear", name, operand, x)
+            checks.broadcasts("linear", name, operand.shape, sizes)
+    return sizes
+
+
+def _autocast(device: str, call: Linear) -> Tensor:
+    x, weight = lowered(call.x, device), lowered(call.weight, device)
+    bias = None if call.bias is None else lowered(call.bias, device)
+    frozen = call.frozen and weight is call.weight  # a copy for one call is not worth packing
+    low = call._replace(x=x, weight=weight, bias=bias, frozen=frozen)
+    if all(operand is None or operand.dtype == x.dtype for operand in (low.factor, low.residual)):
+        return torch.ops.rewrite.linear(*low)
+    # Autocast lowers only the product; a wider factor or residual then widens the result.
+    return _finish(torch.ops.rewrite.linear(*low._replace(factor=None, residual=None)), call)
+
+
+OPERATOR = Operator(
+    name="linear",
+    call=Linear,
+    reference=reference,
+    shape=shape,
+    sample=lambda t, b, n: Linear(t(b, n, 4), t(6, 4), t(6), "gelu", t(3), t(b, n, 3), True),
+    autocast=_autocast,
+    addend="residual",
+)

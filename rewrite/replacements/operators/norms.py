@@ -1,0 +1,166 @@
+"""``rewrite::rms_norm`` and ``rewrite::layer_norm``, each also with an addition before it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.replacements.operators import checks
+from rewrite.replacements.operators.record import Operator, Plan
+
+
+class RmsNorm(NamedTuple):
+    x: Tensor
+    weight: Tensor | None = None
+    eps: float = 1e-6
+    offset: float = 0.0
+
+
+class AddRmsNorm(NamedTuple):
+    x: Tensor
+    residual: Tensor
+    weight: Tensor | None = None
+    eps: float = 1e-6
+    offset: float = 0.0
+
+
+class LayerNorm(NamedTuple):
+    x: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 1e-5
+
+
+class AddLayerNorm(NamedTuple):
+    x: Tensor
+    residual: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 1e-5
+
+
+AnyNorm = RmsNorm | AddRmsNorm | LayerNorm | AddLayerNorm
+
+
+class Norm(NamedTuple):
+    """A call of any of the four. Without a weight nothing scales the result, nor does `offset`."""
+
+    centred: bool
+    x: Tensor
+    eps: float
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    offset: float = 0.0
+
+    @staticmethod
+    def of(call: AnyNorm) -> Norm:
+        return Norm(isinstance(call, LayerNorm | AddLayerNorm), **call._asdict())
+
+    def plan(self, run: Callable[..., tuple[Tensor, Tensor | None]]) -> Plan:
+        """The plan from a function of x, residual, weight and bias, which gives norm and sum."""
+        if self.residual is None:
+            return lambda x, weight, bias=None: run(x, None, weight, bias)[0]
+        return lambda x, residual, weight, bias=None: run(x, residual, weight, bias)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    y = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    if weight is not None:
+        y = y * (weight.to(wide.dtype) + offset)
+    return y.to(x.dtype).contiguous()
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    dtype = x.dtype
+    if (weight is not None and weight.dtype != dtype) or (bias is not None and bias.dtype != dtype):
+        wide = torch.promote_types(dtype, torch.float32)
+        weight, bias = (None if term is None else term.to(wide) for term in (weight, bias))
+        return layer_norm(x.to(wide), weight, bias, eps).to(dtype)
+    return torch.layer_norm(x, (x.shape[-1],), weight, bias, eps).contiguous()
+
+
+def reference(call: AnyNorm) -> Any:
+    norm = Norm.of(call)
+    x = norm.x if norm.residual is None else (norm.x + norm.residual).contiguous()
+    if norm.centred:
+        y = layer_norm(x, norm.weight, norm.bias, norm.eps)
+    else:
+        y = rms_norm(x, norm.weight, norm.eps, norm.offset)
+    return y if norm.residual is None else (y, x)
+
+
+def _shape(name: str, call: AnyNorm) -> torch.Size:
+    norm, x = Norm.of(call), call.x
+    checks.floating(name, "x", x, 1)
+    if norm.residual is not None:
+        checks.alike(name, "residual", norm.residual, x)
+        checks.broadcasts(name, "residual", norm.residual.shape, x.shape)
+    for label, term in (("weight", norm.weight), ("bias", norm.bias)):
+        if term is not None:
+            checks.floating(name, label, term)
+            checks.beside(name, label, term, x)
+            checks.sized(name, label, term.shape, (x.shape[-1],))
+    return x.shape
+
+
+def _layer_autocast(device: str, call: LayerNorm) -> Tensor:
+    # Autocast runs layer_norm in fp32 on accelerators, and leaves it alone on a CPU.
+    x, *rest = call
+    if device != "cpu" and call.x.device.type == device:
+        x = call.x.to(torch.promote_types(call.x.dtype, torch.float32))
+    return torch.ops.rewrite.layer_norm(x, *rest)
+
+
+def _add_layer_autocast(device: str, call: AddLayerNorm) -> tuple[Tensor, Tensor]:
+    if call.x.dtype == call.residual.dtype and (device == "cpu" or call.x.dtype.itemsize > 2):
+        return torch.ops.rewrite.add_layer_norm(*call)
+    total = (call.x + call.residual).contiguous()
+    return _layer_autocast(device, LayerNorm(total, *call[2:])), total
+
+
+def _add_rms_autocast(device: str, call: AddRmsNorm) -> tuple[Tensor, Tensor]:
+    # One addend often comes from a product that autocast has lowered.
+    dtype = torch.result_type(call.x, call.residual)
+    return torch.ops.rewrite.add_rms_norm(call.x.to(dtype), call.residual.to(dtype), *call[2:])
+
+
+def _operator(name: str, call: type, **rest: Any) -> Operator[Any]:
+    plain = name.removeprefix("add_")
+    return Operator(
+        name=name,
+        call=call,
+        reference=reference,
+        shape=partial(_shape, name),
+        results=1 if name == plain else 2,
+        recorded_as=plain,
+        **rest,
+    )
+
+
+OPERATORS = (
+    _operator("rms_norm", RmsNorm, sample=lambda t, b, n: RmsNorm(t(b, n), t(n), 1e-3, 1.0)),
+    _operator(
+        "add_rms_norm",
+        AddRmsNorm,
+        sample=lambda t, b, n: AddRmsNorm(t(b, n), t(b, n), t(n)),
+        autocast=_add_rms_autocast,
+    ),
+    _operator(
+        "layer_norm",
+        LayerNorm,
+        sample=lambda t, b, n: LayerNorm(t(b, n), t(n), t(n)),
+        autocast=_layer_autocast,
+    ),
+    _operator(
+        "add_layer_norm",
+        AddLayerNorm,
+        sample=lambda t, b, n: AddLayerNorm(t(b, n), t(b, n), t(n), t(n), 1e-3),
+        autocast=_add_layer_autocast,
+    ),
+)

@@ -1,0 +1,158 @@
+"""The record of a fused operator, and of a way to compute it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor
+
+Call = TypeVar("Call", bound=tuple[Any, ...])
+"""A named tuple of an operator's arguments. The first is a tensor with the result's dtype."""
+
+Plan = Callable[..., Any]
+"""Computes calls of one signature: the same scalars, shapes, strides, dtypes and devices.
+
+It takes the call's tensor arguments in order, and refers to no tensor of the first call.
+"""
+
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+    int: "int",
+    str: "str",
+    Sequence[int]: "int[]",
+}
+
+# As a share of a row's largest result. This check is for miscompiled kernels, not for last bits.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Trial(Generic[Call]):
+    """How to find out whether a kernel beats the library, for a whole class of calls."""
+
+    kind: tuple[object, ...]
+    """What the calls of the class have in common, besides operator, device and dtype."""
+    environment: str
+    """All that makes a timing stale when it changes."""
+    sample: Callable[[], Call]
+    """A call of the class, on noise."""
+    margin: float = 1.0
+    """How many times as fast the library must be, to be taken."""
+    rounds: int = 1
+    """How many measurements in a row it must win."""
+
+
+@dataclass(frozen=True)
+class Implementation(Generic[Call]):
+    """One back end's way to compute an operator. Each function may raise `Unsupported`."""
+
+    backend: Literal["native", "triton", "library"]
+    device: str | None
+    """The type of device on which the selector considers it, or None for all."""
+    supports: Callable[[Call], Sequence[Any]]
+    """The configurations that can compute this call, the default first."""
+    prepare: Callable[[Call, Any], Plan]
+    trial: Callable[[Call], Trial[Call] | None] = lambda call: None
+    """None if the default configuration is to be taken untimed."""
+    builds_at_launch: bool = False
+    """Whether a plan may still fail to compile when it runs."""
+
+
+def row_major(call: tuple[Any, ...], rank: int) -> Sequence[int]:
+    return range(rank)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operator(Generic[Call]):
+    """All that is known of ``torch.ops.rewrite.<name>``."""
+
+    name: str
+    call: type[Call]
+    """The signature, from which the schema is written."""
+    reference: Callable[[Call], Any]
+    """The plain definition. Gradients are taken through it."""
+    shape: Callable[[Call], Sequence[int]]
+    """Checks the arguments, real or fake, and gives the shape of each result."""
+    sample: Callable[[Callable[..., Tensor], Any, Any], Call]
+    """A call with most options, from a maker of tensors and two sizes that may be symbolic."""
+    order: Callable[[Call, int], Sequence[int]] = row_major
+    """The axes of a result of a given rank as they lie in memory, the outermost first."""
+    results: int = 1
+    autocast: Callable[[str, Call], Any] | None = None
+    """Takes the device type, and runs with autocast off. Without it, autocast is ignored."""
+    addend: str | None = None
+    """An argument that is only added to the result, so that no gradient needs its value."""
+    split: Callable[[Call], Callable[[Call], Any] | None] = lambda call: None
+    """For a call that no implementation need know, a function that makes simpler calls."""
+    recorded_as: str | None = None
+    tolerances: Mapping[torch.dtype, float] = field(default_factory=TOLERANCES.copy)
+    implementations: list[Implementation[Call]] = field(default_factory=list)
+    """Filled by the back ends, with the library last."""
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """Each argument's type, as the schema spells it."""
+        return {name: _SCHEMA_TYPES[kind] for name, kind in get_type_hints(self.call).items()}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self.call._field_defaults  # type: ignore[attr-defined]
+
+    @property
+    def schema(self) -> str:
+        spelled = {
+            name: f"={json.dumps(value) if isinstance(value, str) else value}"
+            for name, value in self.defaults.items()
+        }
+        arguments = (f"{kind} {name}{spelled.get(name, '')}" for name, kind in self.types.items())
+        results = "Tensor" if self.results == 1 else f"({', '.join(['Tensor'] * self.results)})"
+        return f"{self.name}({', '.join(arguments)}) -> {results}"
+
+    def tensors(self, call: Call) -> list[Any]:
+        """What a plan takes."""
+        kinds = self.types.values()
+        return [arg for arg, kind in zip(call, kinds, strict=True) if kind.startswith("Tensor")]
+
+    def plan_of(self, call: Call, compute: Callable[[Call], Any]) -> Plan:
+        """The plan that puts its tensors into `call`, and hands that to `compute`."""
+        is_tensor = [kind.startswith("Tensor") for kind in self.types.values()]
+        scalars = [None if test else arg for arg, test in zip(call, is_tensor, strict=True)]
+
+        def plan(*tensors: Any) -> Any:
+            rest, pairs = iter(tensors), zip(scalars, is_tensor, strict=True)
+            args: list[Any] = [next(rest) if test else arg for arg, test in pairs]
+            return compute(self.call(*args))
+
+        return plan
+
+
+def empty(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    """A new tensor whose axes lie in this order. The sizes may be symbolic."""
+    if list(order) == sorted(order):
+        return like.new_empty(shape)
+    strides, step = [1] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return like.new_empty_strided(shape, strides)
+
+
+def zeros_from(shape: Sequence[int], *sources: Tensor) -> Tensor:
+    """A result of zeros, through which the sources get gradients of zero."""
+    return sum((source[:0].sum() for source in sources), sources[0].new_zeros(shape))
+
+
+def lowered(tensor: Tensor, device: str) -> Tensor:
+    """Cast an operand of a matrix product as autocast does."""
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and tensor.device.type == device:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor

@@ -1,0 +1,1 @@
+"""What happens when a fused operator is called. Nothing here imports a back end."""

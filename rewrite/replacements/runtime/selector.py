@@ -1,0 +1,200 @@
+"""Choose what computes each call of a fused operator, once for each signature."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.kernels.unsupported import Unsupported, Unwritten
+from rewrite.replacements.operators.record import Implementation, Operator, Plan
+from rewrite.replacements.runtime import records, tuner, weights
+from rewrite.replacements.runtime.records import LOGS, KernelCall, KernelError
+
+MODES = ("auto", "native", "triton", "library")
+MOST_PLANS = 4096
+"""Beyond this, all are made afresh. A growing cache of keys gives a new signature at each step."""
+
+Settings = tuple[str, int, bool]
+
+
+class _Chosen(NamedTuple):
+    plan: Plan
+    record: KernelCall | None = None
+    kernel: Implementation[Any] | None = None
+    """Set unless the plan is the library's."""
+    lasts: bool = True
+
+
+_plans: dict[Hashable, _Chosen] = {}
+_last_mode = ["auto"]
+
+
+def forget() -> None:
+    """Drop every plan and every packed weight."""
+    _plans.clear()
+    weights.clear()
+
+
+def settings() -> Settings:
+    """What a plan depends on besides its call."""
+    mode = os.environ.get("REWRITE_KERNELS") or "auto"
+    if mode != _last_mode[0]:
+        forget()  # the weights were packed for other kernels
+        _last_mode[0] = mode
+    return mode, torch.get_num_threads(), torch._C._get_mkldnn_enabled()
+
+
+def kernel_of(operator: Operator[Any]) -> Callable[..., Any]:
+    """The function that computes `operator`, from the arguments that the dispatcher passes."""
+    name, kinds = operator.name, list(operator.types.values())
+    # The dispatcher drops trailing arguments that equal their defaults.
+    defaults = tuple(operator.defaults.get(argument) for argument in operator.types)
+    tensors_of = itemgetter(*(at for at, kind in enumerate(kinds) if kind.startswith("Tensor")))
+    scalars_of = itemgetter(*(at for at, kind in enumerate(kinds) if not kind.startswith("Tensor")))
+    has_lists = "int[]" in kinds
+
+    def kernel(*given: Any) -> Any:
+        args, now = given + defaults[len(given) :], settings()
+        tensors, scalars = tensors_of(args), scalars_of(args)
+        signature = (
+            name,
+            now,
+            repr(scalars) if has_lists else scalars,
+            given[0].is_cpu or tuner.uses_tf32(given[0]),
+            *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
+        )
+        chosen = _plans.get(signature)
+        if chosen is None:
+            chosen = _kept(signature, _choose(operator, operator.call(*args), now[0]))
+        try:
+            result = chosen.plan(*tensors)
+        except Exception as error:
+            call = operator.call(*args)
+            chosen = _kept(signature, _recover(operator, call, now[0], chosen, error))
+            result = chosen.plan(*tensors)
+        if LOGS and chosen.record:
+            records.note(chosen.record)
+        return result
+
+    return kernel
+
+
+def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
+    """A way around the dispatcher, for calls with the scalars of `call`.
+
+    It takes `settings()` and the tensors. Its caller has made sure that no mode, transform or
+    autocast is on. What else needs the dispatcher, such as a gradient or a subclass, gets it.
+    """
+    overload = getattr(torch.ops.rewrite, operator.name).default
+    dispatched = operator.plan_of(call, lambda whole: overload(*whole))
+    filled = operator.plan_of(call, lambda whole: whole)
+    label = repr(filled(*(None for _ in operator.tensors(call))))
+
+    def fused(now: Settings, *tensors: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+            return dispatched(*tensors)
+        signature: tuple[Any, ...] = (
+            label,
+            now,
+            *[
+                t if t is None else (type(t), t.shape, t.stride(), t.dtype, t.is_cpu, t.is_neg())
+                for t in tensors
+            ],
+        )
+        chosen = _plans.get(signature)
+        if chosen is None:
+            chosen = _Chosen(dispatched)
+            if all(map(_is_plain, tensors)):
+                chosen = _choose(operator, filled(*tensors), now[0])
+            _kept(signature, chosen)
+        try:
+            result = chosen.plan(*tensors)
+        except Unsupported:
+            return _kept(signature, _Chosen(dispatched)).plan(*tensors)
+        if LOGS and chosen.record:
+            records.note(chosen.record)
+        return result
+
+    return fused
+
+
+def _is_plain(tensor: Tensor | None) -> bool:
+    if tensor is None:
+        return True
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_neg()
+
+
+def _kept(signature: Hashable, chosen: _Chosen) -> _Chosen:
+    if len(_plans) >= MOST_PLANS:
+        _plans.clear()
+    if chosen.lasts:
+        _plans[signature] = chosen
+    return chosen
+
+
+def _choose(operator: Operator[Any], call: Any, mode: str) -> _Chosen:
+    if mode not in MODES:
+        raise ValueError(f"REWRITE_KERNELS is {mode!r}; it must be one of {', '.join(MODES)}")
+    operator.shape(call)
+    if any(tensor is not None and not tensor.numel() for tensor in operator.tensors(call)):
+        return _Chosen(operator.plan_of(call, operator.reference))
+    if in_parts := operator.split(call):
+        return _Chosen(operator.plan_of(call, in_parts))
+    if mode == "library":
+        return _library(operator, call, "REWRITE_KERNELS=library")
+    device = call[0].device.type
+    reason = f"no kernel on {device}" if mode == "auto" else f"no {mode} kernel"
+    for kernel in operator.implementations[:-1]:
+        if kernel.backend == mode or (mode == "auto" and kernel.device == device):
+            try:
+                return _with_kernel(operator, kernel, call, is_forced=mode != "auto")
+            except Exception as error:
+                reason = _excuse(operator, kernel, call, mode, error)
+    return _library(operator, call, reason)
+
+
+def _with_kernel(
+    operator: Operator[Any], kernel: Implementation[Any], call: Any, is_forced: bool
+) -> _Chosen:
+    configs = kernel.supports(call)
+    trial = None if is_forced else kernel.trial(call)
+    choice = tuner.Choice(configs[0])
+    if trial:
+        choice = tuner.TUNER.choose(operator, kernel, call[0], configs, trial)
+    if choice.config is None:
+        return _library(operator, call, choice.reason)._replace(lasts=choice.lasts)
+    record = KernelCall(operator.recorded_as or operator.name, kernel.backend, str(choice.config))
+    return _Chosen(kernel.prepare(call, choice.config), record, kernel)
+
+
+def _library(operator: Operator[Any], call: Any, reason: str) -> _Chosen:
+    record = KernelCall(operator.recorded_as or operator.name, "library", reason)
+    return _Chosen(operator.implementations[-1].prepare(call, None), record)
+
+
+def _recover(
+    operator: Operator[Any], call: Any, mode: str, chosen: _Chosen, error: Exception
+) -> _Chosen:
+    """The library's plan in place of one that raised, if the fault may be the kernel's own."""
+    kernel = chosen.kernel
+    if kernel is None or not (kernel.builds_at_launch or isinstance(error, Unsupported)):
+        raise error
+    return _library(operator, call, _excuse(operator, kernel, call, mode, error))
+
+
+def _excuse(
+    operator: Operator[Any], kernel: Implementation[Any], call: Any, mode: str, error: Exception
+) -> str:
+    """The reason to record for the library path. Raises if that path is not to be taken."""
+    if isinstance(error, Unsupported):
+        if mode == "auto" or isinstance(error, Unwritten):
+            return str(error)
+        raise KernelError(f"REWRITE_KERNELS={mode} cannot run {operator.name}: {error}") from None
+    if mode != "auto" or isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return tuner.TUNER.give_up(operator, call[0], kernel.trial(call), error).reason

@@ -1,0 +1,62 @@
+"""Every call here runs a native kernel, with its result and its scratch space against a guard."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import settings
+
+import rewrite.replacements  # noqa: F401  (registers the operators)
+from rewrite.kernels.cpu import operands, targets, threads
+from rewrite.replacements.runtime import selector
+from tests.kernels.native import guards
+
+HOST = targets.host()
+examples = settings(max_examples=int(os.environ.get("REWRITE_TEST_EXAMPLES", 40)))
+
+
+def runnable(kind):
+    """Just the features of `kind` if this processor has them, and else its tile on this one."""
+    if HOST.has(*kind.features.replace("+", "").split(",")):
+        return replace(kind, triple=HOST.triple)
+    return replace(HOST, name=kind.name, lanes=kind.lanes, vectors=kind.vectors)
+
+
+@pytest.fixture(autouse=True)
+def native(monkeypatch):
+    def allocator(shape, dtype, order=None):
+        strides = operands.dense(shape, order or range(len(shape)))
+        return lambda like: guards.empty(shape, strides, dtype)
+
+    def workspace(size):
+        owner = guards.empty([size], [1], torch.uint8)
+        return size, owner.data_ptr(), owner
+
+    monkeypatch.setenv("REWRITE_KERNELS", "native")
+    monkeypatch.setattr(operands, "allocator", allocator)
+    monkeypatch.setattr(operands, "on_huge_pages", guards.guarded)
+    monkeypatch.setattr(threads, "workspace", workspace)
+    selector.forget()
+    yield
+    selector.forget()
+
+
+@pytest.fixture(params=targets.TARGETS, ids=str)
+def target(request, monkeypatch):
+    """Each kind of processor. A test may ask for one by its name instead."""
+    kind = {str(kind): kind for kind in targets.TARGETS}[str(request.param)]
+    monkeypatch.setattr(targets, "host", lambda: runnable(kind))
+    return kind
+
+
+def on_targets(names, *cases):
+    """Each case on one kind of processor in turn, since a build takes most of a test's time."""
+    every = "REWRITE_TEST_EXAMPLES" in os.environ
+    kinds = [str(kind) for kind in targets.TARGETS]
+    rows = [
+        (kind, *case)
+        for at, case in enumerate(cases)
+        for kind in (kinds if every else [kinds[at % len(kinds)]])
+    ]
+    return pytest.mark.parametrize(f"target,{names}", rows, indirect=["target"], ids=str)

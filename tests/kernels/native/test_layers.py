@@ -1,0 +1,127 @@
+"""The norms, rotary and conv."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.kernels import oracle
+from tests.kernels.native.conftest import examples, on_targets
+from tests.kernels.native.guards import guarded, tensors, thinned
+
+ops = torch.ops.rewrite
+FLOAT, BRAIN, HALF = torch.float32, torch.bfloat16, torch.float16
+
+
+def check_norm(centred, x, residual, weight, bias):
+    terms = (weight, bias, 1e-3) if centred else (weight, 1e-3, 1.0)
+    name = "layer_norm" if centred else "rms_norm"
+    if residual is None:
+        got, total = getattr(ops, name)(x, *terms), None
+    else:
+        got, total = getattr(ops, f"add_{name}")(x, residual, *terms)
+        residual = residual.expand(x.shape).flatten(0, -2)
+    options = dict(eps=1e-3, offset=float(not centred), centred=centred)
+    want, added = oracle.norm(x.flatten(0, -2), residual, weight, bias, **options)
+    oracle.assert_matches(got, want.reshape(x.shape), x.dtype)
+    assert total is None or np.array_equal(oracle.wide(total), added.reshape(x.shape))
+
+
+@on_targets(
+    "centred,dtype,adds,term_dtype",
+    (True, FLOAT, True, FLOAT),
+    (True, BRAIN, True, FLOAT),
+    (False, HALF, True, HALF),
+    (False, FLOAT, False, BRAIN),
+    (True, HALF, False, None),
+    (False, FLOAT, True, None),
+)
+@examples
+@given(st.data())
+def test_norms(target, centred, dtype, adds, term_dtype, data):
+    draw = data.draw
+    shape = tuple(draw(st.integers(1, most)) for most in (3, 40, draw(st.sampled_from([70, 900]))))
+    x = draw(tensors(shape, dtype, dense=draw(st.booleans()))).add_(3)
+    residual = draw(tensors(draw(thinned(shape)), dtype)) if adds else None
+    weight, bias = (term_dtype and draw(tensors(shape[-1:], term_dtype, 0.5, False)) for _ in "wb")
+    check_norm(centred, x, residual, weight, bias if centred else None)
+
+
+def check_rotary(x, cos, sin, interleaved):
+    got, (x64, cos, sin) = ops.rotary(x, cos, sin, interleaved), map(oracle.wide, (x, cos, sin))
+    first, second = np.s_[..., ::2], np.s_[..., 1::2]
+    if not interleaved:
+        first, second = np.s_[..., : x.shape[-1] // 2], np.s_[..., x.shape[-1] // 2 :]
+    turned = np.empty_like(x64)
+    turned[first], turned[second] = -x64[second], x64[first]
+    oracle.assert_matches(got, x64 * cos + turned * sin, x.dtype)
+
+
+@on_targets("dtype,dense", (FLOAT, True), (BRAIN, True), (HALF, False), (FLOAT, False))
+@examples
+@given(st.data(), st.booleans())
+def test_rotary(target, dtype, dense, data, interleaved):
+    draw = data.draw
+    sizes = draw(st.lists(st.integers(1, 3), max_size=2))
+    shape = (*sizes, draw(st.integers(1, 140)), 2 * draw(st.integers(1, 40)))
+    cos, sin = (draw(tensors(draw(thinned(shape)), dtype, dense=dense)) for _ in "cs")
+    check_rotary(draw(tensors(shape, dtype, dense=dense)), cos, sin, interleaved)
+
+
+def check_conv(x, weight, bias, geometry, residual, activation):
+    got = ops.conv(x, weight, bias, *geometry, residual, activation)
+    convolve = F.conv1d if x.dim() == 3 else F.conv2d
+    y = convolve(x.double(), weight.double(), None if bias is None else bias.double(), *geometry)
+    want = oracle.ACTIVATIONS[activation](oracle.wide(y if residual is None else y + residual))
+    oracle.assert_matches(got.movedim(1, -1), np.moveaxis(want, 1, -1), x.dtype)
+
+
+@on_targets(
+    "dtype,depthwise,extras,activation",
+    (FLOAT, False, True, "relu"),
+    (FLOAT, False, True, "gelu"),
+    (BRAIN, False, False, "none"),
+    (FLOAT, True, False, "none"),
+    (HALF, True, True, "silu"),
+    (FLOAT, True, True, "relu"),
+)
+@examples
+@given(st.data())
+def test_conv(target, dtype, depthwise, extras, activation, data):
+    draw, axes = data.draw, data.draw(st.integers(1, 2))
+
+    def each(*values):
+        return [draw(st.sampled_from(values)) for _ in range(axes)]
+
+    taps, stride, padding, dilation = each(1, 2, 3, 3, 7), each(1, 2, 3), each(0, 1, 4), each(1, 2)
+    sizes = [
+        max(gap * (n - 1) + 1 - 2 * pad, 1) + draw(st.integers(0, 24))
+        for n, pad, gap in zip(taps, padding, dilation, strict=True)
+    ]
+    batch, channels = draw(st.integers(1, 3)), draw(st.integers(2, 20) | st.integers(2, 130))
+    features, groups = (channels, channels) if depthwise else (draw(st.integers(1, 70)), 1)
+    x = draw(tensors((batch, *sizes, channels), dtype, dense=False))
+    x = (guarded(x.contiguous()) if draw(st.booleans()) else x).movedim(-1, 1)
+    shape = features, channels // groups, *taps
+    weight = draw(tensors(shape, dtype, np.prod(shape[1:]) ** -0.5, dense=False))
+    geometry, bias, residual = (stride, padding, dilation, groups), None, None
+    if extras:
+        bias = draw(tensors((features,), dtype, dense=False))
+        result = ops.conv(x.to("meta"), weight.to("meta"), None, *geometry).movedim(1, -1).shape
+        residual = draw(tensors(draw(thinned(result)), dtype)).movedim(-1, 1)
+    check_conv(x, weight, bias, geometry, residual, activation)
+
+
+def test_every_tail(target):
+    def noise(*shape):
+        return guarded(torch.randn(shape) / 2)
+
+    for n in range(1, target.width + 2):
+        check_norm(True, noise(2, n), noise(2, n), noise(n), noise(n))
+        for interleaved in (False, True):
+            check_rotary(noise(2, 2 * n), noise(2, 2 * n), noise(2, 2 * n), interleaved)
+        x, residual = (noise(1, 3, n % 9 + 1, n).movedim(-1, 1) for _ in range(2))
+        for taps, groups in ((1, 1), (3, 1), (3, n)):
+            weight, geometry = noise(n, n // groups, taps, taps), ([1], [taps // 2], [1], groups)
+            check_conv(x, weight / taps, noise(n), geometry, residual, "relu")

@@ -1,0 +1,308 @@
+"""What holds for every native kernel: threads, builds, offsets, other machines, and faults."""
+
+import re
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import randn
+
+import rewrite
+from rewrite.kernels.cpu import (
+    attention,
+    conv,
+    decoding,
+    depthwise,
+    linear,
+    machine,
+    norms,
+    operands,
+    product,
+    rotary,
+    scores,
+    targets,
+    threads,
+)
+from rewrite.replacements.backends import cpu
+from rewrite.replacements.runtime import selector, tuner, weights
+from rewrite.replacements.runtime.records import KernelWarning
+from tests.kernels.processes import ROOT, python
+
+ops = torch.ops.rewrite
+WORKSPACE = threads.workspace
+SAME = [1, 1], [1, 1], [1, 1]
+
+
+def layers(batch=2, length=150):
+    """A function that runs every kernel, on fixed inputs."""
+    x, weight, taps = randn(batch, length, 800), randn(192, 800) / 30, randn(32, 32, 3, 3) / 17
+    image, single = randn(batch, 32, length // 5, 9), randn(32, 1, 3, 3)
+
+    def run():
+        y = ops.linear(ops.layer_norm(x), weight, None, "gelu", frozen=True)
+        q = y.view(batch, length, 6, 32).transpose(1, 2)
+        q = ops.rotary(q, q[:1, :1], q[:1, :1])
+        few, many = (ops.attention(q[:, :, :n], q, q, causal=n > 1) for n in (1, length))
+        return few, many, ops.conv(ops.conv(image, taps, None, *SAME, 1), single, None, *SAME, 32)
+
+    return run
+
+
+@pytest.fixture
+def team(monkeypatch):
+    monkeypatch.setattr(threads, "workspace", WORKSPACE)
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_results_do_not_depend_on_the_threads(team, monkeypatch):
+    run, teams, bound = layers(), [], machine.Kernel.bound
+    monkeypatch.setattr(
+        machine.Kernel, "bound", lambda *a, **n: teams.append(n["threads"]) or bound(*a, **n)
+    )
+    team(1)
+    want = run()
+    for count in (2, 3, 7):
+        team(count)
+        teams.clear()
+        for _ in range(3):
+            assert all(map(torch.equal, run(), want))
+        assert count in teams and set(teams) <= {1, count}
+
+
+def test_many_python_threads_at_once(team):
+    team(2)
+    runs = [layers(length=length) for length in (40, 75, 150, 151)]
+    start = threading.Barrier(8)
+
+    def work(at):
+        start.wait()
+        return [runs[at % 4]() for _ in range(10)]
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(work, range(8)))
+    for at, repeats in enumerate(results):
+        want = runs[at % 4]()
+        assert all(all(map(torch.equal, got, want)) for got in repeats)
+
+
+def test_a_thread_with_a_small_stack_will_do():
+    run, got = layers(), []
+    want = run()
+    before = threading.stack_size(1 << 17)
+    thread = threading.Thread(target=lambda: got.extend(run()))
+    thread.start()
+    threading.stack_size(before)
+    thread.join()
+    assert len(got) == 3 and all(map(torch.equal, got, want))
+
+
+def test_a_new_batch_or_length_builds_nothing():
+    layers()()
+    builds = machine.compiled.cache_info().misses
+    for batch, length in ((1, 5), (3, 17), (1, 700), (5, 64)):
+        layers(batch, length)()
+    assert machine.compiled.cache_info().misses == builds
+
+
+def test_the_first_length_builds_attention_for_all_others():
+    machine.compiled.cache_clear()
+    for length in (1, 100):
+        ops.attention(*randn(3, length, 8))
+        assert machine.compiled.cache_info().misses == 3
+
+
+def test_offsets_past_32_bits():
+    # The pages between the rows are never touched, so they take no memory.
+    far = torch.empty(2**32 + 64, dtype=torch.bfloat16).as_strided((3, 64), (2**31, 1))
+    near = randn(3, 64).bfloat16()
+    far.copy_(near)
+    for run in (
+        lambda x: ops.linear(x, x),
+        lambda x: ops.rms_norm(x),
+        lambda x: ops.rotary(x, x, x),
+        lambda x: ops.attention(x, x, x, scale=0.01),
+        lambda x: ops.attention(x[:, None].expand(3, 20, 64), x, x, scale=0.01),
+    ):
+        assert torch.equal(run(far), run(near))
+
+
+def test_a_large_result_on_huge_pages(monkeypatch):
+    monkeypatch.undo()
+    x, weight = randn(operands.LARGE // 4096, 2), randn(1024, 2)
+    got = ops.linear(x, weight)
+    torch.testing.assert_close(got, x @ weight.T)
+    assert got.is_contiguous() and got.untyped_storage().resizable()
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    x = randn(4, 8)
+    ops.rms_norm(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no memory"):
+        ops.rms_norm(x)
+
+
+def test_a_weight_that_is_reshaped_in_secret_is_not_read_as_it_was_packed():
+    weight = randn(64, 16)
+    ops.linear(randn(3, 16), weight, frozen=True)
+    weight.data, x = weight.data.view(4, 256), randn(3, 256)
+    torch.testing.assert_close(ops.linear(x, weight, frozen=True), x @ weight.T)
+
+
+def test_the_guard_pages_do_catch_a_stray_read():
+    script = (
+        "import torch; from tests.kernels.native.guards import guarded; import ctypes;"
+        "x = guarded(torch.ones(5)); ctypes.string_at(x.data_ptr(), 20); print('in', flush=True);"
+        "ctypes.string_at(x.data_ptr(), 21)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "in\n" and -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
+
+
+FLOAT = torch.float32
+PRODUCT = product.Form(FLOAT, "packed", "gelu", False, True, False, True)
+FUSED = {
+    "AVX-512": r"vfmadd\d+ps.*%zmm",
+    "AVX2": r"vfmadd\d+ps.*%ymm",
+    "NEON": r"fmla\s+v\d+\.4s",
+}
+
+
+@pytest.mark.parametrize("kind", targets.TARGETS, ids=str)
+def test_every_kernel_builds_for_each_kind_of_processor(kind):
+    heads = scores.Form(torch.bfloat16, 64, bias=FLOAT, keep=True)
+    for write, form in (
+        (linear.write, PRODUCT._replace(dtype=torch.float16, weight="by rows")),
+        (conv.write, PRODUCT),
+        (attention.write, heads),
+    ):
+        # The register tile's loop has all its multiply-adds, and keeps nothing on the stack.
+        blocks = re.split(
+            r"\n\.LBB|\n\s+(?:j[a-z]+|b\.[a-z]+)\s", machine.assembly(write, kind, form)
+        )
+        tile = max(
+            blocks, key=lambda block: len(re.findall(FUSED[kind.name], block)) * is_tile(block)
+        )
+        assert len(re.findall(FUSED[kind.name], tile)) == 4 * 6 * kind.vectors
+        assert not re.search(r"mm\d+, -?\d*\(%rsp|st[rp]\s+q.*\[sp", tile)
+    for write, form in (
+        (decoding.write_spans, heads),
+        (decoding.write_merge, heads),
+        (depthwise.write, PRODUCT),
+        (norms.write, norms.Form(torch.float16, True, True, FLOAT, FLOAT)),
+        (rotary.write, rotary.Form(torch.bfloat16, True, True)),
+    ):
+        text = machine.assembly(write, kind, form)
+        assert ("zmm" in text) == (kind is targets.AVX512)
+        # Nothing is left to a library: the only calls are the two into OpenMP.
+        assert set(re.findall(r"\b(__\w+|mem(?:set|cpy)|fmaf|sqrtf)\b", text)) == set()
+
+
+def is_tile(block):
+    return not re.search(r"vmulps|fmul", block)
+
+
+WITHOUT = """
+import sys, warnings, torch, rewrite
+warnings.simplefilter("error")
+{sabotage}
+x, weight = torch.randn(3, 8), torch.randn(5, 8)
+with rewrite.record_kernels() as calls:
+    torch.testing.assert_close(torch.ops.rewrite.linear(x, weight), x @ weight.T)
+print(calls[0].backend, calls[0].detail)
+"""
+
+
+def test_without_llvmlite_the_library_runs_and_the_record_says_why():
+    output = python("-c", WITHOUT.format(sabotage='sys.modules["llvmlite"] = None'))
+    assert output == "library llvmlite is not installed\n"
+
+
+@pytest.mark.parametrize("missing", ["vectors", "threads"])
+def test_on_an_unsupported_machine_the_library_runs_and_the_record_says_why(missing, monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", "auto")
+    if missing == "vectors":
+        monkeypatch.setattr(targets, "host", targets.host.__wrapped__)
+        monkeypatch.setattr(targets, "_host_features", lambda: "+sse2,-avx2")
+        monkeypatch.setattr(targets.llvm, "get_process_triple", lambda: "x86_64-linux-gnu")
+    else:
+        monkeypatch.setattr(threads, "runtime", threads.runtime.__wrapped__)
+        monkeypatch.setattr(threads.ctypes, "CDLL", lambda path: object())
+    with rewrite.record_kernels() as calls:
+        torch.testing.assert_close(ops.rms_norm(torch.ones(4)), torch.ones(4))
+    assert calls[0].backend == "library"
+    assert {"vectors": "none of AVX-512", "threads": "OpenMP"}[missing] in calls[0].detail
+
+
+def test_a_failed_build_gives_one_warning_and_the_library(monkeypatch):
+    def refuse(*args):
+        raise OSError("no executable memory")
+
+    monkeypatch.setenv("REWRITE_KERNELS", "auto")
+    monkeypatch.setattr(tuner, "TUNER", tuner.Tuner())
+    monkeypatch.setattr(machine, "compiled", refuse)
+    with pytest.warns(KernelWarning) as caught, rewrite.record_kernels() as calls:
+        for width in (4, 5):
+            torch.testing.assert_close(ops.rms_norm(torch.ones(width)), torch.ones(width))
+    assert len(caught) == 1 and all("no executable memory" in call.detail for call in calls)
+
+
+@pytest.fixture
+def timings(monkeypatch, tmp_path):
+    """The seconds that the tuner will measure: the library's, then ours, round by round."""
+    seconds = []
+    monkeypatch.setenv("REWRITE_KERNELS", "auto")
+    monkeypatch.setenv("REWRITE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuner, "TUNER", tuner.Tuner(lambda call, device: seconds.pop(0)))
+    yield seconds
+    assert not seconds
+
+
+@pytest.mark.parametrize(
+    ("seconds", "backend"),
+    [
+        ([2, 1], "native"),
+        ([1, 1.1], "native"),
+        ([1, 2, 1, 1], "native"),
+        ([1, 2, 1, 2, 1, 2], "library"),
+    ],
+)
+def test_the_library_is_taken_where_it_is_clearly_and_always_faster(timings, seconds, backend):
+    timings += seconds
+    weight = randn(512, 512) / 20
+    with rewrite.record_kernels() as calls:
+        for rows in (300, 1, 200):
+            x = randn(rows, 512)
+            torch.testing.assert_close(ops.linear(x, weight, frozen=True), x @ weight.T)
+    assert [call.backend for call in calls] == [backend, "native", backend]
+    assert weights.count() == 1
+
+
+@pytest.mark.parametrize("name", ["linear", "attention"])
+def test_half_precision_is_timed_only_against_a_processor_s_own_dot(timings, name, monkeypatch):
+    x = randn(2, 512, 128).bfloat16() / 4
+    args = (x, x[0]) if name == "linear" else (x, x, x)
+    for dots, seconds, backend in (((), [], "native"), (("avx2", "neon"), [1, 2] * 3, "library")):
+        monkeypatch.setitem(cpu._DOTS, torch.bfloat16, dots)
+        timings += seconds
+        selector.forget()
+        with rewrite.record_kernels() as calls:
+            getattr(ops, name)(*args)
+        assert calls[0].backend == backend
+
+
+def test_a_convolution_that_the_library_has_packed_stays_with_it(timings):
+    timings += [1, 2] * 3
+    weight = randn(64, 64, 3, 3) / 24
+    with rewrite.record_kernels() as calls:
+        for size in (32, 4):
+            x = randn(1, 64, size, size)
+            want = torch.conv2d(x, weight, None, *SAME)
+            torch.testing.assert_close(ops.conv(x, weight, None, *SAME, 1), want)
+    assert [call.backend for call in calls] == ["library"] * 2 and weights.count() == 1
