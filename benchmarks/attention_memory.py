@@ -27,7 +27,7 @@ def peak_mb() -> float:
 def measure(variant: str, heads: int, tokens: int) -> float:
     import torch
 
-    from rewrite.replacements import attention
+    from rewrite.replacements.operators.attention import Attention, reference
 
     torch.manual_seed(0)
     q, k = torch.randn(1, heads, tokens, WIDTH), torch.randn(1, heads, tokens, WIDTH)
@@ -47,7 +47,8 @@ def measure(variant: str, heads: int, tokens: int) -> float:
     out = torch.ops.rewrite.attention(q, k, v, **options)
     used = peak_mb() - before
     # The first rows are the only ones that the plain chain can afford to check.
-    torch.testing.assert_close(out[:, :, :64], attention.reference(q[:, :, :64], k, v, **options))
+    want = reference(Attention(q[:, :, :64], k, v, **options))
+    torch.testing.assert_close(out[:, :, :64], want)
     return used
 
 

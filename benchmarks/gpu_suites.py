@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import rewrite
 from rewrite.demo import Encoder
-from rewrite.replacements.tuning import KERNELS
+from rewrite.replacements.backends.gpu import KERNELS
 
 Run = Callable[[], Tensor]
 DTYPE = torch.float16

@@ -7,12 +7,18 @@ from collections.abc import Iterator
 from html import escape
 from typing import Any
 
-from model_report import CONTENDERS, Results, describe_machine, having, speedup
+import timing
+from model_report import CONTENDERS, Results, having, speedup
 
-COLOURS = {"sdpa": "#c3c9d1", "onnxruntime": "#8b95a1", "inductor": "#e8a33d", "rewrite": "#1f6feb"}
-WIDTH, HEIGHT = 860, 380
+COLOURS = {
+    "inductor": "#e8a33d",
+    "onnxruntime": "#c3c9d1",
+    "openvino": "#8b95a1",
+    "rewrite": "#1f6feb",
+}
+WIDTH, HEIGHT = 980, 380
 LEFT, RIGHT, TOP, BOTTOM = 48, 16, 92, 52
-BAR = 32
+BAR = 28
 INK, FAINT = "#1f2328", "#59636e"
 
 
@@ -33,17 +39,17 @@ def _height_of(ratio: float, highest: int) -> float:
     return HEIGHT - BOTTOM - ratio / highest * (HEIGHT - BOTTOM - TOP)
 
 
-_FLOOR = f'stroke="{INK}" stroke-dasharray="4 3"'
+_LIMIT = f'stroke="{INK}" stroke-dasharray="4 3"'
 
 
 def _heading(results: Results) -> Iterator[str]:
     title = "Speed-up over eager PyTorch (higher is better)"
     yield _text(LEFT, 26, title, 'font-size="16" font-weight="600"', "start")
-    method = f"fp32, batch 1, frozen weights; {describe_machine(results)}"
+    method = f"fp32, default attention, frozen weights; {timing.describe(results['machine'])}"
     yield _text(LEFT, 45, method, f'fill="{FAINT}"', "start")
-    for i, key in enumerate([*COLOURS, "floor"]):
+    for i, key in enumerate([*COLOURS, "limit"]):
         x = LEFT + 130 * i
-        yield _box(x, 59, 14, 12, COLOURS[key]) if key in COLOURS else _rule(x, x + 14, 65, _FLOOR)
+        yield _box(x, 59, 14, 12, COLOURS[key]) if key in COLOURS else _rule(x, x + 14, 65, _LIMIT)
         yield _text(x + 20, 69, CONTENDERS[key], anchor="start")
 
 
@@ -55,9 +61,9 @@ def _bars(run: dict[str, Any], middle: float, highest: int) -> Iterator[str]:
         x, y = start + BAR * i, _height_of(ratio, highest)
         yield _box(x + 1, y, BAR - 2, HEIGHT - BOTTOM - y, COLOURS[key])
         ink = 'fill="#fff" font-weight="600"' if key == "rewrite" else ""
-        yield _text(x + BAR / 2, HEIGHT - BOTTOM - 6, f"{ratio:.2f}", f'font-size="11" {ink}')
-    floor = _height_of(speedup(run, "eager", "floor"), highest)
-    yield _rule(start, start + BAR * len(present), floor, _FLOOR)
+        yield _text(x + BAR / 2, HEIGHT - BOTTOM - 6, f"{ratio:.2f}", f'font-size="10" {ink}')
+    limit = _height_of(speedup(run, "eager", "limit"), highest)
+    yield _rule(start, start + BAR * len(present), limit, _LIMIT)
 
 
 def render(results: Results) -> str:
@@ -72,8 +78,8 @@ def render(results: Results) -> str:
         middle = LEFT + (i + 0.5) * (WIDTH - LEFT - RIGHT) / len(runs)
         parts += _bars(run, middle, highest)
         parts.append(_text(middle, HEIGHT - BOTTOM + 20, name, 'font-weight="600"'))
-        size = results["models"][name]["size"]
-        parts.append(_text(middle, HEIGHT - BOTTOM + 36, size, f'fill="{FAINT}"'))
+        title = results["jobs"][name]["title"]
+        parts.append(_text(middle, HEIGHT - BOTTOM + 36, title, f'fill="{FAINT}"'))
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" '
         f'font-family="sans-serif" font-size="12" fill="{INK}">'

@@ -6,43 +6,35 @@ from collections.abc import Iterable, Iterator
 from statistics import geometric_mean
 from typing import Any
 
+import timing
+
 Results = dict[str, Any]
 
-CONTENDERS = {
+PEERS = {
     "eager": "Eager",
-    "sdpa": "HF sdpa",
-    "onnxruntime": "ONNX Runtime",
     "inductor": "Inductor",
-    "rewrite": "rewrite",
-    "floor": "GEMM floor",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
 }
+CONTENDERS = {**PEERS, "rewrite": "rewrite", "limit": "Limit"}
 
 
 def having(results: Results, part: str) -> dict[str, Any]:
-    """One part of the results, by model."""
-    return {name: model[part] for name, model in results["models"].items() if part in model}
+    """One part of the results, by job."""
+    return {name: job[part] for name, job in results["jobs"].items() if part in job}
 
 
 def speedup(run: dict[str, Any], over: str, of: str = "rewrite") -> float:
-    return run["times"][over]["median_ms"] / run["times"][of]["median_ms"]
+    return timing.ratio(*(run["times"][name]["samples_ms"] for name in (over, of)))
 
 
-def describe_machine(results: Results) -> str:
-    machine = results["machine"]
-    return (
-        f"{machine['cpu']} ({machine['vectors']}), {machine['threads']} threads, "
-        f"torch {machine['versions']['torch']}"
-    )
+def over_fastest(run: dict[str, Any]) -> float:
+    return min(speedup(run, peer) for peer in PEERS if peer in run["times"])
 
 
 def _time(run: dict[str, Any], contender: str) -> str:
     time = run["times"].get(contender)
     return f"{time['median_ms']:.1f} ({time['spread']:.0%})" if time else "-"
-
-
-def _setup_share(run: dict[str, Any]) -> float:
-    setup = run["setup"]
-    return (setup["optimize_s"] + setup["first_call_s"]) / setup["inductor_s"]
 
 
 def _table(title: str, header: list[str], rows: Iterable[list[str]]) -> str:
@@ -53,40 +45,26 @@ def _table(title: str, header: list[str], rows: Iterable[list[str]]) -> str:
 def _tables(results: Results) -> Iterator[str]:
     if peers := having(results, "peers"):
         yield _table(
-            "Batch 1: median ms (interquartile range over the median)",
-            ["Model", *CONTENDERS.values(), "Speed over Inductor"],
+            "Median ms (interquartile range over the median)",
+            ["Job", *CONTENDERS.values(), "Over the fastest peer"],
             (
-                [name, *(_time(run, key) for key in CONTENDERS), f"{speedup(run, 'inductor'):.2f}x"]
+                [name, *(_time(run, key) for key in CONTENDERS), f"{over_fastest(run):.2f}x"]
                 for name, run in peers.items()
             ),
         )
+        compiled = [key for key in CONTENDERS if key not in ("eager", "limit")]
         yield _table(
             "Seconds to the first result",
-            ["Model", "`optimize`", "Its first call", "Inductor, cold", "Share"],
+            ["Job", *(CONTENDERS[key] for key in compiled)],
             (
-                [name, *(f"{s:.1f}" for s in run["setup"].values()), f"{_setup_share(run):.2f}"]
+                [name, *(str(run["ready_s"].get(key, "-")) for key in compiled)]
                 for name, run in peers.items()
-            ),
-        )
-    if sizes := having(results, "sizes"):
-        yield _table(
-            "Other sizes: median ms (interquartile range over the median)",
-            ["Model", "Eager", "rewrite", "Speed over eager"],
-            (
-                [
-                    f"{name}, {label}",
-                    _time(run, "eager"),
-                    _time(run, "rewrite"),
-                    f"{speedup(run, 'eager'):.2f}x",
-                ]
-                for name, runs in sizes.items()
-                for label, run in runs.items()
             ),
         )
     if peaks := having(results, "peak_mb"):
         yield _table(
             "Peak memory without `freeze`, MB",
-            ["Model", "Load and export", "Load and `optimize`", "Ratio"],
+            ["Job", "Load and export", "Load and `optimize`", "Ratio"],
             (
                 [name, *map(str, peak.values()), f"{peak['optimize'] / peak['export']:.2f}"]
                 for name, peak in peaks.items()
@@ -96,16 +74,9 @@ def _tables(results: Results) -> Iterator[str]:
 
 def _targets(results: Results) -> Iterator[tuple[str, float, str, float]]:
     """What is measured, its value, and the bound that it should keep."""
-    if peers := list(having(results, "peers").values()):
-        ratios = [speedup(run, "inductor") for run in peers]
-        yield "speed over Inductor, geometric mean", geometric_mean(ratios), "at least", 1.0
-        yield "speed over Inductor, worst model", min(ratios), "at least", 0.9
-        plain = [speedup(r, key) for r in peers for key in ("eager", "sdpa") if key in r["times"]]
-        yield "speed over eager and sdpa, worst", min(plain), "at least", 1.0
-        yield "share of Inductor's compile time", max(map(_setup_share, peers)), "at most", 0.25
-    if sizes := having(results, "sizes").values():
-        worst = min(speedup(run, "eager") for runs in sizes for run in runs.values())
-        yield "speed over eager at other sizes, worst", worst, "at least", 1.0
+    if ratios := [over_fastest(run) for run in having(results, "peers").values()]:
+        yield "speed over the fastest peer, geometric mean", geometric_mean(ratios), "at least", 1.1
+        yield "speed over the fastest peer, worst job", min(ratios), "at least", 0.85
     if peaks := having(results, "peak_mb").values():
         worst = max(peak["optimize"] / peak["export"] for peak in peaks)
         yield "peak memory over export, worst", worst, "at most", 1.2
@@ -116,4 +87,5 @@ def render(results: Results) -> str:
     for label, value, side, bound in _targets(results):
         met = value >= bound if side == "at least" else value <= bound
         verdicts.append(f"{'met   ' if met else 'MISSED'} {label}: {value:.2f} ({side} {bound})")
-    return "\n\n".join([describe_machine(results), *_tables(results), "\n".join(verdicts)])
+    heading = timing.describe(results["machine"])
+    return "\n\n".join([heading, *_tables(results), "\n".join(verdicts)])

@@ -1,4 +1,4 @@
-"""The pretrained models that `models.py` measures, and their inputs."""
+"""The jobs that `models.py` measures: pretrained models as their users load them, and inputs."""
 
 from __future__ import annotations
 
@@ -8,63 +8,82 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+Batch = tuple[Tensor, ...]
+
 
 class FirstOutput(nn.Module):
-    """A Hugging Face model as a function from one tensor to one tensor, which every peer takes."""
+    """A Hugging Face model as a function from tensors to one tensor, which every peer takes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, names: tuple[str, ...]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.names = model, names
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x)[0]
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
 
 
 @dataclass(frozen=True)
-class Workload:
+class Job:
     checkpoint: str
-    auto_class: str
-    size: str
-    shape: tuple[int, ...]  # of one input; a single size is a number of tokens
+    title: str
+    shapes: tuple[tuple[int, ...], ...]
+    """Of each batch. One run of the job takes them all in turn."""
+    input: str = "input_ids"
     part: str = ""
     has_attention: bool = True
 
     @property
-    def takes_tokens(self) -> bool:
-        return len(self.shape) == 1
+    def is_text(self) -> bool:
+        return self.input == "input_ids"
 
-    def load(self, attention: str = "eager") -> nn.Module:
+    @property
+    def dynamic_shapes(self) -> Any:
+        free = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
+        return ((free, free),) if len(self.shapes) > 1 else None
+
+    def load(self, attention: str | None = None) -> nn.Module:
+        """With the model's default attention, unless another is named."""
         import transformers
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        options: dict[str, Any] = {"attn_implementation": attention} if self.has_attention else {}
-        auto = getattr(transformers, self.auto_class)
-        model = auto.from_pretrained(self.checkpoint, dtype=torch.float32, **options)
+        model = transformers.AutoModel.from_pretrained(
+            self.checkpoint,
+            dtype=torch.float32,
+            attn_implementation=attention if self.has_attention else None,
+        )
         model.config.use_cache = False
-        return FirstOutput(model.get_submodule(self.part)).eval()
+        names = (self.input, "attention_mask") if self.is_text else (self.input,)
+        return FirstOutput(model.get_submodule(self.part), names).eval()
 
-    def example(self, batch: int = 1, tokens: int | None = None) -> Tensor:
+    def batches(self) -> list[Batch]:
         generator = torch.Generator().manual_seed(0)
-        if self.takes_tokens:
-            return torch.randint(1000, 20000, (batch, tokens or self.shape[0]), generator=generator)
-        return torch.randn(batch, *self.shape, generator=generator)
+        if not self.is_text:
+            return [(torch.randn(shape, generator=generator),) for shape in self.shapes]
+        return [
+            (torch.randint(999, 9999, shape, generator=generator), _padding(*shape))
+            for shape in self.shapes
+        ]
 
 
-WORKLOADS = {
-    "whisper-tiny": Workload(
-        "openai/whisper-tiny", "AutoModel", "encoder, 30 s", (80, 3000), part="encoder"
+def _padding(rows: int, length: int) -> Tensor:
+    """The first text fills its row, and the last one half of it."""
+    return (torch.arange(length) < torch.linspace(length, length // 2, rows)[:, None]).long()
+
+
+_MINILM, _PICTURE = "sentence-transformers/all-MiniLM-L6-v2", ((1, 3, 224, 224),)
+JOBS = {
+    "embed": Job(
+        _MINILM, "MiniLM, 6 shapes", ((4, 23), (2, 9), (16, 61), (3, 128), (8, 37), (5, 14))
     ),
-    "resnet-50": Workload(
-        "microsoft/resnet-50",
-        "AutoModelForImageClassification",
-        "224 px",
-        (3, 224, 224),
-        has_attention=False,
+    "query": Job(_MINILM, "MiniLM, 12 tokens", ((1, 12),)),
+    "whisper": Job(
+        "openai/whisper-tiny", "tiny encoder, 30 s", ((1, 80, 3000),), "input_features", "encoder"
     ),
-    "bert-base": Workload("google-bert/bert-base-uncased", "AutoModel", "384 tokens", (384,)),
-    "gpt2": Workload("openai-community/gpt2", "AutoModelForCausalLM", "512 tokens", (512,)),
-    "SmolLM2-135M": Workload(
-        "HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM", "512 tokens", (512,)
+    "bert": Job("google-bert/bert-base-uncased", "base, 384 tokens", ((1, 384),)),
+    "vit": Job("google/vit-base-patch16-224", "base, 224 px", _PICTURE, "pixel_values"),
+    "resnet": Job(
+        "microsoft/resnet-50", "50 layers, 224 px", _PICTURE, "pixel_values", has_attention=False
     ),
+    "prefill": Job("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2, 512 tokens", ((1, 512),)),
 }

@@ -1,9 +1,9 @@
-"""Time five pretrained models on a CPU: rewritten, eager, with sdpa, Inductor and ONNX Runtime.
+"""Time seven jobs on a CPU: rewritten, eager, with Inductor, ONNX Runtime and OpenVINO.
 
-    python benchmarks/models.py [MODEL ...] [--parts peers sizes memory] [--out FILE.json]
+    python benchmarks/models.py [JOB ...] [--peers ...] [--parts peers memory] [--out FILE.json]
     python benchmarks/models.py --show benchmarks/results/models.json
 
-It needs transformers, onnxruntime, onnx, onnxscript and, for Inductor, a C++ compiler, and it
+It needs transformers, onnxruntime, onnxscript, openvino and, for Inductor, a C++ compiler, and it
 downloads about 1.5 GB of weights. `--out` also writes the chart, beside the JSON file. The exit
 status is 1 if a contender's output differs from eager's. A missed target is only reported.
 """
@@ -17,7 +17,6 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,13 +24,11 @@ from typing import Any
 import model_chart
 import model_report
 import model_runs
-import torch
-from model_suite import WORKLOADS
+import timing
+from model_suite import JOBS
 
-PARTS = ("peers", "sizes", "memory")
-PACKAGES = ("torch", "transformers", "onnxruntime")
-LARGE_BATCH = 8
-FEW_TOKENS = 16
+PARTS = ("peers", "memory")
+NEEDS = {"onnxruntime": ["onnxruntime", "onnxscript"], "openvino": ["openvino", "onnxscript"]}
 
 
 def alone(measure: Callable[..., Any], *args: Any) -> Any:
@@ -40,19 +37,10 @@ def alone(measure: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(measure, *args).result()
 
 
-def measure(name: str, parts: list[str], rounds: int, batch_rounds: int) -> dict[str, Any]:
-    result: dict[str, Any] = {"size": WORKLOADS[name].size}
+def measure(name: str, parts: list[str], peers: list[str], rounds: int) -> dict[str, Any]:
+    result: dict[str, Any] = {"title": JOBS[name].title}
     if "peers" in parts:
-        result["peers"] = alone(model_runs.against_peers, name, rounds)
-    if "sizes" in parts:
-        cases: dict[str, tuple[int, int, int | None]] = {
-            f"batch {LARGE_BATCH}": (batch_rounds, LARGE_BATCH, None)
-        }
-        if WORKLOADS[name].takes_tokens:
-            cases[f"{FEW_TOKENS} tokens"] = (rounds, 1, FEW_TOKENS)
-        result["sizes"] = {
-            label: alone(model_runs.against_eager, name, *case) for label, case in cases.items()
-        }
+        result["peers"] = alone(model_runs.against_peers, name, peers, rounds)
     if "memory" in parts:
         result["peak_mb"] = {
             step: alone(model_runs.peak_mb, name, step == "optimize")
@@ -61,41 +49,33 @@ def measure(name: str, parts: list[str], rounds: int, batch_rounds: int) -> dict
     return result
 
 
-def machine() -> dict[str, Any]:
-    describe = getattr(torch.cpu, "get_capabilities", None)
-    return {
-        "cpu": describe().get("cpu_name", "CPU") if describe else "CPU",
-        "vectors": torch.backends.cpu.get_cpu_capability(),
-        "threads": torch.get_num_threads(),
-        "versions": {name: version(name) for name in PACKAGES if find_spec(name)},
-    }
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument(
+        "--peers", nargs="+", choices=model_report.PEERS, default=list(model_report.PEERS)
+    )
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--batch-rounds", type=int, default=3, help=f"at batch {LARGE_BATCH}")
     parser.add_argument("--out", type=Path, help="write the results as JSON, and an SVG chart")
     parser.add_argument("--show", type=Path, help="report on saved results instead of measuring")
     args = parser.parse_args()
-    if unknown := set(args.models) - set(WORKLOADS):
-        parser.error(f"no model {min(unknown)}; choose from {', '.join(WORKLOADS)}")
-    if min(args.rounds, args.batch_rounds) < 2:
+    if unknown := set(args.jobs) - set(JOBS):
+        parser.error(f"no job {min(unknown)}; choose from {', '.join(JOBS)}")
+    if args.rounds < 2:
         parser.error("a spread needs two rounds or more")
-    needs = ["transformers", *(["onnxruntime", "onnxscript"] if "peers" in args.parts else [])]
-    if not args.show and (missing := [name for name in needs if not find_spec(name)]):
+    needs = {"transformers"}.union(*(NEEDS.get(peer, []) for peer in args.peers))
+    if not args.show and (missing := [name for name in sorted(needs) if not find_spec(name)]):
         parser.error(f"first run: pip install {' '.join(missing)}")
 
     if args.show:
         results = json.loads(args.show.read_text())
     else:
         os.environ.setdefault("PYTHONWARNINGS", "ignore")  # the exporters are talkative
-        results = {"machine": machine(), "models": {}}
-        for name in args.models or WORKLOADS:
+        results = {"machine": timing.machine("transformers", *NEEDS), "jobs": {}}
+        for name in args.jobs or JOBS:
             print(f"measuring {name}", file=sys.stderr, flush=True)
-            results["models"][name] = measure(name, args.parts, args.rounds, args.batch_rounds)
+            results["jobs"][name] = measure(name, args.parts, args.peers, args.rounds)
             save(results, args.out)
     save(results, args.out)
     print(model_report.render(results))

@@ -1,0 +1,55 @@
+"""The two limits of a processor, as kernels that do nothing else: multiply-adds, and reading."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from rewrite.kernels.cpu import machine, operands
+from rewrite.kernels.cpu.builder import Builder
+from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.cpu.tile import ROWS
+
+_TURNS, _STREAMS = 100_000, 4
+
+
+def _multiply(k: Builder, chains: int) -> None:
+    data, out = k.tensor(torch.float32), k.tensor(torch.float32)
+    with k.tasks() as task:
+        own = out + task * (chains * k.lanes)
+        sums, factor = [k.cell(data.vector(i * k.lanes)) for i in range(chains)], data.vector()
+        with k.loop(0, _TURNS):
+            for total in sums:
+                total.set(factor.fma(factor, total.get()))
+        for i, total in enumerate(sums):
+            own.store(i * k.lanes, total.get())
+
+
+def multiply_adds(target: Target) -> tuple[Callable[[], None], int]:
+    """A call that keeps every thread multiplying in registers, and its FLOPs."""
+    team, chains = torch.get_num_threads(), ROWS * target.vectors
+    data = torch.arange(16 * team * chains * target.lanes).sin().view(16 * team, -1)
+    launch = machine.compiled(_multiply, target, chains).bound(tasks=len(data), threads=team)
+    return partial(launch, data, torch.empty_like(data)), 2 * data.numel() * _TURNS
+
+
+def _read(k: Builder, size: int) -> None:
+    data = k.tensor(torch.float32)
+    with k.tasks() as task:
+        own, sums = data + task * size, [k.cell(k.vector(0.0)) for _ in range(_STREAMS)]
+        with k.loop(0, size // _STREAMS, k.lanes) as i:
+            for stream, total in enumerate(sums):
+                total.set(total.get() + own.vector(i + stream * size // _STREAMS))
+        for stream, total in enumerate(sums):
+            own.store(stream * k.lanes, total.get())
+
+
+def reads(target: Target, megabytes: int) -> tuple[Callable[[], None], int]:
+    """A call that has every thread read its part of a buffer once, and the bytes."""
+    data = operands.on_huge_pages(torch.empty(megabytes, 1 << 18)).zero_()
+    kernel = machine.compiled(_read, target, data.shape[1])
+    return partial(
+        kernel.bound(tasks=megabytes, threads=torch.get_num_threads()), data
+    ), data.nbytes
