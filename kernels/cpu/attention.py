@@ -256,6 +256,8 @@ def prepare(
         raise Unwritten(f"heads may be up to {WIDEST_HEAD} wide")
     sizes = *q.shape[:-1], v.shape[-1]
     batch, heads, queries, _ = shape = (1, 1, *sizes)[-4:]
+    if steps.causal and steps.keep_adds:  # PyTorch's function leaves a cache's tail unread
+        k, v = k[..., :queries, :], v[..., :queries, :]
     q, keys = q.expand(batch, heads, -1, -1), k.shape[-2]
     k, v = (x.expand(batch, x.shape[-3] if x.dim() > 2 else 1, -1, -1) for x in (k, v))
     bias, keep = (None if m is None else m.expand(*shape[:3], keys) for m in (bias, keep))

@@ -20,6 +20,7 @@ Form = TypeVar("Form", bound=Hashable)
 Launch = Callable[..., None]
 """Takes a kernel's tensors in the order in which it declared them, and None for an unused one."""
 
+_ANY_OFFSET = 1 << 40  # the address of a view of a freed storage is its offset
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 
 
@@ -44,11 +45,15 @@ class Kernel:
         def launch(*tensors: Tensor | None) -> None:
             space = workspace(size)
             addresses = [space[1] if tensor is None else tensor.data_ptr() for tensor in tensors]
-            if 0 in addresses:
+            if min(addresses) < _ANY_OFFSET and any(map(_is_freed, tensors)):
                 raise RuntimeError("a tensor has elements but no memory; was its storage freed?")
             self.entry(numbers, pack(space[1], *addresses))
 
         return launch
+
+
+def _is_freed(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize
 
 
 @cache

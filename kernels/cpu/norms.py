@@ -69,6 +69,8 @@ def write(k: Builder, form: Form) -> None:
             return x.vector(i, count) - mean if form.centred else x.vector(i, count)
 
         if form.centred:
+            # In a row of equal elements, a small `eps` would magnify the mean's last bit to 1.
+            mean += _sum(k, width, centred) / size
             variance = _sum(k, width, lambda i, n: centred(i, n) * centred(i, n)) / size
         scale = 1.0 / (variance + eps).sqrt()
 

@@ -31,6 +31,8 @@ def require_supported(*tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None and not tensor.is_cpu:
             raise Unsupported(f"the native kernels are for a CPU, not {tensor.device}")
+        if tensor is not None and tensor.layout != torch.strided:
+            raise Unsupported(f"the kernels take dense tensors, not {tensor.layout}")
         if tensor is not None and tensor.dtype not in (*DTYPES, torch.bool):
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
 

@@ -6,6 +6,7 @@ A second pool would compete with PyTorch's for the cores, since both spin betwee
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 from functools import cache
 
@@ -30,9 +31,17 @@ def runtime() -> tuple[int, int]:
     return parallel, thread
 
 
+_shared_in: list[int] = []  # the process that first shared work
+
+
 def team(work: int) -> int:
     """The threads for this many multiply-adds: one or all, as OpenMP ends those it leaves out."""
-    return torch.get_num_threads() if work >= _WORTH_SHARING else 1
+    if work < _WORTH_SHARING or torch.get_num_threads() == 1:
+        return 1
+    if not _shared_in:
+        _shared_in.append(os.getpid())
+    # A fork leaves OpenMP's threads behind, and the child would wait for them forever.
+    return torch.get_num_threads() if _shared_in[0] == os.getpid() else 1
 
 
 class _Workspace(threading.local):

@@ -140,8 +140,39 @@ def test_a_large_result_on_huge_pages(monkeypatch):
     assert got.is_contiguous() and got.untyped_storage().resizable()
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused():
-    x = randn(4, 8)
+FORK = """
+import os, signal, torch, rewrite
+torch.set_num_threads(2)
+x, weight = torch.randn(8, 128), torch.randn(128, 128)
+want = torch.ops.rewrite.linear(x, weight).tolist()
+if not os.fork():
+    signal.alarm(30)
+    os._exit(torch.ops.rewrite.linear(x, weight).tolist() != want)
+print(os.wait()[1])
+"""
+
+
+def test_a_forked_child_does_not_wait_for_its_parent_s_threads():
+    assert python("-c", FORK).strip() == "0"
+
+
+@pytest.mark.parametrize("width", [7, 768, 1000])
+def test_a_row_of_equal_elements_is_normalised_to_zeros(width):
+    x = (randn(256, 1) * 100).expand(256, width).contiguous()
+    assert not ops.layer_norm(x, eps=1e-12).any()
+
+
+def test_the_unwritten_tail_of_a_cache_is_not_read_by_causal_sdpa():
+    for queries in (1, 40):
+        q, k, v = (randn(1, 2, length, 16) for length in (queries, 2048, 2048))
+        k[..., 1024:, :] = v[..., 1024:, :] = torch.nan
+        want = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        torch.testing.assert_close(ops.attention(q, k, v, scale=0.25, causal=True, sdpa=True), want)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_tensor_whose_storage_was_freed_is_refused(offset):
+    x = randn(4, 8)[offset:]
     ops.rms_norm(x)
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="no memory"):
