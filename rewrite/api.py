@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import types
+import contextlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from torch.fx import GraphModule
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.report import Report
-from rewrite.frontends import direct, export, gradients, tracing
+from rewrite.frontends import export, live, losses, owners, tracing
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
 
@@ -39,20 +40,21 @@ def optimize(
     """Export a model, or take an exported program, and rewrite a copy of its graph.
 
     `args`, `kwargs` and `dynamic_shapes` go to `torch.export.export`. With `freeze`, the weights
-    count as constants: more is fused, and the result has no gradients.
+    count as constants: more is fused, and the result has no gradients. Either way the module
+    follows later changes to the model's weights, and warns of other changes to the model.
 
     A method of a module keeps that module's weights. Tensors that any other function captures
     are constants, and get no gradients.
     """
     chosen = rule_set(rules)
-    source = exported(model, args, kwargs, dynamic_shapes)
-    if torch.is_grad_enabled() and not freeze:
-        gradients.warn_of_lost_backward(source)
-    program, report = export.rewrite_program(source, list(chosen), freeze)
-    module = program.module()
-    _fix_mode(module, getattr(model, "training", False))
-    direct.install(module)
-    return Result(module, program, report)
+    modules = owners.modules_of(model)
+    lost = losses.of_hooks(modules, freeze) if modules else []
+    watcher = losses.Watcher()
+    with contextlib.nullcontext() if freeze else watcher:
+        source = exported(model, args, kwargs, dynamic_shapes)
+    for message in lost if freeze else lost + losses.of_gradients(source, watcher):
+        warnings.warn(message, stacklevel=2)
+    return Result(*live.rewritten(source, model, modules, list(chosen), freeze))
 
 
 def explain(
@@ -96,17 +98,3 @@ def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any)
     if args is None and not kwargs:
         raise TypeError("a model needs example inputs, as in optimize(model, (x,))")
     return tracing.trace(model, args, kwargs, dynamic)
-
-
-def _fix_mode(module: GraphModule, training: bool) -> None:
-    """Export refuses `eval()` and `train()` alike; asking for the traced mode is harmless."""
-
-    def train(self: GraphModule, mode: bool = True) -> GraphModule:
-        if mode != self.training:
-            traced = "training" if self.training else "eval"
-            raise RuntimeError(f"this module was traced in {traced} mode; rewrite the model again")
-        return self
-
-    module.training = training
-    module.train = types.MethodType(train, module)  # type: ignore[method-assign]
-    module.eval = types.MethodType(torch.nn.Module.eval, module)  # type: ignore[method-assign]

@@ -58,6 +58,7 @@ class Constants:
         self._names = (f"folded_{number}" for number in itertools.count())
         self.stored: dict[Node, Tensor] = {**weights, **literals}
         self._cache: dict[Value, Any] = {}
+        self.on_read: Callable[[Node], None] = lambda node: None
         written = {
             storage_of(t)
             for node, t in self.stored.items()
@@ -178,6 +179,8 @@ class Constants:
         def get(arg: Any) -> Any:
             if not isinstance(arg, Value):
                 return arg
+            if isinstance(arg, Node) and arg in self.stored:
+                self.on_read(arg)
             for table in (done, self.stored, self._cache):
                 if arg in table:
                     found = table[arg]  # type: ignore[index]

@@ -32,6 +32,7 @@ class Context:
     written: frozenset[Node] = frozenset()  # weights that the caller of the graph updates
     ranges: Mapping[Any, Any] | None = None
     is_body: bool = False  # the body of a `cond` or the like, which can store no tensor
+    read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
 
 
 class GraphFacts:
@@ -50,6 +51,7 @@ class GraphFacts:
         self.constants = Constants(
             module, fakes, self.aliases, weights, literals, context.written, context.freeze
         )
+        self.constants.on_read = context.read.add
         # Copies that stand for an old layout until `layout.settle` drops or completes them.
         self.copies: set[Node] = set()
         self.made: set[Node] = set()

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import did_you_mean
 from rewrite.engine.driver import rewrite_graph
-from rewrite.frontends import dynamo, history, training, writes
+from rewrite.frontends import dynamo, history, training, wrappers
 from rewrite.frontends.refreeze import FrozenGraph
 from rewrite.patterns.loader import rule_set
 
@@ -34,6 +34,7 @@ def backend(
     """The `torch_dynamo_backends` entry point."""
     rules, freeze = _read(options or {}, mode)
     dynamo.specialize_settings()
+    dynamo.guard_hooks()
 
     def inference(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         if freeze:
@@ -52,7 +53,7 @@ def backend(
         partition_fn=functools.partial(training.partition, rules),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return writes.through_wrappers(compiled, example_inputs) if freeze else compiled
+    return wrappers.passing_on_writes(compiled, example_inputs) if freeze else compiled
 
 
 def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:

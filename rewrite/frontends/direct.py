@@ -41,8 +41,11 @@ _METHODS = {
 }
 
 
-def install(module: GraphModule) -> None:
-    """Give the short way to a module from `ExportedProgram.module()`. Recompiling removes it."""
+def install(module: GraphModule, update: Callable[[GraphModule], bool] = lambda _: False) -> None:
+    """Give the short way to a module from `ExportedProgram.module()`. Recompiling removes it.
+
+    `update` runs first in each such call, and says whether it has given the module a new graph.
+    """
     guards = getattr(module, "_guards_fn", None)
     if guards is None or any(map(effects.is_opaque, module.graph.nodes)):
         return
@@ -56,6 +59,8 @@ def install(module: GraphModule) -> None:
             return torch.nn.Module.__call__(self, *args, **kwargs)
         if _is_watched() or _hooks(self) != hooks:
             return usual(self, *args, **kwargs)
+        if update(self):
+            return self(*args, **kwargs)
         inputs, attributes = flatten(args, kwargs), fetch(self)
         if inputs is None or attributes is None:
             return usual(self, *args, **kwargs)

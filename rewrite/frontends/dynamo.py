@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd.descriptors import AOTInput
@@ -42,6 +43,14 @@ def specialize_settings() -> None:
 
 def _is_argument(source: Any) -> bool:
     return isinstance(source.base if isinstance(source, FloatTensorSource) else source, LocalSource)
+
+
+def guard_hooks() -> None:
+    """Have Dynamo trace again when a module gets its first hook, which by default it ignores."""
+    context = TracingContext.try_get()
+    for guard in list(context.guards_context.dynamo_guards) if context else ():
+        if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def weight_positions(graph: GraphModule) -> list[int]:

@@ -58,8 +58,13 @@ def _reason(error: Exception) -> str:
 
 
 def rewrite_program(
-    program: ExportedProgram, rules: Sequence[Rule], freeze: bool, observer: Observer | None = None
+    program: ExportedProgram,
+    rules: Sequence[Rule],
+    freeze: bool,
+    observer: Observer | None = None,
+    read: set[str] | None = None,
 ) -> tuple[ExportedProgram, Report]:
+    """`read`, if given, gets the names of the stored tensors whose values the result depends on."""
     module = copy_graph(program.graph_module)
     signature = program.graph_signature
     placeholders = module.graph.find_nodes(op="placeholder")
@@ -77,6 +82,8 @@ def rewrite_program(
         frozen.inline_gradless_regions(module, stored)
     context = Context(freeze, stored, literals, written, program.range_constraints)
     report = rewrite_graph(module, rules, context, observer)
+    if read is not None:
+        read.update(str(inputs[node].target) for node in context.read if node in stored)
 
     state, constants = dict(program.state_dict), dict(program.constants)
     if freeze:

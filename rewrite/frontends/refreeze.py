@@ -11,10 +11,8 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._guards import active_fake_mode
 from torch.fx import GraphModule
@@ -22,28 +20,51 @@ from torch.fx import GraphModule
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.facts import Context
-from rewrite.frontends import history, writes
+from rewrite.frontends import history
 from rewrite.frontends.export import copy_graph
+from rewrite.replacements.runtime.stamps import Stamps
 
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
 MAX_CHANGES = 8
+# Weights that are all new at each call look like so many models, each dropped after one call.
+MAX_SINGLE_USES = 64
 
 
-@dataclass(frozen=True)
-class _Version:
-    module: GraphModule
-    stamps: list[tuple[int, int]]
-    watchers: list[weakref.ref[Tensor]]
-    storages: list[torch.UntypedStorage]  # held, so that new data cannot have the old address
-    statistics: writes.Snapshot
+class _Model:
+    """One set of weights through its changes, and the graph as it is frozen for them now."""
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        self.positions = list(positions)
+        self.changes: Counter[int] = Counter()
+        self.weights: dict[int, weakref.ref[Tensor]] = {}
+        self.frozen: tuple[GraphModule, Stamps[int]] | None = None
+        self.calls = 0
+
+    def replaced(self, args: Sequence[Any]) -> set[int]:
+        return {at for at, weight in self.weights.items() if weight() is not args[at]}
+
+    def is_given(self, args: Sequence[Any]) -> bool:
+        return all(weight() is args[at] for at, weight in self.weights.items())
+
+    def is_gone(self) -> bool:
+        return self.frozen is None and all(weight() is None for weight in self.weights.values())
+
+    def watch(self, args: Sequence[Any]) -> None:
+        """Free the folded weights as soon as one of the model's own is freed."""
+        myself = weakref.ref(self)
+
+        def forget(_: Any) -> None:
+            if model := myself():
+                model.frozen = None
+
+        self.weights = {at: weakref.ref(args[at], forget) for at in self.positions}
 
 
 class FrozenGraph:
     def __init__(self, graph: GraphModule, rules: Sequence[Rule], weights: Sequence[int]) -> None:
         self._graph, self._rules, self._positions = graph, rules, list(weights)
-        self._statistics = writes.statistics(graph)
-        self._versions: dict[tuple[int, ...], _Version] = {}
-        self._changes: Counter[int] = Counter()
+        self._models: list[_Model] = []
+        self._single_uses = 0
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
@@ -54,62 +75,58 @@ class FrozenGraph:
         return module(*args)
 
     def _module_for(self, args: Sequence[Any]) -> GraphModule:
-        weights = [args[at] for at in self._positions]
-        key = tuple(map(id, weights))
-        stamps = list(map(_stamp, weights))
-        if known := self._versions.get(key):
-            changed = known.statistics.changed(args)
-            if known.stamps == stamps and not changed:
-                return known.module
-            pairs = zip(self._positions, known.stamps, stamps, strict=True)
-            self._changes.update(changed.union(at for at, old, new in pairs if old != new))
-            self._versions.pop(key, None)
-        if self._thaw():
-            return self._module_for(args)
-        storages = [weight.untyped_storage() for weight in weights]
-        statistics = writes.Snapshot({at: args[at] for at in self._statistics & {*self._positions}})
-        module = self._frozen(args)
-        version = _Version(module, stamps, self._watch(key, weights), storages, statistics)
-        self._versions[key] = version
-        return version.module
+        known = next((model for model in self._models if model.is_given(args)), None)
+        model = known or self._changed_or_new(args)
+        model.calls += 1
+        if frozen := model.frozen:
+            if not (changed := frozen[1].changed(args.__getitem__)):
+                return frozen[0]
+            model.frozen = None
+            model.changes.update(changed)
+        _thaw(model)
+        model.watch(args)
+        model.frozen = frozen = self._frozen({at: args[at] for at in model.positions})
+        return frozen[0]
 
-    def _frozen(self, args: Sequence[Any]) -> GraphModule:
-        module = copy_graph(self._graph)
-        inputs = module.graph.find_nodes(op="placeholder")
-        # An inference tensor has no version, so a write to it could not be seen.
-        weights = {inputs[at]: args[at] for at in self._positions if not args[at].is_inference()}
-        if len(weights) < len(self._positions):
-            warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
-        writes.watch(weights.values())
-        history.record(rewrite_graph(module, self._rules, Context(True, weights)))
-        return module
-
-    def _watch(self, key: tuple[int, ...], weights: list[Tensor]) -> list[weakref.ref[Tensor]]:
-        """Forget a version when one of its weights dies, as another tensor may get its id."""
-        versions, changes = self._versions, self._changes
-
-        def watcher(at: int, weight: Tensor) -> weakref.ref[Tensor]:
-            def forget(_: Any) -> None:
-                versions.pop(key, None)
-                changes[at] += 1
-
-            return weakref.ref(weight, forget)
-
-        return list(map(watcher, self._positions, weights))
-
-    def _thaw(self) -> bool:
-        """Stop freezing the tensors that keep changing. Returns whether there were any."""
-        kept = [at for at in self._positions if self._changes[at] < MAX_CHANGES]
-        if thawed := len(self._positions) - len(kept):
+    def _changed_or_new(self, args: Sequence[Any]) -> _Model:
+        """A model that has lost some weights and kept others is the same model, changed."""
+        for model in self._models:
+            if model.frozen is None and len(replaced := model.replaced(args)) < len(model.weights):
+                model.changes.update(replaced)
+                return model
+        for model in [model for model in self._models if model.is_gone()]:
+            self._models.remove(model)
+            self._single_uses = self._single_uses + 1 if model.calls == 1 else 0
+        if self._single_uses >= MAX_SINGLE_USES and self._positions:
             warnings.warn(
-                f"{thawed} of the model's tensors changed {MAX_CHANGES} times, "
-                "and are no longer frozen",
+                f"{MAX_SINGLE_USES} sets of weights in a row were dropped after one call, "
+                "so new ones are no longer frozen",
                 stacklevel=1,
             )
-            self._positions = kept
-            self._versions.clear()
-        return bool(thawed)
+            self._positions = []
+        self._models.append(_Model(self._positions))
+        return self._models[-1]
+
+    def _frozen(self, given: dict[int, Tensor]) -> tuple[GraphModule, Stamps[int]]:
+        module = copy_graph(self._graph)
+        inputs = module.graph.find_nodes(op="placeholder")
+        # An inference tensor has no version, so a write to a part of it could not be seen.
+        weights = {inputs[at]: weight for at, weight in given.items() if not weight.is_inference()}
+        if len(weights) < len(given):
+            warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
+        context = Context(True, weights)
+        history.record(rewrite_graph(module, self._rules, context))
+        # The graph reads the others at each call, and a packed copy has a stamp of its own.
+        return module, Stamps({at: w for at, w in given.items() if inputs[at] in context.read})
 
 
-def _stamp(weight: Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+def _thaw(model: _Model) -> None:
+    """Stop freezing the tensors that keep changing."""
+    kept = [at for at in model.positions if model.changes[at] < MAX_CHANGES]
+    if thawed := len(model.positions) - len(kept):
+        warnings.warn(
+            f"{thawed} of the model's tensors changed {MAX_CHANGES} times, "
+            "and are no longer frozen",
+            stacklevel=1,
+        )
+        model.positions = kept

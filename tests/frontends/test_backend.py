@@ -7,11 +7,12 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import rewrite
-from rewrite.frontends.refreeze import MAX_CHANGES
+from rewrite.frontends.refreeze import MAX_CHANGES, MAX_SINGLE_USES
 from tests.frontends.support import (
     RELU_TO_TANH,
     Block,
@@ -246,6 +247,8 @@ CHANGES = {
     "state dict": lambda model: model.load_state_dict(ConvNet().state_dict()),
     "new tensors": lambda model: model.load_state_dict(ConvNet().state_dict(), assign=True),
     "new data": swap_data_twice,
+    "through .data": lambda model: model[0].weight.data.mul_(2),
+    "through NumPy": lambda model: model[1].bias.detach().numpy().fill(3),
 }
 
 
@@ -269,7 +272,8 @@ def test_a_fused_optimizer_step_reaches_packed_weights():
         for _ in range(3):
             assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
         step_a_fused_optimizer(model)
-    assert total().counts["linear"] == 2
+    assert total().counts["linear"] == 1  # nothing was folded, so the graph stays
+    assert not _global_optimizer_post_hooks
 
 
 @pytest.mark.parametrize("change", [lambda m: m.v.weight.mul_(2), step_a_fused_optimizer])
@@ -316,6 +320,50 @@ def test_a_tensor_that_keeps_changing_stops_being_frozen():
             model[1].running_mean.add_(0.1)
             assert_close(fast(x), model(x))
     assert len(rewrite.compile_reports()) == MAX_CHANGES + 1
+
+
+@torch.no_grad()
+def test_a_tensor_that_keeps_being_replaced_stops_being_frozen():
+    model, x = ConvNet(), image()
+    fast = compiled(model, freeze=True)
+    with pytest.warns(UserWarning, match="1 of the model's tensors changed"):
+        for _ in range(3 * MAX_CHANGES):
+            model[1].running_mean = torch.randn(4)
+            assert_close(fast(x), model(x))
+    assert len(rewrite.compile_reports()) == MAX_CHANGES + 1
+
+
+@pytest.mark.filterwarnings("error:.*no longer frozen")
+@torch.no_grad()
+def test_models_that_come_and_go_do_not_count_against_each_other():
+    fast, x = compiled(lambda model, x: model(x), freeze=True), image()
+    for _ in range(MAX_CHANGES + 2):
+        model = ConvNet()
+        for _ in range(2):
+            assert_close(fast(model, x), model(x))
+            model.load_state_dict(ConvNet().state_dict())
+    assert total().counts["conv_bn"] == 2 * (MAX_CHANGES + 2)
+
+
+@torch.no_grad()
+def test_weights_that_are_all_new_at_each_call_stop_being_frozen():
+    fast, x = compiled(lambda model, x: model(x), freeze=True), torch.randn(2, 4)
+    with pytest.warns(UserWarning, match="dropped after one call"):
+        for _ in range(MAX_SINGLE_USES + 5):
+            model = nn.Sequential(nn.Linear(4, 4))
+            assert_close(fast(model, x), model(x))
+    assert len(rewrite.compile_reports()) == MAX_SINGLE_USES + 1
+
+
+@torch.no_grad()
+def test_a_hook_that_is_added_after_the_first_call_runs():
+    model, x = Block(), tokens()
+    fast = compiled(model)
+    before = fast(x)
+    with model.up.register_forward_hook(lambda module, args, y: -y):
+        assert_close(fast(x), model(x))
+        assert not torch.allclose(fast(x), before)
+    assert_close(fast(x), before)
 
 
 @torch.no_grad()

@@ -32,6 +32,8 @@ class _Chosen(NamedTuple):
 
 _plans: dict[Hashable, _Chosen] = {}
 _last_mode = ["auto"]
+if hasattr(os, "register_at_fork"):  # a plan may count on threads that a child does not have
+    os.register_at_fork(after_in_child=_plans.clear)
 
 
 def forget() -> None:

@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from rewrite.replacements.runtime.stamps import Stamp
+
 
 class _Entry(NamedTuple):
-    stamp: tuple[int, int]
+    stamp: Stamp
     use: Hashable
     copy: Tensor
     owner: weakref.ref[Tensor]
@@ -30,16 +32,14 @@ def packed(weight: Tensor, use: Hashable, pack: Callable[[Tensor], Tensor]) -> T
     `use` holds all that the copy's layout depends on. The copy must not refer to `weight` or to a
     view of it, or neither would ever be freed.
     """
-    # `module.to(...)` swaps the data under the same object; `load_state_dict` writes in place.
-    key, stamp = id(weight), (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
-    entry = _entries.get(key)
-    if entry is None or entry.stamp != stamp:
+    entry = _entries.get(key := id(weight))
+    if entry is None or not entry.stamp.holds(weight):
         with _packing:
             entry = _entries.get(key)
-            if entry is None or entry.stamp != stamp:
+            if entry is None or not entry.stamp.holds(weight):
                 forget = _entries.pop  # bound now, since globals may be gone when the weight is
                 owner = weakref.ref(weight, lambda _: forget(key, None))
-                entry = _entries[key] = _Entry(stamp, use, pack(weight), owner)
+                entry = _entries[key] = _Entry(Stamp(weight), use, pack(weight), owner)
     return entry.copy if entry.use == use else None
 
 

@@ -1,0 +1,141 @@
+"""What tracing loses is named: modes, hooks, and what the model asks of autograd."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+from torch import nn, randn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import rewrite
+
+
+class Net(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.layer = function, nn.Linear(8, 8)
+        self.register_buffer("table", randn(8))
+
+    def forward(self, x):
+        return self.function(self, self.layer(x))
+
+
+def told(model, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rewrite.optimize(model, (randn(4, 8),), **options)
+    return [str(w.message) for w in caught if w.filename == __file__]
+
+
+class Attending(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * self.training)
+
+
+SOURCES = {
+    "module": lambda model, x: (model, (x,)),
+    "method": lambda model, x: (model.forward, (x,)),
+    "function": lambda model, x: (lambda x: model(x), (x,)),
+    "partial": lambda model, x: (functools.partial(model.forward), (x,)),
+    "program": lambda model, x: (torch.export.export(model, (x,)),),
+    "core program": lambda model, x: (torch.export.export(model, (x,)).run_decompositions(),),
+}
+
+
+@pytest.mark.filterwarnings("error:parts of this module")
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(8), Attending])
+@pytest.mark.parametrize("source", SOURCES)
+def test_eval_is_refused_while_training_behaviour_is_live(source, layer):
+    model, x = nn.Sequential(nn.Linear(8, 8), layer()), randn(4, 8)
+    fast = rewrite.optimize(*SOURCES[source](model, x)).module
+    assert fast.train().training
+    with pytest.raises(RuntimeError, match="traced in training mode"):
+        fast.eval()
+    fast = rewrite.optimize(*SOURCES[source](model.eval(), x)).module
+    torch.testing.assert_close(fast.eval()(x), model(x))
+
+
+def test_a_part_in_the_other_mode_is_named():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Dropout()).eval(), randn(4, 8)
+    model[1].train()
+    with pytest.raises(RuntimeError, match="`dropout` was traced in training mode"):
+        rewrite.optimize(model, (x,)).module.eval()
+    model.train()[1].eval()
+    with pytest.warns(UserWarning, match="traced in eval mode, and stay in it"):
+        rewrite.optimize(model, (x,)).module.train()
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("source", ["module", "method", "function"])
+def test_hooks_are_named_once(source, kind):
+    model = Net(lambda m, y: y.relu())
+    getattr(model.layer, f"register_{kind}_hook")(lambda *_: None)
+    given, _ = SOURCES[source](model, None)
+    (message,) = [text for text in told(given) if "the hooks of" in text]
+    assert "layer will not be called" in message and "torch.compile" in message
+    assert bool(told(given, freeze=True)) == kind.startswith("forward")
+
+
+def test_a_hook_on_every_module_is_named():
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert "every module" in told(nn.Linear(8, 8))[0]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_pytorch_s_own_hooks_are_kept_without_a_word():
+    assert not told(nn.utils.weight_norm(nn.Linear(8, 8)))
+    assert not told(rewrite.optimize(nn.Linear(8, 8), (randn(4, 8),)).module)
+
+
+def in_region(context, read=lambda m, y: y):
+    def function(m, y):
+        with context():
+            fixed = read(m, y).sin()
+        return y + fixed
+
+    return function
+
+
+def hooked(m, y):
+    y.register_hook(torch.neg)
+    return y * 2
+
+
+LOSSES = {
+    "use_reentrant": (lambda m, y: checkpoint(torch.sin, y, use_reentrant=True), True),
+    "backward hook": (hooked, True),
+    "inference_mode regions": (in_region(torch.inference_mode), True),
+    "no_grad regions": (in_region(torch.no_grad), False),
+    "no_grad region": (lambda m, y: y + torch.no_grad()(torch.sin)(y), False),
+    "no_grad": (in_region(lambda: torch.set_grad_enabled(False)), False),
+}
+
+
+@pytest.mark.parametrize("named", LOSSES)
+def test_what_changes_gradients_is_named_once(named):
+    function, grad_mode = LOSSES[named]
+    with torch.set_grad_enabled(grad_mode):
+        (message,) = told(Net(function))
+        assert named in message and not told(Net(function), freeze=True)
+
+
+KEPT = {
+    "no region": (lambda m, y: y.sin(), False),
+    "a region that needs no gradient": (in_region(torch.no_grad, lambda m, y: m.table), False),
+    "a region in grad mode": (in_region(torch.no_grad), True),
+    "a modern checkpoint": (lambda m, y: checkpoint(torch.sin, y, use_reentrant=False), True),
+    "a branch": (lambda m, y: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)), True),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_no_warning_where_gradients_are_kept(name):
+    function, grad_mode = KEPT[name]
+    model, x = Net(function), randn(4, 8)
+    with torch.set_grad_enabled(grad_mode):
+        assert not told(model)
+        fast = rewrite.optimize(model, (x,)).module
+    found = [torch.autograd.grad(m(x).sum(), model.layer.weight) for m in (fast, model)]
+    torch.testing.assert_close(*found)
