@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import pkgutil
+import sys
 
 import typer
 
 from rewrite import commands
+from rewrite.diagnostics import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -30,4 +33,12 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
-    app(prog_name="rewrite")
+    try:
+        app(prog_name="rewrite")
+    except OSError as error:  # such as a full disk behind standard output
+        place = f"{error.filename}: " if error.filename else ""
+        typer.echo(printable(f"error: {place}{error.strerror or error}"), err=True)
+        # Python would try again to write what is buffered, and fail with another status.
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+        sys.exit(2)

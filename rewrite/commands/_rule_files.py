@@ -6,13 +6,16 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from rewrite.diagnostics import RuleError, printable
+
+if TYPE_CHECKING:
+    from rewrite.compiler.ruleset import RuleSet
 
 BUILTIN = "builtin"
 
@@ -63,6 +66,18 @@ def rule_files(paths: Iterable[Path]) -> list[Path]:
         for file in files:
             found.setdefault(os.path.realpath(file), file)
     return list(found.values())
+
+
+def load_rules(names: Sequence[str] | None) -> tuple[RuleSet, list[Path]]:
+    """The rules that `--rules` names, and every file that they come from."""
+    from rewrite.compiler.ruleset import RuleSet
+    from rewrite.patterns.loader import Loader, builtin, library_files
+
+    loader = Loader()
+    sets = [
+        builtin() if name == BUILTIN else loader.rules(Path(name)) for name in names or [BUILTIN]
+    ]
+    return sum(sets, RuleSet()), [*loader.paths, *library_files()]
 
 
 def _under(folder: Path) -> Iterator[Path]:

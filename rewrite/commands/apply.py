@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from rewrite.commands import _output
 from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import BUILTIN, Imports, fail, import_all, reading
+from rewrite.commands._rule_files import Imports, fail, import_all, load_rules, reading
 from rewrite.diagnostics import printable
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
-
-    from rewrite.compiler.ruleset import RuleSet
 
 _SOURCE = "A .pt2 file, package.module:factory or hf:MODEL_ID. Loading it may run its code."
 _RULES = "Use these rules in place of the built-in ones, which are called `builtin`. Repeatable."
@@ -38,7 +37,8 @@ def command(
     import_all(imports)
     from rewrite.frontends import archive, export, sources
 
-    with reading(), _errors(output), archive.replacing(output) as draft:
+    with reading(), _errors(output):
+        _output.check_place(output)
         with progress(f"loading {source}"):
             program = sources.load_source(source)
         if others := ", ".join(sources.other_models(source)):
@@ -47,23 +47,18 @@ def command(
             typer.echo(printable(f"warning: {output} will not hold {others}"), err=True)
         if check and program.example_inputs is None:
             fail(f"{source} has no example inputs to check on; pass --no-check")
-        chosen = _rules(rules or [BUILTIN])  # after the model, which may register operators
+        chosen, files = load_rules(rules)  # after the model, which may register operators
+        _output.spare_inputs("--output", output, source, files)
         with progress("rewriting") as say:
             rewritten, report = export.rewrite_program(program, list(chosen), freeze, _counter(say))
         typer.echo(f"{report}\n")
-        with progress(f"saving {output}"):
-            archive.save(rewritten, draft, sources.extra_files(source))
-        del rewritten
-        if check:
-            _check(program, draft, tolerance)
+        with _output.replacing(output) as draft:
+            with progress(f"saving {output}"):
+                archive.save(rewritten, draft, sources.extra_files(source))
+            del rewritten
+            if check:
+                _check(program, draft, tolerance)
     typer.echo(f"wrote {output}")
-
-
-def _rules(files: list[str]) -> RuleSet:
-    from rewrite.compiler.ruleset import RuleSet
-    from rewrite.patterns.loader import builtin, load
-
-    return sum((builtin() if file == BUILTIN else load(file) for file in files), RuleSet())
 
 
 def _counter(say: Callable[[str], None]) -> Any:
@@ -110,7 +105,7 @@ def _errors(output: Path) -> Iterator[None]:
         yield
     except SourceError as error:
         fail(str(error))
-    except ArchiveError as error:
+    except (ArchiveError, _output.OutputError) as error:
         fail(f"{output} {error}")
 
 

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from rewrite.commands import _output
 from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import BUILTIN, Imports, fail, import_all, reading
+from rewrite.commands._rule_files import Imports, fail, import_all, load_rules, reading
 from rewrite.diagnostics import did_you_mean
 
 _SOURCE = "A .pt2 file, package.module:factory or hf:MODEL_ID. Loading it may run its code."
@@ -32,9 +33,7 @@ def command(
         fail(f"--svg would overwrite the model, {source}")
     import_all(imports)
     from rewrite import api
-    from rewrite.compiler.ruleset import RuleSet
     from rewrite.frontends.sources import SourceError, load_source
-    from rewrite.patterns.loader import builtin, load
 
     try:
         with progress(f"loading {source}"):
@@ -43,17 +42,19 @@ def command(
         fail(str(error))
     with reading():
         # After the model, which may register operators.
-        chosen = sum(
-            (builtin() if f == BUILTIN else load(f) for f in rules or [BUILTIN]), RuleSet()
-        )
+        chosen, files = load_rules(rules)
+        if svg:
+            _output.spare_inputs("--svg", svg, source, files)
         for name in expected.keys() - set(chosen.names):
             fail(f"no rule `{name}`; {did_you_mean(name, chosen.names, 'see --rules')}")
         with progress("matching"):
             explanation = api.explain(program, rules=chosen, freeze=freeze)
     typer.echo(str(explanation))
     if svg:
-        with reading():
-            svg.write_text(explanation.svg(), "utf-8")
+        try:
+            _output.write(svg, explanation.svg().encode())
+        except _output.OutputError as error:
+            fail(f"{svg} {error}")
     unmet = [name for name, count in expected.items() if explanation.counts[name] != count]
     for name in unmet:
         typer.echo(f"expected {name}={expected[name]}, found {explanation.counts[name]}", err=True)

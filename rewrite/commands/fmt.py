@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import errno
-import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rewrite.commands import _output
 from rewrite.commands._rule_files import rule_files
 from rewrite.diagnostics import RuleError, printable
 
@@ -32,10 +29,13 @@ def command(
             if check:
                 status = max(status, 1)
             else:
-                _replace(path, data)
+                _output.write(path, data)
             typer.echo(printable(f"{'would format' if check else 'formatted'} {path}"))
         except RuleError as error:
             typer.echo(str(error), err=True)
+            status = 2
+        except _output.OutputError as error:
+            typer.echo(printable(f"error: {path} {error}"), err=True)
             status = 2
         except OSError as error:
             typer.echo(printable(f"error: {path}: {error.strerror}"), err=True)
@@ -52,20 +52,3 @@ def _formatted(path: Path) -> bytes | None:
     old = path.read_bytes()
     new = source.encoded_like(text, old)
     return None if new == old else new
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Whatever happens, the file holds either all of its old text or all of the new."""
-    target = path.resolve()
-    if not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    handle, draft = tempfile.mkstemp(prefix=".fmt-", dir=target.parent)
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(handle)
-        shutil.copymode(target, draft)
-        os.replace(draft, target)
-    finally:
-        Path(draft).unlink(missing_ok=True)

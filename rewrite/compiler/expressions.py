@@ -82,6 +82,23 @@ class Expressions:
             return self.scope.share(terms.Item(span, Kind.TENSOR, (owner, index)))
         return self._apply("[]", Kind.ANY, [owner, index], span)
 
+    def unpacked(self, owner: Term, names: Sequence[syntax.Name], span: Span) -> list[Term]:
+        """The values of `a, b = owner`. As in Python, there must be just as many as names."""
+        count = len(names)
+        numbered = [(self.constant(at, name.span), name.span) for at, name in enumerate(names)]
+        items = [self.item(owner, *pair) for pair in numbered]
+        known = _length(owner)
+        if known is not None and known != count:
+            message = f"{count} names cannot take {known} values"
+            raise fault("wrong-arity", message, span, "name each, or pick one as in `op(x)[0]`")
+        if known is not None:
+            return items
+        if isinstance(owner, terms.Call):
+            counted = (terms.Item(at, Kind.TENSOR, (owner, index), count) for index, at in numbered)
+            return list(map(self.scope.share, counted))
+        whole = self._apply("unpack", Kind.LIST, [owner, self.constant(count, span)], span)
+        return [self.item(whole, *pair) for pair in numbered]
+
     def condition(self, node: syntax.Expression) -> Term:
         test = Expressions(self.scope, Mode.TEST, {}, self.matched).compile(node)
         expect(test, Kind.FLAG, "a condition", node.span)
@@ -96,7 +113,7 @@ class Expressions:
         name = node.text
         if found := self.steps.get(name) or self.scope.variables.get(name):
             return found
-        if name in functions.CONSTANTS:
+        if name in functions.CONSTANTS and name not in self.matched:
             return self.constant(functions.CONSTANTS[name], node.span)
         if name == "_":
             return self._anything(node.span)
@@ -104,7 +121,7 @@ class Expressions:
             message = f"`{name}` is a step of the match, which {self.mode.value} cannot use"
             hint = "compute it again, or give the step a type and use that"
             raise fault("undeclared-variable", message, node.span, hint)
-        known = [*self.steps, *self.scope.variables, *functions.CONSTANTS]
+        known = [*self.steps, *self.scope.variables, *functions.RESERVED]
         hint = did_you_mean(name, known, "declare it as a parameter or with `given`")
         raise fault("undeclared-variable", f"`{name}` is not declared", node.span, hint)
 
@@ -307,6 +324,14 @@ def expect(term: Term, kind: Kind, what: str, span: Span) -> None:
         raise fault("wrong-type", "`*` spreads sizes into a shape or a list", term.span)
     if Kind.ANY not in (kind, term.kind) and term.kind is not kind:
         raise fault("wrong-type", f"{what} needs {kind.value}, not {term.kind.value}", span)
+
+
+def _length(term: Term) -> int | None:
+    """How many items or results a term has, if the text settles that."""
+    if isinstance(term, terms.Seq) and not any(type(arg) is terms.Star for arg in term.args):
+        return len(term.args)
+    counts = {len(op._schema.returns) for op in term.forms} if type(term) is terms.Call else {1}
+    return counts.pop() if len(counts) == 1 and counts != {1} else None
 
 
 def _common(args: Sequence[Term]) -> Kind:

@@ -11,12 +11,9 @@ import torch
 from rewrite.compiler.terms import Kind
 
 DTYPES: dict[str, torch.dtype] = {
-    name: getattr(torch, name)
-    for name in (
-        *("float64", "float32", "float16", "bfloat16", "complex64", "complex128"),
-        *("int64", "int32", "int16", "int8", "uint8", "bool"),
-    )
+    name: value for name, value in sorted(vars(torch).items()) if isinstance(value, torch.dtype)
 }
+DEVICES = ("cpu", "cuda", "meta", "mps", "xpu", "hpu", "ipu", "maia", "mtia", "npu", "xla")
 
 CONSTANTS: dict[str, Any] = {
     "True": True,
@@ -26,8 +23,18 @@ CONSTANTS: dict[str, Any] = {
     "nan": math.nan,
     "pi": math.pi,
     **DTYPES,
-    **{device: device for device in ("cpu", "cuda", "meta", "mps", "xpu")},
+    **{device: device for device in DEVICES},
 }
+
+# No variable or step may have one of these names. It may hide any other constant, such as `half`,
+# so this list never grows: a new dtype must not break a rule that already uses its name.
+RESERVED = frozenset(
+    {
+        *("True", "False", "None", "inf", "nan", "pi", "cpu", "cuda", "meta", "mps", "xpu"),
+        *("float64", "float32", "float16", "bfloat16", "complex64", "complex128"),
+        *("int64", "int32", "int16", "int8", "uint8", "bool"),
+    }
+)
 
 CAST_METHODS = {
     "double": torch.float64,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rewrite.compiler import binding, functions, terms, variables
+from rewrite.compiler import axes, binding, functions, terms, variables
 from rewrite.compiler.expressions import Expressions, Mode, expect
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Case, Condition, Kind, Pattern, Rule, Term
@@ -22,7 +23,7 @@ SPELLINGS = ("matmul", "mT")
 
 @dataclass
 class Module:
-    """What a file defines. With `faults`, it holds only the rules that have none."""
+    """What a file defines. With `faults`, it holds only the rules that none affects."""
 
     patterns: dict[str, Pattern] = field(default_factory=dict)
     rules: list[Rule] = field(default_factory=list)
@@ -41,6 +42,7 @@ class _Checker:
         self.spellings = frozenset(spellings.values())
         self.defined: dict[tuple[str, str], Span] = {}
         self.broken: set[str] = set()
+        self.faulty: set[Pattern] = set()
 
     def check(self, file: syntax.File) -> Module:
         declared = []
@@ -60,8 +62,16 @@ class _Checker:
             if len(self.module.faults) == before and len(pattern.cases) == len(item.cases):
                 whole.append(pattern)
         binding.find_inputs(whole)
+        self.faulty = {pattern for _, pattern, _ in declared}
         for pattern in whole:
-            self.module.faults.extend(binding.check_pattern(pattern))
+            found = list(binding.check_pattern(pattern))
+            for case in pattern.cases:
+                found += axes.check_conditions(
+                    [case.condition] if case.condition else [], case.body
+                )
+            self.module.faults += found
+            if not found:
+                self.faulty.remove(pattern)
         for item in file.items:
             if isinstance(item, syntax.Rule):
                 with self._collecting():
@@ -103,7 +113,9 @@ class _Checker:
         for param in params[len(node.params) if isinstance(node, syntax.Pattern) else 0 :]:
             if param.out:
                 raise fault("misplaced", "only a parameter of a pattern can be `out`", param.span)
-        variables.declare(scope, params, [node for node in types if node])
+        variables.declare(
+            scope, params, [node for node in types if node], Counter(syntax.mentions(node))
+        )
         return scope
 
     def _signature(self, node: syntax.Pattern) -> tuple[Pattern, Scope]:
@@ -176,9 +188,10 @@ class _Checker:
             steps=steps,
             results=results,
         )
-        if unbound := list(binding.check_rule(rule)):
-            raise RuleError(*unbound)
-        self.module.rules.append(rule)
+        if found := [*binding.check_rule(rule), *axes.check_conditions(requires, *outputs)]:
+            raise RuleError(*found)
+        if self.faulty.isdisjoint(terms.patterns_used(*outputs)):
+            self.module.rules.append(rule)
 
     def _block(
         self, compiler: Expressions, block: syntax.Block
@@ -211,7 +224,7 @@ def _hidden(matching: Expressions) -> frozenset[str]:
 
 def _step(compiler: Expressions, step: syntax.Step) -> list[Term]:
     for name in step.names:
-        if name.text in functions.CONSTANTS:
+        if name.text in functions.RESERVED:
             raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
         if compiler.mode is Mode.MATCH and name.text in compiler.scope.variables:
             message = f"`{name.text}` is a variable, so a step of the match cannot take its name"
@@ -221,8 +234,7 @@ def _step(compiler: Expressions, step: syntax.Step) -> list[Term]:
         raise fault("misplaced", message, step.span)
     value = compiler.compile(step.value)
     if len(step.names) > 1:
-        numbered = enumerate(step.names)
-        return [compiler.item(value, compiler.constant(at, n.span), n.span) for at, n in numbered]
+        return compiler.unpacked(value, step.names, step.span)
     if step.type:
         expect(value, Kind.TENSOR, "a step with a type", step.span)
         typed = variables.tensor_type(compiler.scope, step.type)

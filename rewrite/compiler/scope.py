@@ -46,6 +46,8 @@ def label(term: Term) -> Any:
             return term.function
         case Use():
             return term.pattern
+        case terms.Item() if term.count:
+            return f"item of {term.count}"
     return None
 
 

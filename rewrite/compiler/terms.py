@@ -132,8 +132,11 @@ class Cast(Compound):
     """`x.to(dtype)`: matches one cast, or none."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Item(Compound):
-    """`x[i]`, where `x` is an operator with several results."""
+    """`x[i]`, where `x` is an operator with several results. Unpacking says how many."""
+
+    count: int | None = None
 
 
 class Either(Compound):

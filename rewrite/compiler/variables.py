@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from rewrite.compiler import functions
+from rewrite.compiler import functions, typos
 from rewrite.compiler.expressions import Expressions, Mode, expect
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import (
@@ -18,6 +18,7 @@ from rewrite.compiler.terms import (
     TensorType,
     Term,
     Var,
+    walk,
 )
 from rewrite.diagnostics import did_you_mean, fault
 from rewrite.dsl import syntax
@@ -28,20 +29,29 @@ _IMPLICIT_TYPES = {
     Kind.LIST: "Dims",
     Kind.DEVICE: "Device",
 }
+_NAMED: dict[Kind, Collection[str]] = {Kind.DTYPE: functions.DTYPES, Kind.DEVICE: functions.DEVICES}
 
 
-def declare(scope: Scope, params: Sequence[syntax.Param], types: Sequence[syntax.Type]) -> None:
+def declare(
+    scope: Scope,
+    params: Sequence[syntax.Param],
+    types: Sequence[syntax.Type],
+    mentions: Mapping[str, int],
+) -> None:
     """Declare `params`, and the sizes, dtypes and devices that they and `types` name."""
     for param in params:
         name = param.name
         if name.text in scope.variables:
             raise fault("duplicate-name", f"`{name.text}` is declared twice", name.span)
-        if name.text in functions.CONSTANTS or name.text == "_":
+        if name.text in functions.RESERVED or name.text == "_":
             raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
         scope.variables[name.text] = Var(name.span, _kind(param.type), name.text, param.out)
     for node in [*(param.type for param in params), *types]:
         if node and node.shape:
             _declare_implicit(scope, node, node.shape)
+    for var in scope.variables.values():
+        if var.implicit:
+            _check_spelling(var, mentions[var.name])
     for param in params:
         var = scope.variables[param.name.text]
         if param.type:
@@ -51,6 +61,10 @@ def declare(scope: Scope, params: Sequence[syntax.Param], types: Sequence[syntax
             )
         if param.default:
             var.declared.default = _default(scope, var, param.default)
+    for var in scope.variables.values():
+        if var in walk(*var.parts):
+            message = f"the type of `{var.name}` depends on `{var.name}` itself"
+            raise fault("misplaced", message, var.span, "name the size, as in `T[N, N]`")
 
 
 def tensor_type(scope: Scope, node: syntax.Type) -> TensorType:
@@ -94,12 +108,21 @@ def _declare_implicit(scope: Scope, node: syntax.Type, shape: syntax.List) -> No
             (item.operand, Kind.LIST) if isinstance(item, syntax.Star) else (item, Kind.NUMBER)
         )
     named.append((node.device, Kind.DEVICE))
-    reserved = ("_", *functions.CONSTANTS, *DTYPE_FAMILIES, *VALUE_TYPES)
+    reserved = ("_", *functions.RESERVED, *DTYPE_FAMILIES, *VALUE_TYPES)
     for name, kind in named:
-        if isinstance(name, syntax.Name) and name.text not in reserved:
+        if isinstance(name, syntax.Name) and name.text not in (*reserved, *_NAMED.get(kind, ())):
             declared = Declaration(_IMPLICIT_TYPES[kind])
             var = Var(name.span, kind, name.text, implicit=True, declared=declared)
             expect(scope.variables.setdefault(name.text, var), kind, "this place", name.span)
+
+
+def _check_spelling(var: Var, mentions: int) -> None:
+    """A variable that is named only once ties nothing together, so it is the likelier a typo."""
+    typo = typos.typo(var.name, var.kind)
+    if typo and (typo.is_certain or mentions == 1):
+        declared = _IMPLICIT_TYPES[var.kind]
+        hint = f"{typo.hint} For a variable, write `given {var.name}: {declared}`"
+        raise fault("unknown-type", f"no {declared.lower()} `{var.name}`", var.span, hint)
 
 
 def _default(scope: Scope, var: Var, node: syntax.Expression) -> Const:

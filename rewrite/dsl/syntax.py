@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from rewrite.diagnostics import Source, Span
 
@@ -180,3 +182,20 @@ class Import(Syntax):
 class File:
     source: Source = field(compare=False, repr=False)
     items: tuple[Import | Pattern | Rule, ...]
+
+
+def mentions(node: Any, methods: bool = False) -> Iterator[str]:
+    """The names that a part of the tree reads or binds, but not those that it declares."""
+    if isinstance(node, Name):
+        yield node.text
+    elif isinstance(node, tuple):
+        for part in node:
+            yield from mentions(part, methods)
+    elif isinstance(node, Call):
+        yield from mentions((node.callee, node.args, *(k.value for k in node.keywords)), methods)
+    elif isinstance(node, Syntax):
+        is_read = isinstance(node, Type | Binding)
+        is_read |= methods and isinstance(node, Attribute)
+        for part in fields(node):
+            if is_read or part.name not in ("name", "names"):
+                yield from mentions(getattr(node, part.name), methods)

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 from rewrite.compiler.calls import TAKES_NUMBERS
 from rewrite.engine.calls import Step, permutation
+from rewrite.engine.constants import MAX_READ_BYTES
 from rewrite.engine.facts import GraphFacts
 from rewrite.engine.values import FOLD, Built, Declined, Value, call_key, mapped
 from rewrite.ops import schemas, traits
@@ -42,6 +43,8 @@ class Builder:
     def __init__(self, facts: GraphFacts) -> None:
         self.facts = facts
         self._made: dict[Any, Built] = {}  # backtracking builds the same calls again and again
+        # Why an answer may be incomplete. It is reported only if the rule then does not fire.
+        self.limit: str | None = None
 
     def tensor(self, value: Any, what: str) -> torch.Tensor:
         if value is None:
@@ -129,8 +132,23 @@ class Builder:
     def permute(self, value: Value, axes: list[int]) -> Value:
         return value if axes == sorted(axes) else self.call(aten.permute.default, value, axes)
 
-    def item(self, value: Any, index: int) -> Built:
-        count = len(self.facts.fakes.of(value))
+    def note_unread(self, value: Any) -> None:
+        """Called when the contents of a tensor were wanted, and are not to be had."""
+        constants = self.facts.constants
+        if isinstance(value, Value) and constants.is_known(value) and constants.read(value) is None:
+            most = MAX_READ_BYTES >> 20
+            self.limit = f"a constant is not read: computing it fails, or takes over {most} MB"
+
+    def item(self, value: Any, index: Any, unpacked: int | None = None) -> Built:
+        """One result of a call. `unpacked` is how many the rule says that it has."""
+        results = self.facts.fakes.of(value) if isinstance(value, Value) else None
+        if not (isinstance(results, list | tuple) and isinstance(index, int)):
+            raise Declined(
+                "build", "indexing needs a call with several results, and a whole number"
+            )
+        count = len(results)
+        if unpacked not in (None, count):
+            raise Declined("build", f"{unpacked} names cannot take {count} results")
         return self.call(operator.getitem, value, index + count if -count <= index < 0 else index)
 
     def fold(self, value: Any) -> Value:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,12 +11,14 @@ from torch.fx import GraphModule, Node
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import fault
 from rewrite.engine import cleanup, layout, legality, replacement
+from rewrite.engine.effort import Effort
 from rewrite.engine.facts import Context, GraphFacts
 from rewrite.engine.fakes import Fakes
 from rewrite.engine.index import RuleIndex
 from rewrite.engine.legality import Plan
 from rewrite.engine.matcher import Match, Matcher
 from rewrite.engine.report import Place, Refusal, Report, Rewrite
+from rewrite.engine.search import MAX_STEPS
 from rewrite.engine.splice import Change, splice
 from rewrite.engine.values import Declined
 from rewrite.ops import effects
@@ -72,19 +73,36 @@ def rewrite_graph(
 
 def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Change] | None:
     """Apply the first match that is legal. If there are only others, raise the best reason."""
-    refusal = None
-    for match in itertools.islice(matcher.matches(root), MAX_MATCHES):
+    refusal, most = None, int(MAX_MATCHES * matcher.share)
+    for match in matcher.matches(root):
+        if matcher.refused == most:
+            matcher.builder.limit = f"only the first {most} ways to match are tried"
+            break
         try:
             plan = plan_rewrite(match, matcher.facts)
             return plan, splice(plan, matcher.facts, observer.before_rewrite)
         except Declined as declined:
+            matcher.refused += 1
             declined.covered = match.covered
             refusal = refusal or declined
             if declined.check == "frozen" and not matcher.facts.constants.freeze:
-                break
+                raise refusal from None
+            if declined.check == "limit":
+                matcher.builder.limit = declined.reason
+    if matcher.builder.limit:
+        raise _cut_short(matcher.builder.limit, refusal)
     if refusal:
         raise refusal
     return None
+
+
+def _cut_short(limit: str, first: Declined | None) -> Declined:
+    """The reason against one match says nothing of those that were never tried."""
+    if first is None or first.check == "limit":
+        return first or Declined("limit", limit)
+    declined = Declined("limit", f"{limit}; the first match was declined: {first.reason}")
+    declined.covered = first.covered
+    return declined
 
 
 def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
@@ -100,6 +118,7 @@ class _Run:
         self.facts, self.observer = facts, observer
         self.stages = sorted({rule.stage for rule in rules})
         self.index = RuleIndex(rules, facts)
+        self.effort = Effort()
         self.applied: list[tuple[Node, Rewrite]] = []
         self.declined: dict[Node, dict[Rule, Declined]] = defaultdict(dict)
         self.erased: dict[Rule, set[Node]] = defaultdict(set)
@@ -128,12 +147,15 @@ class _Run:
         for rule in self.index.at(node):
             if first <= rule.stage <= last:
                 matcher = self.observer.matcher(rule, self.facts)
+                matcher.share = self.effort.share(rule, node)
                 try:
                     if done := try_rule(matcher, node, self.observer):
                         return self._after(*done)
                 except Declined as declined:
                     self.declined[node][rule] = declined.with_traceback(None)
                 seen |= matcher.seen
+                used = max(matcher.steps / MAX_STEPS, matcher.refused / MAX_MATCHES)
+                self.effort.waste(rule, node, matcher.seen, used)
         for value in seen:
             if type(value) is Node:
                 self.watchers[value].append(node)
@@ -151,7 +173,8 @@ class _Run:
             raise _endless(history)
         self.lineage.update(dict.fromkeys(change.made, history))
         again = {*change.made, *change.rewired}
-        for node in change.touched:
+        stale = self.facts.prospects.forget([*change.touched, *change.rewired])
+        for node in (*change.touched, *stale):
             again.update(self.watchers.pop(node, ()))
         if woken := set(self.index.notice([*change.made, *change.rewired])):
             again.update(

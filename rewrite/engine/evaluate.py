@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rewrite.compiler import terms
+from rewrite.compiler import axes, terms
 from rewrite.compiler.terms import Term, Var
 from rewrite.engine import functions
 from rewrite.engine.builder import Absent, Builder
 from rewrite.engine.functions import UNKNOWN, flag, truth
 from rewrite.engine.values import Declined
+from rewrite.ops.schemas import Axis
 from rewrite.shapes import every, some
 
 
@@ -18,7 +19,7 @@ class Evaluator:
     """Evaluates each term once. `read` gives the value of a variable."""
 
     def __init__(self, builder: Builder, read: Callable[[Var], Any]) -> None:
-        self._builder, self._read = builder, read
+        self.builder, self._read = builder, read
         self._known: dict[Term, Any] = {}
 
     def prepare(self, steps: Iterable[Term]) -> None:
@@ -41,7 +42,7 @@ class Evaluator:
         return self._known[term]
 
     def _compute(self, term: Term) -> Any:
-        builder = self._builder
+        builder = self.builder
         match term:
             case terms.Apply():
                 return self._apply(term)
@@ -53,11 +54,15 @@ class Evaluator:
                     for op, form in term.forms.items()
                 ]
                 return builder.simplified(builder.overloaded(forms))
+            case terms.Item():
+                results, index = map(self._definite, term.args)
+                if index is None:
+                    raise Absent("an index")
+                return builder.item(results, index, term.count)
         makers: dict[type, Callable[[Any, Any], Any]] = {
             terms.Reshape: builder.reshape,
             terms.Expand: builder.expand,
             terms.Cast: builder.cast,
-            terms.Item: builder.item,
         }
         first, second = map(self._definite, term.parts)
         if second is None:
@@ -92,4 +97,21 @@ class Evaluator:
             except Absent:
                 found = None
             return self.value(args[1]) if found is None else found
-        return functions.call(self._builder, name, [self.value(arg) for arg in args])
+        values = [self.value(arg) for arg in args]
+        if any(isinstance(value, Axis) for value in values) and self._counts_from_the_end(term):
+            values = [int(value) if isinstance(value, Axis) else value for value in values]
+        return functions.call(self.builder, name, values)
+
+    def _counts_from_the_end(self, test: terms.Apply) -> bool:
+        """In `j == i + 1` the sum may be 0, which is past the last axis and not the first."""
+
+        def shifts_an_axis(term: Term) -> bool:
+            if not (isinstance(term, terms.Apply) and term.function in ("+", "-")):
+                return False
+            # `j == i + len(S)` does count from the front.
+            if test.function in ("==", "!=") and terms.Const not in map(type, term.args):
+                return False
+            return any(isinstance(self.value(a), Axis) or shifts_an_axis(a) for a in term.args)
+
+        is_comparison = test.function in ("==", "!=", "<", "<=", ">", ">=")
+        return is_comparison and (axes.asks_for_sign(test) or any(map(shifts_an_axis, test.args)))

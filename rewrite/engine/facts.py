@@ -14,6 +14,7 @@ from rewrite.engine.aliases import Aliases
 from rewrite.engine.calls import Calls
 from rewrite.engine.constants import Constants
 from rewrite.engine.fakes import Fakes
+from rewrite.engine.prospects import Prospects
 from rewrite.engine.size_nodes import SizeNodes
 from rewrite.ops import effects
 
@@ -41,6 +42,7 @@ class GraphFacts:
         self.fakes, self.sizes = fakes, fakes.sizes
         self.is_body = context.is_body
         self.calls = Calls(fakes)
+        self.prospects = Prospects(self.calls)
         self.aliases = Aliases(self.graph, fakes)
         self.size_nodes = SizeNodes(self.graph, fakes)
         weights, literals = dict(context.weights), dict(context.literals)

@@ -14,10 +14,12 @@ from rewrite.compiler.functions import TENSOR_OPERATORS
 from rewrite.engine.builder import Absent, Builder
 from rewrite.engine.einsum import as_matmul
 from rewrite.engine.values import Declined, Value, first_line
+from rewrite.ops.schemas import Axis
 from rewrite.shapes import NeedsGuard, Sizes, Truth, every, negated, simplest, some
 
 # People type a constant such as sqrt(2 / pi) with five digits or more.
 ABOUT = 5e-5
+MAX_ITEMS = 4096
 
 
 class _Unknown:
@@ -42,11 +44,20 @@ def flag(value: Truth) -> Any:
     return UNKNOWN if value is None else value
 
 
+def _comparable(a: Any, b: Any) -> tuple[Any, Any]:
+    """Two values, with an axis counted from the same end as the other."""
+    return (
+        a.counted_like(b) if isinstance(a, Axis) else a,
+        b.counted_like(a) if isinstance(b, Axis) else b,
+    )
+
+
 def equal(sizes: Sizes, a: Any, b: Any) -> Truth:
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and every(equal(sizes, x, y) for x, y in zip(a, b, strict=True))
     if a is UNKNOWN or b is UNKNOWN:
         return None
+    a, b = _comparable(a, b)
     if isinstance(a, torch.SymInt) or isinstance(b, torch.SymInt):
         return all(isinstance(n, int | float | torch.SymInt) for n in (a, b)) and sizes.equal(a, b)
     if isinstance(a, str) and isinstance(b, torch.device):
@@ -59,10 +70,10 @@ def equal(sizes: Sizes, a: Any, b: Any) -> Truth:
 _COMPARISONS: dict[str, Callable[[Sizes, Any, Any], Truth]] = {
     "==": equal,
     "!=": lambda sizes, a, b: negated(equal(sizes, a, b)),
-    "<": lambda sizes, a, b: sizes.less(a, b),
-    ">": lambda sizes, a, b: sizes.less(b, a),
-    "<=": lambda sizes, a, b: sizes.at_most(a, b),
-    ">=": lambda sizes, a, b: sizes.at_most(b, a),
+    "<": lambda sizes, a, b: sizes.less(*_comparable(a, b)),
+    ">": lambda sizes, a, b: sizes.less(*_comparable(b, a)),
+    "<=": lambda sizes, a, b: sizes.at_most(*_comparable(a, b)),
+    ">=": lambda sizes, a, b: sizes.at_most(*_comparable(b, a)),
     "in": lambda sizes, a, items: some(equal(sizes, a, item) for item in items),
     "not in": lambda sizes, a, items: negated(some(equal(sizes, a, item) for item in items)),
 }
@@ -91,14 +102,31 @@ def _power(base: Any, exponent: Any) -> Any:
 def _times(a: Any, b: Any) -> Any:
     if isinstance(a, list) or isinstance(b, list):
         items, count = (a, b) if isinstance(a, list) else (b, a)
+        _check_length(len(items) * count)
         return [item for _ in _range(count) for item in items]
     return a * b
 
 
 def _range(count: int) -> list[int]:
-    if count > 4096:
-        raise ValueError(f"a list of {count} items is too long")
+    _check_length(count)
     return list(range(count))
+
+
+def _plus(a: Any, b: Any) -> Any:
+    if isinstance(a, list) and isinstance(b, list):
+        _check_length(len(a) + len(b))
+    return a + b
+
+
+def _check_length(count: int) -> None:
+    if count > MAX_ITEMS:
+        raise Declined("limit", f"a list of {count:,} items is longer than {MAX_ITEMS:,}")
+
+
+def _unpack(items: list[Any], count: int) -> list[Any]:
+    if len(items) != count:
+        raise ValueError(f"{count} names cannot take {len(items)} values")
+    return items
 
 
 def _extreme(plain: Any, symbolic: Any) -> Callable[[Any, Any], Any]:
@@ -106,7 +134,7 @@ def _extreme(plain: Any, symbolic: Any) -> Callable[[Any, Any], Any]:
 
 
 _PLAIN: dict[str, Callable[..., Any]] = {
-    "+": operator.add,
+    "+": _plus,
     "-": operator.sub,
     "*": _times,
     "/": operator.truediv,
@@ -133,6 +161,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "range": _range,
     "same_padding": _same_padding,
     "sqrt": math.sqrt,
+    "unpack": _unpack,
 }
 
 _ATTRIBUTES: dict[str, Callable[[torch.Tensor], Any]] = {
@@ -207,5 +236,8 @@ def _triangles(builder: Builder, value: Any, rows: Any, columns: Any) -> tuple[A
                 below = torch.ones(rows, columns, dtype=torch.bool, device=tensor.device).tril()
                 if (tensor == torch.where(below, first, corner)).all():
                     found = first.item(), corner.item()
+        elif tensor is None:
+            builder.note_unread(value)
+            return found
         facts.diagonals[key] = found
     return facts.diagonals[key]

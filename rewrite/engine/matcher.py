@@ -18,20 +18,24 @@ from rewrite.engine.calls import NormalCall, Step
 from rewrite.engine.evaluate import Evaluator
 from rewrite.engine.facts import GraphFacts
 from rewrite.engine.functions import truth
+from rewrite.engine.prospects import Context
 from rewrite.engine.sameness import same_plain, twins
 from rewrite.engine.search import DONE, Goals, Outcome, Search, Unbound
-from rewrite.engine.values import Value, has_family, has_value_type
+from rewrite.engine.values import Declined, Value, has_family, has_value_type
 from rewrite.ops import traits
 from rewrite.ops.schemas import Axis
 from rewrite.shapes import simplest
 
 _UNSET = object()
+# Walking along a chain counts towards the limit too, at about its real cost.
+_NODES_PER_STEP = 8
 
 
 @dataclass(eq=False, slots=True)
 class Frame:
     """The variables of one use of a pattern. The rule's own frame has no `use`."""
 
+    context: Context
     use: Use | None = None
     caller: Frame | None = None
     subject: Any = None
@@ -51,9 +55,10 @@ class Matcher(Search):
     def __init__(self, rule: Rule, facts: GraphFacts) -> None:
         super().__init__()
         self.rule, self.facts, self.builder = rule, facts, Builder(facts)
-        self.top = Frame()
+        self.top = Frame(facts.prospects.top)
         # The nodes that the search looked at: if none changes, neither does its outcome.
         self.seen: set[Any] = set()
+        self.refused = 0  # matches that the driver has declined
 
     def matches(self, root: Node) -> Iterator[Match]:
         rule, top = self.rule, self.top
@@ -72,6 +77,16 @@ class Matcher(Search):
         """A term, type or condition does not hold. `rest` is given if the search could go on."""
         return None
 
+    def failed(self, failure: Declined, term: Any, value: Any, frame: Any) -> None:
+        if failure.check == "limit":
+            self.builder.limit = failure.reason
+
+    def _may_match(self, term: Term, value: Any, frame: Frame) -> bool:
+        if self.facts.prospects.may_match(term, frame.context, value):
+            return True
+        self.seen.add(value)
+        return False
+
     def _goal(self, term: Term, value: Any, frame: Frame, rest: Goals) -> Goals:
         return (_LEAVES.get(type(term), Matcher._shared), term, value, frame, rest)
 
@@ -84,6 +99,7 @@ class Matcher(Search):
         chain = self.facts.calls.chain(value, Step.IDENTITY)
         if isinstance(value, Value):
             self.seen.update(chain)
+            self.steps += len(chain) // _NODES_PER_STEP
         is_root = type(value) is Node and ("is root", value) in self.bound
         return chain[:1] if is_root and value not in self.covered else chain
 
@@ -94,7 +110,10 @@ class Matcher(Search):
         elif root is None:
             bound = [self.bound.get((frame, part)) for part in terms.walk(term)]
             nearby = siblings.candidates(term, bound, self.covered, self.facts, self.seen)
-            return ((Matcher._output, at, node, frame, rest) for node in nearby)
+            first = list(itertools.islice(nearby, siblings.MAX_CANDIDATES))
+            if next(nearby, None):
+                self.builder.limit = f"only {len(first)} places are tried for a further result"
+            return ((Matcher._output, at, node, frame, rest) for node in first)
         if type(root) is not Node or ("is root", root) in self.bound:
             return None
         self.bound["root", at] = self.bound["is root", root] = root
@@ -106,6 +125,8 @@ class Matcher(Search):
         declared = var.declared.type
         if isinstance(declared, str) and isinstance(value, Value):
             value = self.facts.constants.number(value)
+            if getattr(self.facts.fakes.tensor(value), "ndim", None) == 0:
+                self.builder.note_unread(value)
         known = self.bound.get((frame, var), _UNSET)
         if known is not _UNSET:
             return self._again(var, known, value, frame, rest)
@@ -241,7 +262,10 @@ class Matcher(Search):
         self._cover(*chain)
         parent, index = chain[-1].args
         results = self.facts.fakes.of(parent)
-        index = Axis(index, len(results)) if isinstance(results, list | tuple) else index
+        count = len(results) if isinstance(results, list | tuple) else None
+        if term.count not in (None, count):
+            return self.miss(term, chain[-1], frame, None)
+        index = Axis(index, count) if count else index
         return self._goal(term.args[1], index, frame, self._goal(term.args[0], parent, frame, rest))
 
     def _rearranged(self, term: terms.Compound, value: Any, frame: Frame, rest: Goals) -> Outcome:
@@ -250,9 +274,12 @@ class Matcher(Search):
         fake = self.facts.fakes.tensor(value)
         if fake is None:
             return self.miss(term, value, frame, None)
+        if not self._may_match(term, value, frame):
+            return None
         if type(term) is terms.Reshape:
             chain, depths = reshapes.chain(value, self.facts)
             self.seen.update(chain)
+            self.steps += len(chain) // _NODES_PER_STEP
             if type(inner) in (Var, terms.Expand):
                 depths.reverse()  # a variable takes the first value, so that copies are dropped
             else:
@@ -267,7 +294,10 @@ class Matcher(Search):
                 chain.append(self._source(chain[-1]))
                 depths.insert(0, len(chain) - 1)
 
-        def attempt(depth: int) -> Goals:
+        def attempt(depth: int) -> Goals | None:
+            if not self._may_match(inner, chain[depth], frame):
+                return None
+            self.steps += depth // _NODES_PER_STEP
             self._cover(*chain[:depth])
             return self._goal(inner, chain[depth], frame, rest)
 
@@ -289,7 +319,8 @@ class Matcher(Search):
         return call.source if call else None
 
     def _either(self, term: terms.Either, value: Any, frame: Frame, rest: Goals) -> Outcome:
-        return (self._goal(option, value, frame, rest) for option in term.args)
+        options = (option for option in term.args if self._may_match(option, value, frame))
+        return (self._goal(option, value, frame, rest) for option in options)
 
     def _typed(self, term: terms.Typed, value: Any, frame: Frame, rest: Goals) -> Outcome:
         return self._tensor(term.type, value, frame, self._goal(term.args[0], value, frame, rest))
@@ -302,7 +333,11 @@ class Matcher(Search):
             if above.use.pattern is use.pattern:
                 return None  # left recursion: it would never get further
             above = above.caller
-        frame, pattern = Frame(use, caller, value), use.pattern
+        context, pattern = self.facts.prospects.enter(use, caller.context), use.pattern
+        frame = Frame(context, use, caller, value)
+        cases = [case for case in pattern.cases if self._may_match(case.body, value, frame)]
+        if not cases:
+            return None
         for param, arg in sorted(zip(pattern.params, use.args, strict=True), key=_tensors_first):
             rest = (Matcher._hand_over, param, arg, frame, rest)
 
@@ -310,7 +345,7 @@ class Matcher(Search):
             finish = (Matcher._finish, case, self.waiting, frame, rest)
             return self._goal(case.body, value, frame, finish)
 
-        goals = (Matcher._choose, attempt, pattern.cases, frame, rest)
+        goals = (Matcher._choose, attempt, cases, frame, rest)
         return self._tensor(pattern.result, value, frame, goals) if pattern.result else goals
 
     def _finish(self, case: Case, before: Any, frame: Frame, rest: Goals) -> Outcome:

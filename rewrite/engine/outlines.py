@@ -13,8 +13,6 @@ from rewrite.ops import schemas, traits
 
 _T = TypeVar("_T")
 
-# A pattern may recurse, so its height is a guess: enough for a chain of views around a call.
-_PATTERN_HEIGHT = 4
 _OWN_ROOTS: dict[type, frozenset[str]] = {
     terms.Reshape: traits.MAYBE_RESHAPES,
     terms.Expand: traits.EXPANDS,
@@ -34,14 +32,57 @@ def _remembered(compute: Callable[[Term], _T]) -> Callable[[Term], _T]:
 
 
 @_remembered
+def recurses(use: Term) -> bool:
+    """Whether a use of a pattern can lead back to itself."""
+    return isinstance(use, Use) and use in _reachable(*(c.body for c in use.pattern.cases))
+
+
+@_remembered
+def operators(output: Term) -> frozenset[str]:
+    """The operators that a match of a term can contain, besides views, copies and casts."""
+    return _names(_reachable(output))
+
+
+@_remembered
+def repeated_operators(output: Term) -> frozenset[str]:
+    """Those of the operators that a match can contain any number of times."""
+    used = terms.patterns_used(output)
+    bodies = (case.body for pattern in used for case in pattern.cases)
+    return _names(_reachable(*(body for body in bodies if any(map(recurses, _uses(body))))))
+
+
+@_remembered
 def height(output: Term) -> int:
-    """About how many calls lie between a term and its furthest variable."""
+    """At most how many calls lie between a term and a variable, without those that repeat."""
     heights: dict[Term, int] = {}
-    for term in walk(output):
-        own = _PATTERN_HEIGHT if isinstance(term, Use | terms.Reshape) else 2 * bool(term.parts)
-        below = max((heights[part] for part in term.parts), default=0)
-        heights[term] = 0 if isinstance(term, Var) else own + below
+
+    def bodies(term: Term) -> list[Term]:
+        return [case.body for case in term.pattern.cases] if isinstance(term, Use) else []
+
+    def parts(term: Term) -> tuple[Term, ...]:
+        return () if isinstance(term, Var) else term.parts
+
+    for term in terms.post_order([output], lambda term: (*parts(term), *bodies(term))):
+        below, inside = (
+            max((heights.get(part, 0) for part in group), default=0)
+            for group in (parts(term), bodies(term))
+        )
+        heights[term] = below + inside + isinstance(term, Call | terms.Item)
     return heights[output]
+
+
+def _uses(body: Term) -> Iterator[Use]:
+    return (term for term in walk(body) if isinstance(term, Use))
+
+
+def _reachable(*starts: Term) -> list[Term]:
+    used = terms.patterns_used(*starts)
+    return list(walk(*starts, *(case.body for pattern in used for case in pattern.cases)))
+
+
+def _names(among: list[Term]) -> frozenset[str]:
+    names = {schemas.name_of(op) for term in among if isinstance(term, Call) for op in term.forms}
+    return frozenset(names | {GETITEM for term in among if isinstance(term, terms.Item)})
 
 
 @_remembered

@@ -33,6 +33,8 @@ def evaluator_for(match: Match, facts: GraphFacts) -> Evaluator:
 def check_conditions(match: Match, evaluator: Evaluator) -> None:
     for condition in match.rule.requires:
         holds = truth(evaluator.value(condition.test))
+        if not holds and evaluator.builder.limit:
+            raise Declined("limit", f"`{condition.text}` is not known: {evaluator.builder.limit}")
         if holds is None:
             raise Declined("condition", f"`{condition.text}` is not known to hold for every size")
         if not holds:

@@ -11,11 +11,11 @@ from rewrite.engine import functions
 from rewrite.engine.calls import NormalCall, Step
 from rewrite.engine.facts import GraphFacts
 from rewrite.engine.functions import ABOUT, About
-from rewrite.engine.values import Value
+from rewrite.engine.values import Declined, Value
 from rewrite.ops import effects, traits
 from rewrite.ops.schemas import Axis
 
-_MAX_COMPARED = 64
+MAX_COMPARED = 64
 
 
 def same_plain(facts: GraphFacts, wanted: Any, found: Any) -> bool:
@@ -49,9 +49,13 @@ def twins(facts: GraphFacts, first: Value, second: Value) -> list[Value] | None:
             continue
         seen.add(pair)
         left, right = (facts.calls.chain(value, Step.IDENTITY) for value in pair)
-        if len(seen) > _MAX_COMPARED or facts.aliases.is_written(*left, *right):
+        if facts.aliases.is_written(*left, *right):
             return None
-        own += [value for value in right[:-1] if value not in left]
+        if len(seen) > MAX_COMPARED:
+            reason = f"two tensors may be the same, but only {MAX_COMPARED} calls are compared"
+            raise Declined("limit", reason)
+        common = set(left)
+        own += [value for value in right[:-1] if value not in common]
         if left[-1] is right[-1]:
             continue
         x, y = facts.calls.of(left[-1]), facts.calls.of(right[-1])

@@ -31,13 +31,17 @@ class Search:
         self.bound: dict[Any, Any] = {}
         self.covered: dict[Node, None] = {}
         self.waiting: tuple[Goals, ...] = ()
+        self.steps = 0
+        self.share = 1.0  # of the usual limits; see `effort.py`
 
     def solutions(self, start: Goals) -> Iterator[None]:
         """Yield each time that every goal holds, with the state as it is then."""
         bound, covered = self.bound, self.covered
         choices: list[tuple[Iterator[Goals | None], int, int, tuple[Goals, ...]]] = []
         goals: Any = start
-        for _ in range(MAX_STEPS):
+        most = int(MAX_STEPS * self.share)
+        while self.steps < most:
+            self.steps += 1
             if goals:
                 step, term, value, frame, rest = goal = goals
                 try:
@@ -64,7 +68,7 @@ class Search:
             if goals is _EXHAUSTED:
                 choices.pop()
                 goals = None
-        raise Declined("limit", f"matching gave up after {MAX_STEPS:,} steps of backtracking")
+        raise Declined("limit", f"matching gave up after {most:,} steps of backtracking")
 
     def failed(self, failure: Declined, term: Any, value: Any, frame: Any) -> None:
         """Called when a step cannot compute what it needs."""

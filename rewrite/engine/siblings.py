@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from torch.fx import Node
@@ -11,31 +11,46 @@ from rewrite.compiler.terms import Term
 from rewrite.engine import outlines
 from rewrite.engine.calls import Step
 from rewrite.engine.facts import GraphFacts
+from rewrite.ops import traits
 
 MAX_CANDIDATES = 256
 
 
 def candidates(
     output: Term, shared: Iterable[Any], covered: Container[Node], facts: GraphFacts, seen: set[Any]
-) -> list[Node]:
+) -> Iterator[Node]:
     """The nodes that could be the root of `output`, nearest to the shared tensors first."""
+    roots, prospects = outlines.roots(output), facts.prospects
+    for node in _downstream(output, shared, facts, seen):
+        if node in facts.copies or not (roots is None or facts.calls.name(node) in roots):
+            continue
+        views = facts.calls.chain(node, Step.IDENTITY, Step.RESHAPE)
+        if not any(value in covered for value in views) and prospects.may_match(
+            output, prospects.top, node
+        ):
+            yield node
+
+
+def _downstream(
+    output: Term, shared: Iterable[Any], facts: GraphFacts, seen: set[Any]
+) -> Iterator[Node]:
+    """Breadth first, through the calls that a match of `output` could contain."""
+    free = outlines.repeated_operators(output) | traits.MAYBE_RESHAPES
+    allowed, height = outlines.operators(output) | free, outlines.height(output)
     level = [value for value in shared if type(value) is Node]
-    reached = dict.fromkeys(level)
-    found: list[Node] = []
-    for _ in range(outlines.height(output)):
+    depths = dict.fromkeys(level, 0)
+    while level:
         seen.update(level)
-        users = (user for node in level for user in node.users if user not in facts.dead)
-        level = [user for user in dict.fromkeys(users) if user not in reached]
-        level = sorted(level[: max(0, MAX_CANDIDATES - len(found))], reverse=True)
-        reached.update(dict.fromkeys(level))
-        found += level
-    roots = outlines.roots(output)
-    return [
-        node
-        for node in found
-        if not any(
-            value in covered for value in facts.calls.chain(node, Step.IDENTITY, Step.RESHAPE)
-        )
-        and node not in facts.copies
-        and (roots is None or facts.calls.name(node) in roots)
-    ]
+        below: dict[Node, None] = {}
+        for node in level:
+            for user in node.users:
+                name = facts.calls.name(user)
+                depth = depths[node] + (name not in free)
+                if (
+                    name in allowed
+                    and user not in facts.dead
+                    and depth < depths.get(user, height + 1)
+                ):
+                    depths[user], below[user] = depth, None
+        level = sorted(below, reverse=True)
+        yield from level

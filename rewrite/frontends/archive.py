@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import os
 import re
-import secrets
-import shutil
+import signal
+import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
@@ -56,32 +58,61 @@ def other_models(path: Path) -> list[str]:
 def save(program: ExportedProgram, path: Path, extra: dict[str, str]) -> None:
     try:
         with path.open("wb") as file:
-            torch.export.save(program, file, extra_files=extra)
+            with _PatientFile(file) as patient:
+                torch.export.save(program, patient, extra_files=extra)
             file.flush()
             os.fsync(file.fileno())
+    except OSError as error:
+        raise ArchiveError(f"cannot be saved: {error.strerror or first_line(error)}") from error
     except Exception as error:
         raise ArchiveError(f"cannot be saved: {first_line(_root(error))}") from error
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """An empty file that takes the place of `path`, in one step, if the block succeeds."""
-    path = Path(os.path.realpath(path))
-    draft = path.parent / f".{path.name[:32]}.{secrets.token_hex(4)}.part"
-    try:
-        if os.path.lexists(path) and not path.is_file():
-            raise ArchiveError("exists, and is not a file")
-        path.exists()  # raises for a name that is too long
-        draft.touch(exist_ok=False)
-    except OSError as error:
-        raise ArchiveError(f"cannot be written: {error.strerror}") from error
-    try:
-        yield draft
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+class _PatientFile(io.RawIOBase):
+    """Keeps the first error, or Ctrl-C, until its block ends, and drops what is written after it.
+
+    An exception inside `write` makes PyTorch's C++ writer abort the process.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._error: BaseException | None = None
+        is_main = threading.current_thread() is threading.main_thread()
+        self._defers = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    def __enter__(self) -> Any:
+        if self._defers:
+            signal.signal(signal.SIGINT, self._interrupt)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._defers:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._error:
+            raise self._error
+
+    def _interrupt(self, *_: object) -> None:
+        self._error = KeyboardInterrupt()
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._attempt(self._file.write, data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._attempt(self._file.seek, offset, whence)
+
+    def _attempt(self, call: Callable[..., int], *args: Any) -> int:
+        try:
+            return 0 if self._error else call(*args)
+        except OSError as error:
+            self._error = error
+            return 0
 
 
 def _check(path: Path) -> None:

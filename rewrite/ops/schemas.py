@@ -227,7 +227,7 @@ def _twin(op: OpOverload) -> OpOverload:
 
 
 class Axis(int):
-    """An axis, counted from the end, that also equals its number counted from the front."""
+    """An axis, counted from the end. It is compared with a number as PyTorch reads that number."""
 
     rank: int
 
@@ -235,6 +235,11 @@ class Axis(int):
         self = super().__new__(cls, axis - rank if axis >= 0 else axis)
         self.rank = rank
         return self
+
+    def counted_like(self, other: object) -> int:
+        """From the front beside a number that is not negative, or a size; else from the end."""
+        is_negative = isinstance(other, int | float) and other < 0
+        return int(self) if is_negative else int(self) + self.rank
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Axis):

@@ -30,6 +30,14 @@ class Loader:
         self._modules: dict[Path, Module] = {}
         self._open: list[Path] = []
 
+    @property
+    def paths(self) -> list[Path]:
+        """Every file that has been read, the imported ones too."""
+        return list(self._modules)
+
+    def rules(self, path: Path) -> RuleSet:
+        return RuleSet(_whole(self.file(path)).rules)
+
     def file(self, path: Path) -> Module:
         key = path.resolve()
         if key not in self._modules:
@@ -93,7 +101,7 @@ def builtin() -> RuleSet:
 
 def load(path: str | os.PathLike[str]) -> RuleSet:
     """The rules of a `.rules` file. A fault in it is a `RuleError`."""
-    return RuleSet(_whole(Loader().file(Path(path))).rules)
+    return Loader().rules(Path(path))
 
 
 def parse(text: str, name: str = "<string>") -> RuleSet:

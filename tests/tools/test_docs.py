@@ -11,7 +11,7 @@ import pytest
 import rewrite
 from rewrite.compiler.functions import FUNCTIONS
 from rewrite.dsl import parser, source
-from rewrite.engine import driver, search
+from rewrite.engine import constants, driver, functions, sameness, search, siblings
 from rewrite.patterns import loader
 from rewrite.tools.lint import codes
 
@@ -59,6 +59,11 @@ def test_the_reference_has_every_function_and_the_true_limits():
         "Nesting": parser.MAX_NESTING,
         "Depth of imports": loader.MAX_IMPORT_DEPTH,
         "Backtracking": search.MAX_STEPS,
+        "Matches that": driver.MAX_MATCHES,
+        "Places tried": siblings.MAX_CANDIDATES,
+        "Calls compared": sameness.MAX_COMPARED,
+        "Items in a list": functions.MAX_ITEMS,
+        "Megabytes": constants.MAX_READ_BYTES >> 20,
         "Rewrites in a row": driver.MAX_GENERATIONS,
     }
     for row, limit in limits.items():

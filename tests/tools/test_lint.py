@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rewrite
+from rewrite.compiler.axes import axis_variables
 from rewrite.tools.lint import codes
 from rewrite.tools.lint.conditions import never_true
 from rewrite.tools.lint.run import lint
@@ -112,7 +113,7 @@ def impossible(condition):
             replace: return x
     """
     (checked,) = rewrite.parse(textwrap.dedent(rule))
-    return bool(list(never_true(checked.requires)))
+    return bool(list(never_true(checked.requires, axis_variables(*checked.outputs))))
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,7 @@ def impossible(condition):
         "T == float16 and T in [float32, float64]",
         "on_ and not on_",
         "x is None",
+        "d == 1 and d < 1",
         "(M + N) * 2 != 2 * M + 2 * N",
     ],
 )
@@ -137,7 +139,10 @@ def test_a_contradiction_is_found(condition):
 
 @pytest.mark.parametrize(
     "condition",
-    ["s > 3 and s < 4", "d < 0", "d == -1 and d == 1", "s != s", "w is None", "M < 0 or N > 5"],
+    [
+        *("s > 3 and s < 4", "s != s", "w is None", "M < 0 or N > 5"),
+        *("d < 0", "d == -1 and d == 1", "d > 0 and d < -1"),
+    ],
 )
 def test_a_condition_that_can_hold_is_let_be(condition):
     assert not impossible(condition)

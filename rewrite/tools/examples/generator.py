@@ -260,6 +260,8 @@ class Generator:
         index = self.make(term.args[1], frame, Want(kind="Int"))
         if not isinstance(results.meta["val"], list | tuple) or not isinstance(index, int):
             raise Stuck(f"the call at {term.span} does not have several results")
+        if term.count not in (None, count := len(results.meta["val"])):
+            raise Stuck(f"{term.count} names cannot take {count} results", count, term.count)
         return self.builder.item(results, index)
 
     def _reshape(self, term: terms.Reshape, frame: Frame, want: Want) -> Any:

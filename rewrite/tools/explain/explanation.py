@@ -13,6 +13,7 @@ from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import printable, short_place
 from rewrite.engine import outlines
 from rewrite.engine.driver import Observer
+from rewrite.engine.effort import Effort
 from rewrite.engine.facts import GraphFacts
 from rewrite.engine.legality import Plan
 from rewrite.engine.report import Place, Report
@@ -125,14 +126,14 @@ class Recorder(Observer):
     def after_stage(self, stage: int, facts: GraphFacts) -> None:
         for rule in (rule for rule in self._rules if rule.stage == stage):
             roots, claimed = outlines.roots(rule.outputs[0]), set[Node]()
-            found = []
+            found, effort = [], Effort()
             for node in reversed(facts.graph.nodes):
                 is_new = node not in claimed and node not in facts.made and node not in facts.dead
                 if not is_new or node.op != "call_function":
                     continue
                 if roots is not None and facts.calls.name(node) not in roots:
                     continue
-                if nearly := forgiving.nearest(rule, node, facts):
+                if nearly := forgiving.nearest(rule, node, facts, effort):
                     claimed.update(nearly.match.covered)
                     at = nearly.mismatch.node
                     place = Place.of(at if isinstance(at, Node) else node)

@@ -12,9 +12,10 @@ from torch.fx import Node
 
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Condition, Rule, Term, Var
+from rewrite.engine.effort import Effort
 from rewrite.engine.facts import GraphFacts
 from rewrite.engine.matcher import Frame, Match, Matcher
-from rewrite.engine.search import Goals, Outcome
+from rewrite.engine.search import MAX_STEPS, Goals, Outcome
 from rewrite.engine.values import Declined, Value
 from rewrite.ops import traits
 
@@ -51,17 +52,21 @@ class Nearly:
     known: dict[Term, Any]  # what the frame of the mismatch had bound
 
 
-def nearest(rule: Rule, root: Node, facts: GraphFacts) -> Nearly | None:
+def nearest(rule: Rule, root: Node, facts: GraphFacts, effort: Effort) -> Nearly | None:
     """The largest match at a node that has one fault, unless there is a match with none."""
-    matcher = _Forgiving(rule, facts)
+    exact, matcher = Matcher(rule, facts), _Forgiving(rule, facts)
+    exact.share = matcher.share = effort.share(rule, root)
     found = []
     try:
-        if next(Matcher(rule, facts).matches(root), None):
+        if next(exact.matches(root), None):
             return None
         for match in itertools.islice(matcher.matches(root), _MAX_MATCHES):
             found.append(matcher.nearly(match))
     except Declined:  # the limit on backtracking: what was found so far still stands
         pass
+    finally:
+        used = (exact.steps + matcher.steps) / MAX_STEPS
+        effort.waste(rule, root, exact.seen | matcher.seen, used)
     size = sum(isinstance(term, terms.Call | terms.Use) for term in terms.walk(*rule.outputs))
     near = [nearly for nearly in found if nearly.steps - 1 >= _enough(nearly.mismatch, size)]
     return max(near, key=lambda nearly: (_matched(nearly), -nearly.mismatch.fault), default=None)
@@ -108,6 +113,9 @@ class _Forgiving(Matcher):
             fault = Fault.CONDITION if isinstance(wanted, Condition) else Fault.OTHER_VALUE
             self._forgive(fault, wanted, found, frame, next(reversed(self.covered), None))
         return rest
+
+    def _may_match(self, term: Term, value: Any, frame: Frame) -> bool:
+        return True  # the wrong operator may be the one mismatch
 
     def _goal(self, term: Term, value: Any, frame: Frame, rest: Goals) -> Goals:
         if type(value) is Node and (frame, term) not in self.bound:

@@ -2,6 +2,7 @@
 
 # With one of these a file does not load, so no comment can silence it.
 FAULTS = (
+    "ambiguous-axis",
     "bad-import",
     "duplicate-name",
     "empty-match",
@@ -32,6 +33,7 @@ CHECKS = (
     "fold-not-frozen",
     "left-recursion",
     "never-true",
+    "possible-typo",
     "shadowed",
     "shape-mismatch",
     "unknown-code",

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import sympy
 
 from rewrite.compiler import terms
+from rewrite.compiler.axes import asks_for_sign
 from rewrite.compiler.terms import Apply, Condition, Const, Kind, Seq, Term, Var
 from rewrite.diagnostics import Diagnostic
 
@@ -29,8 +30,10 @@ _Bound = tuple[dict[Any, Any], bool]
 _Ways = list[list[_Bound]]  # alternatives, in each of which every bound holds
 
 
-def never_true(conditions: Sequence[Condition]) -> Iterator[Diagnostic]:
-    reader = _Reader()
+def never_true(
+    conditions: Sequence[Condition], axes: Collection[Term] = ()
+) -> Iterator[Diagnostic]:
+    reader = _Reader(axes)
     together: _Ways = [[]]
     for condition in conditions:
         if sum(1 for _ in terms.walk(condition.test)) > _MAX_TERMS:
@@ -53,7 +56,8 @@ def _both(left: _Ways, right: _Ways) -> _Ways:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, axes: Collection[Term]) -> None:
+        self._axes = axes
         self.facts: list[_Bound] = []
         self._unknowns: dict[Hashable, sympy.Symbol] = {}
         self._labels: dict[Any, int] = {}
@@ -67,6 +71,8 @@ class _Reader:
         if name in ("and", "or"):
             left, right = (self.ways(part, holds) for part in test.parts)
             return _both(left, right) if (name == "and") == holds else left + right
+        if asks_for_sign(test) and any(part in self._axes for part in test.parts):
+            return [[]]
         if name in _NEGATIONS:
             return self._comparison(name if holds else _NEGATIONS[name], *test.parts)
         return _compared("==", self._unknown(test, integer=True), sympy.Integer(holds))
@@ -87,9 +93,14 @@ class _Reader:
             for item in right.args:
                 ways = _both(ways, self._comparison("!=", left, item))
             return ways
-        # An axis equals both its number from the front and its number from the end.
-        if sign == "==" and _may_be_axis(left, right):
-            return _compared(sign, self._unknown(("from the end", left)), self._number(right))
+        # An axis is counted from the same end as the number that it is compared with.
+        if (left in self._axes) != (right in self._axes):
+            axis, other = (left, right) if left in self._axes else (right, left)
+            if not (isinstance(other, Const) and other.kind is Kind.NUMBER):
+                return [[]]
+            front = self._unknown(("from the front", axis), integer=True, nonnegative=True)
+            pair = [self._number(axis) if other.value < 0 else front, self._number(other)]
+            return _compared(sign, *(pair if axis is left else pair[::-1]))
         a, b = self._number(left), self._number(right)
         # NaN is unequal to itself, and a device equals both "cuda" and "cuda:0".
         if (sign == "!=" and a == b and not a.is_integer) or Kind.DEVICE in (left.kind, right.kind):
@@ -137,11 +148,6 @@ class _Reader:
         if key not in self._unknowns:
             self._unknowns[key] = sympy.Symbol(f"u{len(self._unknowns)}", **assumptions)
         return self._unknowns[key]
-
-
-def _may_be_axis(var: Term, number: Term) -> bool:
-    is_free = isinstance(var, Var) and var.declared.type == "Int" and not var.implicit
-    return is_free and isinstance(number, Const) and number.kind is Kind.NUMBER and number.value < 0
 
 
 def _compared(sign: str, a: sympy.Expr, b: sympy.Expr) -> _Ways:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rewrite.compiler.axes import axis_variables
 from rewrite.compiler.module import Module
 from rewrite.compiler.ruleset import texts
 from rewrite.compiler.terms import Rule
@@ -76,10 +77,13 @@ def _read_comments(text: Source, silenced: set[tuple[str, int, str]]) -> Iterato
 def _in_module(module: Module) -> Iterator[Diagnostic]:
     for pattern in module.patterns.values():
         yield from structure.left_recursion(pattern)
+        yield from structure.possible_typos(pattern.variables)
         for case in pattern.cases:
-            yield from conditions.never_true([case.condition] if case.condition else [])
+            if case.condition:
+                yield from conditions.never_true([case.condition], axis_variables(case.body))
     for rule in module.rules:
-        yield from conditions.never_true(rule.requires)
+        yield from conditions.never_true(rule.requires, axis_variables(*rule.outputs))
+        yield from structure.possible_typos(rule.variables)
         yield from structure.unfrozen_folds(rule)
 
 

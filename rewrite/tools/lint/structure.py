@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from rewrite.compiler import terms
+from rewrite.compiler import terms, typos
 from rewrite.compiler.terms import Apply, Kind, Pattern, Rule, TensorType, Term, Use, Var
 from rewrite.diagnostics import Diagnostic
 from rewrite.ops import traits
+
+
+def possible_typos(variables: Iterable[Var]) -> Iterator[Diagnostic]:
+    """The compiler has let these pass, because they are used as variables are."""
+    for var in variables:
+        if var.implicit and (typo := typos.typo(var.name, var.kind)):
+            what = var.kind.name.lower()
+            message = f"`{var.name}` is a variable, which takes any {what}"
+            yield Diagnostic("possible-typo", message, var.span, typo.hint, "warning")
 
 
 def left_recursion(pattern: Pattern) -> Iterator[Diagnostic]:
