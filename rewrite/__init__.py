@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import threading
 from typing import TYPE_CHECKING, Any
 
 from rewrite._startup import register_operators_with_torch
@@ -38,6 +39,7 @@ _HOMES = {
     "record_kernels": "replacements.runtime.records",
     "verify": "tools.verify.api",
 }
+_importing = threading.RLock()
 
 __all__ = [
     "ExportError",
@@ -62,7 +64,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rewrite' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"rewrite.{_HOMES[name]}"), name)
+    with _importing:  # torch's modules import each other in cycles, which two threads can break
+        return getattr(importlib.import_module(f"rewrite.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.process import exclusively
 from rewrite.engine.report import Report
 from rewrite.frontends import export, live, losses, owners, tracing
 from rewrite.patterns.loader import rule_set
@@ -29,6 +30,7 @@ class Result:
     report: Report
 
 
+@exclusively()
 def optimize(
     model: torch.nn.Module | ExportedProgram | Callable[..., Any],
     args: Any = None,
@@ -57,6 +59,7 @@ def optimize(
     return Result(*live.rewritten(source, model, modules, list(chosen), freeze))
 
 
+@exclusively()
 def explain(
     model: torch.nn.Module | ExportedProgram | Callable[..., Any],
     args: Any = None,

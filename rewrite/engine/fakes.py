@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import logging
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
+from rewrite.engine import process
 from rewrite.engine.values import Declined, Value, first_line, leaves, mapped, tensors_in
-from rewrite.shapes import Sizes
+from rewrite.shapes import NeedsGuard, Sizes
 
 # These log a traceback for every call that fails, and here a failure only declines a rule.
 _NOISY = (
@@ -109,7 +108,9 @@ class Fakes:
 
     def _dispatch(self, target: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
         try:
-            with self.mode, _for_any_size(self.mode) if symbolic else contextlib.nullcontext():
+            with self.mode:
+                if symbolic:
+                    return _for_any_size(self.mode, lambda: target(*args, **kwargs))
                 return target(*args, **kwargs)
         except Exception as error:
             name = getattr(target, "_opname", target)
@@ -118,14 +119,9 @@ class Fakes:
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         """Keep the caller's modes out of a run, and the run's guards out of the program."""
-        loggers = {logging.getLogger(name): logging.getLogger(name).disabled for name in _NOISY}
         with contextlib.ExitStack() as stack:
-            for logger, disabled in loggers.items():
-                logger.disabled = True
-                stack.callback(setattr, logger, "disabled", disabled)
-            if gc.isenabled():  # each full collection walks the whole graph, and finds little
-                gc.disable()
-                stack.callback(gc.enable)
+            stack.enter_context(process.exclusively())
+            stack.enter_context(process.without_logs(_NOISY))
             stack.enter_context(_disable_current_modes())
             stack.enter_context(torch._C._DisableAutocast())
             stack.enter_context(torch.inference_mode(False))
@@ -134,17 +130,23 @@ class Fakes:
             yield
 
 
-@contextlib.contextmanager
-def _for_any_size(mode: FakeTensorMode) -> Iterator[None]:
+def _for_any_size(mode: FakeTensorMode, call: Callable[[], Any]) -> Any:
     """Switch off what guards on sizes for ends of its own: the cache, and choosing a library."""
+    with process.replaced(mode, "cache_enabled", False), enable_python_dispatcher():
+        # Every thread sees the libraries' switches, so they are the last resort.
+        with contextlib.suppress(NeedsGuard):
+            return call()
+        with _without_libraries():
+            return call()
+
+
+@contextlib.contextmanager
+def _without_libraries() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(setattr, mode, "cache_enabled", mode.cache_enabled)
-        mode.cache_enabled = False
         for library in ("mkldnn", "nnpack", "cudnn"):
             switch = getattr(torch._C, f"_set_{library}_enabled")
             stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
             switch(False)
-        stack.enter_context(enable_python_dispatcher())
         yield
 
 

@@ -25,7 +25,7 @@ from rewrite.engine.facts import Context, is_literal
 from rewrite.engine.fakes import storage_of
 from rewrite.engine.report import Report
 from rewrite.engine.values import first_line
-from rewrite.frontends import frozen
+from rewrite.frontends import frozen, isolation
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _LAST = (InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.USER_INPUT)
@@ -41,7 +41,8 @@ def trace(
     model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
     try:
-        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        with isolation.isolated(model):
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise ExportError(
             f"{type(model).__name__} does not export. PyTorch says: {_reason(error)}.\n"

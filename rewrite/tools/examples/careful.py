@@ -9,8 +9,8 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.nn.attention import SDPBackend
 
-from rewrite.engine.values import mapped
-from rewrite.ops import schemas
+from rewrite.engine.values import Built, mapped
+from rewrite.ops import effects, schemas
 
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -26,6 +26,9 @@ def call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         target(*on_meta[0], **on_meta[1])
     if name in ("scaled_dot_product_attention", _FLASH):
         _check_attention(name, schemas.by_name(target, args, kwargs))
+    if effects.effect_of(Built(target, tuple(args), dict(kwargs))) is effects.Effect.EFFECT:
+        with torch.random.fork_rng([]):  # only here, since it takes back other threads' draws too
+            return target(*args, **kwargs)
     return target(*args, **kwargs)
 
 

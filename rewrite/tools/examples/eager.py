@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.fx import Graph, GraphModule
 
+from rewrite.engine import process
 from rewrite.engine.builder import Builder
 from rewrite.engine.facts import Context, GraphFacts
 from rewrite.engine.fakes import Fakes
@@ -37,15 +37,14 @@ class _Real(Fakes):
 
 
 def quietly(work: Callable[[], _T]) -> _T:
-    """Run `work` with the random state kept, and without PyTorch's remarks on odd inputs."""
+    """Run `work` without PyTorch's remarks on odd inputs."""
     results: list[_T] = []
 
     def once(element: float) -> float:
         results.append(work())
         return element
 
-    with warnings.catch_warnings(), torch.random.fork_rng([]):
-        warnings.simplefilter("ignore")
+    with process.exclusively(), process.without_warnings():
         # Under `torch.ops`, C++ warnings go straight to stderr unless a tensor method is running.
         torch.zeros(1).apply_(once)
     return results[0]

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite.compiler.terms import Rule
+from rewrite.engine import process
 from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.facts import Context, GraphFacts
 from rewrite.engine.legality import Plan
@@ -43,6 +44,7 @@ class _Coverage(Observer):
         self.taken.update(cases.taken(self._current))
 
 
+@process.tracing()
 @torch.no_grad()
 def traced(program: Program, tensors: Sequence[Tensor]) -> GraphModule:
     """Operators are recorded as they are called, as `torch.export` records them."""
