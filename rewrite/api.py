@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.facts import Context
 from rewrite.engine.process import exclusively
 from rewrite.engine.report import Report
 from rewrite.frontends import export, live, losses, owners, tracing
@@ -87,7 +88,7 @@ def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
             'this graph has no meta["val"], so its shapes and dtypes are not known; '
             "trace it with torch.export or make_fx, or use `optimize`"
         )
-    return rewrite_graph(graph_module, list(chosen))
+    return rewrite_graph(graph_module, list(chosen), Context(autocast=True))
 
 
 def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any) -> ExportedProgram:

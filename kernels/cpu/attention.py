@@ -104,7 +104,9 @@ class _Kernel:
         sizes = [k.cell(k.vector(0.0)) for _ in self.columns]
         with k.loop(0, p.width * k.width, k.width) as i:
             for c, size in zip(self.columns, sizes, strict=True):
-                size.set(size.get() + abs(state.q.vector(i + c)))
+                scaled = state.q.vector(i + c) * p.q_scale
+                state.q.store(i + c, scaled)
+                size.set(size.get() + abs(scaled))
         # No product exceeds this times the largest element of the key.
         state.reach.store(0, reduce(Real.peak, (size.get() for size in sizes)).across(Real.peak))
         for c in self.columns:

@@ -44,6 +44,7 @@ def write_spans(k: Builder, form: Form) -> None:
         h, left = group * p.k_ratio + member, span * SPAN
         count = (p.keys - left).min(SPAN)
         copy_row(k, p.q.row(b, h, query), p.width, q)
+        k.along(p.width, lambda i, _: q.store(i, q.vector(i) * p.q_scale))
 
         values, most = p.v.row(b, h // p.v_ratio, left), k.cell(k.vector(-math.inf))
         with k.loop(0, count, k.lanes) as j:

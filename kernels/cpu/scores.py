@@ -64,8 +64,11 @@ def describe(
         capped=bool(steps.cap),
     )
     bounds = ("cap", "low", "high", "swallows", "floor")
+    # The queries take a scale's power of two, so that no product overflows unless its score does.
+    q_scale = 2.0 ** max(min(math.frexp(steps.scale)[1] - 1, 0), -126)
     numbers: dict[str, float] = dict(
-        steps._asdict(),
+        steps._replace(scale=steps.scale / q_scale)._asdict(),
+        q_scale=q_scale,
         **dict(heads=heads, queries=queries, keys=k.shape[2], width=width, v_width=v_width),
         **dict(k_ratio=heads // k.shape[1], v_ratio=heads // v.shape[1]),
         triangular=steps.causal or steps.causal_bias != 0,
@@ -88,7 +91,8 @@ class Problem:
         self.heads, self.queries, self.keys = k.integers("heads queries keys")
         self.width, self.v_width = k.integers("width v_width")
         self.k_ratio, self.v_ratio = k.integers("k_ratio v_ratio")
-        self.scale, self._fill, self._causal_bias = k.reals("scale fill causal_bias")
+        self.q_scale, self.scale = k.reals("q_scale scale")
+        self._fill, self._causal_bias = k.reals("fill causal_bias")
         self._cap, self._low, self._high = k.reals("cap low high")
         self._swallows, self._floor = k.reals("swallows floor")
         self._keep_adds, self._causal, self._safe = k.tests("keep_adds causal safe")

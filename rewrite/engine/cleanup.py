@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import partial
 
 import torch
 from torch._ops import OpOverload
@@ -12,9 +13,10 @@ from rewrite.engine.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.constants import size_in_bytes
 from rewrite.engine.facts import GraphFacts, is_removable
 from rewrite.engine.layout import pinned_storages
-from rewrite.engine.splice import sweep
+from rewrite.engine.splice import add_call, sweep
 from rewrite.engine.values import call_key
 from rewrite.ops import effects, traits
+from rewrite.replacements.operators import composites
 
 # A constant is stored if it is this small, or no larger than a weight that it is made from.
 MAX_FOLDED_BYTES = 1 << 24
@@ -64,6 +66,7 @@ def remove_copies_for_fused(facts: GraphFacts) -> None:
 def fold_constants(facts: GraphFacts) -> int:
     """Store each constant that the rest of the program reads. Returns how many."""
     constants, count = facts.constants, 0
+    facts.autocast.remember()
     for node in reversed(list(facts.graph.nodes)):
         if node._erased or node.op != "call_function":
             continue
@@ -107,6 +110,14 @@ def merge_repeats(facts: GraphFacts) -> None:
             if first is not node and _are_unobserved(first, node, facts):
                 facts.redirect(node, first)
                 facts.erase(node)
+
+
+def keep_range_and_dtypes(facts: GraphFacts) -> None:
+    """The last step, so that no rule has to know the operators that it brings in."""
+    for node in () if facts.is_lowered else facts.made:
+        if not node._erased and (held := facts.fakes.tensor(node)) is not None:
+            node.target = composites.stand_in(node.target, node.kwargs, held)
+    facts.autocast.settle(partial(add_call, facts))
 
 
 def _may_merge(node: Node, facts: GraphFacts) -> bool:

@@ -60,7 +60,7 @@ def rewrite_graph(
         for body in effects.subgraphs(node)
     }
     for body in bodies:
-        report += rewrite_graph(body, rules, Context(ranges=context.ranges, is_body=True), observer)
+        report += rewrite_graph(body, rules, context.of_body(), observer)
     fakes = Fakes(module, context.ranges)
     with fakes.session():
         run = _Run(GraphFacts(module, fakes, context), rules, observer or Observer())
@@ -116,6 +116,7 @@ def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
 class _Run:
     def __init__(self, facts: GraphFacts, rules: Sequence[Rule], observer: Observer) -> None:
         self.facts, self.observer = facts, observer
+        layout.correct_trace(facts)
         self.stages = sorted({rule.stage for rule in rules})
         self.index = RuleIndex(rules, facts)
         self.effort = Effort()
@@ -198,6 +199,7 @@ class _Run:
             cleanup.remove_copies_for_fused(facts)
             folded = cleanup.fold_constants(facts) if facts.constants.freeze else 0
             cleanup.merge_repeats(facts)
+            cleanup.keep_range_and_dtypes(facts)
             facts.module.recompile()
         applied = [rewrite for _, rewrite in sorted(self.applied, key=lambda pair: pair[0])]
         return Report(tuple(applied), tuple(refusals), folded)

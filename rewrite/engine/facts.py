@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from rewrite.engine.aliases import Aliases
+from rewrite.engine.autocast import Autocast
 from rewrite.engine.calls import Calls
 from rewrite.engine.constants import Constants
 from rewrite.engine.fakes import Fakes
@@ -32,15 +34,22 @@ class Context:
     literals: Mapping[Node, Tensor] = field(default_factory=dict)
     written: frozenset[Node] = frozenset()  # weights that the caller of the graph updates
     ranges: Mapping[Any, Any] | None = None
+    autocast: bool = False  # the graph may be called under autocast
+    is_lowered: bool = False  # a compiler takes the graph next, so PyTorch's kernels never run it
     is_body: bool = False  # the body of a `cond` or the like, which can store no tensor
     read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
+
+    def of_body(self) -> Context:
+        return Context(
+            ranges=self.ranges, autocast=self.autocast, is_lowered=self.is_lowered, is_body=True
+        )
 
 
 class GraphFacts:
     def __init__(self, module: GraphModule, fakes: Fakes, context: Context) -> None:
         self.module, self.graph = module, module.graph
         self.fakes, self.sizes = fakes, fakes.sizes
-        self.is_body = context.is_body
+        self.is_body, self.is_lowered = context.is_body, context.is_lowered
         self.calls = Calls(fakes)
         self.prospects = Prospects(self.calls)
         self.aliases = Aliases(self.graph, fakes)
@@ -63,6 +72,9 @@ class GraphFacts:
             if all(user in self.dead for user in node.users) and is_removable(node):
                 self.dead[node] = None
         self.diagonals: dict[Any, Any] = {}
+        # A graph inside `torch.compile` has autocast's casts in it already, and runs without.
+        autocast = context.autocast and TracingContext.try_get() is None
+        self.autocast = Autocast(self.graph, fakes, self.constants.stored, autocast)
 
     def erase(self, node: Node) -> None:
         self.graph.erase_node(node)
@@ -72,6 +84,7 @@ class GraphFacts:
 
     def redirect(self, old: Node, new: Node) -> None:
         self.constants.replace(old, new)
+        self.autocast.replace(old, new)
         for user in old.replace_all_uses_with(new):
             self.calls.forget(user)
 

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rewrite.engine import process
+from rewrite.engine import eager, process
 from rewrite.engine.values import Declined, Value, first_line, leaves, mapped, tensors_in
 from rewrite.shapes import NeedsGuard, Sizes
 
@@ -36,6 +36,7 @@ class Fakes:
         self.sizes = Sizes(self.mode.shape_env, ranges)
         self._adopted: dict[Value, Any] = {}
         self._layouts: dict[tuple[Any, str], _Layout] = {}
+        self._eager = eager.EagerStrides()
 
     def of(self, value: Value) -> Any:
         """What a value holds, with fake tensors for real ones; None if the graph does not say."""
@@ -71,6 +72,9 @@ class Fakes:
         """A fake tensor of the same layout, with storage of its own."""
         return self._new(_layout_of(tensor), is_symbolic(tensor))
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return FakeTensor(self.mode, torch.empty(shape, dtype=dtype, device="meta"), device)
+
     def _new(self, layout: _Layout, symbolic: bool = False) -> torch.Tensor:
         shape, strides, dtype, device = layout
         if symbolic:
@@ -96,17 +100,39 @@ class Fakes:
             return args[0][args[1]]
         flat = list(leaves((args, kwargs)))
         if any(map(is_symbolic, flat)):
-            return self._dispatch(target, args, kwargs, symbolic=True)
+            result = self.dispatch(target, args, kwargs, symbolic=True)
+            return self.as_in_eager_mode(target, args, kwargs, result)
         # Layers repeat, and a fake call costs ten times as much as a fake tensor.
         key = target, repr(mapped((args, kwargs), _signature))
         if key in self._layouts:
             return self._new(self._layouts[key])
-        result = self._dispatch(target, args, kwargs, symbolic=False)
+        result = self.dispatch(target, args, kwargs, symbolic=False)
+        result = self.as_in_eager_mode(target, args, kwargs, result)
         if _is_new(result, tensors_in(flat)):
             self._layouts[key] = _layout_of(result)
         return result
 
-    def _dispatch(self, target: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
+    def as_in_eager_mode(self, target: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        """The fake `result` of a call on fake tensors; or another, with eager mode's strides."""
+        measured, fakes = self._eager.of(target, args, kwargs, result), tensors_in(result)
+        if measured is None or len(measured) != len(fakes):
+            return result
+        given, better = set(map(storage_of, tensors_in((args, kwargs)))), {}
+        for fake, wanted in zip(fakes, measured, strict=True):
+            is_view, symbolic = storage_of(fake) in given, is_symbolic(fake)
+            with contextlib.suppress(Declined, LookupError, NeedsGuard):
+                if (strides := eager.in_terms_of(fake, wanted, is_view)) is None:
+                    continue
+                if is_view:
+                    view = torch.ops.aten.as_strided.default, (fake, fake.shape, strides), {}
+                    better[id(fake)] = self.dispatch(*view, symbolic)
+                else:
+                    layout = fake.shape, tuple(strides), fake.dtype, fake.device
+                    better[id(fake)] = self._new(layout, symbolic)
+        return mapped(result, lambda leaf: better.get(id(leaf), leaf)) if better else result
+
+    def dispatch(self, target: Any, args: Any, kwargs: Any, symbolic: bool) -> Any:
+        """A call on fake tensors, just as PyTorch answers it."""
         try:
             with self.mode:
                 if symbolic:

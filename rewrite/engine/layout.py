@@ -6,6 +6,7 @@ the graph, and are put right only where the program could tell the difference.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.fx import Node
 
 from rewrite.engine.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.facts import GraphFacts
+from rewrite.engine.fakes import storage_of
 from rewrite.engine.splice import add_call
 from rewrite.engine.values import Declined, mapped, tensors_in
 from rewrite.ops import effects, schemas, traits
@@ -24,6 +26,47 @@ aten = torch.ops.aten
 # These fail on strides that `reshape` can serve with a copy.
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _MAX_ATTEMPTS = 8
+
+
+def correct_trace(facts: GraphFacts) -> None:
+    """Before any rewrite, give the graph's values the strides that they have when it runs."""
+    fakes, changed = facts.fakes, set[Node]()
+    for node in () if facts.is_lowered else facts.graph.nodes:
+        op, old = node.target, fakes.of(node)
+        is_known = isinstance(op, OpOverload) and op.namespace in traits.DOCUMENTED_NAMESPACES
+        if not (is_known or op is operator.getitem) or not tensors_in(old):
+            continue
+        if torch.Tag.inplace_view in getattr(op, "tags", ()) or node.meta.get("unbacked_bindings"):
+            continue
+        args, kwargs = mapped((node.args, node.kwargs), lambda a: _held(a, facts))
+        if changed.isdisjoint(node.all_input_nodes):
+            new = fakes.as_in_eager_mode(op, args, kwargs, old)
+        else:
+            new = _again(op, args, kwargs, old, facts)
+        if new is not old:
+            fakes.update(node, new)
+            changed.add(node)
+
+
+def _held(leaf: Any, facts: GraphFacts) -> Any:
+    return facts.fakes.of(leaf) if isinstance(leaf, Node) else leaf
+
+
+def _again(op: Any, args: Any, kwargs: Any, old: Any, facts: GraphFacts) -> Any:
+    """The result of a call whose arguments have new strides, or `old` if that still serves."""
+    try:
+        new = facts.fakes.run(op, args, kwargs)
+    except Declined:
+        return old
+    pairs, sizes = list(zip(tensors_in(old), tensors_in(new), strict=False)), facts.sizes
+    if not all(a.layout is torch.strided and not a.is_nested for a, _ in pairs):
+        return old
+    if not all(a.dtype == b.dtype and sizes.same_shape(a.shape, b.shape) for a, b in pairs):
+        return old
+    given = set(map(storage_of, tensors_in((args, kwargs))))
+    is_view = any(storage_of(b) in given for _, b in pairs)
+    is_same = all(sizes.same_shape(a.stride(), b.stride()) for a, b in pairs)
+    return old if is_same and not is_view else new
 
 
 def settle(facts: GraphFacts) -> None:

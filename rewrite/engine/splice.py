@@ -29,6 +29,7 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
     match, replacement = plan.match, plan.replacement
     folded = {call: facts.constants.fold(call) for call in replacement.calls if call.op == FOLD}
     announce(plan, facts)
+    facts.autocast.remember()
 
     for node in facts.dead:
         facts.erase(node)

@@ -81,7 +81,7 @@ def rewrite_program(
     written = frozenset(n for n, t in stored.items() if storage_of(t) in updated)
     if freeze:
         frozen.inline_gradless_regions(module, stored)
-    context = Context(freeze, stored, literals, written, program.range_constraints)
+    context = Context(freeze, stored, literals, written, program.range_constraints, autocast=True)
     report = rewrite_graph(module, rules, context, observer)
     if read is not None:
         read.update(str(inputs[node].target) for node in context.read if node in stored)

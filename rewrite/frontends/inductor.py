@@ -37,7 +37,7 @@ class InductorPass(CustomGraphPass):
         module = graph.owning_module
         assert module is not None
         weights = dynamo.frozen_by_inductor(module)
-        context = Context(freeze=weights is not None, weights=weights or {})
+        context = Context(freeze=weights is not None, weights=weights or {}, is_lowered=True)
         graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
         before = {node for part in graphs for node in part.graph.nodes}
         history.record(rewrite_graph(module, list(self.rules), context))

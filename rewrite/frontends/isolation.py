@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 
@@ -25,18 +26,23 @@ def isolated(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _is_current(thread: int) -> bool:
+    # Dynamo reads this code for a `cond`. It runs only in the thread that holds the lock.
+    return torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+
+
 @contextlib.contextmanager
 def _own_tracer() -> Iterator[None]:
     thread, tracer = threading.get_ident(), _ModuleStackTracer
     traced_call, traced_read = tracer.call_module, tracer.getattr
 
     def call(self: Any, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
+        if not _is_current(thread):
             return forward(*args, **kwargs)
         return traced_call(self, module, forward, args, kwargs)
 
     def read(self: Any, name: str, value: Any, cache: Any) -> Any:
-        return traced_read(self, name, value, cache) if threading.get_ident() == thread else value
+        return traced_read(self, name, value, cache) if _is_current(thread) else value
 
     with replaced(tracer, "call_module", call), replaced(tracer, "getattr", read):
         yield
@@ -59,7 +65,7 @@ def _own_tables(model: nn.Module) -> Iterator[None]:
 
 def _by_thread(name: str) -> Callable[..., Any]:
     def method(self: _Table, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == self.thread:
+        if _is_current(self.thread):
             return getattr(dict, name)(self, *args, **kwargs)
         return getattr(self.original, name)(*args, **kwargs)
 

@@ -43,6 +43,7 @@ RESHAPES = _aten(
 )
 
 SLICES = _aten("slice")
+PRODUCTS = _aten("matmul bmm baddbmm linear scaled_dot_product_attention")
 
 # Each of these is a reshape for some arguments.
 MAYBE_RESHAPES = RESHAPES | CASTS | EXPANDS | PERMUTES | DROPOUTS | SLICES
@@ -121,7 +122,7 @@ def ignores_layout(op: OpOverload, args: dict[str, Any]) -> bool:
 def is_fused(op: object) -> bool:
     """Whether `op` is a fused operator. The strides of its result never follow its arguments'."""
     is_ours = isinstance(op, OpOverload) and op.namespace == "rewrite"
-    return is_ours and "gradient" not in str(op)
+    return is_ours and not any(word in str(op) for word in ("gradient", "autocast", "gelu"))
 
 
 def is_pointwise(op: OpOverload) -> bool:

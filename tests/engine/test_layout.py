@@ -40,3 +40,29 @@ def test_a_result_keeps_the_storage_that_as_strided_reads():
     rules = rule("slice(x + 1, 0, 0, 2)", "slice(x, 0, 0, 2) + 1")
     result = optimized(lambda x: (x + 1)[:2].as_strided((3,), (1,)), randn(5), rules=rules)
     assert refusals(result.report) == {"alias"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_view_of_a_batch_of_one_has_the_layout_that_eager_mode_gives_it(dynamic):
+    def program(m, x):
+        maps = m.first(x)
+        tokens = maps.flatten(2).transpose(1, 2).contiguous().tanh()
+        return m.last(tokens.transpose(1, 2).view(maps.shape)) + maps
+
+    model = Net(program, first=nn.Conv2d(3, 8, 3, 1, 1), last=nn.Conv2d(8, 8, 3, 1, 1))
+    sizes = {"args": ({2: torch.export.Dim.DYNAMIC},)} if dynamic else None
+    result = optimized(model, randn(1, 3, 6, 6), freeze=True, dynamic_shapes=sizes)
+    assert result.report.counts["conv"] == 2
+
+
+@pytest.mark.parametrize(
+    "program, x",
+    [
+        (lambda m, x: m.volume(x), randn(2, 5, 5, 5, 4).movedim(-1, 1)),
+        (lambda m, x: m.bn(x) * m.line(x), randn(2, 5, 4).mT),
+        (lambda m, x: F.max_pool1d(x, 1) + m.line(x), randn(2, 5, 4).mT),
+    ],
+)
+def test_a_kernel_that_picks_its_own_layout_is_followed(program, x):
+    layers = dict(volume=nn.Conv3d(4, 4, 3), line=nn.Conv1d(4, 4, 1), bn=nn.BatchNorm1d(4))
+    assert optimized(Net(program, **layers), x, freeze=True).report.counts["conv"] == 1

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn, randn
 
+import rewrite
+
 from .support import ops
 
 
@@ -61,3 +63,16 @@ def test_nothing_is_recorded_where_no_gradient_can_be_asked_for():
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert not ops.no_gradient(randn(3)).requires_grad
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_vmap_of_a_frozen_module_works_and_still_refuses_gradients(axis):
+    layers = nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Linear(3, 8), nn.LayerNorm(8)
+    model, xs = nn.Sequential(*layers).eval(), torch.randn(4, 2, 3, 5, 5)
+    result = rewrite.optimize(model, (xs[0],), freeze=True)
+    assert set(result.report.counts) == {"conv", "pack_linear", "frozen_layer_norm"}
+    wanted, mapped = torch.vmap(model)(xs), torch.vmap(result.module, axis)
+    with torch.no_grad():
+        torch.testing.assert_close(mapped(xs.movedim(0, axis)), wanted, atol=1e-4, rtol=1e-4)
+    with pytest.raises(RuntimeError, match="freeze=True"):
+        mapped(xs.movedim(0, axis)).sum().backward()

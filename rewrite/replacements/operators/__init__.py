@@ -2,10 +2,18 @@
 
 from typing import Any
 
-from rewrite.replacements.operators import attention, conv, linear, no_gradient, norms, rotary
+from rewrite.replacements.operators import (
+    attention,
+    composites,
+    conv,
+    linear,
+    no_gradient,
+    norms,
+    rotary,
+)
 from rewrite.replacements.operators.record import Operator
 
-__all__ = ["OPERATORS", "no_gradient"]
+__all__ = ["OPERATORS", "composites", "no_gradient"]
 
 _ALL: tuple[Operator[Any], ...] = (
     attention.OPERATOR,

@@ -52,7 +52,7 @@ def reference(call: Attention) -> Tensor:
     q, options = call.q, call.options
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = _per_query_head(call.k.to(wide), q), _per_query_head(call.v.to(wide), q)
-    products, rows = q.to(wide) @ k.mT * options.scale, scores.positions(q, options)
+    products, rows = scores.products(q.to(wide), k, options.scale), scores.positions(q, options)
     share = scores.weights(products, call.bias, call.keep, rows, q.dtype, options)
     return laid_out((share.to(wide) @ v).to(q.dtype), call.token_major)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rewrite.replacements.operators import activations, checks
 from rewrite.replacements.operators.activations import ACTIVATIONS
 from rewrite.replacements.operators.checks import fault, surely
-from rewrite.replacements.operators.record import Operator, lowered, zeros_from
+from rewrite.replacements.operators.record import Operator, lowered, promoted, zeros_from
 
 LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -26,6 +26,7 @@ class Conv(NamedTuple):
     groups: int
     residual: Tensor | None = None
     activation: str = "none"
+    promote: bool = False
 
     def per_axis(self, name: str) -> tuple[int, ...]:
         """The stride, padding or dilation, with a value for each axis."""
@@ -36,13 +37,22 @@ class Conv(NamedTuple):
 
 
 def reference(call: Conv) -> Tensor:
-    x, weight, bias, stride, padding, dilation, groups, residual, activation = call
+    x, weight, bias, stride, padding, dilation, groups = call[:7]
     if surely(x.numel() == 0) or surely(weight.numel() == 0):  # PyTorch refuses some of these
         y = zeros_from(shape(call), x, weight)
-        y = y if bias is None else (y.movedim(1, -1) + bias).movedim(-1, 1)
+        y = _plus_bias(y, bias)
     else:
         y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
-    return channels_last(ACTIVATIONS[activation](y if residual is None else y + residual))
+    return _finish(y, call)
+
+
+def _plus_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else (y.movedim(1, -1) + bias).movedim(-1, 1)
+
+
+def _finish(y: Tensor, call: Conv) -> Tensor:
+    y = y if call.residual is None else y + call.residual
+    return channels_last(ACTIVATIONS[call.activation](y))
 
 
 def channels_last(y: Tensor) -> Tensor:
@@ -84,6 +94,9 @@ def shape(call: Conv) -> list[int]:
 def _autocast(device: str, call: Conv) -> Tensor:
     # The lowered weight lasts one call, so there is nothing to gain from packing it.
     x, weight = lowered(call.x, device), lowered(call.weight, device)
+    if call.promote:
+        y = promoted(reference(Conv(x, weight, None, *call[3:7])), call.weight, call.bias)
+        return _finish(_plus_bias(y, call.bias), call)
     bias = None if call.bias is None else lowered(call.bias, device)
     return reference(call._replace(x=x, weight=weight, bias=bias))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rewrite.replacements.operators import activations, checks
 from rewrite.replacements.operators.activations import ACTIVATIONS
 from rewrite.replacements.operators.checks import fault, surely
-from rewrite.replacements.operators.record import Operator, lowered
+from rewrite.replacements.operators.record import Operator, lowered, promoted
 
 
 class Linear(NamedTuple):
@@ -23,11 +23,15 @@ class Linear(NamedTuple):
     residual: Tensor | None = None
     gated: bool = False
     frozen: bool = False
+    promote: bool = False
 
 
 def reference(call: Linear) -> Tensor:
-    y, act = F.linear(call.x, call.weight, call.bias), ACTIVATIONS[call.activation]
-    half = call.weight.shape[0] // 2
+    return _activate(F.linear(call.x, call.weight, call.bias), call)
+
+
+def _activate(y: Tensor, call: Linear) -> Tensor:
+    act, half = ACTIVATIONS[call.activation], call.weight.shape[0] // 2
     return _finish(act(y[..., :half]) * y[..., half:] if call.gated else act(y), call)
 
 
@@ -65,6 +69,9 @@ def _autocast(device: str, call: Linear) -> Tensor:
     x, weight = lowered(call.x, device), lowered(call.weight, device)
     bias = None if call.bias is None else lowered(call.bias, device)
     frozen = call.frozen and weight is call.weight  # a copy for one call is not worth packing
+    if call.promote:
+        y = promoted(torch.ops.rewrite.linear(x, weight, frozen=frozen), call.weight, call.bias)
+        return _activate(y if call.bias is None else y + call.bias, call)
     low = call._replace(x=x, weight=weight, bias=bias, frozen=frozen)
     if all(operand is None or operand.dtype == x.dtype for operand in (low.factor, low.residual)):
         return torch.ops.rewrite.linear(*low)

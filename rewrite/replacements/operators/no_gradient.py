@@ -59,6 +59,10 @@ def _autograd(overload: OpOverload) -> Callable[[DispatchKeySet, Tensor], Tensor
     return kernel
 
 
+def _batched(info: Any, axes: tuple[int | None], x: Tensor) -> tuple[Tensor, int | None]:
+    return torch.ops.rewrite.no_gradient.default(x), axes[0]
+
+
 def _refuse(grad: Tensor) -> Tensor:
     raise RuntimeError(MESSAGE)
 
@@ -78,5 +82,6 @@ for _name, _kernel in (("no_gradient", Tensor.detach), ("_no_gradient_copy", Ten
     LIBRARY.impl(_name, _autograd(_overload), "Autograd", with_keyset=True)
     torch.library.register_fake(_overload, _kernel, lib=LIBRARY)
 LIBRARY.impl("no_gradient", torch.ops.rewrite._no_gradient_copy.default, "Functionalize")
+torch.library.register_vmap("rewrite::no_gradient", _batched, lib=LIBRARY)
 LIBRARY.impl("_refuse_gradient", _refuse, "CompositeExplicitAutograd")
 torch.library.register_fake("rewrite::_refuse_gradient", torch.empty_like, lib=LIBRARY)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rewrite.replacements.operators import checks
-from rewrite.replacements.operators.record import Operator, Plan
+from rewrite.replacements.operators.record import Operator, Plan, promoted
 
 
 class RmsNorm(NamedTuple):
@@ -18,6 +18,7 @@ class RmsNorm(NamedTuple):
     weight: Tensor | None = None
     eps: float = 1e-6
     offset: float = 0.0
+    promote: bool = False
 
 
 class AddRmsNorm(NamedTuple):
@@ -26,6 +27,7 @@ class AddRmsNorm(NamedTuple):
     weight: Tensor | None = None
     eps: float = 1e-6
     offset: float = 0.0
+    promote: bool = False
 
 
 class LayerNorm(NamedTuple):
@@ -33,6 +35,7 @@ class LayerNorm(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     eps: float = 1e-5
+    promote: bool = False
 
 
 class AddLayerNorm(NamedTuple):
@@ -41,6 +44,7 @@ class AddLayerNorm(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     eps: float = 1e-5
+    promote: bool = False
 
 
 AnyNorm = RmsNorm | AddRmsNorm | LayerNorm | AddLayerNorm
@@ -56,6 +60,7 @@ class Norm(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     offset: float = 0.0
+    promote: bool = False
 
     @staticmethod
     def of(call: AnyNorm) -> Norm:
@@ -109,25 +114,21 @@ def _shape(name: str, call: AnyNorm) -> torch.Size:
     return x.shape
 
 
-def _layer_autocast(device: str, call: LayerNorm) -> Tensor:
+def _autocast(name: str, device: str, call: AnyNorm) -> Any:
+    norm, x = Norm.of(call), call.x
+    if norm.residual is not None:  # one addend often comes from a product that has been lowered
+        x = promoted(x, norm.residual)
+    wide = promoted(x, norm.weight, norm.bias) if norm.promote else x
     # Autocast runs layer_norm in fp32 on accelerators, and leaves it alone on a CPU.
-    x, *rest = call
-    if device != "cpu" and call.x.device.type == device:
-        x = call.x.to(torch.promote_types(call.x.dtype, torch.float32))
-    return torch.ops.rewrite.layer_norm(x, *rest)
-
-
-def _add_layer_autocast(device: str, call: AddLayerNorm) -> tuple[Tensor, Tensor]:
-    if call.x.dtype == call.residual.dtype and (device == "cpu" or call.x.dtype.itemsize > 2):
-        return torch.ops.rewrite.add_layer_norm(*call)
-    total = (call.x + call.residual).contiguous()
-    return _layer_autocast(device, LayerNorm(total, *call[2:])), total
-
-
-def _add_rms_autocast(device: str, call: AddRmsNorm) -> tuple[Tensor, Tensor]:
-    # One addend often comes from a product that autocast has lowered.
-    dtype = torch.result_type(call.x, call.residual)
-    return torch.ops.rewrite.add_rms_norm(call.x.to(dtype), call.residual.to(dtype), *call[2:])
+    if norm.centred and device != "cpu" and x.device.type == device:
+        wide = wide.to(torch.promote_types(wide.dtype, torch.float32))
+    plain = getattr(torch.ops.rewrite, name.removeprefix("add_"))
+    if norm.residual is None:
+        return plain(wide, *call[1:])
+    if wide.dtype == x.dtype:
+        return getattr(torch.ops.rewrite, name)(x, norm.residual.to(x.dtype), *call[2:])
+    total = (x + norm.residual).contiguous()
+    return plain(total.to(wide.dtype), *call[2:]), total
 
 
 def _operator(name: str, call: type, **rest: Any) -> Operator[Any]:
@@ -138,6 +139,7 @@ def _operator(name: str, call: type, **rest: Any) -> Operator[Any]:
         reference=reference,
         shape=partial(_shape, name),
         results=1 if name == plain else 2,
+        autocast=partial(_autocast, name),
         recorded_as=plain,
         **rest,
     )
@@ -149,18 +151,15 @@ OPERATORS = (
         "add_rms_norm",
         AddRmsNorm,
         sample=lambda t, b, n: AddRmsNorm(t(b, n), t(b, n), t(n)),
-        autocast=_add_rms_autocast,
     ),
     _operator(
         "layer_norm",
         LayerNorm,
         sample=lambda t, b, n: LayerNorm(t(b, n), t(n), t(n)),
-        autocast=_layer_autocast,
     ),
     _operator(
         "add_layer_norm",
         AddLayerNorm,
         sample=lambda t, b, n: AddLayerNorm(t(b, n), t(b, n), t(n), t(n), 1e-3),
-        autocast=_add_layer_autocast,
     ),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Generic, Literal, TypeVar, get_type_hints
 
 import torch
@@ -148,6 +148,12 @@ def empty(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
 def zeros_from(shape: Sequence[int], *sources: Tensor) -> Tensor:
     """A result of zeros, through which the sources get gradients of zero."""
     return sum((source[:0].sum() for source in sources), sources[0].new_zeros(shape))
+
+
+def promoted(tensor: Tensor, *others: Tensor | None) -> Tensor:
+    """A tensor in the dtype that arithmetic with the others would give it."""
+    dtypes = (other.dtype for other in others if other is not None)
+    return tensor.to(reduce(torch.promote_types, dtypes, tensor.dtype))
 
 
 def lowered(tensor: Tensor, device: str) -> Tensor:

@@ -38,6 +38,11 @@ def rounds_masks(dtype: torch.dtype, bias: Tensor | None, options: Options) -> b
     return options.causal_bias != 0 if bias is None else bias.dtype == dtype
 
 
+def products(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """`q @ k.mT * scale`, in the order that overflows only where the result does."""
+    return (q * scale) @ k.mT if abs(scale) < 1 else q @ k.mT if scale == 1 else q @ k.mT * scale
+
+
 def weights(
     scores: Tensor,
     bias: Tensor | None,

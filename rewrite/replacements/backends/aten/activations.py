@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from rewrite.replacements.operators import composites
+from rewrite.replacements.operators.record import Operator, Plan
 
 _gelu_ = torch._C._nn.gelu_  # type: ignore[attr-defined,unused-ignore]
 
@@ -26,3 +30,18 @@ ONEDNN = {
     "gelu_tanh": ("gelu", (), "tanh"),
     "silu": ("swish", (), ""),
 }
+
+
+def in_range(operator: Operator[Any], call: Any, plan: Plan) -> Plan:
+    """`plan`, with a second try in float64 on a processor where its GELU may have overflowed."""
+    if call.activation != "gelu" or not composites.may_overflow_gelu(call.x):
+        return plan
+    exact = operator.plan_of(call, operator.reference)
+
+    def run(*tensors: Tensor | None) -> Tensor:
+        y = plan(*tensors)
+        if y.sum(dtype=torch.promote_types(y.dtype, torch.float32)).isfinite():
+            return y
+        return exact(*(t if t is None else t.double() for t in tensors)).to(y.dtype)
+
+    return run

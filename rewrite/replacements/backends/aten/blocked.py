@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from rewrite.replacements.operators.scores import HALVES, Options, weights
+from rewrite.replacements.operators.scores import HALVES, Options, products, weights
 
 # Scores held at once: a CPU wants them in cache, an accelerator wants few launches.
 _CPU_BLOCK = 1 << 19
@@ -73,8 +73,6 @@ def _block(
     groups, keys = k.shape[1:3]
     # The queries of a group are stacked, so that its keys and values need no copies.
     stacked = (batch, groups, heads // groups * length)
-    scores = q.to(k.dtype).reshape(*stacked, width) @ k.mT
-    if options.scale != 1:
-        scores.mul_(options.scale)
+    scores = products(q.to(k.dtype).reshape(*stacked, width), k, options.scale)
     share = weights(scores.view(batch, heads, length, keys), bias, keep, rows, q.dtype, options)
     return (share.to(v.dtype).reshape(*stacked, keys) @ v).view(batch, heads, length, v.shape[3])

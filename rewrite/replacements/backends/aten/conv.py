@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rewrite.replacements.backends.aten import private
-from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN
-from rewrite.replacements.operators.conv import LAYOUTS, Conv, channels_last, shape
+from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN, in_range
+from rewrite.replacements.operators.conv import LAYOUTS, OPERATOR, Conv, channels_last, shape
 from rewrite.replacements.operators.record import Plan
 from rewrite.replacements.runtime import weights
 
@@ -25,6 +25,10 @@ class Geometry(NamedTuple):
 
 
 def prepare(call: Conv) -> Plan:
+    return in_range(OPERATOR, call, _for_any_rank(call))
+
+
+def _for_any_rank(call: Conv) -> Plan:
     padding, stride, dilation = map(call.per_axis, ("padding", "stride", "dilation"))
     if call.x.dim() > 3:
         return _for_images(call, Geometry(padding, stride, dilation, call.groups))

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewrite.replacements.backends.aten import private
-from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN
+from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN, in_range
 from rewrite.replacements.operators.activations import ACTIVATIONS
-from rewrite.replacements.operators.linear import Linear
+from rewrite.replacements.operators.linear import OPERATOR, Linear
 from rewrite.replacements.operators.record import Plan
 from rewrite.replacements.runtime import weights
 
@@ -43,7 +43,7 @@ def prepare(call: Linear) -> Plan:
             y.add_(residual)
         return y.contiguous()
 
-    return run
+    return in_range(OPERATOR, call, run)
 
 
 def _product(call: Linear, activation: str) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
-from rewrite.replacements.operators.norms import AnyNorm, Norm, layer_norm
+from rewrite.replacements.operators.norms import AnyNorm, Norm, layer_norm, rms_norm
 from rewrite.replacements.operators.record import Plan
 
 
@@ -19,10 +21,21 @@ def prepare(call: AnyNorm) -> Plan:
         total = None if residual is None else (x + residual).contiguous()
         x = x if total is None else total
         if centred:
-            return layer_norm(x, weight, bias, eps), total
+            return _layer_norm(x, weight, bias, eps), total
         return _rms_norm(x.contiguous(), weight, eps, offset), total
 
     return norm.plan(run)
+
+
+def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    y = layer_norm(x, weight, bias, eps)
+    # Where a variance overflows, PyTorch's kernel fills the row with NaN and the formula does not.
+    # Looking would stall an accelerator, and no variance of fp16 overflows.
+    if not x.is_cpu or x.dtype == torch.float16 or not math.isnan(y.select(-1, 0).sum()):
+        return y
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    exact = rms_norm(wide - wide.mean(-1, keepdim=True), weight, eps, 0.0)
+    return torch.where(y.isnan(), (exact if bias is None else exact + bias).to(y.dtype), y)
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
