@@ -56,7 +56,7 @@ def optimize(
     with contextlib.nullcontext() if freeze else watcher:
         source = exported(model, args, kwargs, dynamic_shapes)
     for message in lost if freeze else lost + losses.of_gradients(source, watcher):
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)  # past the decorator
     return Result(*live.rewritten(source, model, modules, list(chosen), freeze))
 
 

@@ -167,10 +167,10 @@ class Autocast:
 
     def _signature(self, leaf: Any) -> Hashable:
         if not isinstance(leaf, Node):
-            return type(leaf) if type(leaf) in (int, float) else repr(leaf)
+            return repr(type(leaf) if type(leaf) in (int, float) else leaf)
         held = self._fakes.tensor(leaf)
         if held is None:
-            return type(self._fakes.of(leaf))
+            return repr(type(self._fakes.of(leaf)))
         units = tuple(type(size) is int and size == 1 for size in held.shape)
         return self._dtypes[leaf][0], held.device, units
 

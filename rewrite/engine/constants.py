@@ -183,7 +183,7 @@ class Constants:
                 self.on_read(arg)
             for table in (done, self.stored, self._cache):
                 if arg in table:
-                    found = table[arg]  # type: ignore[index]
+                    found = table[arg]
                     return prepare(found.detach() if isinstance(found, Tensor) else found)
             if self.is_known(arg):
                 return prepare(self.compute(arg))

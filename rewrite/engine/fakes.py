@@ -124,8 +124,8 @@ class Fakes:
                 if (strides := eager.in_terms_of(fake, wanted, is_view)) is None:
                     continue
                 if is_view:
-                    view = torch.ops.aten.as_strided.default, (fake, fake.shape, strides), {}
-                    better[id(fake)] = self.dispatch(*view, symbolic)
+                    view, given_to = torch.ops.aten.as_strided.default, (fake, fake.shape, strides)
+                    better[id(fake)] = self.dispatch(view, given_to, {}, symbolic)
                 else:
                     layout = fake.shape, tuple(strides), fake.dtype, fake.device
                     better[id(fake)] = self._new(layout, symbolic)

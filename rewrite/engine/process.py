@@ -19,8 +19,8 @@ import torch
 def exclusively() -> Iterator[None]:
     """Hold the one lock of the process. It is re-entrant, and this is a decorator too.
 
-    The lock is Dynamo's. Dynamo changes the same state as export does, holds its lock when it calls
-    a back end, and takes it when export meets a `cond`. A second lock would be taken in both orders.
+    The lock is Dynamo's, which changes the same state as export does. Dynamo holds it when it calls
+    a back end, and takes it when export meets a `cond`. A second lock could deadlock with it.
     """
     from torch._dynamo.convert_frame import compile_lock  # slow to import, and not always needed
 

@@ -45,7 +45,7 @@ class Want:
     context: Context
 
 
-_Questions = Generator[tuple[Want | None, Any], bool, bool]
+_Questions = Generator[tuple[Want | None, Any], Any, bool]
 
 
 class Prospects:
@@ -135,7 +135,8 @@ class Prospects:
     def _first_calls(self, want: Want) -> list[Want] | None:
         """The terms that could match the first call. None if there need be no call."""
         if want not in self._starts:
-            reached = list(terms.post_order([want], self._at_same_value))
+            roots: list[Want | None] = [want]
+            reached = list(terms.post_order(roots, self._at_same_value))
             kinds = (terms.Call, terms.Item, *_OPTIONAL_CALLS)
             starts = [other for other in reached if other and type(other.term) in kinds]
             self._starts[want] = None if None in reached else starts

@@ -20,6 +20,7 @@ from torch._guards import active_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from rewrite.engine.process import exclusively
 from rewrite.frontends import direct, frozen
 from rewrite.frontends.owners import Owners, listed
 from rewrite.replacements.runtime.stamps import Stamps
@@ -59,7 +60,7 @@ class Link:
             return nn.Module._call_impl(own, *args, **kwargs)
 
         # Each GraphModule has a class of its own. Unlike `__call__`, this outlasts `recompile`.
-        type(module)._call_impl = call  # type: ignore[method-assign]
+        type(module)._call_impl = call  # type: ignore[assignment]
         direct.install(module, self.update)
 
     def update(self, module: GraphModule) -> bool:
@@ -164,8 +165,9 @@ class FrozenLink(Link):
                 f"{what}, and `{min(gone)}` is no longer there to be folded. {_AGAIN}"
             )
         tensors = {name: self._weight(module, name, now) for name in self._weights}
-        program, read = self._freeze(_holding(self._source, tensors))
-        _become(module, program.module())
+        with exclusively():
+            program, read = self._freeze(_holding(self._source, tensors))
+            _become(module, program.module())
         self._stamp({name: now[name] for name in read if name in now})
         self.install(module)
 

@@ -47,7 +47,7 @@ def _captured(function: Any) -> dict[str, nn.Module]:
     return {name: value for name, value in named.items() if isinstance(value, nn.Module)}
 
 
-def hook_tables(module: nn.Module, backward: bool) -> list[dict[int, Any]]:
+def hook_tables(module: nn.Module, backward: bool) -> list[dict[Any, Any]]:
     return [getattr(module, name) for name in HOOKS if backward or "forward" in name]
 
 
@@ -129,7 +129,8 @@ class Owners:
 
     def look(self) -> tuple[dict[str, Any], list[str]]:
         """What is now in the place of each of the program's tensors, and what else has changed."""
-        seen, weights, changed = _Seen(RemovableHandle.next_id), {}, []
+        seen, changed = _Seen(RemovableHandle.next_id), []
+        weights: dict[str, Any] = {}
         parts = list(self._parts.values())
         for slot in (slot for part in parts for slot in part.slots):
             value = slot.table.get(slot.key)

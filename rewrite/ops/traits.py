@@ -119,10 +119,18 @@ def ignores_layout(op: OpOverload, args: dict[str, Any]) -> bool:
     return name_of(op) in _LAYOUT_BLIND or (op.namespace == "aten" and is_pointwise(op))
 
 
+_OUR_POINTWISE = frozenset(
+    {"no_gradient", "_no_gradient_copy", "_refuse_gradient", "autocast", "gelu"}
+)
+
+
 def is_fused(op: object) -> bool:
     """Whether `op` is a fused operator. The strides of its result never follow its arguments'."""
-    is_ours = isinstance(op, OpOverload) and op.namespace == "rewrite"
-    return is_ours and not any(word in str(op) for word in ("gradient", "autocast", "gelu"))
+    return (
+        isinstance(op, OpOverload)
+        and op.namespace == "rewrite"
+        and op._opname not in _OUR_POINTWISE
+    )
 
 
 def is_pointwise(op: OpOverload) -> bool:

@@ -104,7 +104,7 @@ def _window(weight: Tensor) -> np.ndarray | None:
     axes = sorted(range(weight.dim()), key=weight.stride, reverse=True)
     if not weight.detach().permute(axes).is_contiguous():
         return None
-    memory = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
+    memory: Any = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
     if weight.nbytes <= RUNS * RUN_BYTES:
         return np.frombuffer(memory, np.uint8)
     step = (weight.nbytes - RUN_BYTES) // (RUNS - 1)
