@@ -148,7 +148,7 @@ def test_the_demo_prints_matches_difference_and_speed():
 
 def test_the_engine_names_no_layer():
     text = "".join(path.read_text() for path in (ROOT / "rewrite/engine").glob("*.py"))
-    assert text and not re.search(r"attention|softmax|\bconv|batch_norm", text, re.IGNORECASE)
+    assert text and not re.search(r"(?i)attention|softmax|\bconv(?!ert)|batch_norm", text)
 
 
 def test_every_built_in_rule_is_documented():

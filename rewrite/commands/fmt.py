@@ -30,7 +30,6 @@ def command(
                 status = max(status, 1)
             else:
                 _output.write(path, data)
-            typer.echo(printable(f"{'would format' if check else 'formatted'} {path}"))
         except RuleError as error:
             typer.echo(str(error), err=True)
             status = 2
@@ -40,6 +39,8 @@ def command(
         except OSError as error:
             typer.echo(printable(f"error: {path}: {error.strerror}"), err=True)
             status = 2
+        else:
+            typer.echo(printable(f"{'would format' if check else 'formatted'} {path}"))
     raise typer.Exit(status)
 
 

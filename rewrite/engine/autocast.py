@@ -125,6 +125,14 @@ class Autocast:
             return self._from_outside(node)
         if self._keeps_dtype(node):
             return self._dtypes[node.all_input_nodes[0]] * len(results)
+        if node.meta.get("unbacked_bindings"):  # to run it would add symbols to the program's
+            source = self._fakes.tensor(node.args[0]) if node.args else None
+            return [
+                self._dtypes[node.all_input_nodes[0]][0]
+                if source is not None and getattr(held, "dtype", None) == source.dtype
+                else guess
+                for held, guess in zip(results, self._from_outside(node), strict=True)
+            ]
         return self._call(node, node.args, node.kwargs)
 
     def _results(self, node: Node) -> list[Any]:

@@ -6,6 +6,7 @@ So the graph is frozen when it is called, once for each set of weights.
 
 from __future__ import annotations
 
+import gc
 import threading
 import warnings
 import weakref
@@ -90,6 +91,8 @@ class FrozenGraph:
 
     def _changed_or_new(self, args: Sequence[Any]) -> _Model:
         """A model that has lost some weights and kept others is the same model, changed."""
+        if any(m.frozen and len(m.replaced(args)) < len(m.weights) for m in self._models):
+            gc.collect()  # a replaced weight may linger in a cycle, such as a traceback's
         for model in self._models:
             if model.frozen is None and len(replaced := model.replaced(args)) < len(model.weights):
                 model.changes.update(replaced)

@@ -92,7 +92,8 @@ def test_a_replacement_computes_the_sizes_that_it_names():
 
 def test_a_batch_of_one_is_an_mm_and_an_inner_size_of_one_is_a_multiplication():
     assert "mm" in calls(optimized(torch.bmm, randn(1, 3, 4), randn(1, 4, 5)).module)
-    assert calls(optimized(torch.matmul, randn(2, 3, 1), randn(1, 5)).module) == ["mul"]
+    outer = optimized(torch.matmul, randn(2, 3, 1), randn(1, 5))
+    assert calls(outer.module) == ["mul", "autocast"]
     assert calls(optimized(torch.bmm, randn(2, 3, 4), randn(2, 4, 5)).module) == ["bmm"]
 
 

@@ -10,7 +10,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -181,7 +181,7 @@ class Twins(RuleBasedStateMachine):
                 found.append(torch.autograd.grad(module(x).sin().mean(), weights))
         assert_close(found[-1], found[0], atol=1e-4, rtol=1e-3)
         for weight, gradient in zip(weights, found[-1], strict=True):
-            weight.grad = gradient.contiguous()
+            weight.grad = gradient.clone(memory_format=torch.contiguous_format)
         torch.optim.AdamW(weights, lr=0.02, fused=fused).step()
 
     def is_current(self):
@@ -220,6 +220,7 @@ def test_sequences(way, freeze):
     # Past its limit Dynamo would run the model itself, which agrees with itself.
     limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 10_000)
     with torch._dynamo.config.patch(**limits, fail_on_recompile_limit_hit=True):
-        chosen = settings(max_examples=SEQUENCES, stateful_step_count=8)
+        # Shrinking would trace for minutes, and a sequence is short as it is.
+        chosen = settings(max_examples=SEQUENCES, stateful_step_count=8, phases=[Phase.generate])
         run_state_machine_as_test(machine, settings=chosen)
     assert way == "optimize" or sum(rewrite.compile_reports(), rewrite.Report()).counts["attention"]

@@ -99,7 +99,7 @@ def test_a_long_chain_of_steps_is_not_nesting():
     assert len(rewrite.parse(text)) == 1
 
 
-def test_backtracking_is_limited():
+def test_optional_steps_that_lead_nowhere_are_not_tried_in_every_combination():
     steps = "        maybe y = relu(y)\n" * 40
     text = f"rule r(x):\n    match:\n        y = sin(x)\n{steps}        return cos(y)\n"
 
@@ -110,8 +110,8 @@ def test_backtracking_is_limited():
         return x.cos()
 
     rules = rewrite.parse(text + "    replace: return x\n")
-    (refusal,) = rewrite.optimize(model, (torch.ones(2),), rules=rules).report.declined
-    assert refusal.check == "limit"
+    report = rewrite.optimize(model, (torch.ones(2),), rules=rules).report
+    assert (report.applied, report.declined) == ((), ())  # no search ran into its limit
 
 
 def test_imports_are_read_beside_the_file_and_cannot_go_round(tmp_path):

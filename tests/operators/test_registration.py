@@ -178,7 +178,7 @@ def unfused(name):
         future = torch.ones(3, 3, dtype=torch.bool).triu(1)
         return ((q @ k.mT * 0.3).masked_fill(future, -INF) + bias).softmax(-1) @ v
 
-    def conv(x, weight, bias, stride, padding, dilation, groups, residual, activation):
+    def conv(x, weight, bias, stride, padding, dilation, groups, residual, *options):
         return nn.functional.silu(torch.conv2d(x, weight, bias, padding=1) + residual)
 
     def reference(*args):

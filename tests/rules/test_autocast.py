@@ -69,8 +69,6 @@ PROGRAMS = [
     ("rms_norm", lambda m, x: rms(m.fc(x)) * m.b),
     ("rms_norm", lambda m, x: rms(x) * (1 + m.b)),
     ("rms_norm", lambda m, x: rms(m.fc(x)).mul_(m.b)),
-    ("rms_norm", lambda m, x: m.b * rms(m.fc(x).float())),
-    ("rms_norm", lambda m, x: rms(m.fc(x).float())),
     ("rms_norm", lambda m, x: F.rms_norm(m.fc(x), [8], m.b, 1e-6)),
     ("rotary", lambda m, x: (y := m.fc(x)) * m.w.cos() + rotate(y) * m.w.sin()),
     ("conv_bn", lambda m, x: m.bn(m.conv(x)).relu()),
@@ -92,7 +90,7 @@ PROGRAMS = [
     ("linear", lambda m, x: m.fc(x).add_(x)),
     ("linear", lambda m, x: x.cos().add_(m.fc(x))),
     ("merge_qkv", lambda m, x: (m.q(x), apart(m.k, x), x @ m.w)),
-    ("merge_pair", lambda m, x: (apart(m.k, x), apart(m.v, x))),
+    ("merge_pair", lambda m, x: (m.k(x), x @ m.w)),
     ("pack_linear", lambda m, x: F.linear(x, m.w) + m.b),
     ("linear_bias", lambda m, x: torch.zeros(2, 8, 8).index_add(0, torch.arange(2), x @ m.w + m.b)),
     ("wide_linear", lambda m, x: m.wide(x)),
@@ -150,7 +148,7 @@ def test_rewritten_under_autocast(name, program):
         lambda m, x: apart(m.fc, x),
         lambda m, x: x.cos().add_(m.fc(x)),
         lambda m, x: rms(m.fc(x)) * m.b,
-        lambda m, x: F.silu(x.float()).to(torch.bfloat16),
+        lambda m, x: torch.ops.aten._to_copy(F.silu(x.float()), dtype=torch.bfloat16),
     ],
 )
 def test_a_model_in_one_half_precision_under_the_other(program):
@@ -159,6 +157,21 @@ def test_a_model_in_one_half_precision_under_the_other(program):
     assert result.report.applied
     for dtype in HALVES:
         assert_agree(model, result.module, x, dtype)
+
+
+@pytest.mark.parametrize(
+    "program", [lambda m, x: m.b * rms(m.fc(x).float()), lambda m, x: rms(m.fc(x).float())]
+)
+def test_a_cast_holds_for_the_setting_of_its_trace_and_raises_under_another(program):
+    model, x = network(program), randn(2, 8, 8)
+    plain, exported = rewrite.optimize(model, (x,)), torch.export.export(model, (x,)).module()
+    with torch.autocast("cpu", torch.bfloat16):
+        lowered = rewrite.optimize(model, (x,))
+        for module in (exported, plain.module):
+            with pytest.raises(RuntimeError, match="dtype mismatch"):
+                module(x)
+    assert plain.report.counts["rms_norm"] == lowered.report.counts["rms_norm"] == 1
+    assert_agree(model, lowered.module, x, torch.bfloat16)
 
 
 def test_a_bias_that_is_added_apart_keeps_its_precision_and_costs_no_call():

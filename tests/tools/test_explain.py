@@ -164,7 +164,7 @@ def test_the_command_draws_and_holds_counts(command, saved):
         ([f"{__name__}:heads", "--rules", "missing.rules"], "missing.rules: No such file"),
         ([f"{__name__}:heads", "--expect", "atention=1"], "did you mean `attention`?"),
         ([f"{__name__}:heads", "--expect", "attention"], "a rule and a count"),
-        ([f"{__name__}:heads", "--svg", "missing/out.svg"], "out.svg: No such file"),
+        ([f"{__name__}:heads", "--svg", "missing/out.svg"], "out.svg cannot be written: No such"),
     ],
 )
 def test_wrong_usage_is_status_2(args, message, command, saved):
