@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import machine, threads
+from rewrite.kernels.cpu import machine, operands, threads
 from rewrite.kernels.cpu.builder import Builder
 from rewrite.kernels.cpu.functions import exp, row_sums
 from rewrite.kernels.cpu.machine import Launch
@@ -139,9 +139,11 @@ def few(
         **numbers, tasks=rows, threads=threads.team(size)
     )
 
+    allocate = operands.allocator((size,), torch.float32)
+
     def launch(*tensors: Tensor) -> None:
         *given, out = tensors
-        records = out.new_empty(size, dtype=torch.float32)
+        records = allocate(out)
         attend(*given, records)
         merge(*given, records, out)
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from rewrite.kernels.cpu import builder, threads
 from rewrite.kernels.cpu.builder import Builder
 from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.recording import CURRENT, Entry, any_is_freed
 
 Form = TypeVar("Form", bound=Hashable)
 Launch = Callable[..., None]
 """Takes a kernel's tensors in the order in which it declared them, and None for an unused one."""
 
-_ANY_OFFSET = 1 << 40  # the address of a view of a freed storage is its offset
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 
 
@@ -28,7 +28,7 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 class Kernel:
     """Machine code, and the arguments that it takes."""
 
-    entry: Callable[[bytes, bytes], None]
+    entry: Entry
     numbers: tuple[tuple[str, type], ...]
     tensors: int
     share: int
@@ -45,15 +45,13 @@ class Kernel:
         def launch(*tensors: Tensor | None) -> None:
             space = workspace(size)
             addresses = [space[1] if tensor is None else tensor.data_ptr() for tensor in tensors]
-            if min(addresses) < _ANY_OFFSET and any(map(_is_freed, tensors)):
+            if any_is_freed(tensors, addresses):
                 raise RuntimeError("a tensor has elements but no memory; was its storage freed?")
             self.entry(numbers, pack(space[1], *addresses))
+            if listener := CURRENT.listener:
+                listener.launched(self.entry, numbers, size, tensors)
 
         return launch
-
-
-def _is_freed(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize
 
 
 @cache

@@ -16,6 +16,7 @@ from rewrite.kernels.cpu.builder import Builder
 from rewrite.kernels.cpu.machine import Launch
 from rewrite.kernels.cpu.memory import Memory
 from rewrite.kernels.cpu.values import Int
+from rewrite.kernels.recording import CURRENT
 from rewrite.kernels.unsupported import Unsupported
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -98,11 +99,18 @@ def dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
 def allocator(
     shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
 ) -> Callable[[Tensor], Tensor]:
-    """Makes a `dense` result with the dtype and device of a given tensor."""
+    """Makes a `dense` result on the device of a given tensor."""
     shape, steps = tuple(shape), dense(shape, order or range(len(shape)))
-    if math.prod(shape) * dtype.itemsize < LARGE:
-        return lambda like: like.new_empty_strided(shape, steps)
-    return lambda like: on_huge_pages(like.new_empty_strided(shape, steps))
+    if math.prod(shape) * dtype.itemsize >= LARGE:  # and too large to be worth a recording
+        return lambda like: on_huge_pages(like.new_empty_strided(shape, steps, dtype=dtype))
+
+    def allocate(like: Tensor) -> Tensor:
+        tensor = like.new_empty_strided(shape, steps, dtype=dtype)
+        if listener := CURRENT.listener:
+            listener.allocated(tensor)
+        return tensor
+
+    return allocate
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:

@@ -16,29 +16,18 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import _pytree as pytree
 
-from rewrite.ops import effects, schemas
-from rewrite.replacements.operators import OPERATORS
+from rewrite.frontends import plain_code
+from rewrite.ops import effects
 from rewrite.replacements.runtime import selector
-
-aten = torch.ops.aten
 
 _LEAVES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, str, type(None)})
 # The dispatch keys that are on when no mode, transform or tracer is; in inference mode or not.
 _SELECT = DispatchKeySet(DispatchKey.BackendSelect)
 _QUIET = (_SELECT.raw_repr(), _SELECT.add(DispatchKey.ADInplaceOrView).raw_repr())
-# Views whose methods take the operator's own arguments, in a third of the time.
-_METHODS = {
-    op: op._opname
-    for op in (
-        *(aten.view.default, aten.reshape.default, aten.expand.default, aten.contiguous.default),
-        *(aten.transpose.int, aten.permute.default, aten.unsqueeze.default, aten.select.int),
-        aten.split_with_sizes.default,
-    )
-}
 
 
 def install(module: GraphModule, update: Callable[[GraphModule], bool] = lambda _: False) -> None:
@@ -50,7 +39,7 @@ def install(module: GraphModule, update: Callable[[GraphModule], bool] = lambda 
     if guards is None or any(map(effects.is_opaque, module.graph.nodes)):
         return
     check, flatten = inspect.unwrap(guards.forward), _flattener(module._in_spec)
-    run, fetch = _function(module.graph), _fetcher(module)
+    run, fetch = plain_code.function(module.graph), _fetcher(module)
     usual, hooks = type(module).__call__, _hooks(module)
     out_spec: Any = module._out_spec
 
@@ -138,47 +127,6 @@ def _fetcher(module: GraphModule) -> Callable[[GraphModule], list[Any] | None]:
                 found.append(own[store][name] if store else own[name])
         except KeyError:
             return None
-        return [found[place] for place in wanted]
+        return list(map(found.__getitem__, wanted))
 
     return fetch
-
-
-def _function(source: Graph) -> Callable[..., Any]:
-    """The graph as a function of `selector.settings()`, its inputs and its attributes."""
-    graph = Graph()
-    settings = graph.placeholder("settings")
-    given = [*source.find_nodes(op="placeholder"), *source.find_nodes(op="get_attr")]
-    copies = {node: graph.placeholder(f"given_{at}") for at, node in enumerate(given)}
-    for node in source.nodes:
-        if node in copies or node.op == "call_module":
-            continue
-        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-        copy.type = None
-        if node.op == "output":
-            copy.args = (pytree.tree_leaves(copy.args),)
-        elif node.target in _METHODS:
-            copy.op, copy.target = "call_method", _METHODS[node.target]
-        elif node.target is torch.ops.rewrite.no_gradient.default:
-            copy.target = _no_gradient
-        elif getattr(node.target, "namespace", None) == "rewrite":
-            _call_directly(copy, settings)
-    return GraphModule(torch.nn.Module(), graph).forward
-
-
-def _no_gradient(x: Tensor) -> Tensor:
-    return torch.ops.rewrite.no_gradient.default(x) if torch.is_grad_enabled() else x.detach()
-
-
-def _call_directly(node: Node, settings: Node) -> None:
-    overload: Any = node.target
-    operator = OPERATORS.get(overload._opname)
-    if operator is None:
-        return
-    named = schemas.by_name(overload, node.args, node.kwargs)
-    call = operator.call(*(named[name] for name in operator.types))
-    tensors = operator.tensors(call)
-    scalars = [arg for name, arg in named.items() if not operator.types[name].startswith("Tensor")]
-    # A size that is computed in the graph differs from call to call.
-    if not any(isinstance(leaf, Node) for leaf in pytree.tree_leaves(scalars)):
-        node.target, node.kwargs = selector.site(operator, call), {}
-        node.args = settings, *tensors

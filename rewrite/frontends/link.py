@@ -78,7 +78,11 @@ class Link:
 
     def _marks_now(self) -> list[Any]:
         """`.to()` and `.data =` move a parameter, and keep its identity."""
-        return list(map(_address, map(operator.call, self._weights.values())))
+        weights = list(map(operator.call, self._weights.values()))
+        try:
+            return list(map(Tensor.data_ptr, weights))  # type: ignore[arg-type]
+        except (TypeError, RuntimeError):
+            return list(map(_address, weights))
 
     def _catch_up(self, module: GraphModule) -> bool:
         self._marks = None  # until it has worked, each call tries again

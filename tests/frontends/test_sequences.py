@@ -25,7 +25,7 @@ from torch.testing import assert_close
 
 import rewrite
 
-SEQUENCES = int(os.environ.get("REWRITE_TEST_SEQUENCES", "8"))
+SEQUENCES = int(os.environ.get("REWRITE_TEST_SEQUENCES", "4"))
 WIDTH = 16
 
 

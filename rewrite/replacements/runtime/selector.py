@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
+from rewrite.kernels.recording import CURRENT
 from rewrite.kernels.unsupported import Unsupported, Unwritten
 from rewrite.replacements.operators.record import Implementation, Operator, Plan
 from rewrite.replacements.runtime import records, tuner, weights
@@ -19,7 +22,7 @@ MODES = ("auto", "native", "triton", "library")
 MOST_PLANS = 4096
 """Beyond this, all are made afresh. A growing cache of keys gives a new signature at each step."""
 
-Settings = tuple[str, int, bool]
+Settings = tuple[str, int, bool, int]
 
 
 class _Chosen(NamedTuple):
@@ -32,13 +35,21 @@ class _Chosen(NamedTuple):
 
 _plans: dict[Hashable, _Chosen] = {}
 _last_mode = ["auto"]
+_generation = [0]
+
+
+def _drop_plans() -> None:
+    _plans.clear()
+    _generation[0] += 1  # for the one that each site holds
+
+
 if hasattr(os, "register_at_fork"):  # a plan may count on threads that a child does not have
-    os.register_at_fork(after_in_child=_plans.clear)
+    os.register_at_fork(after_in_child=_drop_plans)
 
 
 def forget() -> None:
     """Drop every plan and every packed weight."""
-    _plans.clear()
+    _drop_plans()
     weights.clear()
 
 
@@ -48,7 +59,7 @@ def settings() -> Settings:
     if mode != _last_mode[0]:
         forget()  # the weights were packed for other kernels
         _last_mode[0] = mode
-    return mode, torch.get_num_threads(), torch._C._get_mkldnn_enabled()
+    return mode, torch.get_num_threads(), torch._C._get_mkldnn_enabled(), _generation[0]
 
 
 def kernel_of(operator: Operator[Any]) -> Callable[..., Any]:
@@ -97,27 +108,33 @@ def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
     filled = operator.plan_of(call, lambda whole: whole)
     label = repr(filled(*(None for _ in operator.tensors(call))))
 
+    is_given = [tensor is not None for tensor in operator.tensors(call)]
+    last: tuple[Settings | None, Callable[..., bool], _Chosen] = None, bool, _Chosen(dispatched)
+
+    def look_up(now: Settings, tensors: tuple[Any, ...], chosen: _Chosen | None = None) -> _Chosen:
+        nonlocal last
+        given = list(compress(tensors, is_given))
+        if not all(map(is_plain, given)):
+            return _Chosen(dispatched)
+        signature = label, now, *[(t.shape, t.stride(), t.dtype) for t in given]
+        chosen = chosen or _plans.get(signature) or _choose(operator, filled(*tensors), now[0])
+        if _kept(signature, chosen).lasts:
+            last = now, layout_check(given), chosen
+        return chosen
+
     def fused(now: Settings, *tensors: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
             return dispatched(*tensors)
-        signature: tuple[Any, ...] = (
-            label,
-            now,
-            *[
-                t if t is None else (type(t), t.shape, t.stride(), t.dtype, t.is_cpu, t.is_neg())
-                for t in tensors
-            ],
-        )
-        chosen = _plans.get(signature)
-        if chosen is None:
-            chosen = _Chosen(dispatched)
-            if all(map(_is_plain, tensors)):
-                chosen = _choose(operator, filled(*tensors), now[0])
-            _kept(signature, chosen)
+        then, fits, chosen = last
+        if now != then or not fits(*compress(tensors, is_given)):
+            chosen = look_up(now, tensors)
         try:
             result = chosen.plan(*tensors)
         except Unsupported:
-            return _kept(signature, _Chosen(dispatched)).plan(*tensors)
+            chosen = look_up(now, tensors, _Chosen(dispatched))
+            result = chosen.plan(*tensors)
+        if chosen.kernel is None and (listener := CURRENT.listener):
+            listener.missed()
         if LOGS and chosen.record:
             records.note(chosen.record)
         return result
@@ -125,10 +142,16 @@ def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
     return fused
 
 
-def _is_plain(tensor: Tensor | None) -> bool:
-    if tensor is None:
-        return True
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_neg()
+def is_plain(tensor: Any) -> bool:
+    """Whether this is a dense tensor on a CPU, whose memory holds its values."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    return tensor.is_cpu and not (tensor.is_neg() or tensor.is_nested)
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of types, dtypes, devices, sizes and strides. It fails for one tensor twice."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _kept(signature: Hashable, chosen: _Chosen) -> _Chosen:

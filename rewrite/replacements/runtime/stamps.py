@@ -8,8 +8,10 @@ samples of its bytes show them, at the cost of a few cache misses.
 from __future__ import annotations
 
 import ctypes
+import operator
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import compress, repeat
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -23,22 +25,44 @@ RUNS, RUN_BYTES = 8, 64
 PROBED = 256
 """Of any other tensor, this many neighbouring elements in the middle are the sample."""
 
+_VERSION = operator.attrgetter("_version")
+
 
 class Stamp:
-    """One tensor's place, version and, on a CPU, sample. It keeps no tensor or storage alive."""
+    """Some tensors' places, versions and, on a CPU, samples. It keeps no tensor or storage alive.
 
-    __slots__ = ("_place", "_sample", "_storage", "_window")
+    A test of many at once is far quicker than one of each: their cache misses overlap.
+    """
 
-    def __init__(self, weight: Tensor) -> None:
-        self._place, self._storage = _place(weight), weakref.ref(weight.untyped_storage())
-        self._window = _window(weight)
-        self._sample = _probed(weight) if self._window is None else self._window.tobytes()
+    __slots__ = ("_counted", "_places", "_probed", "_samples", "_storages", "_window")
 
-    def holds(self, weight: Tensor) -> bool:
-        # The window is raw memory, and may be read only once it is known to be the weight's.
-        if _place(weight) != self._place or weight.untyped_storage() is not self._storage():
+    def __init__(self, *weights: Tensor) -> None:
+        self._counted = [not weight.is_inference() for weight in weights]
+        self._places = self._places_of(weights)
+        self._storages = [weakref.ref(weight.untyped_storage()) for weight in weights]
+        runs = [_runs(weight) for weight in weights]
+        self._probed = [at for at, starts in enumerate(runs) if starts is None]
+        self._window = _window([start for starts in runs for start in starts or ()])
+        self._samples = self._samples_of(weights)
+
+    def holds(self, *weights: Tensor) -> bool:
+        try:
+            if self._places_of(weights) != self._places:
+                return False
+        except RuntimeError:  # one is now an inference tensor, or has no storage
             return False
-        return self._sample == (_probed(weight) if self._window is None else self._window.tobytes())
+        # The window is raw memory, and may be read only once it is known to be the weights'.
+        storages = map(Tensor.untyped_storage, weights)
+        if not all(map(operator.is_, storages, map(operator.call, self._storages))):
+            return False
+        return self._samples_of(weights) == self._samples
+
+    def _places_of(self, weights: Sequence[Tensor]) -> list[Any]:
+        versions = map(_VERSION, compress(weights, self._counted))
+        return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *versions]
+
+    def _samples_of(self, weights: Sequence[Tensor]) -> list[bytes]:
+        return [self._window(), *[_probed(weights[at]) for at in self._probed]]
 
 
 class Stamps(Generic[Key]):
@@ -46,6 +70,7 @@ class Stamps(Generic[Key]):
 
     def __init__(self, weights: Mapping[Key, Tensor]) -> None:
         self._stamps = {key: Stamp(weight) for key, weight in weights.items()}
+        self._whole = Stamp(*weights.values())
         groups: dict[Any, dict[Key, Tensor]] = {}
         for key, weight in weights.items():
             if _is_remote(weight) and weight.numel():
@@ -54,11 +79,11 @@ class Stamps(Generic[Key]):
 
     def changed(self, weight_of: Callable[[Key], Tensor | None]) -> set[Key]:
         """The keys of those that have changed. One that is None is gone, and so has not."""
-        found = {
-            key
-            for key, stamp in self._stamps.items()
-            if (weight := weight_of(key)) is not None and not stamp.holds(weight)
-        }
+        weights: list[Any] = list(map(weight_of, self._stamps))
+        found = set()
+        if any(map(operator.is_, weights, repeat(None))) or not self._whole.holds(*weights):
+            pairs = zip(self._stamps.items(), weights, strict=True)
+            found = {key for (key, stamp), now in pairs if now is not None and not stamp.holds(now)}
         for group in self._groups:
             found.update(group.changed(skipped=found))
         return found
@@ -93,22 +118,29 @@ def _is_remote(weight: Tensor) -> bool:
     return not weight.is_cpu
 
 
-def _place(weight: Tensor) -> tuple[int, int, tuple[int, ...]]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version, weight.stride()
-
-
-def _window(weight: Tensor) -> np.ndarray | None:
-    """The sampled runs of a dense tensor on a CPU, as an array over the tensor's own memory."""
-    if _is_remote(weight) or not weight.numel():
-        return np.empty(0)
+def _runs(weight: Tensor) -> list[int] | None:
+    """The addresses of the runs to sample. None for a tensor on a CPU that is not read that way."""
+    if _is_remote(weight) or not (weight.numel() and weight.untyped_storage().nbytes()):
+        return []
     axes = sorted(range(weight.dim()), key=weight.stride, reverse=True)
     if not weight.detach().permute(axes).is_contiguous():
         return None
-    memory: Any = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
-    if weight.nbytes <= RUNS * RUN_BYTES:
-        return np.frombuffer(memory, np.uint8)
-    step = (weight.nbytes - RUN_BYTES) // (RUNS - 1)
-    return np.ndarray(RUNS, f"V{RUN_BYTES}", memory, strides=(step,))
+    start, last = weight.data_ptr(), weight.nbytes - RUN_BYTES
+    if last < 0:
+        return None
+    count = min(RUNS, -(-weight.nbytes // RUN_BYTES))
+    return [start + last * run // max(count - 1, 1) for run in range(count)]
+
+
+def _window(starts: list[int]) -> Callable[[], bytes]:
+    """Reads the runs at these addresses, and none of the memory between them."""
+    if not starts:
+        return bytes
+    lowest, count = min(starts), max(starts) - min(starts) + 1
+    memory: Any = (ctypes.c_char * (count - 1 + RUN_BYTES)).from_address(lowest)
+    runs = np.ndarray(count, f"V{RUN_BYTES}", memory, strides=(1,))
+    chosen = np.array(starts) - lowest
+    return lambda: runs[chosen].tobytes()
 
 
 def _probe(weight: Tensor) -> Tensor:
@@ -123,6 +155,8 @@ def _probe(weight: Tensor) -> Tensor:
 
 
 def _probed(weight: Tensor) -> bytes:
+    if weight.nbytes < RUN_BYTES and weight.is_contiguous():
+        return ctypes.string_at(weight.data_ptr(), weight.nbytes)
     return _bytes([_probe(weight)]).numpy().tobytes()
 
 

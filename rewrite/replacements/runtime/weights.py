@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from rewrite.kernels.recording import CURRENT
 from rewrite.replacements.runtime.stamps import Stamp
 
 
@@ -40,7 +41,11 @@ def packed(weight: Tensor, use: Hashable, pack: Callable[[Tensor], Tensor]) -> T
                 forget = _entries.pop  # bound now, since globals may be gone when the weight is
                 owner = weakref.ref(weight, lambda _: forget(key, None))
                 entry = _entries[key] = _Entry(Stamp(weight), use, pack(weight), owner)
-    return entry.copy if entry.use == use else None
+    if entry.use != use:
+        return None
+    if listener := CURRENT.listener:
+        listener.derived(entry.copy, weight)
+    return entry.copy
 
 
 def clear() -> None:
