@@ -267,7 +267,7 @@ def prepare(
     numbers.update(operands.strides("out", (0, 0, *operands.dense(sizes, order))[-4:]))
     # Both are built now, so that no later length waits for the compiler.
     few, many = (way(target, form, numbers, shape, keys) for way in (decoding.few, _many))
-    launch = few if queries < target.lanes else many
+    launch = few if queries < min(target.lanes, keys / 4) else many
     allocate = operands.allocator(sizes, q.dtype, order)
 
     def run(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None) -> Tensor:

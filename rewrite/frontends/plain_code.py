@@ -20,7 +20,7 @@ from rewrite.replacements.runtime.replay import Stretch
 
 aten = torch.ops.aten
 
-MOST_CALLS = 16
+MOST_CALLS = 64
 """Fused calls in one stretch. One call that needs a copy or the library keeps it from a tape."""
 
 # Their methods take the operator's own arguments, in a third of the time.
