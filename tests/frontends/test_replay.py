@@ -14,7 +14,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import rewrite
-from rewrite.replacements.runtime import replay, selector, tape, weights
+from rewrite.replacements.runtime import replay, selector, tape, tuner, weights
 from tests.acceptance.cases import Net
 
 ops = torch.ops.rewrite
@@ -137,6 +137,17 @@ def test_what_no_launch_does_is_not_left_out(program, played):
     for x in randn(3, 16, 16):
         assert_close(module(x), model(x))
     assert not played
+
+
+@pytest.mark.parametrize("mode", ["library", "auto"])
+def test_a_weight_that_the_library_has_packed(mode, played, monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", mode)
+    monkeypatch.setattr(tuner.TUNER, "choose", lambda *_: tuner.Choice(None, "faster"))
+    model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 4))
+    module = warmed(model, randn(128, 512))
+    for x in randn(2, 128, 512):
+        assert_close(module(x), model(x))
+    assert weights.count() and not played
 
 
 def test_a_gradient_and_a_freed_storage_go_step_by_step(played):

@@ -119,7 +119,7 @@ class Recorder:
 
     def derived(self, copy: Tensor, weight: Tensor) -> None:
         at = next((at for at, tensor in enumerate(self._tensors) if tensor is weight), None)
-        if at is not None:
+        if at is not None and copy.layout is torch.strided:  # a library has layouts of its own
             base = len(self._tensors) + len(self._copies)
             self._blocks[copy.untyped_storage()] = _Block(copy.data_ptr(), base)
             self._copies.append(weakref.ref(copy))
