@@ -23,7 +23,7 @@ from rewrite.kernels.cpu.values import Int, Real
 
 MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 96, 512, 768
 # Elements gathered at once. With two panels, they fit in the smallest second-level cache in use.
-_MOST_GATHERED = 60 * MOST_DEPTH
+_MOST_GATHERED, _MOST_IN_A_PANEL = 60 * MOST_DEPTH, 32 * MOST_DEPTH
 # Room for a vector past the end, which also puts the rows of a tile in different cache sets.
 _PITCH = MOST_DEPTH + 16
 _TASKS_PER_THREAD = 8
@@ -67,7 +67,7 @@ def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) 
     """The numbers that `Product` takes for these sizes, less the strides."""
     tiles, panels = -(-rows // ROWS), -(-features * (1 + gated) // target.width)
     team = threads.team(tiles * ROWS * panels * target.width * depth)
-    steps = -(-depth // MOST_DEPTH)
+    steps = -(-depth // min(MOST_DEPTH, _MOST_IN_A_PANEL // target.width))
     step = -(-depth // (16 * steps)) * 16
     down = -(-tiles // (min(MOST_ROWS, _MOST_GATHERED // step) // ROWS))
     across = -(-panels // (MOST_COLUMNS // target.width))
