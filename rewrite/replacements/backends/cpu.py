@@ -31,7 +31,7 @@ from rewrite.replacements.runtime.tuning_cache import code_hash
 
 # A call with fewer multiply-adds or rows is bound by its launch or by memory, where ours wins.
 _WORTH_TIMING, _FEWEST_ROWS = 1 << 25, 64
-_WORTH_TIMING_DEPTHWISE = 1 << 20
+_WORTH_TIMING_DEPTHWISE, _WORTH_TIMING_UNPACKED = 1 << 20, 1 << 18
 # Timings on a shared machine are noisy, so the library must win clearly and more than once.
 _MARGIN, _ROUNDS = 1.15, 3
 _SAMPLE_ROWS, _SAMPLE_FEATURES = 512, 4096
@@ -143,12 +143,17 @@ _Class = tuple[tuple[object, ...], dict[str, Sequence[int]]] | None
 def _linear_class(call: Linear) -> _Class:
     features, depth = call.weight.shape
     rows = call.x.numel() // depth
-    if rows < _FEWEST_ROWS or rows * features * depth < _WORTH_TIMING:
+    is_long = rows >= _FEWEST_ROWS and rows * features * depth >= _WORTH_TIMING
+    # Ours transposes a weight that is not packed, and a few rows do not pay for that.
+    if not is_long and (call.frozen or call.weight.numel() < _WORTH_TIMING_UNPACKED):
         return None
     rows, some = min(rows, _SAMPLE_ROWS), min(features, _SAMPLE_FEATURES)
     result = rows, some // (1 + call.gated)
     shapes = dict(x=(rows, depth), weight=(some, depth), bias=(some,), factor=result)
-    return (features, depth), {**shapes, "residual": result}
+    return (features, depth, "long" if is_long else rows.bit_length() // 3), {
+        **shapes,
+        "residual": result,
+    }
 
 
 def _conv_class(call: Conv) -> _Class:

@@ -14,7 +14,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import compress, repeat
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,7 +61,7 @@ class Stamp:
         return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *versions]
 
     def _samples_of(self, weights: Sequence[Tensor]) -> list[bytes]:
-        return [self._window(), *[_probed(weights[at]) for at in self._probed]]
+        return [self._window(), *map(_probed, map(weights.__getitem__, self._probed))]
 
 
 class Stamps(Generic[Key]):
@@ -79,6 +78,8 @@ class Stamps(Generic[Key]):
 
     def changed(self, weight_of: Callable[[Key], Tensor | None]) -> set[Key]:
         """The keys of those that have changed. One that is None is gone, and so has not."""
+        if not self._stamps:
+            return set()
         weights: list[Any] = list(map(weight_of, self._stamps))
         found = set()
         if any(map(operator.is_, weights, repeat(None))) or not self._whole.holds(*weights):
@@ -136,11 +137,12 @@ def _window(starts: list[int]) -> Callable[[], bytes]:
     """Reads the runs at these addresses, and none of the memory between them."""
     if not starts:
         return bytes
-    lowest, count = min(starts), max(starts) - min(starts) + 1
-    memory: Any = (ctypes.c_char * (count - 1 + RUN_BYTES)).from_address(lowest)
-    runs = np.ndarray(count, f"V{RUN_BYTES}", memory, strides=(1,))
-    chosen = np.array(starts) - lowest
-    return lambda: runs[chosen].tobytes()
+    lowest = min(starts)
+    memory = memoryview((ctypes.c_char * (max(starts) - lowest + RUN_BYTES)).from_address(lowest))
+    runs = operator.itemgetter(
+        slice(0), *(slice(n - lowest, n - lowest + RUN_BYTES) for n in starts)
+    )
+    return lambda: b"".join(runs(memory))
 
 
 def _probe(weight: Tensor) -> Tensor:

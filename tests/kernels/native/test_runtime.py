@@ -315,6 +315,15 @@ def test_the_library_is_taken_where_it_is_clearly_and_always_faster(timings, sec
     assert weights.count() == 1
 
 
+def test_a_few_rows_are_timed_if_the_weight_is_large_and_not_frozen(timings):
+    timings += [1, 2] * 3 + [2, 1]
+    with rewrite.record_kernels() as calls:
+        for rows, width in ((1, 512), (2, 512), (40, 512), (1, 64)):
+            x, weight = randn(rows, width), randn(width, width) / 20
+            torch.testing.assert_close(ops.linear(x, weight), x @ weight.T)
+    assert [call.backend for call in calls] == ["library", "library", "native", "native"]
+
+
 @pytest.mark.parametrize("name", ["linear", "attention"])
 def test_half_precision_is_timed_only_against_a_processor_s_own_dot(timings, name, monkeypatch):
     x = randn(2, 512, 128).bfloat16() / 4
