@@ -62,13 +62,16 @@ def _bars(run: dict[str, Any], middle: float, highest: int) -> Iterator[str]:
         yield _box(x + 1, y, BAR - 2, HEIGHT - BOTTOM - y, COLOURS[key])
         ink = 'fill="#fff" font-weight="600"' if key == "rewrite" else ""
         yield _text(x + BAR / 2, HEIGHT - BOTTOM - 6, f"{ratio:.2f}", f'font-size="10" {ink}')
-    limit = _height_of(speedup(run, "eager", "limit"), highest)
-    yield _rule(start, start + BAR * len(present), limit, _LIMIT)
+    if (limit := speedup(run, "eager", "limit")) <= highest:
+        yield _rule(start, start + BAR * len(present), _height_of(limit, highest), _LIMIT)
+    else:
+        yield _text(middle, TOP + 14, f"limit {limit:.0f}x", f'fill="{FAINT}"')
 
 
 def render(results: Results) -> str:
     runs = having(results, "peers")
-    highest = math.ceil(max(speedup(r, "eager", key) for r in runs.values() for key in r["times"]))
+    bars = [speedup(r, "eager", key) for r in runs.values() for key in r["times"] if key in COLOURS]
+    highest = math.ceil(max(bars) + 0.5)
     parts = [_box(0, 0, WIDTH, HEIGHT, "#fff"), *_heading(results)]
     for tick in range(highest + 1):
         y = _height_of(tick, highest)

@@ -180,7 +180,7 @@ class Recorder:
         self._is_whole &= block.layout is not None
         if block not in seen:
             seen.append(block)
-        view = result.shape, result.stride(), result.storage_offset()
+        view = result.shape, result.stride(), int(result.storage_offset())
         is_all = block.layout is not None and view == (*block.layout[:2], 0)
         return _Result(seen.index(block), None if is_all else view)
 
