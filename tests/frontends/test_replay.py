@@ -112,6 +112,16 @@ def test_a_tape_follows_its_weights(change, played):
     assert played
 
 
+def test_a_view_of_the_whole_result_stays_another_tensor(played):
+    def program(m, x):
+        y = m.out(m.q(x).relu()).relu()
+        return y.view(-1, 16).t_() + 1, y + 2
+
+    model, x = network(program), randn(16, 16)
+    assert_close(warmed(model, x)(x), model(x))
+    assert played
+
+
 def test_a_tape_keeps_no_tensor_alive(played):
     model, x = network(), randn(2, 5, 16)
     module = warmed(model, x)

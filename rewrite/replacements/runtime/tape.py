@@ -23,7 +23,7 @@ from rewrite.replacements.runtime.stamps import Stamp
 
 MOST_ARENA_BYTES = 24 << 20
 """Beyond this the kernels dwarf the Python, and the allocator would map new pages at each call."""
-_LINE = 64
+_LINE, _CPU = 64, torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -37,6 +37,7 @@ class _Block:
     offset: int = 0
     layout: Any = None
     """Shape, strides and dtype, if the run has allocated it."""
+    tensor: weakref.ref[Tensor] | None = None
     size: int = 0
     first: int = 0
     last: int = 0
@@ -76,9 +77,10 @@ class Tape:
         if not self.stamp.holds(*map(tensors.__getitem__, self.weights)):
             return None
         made = [
-            torch.empty_strided(shape, steps, dtype=kind) for shape, steps, kind in self.layouts
+            torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
+            for shape, steps, dtype in self.layouts
         ]
-        owned += [*made, torch.empty(self.arena, dtype=torch.uint8)]
+        owned += [*made, torch.empty(self.arena, dtype=torch.uint8, device=_CPU)]
         found += map(Tensor.data_ptr, owned)
         addresses = self.pack(*map(operator.add, self.bases(found), self.offsets))
         for entry, numbers, part in self.launches:
@@ -114,6 +116,7 @@ class Recorder:
     def allocated(self, tensor: Tensor) -> None:
         now, layout = len(self._launches), (tensor.shape, tensor.stride(), tensor.dtype)
         block = _Block(tensor.data_ptr(), layout=layout, size=tensor.nbytes, first=now, last=now)
+        block.tensor = weakref.ref(tensor)
         self._blocks[tensor.untyped_storage()] = block
         self._allocated.append(block)
 
@@ -181,8 +184,9 @@ class Recorder:
         if block not in seen:
             seen.append(block)
         view = result.shape, result.stride(), int(result.storage_offset())
-        is_all = block.layout is not None and view == (*block.layout[:2], 0)
-        return _Result(seen.index(block), None if is_all else view)
+        # A view of the whole is another tensor, whose shape can be changed by itself.
+        is_itself = block.tensor is not None and block.tensor() is result
+        return _Result(seen.index(block), None if is_itself else view)
 
 
 def _arrange(blocks: Sequence[_Block]) -> int:
