@@ -170,3 +170,13 @@ def test_the_module_can_be_copied_compiled_and_exported_again():
     with torch.no_grad():
         for other in (copy.deepcopy(module), compiled, inside, again, strict):
             assert_close(other(x), model(x))
+
+
+@torch.no_grad()
+def test_calls_that_differ_only_in_which_operand_is_left_out():
+    def program(x, y):
+        norm = torch.ops.rewrite.layer_norm
+        return norm(x, y, None), norm(x, None, y)
+
+    args = torch.randn(3, 8), torch.randn(8)
+    torch.testing.assert_close(rewrite.optimize(program, args).module(*args), program(*args))

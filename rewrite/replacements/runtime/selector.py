@@ -106,9 +106,8 @@ def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
     overload = getattr(torch.ops.rewrite, operator.name).default
     dispatched = operator.plan_of(call, lambda whole: overload(*whole))
     filled = operator.plan_of(call, lambda whole: whole)
-    label = repr(filled(*(None for _ in operator.tensors(call))))
-
     is_given = [tensor is not None for tensor in operator.tensors(call)]
+    label = repr((operator.name, filled(*is_given)))
     last: tuple[Settings | None, Callable[..., bool], _Chosen] = None, bool, _Chosen(dispatched)
 
     def look_up(now: Settings, tensors: tuple[Any, ...], chosen: _Chosen | None = None) -> _Chosen:
