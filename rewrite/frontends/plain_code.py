@@ -24,11 +24,11 @@ MOST_CALLS = 64
 """Fused calls in one stretch. One call that needs a copy or the library keeps it from a tape."""
 
 # Their methods take the operator's own arguments, in a third of the time.
-_VIEW_METHODS = {
+_METHODS = {
     *(aten.view.default, aten.reshape.default, aten.expand.default, aten.transpose.int),
     *(aten.permute.default, aten.unsqueeze.default, aten.select.int, aten.split_with_sizes.default),
+    aten.contiguous.default,
 }
-_METHODS = {*_VIEW_METHODS, aten.contiguous.default}
 # Where these give a view, their arguments' layouts alone decide which.
 _VIEWS = {
     *_METHODS,

@@ -146,9 +146,11 @@ class Recorder:
         """To be called once, with what the run has returned."""
         seen: list[_Block] = []
         described = [self._described(result, seen) for result in results]
+        if not (self._is_whole and self._launches):
+            return None
         hidden = [self._workspace, *(block for block in self._allocated if block not in seen)]
         arena = _arrange(hidden)
-        if not (self._is_whole and self._launches) or arena > MOST_ARENA_BYTES:
+        if arena > MOST_ARENA_BYTES:
             return None
         given = len(self._tensors) + len(self._copies)
         for at, block in enumerate(seen):
