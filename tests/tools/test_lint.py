@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import rewrite
 from rewrite.compiler.axes import axis_variables
+from rewrite.compiler.functions import DTYPES
 from rewrite.tools.lint import codes
 from rewrite.tools.lint.conditions import never_true
 from rewrite.tools.lint.run import lint
@@ -211,3 +212,9 @@ def test_import_registers_operators(command, saved):
 def test_wrong_usage_is_status_2(args, message, command, saved):
     result = command("lint", *args)
     assert (result.exit_code, message in result.output) == (2, True)
+
+
+@pytest.mark.parametrize("dtype", sorted({str(dtype)[6:] for dtype in DTYPES.values()}))
+def test_a_rule_on_any_dtype_lints_clean(dtype, saved):
+    rule = f"rule twice(x: {dtype}[N]):\n    match: return neg(neg(x))\n    replace: return x\n"
+    assert found(saved(rule)) == []

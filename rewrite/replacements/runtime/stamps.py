@@ -8,7 +8,9 @@ samples of its bytes show them, at the cost of a few cache misses.
 from __future__ import annotations
 
 import ctypes
+import functools
 import operator
+import struct
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import compress, repeat
@@ -19,7 +21,7 @@ from torch import Tensor
 
 Key = TypeVar("Key", bound=Hashable)
 
-RUNS, RUN_BYTES = 8, 64
+RUNS, RUN_BYTES = 5, 64
 """A dense tensor on a CPU is sampled in this many evenly spaced runs, the first and last too."""
 PROBED = 256
 """Of any other tensor, this many neighbouring elements in the middle are the sample."""
@@ -60,8 +62,9 @@ class Stamp:
         versions = map(_VERSION, compress(weights, self._counted))
         return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *versions]
 
-    def _samples_of(self, weights: Sequence[Tensor]) -> list[bytes]:
-        return [self._window(), *map(_probed, map(weights.__getitem__, self._probed))]
+    def _samples_of(self, weights: Sequence[Tensor]) -> Any:
+        runs = self._window()
+        return (runs, [_probed(weights[at]) for at in self._probed]) if self._probed else runs
 
 
 class Stamps(Generic[Key]):
@@ -130,19 +133,23 @@ def _runs(weight: Tensor) -> list[int] | None:
     if last < 0:
         return None
     count = min(RUNS, -(-weight.nbytes // RUN_BYTES))
-    return [start + last * run // max(count - 1, 1) for run in range(count)]
+    inner = (start + last * run // (count - 1) for run in range(1, count - 1))
+    # A run that starts a cache line costs one miss, and not two.
+    return [start, *(max(start, place - place % RUN_BYTES) for place in inner), start + last]
 
 
-def _window(starts: list[int]) -> Callable[[], bytes]:
+def _window(starts: list[int]) -> Callable[[], Any]:
     """Reads the runs at these addresses, and none of the memory between them."""
     if not starts:
-        return bytes
-    lowest = min(starts)
-    memory = memoryview((ctypes.c_char * (max(starts) - lowest + RUN_BYTES)).from_address(lowest))
-    runs = operator.itemgetter(
-        slice(0), *(slice(n - lowest, n - lowest + RUN_BYTES) for n in starts)
-    )
-    return lambda: b"".join(runs(memory))
+        return tuple
+    lowest = end = min(starts)
+    fields = []
+    for start in sorted(starts):
+        gap = start - end  # below zero where runs overlap
+        fields.append(f"{max(gap, 0)}x{RUN_BYTES + min(gap, 0)}s")
+        end = start + RUN_BYTES
+    memory = (ctypes.c_char * (end - lowest)).from_address(lowest)
+    return functools.partial(struct.Struct("".join(fields)).unpack, memory)
 
 
 def _probe(weight: Tensor) -> Tensor:

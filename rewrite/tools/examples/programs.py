@@ -17,6 +17,7 @@ from rewrite.compiler.terms import post_order
 from rewrite.engine.values import Built, Value, mapped
 from rewrite.ops import schemas, traits
 from rewrite.tools.examples import careful
+from rewrite.tools.examples.choices import Stuck
 from rewrite.tools.examples.recipes import Recipe
 
 # Names that a script about a program has other uses for.
@@ -31,6 +32,10 @@ class Input(Built):
 
     @staticmethod
     def of(name: str, shape: list[int], dtype: torch.dtype, frozen: bool = False) -> Input:
+        try:
+            torch.ones(1, dtype=torch.float64).to(dtype)  # as `Program.tensors` will
+        except RuntimeError:
+            raise Stuck(f"PyTorch cannot make test data of {dtype}") from None
         return Input(name, (), {}, {"val": torch.ones(shape, dtype=dtype)}, "placeholder", frozen)
 
 
