@@ -74,7 +74,10 @@ NAMES = [name for name, tensor in Model().state_dict().items() if tensor.is_floa
 
 
 class Twins(RuleBasedStateMachine):
+    """Tracing is slow, so each sequence starts from the first one's pair, put back as it was."""
+
     is_compiled = freeze = False
+    first = None
 
     def __init__(self):
         super().__init__()
@@ -82,7 +85,17 @@ class Twins(RuleBasedStateMachine):
         self.model, self.hook = Model(), None
         self.size, self.dtype = (2, 5), torch.float32
         self.autocast, self.grad_mode = False, torch.no_grad
-        self.make_twin()
+        if self.first is None or self.is_compiled:  # Dynamo keeps its traces for a new model
+            self.make_twin()
+            type(self).first = self.model, self.twin, self.traced
+        else:
+            fresh, (self.model, self.twin, self.traced) = self.model, self.first
+            self.model.eval().float().load_state_dict(fresh.state_dict())
+            self.model.scale = fresh.scale
+
+    def teardown(self):
+        if self.hook:
+            self.hook.remove()
 
     def state(self):
         """All that a graph depends on, besides the weights' values."""
