@@ -58,7 +58,7 @@ class GraphFacts:
         for node in self.graph.find_nodes(op="get_attr"):
             held = operator.attrgetter(node.target)(module)
             if isinstance(held, Tensor):
-                (literals if is_literal(node, node.target) else weights)[node] = held
+                (literals if is_literal(node) else weights)[node] = held
         self.constants = Constants(
             module, fakes, self.aliases, weights, literals, context.written, context.freeze
         )
@@ -96,10 +96,16 @@ def is_removable(node: Node) -> bool:
     return not node.meta.get("unbacked_bindings")
 
 
-def is_literal(node: Node, name: str) -> bool:
+def is_literal(node: Node) -> bool:
     """Whether a stored tensor comes from `torch.tensor(...)` inside the traced function."""
-    copies = {"aten.lift_fresh_copy.default"}
-    # Core ATen spells that copy as a clone. A global tensor gets such a name too, but no copy.
-    if name.rpartition(".")[2].startswith("lifted_tensor"):
-        copies.add("aten.clone.default")
-    return bool(node.users) and all(str(user.target) in copies for user in node.users)
+    return bool(node.users) and all(map(_copies_a_literal, node.users))
+
+
+def _copies_a_literal(call: Any) -> bool:
+    """Core ATen spells that copy as a clone, so the calls that one came from are asked too."""
+    origins = call.meta.get("from_node", ()) if isinstance(call, Node) else call.from_node
+    name = str(call.target)
+    is_clone = name == "aten.clone.default"
+    return name == "aten.lift_fresh_copy.default" or (
+        is_clone and any(map(_copies_a_literal, origins))
+    )

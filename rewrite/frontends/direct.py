@@ -30,10 +30,10 @@ _SELECT = DispatchKeySet(DispatchKey.BackendSelect)
 _QUIET = (_SELECT.raw_repr(), _SELECT.add(DispatchKey.ADInplaceOrView).raw_repr())
 
 
-def install(module: GraphModule, update: Callable[[GraphModule], bool] = lambda _: False) -> None:
+def install(module: GraphModule, update: Callable[[GraphModule], None] = lambda _: None) -> None:
     """Give the short way to a module from `ExportedProgram.module()`. Recompiling removes it.
 
-    `update` runs first in each such call, and says whether it has given the module a new graph.
+    `update` runs first in each such call, and may give the module a new graph.
     """
     guards = getattr(module, "_guards_fn", None)
     if guards is None or any(map(effects.is_opaque, module.graph.nodes)):
@@ -42,13 +42,15 @@ def install(module: GraphModule, update: Callable[[GraphModule], bool] = lambda 
     run, fetch = plain_code.function(module.graph), _fetcher(module)
     usual, hooks = type(module).__call__, _hooks(module)
     out_spec: Any = module._out_spec
+    graph = module.graph
 
     def call(self: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # Dynamo refuses to enter fx's wrapper
             return torch.nn.Module.__call__(self, *args, **kwargs)
         if _is_watched() or _hooks(self) != hooks:
             return usual(self, *args, **kwargs)
-        if update(self):
+        update(self)
+        if self.graph is not graph:  # perhaps by another thread's update
             return self(*args, **kwargs)
         inputs, attributes = flatten(args, kwargs), fetch(self)
         if inputs is None or attributes is None:

@@ -77,7 +77,7 @@ def rewrite_program(
     # A functional program writes by returning the new value.
     outputs = [spec for spec in signature.output_specs if spec.kind not in _USER_OUTPUTS]
     updated = {storage_of(tensors[spec.target]) for spec in outputs if spec.target in tensors}
-    literals = {n: t for n, t in stored.items() if is_literal(n, str(inputs[n].target))}
+    literals = {n: t for n, t in stored.items() if is_literal(n)}
     written = frozenset(n for n, t in stored.items() if storage_of(t) in updated)
     if freeze:
         frozen.inline_gradless_regions(module, stored)

@@ -49,6 +49,7 @@ class Link:
         self._layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
         self._addresses = {name: _address(tensor) for name, tensor in tensors.items()}
         self._ties = _ties(tensors)
+        self._untied: Stamps[str] = Stamps({})
         self._marks: list[Any] | None = self._marks_now()
         self._warning = ""
         self._lock = threading.Lock()
@@ -63,53 +64,56 @@ class Link:
         type(module)._call_impl = call  # type: ignore[assignment]
         direct.install(module, self.update)
 
-    def update(self, module: GraphModule) -> bool:
-        """To be called before the module runs. Returns whether it has a new graph."""
-        is_new = False
+    def update(self, module: GraphModule) -> None:
+        """To be called before the module runs."""
         if not (self._owners.are_as_seen() and self._is_fresh()):
             with self._lock, torch.inference_mode(False):
-                is_new = self._catch_up(module)
+                self._catch_up(module)
         if self._warning:
             warnings.warn(self._warning, stacklevel=3)
-        return is_new
 
     def _is_fresh(self) -> bool:
-        return self._marks == self._marks_now()
+        return self._marks == self._marks_now() and not self._untied.changed(self._weight_now)
+
+    def _weight_now(self, name: str) -> Tensor | None:
+        return self._weights[name]()
 
     def _marks_now(self) -> list[Any]:
         """`.to()` and `.data =` move a parameter, and keep its identity."""
-        weights = list(map(operator.call, self._weights.values()))
+        weights: list[Any] = list(map(operator.call, self._weights.values()))
         try:
-            return list(map(Tensor.data_ptr, weights))  # type: ignore[arg-type]
+            return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights)]
         except (TypeError, RuntimeError):
             return list(map(_address, weights))
 
-    def _catch_up(self, module: GraphModule) -> bool:
+    def _catch_up(self, module: GraphModule) -> None:
         self._marks = None  # until it has worked, each call tries again
         owned, changed = self._owners.look()
         now = {name: t for name, ref in self._weights.items() if (t := ref()) is not None} | owned
         misfits = [name for name, tensor in now.items() if _layout(tensor) != self._layouts[name]]
         changed += [f"the dtype, device or shape of `{name}`" for name in misfits]
-        for tie in ([name for name in names if name in now] for names in self._ties):
-            if not (misfits or all(_are_equal(now[tie[0]], now[name]) for name in tie)):
-                changed.append(f"the tie between `{tie[0]}` and `{tie[1]}`")
+        # Tied weights that have become separate tensors are as good as tied while they are equal.
+        ties = ([name for name in names if name in now] for names in self._ties)
+        untied = [tie for tie in ties if not misfits and len({_address(now[n]) for n in tie}) > 1]
+        self._untied = Stamps({name: now[name] for tie in untied for name in tie})
+        for first, *others in untied:
+            if not all(torch.equal(now[first], now[name]) for name in others):
+                changed.append(f"the tie between `{first}` and `{others[0]}`")
         self._warning = ""
         if changed:
             self._warning = (
                 f"the model has changed since it was traced: {listed(changed)}. "
                 f"The rewritten module does not follow that. {_AGAIN}"
             )
-        is_new = self._take(module, now, misfits)
+        self._take(module, now, misfits)
         self._weights.update((n, weakref.ref(t)) for n, t in now.items() if isinstance(t, Tensor))
         self._marks = self._marks_now()
-        return is_new
 
-    def _take(self, module: GraphModule, now: dict[str, Any], misfits: list[str]) -> bool:
+    def _take(self, module: GraphModule, now: dict[str, Any], misfits: list[str]) -> None:
         for name in misfits:
             if _layout(now[name])[0] != self._layouts[name][0]:
                 raise RuntimeError(f"the model's `{name}` is gone, or has another shape. {_AGAIN}")
         self._bind_new(module, now)
-        return False
 
     def _bind_new(self, module: GraphModule, now: dict[str, Tensor]) -> None:
         for name, tensor in now.items():
@@ -146,20 +150,18 @@ class FrozenLink(Link):
         self._kept = [tensor for tensor in read.values() if tensor.nbytes <= KEPT_BYTES]
 
     def _is_fresh(self) -> bool:
-        weights = self._weights
         return super()._is_fresh() and (
-            self._has_parted or not self._stamps.changed(lambda name: weights[name]())
+            self._has_parted or not self._stamps.changed(self._weight_now)
         )
 
-    def _take(self, module: GraphModule, now: dict[str, Any], misfits: list[str]) -> bool:
+    def _take(self, module: GraphModule, now: dict[str, Any], misfits: list[str]) -> None:
         # A model may be converted, or moved away to free its memory. The module stays as it was.
         self._has_parted = bool(misfits)
         if misfits:
-            return False
+            return
         self._bind_new(module, now)
         if changed := self._stamps.changed(now.get):
             self._refreeze(module, now, f"the model's `{min(changed)}` has changed")
-        return bool(changed)
 
     def _refreeze(self, module: GraphModule, now: dict[str, Tensor], what: str) -> None:
         if module.code != self._code:
@@ -229,9 +231,9 @@ def _layout(tensor: Any) -> tuple[Any, Any, Any]:
     return (tensor.shape, tensor.dtype, tensor.device) if torch.is_tensor(tensor) else (None,) * 3
 
 
-def _address(tensor: Any) -> int:
+def _address(tensor: Any) -> object:
     try:
-        return tensor.data_ptr()
+        return tensor.data_ptr(), tensor.stride()
     except (AttributeError, RuntimeError):  # it is gone, or has no storage of its own
         return id(tensor)
 
@@ -242,7 +244,3 @@ def _ties(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     for name, tensor in tensors.items():
         names.setdefault(id(tensor), []).append(name)
     return [tie for tie in names.values() if len(tie) > 1]
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    return _address(first) == _address(second) or torch.equal(first, second)

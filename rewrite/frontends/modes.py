@@ -31,7 +31,8 @@ class Mode:
         graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
         calls = (node for graph in graphs for node in graph.nodes if _is_training(node))
         trains = None if flags == {False} else next((n.target._opname for n in calls), None)
-        training = model.training if isinstance(model, nn.Module) else trains is not None
+        owner = getattr(model, "__self__", model)
+        training = owner.training if isinstance(owner, nn.Module) else trains is not None
         return Mode(training, (not training) in flags, trains)
 
     def fix(self, module: GraphModule) -> None:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
+import numbers
 import operator
+import types
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -18,8 +23,8 @@ MAX_ITEMS = 64
 """A longer list, set or dict is not compared at each call."""
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_PLAIN = (bool, int, float, str, type(None))
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_PLAIN = (numbers.Number, np.generic, str, type(None), enum.Enum, torch.dtype, torch.device)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 
 
 def modules_of(model: Any) -> dict[str, nn.Module]:
@@ -40,7 +45,7 @@ def _captured(function: Any) -> dict[str, nn.Module]:
         named["func"] = getattr(function.func, "__self__", function.func)
     elif inspect.isfunction(function):
         try:
-            found = inspect.getclosurevars(function)
+            found = inspect.getclosurevars(inspect.unwrap(function))
         except ValueError:  # a variable that is not assigned yet
             return {}
         named = {**found.globals, **found.nonlocals}
@@ -76,6 +81,7 @@ class _Part:
     slots: list[_Slot]
     keyed: list[tuple[str, dict[Any, Any], list[Any]]]
     """Dicts of hooks or layers, with the keys that they had."""
+    attributes: frozenset[str]
 
 
 @dataclass
@@ -88,6 +94,8 @@ class _Seen:
     values: list[Any] = field(default_factory=list)
     containers: list[Any] = field(default_factory=list)
     copies: list[Any] = field(default_factory=list)
+    growing: list[dict[str, Any]] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
 
 
 class Owners:
@@ -112,6 +120,7 @@ class Owners:
                 weakref.ref(module, functools.partial(forget, name)),
                 list(_slots(name, module, tensors, places)),
                 [(label, table, list(table)) for label, table in _keyed(name, module, backward)],
+                frozenset(vars(module)),
             )
             for name, module in modules.items()
         }
@@ -119,6 +128,8 @@ class Owners:
     def are_as_seen(self) -> bool:
         seen = self._seen
         if seen is None or seen.hooks_made != RemovableHandle.next_id:
+            return False
+        if list(map(len, seen.growing)) != seen.lengths:
             return False
         if not all(map(operator.is_, map(dict.get, seen.tables, seen.keys), seen.values)):
             return False
@@ -131,7 +142,13 @@ class Owners:
         """What is now in the place of each of the program's tensors, and what else has changed."""
         seen, changed = _Seen(RemovableHandle.next_id), []
         weights: dict[str, Any] = {}
-        parts = list(self._parts.values())
+        named = self._parts.copy()
+        parts = list(named.values())
+        for prefix, part in named.items():
+            if (module := part.owner()) is not None:
+                seen.growing += [vars(module), module._modules]
+                changed += _overrides(prefix, module, part.attributes)
+        seen.lengths = list(map(len, seen.growing))
         for slot in (slot for part in parts for slot in part.slots):
             value = slot.table.get(slot.key)
             seen.tables.append(slot.table)
@@ -145,7 +162,7 @@ class Owners:
         for label, table, keys in (entry for part in parts for entry in part.keyed):
             if list(table) != keys:
                 changed.append(label)
-            if table:  # a new hook shows in `hooks_made`
+            if table:  # a first hook shows in `hooks_made`, and a first layer in `lengths`
                 seen.containers.append(table)
         seen.copies = [_copied(container) for container in seen.containers]
         self._seen = seen if len(parts) == len(self._parts) else None
@@ -167,7 +184,7 @@ def _slots(
                 names = [name] if name in tensors else places.get(_place(value))
                 if names:
                     yield _Slot(label, table, key, None, names)
-            elif isinstance(value, nn.Module) or inspect.isfunction(value):
+            elif isinstance(value, (nn.Module, types.MethodType, *_FUNCTIONS)):
                 yield _Slot(label, table, key, weakref.ref(value))
             elif _is_plain(value, places):
                 yield _Slot(label, table, key, _copied(value))
@@ -176,9 +193,13 @@ def _slots(
 def _keyed(name: str, module: nn.Module, backward: bool) -> Iterable[tuple[str, dict[Any, Any]]]:
     title = f"`{name}`" if name else "the model"
     found = [(f"the hooks of {title}", table) for table in hook_tables(module, backward)]
-    if isinstance(module, _CONTAINERS):
-        found.append((f"the layers of {title}", module._modules))
-    return found
+    return [*found, (f"the layers of {title}", module._modules)]
+
+
+def _overrides(prefix: str, module: nn.Module, before: frozenset[str]) -> list[str]:
+    """The new attributes that hide one of the class, such as a default or `forward`."""
+    new = (key for key in sorted(vars(module).keys() - before) if not key.startswith("_"))
+    return [f"`{f'{prefix}.{key}'.lstrip('.')}`" for key in new if hasattr(type(module), key)]
 
 
 def _place(tensor: Any) -> Any:
@@ -188,10 +209,11 @@ def _place(tensor: Any) -> Any:
 
 
 def _is_plain(value: Any, places: Mapping[Any, list[str]]) -> bool:
-    if type(value) in (list, tuple, set, dict):
+    if type(value) in (list, tuple, set, dict, torch.Size):
         items = value.values() if isinstance(value, dict) else value
         return len(value) <= MAX_ITEMS and all(_is_plain(item, places) for item in items)
-    return isinstance(value, _PLAIN) or (isinstance(value, Tensor) and _place(value) in places)
+    is_weight = isinstance(value, Tensor) and _place(value) in places
+    return is_weight or isinstance(value, _PLAIN + _FUNCTIONS)
 
 
 def _copied(value: Any) -> Any:

@@ -226,3 +226,10 @@ def test_strides_that_cannot_be_given_back_decline():
 def test_a_sparse_result_is_not_replaced():
     module = traced(lambda x: x.to_sparse().neg().neg(), randn(3))
     assert refusals(rewrite.apply(module, rule("-(-x)", "x", "x"))) == {"result"}
+
+
+def test_a_size_that_is_not_known_for_every_input_declines():
+    rules = rule("-(-x)", "x * 1 if N > 4 else x * 1.0", "x: T[N]")
+    shapes = [({0: torch.export.Dim("n")},)]
+    report = optimized(lambda x: torch.neg(-x), randn(6), rules=rules, dynamic_shapes=shapes).report
+    assert refusals(report) == {"size"} and not report.applied

@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -26,6 +28,7 @@ SOURCES = {
     "module": lambda model: model,
     "method": lambda model: model.forward,
     "function": lambda model: lambda x: model(x),
+    "decorated": lambda model: torch.no_grad()(lambda x: model(x)),
     "dropped wrapper": lambda model: nn.Sequential(model).eval(),
 }
 
@@ -76,10 +79,14 @@ def test_a_replaced_parameter_gets_its_gradient():
 
 
 class Adapted(nn.Sequential):
+    default = 1.0
+
     def __init__(self):
         super().__init__(nn.Linear(8, 8), nn.Linear(8, 8), nn.Dropout(0.5))
         self[1].weight = self[0].weight
         self.merged, self.scale, self.act = [], 2.0, lambda x: x.relu()
+        self.builtin, self.steps = torch.tanh, [torch.sin]
+        self.numpy, self.kind, self.size = np.float32(2), torch.float32, torch.Size([2])
         self.eval()
 
     def forward(self, x):
@@ -92,6 +99,14 @@ OTHER_CHANGES = {
     "`scale`": lambda m: setattr(m, "scale", 3.0),
     "`merged`": lambda m: m.merged.append("adapter"),
     "`act`": lambda m: setattr(m, "act", torch.tanh),
+    "`builtin`": lambda m: setattr(m, "builtin", torch.sin),
+    "`steps`": lambda m: m.steps.append(torch.cos),
+    "`numpy`": lambda m: setattr(m, "numpy", np.float32(3)),
+    "`kind`": lambda m: setattr(m, "kind", torch.float16),
+    "`size`": lambda m: setattr(m, "size", torch.Size([3])),
+    "`default`": lambda m: setattr(m, "default", 2.0),
+    "`0.forward`": lambda m: setattr(m[0], "forward", torch.relu),
+    "the layers of `2`": lambda m: m[2].add_module("inner", nn.Tanh()),
     "`1`": lambda m: m.add_module("1", nn.Linear(8, 8)),
     "the layers of the model": lambda m: m.append(nn.Tanh()),
     "the hooks of `0`": lambda m: m[0].register_forward_hook(lambda *_: None),
@@ -200,3 +215,62 @@ def test_a_deep_copy_keeps_its_weights_and_its_mode(freeze):
     assert_close(twin.eval()(x), want)
     with pytest.raises(RuntimeError, match="traced in eval mode"):
         twin.train()
+
+
+@freezes
+@torch.no_grad()
+def test_untied_weights_are_named_once_they_differ(freeze):
+    model, x = Adapted(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    model[1].weight = nn.Parameter(model[0].weight.clone())
+    assert_close(fast(x), model(x))
+    model[1].weight.add_(1)
+    with pytest.warns(UserWarning, match="the tie between"):
+        fast(x)
+
+
+@freezes
+@torch.no_grad()
+def test_a_weight_that_is_transposed_in_its_place_takes_effect(freeze):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    fast(x)
+    model[0].weight.data = model[0].weight.data.t()
+    assert_close(fast(x), model(x))
+
+
+def test_threads_that_wait_for_a_new_graph_run_it():
+    model, x = ConvNet(), image()
+    fast = rewrite.optimize(model, (x,), freeze=True).module
+    fast(x)
+    model.load_state_dict(ConvNet().state_dict())
+    graph, results, start = fast.graph, [], threading.Barrier(3)
+    threads = [
+        threading.Thread(target=lambda: results.append((start.wait(), fast(x))[1]))
+        for _ in range(3)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert fast.graph is not graph
+    assert_close(results, [model(x)] * 3)
+
+
+def test_a_method_is_in_the_mode_of_its_module():
+    assert rewrite.optimize(nn.Linear(8, 8).forward, (randn(2, 8),)).module.train().training
+
+
+@pytest.mark.parametrize("core", [False, True])
+def test_a_captured_tensor_is_no_literal_for_being_cloned(core):
+    scale, x = torch.tensor(0.5), randn(2, 4, 8)
+
+    class Model(nn.Module):
+        def forward(self, q):
+            return (q @ q.mT * scale.clone()).softmax(-1) @ q
+
+    program = torch.export.export(Model(), (x,))
+    result = rewrite.optimize(program.run_decompositions() if core else program)
+    scale.fill_(0.01)
+    assert result.report.counts["attention"] == 1
+    assert_close(result.module(x), Model()(x))
