@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from timing import Run
 
 import rewrite
-from rewrite.kernels.cpu import targets
+from rewrite.kernels.cpu.jit import targets
 
 ops = torch.ops.rewrite
 BEYOND_THE_CACHES = 512  # megabytes

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from rewrite.kernels.cpu import machine, operands
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.cpu.jit import machine, operands
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.tile import ROWS
 
 _TURNS, _STREAMS = 100_000, 4

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import rewrite
-from rewrite.kernels.cpu import targets
+from rewrite.kernels.cpu.jit import targets
 
 Model = Callable[..., Any]
 

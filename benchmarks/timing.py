@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rewrite.kernels.cpu import targets
+from rewrite.kernels.cpu.jit import targets
 
 Run = Callable[[], Any]
 

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from rewrite.api import Result, apply, explain, optimize
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.engine.report import Report
-    from rewrite.frontends.export import ExportError
-    from rewrite.frontends.history import compile_reports
-    from rewrite.frontends.inductor import install_inductor_pass
+    from rewrite.frontends.compile.history import compile_reports
+    from rewrite.frontends.compile.inductor import install_inductor_pass
+    from rewrite.frontends.export.programs import ExportError
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
     from rewrite.replacements.runtime.records import record_kernels
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that `rewrite fmt` and `--help` need no torch.
 _HOMES = {
-    "ExportError": "frontends.export",
+    "ExportError": "frontends.export.programs",
     "Report": "engine.report",
     "Result": "api",
     "RuleSet": "compiler.ruleset",
     "apply": "api",
     "builtin": "patterns.loader",
-    "compile_reports": "frontends.history",
+    "compile_reports": "frontends.compile.history",
     "declare_effects": "ops.effects",
     "explain": "api",
-    "install_inductor_pass": "frontends.inductor",
+    "install_inductor_pass": "frontends.compile.inductor",
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",

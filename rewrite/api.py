@@ -12,12 +12,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from rewrite.compat.process import exclusively
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
-from rewrite.engine.facts import Context
-from rewrite.engine.process import exclusively
+from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
-from rewrite.frontends import export, live, losses, owners, tracing
+from rewrite.frontends.export import losses, owners, programs, tracing
+from rewrite.frontends.live import module
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
 
@@ -57,7 +58,7 @@ def optimize(
         source = exported(model, args, kwargs, dynamic_shapes)
     for message in lost if freeze else lost + losses.of_gradients(source, watcher):
         warnings.warn(message, stacklevel=3)  # past the decorator
-    return Result(*live.rewritten(source, model, modules, list(chosen), freeze))
+    return Result(*module.rewritten(source, model, modules, list(chosen), freeze))
 
 
 @exclusively()
@@ -73,7 +74,7 @@ def explain(
     chosen = list(rule_set(rules))
     recorder = Recorder(chosen)
     source = exported(model, args, kwargs, dynamic_shapes)
-    return recorder.explanation(export.rewrite_program(source, chosen, freeze, recorder)[1])
+    return recorder.explanation(programs.rewrite_program(source, chosen, freeze, recorder)[1])
 
 
 def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:

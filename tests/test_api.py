@@ -147,7 +147,7 @@ def test_the_demo_prints_matches_difference_and_speed():
 
 
 def test_the_engine_names_no_layer():
-    text = "".join(path.read_text() for path in (ROOT / "rewrite/engine").glob("*.py"))
+    text = "".join(path.read_text() for path in (ROOT / "rewrite/engine").rglob("*.py"))
     assert text and not re.search(r"(?i)attention|softmax|\bconv(?!ert)|batch_norm", text)
 
 

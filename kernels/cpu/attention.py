@@ -12,17 +12,18 @@ from functools import reduce
 
 from torch import Tensor
 
-from rewrite.kernels.cpu import decoding, machine, operands, scores, threads
-from rewrite.kernels.cpu.builder import Builder, Cell
-from rewrite.kernels.cpu.functions import ABREAST, abreast, exp, transposed
-from rewrite.kernels.cpu.machine import Launch
+from rewrite.kernels.cpu import decoding, scores
+from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit.builder import Builder, Cell
+from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, exp, transposed
+from rewrite.kernels.cpu.jit.machine import Launch
+from rewrite.kernels.cpu.jit.memory import LINE, Memory
+from rewrite.kernels.cpu.jit.operands import Strided
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.masks import Masks
-from rewrite.kernels.cpu.memory import LINE, Memory
-from rewrite.kernels.cpu.operands import Strided
 from rewrite.kernels.cpu.scores import Form, Problem, Steps, origin
-from rewrite.kernels.cpu.targets import Target
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
-from rewrite.kernels.cpu.values import Int, Real
 from rewrite.kernels.unsupported import Unwritten
 
 WIDEST_HEAD = 1024

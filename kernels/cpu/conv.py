@@ -12,14 +12,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import depthwise, linear, machine, operands, product, window
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.memory import Memory
-from rewrite.kernels.cpu.operands import Fix
+from rewrite.kernels.cpu import depthwise, linear, product, window
+from rewrite.kernels.cpu.jit import machine, operands
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.operands import Fix
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.product import Form, Product
-from rewrite.kernels.cpu.targets import Target
 from rewrite.kernels.cpu.tile import copy_row
-from rewrite.kernels.cpu.values import Int
 from rewrite.kernels.cpu.window import Axis
 from rewrite.kernels.unsupported import Unwritten
 

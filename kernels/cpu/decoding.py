@@ -12,16 +12,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import machine, operands, threads
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.functions import exp, row_sums
-from rewrite.kernels.cpu.machine import Launch
-from rewrite.kernels.cpu.memory import LINE, Memory
-from rewrite.kernels.cpu.operands import Strided
+from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.functions import exp, row_sums
+from rewrite.kernels.cpu.jit.machine import Launch
+from rewrite.kernels.cpu.jit.memory import LINE, Memory
+from rewrite.kernels.cpu.jit.operands import Strided
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.scores import LEAST_ROOM, Form, Problem, origin
-from rewrite.kernels.cpu.targets import Target
 from rewrite.kernels.cpu.tile import copy_row
-from rewrite.kernels.cpu.values import Int, Real
 
 SPAN = 256
 _AHEAD = 16  # keys

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from rewrite.kernels.cpu import machine, threads
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.functions import ACTIVATIONS
-from rewrite.kernels.cpu.machine import Launch
+from rewrite.kernels.cpu.jit import machine, threads
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.functions import ACTIVATIONS
+from rewrite.kernels.cpu.jit.machine import Launch
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.product import Form
-from rewrite.kernels.cpu.targets import Target
-from rewrite.kernels.cpu.values import Int
 from rewrite.kernels.cpu.window import Axis
 
 _PIXELS = 7  # that share each load of a weight; the sides of many images are multiples of it

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from rewrite.kernels.cpu import machine, operands, product
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.memory import Memory
+from rewrite.kernels.cpu import product
+from rewrite.kernels.cpu.jit import machine, operands
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.product import Form, Product
-from rewrite.kernels.cpu.targets import Target
 from rewrite.kernels.cpu.tile import copy_row
-from rewrite.kernels.cpu.values import Int
 
 
 def write(k: Builder, form: Form) -> None:

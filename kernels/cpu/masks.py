@@ -10,12 +10,12 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import product
 
-from rewrite.kernels.cpu.builder import Builder, Cell
-from rewrite.kernels.cpu.memory import Memory
-from rewrite.kernels.cpu.operands import Strided
+from rewrite.kernels.cpu.jit.builder import Builder, Cell
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.operands import Strided
+from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.scores import Problem
 from rewrite.kernels.cpu.tile import copy_to_panel
-from rewrite.kernels.cpu.values import Int, Real, Test
 
 _HUGE = 1e30  # sums of numbers below this do not overflow in float32
 _WEIGHTLESS = 104.0  # exp(-104) is 0 in float32

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import machine, operands, threads
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.memory import rounded
-from rewrite.kernels.cpu.targets import Target
-from rewrite.kernels.cpu.values import Int, Real
+from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.memory import rounded
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int, Real
 
 _CHAINS = 4  # sums kept apart, so that an addition need not wait for the one before
 _TASK = 1 << 13  # elements

@@ -13,13 +13,13 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import operands, threads
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.functions import ABREAST, ACTIVATIONS, abreast
-from rewrite.kernels.cpu.memory import LINE, Memory
-from rewrite.kernels.cpu.targets import Target
+from rewrite.kernels.cpu.jit import operands, threads
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.functions import ABREAST, ACTIVATIONS, abreast
+from rewrite.kernels.cpu.jit.memory import LINE, Memory
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
-from rewrite.kernels.cpu.values import Int, Real
 
 MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 96, 512, 768
 # Elements gathered at once. With two panels, they fit in the smallest second-level cache in use.

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import machine, operands, threads
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.operands import Strided
-from rewrite.kernels.cpu.targets import Target
-from rewrite.kernels.cpu.values import Int
+from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.operands import Strided
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.unsupported import Unwritten
 
 _NAMES = ("x", "cos", "sin")

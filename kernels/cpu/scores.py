@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import operands
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.functions import tanh
-from rewrite.kernels.cpu.memory import rounded
-from rewrite.kernels.cpu.operands import Strided
-from rewrite.kernels.cpu.values import Real, Test
+from rewrite.kernels.cpu.jit import operands
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.functions import tanh
+from rewrite.kernels.cpu.jit.memory import rounded
+from rewrite.kernels.cpu.jit.operands import Strided
+from rewrite.kernels.cpu.jit.values import Real, Test
 
 _NAMES = ("q", "k", "v", "bias", "keep")
 LEAST_ROOM = 64

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.functions import transposed
-from rewrite.kernels.cpu.memory import Memory
-from rewrite.kernels.cpu.values import Int, Real
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.functions import transposed
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.values import Int, Real
 
 ROWS = 6
 """With 2 vectors across, the sums fill 12 of 16 registers; with 4 across, 24 of 32."""

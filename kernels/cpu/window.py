@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rewrite.kernels.cpu.builder import Builder
-from rewrite.kernels.cpu.values import Int
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.values import Int
 
 _FIELDS = ("size", "out", "taps", "stride", "padding", "dilation")
 

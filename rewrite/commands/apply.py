@@ -35,7 +35,8 @@ def command(
 ) -> None:
     """Rewrite a model, check it, and save it as an exported program."""
     import_all(imports)
-    from rewrite.frontends import archive, export, sources
+    from rewrite.frontends.export import programs
+    from rewrite.frontends.io import archive, sources
 
     with reading(), _errors(output):
         _output.check_place(output)
@@ -50,7 +51,9 @@ def command(
         chosen, files = load_rules(rules)  # after the model, which may register operators
         _output.spare_inputs("--output", output, source, files)
         with progress("rewriting") as say:
-            rewritten, report = export.rewrite_program(program, list(chosen), freeze, _counter(say))
+            rewritten, report = programs.rewrite_program(
+                program, list(chosen), freeze, _counter(say)
+            )
         typer.echo(f"{report}\n")
         with _output.replacing(output) as draft:
             with progress(f"saving {output}"):
@@ -76,8 +79,8 @@ def _counter(say: Callable[[str], None]) -> Any:
 
 def _check(original: ExportedProgram, draft: Path, tolerance: float | None) -> None:
     """Compare with the file itself, so that a fault in saving is found too."""
-    from rewrite.engine.values import first_line
-    from rewrite.frontends import archive, compare
+    from rewrite.frontends.io import archive, compare
+    from rewrite.values import first_line
 
     with progress("comparing the outputs"):
         example = original.example_inputs
@@ -98,8 +101,8 @@ def _check(original: ExportedProgram, draft: Path, tolerance: float | None) -> N
 
 @contextlib.contextmanager
 def _errors(output: Path) -> Iterator[None]:
-    from rewrite.frontends.archive import ArchiveError
-    from rewrite.frontends.sources import SourceError
+    from rewrite.frontends.io.archive import ArchiveError
+    from rewrite.frontends.io.sources import SourceError
 
     try:
         yield

@@ -33,7 +33,7 @@ def command(
         fail(f"--svg would overwrite the model, {source}")
     import_all(imports)
     from rewrite import api
-    from rewrite.frontends.sources import SourceError, load_source
+    from rewrite.frontends.io.sources import SourceError, load_source
 
     try:
         with progress(f"loading {source}"):

@@ -1,4 +1,4 @@
-"""The names that the language itself defines. `engine/functions.py` computes the functions."""
+"""The names that the language itself defines."""
 
 from __future__ import annotations
 

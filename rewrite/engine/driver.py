@@ -10,18 +10,19 @@ from torch.fx import GraphModule, Node
 
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import fault
-from rewrite.engine import cleanup, layout, legality, replacement
-from rewrite.engine.effort import Effort
-from rewrite.engine.facts import Context, GraphFacts
-from rewrite.engine.fakes import Fakes
-from rewrite.engine.index import RuleIndex
-from rewrite.engine.legality import Plan
-from rewrite.engine.matcher import Match, Matcher
+from rewrite.engine.apply import building, legality
+from rewrite.engine.apply.legality import Plan
+from rewrite.engine.apply.splice import Change, splice
+from rewrite.engine.graph.facts import Context, GraphFacts
+from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.match.effort import Effort
+from rewrite.engine.match.index import RuleIndex
+from rewrite.engine.match.matcher import Match, Matcher
+from rewrite.engine.match.search import MAX_STEPS
+from rewrite.engine.passes import cleanup, strides
 from rewrite.engine.report import Place, Refusal, Report, Rewrite
-from rewrite.engine.search import MAX_STEPS
-from rewrite.engine.splice import Change, splice
-from rewrite.engine.values import Declined
 from rewrite.ops import effects
+from rewrite.values import Declined
 
 # How often the result of a rewrite may be rewritten again without the graph getting smaller.
 MAX_GENERATIONS = 100
@@ -106,17 +107,17 @@ def _cut_short(limit: str, first: Declined | None) -> Declined:
 
 
 def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
-    evaluator = replacement.evaluator_for(match, facts)
-    replacement.check_conditions(match, evaluator)
+    evaluator = building.evaluator_for(match, facts)
+    building.check_conditions(match, evaluator)
     kept = legality.check_match(match, facts)
-    replacement.check_frozen(match, facts)
-    return legality.plan(match, kept, replacement.build(match, evaluator, facts), facts)
+    building.check_frozen(match, facts)
+    return legality.plan(match, kept, building.build(match, evaluator, facts), facts)
 
 
 class _Run:
     def __init__(self, facts: GraphFacts, rules: Sequence[Rule], observer: Observer) -> None:
         self.facts, self.observer = facts, observer
-        layout.correct_trace(facts)
+        strides.correct_trace(facts)
         self.stages = sorted({rule.stage for rule in rules})
         self.index = RuleIndex(rules, facts)
         self.effort = Effort()
@@ -194,7 +195,7 @@ class _Run:
         ]
         if self.applied or facts.constants.freeze:
             cleanup.remove_dead_code(facts)
-            layout.settle(facts)
+            strides.settle(facts)
             cleanup.remove_idle_copies(facts)
             cleanup.remove_copies_for_fused(facts)
             folded = cleanup.fold_constants(facts) if facts.constants.freeze else 0

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rewrite
 from rewrite.engine.driver import rewrite_graph
-from rewrite.engine.facts import Context
+from rewrite.engine.graph.facts import Context
 from tests.acceptance.check import sharing
 from tests.engine.programs import USER_RULES, WRITES
 

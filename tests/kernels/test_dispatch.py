@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rewrite
-from rewrite.kernels.cpu.targets import host
+from rewrite.kernels.cpu.jit.targets import host
 from rewrite.replacements.dispatch import KernelCall, KernelError, record_kernels
 from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.runtime import selector

@@ -11,7 +11,9 @@ import pytest
 import rewrite
 from rewrite.compiler.functions import FUNCTIONS
 from rewrite.dsl import parser, source
-from rewrite.engine import constants, driver, functions, sameness, search, siblings
+from rewrite.engine import driver
+from rewrite.engine.graph import constants, functions
+from rewrite.engine.match import equality, search, siblings
 from rewrite.patterns import loader
 from rewrite.tools.lint import codes
 
@@ -61,7 +63,7 @@ def test_the_reference_has_every_function_and_the_true_limits():
         "Backtracking": search.MAX_STEPS,
         "Matches that": driver.MAX_MATCHES,
         "Places tried": siblings.MAX_CANDIDATES,
-        "Calls compared": sameness.MAX_COMPARED,
+        "Calls compared": equality.MAX_COMPARED,
         "Items in a list": functions.MAX_ITEMS,
         "Megabytes": constants.MAX_READ_BYTES >> 20,
         "Rewrites in a row": driver.MAX_GENERATIONS,

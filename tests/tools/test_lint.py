@@ -15,7 +15,7 @@ from rewrite.tools.lint.conditions import never_true
 from rewrite.tools.lint.run import lint
 
 FIXTURES = Path(__file__).with_name("lint")
-SMALL = Path(__file__).parents[1] / "language" / "small.rules"
+SMALL = Path(__file__).parents[1] / "dsl" / "small.rules"
 TWICE = "rule twice(x: T[*B]):\n    match: return abs(abs(x))\n    replace: return abs(x)\n"
 SPARE = TWICE.replace("T[*B]", "T[*B], s: Scalar")
 

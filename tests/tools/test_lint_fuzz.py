@@ -15,7 +15,7 @@ from pathlib import Path
 from rewrite.compiler.functions import CONSTANTS, FUNCTIONS
 from rewrite.patterns import loader
 from rewrite.tools.lint import output, run
-from tests.language import fuzz
+from tests.dsl import fuzz
 
 SECONDS = float(os.environ.get("REWRITE_FUZZ_SECONDS", 0))
 FIRST = int(os.environ.get("REWRITE_FUZZ_SEED", 0))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rewrite.frontends import archive
+from rewrite.frontends.io import archive
 
 resource = pytest.importorskip("resource")
 

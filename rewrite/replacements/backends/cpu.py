@@ -11,10 +11,11 @@ import llvmlite
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import attention, conv, linear, norms, product, rotary, targets, threads
-from rewrite.kernels.cpu.operands import require_supported
+from rewrite.kernels.cpu import attention, conv, linear, norms, product, rotary
+from rewrite.kernels.cpu.jit import targets, threads
+from rewrite.kernels.cpu.jit.operands import require_supported
+from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.scores import Steps
-from rewrite.kernels.cpu.targets import Target
 from rewrite.kernels.samples import Noise
 from rewrite.kernels.unsupported import Unsupported, Unwritten
 from rewrite.replacements.operators import attention as attention_operator

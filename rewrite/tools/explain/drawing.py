@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from xml.sax.saxutils import escape
 
 from rewrite.diagnostics import printable
-from rewrite.engine.facts import GraphFacts
-from rewrite.engine.legality import Plan
+from rewrite.engine.apply.legality import Plan
+from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.report import Place
-from rewrite.engine.values import Built, Value, title
 from rewrite.tools.explain.wording import call_text, type_text
+from rewrite.values import Built, Value, title
 
 _LETTER, _HEIGHT, _GAP, _ROW, _MARGIN = 7.3, 38, 18, 64, 24
 _LONGEST_LABEL = 44

@@ -11,11 +11,11 @@ from torch.fx import Node
 
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import printable, short_place
-from rewrite.engine import outlines
+from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer
-from rewrite.engine.effort import Effort
-from rewrite.engine.facts import GraphFacts
-from rewrite.engine.legality import Plan
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.match import outlines
+from rewrite.engine.match.effort import Effort
 from rewrite.engine.report import Place, Report
 from rewrite.tools.explain import drawing, forgiving, wording
 from rewrite.tools.explain.drawing import Fragment

@@ -12,12 +12,12 @@ from torch.fx import Node
 
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Condition, Rule, Term, Var
-from rewrite.engine.effort import Effort
-from rewrite.engine.facts import GraphFacts
-from rewrite.engine.matcher import Frame, Match, Matcher
-from rewrite.engine.search import MAX_STEPS, Goals, Outcome
-from rewrite.engine.values import Declined, Value
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.match.effort import Effort
+from rewrite.engine.match.matcher import Frame, Match, Matcher
+from rewrite.engine.match.search import MAX_STEPS, Goals, Outcome
 from rewrite.ops import traits
+from rewrite.values import Declined, Value
 
 _FORGIVEN = ("forgiven", None)
 _MAX_MATCHES = 48

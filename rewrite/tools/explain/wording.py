@@ -11,10 +11,10 @@ from torch.fx import Node
 from rewrite.compiler import binding, terms
 from rewrite.compiler.terms import Condition, TensorType, Term, Var
 from rewrite.diagnostics import Span, short_place
-from rewrite.engine.facts import GraphFacts
-from rewrite.engine.values import Value, title
+from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import schemas
 from rewrite.tools.explain.forgiving import Fault, Nearly
+from rewrite.values import Value, title
 
 _LONGEST_QUOTE = 70
 

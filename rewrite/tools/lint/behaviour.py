@@ -8,10 +8,10 @@ from typing import Any
 
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import Diagnostic, RuleError
-from rewrite.tools.examples import recipes, trace
-from rewrite.tools.examples.choices import Stuck
-from rewrite.tools.examples.programs import Program
-from rewrite.tools.examples.search import generate
+from rewrite.tools.generate import recipes, trace
+from rewrite.tools.generate.choices import Stuck
+from rewrite.tools.generate.programs import Program
+from rewrite.tools.generate.search import generate
 
 _SAMPLES = 4
 # Before a rule is called shadowed, it gets this many chances to fire.

@@ -15,7 +15,7 @@ from rewrite.diagnostics import Diagnostic, RuleError, Source, Span, did_you_mea
 from rewrite.dsl import parser, source
 from rewrite.dsl.recovery import parse_leniently
 from rewrite.patterns import loader
-from rewrite.tools.examples.eager import quietly
+from rewrite.tools.generate.eager import quietly
 from rewrite.tools.lint import behaviour, codes, conditions, structure, unused
 
 _IGNORE = re.compile(r"#\s*lint:\s*ignore\[([^\]]*)\]")

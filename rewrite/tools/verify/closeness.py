@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.engine.values import tensors_in
-from rewrite.tools.examples.programs import Program, type_text
+from rewrite.tools.generate.programs import Program, type_text
+from rewrite.values import tensors_in
 
 _SLACK = 8
 _NOISY_RUNS = 6

@@ -17,12 +17,12 @@ from hypothesis import configuration, strategies
 from rewrite.compiler.module import SPELLINGS
 from rewrite.compiler.terms import Pattern, Rule
 from rewrite.diagnostics import short_place
-from rewrite.tools.examples import cases, recipes
-from rewrite.tools.examples.cases import Alternative
-from rewrite.tools.examples.choices import Stuck
-from rewrite.tools.examples.eager import quietly
-from rewrite.tools.examples.recipes import Recipe, Theme
-from rewrite.tools.examples.search import generate
+from rewrite.tools.generate import cases, recipes
+from rewrite.tools.generate.cases import Alternative
+from rewrite.tools.generate.choices import Stuck
+from rewrite.tools.generate.eager import quietly
+from rewrite.tools.generate.recipes import Recipe, Theme
+from rewrite.tools.generate.search import generate
 from rewrite.tools.verify.script import script
 from rewrite.tools.verify.trial import Outcome, Trial, try_program
 from rewrite.tools.verify.verdicts import Verdict

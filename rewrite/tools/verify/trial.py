@@ -11,11 +11,11 @@ from torch import Tensor
 
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import RuleError
-from rewrite.engine.values import first_line
-from rewrite.tools.examples import trace
-from rewrite.tools.examples.cases import Alternative
-from rewrite.tools.examples.programs import Program
+from rewrite.tools.generate import trace
+from rewrite.tools.generate.cases import Alternative
+from rewrite.tools.generate.programs import Program
 from rewrite.tools.verify.closeness import Reference
+from rewrite.values import first_line
 
 
 class Outcome(enum.Enum):

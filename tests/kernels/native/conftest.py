@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 import rewrite.replacements  # noqa: F401  (registers the operators)
-from rewrite.kernels.cpu import operands, targets, threads
+from rewrite.kernels.cpu.jit import operands, targets, threads
 from rewrite.replacements.runtime import selector
 from tests.kernels.native import guards
 

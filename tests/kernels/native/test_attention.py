@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rewrite.kernels.cpu import attention as kernel
-from rewrite.kernels.cpu import machine
+from rewrite.kernels.cpu.jit import machine
 from rewrite.kernels.cpu.masks import Block
 from tests.kernels import oracle
 from tests.kernels.hard_cases import CASES, LOWEST, PLAIN

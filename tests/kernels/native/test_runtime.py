@@ -18,15 +18,12 @@ from rewrite.kernels.cpu import (
     decoding,
     depthwise,
     linear,
-    machine,
     norms,
-    operands,
     product,
     rotary,
     scores,
-    targets,
-    threads,
 )
+from rewrite.kernels.cpu.jit import machine, operands, targets, threads
 from rewrite.replacements.backends import cpu
 from rewrite.replacements.runtime import selector, tuner, weights
 from rewrite.replacements.runtime.records import KernelWarning

@@ -1,0 +1,202 @@
+"""Builds one kernel: its arguments, scratch space, loops and parallel tasks.
+
+k = Builder(target, "double")
+x, out = k.tensor(torch.float32), k.tensor(torch.float32)
+(width,) = k.integers("width")
+with k.tasks() as row:
+    k.along(width, lambda i, n: (out + row * width).store(i, (x + row * width).vector(i, n) * 2, n))
+launch = machine.compiled(k).bound(tasks=rows, threads=2, width=64)
+launch(source, result)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic
+
+import torch
+from llvmlite import ir
+
+from rewrite.kernels.cpu.jit import values
+from rewrite.kernels.cpu.jit.memory import LINE, Memory
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import F32, I8, I32, I64, POINTER, VOID, Int, Real, Test, V
+
+PARALLEL, THREAD = "rewrite_parallel", "rewrite_thread"
+"""The names under which a kernel calls `GOMP_parallel` and `omp_get_thread_num`."""
+ENTRY = "launch"
+
+
+class Cell(Generic[V]):
+    """A variable. LLVM keeps it in a register."""
+
+    def __init__(self, k: Builder, first: V) -> None:
+        self._first = first
+        with k.code.goto_entry_block():
+            self._slot = k.code.alloca(first.ir.type)
+        self.set(first)
+
+    def get(self) -> V:
+        return type(self._first)(self._first.code, self._first.code.load(self._slot))
+
+    def set(self, value: V) -> None:
+        self._first.code.store(self._first.like(value).ir, self._slot)
+
+
+class Builder:
+    """The body that each thread runs.
+
+    Its arguments are two arrays of 64-bit words: the numbers, which are fixed for a plan, and the
+    addresses of a call. The first address is the workspace, where each thread has a share: a
+    cache line with its count of tasks, and then its scratch space.
+    """
+
+    def __init__(self, target: Target, name: str) -> None:
+        self.target, self.lanes, self.width = target, target.lanes, target.width
+        self.module = ir.Module(name)
+        self.numbers: list[tuple[str, type]] = []
+        self.tensors = 0
+        self.share = LINE
+        """Bytes of workspace for each thread."""
+        self._body = self._function("body", POINTER, POINTER, I64)
+        entry, start = self._body.append_basic_block(), self._body.append_basic_block()
+        self.code = ir.IRBuilder(entry)
+        self.code.branch(start)
+        self.code.position_at_end(start)
+        self._threads, self._tasks, self._share = self.integers("threads tasks share")
+        self._thread = Int(self.code, self._body.args[2])
+        self._workspace = self._word(self._body.args[1], 0, POINTER)
+
+    def integers(self, names: str) -> list[Int]:
+        return [Int(self.code, self._number(name, int, I64)) for name in names.split()]
+
+    def reals(self, names: str) -> list[Real]:
+        wide = (self._number(name, float, ir.DoubleType()) for name in names.split())
+        return [Real(self.code, self.code.fptrunc(number, F32)) for number in wide]
+
+    def tests(self, names: str) -> list[Test]:
+        return [number > 0 for number in self.integers(names)]
+
+    def tensor(self, dtype: torch.dtype, step: Int | None = None) -> Memory:
+        """The next tensor that a launch is given."""
+        self.tensors += 1
+        pointer = self._word(self._body.args[1], self.tensors, POINTER)
+        return Memory(self.code, pointer, dtype, self.lanes, step)
+
+    def scratch(self, floats: int) -> Memory:
+        """Space of this thread's own, which starts on a cache line."""
+        pointer = self._in_share(self._thread, self.share)
+        self.share += -(-4 * floats // LINE) * LINE
+        return Memory(self.code, pointer, torch.float32, self.lanes)
+
+    def integer(self, number: Int | int) -> Int:
+        return number if isinstance(number, Int) else Int(self.code, I64(number))
+
+    def test(self, truth: bool) -> Test:
+        return Test(self.code, values.I1(truth))
+
+    def vector(self, number: Real | float) -> Real:
+        return Real(self.code, ir.VectorType(F32, self.lanes)(None)).like(number)
+
+    def cell(self, first: V) -> Cell[V]:
+        return Cell(self, first)
+
+    @contextmanager
+    def when(self, test: Test) -> Iterator[None]:
+        with self.code.if_then(test.ir):
+            yield
+
+    @contextmanager
+    def loop(self, start: Int | int, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
+        counter = self.cell(self.integer(start))
+        with self._while(counter.get, stop) as index:
+            yield index
+            counter.set(index + step)
+
+    def along(self, size: Int | int, body: Callable[[Int, Int | None], None]) -> None:
+        """Call `body(column, None)` for each whole vector of a row, and once with the rest."""
+        size = self.integer(size)
+        rest = size % self.lanes
+        with self.loop(0, size - rest, self.lanes) as column:
+            body(column, None)
+        with self.when(rest > 0):
+            body(size - rest, rest)
+
+    @contextmanager
+    def tasks(self) -> Iterator[Int]:
+        """The parallel loop. A thread takes its own run of tasks in order, and then helps others.
+
+        So neighbouring tasks mostly share a cache, and a thread that starts late delays nobody.
+        """
+        with self.loop(0, self._threads) as turn:
+            owner = (self._thread + turn) % self._threads
+            first, stop = (self._tasks * at // self._threads for at in (owner, owner + 1))
+            taken = self._in_share(owner, 0)
+
+            def take() -> Int:
+                return first + Int(
+                    self.code, self.code.atomic_rmw("add", taken, I64(1), "monotonic")
+                )
+
+            with self._while(take, stop) as task:
+                yield task
+
+    def finish(self) -> str:
+        """The module, as text."""
+        self.code.ret_void()
+        self._body.linkage = "internal"
+        self._body.attributes.add("noinline")
+        self._build_entry(self._build_worker())
+        return str(self.module)
+
+    def _build_worker(self) -> ir.Function:
+        worker = self._function("worker", POINTER)
+        code = self.code = ir.IRBuilder(worker.append_basic_block())
+        numbers, addresses = (self._word(worker.args[0], at, POINTER) for at in range(2))
+        code.call(self._body, [numbers, addresses, code.zext(values.call(code, THREAD, I32), I64)])
+        code.ret_void()
+        return worker
+
+    def _build_entry(self, worker: ir.Function) -> None:
+        entry = self._function(ENTRY, POINTER, POINTER)
+        code = self.code = ir.IRBuilder(entry.append_basic_block())
+        pair = code.alloca(POINTER, 2)
+        for at, array in enumerate(entry.args):
+            code.store(array, code.gep(pair, [I64(at)], source_etype=I64))
+        threads, _, self._share = (Int(code, self._word(entry.args[0], at, I64)) for at in range(3))
+        self._workspace = self._word(entry.args[1], 0, POINTER)
+        with self.loop(0, threads) as thread:
+            code.store(I64(0), self._in_share(thread, 0))
+        with code.if_else(threads.equals(1).ir) as (alone, together):
+            with alone:
+                code.call(self._body, [*entry.args, I64(0)])
+            with together:
+                values.call(code, PARALLEL, VOID, worker, pair, code.trunc(threads.ir, I32), I32(0))
+        code.ret_void()
+
+    def _function(self, name: str, *parameters: ir.Type) -> ir.Function:
+        return ir.Function(self.module, ir.FunctionType(VOID, parameters), name)
+
+    def _word(self, array: ir.Value, index: int, kind: ir.Type) -> ir.Value:
+        return self.code.load(self.code.gep(array, [I64(index)], source_etype=I64), typ=kind)
+
+    def _number(self, name: str, kind: type, stored: ir.Type) -> ir.Value:
+        self.numbers.append((name, kind))
+        return self._word(self._body.args[0], len(self.numbers) - 1, stored)
+
+    def _in_share(self, thread: Int, offset: int) -> ir.Value:
+        return self.code.gep(self._workspace, [(thread * self._share + offset).ir], source_etype=I8)
+
+    @contextmanager
+    def _while(self, advance: Callable[[], Int], stop: Int | int) -> Iterator[Int]:
+        code = self.code
+        head, body, done = (code.append_basic_block() for _ in range(3))
+        code.branch(head)
+        code.position_at_end(head)
+        index = advance()
+        code.cbranch((index < stop).ir, body, done)
+        code.position_at_end(body)
+        yield index
+        code.branch(head)
+        code.position_at_end(done)

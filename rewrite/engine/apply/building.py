@@ -1,0 +1,74 @@
+"""A match's conditions, and its replacement built on fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from rewrite.compiler.terms import TensorType, post_order
+from rewrite.engine.graph.builder import Builder
+from rewrite.engine.graph.evaluate import Evaluator
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.graph.functions import truth
+from rewrite.engine.match.matcher import Match
+from rewrite.values import FOLD, Built, Declined, Value, leaves
+
+
+@dataclass(frozen=True)
+class Replacement:
+    results: tuple[Value, ...]
+    calls: tuple[Built, ...]  # each after its arguments
+    operands: tuple[Node, ...]  # the nodes that it reads when the program runs
+    sizes: Mapping[Any, Value | int]  # what computes each symbolic size among its arguments
+
+
+def evaluator_for(match: Match, facts: GraphFacts) -> Evaluator:
+    return Evaluator(Builder(facts), match.bindings.get)
+
+
+def check_conditions(match: Match, evaluator: Evaluator) -> None:
+    for condition in match.rule.requires:
+        holds = truth(evaluator.value(condition.test))
+        if not holds and evaluator.builder.limit:
+            raise Declined("limit", f"`{condition.text}` is not known: {evaluator.builder.limit}")
+        if holds is None:
+            raise Declined("condition", f"`{condition.text}` is not known to hold for every size")
+        if not holds:
+            raise Declined("condition", condition.message or f"`{condition.text}` is false")
+
+
+def check_frozen(match: Match, facts: GraphFacts) -> None:
+    unknown = [
+        (var, value)
+        for var, value in match.bindings.items()
+        if isinstance(var.declared.type, TensorType) and var.declared.type.frozen
+        if value is not None and not (facts.constants.freeze and facts.constants.is_known(value))
+    ]
+    if unknown:
+        # Name the obstacle that freezing would not remove, if there is one.
+        var, value = max(unknown, key=lambda pair: facts.constants.origin(pair[1]))
+        raise Declined("frozen", f"`{var.name}` {facts.constants.why_unknown(value)}")
+
+
+def build(match: Match, evaluator: Evaluator, facts: GraphFacts) -> Replacement:
+    evaluator.prepare(match.rule.steps)
+    results = tuple(map(evaluator.value, match.rule.results))
+    if not all(isinstance(result, Value) for result in results):
+        raise Declined("build", "the replacement does not return a tensor")
+    sizes: dict[Any, Value | int] = {}
+
+    def arguments(value: Value) -> list[Value]:
+        if isinstance(value, Node) or value.op == FOLD:
+            return []
+        found = list(leaves([value.args, value.kwargs]))
+        for size in [leaf for leaf in found if isinstance(leaf, torch.SymInt)]:
+            found.append(sizes.setdefault(size.node.expr, facts.size_nodes.computing(size)))
+        return [leaf for leaf in found if isinstance(leaf, Value)]
+
+    order = list(post_order(results, arguments))
+    calls = tuple(value for value in order if isinstance(value, Built))
+    return Replacement(results, calls, tuple(v for v in order if isinstance(v, Node)), sizes)

@@ -1,0 +1,261 @@
+"""The checks that keep a rewrite from changing what a program does.
+
+They hold for every rule, whoever wrote it. Each raises `Declined`, and none touches the graph.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from rewrite.engine.apply.building import Replacement
+from rewrite.engine.graph.aliases import reads_metadata
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.graph.fakes import storage_of
+from rewrite.engine.match.matcher import Match
+from rewrite.ops import effects, traits
+from rewrite.values import FOLD, Built, Declined, Value, tensors_in, title
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A rewrite that has passed every check."""
+
+    match: Match
+    replacement: Replacement
+    erased: tuple[Node, ...]
+    before: Node  # where the replacement goes
+    copied: frozenset[Node]  # roots whose result needs storage or strides of its own
+    queries: Mapping[Node, Value | int]  # what now answers each size query on an erased node
+
+
+def check_match(match: Match, facts: GraphFacts) -> set[Node]:
+    """The checks that need no replacement. Returns the matched nodes that have to stay."""
+    check_effects(match)
+    kept = _kept(match, (), facts)
+    check_shared(match, kept, facts)
+    return kept
+
+
+def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFacts) -> Plan:
+    if not set(match.covered).isdisjoint(replacement.operands):
+        kept = _kept(match, replacement.operands, facts)
+        check_shared(match, kept, facts)
+    erased = tuple(node for node in match.covered if node not in kept)
+    inputs = {arg for node in erased for arg in node.all_input_nodes}.difference(erased)
+    users = [
+        u for root in match.roots for u in root.users if u not in erased and u not in facts.dead
+    ]
+    before = min([max(match.roots), *users])
+    check_order(match, replacement, before)
+    check_replacement_effects(replacement)
+    check_devices(replacement, facts)
+    check_results(match, replacement, facts)
+    check_separate_roots(match, inputs, facts)
+    check_own_writes(match, erased, inputs, facts)
+    check_moved_reads(match, erased, before, facts)
+    check_barriers(erased, before, facts)
+    copied = frozenset(
+        root
+        for at, root in enumerate(match.roots)
+        if _needs_copy(root, replacement, at, inputs, facts)
+    )
+    queries = {
+        user: _answer(user, node, facts)
+        for node in erased
+        for user in node.users
+        if node not in match.roots and _is_query(user, node) and user.users and user not in erased
+    }
+    return Plan(match, replacement, erased, before, copied, queries)
+
+
+def _is_query(user: Node, node: Node) -> bool:
+    """Whether a user reads only the shape or dtype of a node."""
+    if user.target in traits.BORROWERS:
+        return len(user.args) == 2 and user.args[0] is not node
+    return reads_metadata(user)
+
+
+def _answer(query: Node, node: Node, facts: GraphFacts) -> Value | int:
+    """What a query gives, computed without the node that it asks about."""
+    if query.target not in traits.BORROWERS:
+        return facts.size_nodes.computing(facts.fakes.of(query))
+    held, target = facts.fakes.of(node), traits.BORROWERS[query.target]
+    is_cast = target is torch.ops.aten.to.dtype
+    if is_cast and held.device != facts.fakes.of(query.all_input_nodes[0]).device:
+        raise Declined("device", "`type_as` takes its device from inside the match")
+    borrowed = held.dtype if is_cast else list(map(facts.size_nodes.computing, held.shape))
+    return Built(target, (query.args[0], borrowed), {}, {"val": facts.fakes.of(query)})
+
+
+def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[Node]:
+    inside = set(match.covered)
+
+    def is_needed(node: Node) -> bool:
+        outside = (user for user in node.users if user not in inside and user not in facts.dead)
+        return node in operands or not all(_is_query(user, node) for user in outside)
+
+    interior = inside.difference(match.roots)
+    queue = [node for node in match.covered if node in interior and is_needed(node)]
+    kept = set(queue)
+    for node in queue:
+        args = [arg for arg in node.all_input_nodes if not _is_query(node, arg)]
+        more = [arg for arg in args if arg in interior and arg not in kept]
+        kept.update(more)
+        queue += more
+    return kept
+
+
+def check_shared(match: Match, kept: set[Node], facts: GraphFacts) -> None:
+    """What the rest of the program also uses has to stay, and only cheap calls may run twice."""
+    for node in sorted(kept, reverse=True):
+        call = facts.calls.of(node)
+        is_cheap = (
+            call and (call.step or traits.viewed_arguments(call.op)) and call.op is node.target
+        )
+        if not (is_cheap or facts.constants.is_known(node)) or effects.written_by(node):
+            raise Declined(
+                "shared", f"the result of `{title(node)}` is also used outside the match"
+            )
+
+
+def check_effects(match: Match) -> None:
+    for node in match.covered:
+        if effects.effect_of(node) is effects.Effect.EFFECT:
+            raise Declined("effect", f"`{title(node)}` has an effect, or draws random numbers")
+        if node.meta.get("unbacked_bindings"):
+            raise Declined("effect", f"`{title(node)}` gives a size that depends on the data")
+
+
+def check_replacement_effects(replacement: Replacement) -> None:
+    for call in replacement.calls:
+        if not isinstance(call.target, OpOverload):
+            continue
+        if effects.effect_of(call) is effects.Effect.EFFECT or effects.written_by(call):
+            raise Declined("effect", f"the replacement's `{title(call)}` has an effect")
+
+
+def check_order(match: Match, replacement: Replacement, before: Node) -> None:
+    """With several outputs, an input of one may come after the first use of another."""
+    for operand in replacement.operands:
+        if operand in match.roots or not operand < before:
+            raise Declined("order", f"`{title(operand)}` is computed after a result is first used")
+
+
+def check_devices(replacement: Replacement, facts: GraphFacts) -> None:
+    for call in replacement.calls:
+        tensors = tensors_in([facts.fakes.of(arg) for arg in call.all_input_nodes])
+        devices = {t.device for t in tensors if t.dim() or t.device.type != "cpu"}
+        if len(devices) > 1:
+            named = " and ".join(sorted(map(str, devices)))
+            raise Declined("device", f"the replacement's `{title(call)}` would mix {named}")
+
+
+def check_results(match: Match, replacement: Replacement, facts: GraphFacts) -> None:
+    for root, result in zip(match.roots, replacement.results, strict=True):
+        old, new = facts.fakes.tensor(root), facts.fakes.tensor(result)
+        if old is None or new is None:
+            raise Declined("result", "only dense tensors can be replaced")
+        for what, same, was, now in (
+            ("shape", facts.sizes.same_shape(old.shape, new.shape), [*old.shape], [*new.shape]),
+            ("dtype", old.dtype == new.dtype, old.dtype, new.dtype),
+            ("device", old.device == new.device, old.device, new.device),
+        ):
+            if not same:
+                raise Declined(what, f"the replacement has {what} {now}, and the original {was}")
+
+
+def check_separate_roots(match: Match, inputs: set[Node], facts: GraphFacts) -> None:
+    """Each result gets storage of its own, which matters if two outputs share theirs."""
+    aliases = facts.aliases
+    for a, b in itertools.combinations(match.roots, 2):
+        shared = (aliases.storages(a) & aliases.storages(b)) - aliases.storages(*inputs)
+        if shared and (aliases.is_written(a, b) or aliases.escapes(a) or aliases.escapes(b)):
+            raise Declined("alias", "two results of the match are views of each other")
+
+
+def check_own_writes(
+    match: Match, erased: Collection[Node], inputs: set[Node], facts: GraphFacts
+) -> None:
+    """A matched in-place call disappears, so nothing outside may be able to see its write."""
+    aliases = facts.aliases
+    for node in erased:
+        for target in effects.written_by(node):
+            visible = aliases.storages(*inputs, *(root for root in match.roots if root < node))
+            is_inside = aliases.storages(target).isdisjoint(visible)
+            if not (is_inside or aliases.updates_privately(node)):
+                raise Declined("write", f"`{title(node)}` writes to a tensor outside the match")
+
+
+def check_moved_reads(
+    match: Match, erased: Collection[Node], before: Node, facts: GraphFacts
+) -> None:
+    """The replacement reads everything at one place, and as if no write came in between."""
+    aliases, inside, gone = facts.aliases, set(match.covered), set(erased)
+    if not aliases.has_writes:
+        return
+    for node in match.covered:
+        for arg in node.all_input_nodes:
+            between = list(aliases.writers_between(arg, min(node, before), max(node, before)))
+            writers = [writer for writer in between if writer not in gone]
+            if arg in inside:
+                writers += [w for w in aliases.writers_between(arg, arg, node) if w is not arg]
+            if writers:
+                what = f"`{title(writers[0])}` may write to what `{title(node)}` reads"
+                raise Declined("write", f"{what}, in the middle of the match")
+
+
+def check_barriers(erased: Collection[Node], before: Node, facts: GraphFacts) -> None:
+    for node in facts.aliases.barriers_between(min(before, *erased), max(before, *erased)):
+        raise Declined("write", f"`{title(node)}` runs Python in the middle of the match")
+
+
+def _needs_copy(
+    root: Node, replacement: Replacement, at: int, inputs: set[Node], facts: GraphFacts
+) -> bool:
+    result = replacement.results[at]
+    if _is_same_view(root, result, facts):
+        return False
+    check_lost_view(root, inputs, facts)
+    if facts.aliases.is_addressed(root) and not facts.sizes.fills_storage(facts.fakes.of(root)):
+        raise Declined("alias", "the original is part of a storage that `as_strided` reads")
+    if not (shares_storage(replacement, at, facts) or changes_strides(root, result, facts)):
+        return False
+    if facts.sizes.dense_order(facts.fakes.of(root)) is None:
+        raise Declined("strides", "the replacement cannot be given the strides of the original")
+    return True
+
+
+def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:
+    old: torch.Tensor = facts.fakes.of(root)
+    new: torch.Tensor = facts.fakes.of(result)
+    storages = facts.aliases.storages
+    if storage_of(old) != storage_of(new) or storages(root).isdisjoint(storages(result)):
+        return False
+    same_start = facts.sizes.equal(old.storage_offset(), new.storage_offset())
+    return bool(same_start) and facts.sizes.same_strides(old, new)
+
+
+def check_lost_view(root: Node, inputs: set[Node], facts: GraphFacts) -> None:
+    """A view of an input may become a copy only if nothing could tell."""
+    aliases = facts.aliases
+    if aliases.storages(root).isdisjoint(aliases.storages(*inputs)) or aliases.is_alone(root):
+        return
+    if aliases.is_written(root) or aliases.escapes(root):
+        raise Declined("alias", "the original is a view of its input, and the replacement is not")
+
+
+def shares_storage(replacement: Replacement, at: int, facts: GraphFacts) -> bool:
+    others = [*replacement.operands, *replacement.results[:at], *replacement.results[at + 1 :]]
+    others += [call for call in replacement.calls if call.op == FOLD]
+    storages = facts.aliases.storages
+    return not storages(replacement.results[at]).isdisjoint(storages(*others))
+
+
+def changes_strides(root: Node, result: Value, facts: GraphFacts) -> bool:
+    return not facts.sizes.same_strides(facts.fakes.of(root), facts.fakes.of(result))

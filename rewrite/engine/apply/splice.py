@@ -1,0 +1,103 @@
+"""Carry out a plan. Everything that can fail is done before the graph is touched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from rewrite.compiler.terms import post_order
+from rewrite.engine.apply.legality import Plan
+from rewrite.engine.graph.facts import GraphFacts, is_removable
+from rewrite.values import FOLD, Built, Value, mapped
+
+# What tells where in the user's model a node comes from.
+_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
+
+
+@dataclass(frozen=True)
+class Change:
+    made: list[Node]
+    rewired: list[Node]  # they have a new argument
+    touched: list[Node]  # they are gone, or their users have changed
+
+
+def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts], None]) -> Change:
+    match, replacement = plan.match, plan.replacement
+    folded = {call: facts.constants.fold(call) for call in replacement.calls if call.op == FOLD}
+    announce(plan, facts)
+    facts.autocast.remember()
+
+    for node in facts.dead:
+        facts.erase(node)
+    facts.dead.clear()
+    made: list[Node] = []
+    rewired = [user for root in match.roots for user in root.users]
+    touched = list(replacement.operands)
+    nodes: dict[Value, Node] = {}
+
+    def argument(leaf: Any) -> Any:
+        if isinstance(leaf, torch.SymInt):
+            leaf = replacement.sizes[leaf.node.expr]
+        return nodes.get(leaf, leaf) if isinstance(leaf, Value) else leaf
+
+    def emit(calls: Iterable[Built], like: Node) -> None:
+        for call in calls:
+            if call in folded:
+                node = facts.constants.store(folded[call])
+            else:
+                args, kwargs = mapped((call.args, call.kwargs), argument)
+                node = add_call(facts, call.target, args, kwargs, call.meta["val"], like)
+            nodes[call] = node
+            made.append(node)
+
+    with facts.graph.inserting_before(plan.before):
+        emit(replacement.calls, match.roots[0])
+        for root, result in zip(match.roots, replacement.results, strict=True):
+            new = argument(result)
+            if root in plan.copied:
+                held = facts.fakes.like(facts.fakes.of(root))
+                new = add_call(facts, torch.ops.aten.clone.default, (new,), {}, held, root)
+                facts.copies.add(new)
+                made.append(new)
+            facts.aliases.adopt(new, root, made)
+            facts.redirect(root, new)
+            nodes[root] = new
+    for query, size in plan.queries.items():
+        if not query._erased:
+            with facts.graph.inserting_before(query):
+                steps = post_order([size], lambda v: v.all_input_nodes if type(v) is Built else ())
+                emit((step for step in steps if isinstance(step, Built)), query)
+            facts.redirect(query, nodes.setdefault(query, argument(size)))
+            touched += [query, *query.all_input_nodes]
+    for node in sorted(plan.erased, reverse=True):
+        for user in list(node.users):
+            facts.erase(user)  # a query, which has been answered
+        touched += [node, *node.all_input_nodes]
+        facts.erase(node)
+    touched += sweep(touched, facts)
+    return Change(made, [node for node in rewired if not node._erased], touched)
+
+
+def add_call(
+    facts: GraphFacts, target: Any, args: tuple[Any, ...], kwargs: Any, held: Any, like: Node
+) -> Node:
+    node = facts.graph.create_node("call_function", target, args, kwargs)
+    node.meta.update({key: like.meta[key] for key in _ORIGIN if key in like.meta}, val=held)
+    facts.made.add(node)
+    return node
+
+
+def sweep(nodes: Iterable[Node], facts: GraphFacts) -> list[Node]:
+    """Erase those of the nodes that are dead, and what dies with them. Returns their inputs."""
+    stack, touched = list(nodes), []
+    while stack:
+        node = stack.pop()
+        if not node._erased and not node.users and is_removable(node):
+            stack += node.all_input_nodes
+            touched += node.all_input_nodes
+            facts.erase(node)
+    return touched

@@ -1,0 +1,205 @@
+"""Build calls on fake tensors, without touching the graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from rewrite.compiler.calls import TAKES_NUMBERS
+from rewrite.engine.graph.constants import MAX_READ_BYTES
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.graph.normal_form import Step, permutation
+from rewrite.ops import schemas, traits
+from rewrite.ops.schemas import Axis, Parameter
+from rewrite.shapes import simplest
+from rewrite.values import FOLD, Built, Declined, Value, call_key, mapped
+
+aten = torch.ops.aten
+
+NUMBERS = (int, float, complex, torch.SymInt)
+_PYTHON_TYPES: dict[str, Any] = {
+    "number": NUMBERS,
+    "float": (int, float),
+    "int": (int, torch.SymInt),
+    "bool": bool,
+    "str": str,
+    "ScalarType": torch.dtype,
+    "Device": (torch.device, str),
+}
+
+
+class Absent(Declined):
+    """A value that is None was used as if it were there. `default(...)` catches this."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__("build", f"{what} is None")
+
+
+class Builder:
+    def __init__(self, facts: GraphFacts) -> None:
+        self.facts = facts
+        self._made: dict[Any, Built] = {}  # backtracking builds the same calls again and again
+        # Why an answer may be incomplete. It is reported only if the rule then does not fire.
+        self.limit: str | None = None
+
+    def tensor(self, value: Any, what: str) -> torch.Tensor:
+        if value is None:
+            raise Absent(f"the argument of {what}")
+        fake = self.facts.fakes.tensor(value)
+        if fake is None:
+            raise Declined("build", f"{what} needs a tensor")
+        return fake
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Built:
+        args, kwargs = mapped((args, kwargs), _plain)
+        key = target, call_key(args), call_key(kwargs)
+        if key not in self._made:
+            held = self.facts.fakes.run(target, args, kwargs)
+            self._made[key] = Built(target, args, kwargs, {"val": held})
+        return self._made[key]
+
+    def overloaded(self, forms: Sequence[tuple[OpOverload, dict[str, Any]]]) -> Any:
+        """A call of the first overload that takes these values."""
+        for op, args in forms:
+            if all(_accepts(p, args[p.name]) for p in schemas.parameters(op)):
+                return self._named(op, args)
+        for op, args in forms:
+            if schemas.name_of(op) in TAKES_NUMBERS and isinstance(args["self"], NUMBERS):
+                if isinstance(args["other"], Value):
+                    return self._reflected(op, args)
+                if isinstance(args["other"], NUMBERS) and args.get("alpha", 1) == 1:
+                    return _on_numbers(op, args)
+        op, args = forms[0]
+        wrong = next(p for p in schemas.parameters(op) if not _accepts(p, args[p.name]))
+        missing = [name for name, value in args.items() if value is None or _has_none(value)]
+        if any(p.name in missing and not p.optional for p in schemas.parameters(op)):
+            raise Absent(f"an argument of `{op._opname}`")
+        raise Declined("build", f"`{wrong.name}` of `{op._opname}` has the wrong type")
+
+    def arithmetic(self, name: str, *operands: Any) -> Any:
+        """`a * b` and the like, where an operand has turned out to be a tensor."""
+        forms = []
+        for op in schemas.overloads(getattr(aten, name)):
+            required = [p for p in schemas.parameters(op) if p.required]
+            if len(required) == len(operands):
+                forms.append((op, schemas.by_name(op, operands, {})))
+        return self.overloaded(forms)
+
+    def _named(self, op: OpOverload, args: Mapping[str, Any]) -> Built:
+        floats = {p.name for p in schemas.parameters(op) if p.type == "float"}
+        typed = {n: float(v) if n in floats and v is not None else v for n, v in args.items()}
+        positional, keywords = schemas.as_written(op, typed)
+        return self.call(op, *positional, **keywords)
+
+    def _reflected(self, op: OpOverload, args: dict[str, Any]) -> Built:
+        """`2 - x` and its kind, with the tensor first, as tracing would write them."""
+        number, tensor, name = args["self"], args["other"], schemas.name_of(op)
+        if args.get("rounding_mode") is not None:
+            raise Declined("build", "a rounded division needs a tensor to divide")
+        if name == "aten.sub":
+            return self.call(aten.rsub.Scalar, tensor, number, args["alpha"])
+        if name == "aten.div":
+            tensor = self.call(aten.reciprocal.default, tensor)
+        if args.get("alpha", 1) != 1:
+            tensor = self.call(aten.mul.Tensor, tensor, args["alpha"])
+        return self.call(aten.add.Tensor if name == "aten.add" else aten.mul.Tensor, tensor, number)
+
+    def reshape(self, value: Any, shape: Sequence[Any]) -> Value:
+        if self.facts.sizes.same_shape(self.tensor(value, "`reshape`").shape, shape):
+            return value
+        # Going back to an earlier shape makes a copy on the way there needless.
+        chain = self.facts.calls.chain(value, Step.IDENTITY, Step.RESHAPE)
+        if not self.facts.aliases.is_written(*chain):
+            for earlier in reversed(chain):
+                if self.facts.sizes.same_shape(self.facts.fakes.of(earlier).shape, shape):
+                    return earlier
+        return self.call(aten.reshape.default, value, list(shape))
+
+    def expand(self, value: Any, shape: Sequence[Any]) -> Value:
+        if self.facts.sizes.same_shape(self.tensor(value, "`expand`").shape, shape):
+            return value
+        return self.call(aten.expand.default, value, list(shape))
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Value:
+        if self.tensor(value, "`to`").dtype == dtype:
+            return value
+        return self.call(aten._to_copy.default, value, dtype=dtype)
+
+    def permute(self, value: Value, axes: list[int]) -> Value:
+        return value if axes == sorted(axes) else self.call(aten.permute.default, value, axes)
+
+    def note_unread(self, value: Any) -> None:
+        """Called when the contents of a tensor were wanted, and are not to be had."""
+        constants = self.facts.constants
+        if isinstance(value, Value) and constants.is_known(value) and constants.read(value) is None:
+            most = MAX_READ_BYTES >> 20
+            self.limit = f"a constant is not read: computing it fails, or takes over {most} MB"
+
+    def item(self, value: Any, index: Any, unpacked: int | None = None) -> Built:
+        """One result of a call. `unpacked` is how many the rule says that it has."""
+        results = self.facts.fakes.of(value) if isinstance(value, Value) else None
+        if not (isinstance(results, list | tuple) and isinstance(index, int)):
+            raise Declined(
+                "build", "indexing needs a call with several results, and a whole number"
+            )
+        count = len(results)
+        if unpacked not in (None, count):
+            raise Declined("build", f"{unpacked} names cannot take {count} results")
+        return self.call(operator.getitem, value, index + count if -count <= index < 0 else index)
+
+    def fold(self, value: Any) -> Value:
+        fake, constants = self.tensor(value, "`fold`"), self.facts.constants
+        if not constants.is_known(value):
+            raise Declined("frozen", f"the argument of `fold` {constants.why_unknown(value)}")
+        if value in constants.stored or self.facts.is_body:
+            return value
+        held = self.facts.fakes.run(aten.new_empty.default, (fake, list(fake.shape)), {})
+        return Built(FOLD, (value,), {}, {"val": held}, FOLD)
+
+    def simplified(self, value: Any) -> Any:
+        """`x` for `x.mT.mT`, which is what binding a transposed value and turning it back gives."""
+        calls = self.facts.calls
+        outer = (
+            calls.of(value)
+            if isinstance(value, Built) and calls.name(value) in traits.PERMUTES
+            else None
+        )
+        inner = calls.of(outer.args["self"]) if outer else None
+        if outer and inner and inner.name in traits.PERMUTES:
+            rank = self.tensor(value, "a permutation").dim()
+            first, second = permutation(inner, rank), permutation(outer, rank)
+            if [first[axis] for axis in second] == list(range(rank)):
+                return inner.args["self"]
+        return value
+
+
+def _plain(leaf: Any) -> Any:
+    return int(leaf) if isinstance(leaf, Axis) else simplest(leaf)
+
+
+def _has_none(value: Any) -> bool:
+    return isinstance(value, list) and any(item is None for item in value)
+
+
+def _accepts(p: Parameter, value: Any) -> bool:
+    if value is None:
+        return p.optional
+    if p.type == "Tensor":
+        return isinstance(value, Value)
+    if p.type == "List[Tensor]":
+        return isinstance(value, list) and all(isinstance(item, Value) for item in value)
+    if p.type.startswith("List["):
+        return isinstance(value, list | int)
+    return isinstance(value, _PYTHON_TYPES.get(p.type, object))
+
+
+def _on_numbers(op: OpOverload, args: dict[str, Any]) -> Any:
+    name = {"div": "truediv"}.get(op._opname, op._opname)
+    try:
+        return getattr(operator, name)(args["self"], args["other"])
+    except ArithmeticError as error:
+        raise Declined("build", str(error)) from error

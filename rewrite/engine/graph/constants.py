@@ -1,0 +1,253 @@
+"""Which values are known at rewrite time, and what they are."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+
+from rewrite.compiler.terms import post_order
+from rewrite.engine.graph.aliases import OUTSIDE, Aliases
+from rewrite.engine.graph.fakes import Fakes, is_symbolic, storage_of
+from rewrite.ops import effects, schemas, traits
+from rewrite.values import FOLD, Built, Declined, Value, first_line, leaves, mapped, tensors_in
+
+# Nothing larger is computed merely to look at it.
+MAX_READ_BYTES = 1 << 28
+_MAX_CACHED_BYTES = 1 << 20
+
+
+class Origin(enum.IntEnum):
+    """What a value depends on. A value has the last of the origins of its arguments."""
+
+    LITERAL = 0
+    WEIGHT = 1
+    WRITTEN_WEIGHT = 2
+    INPUT = 3
+
+
+class Constants:
+    def __init__(
+        self,
+        module: GraphModule,
+        fakes: Fakes,
+        aliases: Aliases,
+        weights: Mapping[Node, Tensor],
+        literals: Mapping[Node, Tensor],
+        updated: Collection[Node],
+        freeze: bool,
+    ) -> None:
+        self._module, self._fakes, self._aliases = module, fakes, aliases
+        self.freeze = freeze
+        self._names = (f"folded_{number}" for number in itertools.count())
+        self.stored: dict[Node, Tensor] = {**weights, **literals}
+        self._cache: dict[Value, Any] = {}
+        self.on_read: Callable[[Node], None] = lambda node: None
+        written = {
+            storage_of(t)
+            for node, t in self.stored.items()
+            if node in updated or self.is_written(node)
+        }
+        self._origins: dict[Value, Origin] = {}
+        for node, tensor in self.stored.items():
+            if not _has_data(tensor):
+                self._origins[node] = Origin.INPUT
+            elif storage_of(tensor) in written:
+                self._origins[node] = Origin.WRITTEN_WEIGHT
+            else:
+                self._origins[node] = Origin.LITERAL if node in literals else Origin.WEIGHT
+
+    def is_known(self, value: Value) -> bool:
+        return self.origin(value) <= (Origin.WEIGHT if self.freeze else Origin.LITERAL)
+
+    def why_unknown(self, value: Value) -> str:
+        return {
+            Origin.LITERAL: "is computed on each call, and stored only with freeze=True",
+            Origin.WEIGHT: "is a weight, and weights are constants only with freeze=True",
+            Origin.WRITTEN_WEIGHT: "is not a constant, because the program writes it",
+        }.get(self.origin(value), "is not a constant")
+
+    def origin(self, value: Value) -> Origin:
+        known = self._origins
+        if value not in known:
+            for part in post_order([value], lambda v: () if v in known else self._needs(v) or ()):
+                if part not in known:
+                    needs = self._needs(part)
+                    origins = [Origin.INPUT] if needs is None else [known[n] for n in needs]
+                    known[part] = max(origins, default=Origin.LITERAL)
+        return known[value]
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Before `new` takes the place of `old`. What follows may then be a constant no longer."""
+        if old in self._origins and self.origin(new) > self._origins[old]:
+            stale = list(old.users)
+            while stale:
+                if self._origins.pop(node := stale.pop(), None) is not None:
+                    stale.extend(node.users)
+
+    def _needs(self, value: Value) -> Sequence[Value] | None:
+        """The values that it takes to compute this one now; None if that cannot be done."""
+        if value in self.stored:
+            return ()
+        op, held = value.target, self._fakes.of(value)
+        if held is None or any(map(is_symbolic, leaves(held))):
+            return None
+        if op is operator.getitem or value.op == FOLD:
+            return value.all_input_nodes
+        if not isinstance(op, OpOverload) or not traits.is_repeatable(op):
+            return None
+        if effects.effect_of(value) is not effects.Effect.PURE or effects.written_by(value):
+            return None
+        if isinstance(value, Node) and self.is_written(value):
+            return None
+        if any(map(is_symbolic, leaves([value.args, value.kwargs]))):
+            return None
+        return value.all_input_nodes[schemas.name_of(op) in traits.LIKE :]
+
+    def is_written(self, node: Node) -> bool:
+        return any(self._aliases.writers(self._aliases.storages(node) - {OUTSIDE}))
+
+    def number(self, value: Any) -> Any:
+        """The number in a constant tensor of rank 0, or else the value itself."""
+        fake = self._fakes.tensor(value)
+        if fake is None or fake.dim() or not self.is_known(value):
+            return value
+        tensor = self.read(value)
+        return value if tensor is None else tensor.item()
+
+    def read(self, value: Value, limit: int = MAX_READ_BYTES) -> Tensor | None:
+        """The tensor of a constant, unless it would cost too much."""
+        if not self.is_known(value):
+            return None
+        if any(size_in_bytes(self._fakes.of(part)) > limit for part in self._steps(value)):
+            return None
+        try:
+            return self.compute(value)
+        except Declined:
+            return None
+
+    def largest_source(self, value: Value) -> int:
+        """The size in bytes of the largest stored tensor that a constant is made from."""
+        parts = post_order([value], lambda part: self._needs(part) or ())
+        return max((size_in_bytes(self.stored[p]) for p in parts if p in self.stored), default=0)
+
+    def compute(self, value: Value) -> Any:
+        """A constant, exactly as the program would compute it."""
+        return self._run(value, self._steps(value), lambda leaf: leaf)
+
+    def fold(self, value: Built) -> Tensor:
+        """A `fold`. Its arithmetic is done in float64, and rounded once."""
+        made = post_order(value.args, lambda v: v.all_input_nodes if isinstance(v, Built) else ())
+        steps = [v for v in made if isinstance(v, Built) and self.is_known(v)]
+        fake = self._fakes.of(value)
+        if not any(
+            isinstance(v.target, OpOverload) and traits.is_pointwise(v.target) for v in steps
+        ):
+            return _row_major(self.compute(value.args[0]))
+        wide = self._run(value.args[0], steps, _widened)
+        result = _row_major(wide.to(fake.dtype))
+        if not result.isfinite().all():
+            raise Declined("fold", f"the folded constant would not be finite in {fake.dtype}")
+        if _underflows(wide, result):
+            raise Declined("fold", f"the folded constant would be too small for {fake.dtype}")
+        return result
+
+    def _steps(self, value: Value) -> list[Value]:
+        steps = post_order([value], lambda v: () if v in self._cache else self._needs(v) or ())
+        return [step for step in steps if step not in self.stored and step not in self._cache]
+
+    def _run(self, value: Value, steps: Sequence[Value], prepare: Callable[[Any], Any]) -> Any:
+        done: dict[Value, Any] = {}
+        last_use = {arg: step for step in steps for arg in step.all_input_nodes}
+
+        def get(arg: Any) -> Any:
+            if not isinstance(arg, Value):
+                return arg
+            if isinstance(arg, Node) and arg in self.stored:
+                self.on_read(arg)
+            for table in (done, self.stored, self._cache):
+                if arg in table:
+                    found = table[arg]
+                    return prepare(found.detach() if isinstance(found, Tensor) else found)
+            if self.is_known(arg):
+                return prepare(self.compute(arg))
+            fake = self._fakes.of(arg)  # only its layout counts, as for `ones_like`
+            layout = ((0,), (1,)) if is_symbolic(fake) else (fake.shape, fake.stride())
+            return prepare(torch.empty_strided(*layout, dtype=fake.dtype, device=fake.device))
+
+        for step in steps:
+            try:
+                if isinstance(step, Built) and step.op == FOLD:
+                    done[step] = self.fold(step)
+                else:
+                    done[step] = step.target(*mapped(step.args, get), **mapped(step.kwargs, get))  # type: ignore[operator]
+            except (RuntimeError, AssertionError, IndexError, ValueError) as error:
+                raise Declined(
+                    "fold", f"a constant cannot be computed: {first_line(error)}"
+                ) from error
+            if isinstance(step, Node):
+                if _dtypes(done[step]) != _dtypes(self._fakes.of(step)):
+                    raise Declined("fold", "a constant's dtype depends on autocast")
+                if size_in_bytes(done[step]) <= _MAX_CACHED_BYTES:
+                    self._cache[step] = done[step]
+            for arg in step.all_input_nodes:
+                if last_use[arg] is step:
+                    done.pop(arg, None)
+        return get(value)
+
+    def store(self, tensor: Tensor) -> Node:
+        """A new node, at the graph's insertion point, that holds a tensor."""
+        name = next(name for name in self._names if not hasattr(self._module, name))
+        self._module.register_buffer(name, tensor)
+        node = self._module.graph.create_node("get_attr", name)
+        node.meta["val"] = self._fakes.like(tensor)
+        node.meta["folded"] = True
+        self.stored[node] = tensor
+        self._origins[node] = Origin.WEIGHT if self.freeze else Origin.LITERAL
+        return node
+
+    def release(self, node: Node) -> None:
+        """Free the tensor of an erased node, if it was made here."""
+        self._cache.pop(node, None)
+        if node.op == "get_attr" and node.meta.get("folded"):
+            self.stored.pop(node, None)
+            delattr(self._module, str(node.target))
+
+
+def size_in_bytes(held: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(held))
+
+
+def _dtypes(held: Any) -> list[torch.dtype]:
+    return [tensor.dtype for tensor in tensors_in(held)]
+
+
+def _has_data(tensor: Tensor) -> bool:
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return ordinary and not tensor.is_meta
+
+
+def _row_major(tensor: Tensor) -> Tensor:
+    # With axes of size 1, a contiguous tensor may still pass for channels-last.
+    return tensor.contiguous().to(memory_format=torch.contiguous_format)
+
+
+def _underflows(wide: Tensor, rounded: Tensor) -> bool:
+    """Whether rounding has cost even the largest element some of its usual digits."""
+    if not (rounded.is_floating_point() and wide.is_floating_point() and wide.numel()):
+        return False
+    is_small = wide.abs().max() < torch.finfo(rounded.dtype).tiny
+    return bool(is_small) and not torch.equal(wide, rounded.to(wide.dtype))
+
+
+def _widened(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor) and leaf.is_floating_point():
+        return leaf.to(torch.float32 if leaf.is_mps else torch.float64)
+    return leaf

@@ -1,0 +1,58 @@
+"""Read an einsum of two tensors as a batched matrix product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from rewrite.engine.graph.builder import Builder
+from rewrite.values import Declined, Value
+
+
+def as_matmul(builder: Builder, equation: str, x: Value, y: Value) -> list[Any]:
+    """`[a, b, axes]` such that the einsum is `(a @ b).permute(axes)`; None for no permutation."""
+    ranks = [builder.tensor(operand, "`as_matmul`").dim() for operand in (x, y)]
+    left, right, result = _labels(equation, ranks)
+    summed = [label for label in dict.fromkeys(left + right) if label not in result]
+    rows = [label for label in result if label not in right]
+    columns = [label for label in result if label not in left]
+    distinct = all(len(set(labels)) == len(labels) for labels in (left, right))
+    if not (distinct and rows and columns and len(summed) == 1 and {*summed} <= {*left} & {*right}):
+        raise Declined("build", f"the einsum `{equation}` is not a matrix product")
+    # Of several free axes, the operand's last is the matrix's; the others broadcast.
+    row, column = max(rows, key=left.index), max(columns, key=right.index)
+    if result.index(row) > result.index(column):
+        x, y, left, right, row, column = y, x, right, left, column, row
+    batch = [label for label in result if label not in (row, column)]
+    a = _arranged(builder, x, left, [*batch, row, *summed])
+    b = _arranged(builder, y, right, [*batch, *summed, column])
+    axes = [[*batch, row, column].index(label) for label in result]
+    return [a, b, None if axes == sorted(axes) else axes]
+
+
+def _labels(equation: str, ranks: list[int]) -> list[list[str]]:
+    """The labels of both operands and of the result, with `...` written out."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    texts = inputs.split(",")
+    if len(texts) != len(ranks):
+        raise Declined("build", f"the einsum `{equation}` does not have two operands")
+    if not arrow:
+        once = sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1)
+        output = "..." + "".join(once)
+    hidden = [rank - len(text.replace("...", "")) for text, rank in zip(texts, ranks, strict=True)]
+
+    def spelled(text: str, count: int) -> list[str]:
+        before, dots, after = text.partition("...")
+        return [*before, *(str(at) for at in range(-count, 0) if dots), *after]
+
+    return list(map(spelled, [*texts, output], [*hidden, max(hidden)]))
+
+
+def _arranged(builder: Builder, value: Value, labels: list[str], wanted: list[str]) -> Value:
+    value = builder.permute(value, [labels.index(label) for label in wanted if label in labels])
+    first = next(at for at, label in enumerate(wanted) if label in labels)
+    for axis, label in enumerate(wanted[first:]):  # leading axes broadcast by themselves
+        if label not in labels:
+            value = builder.call(torch.ops.aten.unsqueeze.default, value, axis)
+    return value

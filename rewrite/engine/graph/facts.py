@@ -1,0 +1,111 @@
+"""Everything that the engine knows about one graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from rewrite.engine.graph.aliases import Aliases
+from rewrite.engine.graph.autocast import Autocast
+from rewrite.engine.graph.constants import Constants
+from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.graph.normal_form import Calls
+from rewrite.engine.graph.size_nodes import SizeNodes
+from rewrite.engine.match.prospects import Prospects
+from rewrite.ops import effects
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a front end knows about a graph that the graph does not say.
+
+    `weights` and `literals` give the tensors behind placeholders. A literal is a tensor that the
+    program's text spells out, so it is a constant even without `freeze`.
+    """
+
+    freeze: bool = False
+    weights: Mapping[Node, Tensor] = field(default_factory=dict)
+    literals: Mapping[Node, Tensor] = field(default_factory=dict)
+    written: frozenset[Node] = frozenset()  # weights that the caller of the graph updates
+    ranges: Mapping[Any, Any] | None = None
+    autocast: bool = False  # the graph may be called under autocast
+    is_lowered: bool = False  # a compiler takes the graph next, so PyTorch's kernels never run it
+    is_body: bool = False  # the body of a `cond` or the like, which can store no tensor
+    read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
+
+    def of_body(self) -> Context:
+        return Context(
+            ranges=self.ranges, autocast=self.autocast, is_lowered=self.is_lowered, is_body=True
+        )
+
+
+class GraphFacts:
+    def __init__(self, module: GraphModule, fakes: Fakes, context: Context) -> None:
+        self.module, self.graph = module, module.graph
+        self.fakes, self.sizes = fakes, fakes.sizes
+        self.is_body, self.is_lowered = context.is_body, context.is_lowered
+        self.calls = Calls(fakes)
+        self.prospects = Prospects(self.calls)
+        self.aliases = Aliases(self.graph, fakes)
+        self.size_nodes = SizeNodes(self.graph, fakes)
+        weights, literals = dict(context.weights), dict(context.literals)
+        for node in self.graph.find_nodes(op="get_attr"):
+            held = operator.attrgetter(node.target)(module)
+            if isinstance(held, Tensor):
+                (literals if is_literal(node) else weights)[node] = held
+        self.constants = Constants(
+            module, fakes, self.aliases, weights, literals, context.written, context.freeze
+        )
+        self.constants.on_read = context.read.add
+        # Copies that stand for an old layout until `layout.settle` drops or completes them.
+        self.copies: set[Node] = set()
+        self.made: set[Node] = set()
+        # Code that was dead from the start is no user of a value. The first rewrite erases it.
+        self.dead: dict[Node, None] = {}
+        for node in reversed(self.graph.nodes):
+            if all(user in self.dead for user in node.users) and is_removable(node):
+                self.dead[node] = None
+        self.diagonals: dict[Any, Any] = {}
+        # A graph inside `torch.compile` has autocast's casts in it already, and runs without.
+        autocast = context.autocast and TracingContext.try_get() is None
+        self.autocast = Autocast(self.graph, fakes, self.constants.stored, autocast)
+
+    def erase(self, node: Node) -> None:
+        self.graph.erase_node(node)
+        self.calls.forget(node)
+        self.constants.release(node)
+        self.copies.discard(node)
+
+    def redirect(self, old: Node, new: Node) -> None:
+        self.constants.replace(old, new)
+        self.autocast.replace(old, new)
+        for user in old.replace_all_uses_with(new):
+            self.calls.forget(user)
+
+
+def is_removable(node: Node) -> bool:
+    """Whether a node may go once nothing uses it."""
+    if effects.effect_of(node) is not effects.Effect.PURE or effects.written_by(node):
+        return False
+    return not node.meta.get("unbacked_bindings")
+
+
+def is_literal(node: Node) -> bool:
+    """Whether a stored tensor comes from `torch.tensor(...)` inside the traced function."""
+    return bool(node.users) and all(map(_copies_a_literal, node.users))
+
+
+def _copies_a_literal(call: Any) -> bool:
+    """Core ATen spells that copy as a clone, so the calls that one came from are asked too."""
+    origins = call.meta.get("from_node", ()) if isinstance(call, Node) else call.from_node
+    name = str(call.target)
+    is_clone = name == "aten.clone.default"
+    return name == "aten.lift_fresh_copy.default" or (
+        is_clone and any(map(_copies_a_literal, origins))
+    )

@@ -1,0 +1,1 @@
+"""Find the ways in which a rule matches at a node."""

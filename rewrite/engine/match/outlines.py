@@ -1,0 +1,161 @@
+"""What can be told of a rule without a graph: where it can start, and what it needs to find."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
+
+from rewrite.compiler import terms
+from rewrite.compiler.terms import Call, Pattern, Term, Use, Var, walk
+from rewrite.engine.graph.normal_form import GETITEM
+from rewrite.ops import schemas, traits
+
+_T = TypeVar("_T")
+
+_OWN_ROOTS: dict[type, frozenset[str]] = {
+    terms.Reshape: traits.MAYBE_RESHAPES,
+    terms.Expand: traits.EXPANDS,
+    terms.Cast: traits.CASTS,
+}
+
+
+def _remembered(compute: Callable[[Term], _T]) -> Callable[[Term], _T]:
+    known: weakref.WeakKeyDictionary[Term, _T] = weakref.WeakKeyDictionary()
+
+    def remembering(term: Term) -> _T:
+        if term not in known:
+            known[term] = compute(term)
+        return known[term]
+
+    return remembering
+
+
+@_remembered
+def recurses(use: Term) -> bool:
+    """Whether a use of a pattern can lead back to itself."""
+    return isinstance(use, Use) and use in _reachable(*(c.body for c in use.pattern.cases))
+
+
+@_remembered
+def operators(output: Term) -> frozenset[str]:
+    """The operators that a match of a term can contain, besides views, copies and casts."""
+    return _names(_reachable(output))
+
+
+@_remembered
+def repeated_operators(output: Term) -> frozenset[str]:
+    """Those of the operators that a match can contain any number of times."""
+    used = terms.patterns_used(output)
+    bodies = (case.body for pattern in used for case in pattern.cases)
+    return _names(_reachable(*(body for body in bodies if any(map(recurses, _uses(body))))))
+
+
+@_remembered
+def height(output: Term) -> int:
+    """At most how many calls lie between a term and a variable, without those that repeat."""
+    heights: dict[Term, int] = {}
+
+    def bodies(term: Term) -> list[Term]:
+        return [case.body for case in term.pattern.cases] if isinstance(term, Use) else []
+
+    def parts(term: Term) -> tuple[Term, ...]:
+        return () if isinstance(term, Var) else term.parts
+
+    for term in terms.post_order([output], lambda term: (*parts(term), *bodies(term))):
+        below, inside = (
+            max((heights.get(part, 0) for part in group), default=0)
+            for group in (parts(term), bodies(term))
+        )
+        heights[term] = below + inside + isinstance(term, Call | terms.Item)
+    return heights[output]
+
+
+def _uses(body: Term) -> Iterator[Use]:
+    return (term for term in walk(body) if isinstance(term, Use))
+
+
+def _reachable(*starts: Term) -> list[Term]:
+    used = terms.patterns_used(*starts)
+    return list(walk(*starts, *(case.body for pattern in used for case in pattern.cases)))
+
+
+def _names(among: list[Term]) -> frozenset[str]:
+    names = {schemas.name_of(op) for term in among if isinstance(term, Call) for op in term.forms}
+    return frozenset(names | {GETITEM for term in among if isinstance(term, terms.Item)})
+
+
+@_remembered
+def roots(output: Term) -> frozenset[str] | None:
+    """The operators at which a term can match; None for any."""
+    passed: dict[Pattern, set[Var]] = {}
+    while True:
+        before = sum(map(len, passed.values())) + len(passed)
+        names: set[str | None] = set()
+        _collect_roots(output, None, names, passed)
+        for pattern in list(passed):
+            for case in pattern.cases:
+                _collect_roots(case.body, pattern, names, passed)
+        if before == sum(map(len, passed.values())) + len(passed):
+            return None if None in names else frozenset(name for name in names if name)
+
+
+def _collect_roots(
+    start: Term, owner: Pattern | None, names: set[str | None], passed: dict[Pattern, set[Var]]
+) -> None:
+    """`passed` holds the parameters that a pattern may bind to the very value that it matches."""
+
+    def below(term: Term) -> Iterator[Term]:
+        if isinstance(term, Use):
+            through = passed.setdefault(term.pattern, set())
+            yield from (
+                a for p, a in zip(term.pattern.params, term.args, strict=True) if p in through
+            )
+        elif isinstance(term, terms.Either):
+            yield from term.args
+        elif isinstance(term, terms.Reshape | terms.Expand | terms.Cast | terms.Typed):
+            yield term.args[0]
+
+    for term in terms.post_order([start], below):
+        names.update(_OWN_ROOTS.get(type(term), ()))
+        if isinstance(term, Call):
+            names.update(map(schemas.name_of, term.forms))
+        elif isinstance(term, terms.Item):
+            names.add(GETITEM)
+        elif isinstance(term, Var) and owner:
+            # A local variable reaches the caller through `with`, by any parameter.
+            passed[owner].update([term] if term in owner.params else owner.params)
+
+
+@_remembered
+def features(output: Term) -> frozenset[Hashable]:
+    """What every match has: operators, pairs of a call and its argument, and numbers."""
+    found: set[Hashable] = set()
+    for term in terms.post_order([output], _certain_parts):
+        if isinstance(term, Call) and (name := _only_name(term)):
+            found.add(name)
+            for arg in term.args:
+                if isinstance(arg, Call) and (inner := _only_name(arg)):
+                    found.add((name, inner))
+                elif isinstance(arg, terms.Const) and arg.kind is terms.Kind.NUMBER:
+                    found.add(number_feature(arg.value))
+    return frozenset(found - {None})
+
+
+def number_feature(number: float) -> Hashable:
+    """Small whole numbers are left out: they may be axes, which have two spellings."""
+    return None if number != number or (abs(number) <= 8 and number == int(number)) else number
+
+
+def _certain_parts(term: Term) -> tuple[Term, ...]:
+    if isinstance(term, Use):
+        reachable = terms.patterns_used(term)
+        builds = any(case.bindings for pattern in reachable for case in pattern.cases)
+        # With `with`, an argument may be matched against calls that are not in the graph.
+        return () if builds else term.args
+    return () if isinstance(term, terms.Either | terms.Apply | Var) else term.parts
+
+
+def _only_name(call: Call) -> str | None:
+    names = set(map(schemas.name_of, call.forms))
+    return names.pop() if len(names) == 1 and not names & traits.MAYBE_RESHAPES else None

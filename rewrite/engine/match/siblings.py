@@ -1,0 +1,56 @@
+"""Where the further outputs of a rule may be: downstream of the tensors that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+from torch.fx import Node
+
+from rewrite.compiler.terms import Term
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.graph.normal_form import Step
+from rewrite.engine.match import outlines
+from rewrite.ops import traits
+
+MAX_CANDIDATES = 256
+
+
+def candidates(
+    output: Term, shared: Iterable[Any], covered: Container[Node], facts: GraphFacts, seen: set[Any]
+) -> Iterator[Node]:
+    """The nodes that could be the root of `output`, nearest to the shared tensors first."""
+    roots, prospects = outlines.roots(output), facts.prospects
+    for node in _downstream(output, shared, facts, seen):
+        if node in facts.copies or not (roots is None or facts.calls.name(node) in roots):
+            continue
+        views = facts.calls.chain(node, Step.IDENTITY, Step.RESHAPE)
+        if not any(value in covered for value in views) and prospects.may_match(
+            output, prospects.top, node
+        ):
+            yield node
+
+
+def _downstream(
+    output: Term, shared: Iterable[Any], facts: GraphFacts, seen: set[Any]
+) -> Iterator[Node]:
+    """Breadth first, through the calls that a match of `output` could contain."""
+    free = outlines.repeated_operators(output) | traits.MAYBE_RESHAPES
+    allowed, height = outlines.operators(output) | free, outlines.height(output)
+    level = [value for value in shared if type(value) is Node]
+    depths = dict.fromkeys(level, 0)
+    while level:
+        seen.update(level)
+        below: dict[Node, None] = {}
+        for node in level:
+            for user in node.users:
+                name = facts.calls.name(user)
+                depth = depths[node] + (name not in free)
+                if (
+                    name in allowed
+                    and user not in facts.dead
+                    and depth < depths.get(user, height + 1)
+                ):
+                    depths[user], below[user] = depth, None
+        level = sorted(below, reverse=True)
+        yield from level

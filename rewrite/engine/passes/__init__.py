@@ -1,0 +1,1 @@
+"""Whole-graph passes that run after the rules."""

@@ -1,0 +1,226 @@
+"""Settle the copies that stand for the old strides and storage of replaced values.
+
+A copy is dropped when all that follows it ignores layout. The new strides then travel on through
+the graph, and are put right only where the program could tell the difference.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from rewrite.engine.apply.splice import add_call
+from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.graph.fakes import storage_of
+from rewrite.ops import effects, schemas, traits
+from rewrite.values import Declined, mapped, tensors_in
+
+aten = torch.ops.aten
+
+# These fail on strides that `reshape` can serve with a copy.
+_STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_MAX_ATTEMPTS = 8
+
+
+def correct_trace(facts: GraphFacts) -> None:
+    """Before any rewrite, give the graph's values the strides that they have when it runs."""
+    fakes, changed = facts.fakes, set[Node]()
+    for node in () if facts.is_lowered else facts.graph.nodes:
+        op, old = node.target, fakes.of(node)
+        is_known = isinstance(op, OpOverload) and op.namespace in traits.DOCUMENTED_NAMESPACES
+        if not (is_known or op is operator.getitem) or not tensors_in(old):
+            continue
+        if torch.Tag.inplace_view in getattr(op, "tags", ()) or node.meta.get("unbacked_bindings"):
+            continue
+        args, kwargs = mapped((node.args, node.kwargs), lambda a: _held(a, facts))
+        if changed.isdisjoint(node.all_input_nodes):
+            new = fakes.as_in_eager_mode(op, args, kwargs, old)
+        else:
+            new = _again(op, args, kwargs, old, facts)
+        if new is not old:
+            fakes.update(node, new)
+            changed.add(node)
+
+
+def _held(leaf: Any, facts: GraphFacts) -> Any:
+    return facts.fakes.of(leaf) if isinstance(leaf, Node) else leaf
+
+
+def _again(op: Any, args: Any, kwargs: Any, old: Any, facts: GraphFacts) -> Any:
+    """The result of a call whose arguments have new strides, or `old` if that still serves."""
+    try:
+        new = facts.fakes.run(op, args, kwargs)
+    except Declined:
+        return old
+    pairs, sizes = list(zip(tensors_in(old), tensors_in(new), strict=False)), facts.sizes
+    if not all(a.layout is torch.strided and not a.is_nested for a, _ in pairs):
+        return old
+    if not all(a.dtype == b.dtype and sizes.same_shape(a.shape, b.shape) for a, b in pairs):
+        return old
+    given = set(map(storage_of, tensors_in((args, kwargs))))
+    is_view = any(storage_of(b) in given for _, b in pairs)
+    is_same = all(sizes.same_shape(a.stride(), b.stride()) for a, b in pairs)
+    return old if is_same and not is_view else new
+
+
+def settle(facts: GraphFacts) -> None:
+    if not facts.copies:
+        return
+    pinned = pinned_storages(facts)
+    for _ in range(_MAX_ATTEMPTS):
+        attempt = _Attempt(facts, pinned)
+        if not attempt.trouble:
+            attempt.commit()
+            break
+        pinned |= attempt.trouble
+    for copy in sorted(facts.copies):
+        _complete(copy, copy.all_input_nodes[0], facts.fakes.of(copy), facts)
+    facts.copies.clear()
+
+
+def pinned_storages(facts: GraphFacts) -> set[Hashable]:
+    """The storages that some node could tell from a copy, or from one with other strides."""
+    pinned: set[Hashable] = set()
+    for node in facts.graph.nodes:
+        if not _ignores_layout(node, facts):
+            pinned |= facts.aliases.storages(*node.all_input_nodes)
+    return pinned - {OUTSIDE}
+
+
+def _ignores_layout(node: Node, facts: GraphFacts) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return effects.effect_of(node) is effects.Effect.PURE
+    if reads_metadata(node):
+        return schemas.by_name(node.target, node.args, node.kwargs).get("stride") is None
+    call = facts.calls.of(node)
+    if call is None or (call.name == "aten.view" and call.step is None):
+        return False
+    if effects.effect_of(node) is not effects.Effect.PURE or not traits.ignores_layout(
+        call.op, call.args
+    ):
+        return False
+    return not effects.written_by(node) or facts.aliases.updates_privately(node)
+
+
+class _Attempt:
+    """One pass over the graph, which works out every new layout and changes nothing."""
+
+    def __init__(self, facts: GraphFacts, pinned: set[Hashable]) -> None:
+        self.facts, self.pinned = facts, pinned
+        self.changed: dict[Node, Any] = {}
+        self.dropped: list[Node] = []
+        self.restored: dict[Node, Any] = {}
+        self.reshaped: list[Node] = []
+        self.trouble: set[Hashable] = set()
+        self.shared: set[Hashable] = set()  # of dropped copies, which now alias something else
+        for node in facts.graph.nodes:
+            if node in facts.copies:
+                self._copy(node)
+            elif not self.changed.keys().isdisjoint(node.all_input_nodes):
+                self._follow(node)
+
+    def _held(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Node):
+            return leaf
+        return self.changed[leaf] if leaf in self.changed else self.facts.fakes.of(leaf)
+
+    def _is_pinned(self, node: Node) -> bool:
+        return not self.pinned.isdisjoint(self.facts.aliases.storages(node))
+
+    def _differs(self, node: Node, held: Any) -> bool:
+        pairs = zip(tensors_in(self.facts.fakes.of(node)), tensors_in(held), strict=True)
+        return not all(self.facts.sizes.same_strides(old, new) for old, new in pairs)
+
+    def _copy(self, copy: Node) -> None:
+        aliases, source = self.facts.aliases, copy.all_input_nodes[0]
+        held = self._held(source)
+        is_alone = aliases.is_exclusive(source) and self.shared.isdisjoint(aliases.storages(source))
+        differs = self._differs(copy, held)
+        if self._is_pinned(copy) and (differs or not is_alone):
+            return
+        if is_alone or not aliases.is_written(source, copy):
+            self.dropped.append(copy)
+            if differs or not is_alone:
+                self.changed[copy] = held
+            if not is_alone:
+                self.shared |= aliases.storages(copy)
+
+    def _follow(self, node: Node) -> None:
+        facts, old = self.facts, self.facts.fakes.of(node)
+        if reads_metadata(node) or not tensors_in(old):
+            return
+        target = aten.reshape.default if node.target in _STRICT_VIEWS else node.target
+        try:
+            held = facts.fakes.run(target, *mapped((node.args, node.kwargs), self._held))
+            if not all(map(facts.sizes.same_shape, _shapes(old), _shapes(held))):
+                raise Declined("shape", "the shape has another form")
+        except Declined:
+            self._give_up(node)
+            return
+        if target is not node.target:
+            self.reshaped.append(node)
+        is_view = not facts.aliases.storages(node).isdisjoint(
+            facts.aliases.storages(*node.all_input_nodes)
+        )
+        if not self._differs(node, held) and not is_view:
+            return
+        if not self._is_pinned(node):
+            self.changed[node] = held
+        elif not self._differs(node, held):
+            return
+        elif not is_view and isinstance(old, torch.Tensor) and facts.sizes.dense_order(old):
+            self.restored[node] = held
+        else:
+            self._give_up(node)
+
+    def _give_up(self, node: Node) -> None:
+        changed = (arg for arg in node.all_input_nodes if arg in self.changed)
+        self.trouble |= self.facts.aliases.storages(*changed) - {OUTSIDE}
+
+    def commit(self) -> None:
+        facts = self.facts
+        for node in self.reshaped:
+            node.target = aten.reshape.default
+            facts.calls.forget(node)
+        for node, held in self.changed.items():
+            facts.fakes.update(node, held)
+        for node, held in self.restored.items():
+            with facts.graph.inserting_after(node):
+                copy = add_call(facts, aten.clone.default, (), {}, facts.fakes.of(node), node)
+            facts.aliases.adopt(copy, node, [copy])
+            facts.redirect(node, copy)
+            copy.args = (node,)
+            facts.fakes.update(node, held)
+            facts.copies.add(copy)
+        for copy in self.dropped:
+            facts.aliases.merge(copy, copy.all_input_nodes[0])
+            facts.redirect(copy, copy.all_input_nodes[0])
+            facts.erase(copy)
+
+
+def _shapes(held: Any) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors_in(held)]
+
+
+def _complete(copy: Node, source: Node, wanted: torch.Tensor, facts: GraphFacts) -> None:
+    """Make a copy give the strides that it stands for."""
+    order = facts.sizes.dense_order(wanted)
+    assert order is not None
+    copy.kwargs = {"memory_format": torch.contiguous_format}
+    facts.calls.forget(copy)
+    if order == sorted(order):
+        return
+    with facts.graph.inserting_before(copy):
+        held = facts.fakes.permuted(facts.fakes.of(source), order)
+        turned = add_call(facts, aten.permute.default, (source, order), {}, held, copy)
+        held = facts.fakes.permuted(wanted, order)
+        dense = add_call(facts, aten.clone.default, (turned,), copy.kwargs, held, copy)
+    facts.aliases.adopt(dense, copy, [dense])
+    copy.target, copy.kwargs = aten.permute.default, {}
+    copy.args = dense, [order.index(axis) for axis in range(len(order))]

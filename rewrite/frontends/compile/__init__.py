@@ -1,0 +1,1 @@
+"""The `torch.compile` back end, and the pass for Inductor."""

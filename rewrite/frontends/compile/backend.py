@@ -1,0 +1,77 @@
+"""`torch.compile(model, backend="rewrite")`: rewrite AOTAutograd's graphs, and run them."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx import GraphModule
+
+from rewrite.compiler.terms import Rule
+from rewrite.diagnostics import did_you_mean
+from rewrite.engine.driver import rewrite_graph
+from rewrite.frontends.compile import dynamo, history, training, wrappers
+from rewrite.frontends.compile.refreeze import FrozenGraph
+from rewrite.patterns.loader import rule_set
+
+_OPTIONS = ("rules", "freeze")
+_NOT_FROZEN = (
+    "freeze=True does not apply to a call that records gradients, so this graph is rewritten "
+    "without it. For inference, call the model under torch.no_grad() or torch.inference_mode()."
+)
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The `torch_dynamo_backends` entry point."""
+    rules, freeze = _read(options or {}, mode)
+    dynamo.specialize_settings()
+    dynamo.guard_hooks()
+
+    def inference(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        if freeze:
+            return make_boxed_func(FrozenGraph(graph, rules, dynamo.weight_positions(graph)))
+        return _rewritten(graph, rules)
+
+    def forward(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        if freeze:
+            warnings.warn(_NOT_FROZEN, stacklevel=1)
+        return _rewritten(graph, rules)
+
+    compiled = aot_autograd(
+        inference_compiler=inference,
+        fw_compiler=forward,
+        bw_compiler=lambda graph, _inputs: make_boxed_func(graph.forward),
+        partition_fn=functools.partial(training.partition, rules),
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+    return wrappers.passing_on_writes(compiled, example_inputs) if freeze else compiled
+
+
+def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:
+    history.record(rewrite_graph(graph, rules))
+    graph.recompile()
+    return make_boxed_func(graph)
+
+
+def _read(options: Mapping[str, Any], mode: str | None) -> tuple[list[Rule], bool]:
+    if mode is not None:
+        raise ValueError(
+            f"mode={mode!r} is Inductor's; to use both, see rewrite.install_inductor_pass"
+        )
+    for name in options:
+        if name not in _OPTIONS:
+            hint = did_you_mean(str(name), _OPTIONS, f"there are: {', '.join(_OPTIONS)}")
+            raise ValueError(f"the rewrite back end has no option `{name}`; {hint}")
+    freeze = options.get("freeze", False)
+    if not isinstance(freeze, bool):
+        raise TypeError(f"`freeze` must be True or False, not {freeze!r}")
+    return list(rule_set(options.get("rules"))), freeze

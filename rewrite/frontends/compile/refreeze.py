@@ -1,0 +1,135 @@
+"""Freezing for a graph that takes its weights as inputs.
+
+Dynamo reuses one graph for every instance of a module, and does not notice a write to a weight.
+So the graph is frozen when it is called, once for each set of weights.
+"""
+
+from __future__ import annotations
+
+import gc
+import threading
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch._guards import active_fake_mode
+from torch.fx import GraphModule
+
+from rewrite.compiler.terms import Rule
+from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.graph.facts import Context
+from rewrite.frontends.compile import history
+from rewrite.frontends.export.programs import copy_graph
+from rewrite.replacements.runtime.stamps import Stamps
+
+# A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
+MAX_CHANGES = 8
+# Weights that are all new at each call look like so many models, each dropped after one call.
+MAX_SINGLE_USES = 64
+
+
+class _Model:
+    """One set of weights through its changes, and the graph as it is frozen for them now."""
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        self.positions = list(positions)
+        self.changes: Counter[int] = Counter()
+        self.weights: dict[int, weakref.ref[Tensor]] = {}
+        self.frozen: tuple[GraphModule, Stamps[int]] | None = None
+        self.calls = 0
+
+    def replaced(self, args: Sequence[Any]) -> set[int]:
+        return {at for at, weight in self.weights.items() if weight() is not args[at]}
+
+    def is_given(self, args: Sequence[Any]) -> bool:
+        return all(weight() is args[at] for at, weight in self.weights.items())
+
+    def is_gone(self) -> bool:
+        return self.frozen is None and all(weight() is None for weight in self.weights.values())
+
+    def watch(self, args: Sequence[Any]) -> None:
+        """Free the folded weights as soon as one of the model's own is freed."""
+        myself = weakref.ref(self)
+
+        def forget(_: Any) -> None:
+            if model := myself():
+                model.frozen = None
+
+        self.weights = {at: weakref.ref(args[at], forget) for at in self.positions}
+
+
+class FrozenGraph:
+    def __init__(self, graph: GraphModule, rules: Sequence[Rule], weights: Sequence[int]) -> None:
+        self._graph, self._rules, self._positions = graph, rules, list(weights)
+        self._models: list[_Model] = []
+        self._single_uses = 0
+        self._lock = threading.Lock()
+
+    def __call__(self, *args: Any) -> Any:
+        if active_fake_mode():  # DistributedDataParallel asks for the shapes of the results
+            return self._graph(*args)
+        with self._lock:
+            module = self._module_for(args)
+        return module(*args)
+
+    def _module_for(self, args: Sequence[Any]) -> GraphModule:
+        known = next((model for model in self._models if model.is_given(args)), None)
+        model = known or self._changed_or_new(args)
+        model.calls += 1
+        if frozen := model.frozen:
+            if not (changed := frozen[1].changed(args.__getitem__)):
+                return frozen[0]
+            model.frozen = None
+            model.changes.update(changed)
+        _thaw(model)
+        model.watch(args)
+        model.frozen = frozen = self._frozen({at: args[at] for at in model.positions})
+        return frozen[0]
+
+    def _changed_or_new(self, args: Sequence[Any]) -> _Model:
+        """A model that has lost some weights and kept others is the same model, changed."""
+        if any(m.frozen and len(m.replaced(args)) < len(m.weights) for m in self._models):
+            gc.collect()  # a replaced weight may linger in a cycle, such as a traceback's
+        for model in self._models:
+            if model.frozen is None and len(replaced := model.replaced(args)) < len(model.weights):
+                model.changes.update(replaced)
+                return model
+        for model in [model for model in self._models if model.is_gone()]:
+            self._models.remove(model)
+            self._single_uses = self._single_uses + 1 if model.calls == 1 else 0
+        if self._single_uses >= MAX_SINGLE_USES and self._positions:
+            warnings.warn(
+                f"{MAX_SINGLE_USES} sets of weights in a row were dropped after one call, "
+                "so new ones are no longer frozen",
+                stacklevel=1,
+            )
+            self._positions = []
+        self._models.append(_Model(self._positions))
+        return self._models[-1]
+
+    def _frozen(self, given: dict[int, Tensor]) -> tuple[GraphModule, Stamps[int]]:
+        module = copy_graph(self._graph)
+        inputs = module.graph.find_nodes(op="placeholder")
+        # An inference tensor has no version, so a write to a part of it could not be seen.
+        weights = {inputs[at]: weight for at, weight in given.items() if not weight.is_inference()}
+        if len(weights) < len(given):
+            warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
+        context = Context(True, weights)
+        history.record(rewrite_graph(module, self._rules, context))
+        # The graph reads the others at each call, and a packed copy has a stamp of its own.
+        return module, Stamps({at: w for at, w in given.items() if inputs[at] in context.read})
+
+
+def _thaw(model: _Model) -> None:
+    """Stop freezing the tensors that keep changing."""
+    kept = [at for at in model.positions if model.changes[at] < MAX_CHANGES]
+    if thawed := len(model.positions) - len(kept):
+        warnings.warn(
+            f"{thawed} of the model's tensors changed {MAX_CHANGES} times, "
+            "and are no longer frozen",
+            stacklevel=1,
+        )
+        model.positions = kept

@@ -1,0 +1,1 @@
+"""Trace a model with `torch.export`, and rewrite the exported program."""

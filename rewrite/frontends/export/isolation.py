@@ -1,0 +1,90 @@
+"""Let other threads run a model, even the same one, while `torch.export` traces it.
+
+Export puts fake tensors in place of the model's weights, and sends every module's calls, in any
+thread, through its tracer. Here both changes are kept to the thread that traces.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
+
+from rewrite.compat.process import exclusively, replaced
+
+_TABLES = ("_parameters", "_buffers")
+
+
+@contextlib.contextmanager
+def isolated(model: nn.Module) -> Iterator[None]:
+    with exclusively(), _own_tracer(), _own_tables(model):
+        yield
+
+
+def _is_current(thread: int) -> bool:
+    # Dynamo reads this code for a `cond`. It runs only in the thread that holds the lock.
+    return torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+
+
+@contextlib.contextmanager
+def _own_tracer() -> Iterator[None]:
+    thread, tracer = threading.get_ident(), _ModuleStackTracer
+    traced_call, traced_read = tracer.call_module, tracer.getattr
+
+    def call(self: Any, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if not _is_current(thread):
+            return forward(*args, **kwargs)
+        return traced_call(self, module, forward, args, kwargs)
+
+    def read(self: Any, name: str, value: Any, cache: Any) -> Any:
+        return traced_read(self, name, value, cache) if _is_current(thread) else value
+
+    with replaced(tracer, "call_module", call), replaced(tracer, "getattr", read):
+        yield
+
+
+@contextlib.contextmanager
+def _own_tables(model: nn.Module) -> Iterator[None]:
+    # A module that stands for another's method shares that one's tables, and must go on doing so.
+    owner = getattr(model.forward, "__self__", None)
+    modules = [*model.modules(), *([owner] if isinstance(owner, nn.Module) else [])]
+    places = [(vars(m), name, vars(m).get(name)) for m in modules for name in _TABLES]
+    copies = {id(table): _Table(table) for _, _, table in places if isinstance(table, dict)}
+    with contextlib.ExitStack() as stack:
+        for attributes, name, table in places:
+            if id(table) in copies:
+                attributes[name] = copies[id(table)]
+                stack.callback(attributes.__setitem__, name, table)
+        yield
+
+
+def _by_thread(name: str) -> Callable[..., Any]:
+    def method(self: _Table, *args: Any, **kwargs: Any) -> Any:
+        if _is_current(self.thread):
+            return getattr(dict, name)(self, *args, **kwargs)
+        return getattr(self.original, name)(*args, **kwargs)
+
+    return method
+
+
+class _Table(dict[str, Any]):
+    """A copy of a dict for the thread that makes it. To any other thread it is the dict itself."""
+
+    def __init__(self, original: dict[str, Any]) -> None:
+        super().__init__(original)
+        self.original, self.thread = original, threading.get_ident()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)
+
+
+for _name in (
+    *("__contains__", "__delitem__", "__getitem__", "__iter__", "__len__", "__setitem__"),
+    *("clear", "copy", "get", "items", "keys", "pop", "setdefault", "update", "values"),
+):
+    setattr(_Table, _name, _by_thread(_name))

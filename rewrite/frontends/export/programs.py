@@ -1,0 +1,183 @@
+"""Rewrite an exported program, leaving the caller's as it is."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    TensorArgument,
+)
+from torch.fx import GraphModule, Node
+
+from rewrite.compiler.terms import Rule
+from rewrite.engine.driver import Observer, rewrite_graph
+from rewrite.engine.graph.facts import Context, is_literal
+from rewrite.engine.graph.fakes import storage_of
+from rewrite.engine.report import Report
+from rewrite.frontends.export import freezing, isolation
+from rewrite.values import first_line
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_LAST = (InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.USER_INPUT)
+_USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
+_MAX_ITEMS = 3
+
+
+class ExportError(RuntimeError):
+    """`torch.export` cannot trace a model. PyTorch's own error is the `__cause__`."""
+
+
+def trace(
+    model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram:
+    try:
+        with isolation.isolated(model):
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise ExportError(
+            f"{type(model).__name__} does not export. PyTorch says: {_reason(error)}.\n"
+            'If the model runs on these inputs, use torch.compile(model, backend="rewrite"), '
+            "which leaves what it cannot trace to Python."
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    """The first line, and the list that it introduces, such as of violated constraints."""
+    rest = str(error).strip().splitlines()[1:]
+    items = itertools.takewhile(lambda line: line.lstrip().startswith("- "), rest)
+    return "\n".join([first_line(error), *itertools.islice(items, _MAX_ITEMS)]).rstrip(".:")
+
+
+def rewrite_program(
+    program: ExportedProgram,
+    rules: Sequence[Rule],
+    freeze: bool,
+    observer: Observer | None = None,
+    read: set[str] | None = None,
+) -> tuple[ExportedProgram, Report]:
+    """`read`, if given, gets the names of the stored tensors whose values the result depends on."""
+    module = copy_graph(program.graph_module)
+    signature = program.graph_signature
+    placeholders = module.graph.find_nodes(op="placeholder")
+    inputs = dict(zip(placeholders, copy.deepcopy(signature.input_specs), strict=True))
+    tensors = {**program.constants, **program.state_dict}
+    stored = {
+        node: tensors[str(spec.target)] for node, spec in inputs.items() if spec.kind in _STORED
+    }
+    # A functional program writes by returning the new value.
+    outputs = [spec for spec in signature.output_specs if spec.kind not in _USER_OUTPUTS]
+    updated = {storage_of(tensors[spec.target]) for spec in outputs if spec.target in tensors}
+    literals = {n: t for n, t in stored.items() if is_literal(n)}
+    written = frozenset(n for n, t in stored.items() if storage_of(t) in updated)
+    if freeze:
+        freezing.inline_gradless_regions(module, stored)
+    context = Context(freeze, stored, literals, written, program.range_constraints, autocast=True)
+    report = rewrite_graph(module, rules, context, observer)
+    if read is not None:
+        read.update(str(inputs[node].target) for node in context.read if node in stored)
+
+    state, constants = dict(program.state_dict), dict(program.constants)
+    if freeze:
+        positions = [at for at, s in enumerate(signature.output_specs) if s.kind in _USER_OUTPUTS]
+        freezing.refuse_gradients(module, positions)
+        state = {name: freezing.detached(tensor) for name, tensor in state.items()}
+        for node in stored:
+            if not node.users and node not in written:
+                name = str(inputs.pop(node).target)
+                (state if name in state else constants).pop(name)
+                module.graph.erase_node(node)
+    _lift_folded(module, inputs, state if freeze else constants, freeze)
+    module.recompile()
+    rewritten = ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=_signature(module, inputs, signature),
+        state_dict=state,
+        range_constraints=copy.deepcopy(program.range_constraints),
+        module_call_graph=_call_graph(program, module),
+        example_inputs=program.example_inputs,
+        constants=constants,
+        verifiers=program.verifiers,
+    )
+    rewritten._guards_code = list(program._guards_code)
+    return rewritten, report
+
+
+def copy_graph(module: GraphModule) -> GraphModule:
+    """A module with graphs of its own, which shares every tensor."""
+    graph = torch.fx.Graph()
+    graph._codegen = copy.copy(module.graph._codegen)
+    nodes: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        nodes[node] = graph.node_copy(node, nodes.__getitem__)
+        nodes[node].name = node.name
+    duplicate = GraphModule(module, graph)
+    duplicate.meta.update(module.meta)
+    for name, child in list(duplicate.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(duplicate, name, copy_graph(child))
+    return duplicate
+
+
+def _lift_folded(
+    module: GraphModule, inputs: dict[Node, InputSpec], tensors: dict[str, Any], as_buffers: bool
+) -> None:
+    """An exported graph holds no tensors: it takes them as inputs, ahead of the user's."""
+    graph = module.graph
+    taken = {spec.target for spec in inputs.values()}
+    later = (node for node in graph.nodes if node not in inputs or inputs[node].kind in _LAST)
+    first = next(later)
+    lifted = []
+    for node in graph.find_nodes(op="get_attr"):
+        if not node.meta.pop("folded", False):
+            continue
+        name = str(node.target)
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        tensors[name] = getattr(module, str(node.target))
+        delattr(module, str(node.target))
+        with graph.inserting_before(first):
+            placeholder = graph.placeholder(f"{'b' if as_buffers else 'c'}_{name}")
+        placeholder.target, placeholder.meta = placeholder.name, node.meta
+        node.replace_all_uses_with(placeholder)
+        lifted.append(node)
+        kind = InputKind.BUFFER if as_buffers else InputKind.CONSTANT_TENSOR
+        inputs[placeholder] = InputSpec(
+            kind, TensorArgument(placeholder.name), name, as_buffers or None
+        )
+    for node in lifted:
+        graph.erase_node(node)
+
+
+def _signature(
+    module: GraphModule, inputs: dict[Node, InputSpec], old: ExportGraphSignature
+) -> ExportGraphSignature:
+    outputs = copy.deepcopy(old.output_specs)
+    returned: Any = module.graph.output_node().args[0]
+    for spec, value in zip(outputs, returned, strict=True):
+        if isinstance(value, Node):
+            spec.arg.name = value.name
+    ordered = [inputs[node] for node in module.graph.find_nodes(op="placeholder")]
+    return ExportGraphSignature(ordered, outputs)
+
+
+def _call_graph(program: ExportedProgram, module: GraphModule) -> list[Any]:
+    """A submodule keeps its signature only if no fusion has crossed its boundary."""
+    names = {"", *(node.name for node in module.graph.nodes)}
+    root, *entries = map(copy.copy, program.module_call_graph)
+    for at, entry in enumerate(entries):
+        arguments = [*entry.signature.inputs, *entry.signature.outputs] if entry.signature else []
+        if not all(argument.name in names for argument in arguments):
+            entries[at] = dataclasses.replace(entry, signature=None)
+    return [root, *entries]

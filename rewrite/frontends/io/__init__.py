@@ -1,0 +1,1 @@
+"""Models that commands read and write."""

@@ -1,0 +1,119 @@
+"""Hugging Face models, with example inputs made from their configuration."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from rewrite.values import first_line
+
+# Export takes a size of 1 for a constant, and equal sizes for one and the same.
+_BATCH, _TOKENS, _DECODER_TOKENS = 2, 16, 7
+_SAMPLES, _PIXELS = 16000, 224
+# The inputs whose second axis is a length that may vary.
+_SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids", "input_values")
+
+
+class HubError(Exception):
+    """A model cannot be fetched, or takes inputs of a kind that cannot be made up."""
+
+
+class Traceable(NamedTuple):
+    model: nn.Module
+    args: tuple[()]
+    kwargs: dict[str, Tensor]
+    dynamic_shapes: Any
+
+
+class _TensorOutputs(nn.Module):
+    """Returns a plain dict, so that the saved program loads without transformers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    # Export cannot give dynamic shapes to `**kwargs`.
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        input_values: Tensor | None = None,
+        input_features: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        given = {name: value for name, value in locals().items() if isinstance(value, Tensor)}
+        outputs = self.model(**given)
+        return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+
+
+def load(model_id: str) -> Traceable:
+    """A model by its name on the hub or its folder: in eval mode, without a key-value cache."""
+    model = _pretrained(model_id)
+    inputs = _example_inputs(model)
+    dynamic = {
+        name: dict.fromkeys((0, 1) if name in _SEQUENCES else (0,), Dim.AUTO) for name in inputs
+    }
+    wrapper = type(type(model).__name__, (_TensorOutputs,), {})  # errors name the class
+    return Traceable(wrapper(model).eval(), (), inputs, dynamic)
+
+
+def _pretrained(model_id: str) -> Any:
+    model_id = os.path.expanduser(model_id)  # a shell leaves `hf:~/model` as it is
+    if (model_id.startswith(".") or os.path.isabs(model_id)) and not os.path.isdir(model_id):
+        raise HubError("no such folder")
+    try:
+        import transformers
+    except ImportError as error:
+        raise HubError("this needs transformers, which the `hf` extra installs") from error
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(model_id, trust_remote_code=False)
+        config.use_cache, config.return_dict = False, True
+        named = (getattr(transformers, name, None) for name in config.architectures or ())
+        kind = next(filter(None, named), transformers.AutoModel)
+        return kind.from_pretrained(model_id, config=config, attn_implementation="eager")
+    except Exception as error:
+        raise HubError(f"transformers cannot load it: {first_line(error)}") from error
+
+
+def _example_inputs(model: Any) -> dict[str, Tensor]:
+    config, random = model.config, torch.Generator().manual_seed(0)
+    parameters = inspect.signature(model.forward).parameters
+
+    def tokens(length: int) -> Tensor:
+        vocabulary = config.get_text_config().vocab_size
+        return torch.randint(vocabulary, (_BATCH, length), generator=random)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(_BATCH, *shape, generator=random).to(model.dtype)
+
+    def image(vision: Any) -> Tensor:
+        size = getattr(vision, "image_size", None) or _PIXELS
+        sides = (size, size) if isinstance(size, int) else size
+        return noise(getattr(vision, "num_channels", 3), *sides)
+
+    main = model.main_input_name
+    if main == "input_ids":
+        inputs = {main: tokens(_TOKENS)}
+        if "attention_mask" in parameters:
+            inputs["attention_mask"] = torch.ones_like(inputs[main])
+            inputs["attention_mask"][-1, _TOKENS // 2 :] = 0
+        if "pixel_values" in parameters and hasattr(config, "vision_config"):
+            inputs["pixel_values"] = image(config.vision_config)
+    elif main == "pixel_values":
+        inputs = {main: image(getattr(config, "encoder", config))}
+    elif main == "input_values":
+        inputs = {main: noise(_SAMPLES)}
+    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+        inputs = {main: noise(config.num_mel_bins, 2 * config.max_source_positions)}
+    else:
+        raise HubError(f"cannot make up an example of `{main}`; use package.module:factory")
+    if config.is_encoder_decoder and "decoder_input_ids" in parameters:
+        inputs["decoder_input_ids"] = tokens(_DECODER_TOKENS)
+    return inputs

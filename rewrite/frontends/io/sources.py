@@ -1,0 +1,107 @@
+"""The models that commands take: a saved program, a factory, or a Hugging Face model."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from rewrite.frontends.export import programs, tracing
+from rewrite.frontends.io import archive, hub
+from rewrite.values import first_line
+
+_FACTORY = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+_SCRIPT = re.compile(r".+\.py:[^\W\d][\w.]*")
+
+
+class SourceError(Exception):
+    """A model cannot be read, built or exported. The message is one line."""
+
+
+def load_source(text: str) -> ExportedProgram:
+    """The program named by `model.pt2`, `package.module:factory` or `hf:MODEL_ID`.
+
+    All three trust their input: loading a program or a module may run any code.
+    """
+    try:
+        if text.startswith("hf:"):
+            return _trace(*hub.load(text.removeprefix("hf:")))
+        file, _, name = text.rpartition(":")
+        if _SCRIPT.fullmatch(text) and os.path.isfile(file):
+            module = ".".join(Path(os.path.relpath(file)).with_suffix("").parts).lstrip(".")
+            raise SourceError(f"{text}: name the module and not its file, as in {module}:{name}")
+        if _FACTORY.fullmatch(text) and not (text.endswith(".pt2") or os.path.exists(text)):
+            return _from_factory(text)
+        return archive.load(Path(text))
+    except (archive.ArchiveError, programs.ExportError, hub.HubError) as error:
+        raise SourceError(f"{text}: {' '.join(str(error).split())}") from error
+
+
+def extra_files(text: str) -> dict[str, str]:
+    """The texts that were saved beside the program, if it came from a file."""
+    return archive.extra_files(Path(text)) if os.path.isfile(text) else {}
+
+
+def other_models(text: str) -> list[str]:
+    """What else the file holds, if the program came from one."""
+    return archive.other_models(Path(text)) if os.path.isfile(text) else []
+
+
+def _from_factory(text: str) -> ExportedProgram:
+    factory = _find(text)
+    try:
+        made = factory()
+    except (Exception, SystemExit) as error:
+        raise SourceError(f"{text} raised {_described(error)}") from error
+    if isinstance(made, ExportedProgram):
+        return made
+    if not (isinstance(made, tuple) and 2 <= len(made) <= 4 and tracing.is_model(made[0])):
+        raise SourceError(
+            f"{text} returned {type(made).__name__}; a factory returns an ExportedProgram, "
+            "or (model, args[, kwargs[, dynamic_shapes]])"
+        )
+    return _trace(*(*made, None, None)[:4])
+
+
+def _trace(model: Any, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
+    """Export without the warnings, and the half-traced graph, that PyTorch prints as it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            program = tracing.trace(model, args, kwargs, dynamic)
+    finally:
+        logging.disable(before)
+    sys.stderr.write(printed.getvalue())
+    return program
+
+
+def _find(text: str) -> Any:
+    module, _, name = text.partition(":")
+    # An installed command does not look in the working directory, as `python -m` does.
+    if not {"", os.getcwd()} & set(sys.path):
+        sys.path.insert(0, os.getcwd())
+    try:
+        found: Any = importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        raise SourceError(f"cannot import {module}: {_described(error)}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise SourceError(f"{module} has no `{name}`")
+        found = getattr(found, part)
+    if not callable(found) or isinstance(found, torch.nn.Module):
+        raise SourceError(f"{text} is not a function; name one that returns (model, args)")
+    return found
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"

@@ -1,0 +1,1 @@
+"""The module that `optimize` returns. It follows its model, and calls kernels directly."""

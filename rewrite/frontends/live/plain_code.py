@@ -1,0 +1,141 @@
+"""A graph as a function that goes around the dispatcher, and replays its runs of fused calls."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from rewrite.engine.graph.aliases import reads_metadata
+from rewrite.ops import effects, schemas
+from rewrite.replacements.operators import OPERATORS
+from rewrite.replacements.operators.record import Operator
+from rewrite.replacements.runtime import selector
+from rewrite.replacements.runtime.replay import Stretch
+
+aten = torch.ops.aten
+
+MOST_CALLS = 64
+"""Fused calls in one stretch. One call that needs a copy or the library keeps it from a tape."""
+
+# Their methods take the operator's own arguments, in a third of the time.
+_METHODS = {
+    *(aten.view.default, aten.reshape.default, aten.expand.default, aten.transpose.int),
+    *(aten.permute.default, aten.unsqueeze.default, aten.select.int, aten.split_with_sizes.default),
+    aten.contiguous.default,
+}
+# Where these give a view, their arguments' layouts alone decide which.
+_VIEWS = {
+    *_METHODS,
+    *(aten.slice.Tensor, aten.split.Tensor, aten.chunk.default, aten.unbind.int, aten.squeeze.dim),
+    *(aten.flatten.using_ints, aten.unflatten.int, aten.mT.default, operator.getitem),
+}
+
+
+def function(source: Graph) -> Callable[..., Any]:
+    """It takes `selector.settings()`, the graph's inputs and then its attributes."""
+    code = _Code([*source.find_nodes(op="placeholder"), *source.find_nodes(op="get_attr")])
+    for step in _steps(source):
+        if isinstance(step, Node):
+            code.add(step)
+        else:
+            code.add_stretch(step)
+    return code.finish(pytree.tree_leaves(source.output_node().args))
+
+
+def _steps(source: Graph) -> Iterator[Node | list[Node]]:
+    """The calls in an order in which they can run, with stretches of fused calls and views."""
+    stretch: dict[Node, None] = {}
+    calls = 0
+    for node in source.nodes:
+        if node.op not in ("call_function", "output"):
+            continue
+        is_fused = _fused_call(node) is not None
+        if not is_fused and _reads_layouts_only(node):
+            if any(used in stretch for used in node.all_input_nodes):
+                stretch[node] = None
+            else:
+                yield node  # a stretch writes nothing, so this may go first
+            continue
+        if not is_fused or calls == MOST_CALLS:
+            yield from [list(stretch)] if calls > 1 else stretch
+            stretch, calls = {}, 0
+        if is_fused:
+            stretch[node], calls = None, calls + 1
+        elif node.op != "output":
+            yield node
+
+
+def _reads_layouts_only(node: Node) -> bool:
+    is_view = node.target in _VIEWS or _is_idle_dropout(node)
+    return is_view or reads_metadata(node) or effects.is_size_arithmetic(node)
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    """Such a call gives back its very argument."""
+    return node.target is aten.dropout.default and node.args[2:] == (False,)
+
+
+def _fused_call(node: Node) -> tuple[Operator[Any], Any] | None:
+    overload: Any = node.target
+    is_ours = getattr(overload, "namespace", None) == "rewrite"
+    fused = OPERATORS.get(overload._opname) if is_ours else None
+    if fused is None:
+        return None
+    named = schemas.by_name(overload, node.args, node.kwargs)
+    scalars = [arg for name, arg in named.items() if not fused.types[name].startswith("Tensor")]
+    # A size that is computed in the graph differs from call to call.
+    if any(isinstance(leaf, Node) for leaf in pytree.tree_leaves(scalars)):
+        return None
+    return fused, fused.call(*(named[name] for name in fused.types))
+
+
+class _Code:
+    """A function of the settings and some nodes' values, while it is being written."""
+
+    def __init__(self, given: Sequence[Node]) -> None:
+        self._graph = graph = Graph()
+        self._settings = graph.placeholder("settings")
+        self._copies = {node: graph.placeholder(f"given_{at}") for at, node in enumerate(given)}
+
+    def add(self, node: Node) -> None:
+        copies = self._copies
+        if _is_idle_dropout(node):
+            copies[node] = copies[node.all_input_nodes[0]]
+            return
+        copy = copies[node] = self._graph.node_copy(node, copies.__getitem__)
+        copy.type = None
+        if found := _fused_call(copy):
+            copy.target, copy.kwargs = selector.site(*found), {}
+            copy.args = self._settings, *found[0].tensors(found[1])
+        elif node.target in _METHODS:
+            copy.op, copy.target = "call_method", node.target._opname
+        elif node.target is torch.ops.rewrite.no_gradient.default:
+            copy.target = _no_gradient
+
+    def add_stretch(self, nodes: Sequence[Node]) -> None:
+        inside = set(nodes)
+        used = {given: None for n in nodes for given in n.all_input_nodes if given not in inside}
+        given = sorted(used, key=lambda node: node.op == "get_attr")
+        results = [node for node in nodes if not inside.issuperset(node.users)]
+        body = _Code(given)
+        for node in nodes:
+            body.add(node)
+        stretch = Stretch(body.finish(results), sum(node.op == "get_attr" for node in given))
+        arguments = self._settings, *map(self._copies.__getitem__, given)
+        call = self._graph.call_function(stretch.run, arguments)
+        for at, node in enumerate(results):
+            self._copies[node] = self._graph.call_function(operator.getitem, (call, at))
+
+    def finish(self, results: Sequence[Any]) -> Callable[..., Any]:
+        self._graph.output(torch.fx.map_arg(list(results), self._copies.__getitem__))
+        return GraphModule(torch.nn.Module(), self._graph).forward
+
+
+def _no_gradient(x: Tensor) -> Tensor:
+    return torch.ops.rewrite.no_gradient.default(x) if torch.is_grad_enabled() else x.detach()

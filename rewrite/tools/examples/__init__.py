@@ -1,1 +1,0 @@
-"""Programs that a rule should match, made from the rule's text alone."""

@@ -1,0 +1,80 @@
+"""The alternatives that a rule's match can take: cases of patterns, and `maybe` steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from rewrite.compiler import terms
+from rewrite.compiler.terms import Case, Either, Pattern, Rule, Term, Use
+from rewrite.diagnostics import Span
+from rewrite.engine.match.matcher import Frame, Matcher
+
+
+@dataclass(frozen=True)
+class Alternative:
+    owner: Pattern | Either
+    index: int
+
+    @property
+    def span(self) -> Span:
+        owner = self.owner
+        return owner.cases[self.index].span if isinstance(owner, Pattern) else owner.span
+
+    def __str__(self) -> str:
+        if isinstance(self.owner, Pattern):
+            return f"case {self.index + 1} of `{self.owner.name}`"
+        return "without the `maybe` step" if self.index else "with the `maybe` step"
+
+
+def alternatives(rule: Rule) -> list[Alternative]:
+    patterns = terms.patterns_used(*rule.outputs)
+    bodies = [case.body for pattern in patterns for case in pattern.cases]
+    steps = [term for term in terms.walk(*rule.outputs, *bodies) if _is_maybe(term)]
+    found = [Alternative(step, at) for step in steps if isinstance(step, Either) for at in (0, 1)]
+    return found + [Alternative(p, at) for p in patterns for at in range(len(p.cases))]
+
+
+def _is_maybe(term: Term) -> bool:
+    """The other kind of `Either` is the two spellings of `c / x`, which share its span."""
+    return isinstance(term, Either) and term.args[1].span != term.span
+
+
+def taken(matcher: Matcher) -> Iterator[Alternative]:
+    """The alternatives behind the match that a matcher has just found."""
+    for (frame, key), value in matcher.bound.items():
+        if not isinstance(frame, Frame):
+            continue
+        if isinstance(value, Case) and frame.use:
+            yield Alternative(frame.use.pattern, frame.use.pattern.cases.index(value))
+        elif isinstance(key, Either):
+            yield Alternative(key, int(matcher.bound.get((frame, key.args[0])) is not value))
+
+
+@lru_cache(maxsize=4096)
+def within(term: Term) -> dict[Pattern | Term, int]:
+    """The patterns and `maybe` steps that matching a term may come to, and how many uses away."""
+    found: dict[Pattern | Term, int] = {}
+    queue = [([term], 0)]
+    for bodies, depth in queue:
+        for part in terms.walk(*bodies):
+            if isinstance(part, Either):
+                found.setdefault(part, depth)
+            elif isinstance(part, Use) and part.pattern not in found:
+                found[part.pattern] = depth
+                queue.append(([case.body for case in part.pattern.cases], depth + 1))
+    return found
+
+
+@lru_cache(maxsize=1024)
+def plainest_first(pattern: Pattern) -> list[int]:
+    """The numbers of a pattern's cases, with those that end a recursion soonest at the front."""
+
+    def cost(at: int) -> tuple[bool, int]:
+        body = pattern.cases[at].body
+        own = terms.post_order([body], lambda term: () if type(term) is terms.Var else term.parts)
+        steps = sum(isinstance(term, terms.Call | terms.Cast | terms.Expand | Use) for term in own)
+        return pattern in within(body), steps + 2 * bool(pattern.cases[at].condition)
+
+    return sorted(range(len(pattern.cases)), key=cost)

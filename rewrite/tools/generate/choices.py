@@ -1,0 +1,163 @@
+"""The choices behind one program, and how to change them when it gets stuck."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from rewrite.tools.generate.recipes import SCALARS, Recipe
+
+_T = TypeVar("_T")
+_MAX_REPAIRS = 14
+_MAX_SIZE = 1 << 16
+
+
+class Stuck(Exception):
+    """These choices give no program. `found` and `wanted` are the values that should agree."""
+
+    def __init__(
+        self, reason: str, found: Any = None, wanted: Any = None, nearby: Sequence[float] = ()
+    ) -> None:
+        super().__init__(reason)
+        self.reason, self.found, self.wanted, self.nearby = reason, found, wanted, nearby
+        self.position: tuple[int, ...] = ()
+
+
+class Choices:
+    """A choice is kept under a key that names its place, so changing one leaves the others."""
+
+    def __init__(self, recipe: Recipe, density: float) -> None:
+        """`density` thins out the recipe's cases and twists, of which a large rule has too many."""
+        self.recipe, self._density = recipe, density
+        self.random = random.Random(recipe.seed)
+        self._taken: dict[Hashable, Any] = {}
+        self._pinned: dict[Hashable, Any] = {}
+        self._used: Counter[str] = Counter()
+        self._asked: dict[Hashable, str] = {}
+        self._values: dict[Hashable, Any] = {}
+
+    def case(self, key: Hashable, options: Sequence[_T]) -> _T:
+        self._thin(key)
+        return self._pick("path", key, options)
+
+    def variant(self, key: Hashable, options: Sequence[_T]) -> _T:
+        return self._pick("path", key, options)
+
+    def twist(self, key: Hashable, options: Sequence[_T]) -> _T:
+        self._thin(key)
+        return self._pick("twists", key, options)
+
+    def argument(self, key: Hashable, options: Sequence[Any]) -> Any:
+        return self._value(key, self.twist(key, options))
+
+    def rank(self) -> int:
+        return self._take("rank", "rank")
+
+    def size(self, key: Hashable) -> int:
+        return self._value(key, self._take("sizes", key))
+
+    def scalar(self, key: Hashable) -> float:
+        return self._value(key, self._take("scalars", key))
+
+    def recall(self, key: Hashable) -> None:
+        """Count an earlier choice as the latest, because what comes next depends on it."""
+        if key in self._asked:
+            self._asked[key] = self._asked.pop(key)
+
+    def _thin(self, key: Hashable) -> None:
+        if key not in self._taken and self.random.random() > self._density:
+            self._taken[key] = 0
+
+    def _pick(self, stream: str, key: Hashable, options: Sequence[_T]) -> _T:
+        return options[self._take(stream, key) % len(options) if len(options) > 1 else 0]
+
+    def _value(self, key: Hashable, drawn: Any) -> Any:
+        value = self._values[key] = self._pinned.get(key, drawn)
+        return value
+
+    def _take(self, stream: str, key: Hashable) -> Any:
+        self._asked[key] = stream
+        if key not in self._taken:
+            items = [self.recipe.rank] if stream == "rank" else getattr(self.recipe, stream)
+            self._taken[key] = items[self._used[stream] % len(items)]
+            self._used[stream] += 1
+        return self._taken[key]
+
+    def _copy(self) -> Choices:
+        other = copy.copy(self)
+        other._taken, other._pinned = dict(self._taken), dict(self._pinned)
+        other._asked, other._values = {}, {}
+        return other
+
+    def changed(self) -> Choices:
+        """These choices with one or two drawn again, most likely ones made just before the end."""
+        other, keys, rng = self._copy(), list(self._asked), self.random
+        for _ in range(rng.choice((1, 1, 2)) if keys else 0):
+            back = rng.randrange(len(keys)) if rng.random() < 0.25 else int(rng.expovariate(0.25))
+            key = keys[-1 - back % len(keys)]
+            if "rank" in self._asked and rng.random() < 0.08:
+                key = "rank"
+            other._pinned.pop(key, None)
+            other._taken[key] = self._redraw(self._asked[key], self._taken[key])
+        return other
+
+    @property
+    def oddities(self) -> int:
+        return len(self._odd())
+
+    def _odd(self) -> list[Hashable]:
+        return [k for k, s in self._asked.items() if s in ("path", "twists") and self._taken[k]]
+
+    def calmed(self) -> Choices:
+        """These choices with some of the cases and twists put back to the plainest."""
+        other, odd = self._copy(), self._odd()
+        share = self.random.choice((0.2, 0.5, 0.8))
+        for key in odd:
+            if len(odd) == 1 or self.random.random() < share:
+                other._taken[key] = 0
+        return other
+
+    def _redraw(self, stream: str, old: Any) -> Any:
+        rng = self.random
+        if stream == "sizes":
+            return rng.choice(self.recipe.sizes) if rng.random() < 0.6 else rng.randint(1, 8)
+        if stream == "scalars":
+            return rng.choice(SCALARS)
+        if stream == "rank":
+            return rng.randrange(4)
+        return 0 if old and rng.random() < 0.5 else rng.randrange(1, 2520)
+
+    def repairs(self, stuck: Stuck) -> Iterator[Choices]:
+        """These choices with one value set to what might make `found` equal `wanted`."""
+        for key, value in itertools.islice(self._guesses(stuck), _MAX_REPAIRS):
+            other = self._copy()
+            other._pinned[key] = value
+            yield other
+
+    def _guesses(self, stuck: Stuck) -> Iterator[tuple[Hashable, Any]]:
+        found, wanted = stuck.found, stuck.wanted
+        if found is None and wanted is None:
+            return
+        recent = list(reversed(self._values.items()))
+        pairs = [(found, wanted), (wanted, found)]
+        direct = [(key, new) for key, value in recent for old, new in pairs if value == old]
+        scaled: list[tuple[Hashable, Any]] = []
+        if _is_number(found) and _is_number(wanted) and found and wanted:
+            scalars = [(key, value) for key, value in recent if self._asked.get(key) == "scalars"]
+            scaled = [(key, value * new / old) for key, value in scalars for old, new in pairs]
+        numbers = [(key, value) for key, value in recent if _is_number(value)]
+        nearby = [(key, new) for key, _ in numbers for new in stuck.nearby]
+        self.random.shuffle(nearby)
+        for key, value in direct + scaled + nearby:
+            is_size = type(value) is int and 0 <= value <= _MAX_SIZE
+            if is_size or self._asked.get(key) != "sizes":
+                yield key, value
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < math.inf

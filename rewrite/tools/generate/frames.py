@@ -1,0 +1,175 @@
+"""Variables while a program is generated: reading them, and holding values to their types."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewrite.compiler import terms
+from rewrite.compiler.terms import Apply, Condition, Const, Seq, Star, TensorType, Term, Use, Var
+from rewrite.engine.graph.builder import Builder
+from rewrite.engine.graph.evaluate import Evaluator
+from rewrite.engine.graph.functions import About, truth
+from rewrite.engine.match.equality import same_plain
+from rewrite.engine.match.search import Unbound
+from rewrite.tools.generate.choices import Stuck
+from rewrite.tools.generate.guesses import Open, Template
+from rewrite.tools.generate.programs import inputs_of
+from rewrite.values import Value, has_family, has_value_type
+
+# Only the engine can answer these, since they ask which tensors are constants.
+ABOUT_CONSTANTS = ("is_frozen", "below_diagonal", "above_diagonal")
+
+
+@dataclass(eq=False)
+class Frame:
+    """The variables and steps of the rule, or of one case of a pattern."""
+
+    key: int = 0
+    use: Use | None = None
+    caller: Frame | None = None
+    case: terms.Case | None = None
+    values: dict[Term, Any] = field(default_factory=dict)
+    borrowed: set[Var] = field(default_factory=set)  # parameters that the caller has made
+
+    def argument(self, var: Term) -> Term | None:
+        """What the caller has written for a parameter."""
+        params = self.use.pattern.params if self.use else ()
+        return self.use.args[params.index(var)] if self.use and var in params else None
+
+
+class Bindings:
+    def __init__(self, builder: Builder, position: list[int]) -> None:
+        self.builder, self.position = builder, position
+        self.waiting: list[Callable[[], None]] = []
+
+    def evaluate(self, term: Term, frame: Frame) -> Any:
+        return Evaluator(self.builder, lambda var: self._read(var, frame)).value(term)
+
+    def _read(self, var: Var, frame: Frame) -> Any:
+        if var in frame.values:
+            return frame.values[var]
+        argument = frame.argument(var)
+        if frame.caller is None or not isinstance(argument, Var | Const | Apply | Seq):
+            raise Unbound
+        return self.evaluate(argument, frame.caller)
+
+    def peek(self, term: Term, frame: Frame) -> Any:
+        """The value of a term, or None if it has none yet."""
+        try:
+            return None if isinstance(term, terms.Anything) else self.evaluate(term, frame)
+        except Unbound:
+            return None
+
+    def when_ready(self, check: Callable[[], None]) -> None:
+        try:
+            check()
+        except Unbound:
+            self.waiting.append(check)
+
+    def settle(self) -> None:
+        """Run the checks that were waiting for a variable."""
+        waiting, self.waiting = self.waiting, []
+        for check in waiting:
+            self.when_ready(check)
+
+    def template(self, shape: Term, frame: Frame) -> Template:
+        if not isinstance(shape, Seq):
+            known = self.peek(shape, frame)
+            return [Open.MANY] if known is None else list(known)
+        items: Template = []
+        for part in shape.args:
+            if isinstance(part, Star):
+                items += self.template(part.args[0], frame)
+            elif isinstance(size := self.peek(part, frame), int) and size >= 0:
+                items.append(size)
+            else:
+                items.append(Open.NAMED if isinstance(part, Var) else Open.ANY)
+        return items
+
+    def give(self, term: Term, value: Any, frame: Frame) -> None:
+        """Bind or check a term against a value that it did not make."""
+        if isinstance(term, Var) and term not in frame.values:
+            frame.values[term] = value
+            self._check_declared(term, value, frame)
+        elif isinstance(term, Seq):
+            self._give_items(term, value, frame)
+        elif isinstance(term, Var | Const | Apply):
+            self.when_ready(lambda: self._agree(self.evaluate(term, frame), value, term))
+
+    def _agree(self, wanted: Any, found: Any, term: Term) -> None:
+        if isinstance(wanted, Value) and isinstance(found, Value):
+            wanted, found = (list(value.meta["val"].shape) for value in (wanted, found))
+        if not same_plain(self.builder.facts, wanted, found):
+            wanted = wanted.value if isinstance(wanted, About) else wanted
+            raise Stuck(f"what is written at {term.span} cannot be met", found, wanted)
+
+    def _give_items(self, term: Seq, items: Any, frame: Frame) -> None:
+        stars = [part for part in term.args if isinstance(part, Star)]
+        spare = len(items) - len(term.args) + len(stars) if isinstance(items, list) else -1
+        lengths = {star: len(self.peek(star.args[0], frame) or ()) for star in stars[1:]}
+        if stars:
+            lengths[stars[0]] = spare - sum(lengths.values())
+        if spare < 0 or (spare and not stars) or min(lengths.values(), default=0) < 0:
+            raise Stuck(f"{items} has the wrong length for {term.span}")
+        at = 0
+        for part in term.args:
+            if isinstance(part, Star):
+                self.give(part.args[0], items[at : at + lengths[part]], frame)
+                at += lengths[part]
+            else:
+                if not (isinstance(part, Const) and part.value == -1):
+                    self.give(part, items[at], frame)
+                at += 1
+
+    def _check_declared(self, var: Var, value: Any, frame: Frame) -> None:
+        declared = var.declared.type
+        if declared is None or (value is None and var.declared.default):
+            return
+        if isinstance(declared, TensorType):
+            self.check_type(declared, value, frame)
+        elif not has_value_type(declared, value):
+            raise Stuck(f"`{var.name}` is not of type {declared}")
+
+    def check_type(self, declared: TensorType, value: Any, frame: Frame) -> None:
+        tensor = self.builder.facts.fakes.tensor(value)
+        if tensor is None:
+            raise Stuck(f"the type at {declared.span} needs a tensor")
+        if not isinstance(declared.dtype, str):
+            self.give(declared.dtype, tensor.dtype, frame)
+        elif not has_family(declared.dtype, tensor.dtype):
+            raise Stuck(f"the type at {declared.span} does not take {tensor.dtype}")
+        self.give(declared.shape, list(tensor.shape), frame)
+        if declared.device:
+            self.give(declared.device, tensor.device, frame)
+        if declared.frozen:
+            for leaf in inputs_of([value], by_value=True):
+                leaf.frozen = True
+
+    def require(self, condition: Condition, frame: Frame) -> None:
+        for test in terms.conjuncts(condition.test):
+            self.position[-1] += 1
+            if not asks_about_constants(test) and not truth(self.evaluate(test, frame)):
+                raise self._unmet(condition, test, frame)
+
+    def _unmet(self, condition: Condition, test: Term, frame: Frame) -> Stuck:
+        reason = f"`{condition.text}` is false"
+        while isinstance(test, Apply) and test.function == "or":
+            test = test.args[0]
+        if not isinstance(test, Apply) or test.function not in ("==", "in", "<", "<=", ">", ">="):
+            return Stuck(reason)
+        found, wanted = (self.evaluate(arg, frame) for arg in test.args)
+        if test.function == "in" and wanted:
+            return Stuck(reason, found, wanted[0], [n for n in wanted if type(n) in (int, float)])
+        written = [t.value for t in terms.walk(test) if isinstance(t, Const)]
+        nearby = [n + step for n in written if type(n) in (int, float) and n for step in (0, 1)]
+        if test.function in ("<", ">") and isinstance(wanted, int | float):
+            wanted += 1 if test.function == ">" else -1
+        return Stuck(reason, found, wanted, nearby)
+
+
+@functools.lru_cache(maxsize=4096)
+def asks_about_constants(term: Term) -> bool:
+    return any(isinstance(t, Apply) and t.function in ABOUT_CONSTANTS for t in terms.walk(term))

@@ -1,0 +1,386 @@
+"""Run a rule's match forwards, along one path through its cases, to get a program.
+
+Inputs and arguments are guessed when they are first needed. Where a type, a condition or an
+operator refuses the guesses, a few are changed and the run starts again. Nothing here has to be
+right: the real matcher says afterwards whether the program matches, and by which cases.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from rewrite.compiler import binding, terms
+from rewrite.compiler.terms import Kind, Pattern, Rule, TensorType, Term, Var
+from rewrite.engine.graph.builder import Builder
+from rewrite.engine.match.search import Unbound
+from rewrite.ops import schemas, traits
+from rewrite.ops.schemas import Parameter
+from rewrite.tools.generate import cases, guesses
+from rewrite.tools.generate.cases import Alternative
+from rewrite.tools.generate.choices import Choices, Stuck
+from rewrite.tools.generate.frames import Bindings, Frame, asks_about_constants
+from rewrite.tools.generate.programs import Input, Program, inputs_of
+from rewrite.values import Declined, Value
+
+_MAX_RECURSION = 2
+_MAX_DEPTH = 150
+_MAX_STEPS = 5_000
+_MAX_ELEMENTS = 1 << 22
+
+
+class Want(NamedTuple):
+    """What the place where a value goes says about it."""
+
+    shapes: tuple[tuple[Term, Frame], ...] = ()
+    dtypes: tuple[tuple[Term | str, Frame], ...] = ()
+    like: torch.Tensor | None = None
+    place: str = ""  # such as "addmm.self"
+    parameter: Parameter | None = None
+    kind: str | None = None
+    optional: bool = False
+    name: str = "t"
+
+    def typed(self, declared: TensorType | str | None, frame: Frame) -> Want:
+        if not isinstance(declared, TensorType):
+            return self._replace(kind=declared) if declared else self
+        shapes, dtypes = (declared.shape, frame), (declared.dtype, frame)
+        return self._replace(shapes=(*self.shapes, shapes), dtypes=(*self.dtypes, dtypes))
+
+
+class Generator:
+    """One attempt. `keys` numbers the uses of patterns alike in every attempt."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        aim: Alternative | None,
+        choices: Choices,
+        builder: Builder,
+        keys: dict[Hashable, int],
+    ) -> None:
+        self.rule, self.aim, self.choices, self.builder, self.keys = (
+            rule,
+            aim,
+            choices,
+            builder,
+            keys,
+        )
+        # How far the run has come: a count of steps for each term that is being made.
+        self.position, self.steps = [0], 0
+        self.bindings = Bindings(builder, self.position)
+        self.guesses = guesses.Guesses(choices, _strings(rule))
+
+    def program(self) -> Program:
+        try:
+            return self._program()
+        except (Declined, Unbound) as error:
+            stuck = Stuck(str(error) or "a size or a number is used before anything binds it")
+        except Stuck as error:
+            stuck = error
+        stuck.position = tuple(self.position)
+        raise stuck
+
+    def _program(self) -> Program:
+        top = Frame()
+        outputs = [self.make(output, top, Want()) for output in self.rule.outputs]
+        if self.aim or not all(isinstance(v, Value) and type(v) is not Input for v in outputs):
+            raise Stuck("the path misses its aim, or has no operator")
+        for var in self.rule.variables:
+            if var.declared.default:
+                top.values.setdefault(var, var.declared.default.value)
+        self.position[-1] += 1
+        self.bindings.settle()
+        for condition in self.rule.requires:
+            self.bindings.require(condition, top)
+        return Program(tuple(outputs), self.choices.recipe)
+
+    def make(self, term: Term, frame: Frame, want: Want) -> Any:
+        if isinstance(term, terms.Const):
+            return term.value
+        if term in frame.values:
+            return frame.values[term]
+        self.steps += 1
+        if len(self.position) > _MAX_DEPTH or self.steps > _MAX_STEPS:
+            raise Stuck("the match is too large to generate")
+        self.position[-1] += 1
+        self.position.append(0)
+        value = getattr(self, f"_{type(term).__name__.lower()}")(term, frame, want)
+        frame.values[term] = value
+        if (tensor := self.builder.facts.fakes.tensor(value)) is not None:
+            self.guesses.shapes.append(list(tensor.shape))
+        self.position.pop()
+        self.position[-1] += 1
+        return value
+
+    # Variables
+
+    def _var(self, var: Var, frame: Frame, want: Want) -> Any:
+        default = var.declared.default
+        want = want.typed(var.declared.type, frame)
+        if var.declared.type is not None or frame.use is None:
+            want = want._replace(optional=want.optional and bool(default and default.value is None))
+        want = want._replace(name=var.name)
+        argument = frame.argument(var)
+        if argument is not None and frame.caller:
+            frame.borrowed.add(var)
+            value = self.make(argument, frame.caller, want)
+        else:
+            value = self._local(var, frame, want)
+        self.bindings.give(var, value, frame)
+        return value
+
+    def _local(self, var: Var, frame: Frame, want: Want) -> Any:
+        """A variable of a case. `with` may compute from it what the caller's argument matches."""
+        for param, formula in frame.case.bindings if frame.case else ():
+            argument = frame.argument(param)
+            if argument is None or frame.caller is None or param in frame.values:
+                continue
+            if formula is var:
+                return self.make(param, frame, want)
+            is_tensor = var.kind in (Kind.TENSOR, Kind.ANY) and not want.kind
+            if is_tensor and not param.out and var in binding.read_by(formula):
+                return self._stand_in(var, self.make(param, frame, Want()), formula, frame, want)
+        return self._draw((frame.key, var), want)
+
+    def _stand_in(self, var: Var, model: Any, formula: Term, frame: Frame, want: Want) -> Any:
+        """A value for `var` such that `formula` might come out like `model`."""
+        key = frame.key, var
+        way = self.choices.variant((key, "way"), ("inverse", "itself", "alike"))
+        if way == "itself" or not isinstance(model, Value):
+            return model
+        like = model
+        if way == "inverse":
+            trial = replace(frame, values={**frame.values, var: model})
+            like = self.bindings.peek(formula, trial)
+            if not isinstance(like, Value):
+                return model
+        tensor = like.meta["val"]
+        frozen = all(leaf.frozen for leaf in inputs_of([model]))
+        return Input.of(want.name, list(tensor.shape), tensor.dtype, frozen=frozen)
+
+    def _anything(self, term: Term, frame: Frame, want: Want) -> Any:
+        return self._draw((frame.key, term), want, usually_absent=True)
+
+    def _draw(self, key: Hashable, want: Want, usually_absent: bool = False) -> Any:
+        kind = want.kind if want.kind or want.shapes else guesses.value_type(want.parameter)
+        if want.optional:
+            absent = (usually_absent or kind == "DType", False, True)
+            if self.choices.variant((key, "absent"), absent):
+                return None
+        if kind == "List[Tensor]":
+            want = want._replace(parameter=None, optional=False)
+            first = self._draw((key, 0), want)
+            return [first, self._draw((key, 1), want._replace(like=first.meta["val"]))]
+        if kind:
+            return self.guesses.value(key, kind, want.parameter, want.like)
+        templates = [self.bindings.template(*pair) for pair in want.shapes]
+        like = None if want.like is None else want.like.shape
+        shape = self.guesses.shape(key, templates, like, want.place)
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise Stuck(f"an input of shape {shape} is too large to test")
+        leaf = Input.of(want.name, shape, self._dtype(key, want))
+        leaf.positive = bool(want.parameter and want.parameter.name.endswith("_var"))
+        if any(map(asks_about_constants, _computed(self.rule))) and self.guesses.shapes:
+            leaf.frozen = leaf.triangular = self.choices.variant(
+                (key, "frozen"), (False, False, True)
+            )
+        return leaf
+
+    def _dtype(self, key: Hashable, want: Want) -> torch.dtype:
+        if known := self._wanted_dtype(want):
+            return known
+        families = [name for name, _ in want.dtypes if isinstance(name, str) and name != "Tensor"]
+        like = None if want.like is None else want.like.dtype
+        return self.guesses.dtype((key, "dtype"), [*families, "Tensor"][0], want.parameter, like)
+
+    def _wanted_dtype(self, want: Want) -> torch.dtype | None:
+        known = (self.bindings.peek(t, frame) for t, frame in want.dtypes if isinstance(t, Term))
+        return next((dtype for dtype in known if isinstance(dtype, torch.dtype)), None)
+
+    def _apply(self, term: terms.Apply, frame: Frame, want: Want) -> Any:
+        for var in binding.read_by(term):
+            self.make(var, frame, Want(like=want.like))
+        value = self.bindings.evaluate(term, frame)
+        return value.value if term.function == "about" else value
+
+    def _seq(self, term: terms.Seq, frame: Frame, want: Want) -> list[Any]:
+        parameter, items = want.parameter, []
+        if parameter and parameter.type.startswith("List["):
+            parameter = replace(parameter, type=parameter.type[5:-1], optional=False)
+        inner = Want(like=want.like, place=want.place, parameter=parameter)
+        for part in term.args:
+            if isinstance(part, terms.Star):
+                items += self.make(part.args[0], frame, inner._replace(parameter=want.parameter))
+            else:
+                items.append(self.make(part, frame, inner))
+                if isinstance(items[-1], Value):
+                    inner = inner._replace(like=items[-1].meta["val"])
+        return items
+
+    # Calls
+
+    def _call(self, term: terms.Call, frame: Frame, want: Want) -> Any:
+        op, form = next(iter(term.forms.items()))
+        like = want.like if traits.is_pointwise(op) else None
+        first = None
+        for p in sorted(schemas.parameters(op), key=lambda p: _turn(p, form[p.name], frame)):
+            inner = Want(
+                like=like, place=f"{op._opname}.{p.name}", parameter=p, optional=p.optional
+            )
+            tensor = self.builder.facts.fakes.tensor(self.make(form[p.name], frame, inner))
+            if first is None and tensor is not None:
+                first = like = tensor
+        forms = [
+            (op, {name: self.make(arg, frame, Want()) for name, arg in form.items()})
+            for op, form in term.forms.items()
+        ]
+        if frame.caller:
+            self.choices.recall((frame.caller.key, frame.use))
+        try:
+            return self.builder.overloaded(forms)
+        except Declined:
+            # In a graph, a number may be a constant tensor.
+            args, slots = forms[0][1], schemas.parameters(op)
+            numbers = [p.name for p in slots if p.type == "Tensor" and _is_number(args[p.name])]
+            if not numbers or first is None:
+                raise
+            wrap = functools.partial(self.builder.call, torch.ops.aten.scalar_tensor.default)
+            args.update({name: wrap(args[name], dtype=first.dtype) for name in numbers})
+            return self.builder.overloaded(forms[:1])
+
+    def _item(self, term: terms.Item, frame: Frame, want: Want) -> Any:
+        results = self.make(term.args[0], frame, Want())
+        index = self.make(term.args[1], frame, Want(kind="Int"))
+        if not isinstance(results.meta["val"], list | tuple) or not isinstance(index, int):
+            raise Stuck(f"the call at {term.span} does not have several results")
+        if term.count not in (None, count := len(results.meta["val"])):
+            raise Stuck(f"{term.count} names cannot take {count} results", count, term.count)
+        return self.builder.item(results, index)
+
+    def _reshape(self, term: terms.Reshape, frame: Frame, want: Want) -> Any:
+        inner = self.make(term.args[0], frame, Want(dtypes=want.dtypes, name=want.name))
+        old = list(self.builder.tensor(inner, "`reshape`").shape)
+        templates = [
+            self.bindings.template(*pair) for pair in ((term.args[1], frame), *want.shapes)
+        ]
+        shape = self.guesses.reshaped((frame.key, term), old, templates)
+        self.bindings.give(term.args[1], shape, frame)
+        return self.builder.reshape(inner, shape)
+
+    def _expand(self, term: terms.Expand, frame: Frame, want: Want) -> Any:
+        inner = self.make(term.args[0], frame, Want(dtypes=want.dtypes, name=want.name))
+        old = list(self.builder.tensor(inner, "`expand`").shape)
+        template = self.bindings.template(term.args[1], frame)
+        shape = self.guesses.expanded((frame.key, term), old, template)
+        self.bindings.give(term.args[1], shape, frame)
+        return self.builder.expand(inner, shape)
+
+    def _cast(self, term: terms.Cast, frame: Frame, want: Want) -> Any:
+        inner = self.make(term.args[0], frame, want._replace(dtypes=(), optional=False))
+        like = self.builder.tensor(inner, "`to`")
+        dtype = self.make(term.args[1], frame, Want(kind="DType", like=like))
+        return self.builder.cast(inner, dtype)
+
+    def _typed(self, term: terms.Typed, frame: Frame, want: Want) -> Any:
+        value = self.make(term.args[0], frame, want.typed(term.type, frame))
+        self.bindings.check_type(term.type, value, frame)
+        return value
+
+    # Alternatives
+
+    def _either(self, term: terms.Either, frame: Frame, want: Want) -> Any:
+        at = self._choose((frame.key, term), term, [1, 0], term.args)
+        return self.make(term.args[at], frame, want)
+
+    def _choose(
+        self, key: Hashable, owner: Pattern | terms.Either, order: list[int], bodies: Sequence[Term]
+    ) -> int:
+        aim = self.aim
+        if aim:
+            away = {at: cases.within(bodies[at]).get(aim.owner, math.inf) for at in order}
+            leading = [at for at in order if away[at] == min(away.values()) < math.inf]
+            # The first place that leads to the aim may not be one where it can be met.
+            is_near = aim.owner is owner or bool(leading)
+            if is_near and self.choices.twist((key, "aim"), (True, False)):
+                if aim.owner is owner:
+                    self.aim = None
+                    return aim.index
+                order = leading
+        is_step = isinstance(owner, terms.Either)
+        return (self.choices.variant if is_step else self.choices.case)(key, order)
+
+    def _use(self, use: terms.Use, caller: Frame, want: Want) -> Any:
+        pattern, order = use.pattern, cases.plainest_first(use.pattern)
+        if _recursion(pattern, caller) >= _MAX_RECURSION:
+            order = order[:1]
+        bodies = [case.body for case in pattern.cases]
+        case = pattern.cases[self._choose((caller.key, use), pattern, order, bodies)]
+        key = self.keys.setdefault((caller.key, use, case), len(self.keys) + 1)
+        frame, bindings = Frame(key, use, caller, case), self.bindings
+        value = self.make(case.body, frame, want.typed(pattern.result, frame))
+        self.choices.recall((caller.key, use))
+        if pattern.result:
+            bindings.check_type(pattern.result, value, frame)
+        for var in case.defaulted:
+            assert var.declared.default
+            frame.values.setdefault(var, var.declared.default.value)
+        self.position[-1] += 1
+        if condition := case.condition:
+            bindings.when_ready(lambda: bindings.require(condition, frame))
+        for var, formula in case.bindings:
+            self.position[-1] += 1
+            bindings.give(var, bindings.evaluate(formula, frame), frame)
+        for param, argument in zip(pattern.params, use.args, strict=True):
+            self.position[-1] += 1
+            if param in frame.values and param not in frame.borrowed:
+                bindings.give(argument, frame.values[param], caller)
+        bindings.settle()
+        return value
+
+
+def _recursion(pattern: Pattern, frame: Frame | None) -> int:
+    count = 0
+    while frame and frame.use:
+        count += frame.use.pattern is pattern
+        frame = frame.caller
+    return count
+
+
+def _turn(parameter: Parameter, term: Term, frame: Frame) -> int:
+    """Arguments whose shape is settled come first, so that the open ones can follow them."""
+    if "Tensor" not in parameter.type:
+        return 4
+    named = False
+    while isinstance(term, Var) and term not in frame.values:
+        declared, argument = term.declared.type, frame.argument(term)
+        if isinstance(declared, str):
+            return 3
+        if declared and any(isinstance(t, Var) for t in terms.walk(declared.shape)):
+            named = True
+        if argument is None or frame.caller is None:
+            is_main = named and parameter.name in ("self", "input")
+            return 0 if is_main else 1 if named else 2
+        term, frame = argument, frame.caller
+    return 2 if isinstance(term, terms.Anything) else 0
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _computed(rule: Rule) -> list[Term]:
+    return [*rule.results, *(condition.test for condition in rule.requires)]
+
+
+@functools.lru_cache(maxsize=64)
+def _strings(rule: Rule) -> list[str]:
+    used = (case.terms for p in terms.patterns_used(*rule.outputs) for case in p.cases)
+    found = terms.walk(*rule.outputs, *_computed(rule), *itertools.chain(*used))
+    return [t.value for t in found if isinstance(t, terms.Const) and isinstance(t.value, str)]

@@ -1,0 +1,242 @@
+"""Likely shapes, dtypes and arguments, from types and operator schemas. The plainest is first."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from rewrite.ops.schemas import Parameter
+from rewrite.tools.generate.choices import Choices, Stuck
+from rewrite.tools.generate.recipes import FLOATS
+
+
+class Open(enum.Enum):
+    """A place in a shape that is not settled yet."""
+
+    NAMED = "a size with a name"
+    ANY = "_"
+    MANY = "..."
+
+
+Template = list[int | Open]
+
+_FILTERS = ("conv1d.weight", "conv2d.weight", "conv3d.weight", "convolution.weight")
+_ADDENDS = ("addmm.self", "baddbmm.self")
+_PRODUCTS = ("matmul.", "mm.", "bmm.", "addmm.", "baddbmm.", "einsum.")
+_EQUATIONS = ("...ij,...jk->...ik", "aij,ajk->iak", "abij,abjk->aibk", "...ij,...kj->...ik")
+_STRINGS: dict[str, tuple[str, ...]] = {
+    "equation": _EQUATIONS,
+    "approximate": ("none", "tanh"),
+    "padding": ("valid", "same"),
+    "rounding_mode": ("floor", "trunc"),
+}
+_VALUE_TYPES = {
+    "number": "Scalar",
+    "float": "Scalar",
+    "int": "Int",
+    "bool": "Flag",
+    "str": "Str",
+    "List[int]": "Ints",
+    "ScalarType": "DType",
+    "Device": "Device",
+}
+
+
+def value_type(parameter: Parameter | None) -> str | None:
+    """The type of the language for an operator's argument; None for a tensor."""
+    if parameter is None or parameter.type == "Tensor":
+        return None
+    return _VALUE_TYPES.get(parameter.type, parameter.type)
+
+
+def spread(template: Template, rank: int) -> Template | None:
+    """A template with one item for each axis, if it can have that rank."""
+    fixed = [item for item in template if item is not Open.MANY]
+    if len(fixed) > rank or (len(fixed) == len(template) and len(fixed) != rank):
+        return None
+    at = template.index(Open.MANY) if len(fixed) < len(template) else 0
+    return [*fixed[:at], *[Open.MANY] * (rank - len(fixed)), *fixed[at:]]
+
+
+def fits(shape: Sequence[int], templates: Sequence[Template]) -> bool:
+    for template in templates:
+        items = spread(template, len(shape))
+        if items is None or any(
+            isinstance(item, int) and item != size for item, size in zip(items, shape, strict=True)
+        ):
+            return False
+    return True
+
+
+class Guesses:
+    def __init__(self, choices: Choices, strings: Sequence[str]) -> None:
+        self.choices, self.strings = choices, strings
+        self.shapes: list[list[int]] = []  # of the tensors so far
+
+    def _known_sizes(self) -> list[int]:
+        return list(dict.fromkeys(size for shape in self.shapes for size in shape))
+
+    def shape(
+        self, key: Hashable, templates: Sequence[Template], like: Sequence[int] | None, place: str
+    ) -> list[int]:
+        """The shape of an input. `like` is that of a tensor beside it in a call."""
+        choices = self.choices
+        ranks = [sum(item is not Open.MANY for item in template) for template in templates]
+        least = max(ranks, default=0)
+        if like is not None and not least:
+            like = self._beside(key, list(like), place)
+        closed = [len(template) for template in templates if Open.MANY not in template]
+        if closed:
+            rank = closed[0]
+        elif like is not None and not least:
+            rank = len(like)
+        else:
+            own = next((count for count in reversed(ranks) if count), 0 if templates else 1)
+            rank = len(like) if like is not None and len(like) >= least else choices.rank() + own
+            others = [rank, rank - 1, rank, rank + 1, least]
+            rank = max(least, choices.twist((key, "rank"), others))
+        rows = [spread(template, rank) or [Open.ANY] * rank for template in templates]
+        outer = next((row for row in reversed(rows) if set(row) != {Open.MANY}), None)
+        shape = []
+        for axis in range(rank):
+            column = [row[axis] for row in rows]
+            known = [item for item in column if isinstance(item, int)]
+            if known:
+                shape.append(known[0])
+            elif outer and outer[axis] is not Open.MANY:
+                channels = like[1] if like and len(like) > axis == 1 and place in _FILTERS else None
+                shape.append(self._named_size((key, axis), channels))
+            else:
+                # Batch axes line up from the right, as they broadcast.
+                back = sum(item is Open.MANY for item in outer[axis:]) if outer else rank - axis
+                if like is not None and rank - axis <= len(like):
+                    usual = like[axis - rank]
+                else:
+                    usual = choices.size(("batch", back))
+                shape.append(self._batch_size((key, axis), usual))
+        return shape
+
+    def _beside(self, key: Hashable, like: list[int], place: str) -> list[int]:
+        fresh = self.choices.size((key, "beside"))
+        product = [*like[:-2], *like[-1:], fresh]
+        shapes = [like, like[-1:], [*like[:-1], 1], like[1:], [], [fresh, *like], like[1:2]]
+        shapes += [[fresh, *like[-1:]], product, [*like[-1:], fresh], like[::-1]]
+        if place.startswith(_PRODUCTS):
+            shapes.insert(0, [] if place in _ADDENDS else product)
+        return self.choices.twist((key, "like"), shapes)
+
+    def _named_size(self, key: Hashable, usual: int | None) -> int:
+        known = self._known_sizes()
+        reused = self.choices.twist((key, "reuse"), [usual, *known, *_halves(known), None])
+        return self.choices.size(key) if reused is None else reused
+
+    def _batch_size(self, key: Hashable, usual: int) -> int:
+        size = self.choices.twist((key, "batch"), [usual, 1, None, 1, *_halves([usual])])
+        return self.choices.size(key) if size is None else size
+
+    def reshaped(self, key: Hashable, old: list[int], templates: Sequence[Template]) -> list[int]:
+        """A shape with as many elements as `old`. The first template is the one written."""
+        count, written = math.prod(old), templates[0]
+        shapes = [old, *(shape for shape in reversed(self.shapes) if math.prod(shape) == count)]
+        for kept in (2, 1, 0):
+            head, tail = old[: max(0, len(old) - kept)], old[max(0, len(old) - kept) :]
+            shapes += [[math.prod(head), *tail], [*head, 1, *tail]]
+        shapes += [[1, *old], old[::-1], [size for size in old if size != 1]]
+        shapes += [
+            [*old[:at], factor, size // factor, *old[at + 1 :]]
+            for at, size in enumerate(old)
+            for factor in (2, 3)
+            if size % factor == 0
+        ]
+        known = [item for item in written if isinstance(item, int)]
+        if len(known) >= len(written) - 1:
+            rest = count // max(1, math.prod(known))
+            shapes.append([item if isinstance(item, int) else rest for item in written])
+        fitting = {tuple(s): s for s in shapes if math.prod(s) == count and fits(s, templates)}
+        if not fitting:
+            raise Stuck(f"no reshape of {old} fits")
+        return self.choices.twist(key, list(fitting.values()))
+
+    def expanded(self, key: Hashable, old: list[int], template: Template) -> list[int]:
+        fixed = sum(item is not Open.MANY for item in template)
+        rank = max(fixed, len(old) + self.choices.twist((key, "rank"), (0, 1)))
+        items = spread(template, rank) or template
+        padded = ([1] * len(items) + old)[len(old) :]
+        shape = []
+        for axis, (item, size) in enumerate(zip(items, padded, strict=True)):
+            if not isinstance(item, int):
+                grows = size == 1 and self.choices.twist((key, axis, "grow"), (True, False))
+                item = self.choices.size((key, axis)) if grows else size
+            shape.append(item)
+        return shape
+
+    def dtype(self, key: Hashable, family: str, parameter: Parameter | None, like: Any) -> Any:
+        name = parameter.name if parameter else ""
+        if family == "Bool" or (family == "Tensor" and name in ("condition", "mask")):
+            return torch.bool
+        if family == "Integer" or (family == "Tensor" and name in ("index", "indices")):
+            return torch.int64
+        usual = like if like in FLOATS else self.choices.recipe.dtype
+        if family == "Float":
+            return self.choices.twist(key, [usual] * 4 * (usual in FLOATS) + list(FLOATS))
+        return self.choices.twist(key, [usual] * 4 + [*FLOATS, torch.int64, torch.bool])
+
+    def value(
+        self, key: Hashable, kind: str, parameter: Parameter | None, like: torch.Tensor | None
+    ) -> Any:
+        """An argument that is not a tensor. `like` is the first tensor of the call."""
+        if kind == "Scalar":
+            return self.choices.scalar(key)
+        shape = list(like.shape) if like is not None else []
+        name = parameter.name if parameter else ""
+        options: Sequence[Any]
+        if kind == "Int":
+            options = _ints(name, bool(parameter and parameter.is_axis), shape)
+        elif kind in ("Ints", "Dims"):
+            options = self._lists(key, name, bool(parameter and parameter.is_axis), shape)
+        elif kind == "Str":
+            options = [*_STRINGS.get(name, ()), *self.strings, ""]
+        elif kind == "DType":
+            wider = like is not None and like.dtype == torch.float32
+            options = [FLOATS[wider], self.choices.recipe.dtype, *FLOATS]
+        elif kind in ("Flag", "Device"):
+            options = (False, True) if kind == "Flag" else (torch.device("cpu"),)
+        else:
+            raise Stuck(f"no value of type {kind} can be drawn for `{name}`")
+        if kind in ("Int", "Ints", "Flag") and name not in ("groups", "training", "train"):
+            # No axis, stride or flag is plainer than another, so these vary as cases do.
+            first = self.choices.variant((key, "first"), range(len(options)))
+            options = [*options[first:], *options[:first]]
+        return self.choices.argument(key, options)
+
+    def _lists(self, key: Hashable, name: str, is_axis: bool, shape: list[int]) -> list[list[int]]:
+        axes, spatial = list(range(len(shape))), max(1, len(shape) - 2)
+        if is_axis and name == "dims":
+            return [[*axes[:-2], *axes[:-3:-1]], [*axes[1:], *axes[:1]], axes[::-1], axes, [0]]
+        if is_axis:
+            return [[-1], [0], axes[-2:], axes, axes[1:2]]
+        if "padding" in name:
+            return [[0] * spatial, [1] * spatial, [*[0] * (spatial - 1), 1]]
+        if name in ("stride", "dilation", "kernel_size"):
+            return [[1] * spatial, [2] * spatial, [*[1] * (spatial - 1), 2]]
+        last = shape[-1] if shape else 1
+        fresh = self.choices.size((key, "item"))
+        return [[last], shape, shape[-2:], [1, last - 1], [1, 2], [fresh] * len(shape), shape[::-1]]
+
+
+def _halves(sizes: Sequence[int]) -> list[int]:
+    return [size // part for size in sizes for part in (2, 3) if size and size % part == 0]
+
+
+def _ints(name: str, is_axis: bool, shape: list[int]) -> list[int]:
+    if is_axis:
+        return [-1, 0, *range(1, len(shape)), *range(-len(shape), -1)]
+    if name == "groups":
+        return [1, 2, 3, *shape[1:2]]
+    last = shape[-1] if shape else 4
+    first = {"start": 0, "end": last, "step": 1}.get(name, 2)
+    return [first, last // 2, 1, 0, 2, 3, last, -1, *shape[:-1]]

@@ -1,0 +1,173 @@
+"""A generated program: its inputs, how to run it, and its text."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewrite.compiler.terms import post_order
+from rewrite.ops import schemas, traits
+from rewrite.tools.generate import careful
+from rewrite.tools.generate.choices import Stuck
+from rewrite.tools.generate.recipes import Recipe
+from rewrite.values import Built, Value, mapped
+
+# Names that a script about a program has other uses for.
+_RESERVED = ("aten", "inf", "nan", "rewrite", "self", "torch")
+
+
+@dataclass(eq=False, repr=False)
+class Input(Built):
+    frozen: bool = False
+    positive: bool = False
+    triangular: bool = False
+
+    @staticmethod
+    def of(name: str, shape: list[int], dtype: torch.dtype, frozen: bool = False) -> Input:
+        try:
+            torch.ones(1, dtype=torch.float64).to(dtype)  # as `Program.tensors` will
+        except RuntimeError:
+            raise Stuck(f"PyTorch cannot make test data of {dtype}") from None
+        return Input(name, (), {}, {"val": torch.ones(shape, dtype=dtype)}, "placeholder", frozen)
+
+
+def type_text(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def inputs_of(values: Iterable[Any], by_value: bool = False) -> list[Input]:
+    """The inputs behind values; with `by_value`, not those that only lend their shape."""
+
+    def arguments(value: Value) -> Sequence[Value]:
+        lends = hasattr(value.target, "_schema") and schemas.name_of(value.target) in traits.LIKE
+        return value.all_input_nodes[by_value and lends :]
+
+    return [value for value in post_order(values, arguments) if isinstance(value, Input)]
+
+
+@dataclass(frozen=True)
+class Program:
+    outputs: tuple[Built, ...]
+    recipe: Recipe
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        return inputs_of(self.outputs)
+
+    @cached_property
+    def calls(self) -> list[Built]:
+        order: Iterator[Any] = post_order(self.outputs, operator.attrgetter("all_input_nodes"))
+        return [value for value in order if not isinstance(value, Input)]
+
+    @cached_property
+    def names(self) -> dict[Built, str]:
+        names: dict[Built, str] = {}
+        wishes = [str(leaf.target) for leaf in self.inputs]
+        wishes += [f"t{at}" for at in range(len(self.calls))]
+        for value, name in zip([*self.inputs, *self.calls], wishes, strict=True):
+            name = name.lstrip("_") or "t"
+            while name in (*_RESERVED, *names.values()) or keyword.iskeyword(name):
+                name += "_"
+            names[value] = name
+        return names
+
+    def run(
+        self, tensors: Sequence[Tensor], adjust: Callable[[Any], Any] = lambda leaf: leaf
+    ) -> list[Tensor]:
+        """The outputs. `adjust` sees every argument of every call, and may change it."""
+        held: dict[Any, Any] = dict(zip(self.inputs, tensors, strict=True))
+
+        def argument(leaf: Any) -> Any:
+            return adjust(held[leaf] if isinstance(leaf, Built) else leaf)
+
+        for call in self.calls:
+            held[call] = careful.call(call.target, *mapped((call.args, call.kwargs), argument))
+        return [held[output] for output in self.outputs]
+
+    def lines(self) -> list[str]:
+        """The program as the body of a Python function."""
+        lines = []
+        for call in self.calls:
+            args = [self._text(arg) for arg in call.args]
+            args += [f"{name}={self._text(arg)}" for name, arg in call.kwargs.items()]
+            if call.target is operator.getitem:
+                text = f"{args[0]}[{args[1]}]"
+            else:
+                prefix = "" if call.target.namespace == "aten" else "torch.ops."
+                text = f"{prefix}{call.target}({', '.join(args)})"
+            lines.append(f"{self.names[call]} = {text}")
+        return [*lines, f"return {', '.join(self.names[output] for output in self.outputs)}"]
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(self._text, value))}]"
+        if isinstance(value, torch.device):
+            return f"torch.device({str(value)!r})"
+        return self.names[value] if isinstance(value, Built) else repr(value)
+
+    def signature(self) -> str:
+        return ", ".join(f"{self.names[i]}: {type_text(i.meta['val'])}" for i in self.inputs)
+
+    def identity(self) -> Hashable:
+        """Equal for two programs only if they are the same test."""
+        recipe = self.recipe
+        inputs = [(i.meta["val"].shape, i.meta["val"].dtype, i.frozen) for i in self.inputs]
+        return *self.lines(), *inputs, *recipe.layouts[: len(inputs)], recipe.values, recipe.seed
+
+    def tensors(self, positive: bool = False) -> list[Tensor]:
+        """Data for the inputs. With `positive`, data that roots, logarithms and indices take."""
+        recipe = self.recipe
+        generator = torch.Generator().manual_seed(recipe.seed)
+        # One input holds the non-finite values, or else nearly every result would be NaN.
+        free = [leaf for leaf in self.inputs if not leaf.frozen]
+        odd = free[recipe.seed % len(free)] if free else None
+        tensors = []
+        for at, leaf in enumerate(self.inputs):
+            kind = "signed" if recipe.values == "non-finite" and leaf is not odd else recipe.values
+            data = _data(leaf, kind, positive or leaf.positive, generator)
+            tensors.append(_laid_out(data, recipe.layouts[at % len(recipe.layouts)]))
+        return tensors
+
+
+def _data(leaf: Input, kind: str, positive: bool, generator: torch.Generator) -> Tensor:
+    shape, dtype = leaf.meta["val"].shape, leaf.meta["val"].dtype
+    data = torch.randn(shape, generator=generator, dtype=torch.float64)
+    chance = torch.rand(shape, generator=generator)
+    if leaf.triangular and len(shape) >= 2 and not positive and chance.numel():
+        below = torch.ones(shape, dtype=torch.bool).tril()
+        if chance.flatten()[0] < 0.5:
+            return below if dtype == torch.bool else torch.where(below, 0, -3).to(dtype)
+    if dtype == torch.bool:
+        return chance < 0.6
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return (chance * 2 if positive else data * 4).to(dtype)
+    if positive:
+        return (data.abs() + 0.25).to(dtype)
+    if kind == "whole":
+        data = data.round()
+    elif kind in ("large", "small"):
+        # Far enough to overflow an exponential or to meet an epsilon, but not a product of a few.
+        narrow = dtype == torch.float16
+        data *= (3 if narrow else 100) if kind == "large" else (0.1 if narrow else 1e-3)
+    elif kind == "non-finite" and data.numel():
+        specials = torch.tensor([math.nan, math.inf, -math.inf], dtype=torch.float64)
+        which = torch.randint(3, shape, generator=generator)
+        data = torch.where(chance <= chance.min().clamp(min=0.1), specials[which], data)
+    return data.to(dtype)
+
+
+def _laid_out(data: Tensor, layout: str) -> Tensor:
+    if layout == "transposed" and data.dim() >= 2:
+        return data.mT.contiguous().mT
+    if layout == "strided":
+        strides = [2 * stride for stride in data.stride()]
+        return torch.empty_strided(data.shape, strides, dtype=data.dtype).copy_(data)
+    return data

@@ -1,0 +1,276 @@
+"""The module from `optimize` follows its model's weights, and warns of other changes."""
+
+import copy
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+from torch.testing import assert_close
+
+import rewrite
+from tests.frontends.compile.test_backend import CHANGES, image
+from tests.frontends.support import Block, ConvNet, tokens
+
+pytestmark = pytest.mark.filterwarnings("error:the model has changed")
+freezes = pytest.mark.parametrize("freeze", [False, True])
+
+
+def convert_and_load(model):
+    model.double().float().load_state_dict(ConvNet().state_dict())
+
+
+WEIGHT_CHANGES = CHANGES | {"converted": convert_and_load}
+SOURCES = {
+    "module": lambda model: model,
+    "method": lambda model: model.forward,
+    "function": lambda model: lambda x: model(x),
+    "decorated": lambda model: torch.no_grad()(lambda x: model(x)),
+    "dropped wrapper": lambda model: nn.Sequential(model).eval(),
+}
+
+
+@freezes
+@pytest.mark.parametrize("change", WEIGHT_CHANGES)
+@torch.no_grad()
+def test_changed_weights_take_effect(change, freeze):
+    model, x = ConvNet(), image()
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    before = fast(x)
+    WEIGHT_CHANGES[change](model)
+    assert not torch.allclose(model(x), before)
+    assert_close(fast(x), model(x))
+    assert ("batch_norm" in fast.code) != freeze
+
+
+@freezes
+@pytest.mark.parametrize("source", SOURCES)
+@torch.no_grad()
+def test_however_the_model_was_given_and_the_module_is_called(source, freeze):
+    model, x = Block().eval(), tokens()
+    fast = rewrite.optimize(SOURCES[source](model), (x,), freeze=freeze).module
+    gc.collect()
+    for assign in (True, False):
+        model.double().float()
+        model.load_state_dict(Block().state_dict(), assign=assign)
+        assert_close(fast(x), model(x))
+        model.load_state_dict(Block().state_dict(), assign=assign)
+        with torch.profiler.profile():  # not the short way
+            assert_close(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_a_frozen_program_follows_the_tensors_that_it_was_exported_with():
+    model, x = Block(), tokens()
+    fast = rewrite.optimize(torch.export.export(model, (x,)), freeze=True).module
+    model.load_state_dict(Block().state_dict())
+    assert_close(fast(x), model(x))
+
+
+def test_a_replaced_parameter_gets_its_gradient():
+    model, x = Block(), tokens()
+    fast = rewrite.optimize(model, (x,)).module
+    model.load_state_dict(Block().state_dict(), assign=True)
+    found = [torch.autograd.grad(m(x).sum(), list(model.parameters())) for m in (fast, model)]
+    assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+class Adapted(nn.Sequential):
+    default = 1.0
+
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Linear(8, 8), nn.Dropout(0.5))
+        self[1].weight = self[0].weight
+        self.merged, self.scale, self.act = [], 2.0, lambda x: x.relu()
+        self.builtin, self.steps = torch.tanh, [torch.sin]
+        self.numpy, self.kind, self.size = np.float32(2), torch.float32, torch.Size([2])
+        self.eval()
+
+    def forward(self, x):
+        return self.act(super().forward(x)) * (1 if self.merged else self.scale)
+
+
+OTHER_CHANGES = {
+    "`training`": lambda m: m.train(),
+    "`2.training`": lambda m: m[2].train(),
+    "`scale`": lambda m: setattr(m, "scale", 3.0),
+    "`merged`": lambda m: m.merged.append("adapter"),
+    "`act`": lambda m: setattr(m, "act", torch.tanh),
+    "`builtin`": lambda m: setattr(m, "builtin", torch.sin),
+    "`steps`": lambda m: m.steps.append(torch.cos),
+    "`numpy`": lambda m: setattr(m, "numpy", np.float32(3)),
+    "`kind`": lambda m: setattr(m, "kind", torch.float16),
+    "`size`": lambda m: setattr(m, "size", torch.Size([3])),
+    "`default`": lambda m: setattr(m, "default", 2.0),
+    "`0.forward`": lambda m: setattr(m[0], "forward", torch.relu),
+    "the layers of `2`": lambda m: m[2].add_module("inner", nn.Tanh()),
+    "`1`": lambda m: m.add_module("1", nn.Linear(8, 8)),
+    "the layers of the model": lambda m: m.append(nn.Tanh()),
+    "the hooks of `0`": lambda m: m[0].register_forward_hook(lambda *_: None),
+    "the tie between": lambda m: setattr(m[0], "weight", nn.Parameter(randn(8, 8))),
+}
+
+
+@freezes
+@pytest.mark.parametrize("named", OTHER_CHANGES)
+def test_any_other_change_is_named_at_each_call(named, freeze):
+    model, x = Adapted(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    fast(x)
+    OTHER_CHANGES[named](model)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=f"has changed since it was traced: {named}") as caught:
+            fast(x)
+        assert caught[0].filename == __file__
+
+
+def test_a_change_that_is_undone_or_harmless_gives_no_warning():
+    model, x = Adapted(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,)).module
+    model.train().eval()
+    model[0].register_forward_hook(lambda *_: None).remove()
+    model.scale, model.merged, model.note = float("2"), [], "new"
+    model.load_state_dict(Adapted().state_dict(), assign=True)
+    torch.export.export(model, (x,))
+    assert_close(fast(x), model(x))
+
+
+def test_a_hook_that_was_traced_is_missed_once_it_is_removed():
+    model, x = Adapted(), randn(2, 8)
+    with model[0].register_forward_hook(lambda module, args, y: -y):
+        with pytest.warns(UserWarning, match="hooks of 0"):
+            fast = rewrite.optimize(model, (x,)).module
+        assert_close(fast(x), model(x))
+    with pytest.warns(UserWarning, match="the hooks of `0`"):
+        fast(x)
+
+
+def test_a_weight_of_another_shape_raises_until_it_fits_again():
+    model, x = ConvNet(), image()
+    fast, bias = rewrite.optimize(model, (x,)).module, model[0].bias
+    for model[0].bias in (None, nn.Parameter(randn(5))):
+        with pytest.raises(RuntimeError, match=r"`0\.bias` is gone, or has another shape"):
+            fast(x)
+    model[0].bias = bias
+    assert_close(fast(x), model(x))
+
+
+def test_a_converted_model_is_followed_with_a_warning():
+    model, x = ConvNet(), image()
+    fast = rewrite.optimize(model, (x,)).module
+    with pytest.warns(UserWarning, match="dtype"):
+        assert_close(model.double()(x.double()), fast(x.double()))
+
+
+@pytest.mark.parametrize("to", [torch.bfloat16, "meta"])
+@torch.no_grad()
+def test_a_frozen_module_stays_whole_when_its_model_is_moved_away(to):
+    model, x = Block(), tokens()
+    fast, want = rewrite.optimize(model, (x,), freeze=True).module, model(x)
+    model.to(to)
+    with pytest.warns(UserWarning, match="dtype, device"):
+        assert_close(fast(x), want)
+
+
+@torch.no_grad()
+def test_folded_weights_go_with_their_model():
+    model, x = nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64)).eval(), randn(1, 64, 4, 4)
+    fast, want = rewrite.optimize(model, (x,), freeze=True).module, model(x)
+    storage, norm = weakref.ref(model[0].weight.untyped_storage()), model[1]
+    fast(x)
+    del model
+    gc.collect()
+    assert storage() is None
+    assert_close(fast(x), want, atol=1e-4, rtol=1e-4)
+    norm.bias.add_(1)
+    with pytest.raises(RuntimeError, match="no longer there to be folded"):
+        fast(x)
+
+
+@torch.no_grad()
+def test_edits_to_a_frozen_graph_are_not_undone():
+    model, x = ConvNet(), image()
+    fast = rewrite.optimize(model, (x,), freeze=True).module
+    (mark,) = fast.graph.find_nodes(
+        op="call_function", target=torch.ops.rewrite.no_gradient.default
+    )
+    mark.target = torch.ops.aten.neg.default
+    fast.recompile()
+    assert_close(fast(x), -model(x))
+    model[1].bias.add_(1)
+    with pytest.raises(RuntimeError, match="undo your edits"):
+        fast(x)
+
+
+@freezes
+@torch.no_grad()
+def test_a_deep_copy_keeps_its_weights_and_its_mode(freeze):
+    model, x = ConvNet(), image()
+    twin = copy.deepcopy(copy.deepcopy(rewrite.optimize(model, (x,), freeze=freeze).module))
+    want = model(x)
+    model.load_state_dict(ConvNet().state_dict())
+    assert_close(twin.eval()(x), want)
+    with pytest.raises(RuntimeError, match="traced in eval mode"):
+        twin.train()
+
+
+@freezes
+@torch.no_grad()
+def test_untied_weights_are_named_once_they_differ(freeze):
+    model, x = Adapted(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    model[1].weight = nn.Parameter(model[0].weight.clone())
+    assert_close(fast(x), model(x))
+    model[1].weight.add_(1)
+    with pytest.warns(UserWarning, match="the tie between"):
+        fast(x)
+
+
+@freezes
+@torch.no_grad()
+def test_a_weight_that_is_transposed_in_its_place_takes_effect(freeze):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    fast(x)
+    model[0].weight.data = model[0].weight.data.t()
+    assert_close(fast(x), model(x))
+
+
+def test_threads_that_wait_for_a_new_graph_run_it():
+    model, x = ConvNet(), image()
+    fast = rewrite.optimize(model, (x,), freeze=True).module
+    fast(x)
+    model.load_state_dict(ConvNet().state_dict())
+    graph, results, start = fast.graph, [], threading.Barrier(3)
+    threads = [
+        threading.Thread(target=lambda: results.append((start.wait(), fast(x))[1]))
+        for _ in range(3)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert fast.graph is not graph
+    assert_close(results, [model(x)] * 3)
+
+
+def test_a_method_is_in_the_mode_of_its_module():
+    assert rewrite.optimize(nn.Linear(8, 8).forward, (randn(2, 8),)).module.train().training
+
+
+@pytest.mark.parametrize("core", [False, True])
+def test_a_captured_tensor_is_no_literal_for_being_cloned(core):
+    scale, x = torch.tensor(0.5), randn(2, 4, 8)
+
+    class Model(nn.Module):
+        def forward(self, q):
+            return (q @ q.mT * scale.clone()).softmax(-1) @ q
+
+    program = torch.export.export(Model(), (x,))
+    result = rewrite.optimize(program.run_decompositions() if core else program)
+    scale.fill_(0.01)
+    assert result.report.counts["attention"] == 1
+    assert_close(result.module(x), Model()(x))
