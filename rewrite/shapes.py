@@ -1,4 +1,4 @@
-"""The only place where sizes are compared. An answer is True, False, or None for unknown.
+"""Where the engine compares sizes. An answer is True, False, or None for unknown.
 
 Nothing here asks PyTorch's shape environment to decide: it would add a guard, and it assumes
 that a dynamic size is at least 2 where the exported program also accepts 1.
@@ -9,19 +9,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from rewrite.compat.symbols import ValueRanges, bound_sympy, refusing_guards
 
 Size = int | torch.SymInt
 Truth = bool | None
-
-
-class NeedsGuard(Exception):
-    """A computation holds only for some of the sizes that the program accepts."""
 
 
 def expression(size: Any) -> sympy.Expr:
@@ -168,19 +165,6 @@ class Sizes:
             return ValueRanges(1 if stated else 0, known.upper)
         return known
 
-    @contextlib.contextmanager
-    def no_new_guards(self) -> Iterator[None]:
+    def no_new_guards(self) -> contextlib.AbstractContextManager[None]:
         """Inside, whatever would add a guard or a run-time check raises `NeedsGuard` instead."""
-        if self._shape_env is None:
-            yield
-            return
-
-        def refuse(condition: Any, value: Any) -> None:
-            raise NeedsGuard(f"it would hold only if {condition} is {value}")
-
-        self._shape_env._check_frozen = refuse
-        try:
-            with self._shape_env.ignore_fresh_unbacked_symbols():
-                yield
-        finally:
-            del self._shape_env._check_frozen
+        return refusing_guards(self._shape_env) if self._shape_env else contextlib.nullcontext()

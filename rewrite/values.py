@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from rewrite.compat.operators import short_name
+
 
 @dataclass(eq=False, repr=False)
 class Built:
@@ -81,8 +83,7 @@ def call_key(arg: Any) -> Hashable:
 
 def title(value: Value) -> str:
     """The name that a user would know a call by."""
-    target = value.target
-    return getattr(target, "_opname", None) or getattr(target, "__name__", str(target))
+    return short_name(value.target)
 
 
 def first_line(error: BaseException) -> str:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch._ops import OpOverload, OpOverloadPacket
-
+from rewrite.compat.operators import OpOverload, OpOverloadPacket, schema_of, short_name
 from rewrite.compiler.functions import kind_of
 from rewrite.compiler.terms import Call, Const, Kind, Seq, Star, Term, same_literal
 from rewrite.diagnostics import RuleError, Span, did_you_mean, fault
@@ -82,7 +81,7 @@ def check_call(
         spelled.setdefault(*(binder.respell(op, form) if matching else (op, form)))
     first, form = next(iter(spelled.items()))
     shown = [p.name for p in schemas.parameters(first) if not _is_default(p, form[p.name])]
-    returns = [str(result.type) for result in first._schema.returns]
+    returns = [str(result.type) for result in schema_of(first).returns]
     kind = Kind.TENSOR if returns == ["Tensor"] else Kind.ANY
     terms = tuple(form[name] for name in shown)
     return Call(span, kind, terms, schemas.name_of(first), tuple(shown), spelled)
@@ -110,7 +109,7 @@ class _Binder:
     def bind(self, op: OpOverload, args: Sequence[Term], keywords: Keywords) -> _Form:
         params = schemas.parameters(op)
         positional = [p for p in params if not p.keyword_only]
-        name, usage = op._opname, f"it takes ({', '.join(p.name for p in params)})"
+        name, usage = short_name(op), f"it takes ({', '.join(p.name for p in params)})"
         if len(positional) == 2 and positional[1].type == "List[int]":
             args = [*args[:1], *pack(args[1:], self.span, self.share)]
         for arg in args:
@@ -158,7 +157,7 @@ class _Binder:
             accepted = (Kind.LIST,) if p.type.startswith("List[") else _ACCEPTED.get(p.type, ())
             values = literal(term) if isinstance(literal(term), list) else [literal(term)]
             if p.type in ("int", "List[int]") and any(isinstance(v, float) for v in values):
-                message = f"`{p.name}` of `{op._opname}` takes whole numbers"
+                message = f"`{p.name}` of `{short_name(op)}` takes whole numbers"
                 raise fault("wrong-type", message, term.span)
             if term.kind in (*accepted, Kind.ANY) or (term.kind is Kind.NONE and p.optional):
                 continue
@@ -166,7 +165,7 @@ class _Binder:
                 loose = 1
                 continue
             wanted = accepted[0].value if accepted else f"a {p.type}"
-            message = f"`{p.name}` of `{op._opname}` takes {wanted}, not {term.kind.value}"
+            message = f"`{p.name}` of `{short_name(op)}` takes {wanted}, not {term.kind.value}"
             raise fault("wrong-type", message, term.span)
         return loose
 

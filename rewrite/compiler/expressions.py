@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rewrite.compat.operators import schema_of
 from rewrite.compiler import calls, functions, terms
 from rewrite.compiler.functions import Function
 from rewrite.compiler.scope import Scope
@@ -330,7 +331,7 @@ def _length(term: Term) -> int | None:
     """How many items or results a term has, if the text settles that."""
     if isinstance(term, terms.Seq) and not any(type(arg) is terms.Star for arg in term.args):
         return len(term.args)
-    counts = {len(op._schema.returns) for op in term.forms} if type(term) is terms.Call else {1}
+    counts = {len(schema_of(op).returns) for op in term.forms} if type(term) is terms.Call else {1}
     return counts.pop() if len(counts) == 1 and counts != {1} else None
 
 

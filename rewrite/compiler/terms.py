@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from torch._ops import OpOverload
-
+from rewrite.compat.operators import OpOverload
 from rewrite.diagnostics import Span
 
 _T = TypeVar("_T")

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from rewrite.compat.graphs import is_erased
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import fault
 from rewrite.engine.apply import building, legality
@@ -136,7 +137,7 @@ class _Run:
             stack = dict.fromkeys(self.facts.graph.nodes, stage)
             while stack:
                 node, first = stack.popitem()
-                if node._erased or node in self.facts.dead or node in self.facts.copies:
+                if is_erased(node) or node in self.facts.dead or node in self.facts.copies:
                     continue
                 for again in self._visit(node, first, stage):
                     stack.pop(again, None)
@@ -182,13 +183,13 @@ class _Run:
             again.update(
                 n for n in self.facts.graph.nodes if not woken.isdisjoint(self.index.at(n))
             )
-        return sorted(node for node in again if not node._erased)
+        return sorted(node for node in again if not is_erased(node))
 
     def finish(self) -> Report:
         facts, folded = self.facts, 0
         refusals = [
             Refusal(rule.name, Place.of(node), declined.check, declined.reason)
-            for node in sorted(node for node in self.declined if not node._erased)
+            for node in sorted(node for node in self.declined if not is_erased(node))
             for rule, declined in self.declined[node].items()
             # A rule that went on to rewrite the fragment from another root did not decline it.
             if self.erased[rule].isdisjoint(declined.covered)

@@ -10,10 +10,16 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
+from rewrite.compat.graphs import pytree
+from rewrite.compat.operators import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    full_name,
+    schema_of,
+)
 from rewrite.ops import traits
 from rewrite.ops.schemas import by_name, name_of, parameters
 
@@ -62,8 +68,7 @@ def declare_effects(op: OpOverload | OpOverloadPacket, has_effects: bool = True)
     """
     if not isinstance(op, OpOverload | OpOverloadPacket):
         raise TypeError(f"expected an operator such as torch.ops.mylib.my_op, got {op!r}")
-    name = name_of(op) if isinstance(op, OpOverload) else op._qualified_op_name.replace("::", ".")
-    _DECLARED[name] = Effect.EFFECT if has_effects else Effect.PURE
+    _DECLARED[full_name(op)] = Effect.EFFECT if has_effects else Effect.PURE
 
 
 def effect_of(node: Any) -> Effect:
@@ -79,7 +84,7 @@ def effect_of(node: Any) -> Effect:
         return declared
     if _is_random(op):
         return Effect.EFFECT if _draws(op, by_name(op, node.args, node.kwargs)) else Effect.PURE
-    if op.namespace in _COLLECTIVES or not op._schema.returns:
+    if op.namespace in _COLLECTIVES or not schema_of(op).returns:
         return Effect.EFFECT
     return Effect.PURE if op.namespace in traits.DOCUMENTED_NAMESPACES else Effect.UNKNOWN
 
@@ -120,7 +125,9 @@ def written_by(node: Any) -> list[Node]:
         names = [p.name for p in parameters(op) if p.written]
         if any(args.get(flag) for flag in _UPDATES_STATISTICS):
             names += [name for name in ("running_mean", "running_var") if name in args]
-        return [arg for arg in tree_leaves([args[name] for name in names]) if arg is not None]
+        return [
+            arg for arg in pytree.tree_leaves([args[name] for name in names]) if arg is not None
+        ]
     if isinstance(op, HigherOrderOperator):
         bodies = list(subgraphs(node))
         if bodies and not any(written_by(inner) for body in bodies for inner in body.graph.nodes):

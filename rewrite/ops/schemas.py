@@ -8,7 +8,16 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from rewrite.compat.operators import (
+    OpOverload,
+    OpOverloadPacket,
+    all_operator_names,
+    full_name,
+    has_kernel,
+    schema_of,
+    short_name,
+)
 
 aten = torch.ops.aten
 
@@ -86,7 +95,7 @@ class Parameter:
 
 @cache
 def parameters(op: OpOverload) -> tuple[Parameter, ...]:
-    return tuple(_parameter(op, argument) for argument in op._schema.arguments)
+    return tuple(_parameter(op, argument) for argument in schema_of(op).arguments)
 
 
 def _parameter(op: OpOverload, argument: Any) -> Parameter:
@@ -109,16 +118,13 @@ def _parameter(op: OpOverload, argument: Any) -> Parameter:
         written=argument.alias_info is not None and argument.alias_info.is_write,
         length=argument.N,
         is_axis=op.namespace == "aten"
-        and op._opname not in _NO_AXES
+        and short_name(op) not in _NO_AXES
         and argument.name in _AXIS_NAMES
         and text in ("int", "List[int]"),
     )
 
 
-@cache
-def name_of(op: OpOverload) -> str:
-    """`aten.add` for every overload of add."""
-    return op._schema.name.replace("::", ".")
+name_of = cache(full_name)
 
 
 def find(namespace: str, name: str) -> OpOverloadPacket | None:
@@ -131,7 +137,7 @@ def find(namespace: str, name: str) -> OpOverloadPacket | None:
 
 def names_in(namespace: str) -> set[str]:
     prefix = f"{namespace}::"
-    known = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix))
+    known = (name for name in all_operator_names() if name.startswith(prefix))
     return {name.removeprefix(prefix).split(".")[0] for name in known}
 
 
@@ -141,8 +147,7 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
     return [
         op
         for op in every
-        if torch._C._dispatch_has_kernel(op.name())
-        and not any(p.written and p.keyword_only for p in parameters(op))
+        if has_kernel(op.name()) and not any(p.written and p.keyword_only for p in parameters(op))
     ]
 
 
@@ -214,7 +219,7 @@ def computes_in_place(op: OpOverload) -> bool:
 def _twin(op: OpOverload) -> OpOverload:
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return op
-    own = name = op._opname
+    own = name = short_name(op)
     if name not in _SYNONYMS and parameters(op) and parameters(op)[0].written:
         name = name.removesuffix("_")
     name = _SYNONYMS.get(name, name)
@@ -258,7 +263,7 @@ def normalise(op: OpOverload, args: dict[str, Any], rank: int | None) -> dict[st
     for p in _respellable(op):
         value = plain_form(p, args[p.name])
         if p.is_axis and rank is not None:
-            count = max(1, rank + (op._opname in _ADDS_AN_AXIS))
+            count = max(1, rank + (short_name(op) in _ADDS_AN_AXIS))
             if isinstance(value, list):
                 value = [Axis(a, count) if isinstance(a, int) else a for a in value]
             elif isinstance(value, int):

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from rewrite.compat.operators import OpOverload, schema_of, short_name
 from rewrite.ops.schemas import name_of, parameters
 
 
@@ -89,21 +89,21 @@ def viewed_arguments(op: OpOverload) -> tuple[str, ...]:
     if name_of(op) in UNDECLARED_VIEWS:
         tensors = [p.name for p in parameters(op) if "Tensor" in p.type]
         return tuple(tensors[:1])
-    if not any(result.alias_info for result in op._schema.returns):
+    if not any(result.alias_info for result in schema_of(op).returns):
         return ()
-    return tuple(argument.name for argument in op._schema.arguments if argument.alias_info)
+    return tuple(argument.name for argument in schema_of(op).arguments if argument.alias_info)
 
 
 @cache
 def is_repeatable(op: OpOverload) -> bool:
     """Whether the values of the arguments settle the result, so that it may be computed once."""
-    reads_memory = "empty" in op._opname or addresses_storage(op)
+    reads_memory = "empty" in short_name(op) or addresses_storage(op)
     return is_fused(op) or (op.namespace in ("aten", "prims") and not reads_memory)
 
 
 def addresses_storage(op: OpOverload) -> bool:
     """Whether `op` sees where its first argument lies in its storage, or what lies around it."""
-    return op._opname.startswith(("as_strided", "sym_st", "_reshape_alias"))
+    return short_name(op).startswith(("as_strided", "sym_st", "_reshape_alias"))
 
 
 def is_idle_dropout(name: str, args: dict[str, Any]) -> bool:
@@ -129,7 +129,7 @@ def is_fused(op: object) -> bool:
     return (
         isinstance(op, OpOverload)
         and op.namespace == "rewrite"
-        and op._opname not in _OUR_POINTWISE
+        and short_name(op) not in _OUR_POINTWISE
     )
 
 

@@ -10,13 +10,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
+from rewrite.compat.fakes import storage_of
+from rewrite.compat.operators import OpOverload
 from rewrite.engine.apply.building import Replacement
 from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.fakes import storage_of
 from rewrite.engine.match.matcher import Match
 from rewrite.ops import effects, traits
 from rewrite.values import FOLD, Built, Declined, Value, tensors_in, title

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from rewrite.compat.graphs import is_erased
 from rewrite.compiler.terms import post_order
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.graph.facts import GraphFacts, is_removable
@@ -67,7 +68,7 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
             facts.redirect(root, new)
             nodes[root] = new
     for query, size in plan.queries.items():
-        if not query._erased:
+        if not is_erased(query):
             with facts.graph.inserting_before(query):
                 steps = post_order([size], lambda v: v.all_input_nodes if type(v) is Built else ())
                 emit((step for step in steps if isinstance(step, Built)), query)
@@ -79,7 +80,7 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
         touched += [node, *node.all_input_nodes]
         facts.erase(node)
     touched += sweep(touched, facts)
-    return Change(made, [node for node in rewired if not node._erased], touched)
+    return Change(made, [node for node in rewired if not is_erased(node)], touched)
 
 
 def add_call(
@@ -96,7 +97,7 @@ def sweep(nodes: Iterable[Node], facts: GraphFacts) -> list[Node]:
     stack, touched = list(nodes), []
     while stack:
         node = stack.pop()
-        if not node._erased and not node.users and is_removable(node):
+        if not is_erased(node) and not node.users and is_removable(node):
             stack += node.all_input_nodes
             touched += node.all_input_nodes
             facts.erase(node)

@@ -8,10 +8,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from rewrite.engine.graph.fakes import Fakes, storage_of
+from rewrite.compat.fakes import storage_of
+from rewrite.compat.graphs import is_erased
+from rewrite.compat.operators import OpOverload
+from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import FOLD, Value, tensors_in, values_in
 
@@ -129,7 +131,7 @@ class Aliases:
 
     def writers(self, storages: Storages) -> Iterator[Node]:
         for storage in storages:
-            yield from (node for node in self._writers.get(storage, ()) if not node._erased)
+            yield from (node for node in self._writers.get(storage, ()) if not is_erased(node))
 
     def is_written(self, *values: Value) -> bool:
         return bool(self._writers) and any(self.writers(self.storages(*values)))
@@ -189,4 +191,4 @@ class Aliases:
 
 def _between(nodes: list[Node], first: Node, last: Node) -> Iterator[Node]:
     inside = nodes[bisect.bisect_left(nodes, first) : bisect.bisect_left(nodes, last)]
-    return (node for node in inside if not node._erased)
+    return (node for node in inside if not is_erased(node))

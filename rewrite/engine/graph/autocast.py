@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.eager_strides import example_of
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import schemas, traits

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler.calls import TAKES_NUMBERS
 from rewrite.engine.graph.constants import MAX_READ_BYTES
 from rewrite.engine.graph.facts import GraphFacts
@@ -77,8 +77,8 @@ class Builder:
         wrong = next(p for p in schemas.parameters(op) if not _accepts(p, args[p.name]))
         missing = [name for name, value in args.items() if value is None or _has_none(value)]
         if any(p.name in missing and not p.optional for p in schemas.parameters(op)):
-            raise Absent(f"an argument of `{op._opname}`")
-        raise Declined("build", f"`{wrong.name}` of `{op._opname}` has the wrong type")
+            raise Absent(f"an argument of `{short_name(op)}`")
+        raise Declined("build", f"`{wrong.name}` of `{short_name(op)}` has the wrong type")
 
     def arithmetic(self, name: str, *operands: Any) -> Any:
         """`a * b` and the like, where an operand has turned out to be a tensor."""
@@ -198,7 +198,7 @@ def _accepts(p: Parameter, value: Any) -> bool:
 
 
 def _on_numbers(op: OpOverload, args: dict[str, Any]) -> Any:
-    name = {"div": "truediv"}.get(op._opname, op._opname)
+    name = {"div": "truediv"}.get(short_name(op), short_name(op))
     try:
         return getattr(operator, name)(args["self"], args["other"])
     except ArithmeticError as error:

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
+from rewrite.compat.fakes import is_symbolic, storage_of
+from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
 from rewrite.engine.graph.aliases import OUTSIDE, Aliases
-from rewrite.engine.graph.fakes import Fakes, is_symbolic, storage_of
+from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import FOLD, Built, Declined, Value, first_line, leaves, mapped, tensors_in
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from rewrite.compat import process
+from rewrite.compat.operators import OpOverload
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import Built, leaves, mapped, tensors_in
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
+from rewrite.compat.fakes import is_inside_compile
 from rewrite.engine.graph.aliases import Aliases
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.constants import Constants
@@ -73,7 +73,7 @@ class GraphFacts:
                 self.dead[node] = None
         self.diagonals: dict[Any, Any] = {}
         # A graph inside `torch.compile` has autocast's casts in it already, and runs without.
-        autocast = context.autocast and TracingContext.try_get() is None
+        autocast = context.autocast and not is_inside_compile()
         self.autocast = Autocast(self.graph, fakes, self.constants.stored, autocast)
 
     def erase(self, node: Node) -> None:

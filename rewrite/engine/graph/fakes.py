@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rewrite.compat import process
+from rewrite.compat.fakes import (
+    FakeTensor,
+    FakeTensorMode,
+    for_any_size,
+    is_symbolic,
+    storage_of,
+    undisturbed,
+)
+from rewrite.compat.operators import short_name
+from rewrite.compat.symbols import NeedsGuard
 from rewrite.engine.graph import eager_strides
-from rewrite.shapes import NeedsGuard, Sizes
+from rewrite.shapes import Sizes
 from rewrite.values import Declined, Value, first_line, leaves, mapped, tensors_in
 
-# These log a traceback for every call that fails, and here a failure only declines a rule.
-_NOISY = (
-    "torch._subclasses.fake_tensor",
-    "torch.fx.experimental.symbolic_shapes",
-    "torch.fx.experimental.recording",
-    "torch.fx.experimental.sym_node",
-)
 _UNSET = object()
 
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -137,44 +137,17 @@ class Fakes:
         try:
             with self.mode:
                 if symbolic:
-                    return _for_any_size(self.mode, lambda: target(*args, **kwargs))
+                    return for_any_size(self.mode, lambda: target(*args, **kwargs))
                 return target(*args, **kwargs)
         except Exception as error:
-            name = getattr(target, "_opname", target)
-            raise Declined("build", f"`{name}` fails here: {first_line(error)}") from error
+            reason = f"`{short_name(target)}` fails here: {first_line(error)}"
+            raise Declined("build", reason) from error
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         """Keep the caller's modes out of a run, and the run's guards out of the program."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(process.exclusively())
-            stack.enter_context(process.without_logs(_NOISY))
-            stack.enter_context(_disable_current_modes())
-            stack.enter_context(torch._C._DisableAutocast())
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(self.sizes.no_new_guards())
+        with process.exclusively(), undisturbed(), self.sizes.no_new_guards():
             yield
-
-
-def _for_any_size(mode: FakeTensorMode, call: Callable[[], Any]) -> Any:
-    """Switch off what guards on sizes for ends of its own: the cache, and choosing a library."""
-    with process.replaced(mode, "cache_enabled", False), enable_python_dispatcher():
-        # Every thread sees the libraries' switches, so they are the last resort.
-        with contextlib.suppress(NeedsGuard):
-            return call()
-        with _without_libraries():
-            return call()
-
-
-@contextlib.contextmanager
-def _without_libraries() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for library in ("mkldnn", "nnpack", "cudnn"):
-            switch = getattr(torch._C, f"_set_{library}_enabled")
-            stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
-            switch(False)
-        yield
 
 
 def _layout_of(tensor: torch.Tensor) -> _Layout:
@@ -189,16 +162,6 @@ def _is_new(result: Any, inputs: list[torch.Tensor]) -> bool:
     if type(result) is not FakeTensor or is_symbolic(result) or result.layout is not torch.strided:
         return False
     return not result.storage_offset() and storage_of(result) not in map(storage_of, inputs)
-
-
-def is_symbolic(held: Any) -> bool:
-    if isinstance(held, torch.Tensor):
-        return held._has_symbolic_sizes_strides
-    return isinstance(held, torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-def storage_of(tensor: torch.Tensor) -> int | None:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else None
 
 
 def _mode_of(module: GraphModule) -> FakeTensorMode:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler.functions import TENSOR_OPERATORS
 from rewrite.engine.graph.builder import Absent, Builder
 from rewrite.engine.graph.einsum import as_matmul
 from rewrite.ops.schemas import Axis
-from rewrite.shapes import NeedsGuard, Sizes, Truth, every, negated, simplest, some
+from rewrite.shapes import Sizes, Truth, every, negated, simplest, some
 from rewrite.values import Declined, Value, first_line
 
 # People type a constant such as sqrt(2 / pi) with five digits or more.

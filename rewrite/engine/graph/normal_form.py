@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import schemas, traits
 from rewrite.shapes import Sizes, simplest

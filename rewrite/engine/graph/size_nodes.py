@@ -9,8 +9,8 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.utils._sympy import functions
 
+from rewrite.compat.symbols import functions
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.shapes import expression
 from rewrite.values import Built, Declined, Value

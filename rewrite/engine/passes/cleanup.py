@@ -6,9 +6,10 @@ from collections.abc import Hashable
 from functools import partial
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
+from rewrite.compat.graphs import is_erased
+from rewrite.compat.operators import OpOverload
 from rewrite.engine.apply.splice import add_call, sweep
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.constants import size_in_bytes
@@ -68,7 +69,7 @@ def fold_constants(facts: GraphFacts) -> int:
     constants, count = facts.constants, 0
     facts.autocast.remember()
     for node in reversed(list(facts.graph.nodes)):
-        if node._erased or node.op != "call_function":
+        if is_erased(node) or node.op != "call_function":
             continue
         if reads_metadata(node) and not node.users and constants.is_known(node.all_input_nodes[0]):
             facts.erase(node)  # it can only pass, and would keep a weight alive
@@ -115,7 +116,7 @@ def merge_repeats(facts: GraphFacts) -> None:
 def keep_range_and_dtypes(facts: GraphFacts) -> None:
     """The last step, so that no rule has to know the operators that it brings in."""
     for node in () if facts.is_lowered else facts.made:
-        if not node._erased and (held := facts.fakes.tensor(node)) is not None:
+        if not is_erased(node) and (held := facts.fakes.tensor(node)) is not None:
             node.target = composites.stand_in(node.target, node.kwargs, held)
     facts.autocast.settle(partial(add_call, facts))
 

@@ -11,13 +11,13 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
+from rewrite.compat.fakes import storage_of
+from rewrite.compat.operators import OpOverload
 from rewrite.engine.apply.splice import add_call
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.fakes import storage_of
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import Declined, mapped, tensors_in
 

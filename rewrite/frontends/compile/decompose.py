@@ -8,10 +8,10 @@ from typing import Any
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.lowering import lowerings
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.fakes import Fakes
 
 

@@ -15,7 +15,7 @@ from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_p
 from torch.fx import GraphModule, Node
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from rewrite.engine.graph.fakes import is_symbolic
+from rewrite.compat.fakes import is_symbolic
 
 
 def specialize_settings() -> None:

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
-from torch._ops import OpOverload
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import Rule, post_order
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer, rewrite_graph

@@ -19,10 +19,10 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
+from rewrite.compat.fakes import storage_of
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.graph.facts import Context, is_literal
-from rewrite.engine.graph.fakes import storage_of
 from rewrite.engine.report import Report
 from rewrite.frontends.export import freezing, isolation
 from rewrite.values import first_line

@@ -19,8 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
-from torch._ops import OpOverload
 from torch.autograd import forward_ad
+
+from rewrite.compat.operators import OpOverload
 
 LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
 

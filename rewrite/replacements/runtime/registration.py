@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
+from rewrite.compat.operators import OpOverload
 from rewrite.replacements.operators.record import Operator, empty
 from rewrite.replacements.runtime import selector
 

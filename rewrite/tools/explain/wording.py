@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
+from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler import binding, terms
 from rewrite.compiler.terms import Condition, TensorType, Term, Var
 from rewrite.diagnostics import Span, short_place
@@ -26,7 +26,7 @@ def sentence(nearly: Nearly, facts: GraphFacts) -> str:
         call, name = wanted
         written = schemas.by_name(found.target, found.args, found.kwargs)
         op, args = schemas.respell(found.target, written)
-        constant, called = call.forms[op][name].value, op._opname
+        constant, called = call.forms[op][name].value, short_name(op)
         if name in ("dim", "axis") and constant == -1:
             wish = f"{called} over the last axis"
         else:

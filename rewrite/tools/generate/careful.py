@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.nn.attention import SDPBackend
 
+from rewrite.compat.fakes import FakeTensor
+from rewrite.compat.operators import attention_choice, short_name
 from rewrite.ops import effects, schemas
 from rewrite.values import Built, mapped
 
@@ -17,7 +18,7 @@ _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
 def call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`target(*args, **kwargs)`, or an exception where that would crash or read stray memory."""
-    name = getattr(target, "_opname", "")
+    name = short_name(target)
     if args and isinstance(args[0], FakeTensor):
         return target(*args, **kwargs)
     # Private kernels trust their callers, and would read past a tensor of the wrong size.
@@ -41,6 +42,6 @@ def _check_attention(name: str, args: dict[str, Any]) -> None:
     if any(x.dim() > 2 and not x.shape[-3] for x in (k, v)):
         raise RuntimeError("PyTorch divides by the number of heads")
     if name == _FLASH:  # even its meta kernel checks nothing, so ask its only caller
-        choice = torch._fused_sdp_choice(q, k, v, args["attn_mask"], enable_gqa=True)
+        choice = attention_choice(q, k, v, args["attn_mask"], enable_gqa=True)
         if choice != SDPBackend.FLASH_ATTENTION.value or not (q.numel() and k.shape == v.shape):
             raise RuntimeError("PyTorch never calls this kernel with such arguments")

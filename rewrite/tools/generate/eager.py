@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from rewrite.compat import process
+from rewrite.compat.operators import short_name
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
@@ -29,7 +30,7 @@ class _Real(Fakes):
 
     def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
-        name = getattr(target, "_opname", "getitem")
+        name = short_name(target)
         try:
             return careful.call(target, args, kwargs)
         except Exception as error:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rewrite.compat.operators import short_name
 from rewrite.compiler import binding, terms
 from rewrite.compiler.terms import Kind, Pattern, Rule, TensorType, Term, Var
 from rewrite.engine.graph.builder import Builder
@@ -232,7 +233,7 @@ class Generator:
         first = None
         for p in sorted(schemas.parameters(op), key=lambda p: _turn(p, form[p.name], frame)):
             inner = Want(
-                like=like, place=f"{op._opname}.{p.name}", parameter=p, optional=p.optional
+                like=like, place=f"{short_name(op)}.{p.name}", parameter=p, optional=p.optional
             )
             tensor = self.builder.facts.fakes.tensor(self.make(form[p.name], frame, inner))
             if first is None and tensor is not None:

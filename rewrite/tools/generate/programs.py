@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
 from rewrite.ops import schemas, traits
 from rewrite.tools.generate import careful
@@ -47,7 +48,9 @@ def inputs_of(values: Iterable[Any], by_value: bool = False) -> list[Input]:
     """The inputs behind values; with `by_value`, not those that only lend their shape."""
 
     def arguments(value: Value) -> Sequence[Value]:
-        lends = hasattr(value.target, "_schema") and schemas.name_of(value.target) in traits.LIKE
+        lends = (
+            isinstance(value.target, OpOverload) and schemas.name_of(value.target) in traits.LIKE
+        )
         return value.all_input_nodes[by_value and lends :]
 
     return [value for value in post_order(values, arguments) if isinstance(value, Input)]

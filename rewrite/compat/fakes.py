@@ -1,0 +1,73 @@
+"""Fake tensors, and the state of PyTorch in which calls on them are made."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, active_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+
+from rewrite.compat import process
+from rewrite.compat.symbols import NeedsGuard
+
+__all__ = ["FakeTensor", "FakeTensorMode", "active_fake_mode", "enable_python_dispatcher"]
+
+# These log a traceback for every call that fails, and here a failure only declines a rule.
+_NOISY = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.sym_node",
+)
+
+
+def is_symbolic(held: Any) -> bool:
+    if isinstance(held, torch.Tensor):
+        return held._has_symbolic_sizes_strides
+    return isinstance(held, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def storage_of(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else None
+
+
+def is_inside_compile() -> bool:
+    return TracingContext.try_get() is not None
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Switch off the caller's modes, autocast and gradients, and the logs of failing fake calls."""
+    with (
+        process.without_logs(_NOISY),
+        without_modes(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def for_any_size(mode: FakeTensorMode, call: Callable[[], Any]) -> Any:
+    """Switch off what guards on sizes for ends of its own: the cache, and choosing a library."""
+    with process.replaced(mode, "cache_enabled", False), enable_python_dispatcher():
+        # Every thread sees the libraries' switches, so they are the last resort.
+        with contextlib.suppress(NeedsGuard):
+            return call()
+        with _without_libraries():
+            return call()
+
+
+@contextlib.contextmanager
+def _without_libraries() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for library in ("mkldnn", "nnpack", "cudnn"):
+            switch = getattr(torch._C, f"_set_{library}_enabled")
+            stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
+            switch(False)
+        yield
