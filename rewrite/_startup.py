@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -53,3 +54,9 @@ class _AfterTorch:
 
         loader.exec_module = run_and_register  # type: ignore[method-assign]
         return spec
+
+
+def import_modules_of(package: str) -> None:
+    """Import each module of a package, so that a new one registers itself without being listed."""
+    for module in pkgutil.iter_modules(sys.modules[package].__path__):
+        importlib.import_module(f"{package}.{module.name}")

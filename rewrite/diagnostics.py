@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 _WIDEST_QUOTE = 160
 
@@ -45,7 +46,7 @@ class Diagnostic:
     message: str
     span: Span
     hint: str = ""
-    severity: str = "error"
+    severity: Literal["error", "warning"] = "error"
 
     def __str__(self) -> str:
         span = self.span

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import Node
@@ -29,28 +29,47 @@ class Built:
 
 Value = Node | Built
 
+_CONTAINERS = (list, tuple, dict)
+
 # The `op` of a Built that stands for its one argument, computed at rewrite time.
 FOLD = "fold"
 
 
-class Declined(Exception):
-    """Why a rewrite cannot be made. `check` names the check that said so."""
+Check = Literal[
+    "condition", "frozen", "fold", "shared", "effect", "write", "order", "build",
+    "size", "shape", "dtype", "device", "result", "alias", "strides", "limit",
+]  # fmt: skip
 
-    def __init__(self, check: str, reason: str) -> None:
+
+class Declined(Exception):
+    """Why a rewrite cannot be made. `check` names the check that said so.
+
+    `condition` is the text of the `require` that failed, if one did.
+    """
+
+    def __init__(self, check: Check, reason: str, condition: str = "") -> None:
         super().__init__(check, reason)
-        self.check, self.reason = check, reason
+        self.check, self.reason, self.condition = check, reason, condition
         self.covered: tuple[Node, ...] = ()  # the match, if there was one
 
     def __str__(self) -> str:
         return self.reason
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, list | tuple | dict):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from leaves(item)
-    else:
-        yield nested
+class Absent(Declined):
+    """A value that is None was used as if it were there. `default(...)` catches this."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__("build", f"{what} is None")
+
+
+def leaves(nested: Any) -> list[Any]:
+    if not isinstance(nested, _CONTAINERS):
+        return [nested]
+    found = []
+    for item in nested.values() if isinstance(nested, dict) else nested:
+        found += leaves(item) if isinstance(item, _CONTAINERS) else (item,)
+    return found
 
 
 def values_in(nested: Any) -> Iterator[Value]:
@@ -63,13 +82,12 @@ def tensors_in(nested: Any) -> list[torch.Tensor]:
 
 def mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
     """`nested`, in plain containers, with each leaf changed."""
-    if isinstance(nested, list):
-        return [mapped(item, change) for item in nested]
-    if isinstance(nested, tuple):
-        return tuple([mapped(item, change) for item in nested])
+    if not isinstance(nested, _CONTAINERS):
+        return change(nested)
     if isinstance(nested, dict):
         return {key: mapped(item, change) for key, item in nested.items()}
-    return change(nested)
+    items = [mapped(item, change) for item in nested]
+    return items if isinstance(nested, list) else tuple(items)
 
 
 def call_key(arg: Any) -> Hashable:
@@ -88,27 +106,3 @@ def title(value: Value) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
-def has_family(family: str, dtype: torch.dtype) -> bool:
-    if family == "Float":
-        return dtype.is_floating_point
-    if family == "Integer":
-        return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
-    return family == "Tensor" or dtype == torch.bool
-
-
-def has_value_type(name: str, value: Any) -> bool:
-    if name in ("Ints", "Dims"):
-        return isinstance(value, list) and all(has_value_type("Int", item) for item in value)
-    return isinstance(value, _VALUE_TYPES[name]) and isinstance(value, bool) == (name == "Flag")
-
-
-_VALUE_TYPES: dict[str, Any] = {
-    "Scalar": (int, float),
-    "Int": (int, torch.SymInt),
-    "Flag": bool,
-    "Str": str,
-    "DType": torch.dtype,
-    "Device": torch.device,
-}

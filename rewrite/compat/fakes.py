@@ -17,6 +17,7 @@ from rewrite.compat.symbols import NeedsGuard
 
 __all__ = ["FakeTensor", "FakeTensorMode", "active_fake_mode", "enable_python_dispatcher"]
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # These log a traceback for every call that fails, and here a failure only declines a rule.
 _NOISY = (
     "torch._subclasses.fake_tensor",
@@ -29,7 +30,7 @@ _NOISY = (
 def is_symbolic(held: Any) -> bool:
     if isinstance(held, torch.Tensor):
         return held._has_symbolic_sizes_strides
-    return isinstance(held, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return isinstance(held, SYMBOLIC)
 
 
 def storage_of(tensor: torch.Tensor) -> int | None:

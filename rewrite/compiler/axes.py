@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from rewrite.compiler import binding, terms
+from rewrite.compiler.builtins.operators import COMPARISONS
 from rewrite.compiler.terms import Apply, Condition, Const, Kind, Seq, Term, Use, Var
 from rewrite.diagnostics import Diagnostic
 from rewrite.ops import schemas
-
-_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
 
 
 def axis_variables(*roots: Term) -> frozenset[Term]:
@@ -61,7 +60,7 @@ def _named_from_the_front(test: Term) -> Var | None:
 
 def _computes_with(test: Term, var: Var) -> bool:
     """Whether a comparison is about nothing but the negative number that an axis is."""
-    if not isinstance(test, Apply) or test.function not in _COMPARISONS:
+    if not isinstance(test, Apply) or test.function not in (*COMPARISONS, "in", "not in"):
         return False
     if binding.read_by(test) != [var]:
         return False

@@ -6,28 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, schema_of, short_name
-from rewrite.compiler.functions import kind_of
+from rewrite.compiler.builtins.constants import kind_of
+from rewrite.compiler.builtins.types import schema_type
+from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Call, Const, Kind, Seq, Star, Term, same_literal
 from rewrite.diagnostics import RuleError, Span, did_you_mean, fault
-from rewrite.ops import schemas
+from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Parameter
 
 Keywords = Mapping[str, tuple[Span, Term]]
 _Form = dict[str, Term]
-
-_ACCEPTED = {
-    "Tensor": (Kind.TENSOR,),
-    "number": (Kind.NUMBER, Kind.FLAG),
-    "float": (Kind.NUMBER,),
-    "int": (Kind.NUMBER,),
-    "bool": (Kind.FLAG,),
-    "str": (Kind.STRING,),
-    "ScalarType": (Kind.DTYPE,),
-    "Device": (Kind.DEVICE, Kind.STRING),
-}
-
-# PyTorch lets a number stand for either tensor of these.
-TAKES_NUMBERS = {"aten.add", "aten.sub", "aten.mul", "aten.div"}
 
 
 def check_call(
@@ -37,10 +25,10 @@ def check_call(
     span: Span,
     *,
     matching: bool,
-    share: Callable[[Term], Term],
+    scope: Scope,
 ) -> Call:
-    """The call, in every overload that it could mean. `share` interns the terms made here."""
-    binder = _Binder(span, matching, share)
+    """The call, in every overload that it could mean."""
+    binder = _Binder(span, matching, scope)
     candidates = schemas.overloads(packet)
     if not matching:
         candidates = [op for op in candidates if not any(p.written for p in schemas.parameters(op))]
@@ -103,8 +91,9 @@ def _is_default(p: Parameter, term: Term) -> bool:
 
 
 class _Binder:
-    def __init__(self, span: Span, matching: bool, share: Callable[[Term], Term]) -> None:
-        self.span, self.matching, self.share = span, matching, share
+    def __init__(self, span: Span, matching: bool, scope: Scope) -> None:
+        self.span, self.matching = span, matching
+        self.share, self.place = scope.share, scope.place
 
     def bind(self, op: OpOverload, args: Sequence[Term], keywords: Keywords) -> _Form:
         params = schemas.parameters(op)
@@ -114,10 +103,12 @@ class _Binder:
             args = [*args[:1], *pack(args[1:], self.span, self.share)]
         for arg in args:
             if isinstance(arg, Star):
-                raise fault("wrong-type", "`*` spreads sizes into a shape or a list", arg.span)
+                raise fault(
+                    "wrong-type", "`*` spreads sizes into a shape or a list", self.place(arg)
+                )
         if len(args) > len(positional):
             message = f"`{name}` takes at most {len(positional)} positional arguments"
-            raise fault("wrong-arity", message, args[len(positional)].span, usage)
+            raise fault("wrong-arity", message, self.place(args[len(positional)]), usage)
         form = {p.name: arg for p, arg in zip(positional, args, strict=False)}
         names = [p.name for p in params]
         for key, (span, term) in keywords.items():
@@ -137,9 +128,9 @@ class _Binder:
         if term is None or _is_default(p, term):
             return self._constant(schemas.plain_form(p, p.default))
         if p.type == "List[int]" and term.kind is Kind.NUMBER:
-            term = self.share(Seq(term.span, Kind.LIST, (term,)))
+            term = self.share(Seq(self.place(term), Kind.LIST, (term,)))
         if p.length and isinstance(term, Seq) and [a.kind for a in term.args] == [Kind.NUMBER]:
-            term = self.share(Seq(term.span, Kind.LIST, term.args * p.length))
+            term = self.share(Seq(self.place(term), Kind.LIST, term.args * p.length))
         return term
 
     def _constant(self, value: Any) -> Term:
@@ -151,14 +142,16 @@ class _Binder:
         """0 if every argument has its parameter's type, 1 if a number stands for a tensor."""
         loose = 0
         has_tensor = any(term.kind in (Kind.TENSOR, Kind.ANY) for term in form.values())
-        takes_numbers = has_tensor and (self.matching or schemas.name_of(op) in TAKES_NUMBERS)
+        takes_numbers = has_tensor and (
+            self.matching or schemas.name_of(op) in traits.TAKES_NUMBERS
+        )
         for p in schemas.parameters(op):
             term = form[p.name]
-            accepted = (Kind.LIST,) if p.type.startswith("List[") else _ACCEPTED.get(p.type, ())
+            accepted = schema_type(p.type).kinds
             values = literal(term) if isinstance(literal(term), list) else [literal(term)]
             if p.type in ("int", "List[int]") and any(isinstance(v, float) for v in values):
                 message = f"`{p.name}` of `{short_name(op)}` takes whole numbers"
-                raise fault("wrong-type", message, term.span)
+                raise fault("wrong-type", message, self.place(term))
             if term.kind in (*accepted, Kind.ANY) or (term.kind is Kind.NONE and p.optional):
                 continue
             if p.type == "Tensor" and term.kind in (Kind.NUMBER, Kind.FLAG) and takes_numbers:
@@ -166,7 +159,7 @@ class _Binder:
                 continue
             wanted = accepted[0].value if accepted else f"a {p.type}"
             message = f"`{p.name}` of `{short_name(op)}` takes {wanted}, not {term.kind.value}"
-            raise fault("wrong-type", message, term.span)
+            raise fault("wrong-type", message, self.place(term))
         return loose
 
     def respell(self, op: OpOverload, form: _Form) -> tuple[OpOverload, _Form]:

@@ -133,8 +133,9 @@ def _colours(
 
 def _refine(order: Sequence[Term], colours: dict[Term, int]) -> None:
     """Spread colours up and down until that tells no more terms apart."""
-    count = 0
-    while count < (count := len(set(colours.values()))):
+    before = 0
+    while (count := len(set(colours.values()))) > before:
+        before = count
         uses: dict[Term, list[tuple[int, int]]] = defaultdict(list)
         for term in order:
             free = commuting(term)

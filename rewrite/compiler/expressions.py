@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rewrite.compat.operators import schema_of
-from rewrite.compiler import calls, functions, terms
-from rewrite.compiler.functions import Function
+from rewrite.compiler import calls, terms
+from rewrite.compiler.builtins import constants
+from rewrite.compiler.builtins.record import BUILTINS, Builtin, Mode, function_names
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Apply, Const, Kind, Pattern, Term
 from rewrite.diagnostics import Span, did_you_mean, fault
 from rewrite.dsl import syntax
-from rewrite.ops import schemas
+from rewrite.ops import schemas, traits
 
-_RESHAPES = ("reshape", "view", "_unsafe_view")
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
-_TENSORS = (Kind.TENSOR, Kind.ANY)
 
 
-class Mode(enum.Enum):
-    MATCH = "a match"
-    BUILD = "a replacement"
-    TEST = "a condition"
+class AlreadyReported(Exception):
+    """An expression uses a pattern whose own fault is among the findings."""
 
 
 @dataclass
@@ -37,6 +33,18 @@ class Expressions:
     matched: frozenset[str] = frozenset()  # steps of the match, which are out of reach here
 
     def compile(self, node: syntax.Expression) -> Term:
+        term = self._term(node)
+        self.scope.uses.append((node.span, term))
+        self.scope.places[term] = node.span
+        return term
+
+    def _operands(self, nodes: Sequence[syntax.Expression]) -> list[Term]:
+        """A fault in an operand is shown at the operand, and not where another one repeats it."""
+        found = list(map(self.compile, nodes))
+        self.scope.places.update(zip(found, (node.span for node in nodes), strict=True))
+        return found
+
+    def _term(self, node: syntax.Expression) -> Term:
         match node:
             case syntax.Name():
                 return self._name(node)
@@ -67,7 +75,7 @@ class Expressions:
         raise TypeError(f"not an expression: {node!r}")
 
     def constant(self, value: Any, span: Span) -> Term:
-        return self.scope.share(Const(span, functions.kind_of(value), value))
+        return self.scope.share(Const(span, constants.kind_of(value), value))
 
     def star(self, items: Term, span: Span) -> Term:
         expect(items, Kind.LIST, "`*`", span)
@@ -114,15 +122,15 @@ class Expressions:
         name = node.text
         if found := self.steps.get(name) or self.scope.variables.get(name):
             return found
-        if name in functions.CONSTANTS and name not in self.matched:
-            return self.constant(functions.CONSTANTS[name], node.span)
+        if name in constants.CONSTANTS and name not in self.matched:
+            return self.constant(constants.CONSTANTS[name], node.span)
         if name == "_":
             return self._anything(node.span)
         if name in self.matched:
             message = f"`{name}` is a step of the match, which {self.mode.value} cannot use"
             hint = "compute it again, or give the step a type and use that"
             raise fault("undeclared-variable", message, node.span, hint)
-        known = [*self.steps, *self.scope.variables, *functions.RESERVED]
+        known = [*self.steps, *self.scope.variables, *constants.RESERVED]
         hint = did_you_mean(name, known, "declare it as a parameter or with `given`")
         raise fault("undeclared-variable", f"`{name}` is not declared", node.span, hint)
 
@@ -144,15 +152,15 @@ class Expressions:
 
     def _binary(self, node: syntax.Binary) -> Term:
         sign, span = node.operator, node.span
-        args = [self.compile(node.left), self.compile(node.right)]
+        args, on_tensors = self._operands([node.left, node.right]), BUILTINS[sign].on_tensors
         kinds = {arg.kind for arg in args}
-        if sign == "@" or (sign in functions.TENSOR_OPERATORS and any(map(self._is_tensor, args))):
-            term = self._named(functions.TENSOR_OPERATORS[sign], span, args, {}, span)
+        if on_tensors and (sign == "@" or any(map(self._is_tensor, args))):
+            term = self._named(on_tensors, span, args, {}, span)
             if sign == "/" and self.mode is Mode.MATCH and args[0].kind is Kind.NUMBER:
                 # Python traces `c / x` as `x.reciprocal() * c`.
                 inverse = self._named("reciprocal", span, args[1:], {}, span)
                 traced = self._named("mul", span, [inverse, args[0]], {}, span)
-                return terms.Either(span, Kind.TENSOR, (term, traced))
+                return terms.Either(span, Kind.TENSOR, (term, traced), is_maybe=False)
             return term
         if sign in _ARITHMETIC:
             if not (Kind.LIST in kinds and sign in ("+", "*")):
@@ -180,19 +188,19 @@ class Expressions:
         name, owner = node.name.text, self.compile(node.owner)
         if name == "mT":
             return self._named("mT", node.name.span, [owner], {}, node.span)
-        if name not in functions.ATTRIBUTES:
-            hint = did_you_mean(name, [*functions.ATTRIBUTES, "mT"])
+        if f".{name}" not in BUILTINS:
+            hint = did_you_mean(name, [*(key[1:] for key in BUILTINS if key[0] == "."), "mT"])
             raise fault("unknown-attribute", f"no attribute `{name}`", node.name.span, hint)
-        return self._function(f".{name}", functions.ATTRIBUTES[name], [owner], {}, node.span)
+        return self._function(f".{name}", [owner], {}, node.span)
 
     def _call(self, node: syntax.Call) -> Term:
         callee = node.callee
-        args = list(map(self.compile, node.args))
-        keywords = {}
-        for keyword in node.keywords:
+        given = self._operands([*node.args, *(keyword.value for keyword in node.keywords)])
+        args, keywords = given[: len(node.args)], {}
+        for keyword, term in zip(node.keywords, given[len(args) :], strict=True):
             if keyword.name.text in keywords:
                 raise fault("wrong-arity", f"`{keyword.name.text}` is given twice", keyword.span)
-            keywords[keyword.name.text] = (keyword.name.span, self.compile(keyword.value))
+            keywords[keyword.name.text] = (keyword.name.span, term)
         if isinstance(callee, syntax.Name):
             return self._named(callee.text, callee.span, args, keywords, node.span)
         if not isinstance(callee, syntax.Attribute):
@@ -200,9 +208,11 @@ class Expressions:
         name, owner = callee.name, callee.owner
         if isinstance(owner, syntax.Name) and self._is_namespace(owner.text):
             return self._operator(owner.text, name.text, callee.span, args, keywords, node.span)
+        places = {term: self.scope.place(term) for term in given}
         args.insert(0, self.compile(owner))
-        if name.text in functions.CAST_METHODS and len(args) == 1 and not keywords:
-            args.append(self.constant(functions.CAST_METHODS[name.text], name.span))
+        self.scope.places |= places
+        if name.text in constants.CAST_METHODS and len(args) == 1 and not keywords:
+            args.append(self.constant(constants.CAST_METHODS[name.text], name.span))
             return self._named("to", name.span, args, {}, node.span)
         return self._named(name.text, name.span, args, keywords, node.span)
 
@@ -222,10 +232,8 @@ class Expressions:
         pattern = self.scope.patterns.get(name)
         if pattern and self.mode is Mode.MATCH:
             return self._use(pattern, args, keywords, span)
-        if name in functions.NUMBER_FUNCTIONS and not any(a.kind in _TENSORS for a in args):
-            return self._function(name, functions.NUMBER_FUNCTIONS[name], args, keywords, span)
-        if name in functions.FUNCTIONS and not (name == "prod" and _starts_with_tensor(args)):
-            return self._function(name, functions.FUNCTIONS[name], args, keywords, span)
+        if name in BUILTINS and _is_meant(BUILTINS[name], args):
+            return self._function(name, args, keywords, span)
         if pattern and not schemas.find("aten", name):
             message = f"`{name}` is a pattern, which {self.mode.value} cannot use"
             raise fault("misplaced", message, at, "call the operators that you want")
@@ -237,9 +245,11 @@ class Expressions:
         namespace = {"": "aten", "torch": "aten", "fused": "rewrite"}.get(space, space)
         packet = schemas.find(namespace, name)
         if packet is None:
+            if not space and name in self.scope.broken:
+                raise AlreadyReported
             known = schemas.names_in(namespace)
             if not space:
-                known |= {*self.scope.patterns, *functions.FUNCTIONS}
+                known |= {*self.scope.patterns, *function_names()}
             unloaded = f"`{space}` is not declared, and no library of that name is loaded"
             hint = did_you_mean(name, known) if known else unloaded
             full = f"{space}.{name}" if space else name
@@ -250,14 +260,14 @@ class Expressions:
         if namespace == "aten" and (term := self._structural(name, args, keys, span)):
             return self.scope.share(term)
         matching = self.mode is Mode.MATCH
-        call = calls.check_call(packet, args, keys, span, matching=matching, share=self.scope.share)
+        call = calls.check_call(packet, args, keys, span, matching=matching, scope=self.scope)
         return self.scope.share(call)
 
     def _structural(
         self, name: str, args: list[Term], keywords: calls.Keywords, span: Span
     ) -> Term | None:
         """Reshapes, expands and casts stand for their effect, not for one operator."""
-        if name not in (*_RESHAPES, "expand", "to") or not args:
+        if not (args and (name in ("expand", "to") or f"aten.{name}" in traits.PLAIN_RESHAPES)):
             return None
         named = [t for key, (_, t) in keywords.items() if key in ("shape", "size", "dtype")]
         rest = [*calls.pack(args[1:], span, self.scope.share), *named]
@@ -269,25 +279,24 @@ class Expressions:
         made = {"to": terms.Cast, "expand": terms.Expand}.get(name, terms.Reshape)
         return made(span, Kind.TENSOR, (args[0], rest[0]))
 
-    def _function(
-        self, name: str, function: Function, args: list[Term], keys: calls.Keywords, span: Span
-    ) -> Term:
-        if keys or len(args) != len(function.takes):
-            usage = ", ".join(kind.value for kind in function.takes)
+    def _function(self, name: str, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
+        function = BUILTINS[name]
+        takes = function.takes or ()
+        if keys or len(args) != len(takes):
+            usage = ", ".join(kind.value for kind in takes)
             raise fault("wrong-arity", f"`{name}` takes {usage}, by position", span)
-        for arg, kind in zip(args, function.takes, strict=True):
+        for arg, kind in zip(args, takes, strict=True):
             expect(arg, kind, f"`{name}`", span)
-        home = {"about": Mode.MATCH, "fold": Mode.BUILD}.get(name, self.mode)
-        if self.mode is not home:
-            raise fault("misplaced", f"`{name}` belongs in {home.value}", span)
-        return self._apply(name, _common(args) if name == "default" else function.gives, args, span)
+        if function.only_in and self.mode is not function.only_in:
+            raise fault("misplaced", f"`{name}` belongs in {function.only_in.value}", span)
+        return self._apply(name, function.gives or _common(args), args, span)
 
     def _apply(self, function: str, kind: Kind, args: Sequence[Term], span: Span) -> Term:
         if self.mode is Mode.MATCH:
             for part in terms.walk(*args):
                 if not isinstance(part, terms.Var | Const | Apply | terms.Seq | terms.Star):
                     message = f"in a match, `{function}` works on variables and constants only"
-                    raise fault("misplaced", message, part.span)
+                    raise fault("misplaced", message, self.scope.place(part))
         return self.scope.share(Apply(span, kind, tuple(args), function))
 
     def _use(self, pattern: Pattern, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
@@ -322,7 +331,7 @@ class Expressions:
 
 def expect(term: Term, kind: Kind, what: str, span: Span) -> None:
     if isinstance(term, terms.Star):
-        raise fault("wrong-type", "`*` spreads sizes into a shape or a list", term.span)
+        raise fault("wrong-type", "`*` spreads sizes into a shape or a list", span)
     if Kind.ANY not in (kind, term.kind) and term.kind is not kind:
         raise fault("wrong-type", f"{what} needs {kind.value}, not {term.kind.value}", span)
 
@@ -340,5 +349,9 @@ def _common(args: Sequence[Term]) -> Kind:
     return kinds.pop() if len(kinds) == 1 else Kind.ANY
 
 
-def _starts_with_tensor(args: Sequence[Term]) -> bool:
-    return bool(args) and args[0].kind is Kind.TENSOR
+def _is_meant(builtin: Builtin, args: Sequence[Term]) -> bool:
+    """Whether a call means a function of the language, and not the ATen operator of its name."""
+    if not builtin.takes:
+        return False
+    tensors = (Kind.TENSOR, Kind.ANY) if Kind.NUMBER in builtin.takes else (Kind.TENSOR,)
+    return not (builtin.on_tensors and any(arg.kind in tensors for arg in args))

@@ -19,6 +19,14 @@ def texts(rule: Rule) -> tuple[str, str]:
     return _TEXTS[rule]
 
 
+def by_match(rules: Iterable[Rule]) -> list[list[Rule]]:
+    """The rules in order, grouped with those that match and require the same."""
+    groups: dict[str, list[Rule]] = {}
+    for rule in rules:
+        groups.setdefault(texts(rule)[0], []).append(rule)
+    return list(groups.values())
+
+
 class RuleSet:
     """Rules in the order in which they are tried. Join sets with `+`.
 
@@ -27,17 +35,15 @@ class RuleSet:
     """
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
-        kept: dict[str, Rule] = {}
-        for rule in rules:
-            head, text = texts(rule)
-            first = kept.setdefault(head, rule)
-            if texts(first)[1] != text:
+        groups = by_match(rules)
+        for first, *others in groups:
+            for rule in (rule for rule in others if texts(rule) != texts(first)):
                 message = (
                     f"`{rule.name}` at {rule.span} matches the same as `{first.name}` at "
                     f"{first.span}, but replaces it differently"
                 )
                 raise fault("conflict", message, rule.span, "keep one, or add a condition")
-        self._rules = tuple(kept.values())
+        self._rules = tuple(group[0] for group in groups)
 
     @property
     def names(self) -> list[str]:

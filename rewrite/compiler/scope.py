@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rewrite.compiler import terms
+from rewrite.compiler.builtins.record import BUILTINS
 from rewrite.compiler.terms import Apply, Call, Const, Pattern, Term, Use, Var
-from rewrite.ops.traits import COMMUTES
-
-_COMMUTING_FUNCTIONS = {"+", "*", "==", "!=", "and", "or", "min", "max", "promote"}
+from rewrite.diagnostics import Span
+from rewrite.ops import traits
 
 
 @dataclass
 class Scope:
+    """The names that one rule or pattern can use, and the terms that it has made."""
+
     patterns: dict[str, Pattern]
     spellings: frozenset[Pattern]  # patterns that each stand for one function, such as matmul
+    broken: set[str]  # patterns that are missing because of a fault that has been reported
+    uses: list[tuple[Span, Term]]
     variables: dict[str, Var] = field(default_factory=dict)
+    places: dict[Term, Span] = field(default_factory=dict)
     _shared: dict[tuple[Any, ...], Term] = field(default_factory=dict)
+
+    def place(self, term: Term) -> Span:
+        """Where a term is written in the expression at hand. Its own span is its first place."""
+        return self.places.get(term, term.span)
 
     def share(self, term: Term) -> Term:
         """One object for a subterm, whether it is named once or written out twice.
@@ -53,14 +61,11 @@ def label(term: Term) -> Any:
 
 def commuting(term: Term) -> tuple[int, ...]:
     """The positions of the parts of a term whose order does not matter."""
-    if isinstance(term, Call) and term.op in COMMUTES and "alpha" not in term.names:
-        pair = tuple(_positions(term.names, COMMUTES[term.op]))
+    if isinstance(term, Call):
+        names = traits.commuting_arguments(term.op, None if "alpha" in term.names else 1) or ()
+        pair = tuple(at for at, name in enumerate(term.names) if name in names)
         return pair if len(pair) == 2 else ()
-    if isinstance(term, Apply) and term.function in _COMMUTING_FUNCTIONS:
+    if isinstance(term, Apply) and BUILTINS[term.function].commutes:
         joins_lists = term.function == "+" and term.kind is not terms.Kind.NUMBER
         return () if joins_lists else (0, 1)
     return ()
-
-
-def _positions(names: tuple[str, ...], wanted: tuple[str, str]) -> Iterator[int]:
-    return (at for at, name in enumerate(names) if name in wanted)

@@ -28,22 +28,13 @@ class Kind(enum.Enum):
     ANY = "a value"
 
 
-VALUE_TYPES = {
-    "Scalar": Kind.NUMBER,
-    "Int": Kind.NUMBER,
-    "Flag": Kind.FLAG,
-    "Str": Kind.STRING,
-    "Ints": Kind.LIST,
-    "Dims": Kind.LIST,
-    "DType": Kind.DTYPE,
-    "Device": Kind.DEVICE,
-}
-DTYPE_FAMILIES = ("Tensor", "Float", "Integer", "Bool")
 NUMERICS = ("exact", "signed_zero", "rounding")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
+    """One expression of a checked rule. A term that is written twice is one object."""
+
     span: Span
     kind: Kind
 
@@ -138,13 +129,16 @@ class Item(Compound):
     count: int | None = None
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Either(Compound):
     """Alternatives, tried in order. A `maybe` step is the step or what came before it."""
+
+    is_maybe: bool = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(Compound):
-    """A function or operator of the language itself; see `functions.py`."""
+    """A function or operator of the language itself; `function` is its key in `BUILTINS`."""
 
     function: str
 
@@ -189,6 +183,8 @@ class Condition:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
+    """`case body if condition with bindings`: one way in which a pattern matches."""
+
     span: Span
     body: Term
     condition: Condition | None
@@ -217,6 +213,8 @@ class Pattern:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rule:
+    """A checked rule: where `outputs` match and `requires` hold, `results` replace them."""
+
     span: Span
     name: str
     doc: str | None
@@ -228,6 +226,7 @@ class Rule:
     requires: tuple[Condition, ...]
     steps: tuple[Term, ...]  # of the replacement, in the order written
     results: tuple[Term, ...]
+    returned: Span  # where the replacement's results are written
 
     def __repr__(self) -> str:
         return f"<rule {self.name} at {self.span}>"

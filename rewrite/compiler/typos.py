@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from rewrite.compiler import functions
+from rewrite.compiler.builtins import constants
 from rewrite.compiler.terms import Kind
 from rewrite.diagnostics import did_you_mean
 
@@ -41,12 +41,12 @@ def typo(name: str, kind: Kind) -> Typo | None:
         return None
     word = name.lower()
     if kind is Kind.DTYPE:
-        known = [*functions.DTYPES, "Float", "Integer"]
+        known = [*constants.DTYPES, "Float", "Integer"]
         word = word.removeprefix("torch_").removesuffix("tensor")
         if short := _SHORT_DTYPE.fullmatch(word):
             word = _LONG_PREFIXES.get(short[1], "uint") + word[len(short[1]) :]
     else:
-        known, word = list(functions.DEVICES), word.rstrip("0123456789")
+        known, word = list(constants.DEVICES), word.rstrip("0123456789")
     # `Flaot` is nearer to the family than to the dtype, and `flaot` to the dtype.
     known.sort(key=lambda other: other[0].isupper() != name[0].isupper())
     for other in known:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from rewrite.compiler import functions, typos
-from rewrite.compiler.expressions import Expressions, Mode, expect
+from rewrite.compiler import typos
+from rewrite.compiler.builtins import constants
+from rewrite.compiler.builtins.record import Mode
+from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
+from rewrite.compiler.expressions import Expressions, expect
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import (
-    DTYPE_FAMILIES,
-    VALUE_TYPES,
     Const,
     Declaration,
     Kind,
@@ -29,7 +30,7 @@ _IMPLICIT_TYPES = {
     Kind.LIST: "Dims",
     Kind.DEVICE: "Device",
 }
-_NAMED: dict[Kind, Collection[str]] = {Kind.DTYPE: functions.DTYPES, Kind.DEVICE: functions.DEVICES}
+_NAMED: dict[Kind, Collection[str]] = {Kind.DTYPE: constants.DTYPES, Kind.DEVICE: constants.DEVICES}
 
 
 def declare(
@@ -43,7 +44,7 @@ def declare(
         name = param.name
         if name.text in scope.variables:
             raise fault("duplicate-name", f"`{name.text}` is declared twice", name.span)
-        if name.text in functions.RESERVED or name.text == "_":
+        if name.text in constants.RESERVED or name.text == "_":
             raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
         scope.variables[name.text] = Var(name.span, _kind(param.type), name.text, param.out)
     for node in [*(param.type for param in params), *types]:
@@ -94,7 +95,7 @@ def _kind(node: syntax.Type | None) -> Kind:
         if node.shape or node.frozen:
             hint = f"tensor types are {', '.join(DTYPE_FAMILIES)}, a dtype or a variable such as T"
             raise fault("wrong-type", f"`{name}` is not a tensor type", node.span, hint)
-        return VALUE_TYPES[name]
+        return VALUE_TYPES[name].kind
     if node.shape or name in DTYPE_FAMILIES:
         return Kind.TENSOR
     hint = did_you_mean(name, VALUE_TYPES, f"a tensor type has a shape, as in `{name}[...]`")
@@ -108,7 +109,7 @@ def _declare_implicit(scope: Scope, node: syntax.Type, shape: syntax.List) -> No
             (item.operand, Kind.LIST) if isinstance(item, syntax.Star) else (item, Kind.NUMBER)
         )
     named.append((node.device, Kind.DEVICE))
-    reserved = ("_", *functions.RESERVED, *DTYPE_FAMILIES, *VALUE_TYPES)
+    reserved = ("_", *constants.RESERVED, *DTYPE_FAMILIES, *VALUE_TYPES)
     for name, kind in named:
         if isinstance(name, syntax.Name) and name.text not in (*reserved, *_NAMED.get(kind, ())):
             declared = Declaration(_IMPLICIT_TYPES[kind])

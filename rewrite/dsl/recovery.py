@@ -13,7 +13,9 @@ MAX_ERRORS = 20
 _START = re.compile(r"@|(?:rule|pattern|from)[ \t]+(\w+)")
 
 
-def parse_leniently(source: Source) -> tuple[syntax.File, list[Diagnostic], set[str]]:
+def parse_leniently(
+    source: Source, most: int = MAX_ERRORS
+) -> tuple[syntax.File, list[Diagnostic], set[str]]:
     """The items that parse, the faults of the others, and the names that those would define."""
     faults: list[Diagnostic] = []
     lost: set[str] = set()
@@ -24,7 +26,7 @@ def parse_leniently(source: Source) -> tuple[syntax.File, list[Diagnostic], set[
         if _START.match(line) and not (at and lines[at - 1].startswith("@"))
     ]
     remaining = source
-    while len(faults) < MAX_ERRORS:
+    while len(faults) < most:
         try:
             return parse_source(remaining), faults, lost
         except RuleError as error:

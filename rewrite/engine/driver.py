@@ -17,7 +17,7 @@ from rewrite.engine.apply.splice import Change, splice
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.match.effort import Effort
-from rewrite.engine.match.index import RuleIndex
+from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Match, Matcher
 from rewrite.engine.match.search import MAX_STEPS
 from rewrite.engine.passes import cleanup, strides
@@ -36,14 +36,14 @@ _REWRITTEN_BODIES = ("cond", "while_loop", "wrap_with_set_grad_enabled")
 class Observer:
     """Hooks for tools that want to see more than the report."""
 
-    def matcher(self, rule: Rule, facts: GraphFacts) -> Matcher:
-        """The search for one rule at one node. During `before_rewrite` it holds the match."""
-        return Matcher(rule, facts)
+    def matcher(self, rule: Rule, index: Index) -> Matcher:
+        """The search for one rule at one node."""
+        return Matcher(rule, index)
 
     def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
         """A plan has passed every check, and the graph is still as it was."""
 
-    def after_stage(self, stage: int, facts: GraphFacts) -> None:
+    def after_stage(self, stage: int, index: Index) -> None:
         """No rule of this stage, or of an earlier one, fires any more."""
 
 
@@ -89,6 +89,8 @@ def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Ch
             refusal = refusal or declined
             if declined.check == "frozen" and not matcher.facts.constants.freeze:
                 raise refusal from None
+            if declined.check == "condition":
+                matcher.blame_conditions()
             if declined.check == "limit":
                 matcher.builder.limit = declined.reason
     if matcher.builder.limit:
@@ -116,11 +118,13 @@ def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
 
 
 class _Run:
+    """The worklist for one graph, and what has happened to it so far."""
+
     def __init__(self, facts: GraphFacts, rules: Sequence[Rule], observer: Observer) -> None:
         self.facts, self.observer = facts, observer
         strides.correct_trace(facts)
         self.stages = sorted({rule.stage for rule in rules})
-        self.index = RuleIndex(rules, facts)
+        self.index = Index(rules, facts)
         self.effort = Effort()
         self.applied: list[tuple[Node, Rewrite]] = []
         self.declined: dict[Node, dict[Rule, Declined]] = defaultdict(dict)
@@ -142,14 +146,14 @@ class _Run:
                 for again in self._visit(node, first, stage):
                     stack.pop(again, None)
                     stack[again] = 0
-            self.observer.after_stage(stage, self.facts)
+            self.observer.after_stage(stage, self.index)
 
     def _visit(self, node: Node, first: int, last: int) -> Iterable[Node]:
         """Try the rules at a node. Returns the nodes at which something may match now."""
         seen: set[Any] = set()
-        for rule in self.index.at(node):
+        for rule in self.index.rules_at(node):
             if first <= rule.stage <= last:
-                matcher = self.observer.matcher(rule, self.facts)
+                matcher = self.observer.matcher(rule, self.index)
                 matcher.share = self.effort.share(rule, node)
                 try:
                     if done := try_rule(matcher, node, self.observer):
@@ -169,26 +173,22 @@ class _Run:
         self.applied.append((root, Rewrite(rule.name, Place.of(root))))
         self.erased[rule].update(plan.erased)
         history = max((self.lineage.pop(node, ()) for node in plan.erased), key=len)
-        # A rewrite that takes in a node of the original graph brings the end nearer.
+        # The original graph has only so many nodes, so a rewrite that erases one cannot loop.
         if self.facts.made.issuperset(plan.erased):
             history += (rule,)
         if len(history) > MAX_GENERATIONS:
             raise _endless(history)
         self.lineage.update(dict.fromkeys(change.made, history))
-        again = {*change.made, *change.rewired}
-        stale = self.facts.prospects.forget([*change.touched, *change.rewired])
-        for node in (*change.touched, *stale):
+        changed = self.index.update([*change.made, *change.rewired])
+        again = {*change.rewired, *changed}
+        for node in (*change.touched, *change.rewired, *changed):
             again.update(self.watchers.pop(node, ()))
-        if woken := set(self.index.notice([*change.made, *change.rewired])):
-            again.update(
-                n for n in self.facts.graph.nodes if not woken.isdisjoint(self.index.at(n))
-            )
         return sorted(node for node in again if not is_erased(node))
 
     def finish(self) -> Report:
         facts, folded = self.facts, 0
         refusals = [
-            Refusal(rule.name, Place.of(node), declined.check, declined.reason)
+            Refusal(rule.name, Place.of(node), declined.check, declined.reason, declined.condition)
             for node in sorted(node for node in self.declined if not is_erased(node))
             for rule, declined in self.declined[node].items()
             # A rule that went on to rewrite the fragment from another root did not decline it.

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import Node
 
@@ -37,6 +37,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Rewrite:
+    """A rule fired."""
+
     rule: str
     place: Place
 
@@ -49,10 +51,16 @@ class Refusal:
     place: Place
     check: str
     reason: str
+    condition: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True)
 class Report:
+    """Each rewrite that was made, each that was declined, and how many constants were folded.
+
+    Print it for a table, or read `counts`. Reports add up with `+`.
+    """
+
     applied: tuple[Rewrite, ...] = ()
     declined: tuple[Refusal, ...] = ()
     folded: int = 0

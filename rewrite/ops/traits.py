@@ -15,8 +15,8 @@ def _aten(names: str) -> frozenset[str]:
     return frozenset(f"aten.{name}" for name in names.split())
 
 
-# The two arguments of an operator that may change places. `add` also needs `alpha` to be 1.
-COMMUTES: dict[str, tuple[str, str]] = {
+# The two arguments of an operator that may change places.
+_COMMUTES: dict[str, tuple[str, str]] = {
     **dict.fromkeys(
         _aten(
             "add mul maximum minimum eq ne logical_and logical_or logical_xor "
@@ -42,6 +42,13 @@ RESHAPES = _aten(
     "clone contiguous alias"
 )
 
+# A rule that writes one of these means any way to get that shape.
+PLAIN_RESHAPES = _aten("reshape view _unsafe_view")
+# These fail on strides that `reshape` can serve with a copy.
+STRICT_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+# PyTorch lets a number stand for either tensor of these.
+TAKES_NUMBERS = _aten("add sub mul div")
+
 SLICES = _aten("slice")
 PRODUCTS = _aten("matmul bmm baddbmm linear scaled_dot_product_attention")
 
@@ -59,13 +66,13 @@ UNDECLARED_VIEWS = DROPOUTS | _aten(
 )
 
 # These are views only when their list holds a single tensor.
-VIEWS_OF_ONE = _aten("einsum cartesian_prod")
+VIEWS_IF_ONE_OPERAND = _aten("einsum cartesian_prod")
 
 # These read only the shape, dtype or device of a tensor.
 METADATA_READS = _aten("sym_size sym_numel _assert_tensor_metadata")
 
 # These read only the shape or dtype of `other`. With each goes the call that does without it.
-BORROWERS = {
+READS_METADATA_OF_OTHER = {
     torch.ops.aten.expand_as.default: torch.ops.aten.expand.default,
     torch.ops.aten.view_as.default: torch.ops.aten.view.default,
     torch.ops.aten.reshape_as.default: torch.ops.aten.reshape.default,
@@ -73,7 +80,7 @@ BORROWERS = {
 }
 
 # The result depends on the first argument's shape and dtype, not on its values.
-LIKE = _aten("zeros_like ones_like full_like new_zeros new_ones new_full")
+IGNORES_VALUES = _aten("zeros_like ones_like full_like new_zeros new_ones new_full")
 
 _LAYOUT_BLIND = MAYBE_RESHAPES | _aten(
     "select slice narrow split split_with_sizes chunk unbind cat stack sum mean amax amin "
@@ -81,6 +88,19 @@ _LAYOUT_BLIND = MAYBE_RESHAPES | _aten(
     "max_pool2d max_pool2d_with_indices avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d "
     "hardtanh hardswish hardsigmoid relu6 constant_pad_nd"
 )
+
+
+def commuting_arguments(name: str, alpha: object = 1) -> tuple[str, str] | None:
+    """The two arguments of a call that may change places. `alpha` scales only one of them."""
+    return _COMMUTES.get(name) if alpha == 1 else None
+
+
+def argument_orders(name: str, args: dict[str, Any]) -> list[dict[str, Any]]:
+    """A call's arguments as they are, and then with the commuting ones exchanged."""
+    if pair := commuting_arguments(name, args.get("alpha", 1)):
+        a, b = pair
+        return [args, {**args, a: args[b], b: args[a]}]
+    return [args]
 
 
 @cache

@@ -8,12 +8,11 @@ from functools import cache
 from pathlib import Path
 
 import rewrite.replacements  # noqa: F401  (rules call the fused operators)
-from rewrite.compiler.module import SPELLINGS, Module, check_file
+from rewrite.compiler.analysis import SPELLINGS, Analysis, analyse
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.compiler.terms import Pattern
 from rewrite.diagnostics import RuleError, Source, fault
 from rewrite.dsl import source, syntax
-from rewrite.dsl.parser import parse_source
 
 LIBRARY = Path(__file__).parent
 MAX_IMPORT_DEPTH = 32
@@ -27,7 +26,7 @@ class Loader:
 
     def __init__(self, spellings: Mapping[str, Pattern] | None = None) -> None:
         self._spellings = _spellings() if spellings is None else spellings
-        self._modules: dict[Path, Module] = {}
+        self._modules: dict[Path, Analysis] = {}
         self._open: list[Path] = []
 
     @property
@@ -38,22 +37,19 @@ class Loader:
     def rules(self, path: Path) -> RuleSet:
         return RuleSet(_whole(self.file(path)).rules)
 
-    def file(self, path: Path) -> Module:
+    def file(self, path: Path) -> Analysis:
         key = path.resolve()
         if key not in self._modules:
             self._open.append(key)
             try:
-                self._modules[key] = self.source(source.from_file(path), path.parent)
+                self._modules[key] = self.analyse(source.from_file(path), path.parent)
             finally:
                 self._open.pop()
         return self._modules[key]
 
-    def source(self, text: Source, folder: Path) -> Module:
-        """A syntax error is raised; every other fault is in the module's `faults`."""
-        return self.tree(parse_source(text), folder)
-
-    def tree(self, file: syntax.File, folder: Path) -> Module:
-        return check_file(file, self._spellings, lambda node: self._import(node, folder))
+    def analyse(self, text: Source, folder: Path, most_errors: int = 1) -> Analysis:
+        """Check text, saved or not, whose imports are in `folder`. No fault is raised."""
+        return analyse(text, self._spellings, lambda node: self._import(node, folder), most_errors)
 
     def _import(self, node: syntax.Import, folder: Path) -> Mapping[str, Pattern]:
         names, span = [part.text for part in node.module], node.module[0].span
@@ -71,7 +67,7 @@ class Loader:
             raise fault("bad-import", f"cannot read {path}: {error.strerror}", span, hint) from None
 
 
-def _whole(module: Module) -> Module:
+def _whole(module: Analysis) -> Analysis:
     if module.faults:
         raise RuleError(*module.faults)
     return module
@@ -84,7 +80,7 @@ def _spellings() -> Mapping[str, Pattern]:
 
 
 @cache
-def library() -> tuple[Module, ...]:
+def library() -> tuple[Analysis, ...]:
     loader = Loader()
     return tuple(_whole(loader.file(path)) for path in library_files())
 
@@ -95,20 +91,38 @@ def library_files() -> list[Path]:
 
 @cache
 def builtin() -> RuleSet:
-    """The built-in rules."""
+    """The built-in rules.
+
+    >>> rewrite.builtin().only("gelu", "silu")
+    RuleSet(gelu, silu)
+    """
     return RuleSet(rule for module in library() for rule in module.rules)
 
 
 def load(path: str | os.PathLike[str]) -> RuleSet:
-    """The rules of a `.rules` file. A fault in it is a `RuleError`."""
+    """The rules of a `.rules` file. A fault in it is a `RuleError`.
+
+    >>> text = "rule twice(x):\\n  match: return relu(relu(x))\\n  replace: return relu(x)"
+    >>> _ = Path("mine.rules").write_text(text)
+    >>> rewrite.load("mine.rules")
+    RuleSet(twice)
+    """
     return Loader().rules(Path(path))
 
 
 def parse(text: str, name: str = "<string>") -> RuleSet:
-    """The rules in `text`. Errors call it `name`, and it imports from the working directory."""
+    """The rules in `text`. Errors call it `name`, and it imports from the working directory.
+
+    >>> rewrite.parse('''
+    ... rule twice(x):
+    ...     match: return relu(relu(x))
+    ...     replace: return relu(x)
+    ... ''')
+    RuleSet(twice)
+    """
     if not isinstance(text, str):
         raise TypeError(f"expected rule text as a str, got {type(text).__name__}; see `load`")
-    return RuleSet(_whole(Loader().source(source.from_text(text, name), Path())).rules)
+    return RuleSet(_whole(Loader().analyse(source.from_text(text, name), Path())).rules)
 
 
 def rule_set(rules: RuleSet | None) -> RuleSet:

@@ -16,11 +16,11 @@ import rewrite
 from rewrite.dsl import source
 from rewrite.dsl.formatter import format_source
 from rewrite.dsl.parser import comments, parse_source
-from rewrite.dsl.printer import print_file
 from rewrite.dsl.recovery import parse_leniently
 from rewrite.ops import schemas
 from rewrite.patterns import loader
-from rewrite.tools.lint import conditions, structure, unused
+from rewrite.tools.lint.checks import conditions, structure, unused
+from tests.dsl.printing import print_file
 
 FILES = [*loader.library_files(), Path(__file__).with_name("small.rules")]
 ITEMS = [item for file in FILES for item in file.read_text().split("\n\n")]
@@ -81,8 +81,8 @@ def check(text):
     """Whether the text loads. A fault that is not a `RuleError` is raised."""
     read = source.from_text(text, "fuzz.rules")
     tree, faults, _ = parse_leniently(read)
-    module = loader.Loader().tree(tree, Path(__file__).parent)
-    found = [*faults, *module.faults, *unused.unused_names(tree)]
+    module = loader.Loader().analyse(read, Path(__file__).parent, 20)
+    found = [*module.faults, *unused.unused_names(module)]
     for pattern in module.patterns.values():
         found += structure.left_recursion(pattern)
     for rule in module.rules:

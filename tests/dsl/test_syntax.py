@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from rewrite.dsl.formatter import format_source
 from rewrite.dsl.parser import parse_source
-from rewrite.dsl.printer import print_file
 from rewrite.dsl.source import from_file, from_text
 from tests.dsl import fuzz
+from tests.dsl.printing import print_file
 
 NAMES = st.sampled_from(["x", "y", "B", "out", "match", "case", "on", "frozen"])
 ATOMS = NAMES | st.sampled_from(["0", "1.", ".5", "1e-5", '"a"', "'\"'", '"#"', "[]", "[...]"])

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 
 import rewrite
-from rewrite.compiler.functions import FUNCTIONS
+from rewrite.compiler.builtins import operators
+from rewrite.compiler.builtins.record import function_names
 from rewrite.dsl import parser, source
 from rewrite.engine import driver
-from rewrite.engine.graph import constants, functions
+from rewrite.engine.graph import constants
 from rewrite.engine.match import equality, search, siblings
 from rewrite.patterns import loader
-from rewrite.tools.lint import codes
+from rewrite.tools.lint import checks, codes  # noqa: F401  (importing the checks lists their codes)
 
 DOCS = Path(__file__).parents[2] / "docs"
 BLOCK = re.compile(r"^```(\w+)(?: title=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -55,7 +56,7 @@ def test_the_lint_page_lists_every_code():
 
 def test_the_reference_has_every_function_and_the_true_limits():
     page = (DOCS / "language.md").read_text("utf-8")
-    assert [name for name in FUNCTIONS if f"`{name}(" not in page] == []
+    assert [name for name in function_names() if f"`{name}(" not in page] == []
     limits = {
         "Characters": source.MAX_CHARACTERS,
         "Nesting": parser.MAX_NESTING,
@@ -64,7 +65,7 @@ def test_the_reference_has_every_function_and_the_true_limits():
         "Matches that": driver.MAX_MATCHES,
         "Places tried": siblings.MAX_CANDIDATES,
         "Calls compared": equality.MAX_COMPARED,
-        "Items in a list": functions.MAX_ITEMS,
+        "Items in a list": operators.MAX_ITEMS,
         "Megabytes": constants.MAX_READ_BYTES >> 20,
         "Rewrites in a row": driver.MAX_GENERATIONS,
     }

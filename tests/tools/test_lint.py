@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import rewrite
 from rewrite.compiler.axes import axis_variables
-from rewrite.compiler.functions import DTYPES
+from rewrite.compiler.builtins.constants import DTYPES
 from rewrite.tools.lint import codes
-from rewrite.tools.lint.conditions import never_true
+from rewrite.tools.lint.checks.conditions import never_true
 from rewrite.tools.lint.run import lint
 
 FIXTURES = Path(__file__).with_name("lint")

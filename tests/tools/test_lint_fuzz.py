@@ -12,7 +12,8 @@ import time
 import traceback
 from pathlib import Path
 
-from rewrite.compiler.functions import CONSTANTS, FUNCTIONS
+from rewrite.compiler.builtins.constants import CONSTANTS
+from rewrite.compiler.builtins.record import function_names
 from rewrite.patterns import loader
 from rewrite.tools.lint import output, run
 from tests.dsl import fuzz
@@ -60,7 +61,9 @@ def with_a_typo(text, rng):
         tokens[at] = rng.choice(NUMBERS + names[-9:] if old[0].isdigit() else SIGNS)
     else:
         is_called = tokens[at + 1 : at + 2] == ["("]
-        others = (fuzz.OPERATORS, [*FUNCTIONS]) if is_called else ([*CONSTANTS], ["_", *NUMBERS])
+        others = (
+            (fuzz.OPERATORS, function_names()) if is_called else ([*CONSTANTS], ["_", *NUMBERS])
+        )
         nearby = [token for token in tokens[max(0, at - 40) : at + 40] if token.isidentifier()]
         tokens[at] = rng.choice(rng.choice(([misspelt(old, rng)], names, nearby, *others)))
     return "".join(tokens)

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from rewrite.compiler.builtins.operators import truth
 from rewrite.compiler.terms import TensorType, post_order
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.functions import truth
 from rewrite.engine.match.matcher import Match
 from rewrite.values import FOLD, Built, Declined, Value, leaves
 
 
 @dataclass(frozen=True)
 class Replacement:
+    """The calls that would take the place of a match. None of them is in the graph yet."""
+
     results: tuple[Value, ...]
     calls: tuple[Built, ...]  # each after its arguments
     operands: tuple[Node, ...]  # the nodes that it reads when the program runs
@@ -35,10 +37,10 @@ def check_conditions(match: Match, evaluator: Evaluator) -> None:
         holds = truth(evaluator.value(condition.test))
         if not holds and evaluator.builder.limit:
             raise Declined("limit", f"`{condition.text}` is not known: {evaluator.builder.limit}")
-        if holds is None:
-            raise Declined("condition", f"`{condition.text}` is not known to hold for every size")
         if not holds:
-            raise Declined("condition", condition.message or f"`{condition.text}` is false")
+            false = condition.message or f"`{condition.text}` is false"
+            unknown = f"`{condition.text}` is not known to hold for every size"
+            raise Declined("condition", unknown if holds is None else false, condition.text)
 
 
 def check_frozen(match: Match, facts: GraphFacts) -> None:

@@ -76,16 +76,16 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
 
 def _is_query(user: Node, node: Node) -> bool:
     """Whether a user reads only the shape or dtype of a node."""
-    if user.target in traits.BORROWERS:
+    if user.target in traits.READS_METADATA_OF_OTHER:
         return len(user.args) == 2 and user.args[0] is not node
     return reads_metadata(user)
 
 
 def _answer(query: Node, node: Node, facts: GraphFacts) -> Value | int:
     """What a query gives, computed without the node that it asks about."""
-    if query.target not in traits.BORROWERS:
+    if query.target not in traits.READS_METADATA_OF_OTHER:
         return facts.size_nodes.computing(facts.fakes.of(query))
-    held, target = facts.fakes.of(node), traits.BORROWERS[query.target]
+    held, target = facts.fakes.of(node), traits.READS_METADATA_OF_OTHER[query.target]
     is_cast = target is torch.ops.aten.to.dtype
     if is_cast and held.device != facts.fakes.of(query.all_input_nodes[0]).device:
         raise Declined("device", "`type_as` takes its device from inside the match")
@@ -116,7 +116,7 @@ def check_shared(match: Match, kept: set[Node], facts: GraphFacts) -> None:
     for node in sorted(kept, reverse=True):
         call = facts.calls.of(node)
         is_cheap = (
-            call and (call.step or traits.viewed_arguments(call.op)) and call.op is node.target
+            call and (call.view or traits.viewed_arguments(call.op)) and call.op is node.target
         )
         if not (is_cheap or facts.constants.is_known(node)) or effects.written_by(node):
             raise Declined(
@@ -167,7 +167,8 @@ def check_results(match: Match, replacement: Replacement, facts: GraphFacts) -> 
             ("device", old.device == new.device, old.device, new.device),
         ):
             if not same:
-                raise Declined(what, f"the replacement has {what} {now}, and the original {was}")
+                reason = f"the replacement has {what} {now}, and the original {was}"
+                raise Declined(what, reason)  # type: ignore[arg-type]
 
 
 def check_separate_roots(match: Match, inputs: set[Node], facts: GraphFacts) -> None:
@@ -244,7 +245,7 @@ def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:
 def check_lost_view(root: Node, inputs: set[Node], facts: GraphFacts) -> None:
     """A view of an input may become a copy only if nothing could tell."""
     aliases = facts.aliases
-    if aliases.storages(root).isdisjoint(aliases.storages(*inputs)) or aliases.is_alone(root):
+    if aliases.storages(root).isdisjoint(aliases.storages(*inputs)) or aliases.is_only_view(root):
         return
     if aliases.is_written(root) or aliases.escapes(root):
         raise Declined("alias", "the original is a view of its input, and the replacement is not")

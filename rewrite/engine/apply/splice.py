@@ -12,15 +12,14 @@ from torch.fx import Node
 from rewrite.compat.graphs import is_erased
 from rewrite.compiler.terms import post_order
 from rewrite.engine.apply.legality import Plan
-from rewrite.engine.graph.facts import GraphFacts, is_removable
+from rewrite.engine.graph.facts import GraphFacts
 from rewrite.values import FOLD, Built, Value, mapped
-
-# What tells where in the user's model a node comes from.
-_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
 
 
 @dataclass(frozen=True)
 class Change:
+    """The nodes that a rewrite has affected, around which rules may match now."""
+
     made: list[Node]
     rewired: list[Node]  # they have a new argument
     touched: list[Node]  # they are gone, or their users have changed
@@ -51,7 +50,7 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
                 node = facts.constants.store(folded[call])
             else:
                 args, kwargs = mapped((call.args, call.kwargs), argument)
-                node = add_call(facts, call.target, args, kwargs, call.meta["val"], like)
+                node = facts.add_call(call.target, args, kwargs, call.meta["val"], like)
             nodes[call] = node
             made.append(node)
 
@@ -61,7 +60,7 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
             new = argument(result)
             if root in plan.copied:
                 held = facts.fakes.like(facts.fakes.of(root))
-                new = add_call(facts, torch.ops.aten.clone.default, (new,), {}, held, root)
+                new = facts.add_call(torch.ops.aten.clone.default, (new,), {}, held, root)
                 facts.copies.add(new)
                 made.append(new)
             facts.aliases.adopt(new, root, made)
@@ -79,26 +78,5 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
             facts.erase(user)  # a query, which has been answered
         touched += [node, *node.all_input_nodes]
         facts.erase(node)
-    touched += sweep(touched, facts)
+    touched += facts.sweep(touched)
     return Change(made, [node for node in rewired if not is_erased(node)], touched)
-
-
-def add_call(
-    facts: GraphFacts, target: Any, args: tuple[Any, ...], kwargs: Any, held: Any, like: Node
-) -> Node:
-    node = facts.graph.create_node("call_function", target, args, kwargs)
-    node.meta.update({key: like.meta[key] for key in _ORIGIN if key in like.meta}, val=held)
-    facts.made.add(node)
-    return node
-
-
-def sweep(nodes: Iterable[Node], facts: GraphFacts) -> list[Node]:
-    """Erase those of the nodes that are dead, and what dies with them. Returns their inputs."""
-    stack, touched = list(nodes), []
-    while stack:
-        node = stack.pop()
-        if not is_erased(node) and not node.users and is_removable(node):
-            stack += node.all_input_nodes
-            touched += node.all_input_nodes
-            facts.erase(node)
-    return touched

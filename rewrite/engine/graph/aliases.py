@@ -33,6 +33,8 @@ def reads_metadata(node: Node) -> bool:
 
 
 class Aliases:
+    """Alias analysis: the storages that each value may have, and the nodes that write to each."""
+
     def __init__(self, graph: Graph, fakes: Fakes) -> None:
         self._graph, self._fakes = graph, fakes
         self._storages: dict[Value, Storages] = {}
@@ -102,7 +104,7 @@ class Aliases:
         if names := traits.viewed_arguments(op):
             args = schemas.by_name(op, value.args, value.kwargs)
             shared += values_in([args[name] for name in names])
-        if schemas.name_of(op) in traits.VIEWS_OF_ONE and len(shared) > 1:
+        if schemas.name_of(op) in traits.VIEWS_IF_ONE_OPERAND and len(shared) > 1:
             return ()
         if shared and schemas.name_of(op) in traits.CASTS:
             source = self._fakes.tensor(shared[0])
@@ -177,7 +179,7 @@ class Aliases:
             node = sources[0]
         return False
 
-    def is_alone(self, node: Node) -> bool:
+    def is_only_view(self, node: Node) -> bool:
         """Whether a node, though it may be a view, is the only way to reach its storage."""
         sources = self._sources(node)
         return len(sources) == 1 and isinstance(sources[0], Node) and self.is_exclusive(sources[0])

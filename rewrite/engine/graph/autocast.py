@@ -66,7 +66,7 @@ class Autocast:
         return self._wanted.get(node) or next(iter(self._dtypes.get(node, ())), None)
 
     def settle(self, add_call: Callable[..., Node]) -> None:
-        """After the last change. `add_call` is that of `splice`, for this graph."""
+        """After the last change. `add_call` is that of `GraphFacts`."""
         for node in list(self._graph.nodes) if self._wanted else ():
             self._dtypes[node] = self._follow(node)
             if node not in self._wanted:

@@ -9,39 +9,23 @@ from typing import Any
 import torch
 
 from rewrite.compat.operators import OpOverload, short_name
-from rewrite.compiler.calls import TAKES_NUMBERS
+from rewrite.compiler.builtins.types import NUMBERS, schema_type
 from rewrite.engine.graph.constants import MAX_READ_BYTES
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.normal_form import Step, permutation
 from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
+from rewrite.ops.views import View
 from rewrite.shapes import simplest
-from rewrite.values import FOLD, Built, Declined, Value, call_key, mapped
+from rewrite.values import FOLD, Absent, Built, Declined, Value, call_key, mapped
 
 aten = torch.ops.aten
 
-NUMBERS = (int, float, complex, torch.SymInt)
-_PYTHON_TYPES: dict[str, Any] = {
-    "number": NUMBERS,
-    "float": (int, float),
-    "int": (int, torch.SymInt),
-    "bool": bool,
-    "str": str,
-    "ScalarType": torch.dtype,
-    "Device": (torch.device, str),
-}
-
-
-class Absent(Declined):
-    """A value that is None was used as if it were there. `default(...)` catches this."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__("build", f"{what} is None")
-
 
 class Builder:
+    """Makes `Built` calls with their fake results. Each method raises `Declined` if it cannot."""
+
     def __init__(self, facts: GraphFacts) -> None:
-        self.facts = facts
+        self.facts, self.sizes, self.memo = facts, facts.sizes, facts.memo
         self._made: dict[Any, Built] = {}  # backtracking builds the same calls again and again
         # Why an answer may be incomplete. It is reported only if the rule then does not fire.
         self.limit: str | None = None
@@ -68,7 +52,7 @@ class Builder:
             if all(_accepts(p, args[p.name]) for p in schemas.parameters(op)):
                 return self._named(op, args)
         for op, args in forms:
-            if schemas.name_of(op) in TAKES_NUMBERS and isinstance(args["self"], NUMBERS):
+            if schemas.name_of(op) in traits.TAKES_NUMBERS and isinstance(args["self"], NUMBERS):
                 if isinstance(args["other"], Value):
                     return self._reflected(op, args)
                 if isinstance(args["other"], NUMBERS) and args.get("alpha", 1) == 1:
@@ -109,18 +93,18 @@ class Builder:
         return self.call(aten.add.Tensor if name == "aten.add" else aten.mul.Tensor, tensor, number)
 
     def reshape(self, value: Any, shape: Sequence[Any]) -> Value:
-        if self.facts.sizes.same_shape(self.tensor(value, "`reshape`").shape, shape):
+        if self.sizes.same_shape(self.tensor(value, "`reshape`").shape, shape):
             return value
         # Going back to an earlier shape makes a copy on the way there needless.
-        chain = self.facts.calls.chain(value, Step.IDENTITY, Step.RESHAPE)
+        chain = self.facts.calls.chain(value, View.IDENTITY, View.RESHAPE)
         if not self.facts.aliases.is_written(*chain):
             for earlier in reversed(chain):
-                if self.facts.sizes.same_shape(self.facts.fakes.of(earlier).shape, shape):
+                if self.sizes.same_shape(self.facts.fakes.of(earlier).shape, shape):
                     return earlier
         return self.call(aten.reshape.default, value, list(shape))
 
     def expand(self, value: Any, shape: Sequence[Any]) -> Value:
-        if self.facts.sizes.same_shape(self.tensor(value, "`expand`").shape, shape):
+        if self.sizes.same_shape(self.tensor(value, "`expand`").shape, shape):
             return value
         return self.call(aten.expand.default, value, list(shape))
 
@@ -132,12 +116,17 @@ class Builder:
     def permute(self, value: Value, axes: list[int]) -> Value:
         return value if axes == sorted(axes) else self.call(aten.permute.default, value, axes)
 
-    def note_unread(self, value: Any) -> None:
-        """Called when the contents of a tensor were wanted, and are not to be had."""
+    def is_frozen(self, value: Any) -> bool:
         constants = self.facts.constants
-        if isinstance(value, Value) and constants.is_known(value) and constants.read(value) is None:
+        return constants.freeze and (value is None or constants.is_known(value))
+
+    def read(self, value: Any) -> torch.Tensor | None:
+        """The contents of a constant. If they would cost too much, `limit` says so."""
+        tensor = self.facts.constants.read(value)
+        if tensor is None and self.facts.constants.is_known(value):
             most = MAX_READ_BYTES >> 20
             self.limit = f"a constant is not read: computing it fails, or takes over {most} MB"
+        return tensor
 
     def item(self, value: Any, index: Any, unpacked: int | None = None) -> Built:
         """One result of a call. `unpacked` is how many the rule says that it has."""
@@ -162,19 +151,9 @@ class Builder:
 
     def simplified(self, value: Any) -> Any:
         """`x` for `x.mT.mT`, which is what binding a transposed value and turning it back gives."""
-        calls = self.facts.calls
-        outer = (
-            calls.of(value)
-            if isinstance(value, Built) and calls.name(value) in traits.PERMUTES
-            else None
-        )
-        inner = calls.of(outer.args["self"]) if outer else None
-        if outer and inner and inner.name in traits.PERMUTES:
-            rank = self.tensor(value, "a permutation").dim()
-            first, second = permutation(inner, rank), permutation(outer, rank)
-            if [first[axis] for axis in second] == list(range(rank)):
-                return inner.args["self"]
-        return value
+        is_permuted = isinstance(value, Built) and self.facts.calls.name(value) in traits.PERMUTES
+        joint = self.facts.calls.two_permutations(value) if is_permuted else None
+        return joint[0] if joint and joint[1] == sorted(joint[1]) else value
 
 
 def _plain(leaf: Any) -> Any:
@@ -188,13 +167,9 @@ def _has_none(value: Any) -> bool:
 def _accepts(p: Parameter, value: Any) -> bool:
     if value is None:
         return p.optional
-    if p.type == "Tensor":
-        return isinstance(value, Value)
     if p.type == "List[Tensor]":
         return isinstance(value, list) and all(isinstance(item, Value) for item in value)
-    if p.type.startswith("List["):
-        return isinstance(value, list | int)
-    return isinstance(value, _PYTHON_TYPES.get(p.type, object))
+    return isinstance(value, schema_type(p.type).python)
 
 
 def _on_numbers(op: OpOverload, args: dict[str, Any]) -> Any:

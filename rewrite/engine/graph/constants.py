@@ -35,6 +35,8 @@ class Origin(enum.IntEnum):
 
 
 class Constants:
+    """Says whether a value is a constant, computes it if so, and stores folded ones in the module."""
+
     def __init__(
         self,
         module: GraphModule,
@@ -110,7 +112,8 @@ class Constants:
             return None
         if any(map(is_symbolic, leaves([value.args, value.kwargs]))):
             return None
-        return value.all_input_nodes[schemas.name_of(op) in traits.LIKE :]
+        inputs = value.all_input_nodes
+        return inputs[1:] if schemas.name_of(op) in traits.IGNORES_VALUES else inputs
 
     def is_written(self, node: Node) -> bool:
         return any(self._aliases.writers(self._aliases.storages(node) - {OUTSIDE}))

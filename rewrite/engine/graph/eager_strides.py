@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rewrite.compat import process
+from rewrite.compat.fakes import SYMBOLIC
 from rewrite.compat.operators import OpOverload
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import Built, leaves, mapped, tensors_in
@@ -26,7 +27,7 @@ Strides = tuple[int, ...]
 
 def example_of(size: Any) -> Any:
     """What a symbolic number was in the example. Raises `LookupError` if it depends on data."""
-    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if not isinstance(size, SYMBOLIC):
         return size
     if size.node.hint is None:
         raise LookupError("it depends on data")
@@ -38,6 +39,8 @@ def examples_of(sizes: Sequence[Any]) -> Strides:
 
 
 class EagerStrides:
+    """Runs a call on blank tensors, once for each layout of its arguments."""
+
     def __init__(self) -> None:
         self._known: dict[Hashable, list[Strides] | None] = {}
 
@@ -51,7 +54,7 @@ class EagerStrides:
         if not results or not all(map(_is_dense, (*tensors, *results))):
             return None
         try:
-            if all(map(_is_row_major, tensors)):
+            if all(map(is_row_major, tensors)):
                 return None
             key = op, repr([*map(_described, leaves((args, kwargs))), *kwargs])
             if key not in self._known:
@@ -66,7 +69,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return hasattr(tensor, "fake_mode") and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _is_row_major(tensor: Tensor) -> bool:
+def is_row_major(tensor: Tensor) -> bool:
     """With the usual strides on axes of size 1 too. Fakes are right about such arguments."""
     step = 1
     for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
+from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler import axes, terms
+from rewrite.compiler.builtins.operators import COMPARISONS, definite
+from rewrite.compiler.builtins.record import BUILTINS, Builtin
 from rewrite.compiler.terms import Term, Var
-from rewrite.engine.graph import functions
-from rewrite.engine.graph.builder import Absent, Builder
-from rewrite.engine.graph.functions import UNKNOWN, flag, truth
+from rewrite.engine.graph.builder import Builder
 from rewrite.ops.schemas import Axis
-from rewrite.shapes import every, some
-from rewrite.values import Declined
+from rewrite.shapes import simplest
+from rewrite.values import Absent, Declined, Value, first_line
+
+_FAILURES = (ArithmeticError, TypeError, ValueError, LookupError, AttributeError, RuntimeError)
 
 
 class Evaluator:
@@ -70,10 +75,7 @@ class Evaluator:
         return makers[type(term)](first, second)
 
     def _definite(self, term: Term) -> Any:
-        value = self.value(term)
-        if value is UNKNOWN:
-            raise Declined("size", f"the flag at {term.span} depends on sizes that are not known")
-        return value
+        return definite(self.value, term)
 
     def _items(self, part: Term) -> list[Any]:
         if not isinstance(part, terms.Star):
@@ -86,21 +88,29 @@ class Evaluator:
         return items
 
     def _apply(self, term: terms.Apply) -> Any:
-        name, args = term.function, term.args
-        if name in ("and", "or"):
-            return flag((every if name == "and" else some)(truth(self.value(a)) for a in args))
-        if name == "if":
-            return self.value(args[1] if self._definite(args[0]) else args[2])
-        if name == "default":
-            try:
-                found = self.value(args[0])
-            except Absent:
-                found = None
-            return self.value(args[1]) if found is None else found
-        values = [self.value(arg) for arg in args]
-        if any(isinstance(value, Axis) for value in values) and self._counts_from_the_end(term):
-            values = [int(value) if isinstance(value, Axis) else value for value in values]
-        return functions.call(self.builder, name, values)
+        name, builtin = term.function, BUILTINS[term.function]
+        if builtin.is_lazy:
+            return builtin.body(self.value, *term.args)
+        args = [self.value(arg) for arg in term.args]
+        if Axis in map(type, args) and self._counts_from_the_end(term):
+            args = [int(arg) if isinstance(arg, Axis) else arg for arg in args]
+        try:
+            return self._run(name, builtin, args)
+        except _FAILURES as error:
+            raise Declined("build", f"`{name}` fails here: {first_line(error)}") from error
+        except NeedsGuard as error:
+            raise Declined("size", f"`{name}` needs a size that is not known") from error
+
+    def _run(self, name: str, builtin: Builtin, args: list[Any]) -> Any:
+        if not builtin.takes_none:
+            if any(arg is None for arg in args):
+                raise Absent(f"an argument of `{name}`")
+            if builtin.on_tensors and any(isinstance(arg, Value) for arg in args):
+                return self.builder.arithmetic(builtin.on_tensors, *args)
+        result = builtin.body(self.builder, *args) if builtin.needs_graph else builtin.body(*args)
+        if isinstance(result, torch.SymFloat | complex):
+            raise ValueError("the result is not a plain real number")
+        return simplest(result)
 
     def _counts_from_the_end(self, test: terms.Apply) -> bool:
         """In `j == i + 1` the sum may be 0, which is past the last axis and not the first."""
@@ -113,5 +123,5 @@ class Evaluator:
                 return False
             return any(isinstance(self.value(a), Axis) or shifts_an_axis(a) for a in term.args)
 
-        is_comparison = test.function in ("==", "!=", "<", "<=", ">", ">=")
+        is_comparison = test.function in COMPARISONS
         return is_comparison and (axes.asks_for_sign(test) or any(map(shifts_an_axis, test.args)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +11,17 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rewrite.compat.fakes import is_inside_compile
+from rewrite.compat.graphs import is_erased
 from rewrite.engine.graph.aliases import Aliases
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.constants import Constants
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.graph.normal_form import Calls
 from rewrite.engine.graph.size_nodes import SizeNodes
-from rewrite.engine.match.prospects import Prospects
 from rewrite.ops import effects
+
+# What tells where in the user's model a node comes from.
+_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,17 @@ class Context:
 
 
 class GraphFacts:
+    """The analyses of one graph, and the only methods that edit it, which keep them all current.
+
+    `fakes` gives a node's fake tensor, `calls` its normal form, `aliases` what may share its storage,
+    and `constants` its contents, if they are known.
+    """
+
     def __init__(self, module: GraphModule, fakes: Fakes, context: Context) -> None:
         self.module, self.graph = module, module.graph
         self.fakes, self.sizes = fakes, fakes.sizes
         self.is_body, self.is_lowered = context.is_body, context.is_lowered
         self.calls = Calls(fakes)
-        self.prospects = Prospects(self.calls)
         self.aliases = Aliases(self.graph, fakes)
         self.size_nodes = SizeNodes(self.graph, fakes)
         weights, literals = dict(context.weights), dict(context.literals)
@@ -71,10 +79,28 @@ class GraphFacts:
         for node in reversed(self.graph.nodes):
             if all(user in self.dead for user in node.users) and is_removable(node):
                 self.dead[node] = None
-        self.diagonals: dict[Any, Any] = {}
+        self.memo: dict[Any, Any] = {}  # for functions of the language that are slow to compute
         # A graph inside `torch.compile` has autocast's casts in it already, and runs without.
         autocast = context.autocast and not is_inside_compile()
         self.autocast = Autocast(self.graph, fakes, self.constants.stored, autocast)
+
+    def add_call(self, target: Any, args: Any, kwargs: Any, held: Any, like: Node) -> Node:
+        """A new node at the insertion point, with the fake result `held` and the origin of `like`."""
+        node = self.graph.create_node("call_function", target, args, kwargs)
+        node.meta.update({key: like.meta[key] for key in _ORIGIN if key in like.meta}, val=held)
+        self.made.add(node)
+        return node
+
+    def sweep(self, nodes: Iterable[Node]) -> list[Node]:
+        """Erase those of the nodes that are dead, and what dies with them. Returns their inputs."""
+        stack, touched = list(nodes), []
+        while stack:
+            node = stack.pop()
+            if not is_erased(node) and not node.users and is_removable(node):
+                stack += node.all_input_nodes
+                touched += node.all_input_nodes
+                self.erase(node)
+        return touched
 
     def erase(self, node: Node) -> None:
         self.graph.erase_node(node)

@@ -31,11 +31,14 @@ _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 
 class Fakes:
+    """Gives the fake tensor of a value, and the fake result of a call that is not in the graph."""
+
     def __init__(self, module: GraphModule, ranges: Mapping[Any, Any] | None = None) -> None:
         self._module = module
         self.mode = _mode_of(module)
         self.sizes = Sizes(self.mode.shape_env, ranges)
         self._adopted: dict[Value, Any] = {}
+        self._dense: dict[Value, torch.Tensor | None] = {}
         self._layouts: dict[tuple[Any, str], _Layout] = {}
         self._eager = eager_strides.EagerStrides()
 
@@ -52,15 +55,19 @@ class Fakes:
 
     def tensor(self, value: Any) -> torch.Tensor | None:
         """The fake tensor of a value that is an ordinary dense tensor."""
-        held = self.of(value) if isinstance(value, Value) else None
-        if type(held) is FakeTensor and held.layout is torch.strided and not held.is_nested:
-            return held
-        return None
+        if not isinstance(value, Value):
+            return None
+        if value not in self._dense:
+            held = self.of(value)
+            is_dense = type(held) is FakeTensor and held.layout is torch.strided
+            self._dense[value] = held if is_dense and not held.is_nested else None
+        return self._dense[value]
 
     def update(self, node: Node, held: Any) -> None:
         node.meta["val"] = held
         node.meta.pop("tensor_meta", None)
         self._adopted.pop(node, None)
+        self._dense.pop(node, None)
 
     def _adopt(self, leaf: Any) -> Any:
         if type(leaf) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):

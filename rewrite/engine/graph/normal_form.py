@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -12,31 +11,31 @@ import torch
 from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import schemas, traits
-from rewrite.shapes import Sizes, simplest
+from rewrite.ops.views import View, permutation, view_kind
+from rewrite.shapes import simplest
 from rewrite.values import Declined, Value, leaves
 
 GETITEM = "getitem"
 
 
-class Step(enum.Enum):
-    """What a call does to its first argument."""
-
-    IDENTITY = "nothing"
-    RESHAPE = "gives it another shape, in row-major order"
-    EXPAND = "repeats its elements"
-    CAST = "changes its dtype"
-
-
 @dataclass(slots=True)
 class NormalCall:
+    """A call with every argument named, under the one name that all its spellings share.
+
+    `x.mul_(2)` is `NormalCall(aten.mul.Tensor, "aten.mul", {"self": x, "other": 2})`. If the call only
+    rearranges a tensor, `view` says how and `source` is that tensor.
+    """
+
     op: OpOverload
     name: str
     args: dict[str, Any]
-    step: Step | None = None
+    view: View | None = None
     source: Any = None
 
 
 class Calls:
+    """The normal forms of one graph's calls. Each is worked out once."""
+
     def __init__(self, fakes: Fakes) -> None:
         self._fakes = fakes
         self._known: dict[Value, NormalCall | None] = {}
@@ -55,15 +54,31 @@ class Calls:
             return schemas.respelled_name(value.target)
         return GETITEM if value.target is operator.getitem else None
 
+    def view(self, value: Any) -> View | None:
+        return getattr(self.of(value), "view", None)
+
+    def source(self, value: Any) -> Any:
+        return getattr(self.of(value), "source", None)
+
     def forget(self, value: Value) -> None:
         self._known.pop(value, None)
 
-    def chain(self, value: Any, *steps: Step) -> list[Any]:
-        """`value`, and each value that it comes from by such steps alone."""
+    def chain(self, value: Any, *kinds: View) -> list[Any]:
+        """`value`, and each value that it comes from by such views alone."""
         chain = [value]
-        while (call := self.of(chain[-1])) and call.step in steps:
+        while (call := self.of(chain[-1])) and call.view in kinds:
             chain.append(call.source)
         return chain
+
+    def two_permutations(self, value: Any) -> tuple[Value, list[int]] | None:
+        """For a permutation of a permutation, the tensor before both and their joint order."""
+        outer = self.of(value)
+        inner = self.of(outer.source) if outer and outer.name in traits.PERMUTES else None
+        source = self._fakes.tensor(inner.source) if inner else None
+        if not (outer and inner and inner.name in traits.PERMUTES) or source is None:
+            return None
+        first, second = (permutation(c.name, c.args, source.dim()) for c in (inner, outer))
+        return inner.source, [first[axis] for axis in second]
 
     def _read(self, value: Value) -> NormalCall | None:
         written = value.target
@@ -87,7 +102,7 @@ class Calls:
         if call.name in traits.MAYBE_RESHAPES and result is not None:
             call.source = next(iter(args.values()))
             if (source := self._fakes.tensor(call.source)) is not None:
-                call.step = _step(call, source, result, self._fakes.sizes)
+                call.view = view_kind(call.name, call.args, source, result, self._fakes.sizes)
         return call
 
     def _plain(self, value: Value) -> Any:
@@ -100,51 +115,3 @@ class Calls:
             return getattr(self._fakes.run(op, *schemas.as_written(op, args)), "dtype", None)
         except Declined:
             return None
-
-
-def _step(
-    call: NormalCall, source: torch.Tensor, result: torch.Tensor, sizes: Sizes
-) -> Step | None:
-    name = call.name
-    if source.device != result.device:
-        return None
-    if source.dtype != result.dtype:
-        return Step.CAST if name in traits.CASTS else None
-    if name in traits.DROPOUTS and not traits.is_idle_dropout(name, call.args):
-        return None
-    if name in traits.PERMUTES and not keeps_order(permutation(call, source.dim()), source, sizes):
-        return None
-    if name == "aten.squeeze" and _rank_varies(call, source, sizes):
-        return None
-    if sizes.same_shape(source.shape, result.shape):
-        return Step.IDENTITY
-    if name in traits.EXPANDS:
-        padded = [*[1] * (result.dim() - source.dim()), *source.shape]
-        return Step.RESHAPE if sizes.same_shape(padded, result.shape) else Step.EXPAND
-    return None if name in traits.SLICES else Step.RESHAPE
-
-
-def _rank_varies(squeeze: NormalCall, source: torch.Tensor, sizes: Sizes) -> bool:
-    """Whether a squeeze meets a dynamic size. Tracing keeps the axis, and a size of 1 does not."""
-    axes = squeeze.args.get("dim", list(range(source.dim())))
-    axes = axes if isinstance(axes, list) else [axes]
-    return source.dim() > 0 and any(sizes.equal(source.shape[axis], 1) is None for axis in axes)
-
-
-def keeps_order(axes: list[int], tensor: torch.Tensor, sizes: Sizes) -> bool:
-    """Whether a permutation moves only axes of size 1."""
-    others = [axis for axis in axes if not sizes.equal(tensor.shape[axis], 1)]
-    return others == sorted(others)
-
-
-def permutation(call: NormalCall, rank: int) -> list[int]:
-    axes = list(range(rank))
-    if rank < 2:
-        return axes
-    if call.name == "aten.permute":
-        return [axis % rank for axis in call.args["dims"]]
-    if call.name == "aten.numpy_T":
-        return axes[::-1]
-    a, b = call.args.get("dim0", -2), call.args.get("dim1", -1)
-    axes[a], axes[b] = axes[b], axes[a]
-    return axes

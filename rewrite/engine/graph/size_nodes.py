@@ -26,6 +26,8 @@ _OPERATORS = (
 
 
 class SizeNodes:
+    """For a size such as `2 * s0`, the calls that compute it from the inputs of the graph."""
+
     def __init__(self, graph: Graph, fakes: Fakes) -> None:
         self._graph, self._fakes = graph, fakes
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch.fx import Node
 
+from rewrite.compiler.builtins.functions import ABOUT, About
+from rewrite.compiler.builtins.operators import equal
 from rewrite.compiler.terms import same_literal
-from rewrite.engine.graph import functions
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.functions import ABOUT, About
-from rewrite.engine.graph.normal_form import NormalCall, Step
+from rewrite.engine.graph.normal_form import NormalCall
 from rewrite.ops import effects, traits
 from rewrite.ops.schemas import Axis
+from rewrite.ops.views import View
 from rewrite.values import Declined, Value
 
 MAX_COMPARED = 64
@@ -33,10 +34,10 @@ def same_plain(facts: GraphFacts, wanted: Any, found: Any) -> bool:
         return (
             wanted == found if Axis in (type(wanted), type(found)) else same_literal(wanted, found)
         )
-    return bool(functions.equal(facts.sizes, wanted, found))
+    return bool(equal(facts.sizes, wanted, found))
 
 
-def twins(facts: GraphFacts, first: Value, second: Value) -> list[Value] | None:
+def duplicate_calls(facts: GraphFacts, first: Value, second: Value) -> list[Value] | None:
     """If two tensors provably hold the same, the calls that `second` has of its own.
 
     They do when they differ only by copies, or when the same pure calls compute both.
@@ -48,7 +49,7 @@ def twins(facts: GraphFacts, first: Value, second: Value) -> list[Value] | None:
         if a is b or pair in seen:
             continue
         seen.add(pair)
-        left, right = (facts.calls.chain(value, Step.IDENTITY) for value in pair)
+        left, right = (facts.calls.chain(value, View.IDENTITY) for value in pair)
         if facts.aliases.is_written(*left, *right):
             return None
         if len(seen) > MAX_COMPARED:
@@ -85,9 +86,7 @@ def _reads_differ(facts: GraphFacts, a: Value, b: Value) -> bool:
 
 
 def _aligned(x: NormalCall, y: NormalCall) -> list[tuple[Any, Any]]:
-    theirs = dict(y.args)
-    if x.name in traits.COMMUTES and x.args.get("alpha", 1) == 1:
-        a, b = traits.COMMUTES[x.name]
-        if x.args[a] is theirs[b] or x.args[b] is theirs[a]:
-            theirs[a], theirs[b] = theirs[b], theirs[a]
-    return [(value, theirs[name]) for name, value in x.args.items()]
+    """The arguments of two calls in pairs, with commuting ones so that most pairs are one value."""
+    orders = traits.argument_orders(y.name, y.args)
+    pairings = ([(value, theirs[name]) for name, value in x.args.items()] for theirs in orders)
+    return max(pairings, key=lambda pairs: sum(a is b for a, b in pairs))

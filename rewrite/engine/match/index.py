@@ -1,71 +1,63 @@
-"""Which rules are worth trying at a node.
-
-A rule sleeps until the graph has every feature that it needs, so rules that cannot match cost
-nothing per node. Those that are awake are filed under the operators at which they can start.
-"""
+"""The automaton's state at each node of one graph, kept current while the graph changes."""
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+import operator
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch.fx import Node
 
+from rewrite.compat.graphs import is_erased
 from rewrite.compiler.terms import Rule
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.normal_form import Step
-from rewrite.engine.match import outlines
+from rewrite.engine.match.automaton import State, compiled
 from rewrite.values import Value
 
 
-class RuleIndex:
+class Index:
+    """Says in constant time which rules are worth trying at a node, and which terms could match."""
+
     def __init__(self, rules: Iterable[Rule], facts: GraphFacts) -> None:
-        self._facts = facts
-        self._order = {rule: (rule.stage, at) for at, rule in enumerate(rules)}
-        self._awake: dict[str | None, list[Rule]] = defaultdict(list)
-        self._sleeping: dict[Hashable, list[Rule]] = defaultdict(list)
-        self._present: set[Hashable] = set()
-        for rule in self._order:
-            self._place(rule)
-        self.notice(facts.graph.nodes)
+        self.facts, self.automaton = facts, compiled(tuple(rules))
+        self._states: dict[Node, State] = {}
+        for node in facts.graph.nodes:
+            self._states[node] = self._computed(node)
 
-    def at(self, node: Node) -> list[Rule]:
-        rules = self._awake.get(self._facts.calls.name(node) or "", [])
-        anywhere = self._awake.get(None) if node.op == "call_function" else None
-        return sorted(rules + anywhere, key=self._order.__getitem__) if anywhere else rules
+    def rules_at(self, node: Node) -> Sequence[Rule]:
+        if node.op != "call_function":
+            return ()
+        return self.automaton.rules_at(self.facts.calls.name(node), self._states[node])
 
-    def notice(self, nodes: Iterable[Node]) -> list[Rule]:
-        """Take note of new or changed nodes, and return the rules that they wake."""
-        woken = []
-        for node in nodes:
-            if not self._sleeping:
-                break
-            for feature in self._features(node):
-                if feature not in self._present:
-                    self._present.add(feature)
-                    woken += [r for r in self._sleeping.pop(feature, ()) if self._place(r)]
-        return woken
+    def state(self, value: Any) -> State:
+        if isinstance(value, Value):  # a call that a `with` clause has built is not in the graph
+            return self._states.get(value, self.automaton.unknown)  # type: ignore[arg-type]
+        if type(value) in (int, float):
+            return self.automaton.numbers.get(value, self.automaton.plain)
+        return self.automaton.any_number
 
-    def _place(self, rule: Rule) -> bool:
-        for output in rule.outputs:
-            for feature in outlines.features(output):
-                if feature not in self._present:
-                    self._sleeping[feature].append(rule)
-                    return False
-        roots = outlines.roots(rule.outputs[0])
-        for name in [None] if roots is None else roots:
-            bisect.insort(self._awake[name], rule, key=self._order.__getitem__)
-        return True
+    def update(self, nodes: Iterable[Node]) -> list[Node]:
+        """Take in new nodes, and nodes with new arguments. Returns those whose state has changed."""
+        changed, worklist = [], deque(nodes)
+        while worklist:
+            node = worklist.popleft()
+            if not is_erased(node) and (state := self._computed(node)) is not self._states.get(
+                node
+            ):
+                self._states[node] = state
+                changed.append(node)
+                worklist += node.users
+        return changed
 
-    def _features(self, node: Node) -> Iterator[Hashable]:
-        calls = self._facts.calls
-        if not (call := calls.of(node)):
-            return
-        yield call.name
-        for arg in call.args.values():
-            if isinstance(arg, Value):
-                yield call.name, calls.name(calls.chain(arg, Step.IDENTITY)[-1])
-                arg = self._facts.constants.number(arg)
-            if type(arg) in (int, float):
-                yield arg
+    def _computed(self, node: Node) -> State:
+        automaton, fake = self.automaton, self.facts.fakes.tensor(node)
+        # A tensor of rank 0 may be a constant, and so stand for a number.
+        own = automaton.tensor if fake is not None and fake.dim() else automaton.any_number
+        if node.target is operator.getitem:
+            return automaton.transition(node.target, None, own, self.state(node.args[0]))
+        if call := self.facts.calls.of(node):
+            return automaton.transition(
+                call.op, call.view, own, *map(self.state, call.args.values())
+            )
+        return own

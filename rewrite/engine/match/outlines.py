@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from rewrite.compiler import terms
@@ -125,37 +125,3 @@ def _collect_roots(
         elif isinstance(term, Var) and owner:
             # A local variable reaches the caller through `with`, by any parameter.
             passed[owner].update([term] if term in owner.params else owner.params)
-
-
-@_remembered
-def features(output: Term) -> frozenset[Hashable]:
-    """What every match has: operators, pairs of a call and its argument, and numbers."""
-    found: set[Hashable] = set()
-    for term in terms.post_order([output], _certain_parts):
-        if isinstance(term, Call) and (name := _only_name(term)):
-            found.add(name)
-            for arg in term.args:
-                if isinstance(arg, Call) and (inner := _only_name(arg)):
-                    found.add((name, inner))
-                elif isinstance(arg, terms.Const) and arg.kind is terms.Kind.NUMBER:
-                    found.add(number_feature(arg.value))
-    return frozenset(found - {None})
-
-
-def number_feature(number: float) -> Hashable:
-    """Small whole numbers are left out: they may be axes, which have two spellings."""
-    return None if number != number or (abs(number) <= 8 and number == int(number)) else number
-
-
-def _certain_parts(term: Term) -> tuple[Term, ...]:
-    if isinstance(term, Use):
-        reachable = terms.patterns_used(term)
-        builds = any(case.bindings for pattern in reachable for case in pattern.cases)
-        # With `with`, an argument may be matched against calls that are not in the graph.
-        return () if builds else term.args
-    return () if isinstance(term, terms.Either | terms.Apply | Var) else term.parts
-
-
-def _only_name(call: Call) -> str | None:
-    names = set(map(schemas.name_of, call.forms))
-    return names.pop() if len(names) == 1 and not names & traits.MAYBE_RESHAPES else None

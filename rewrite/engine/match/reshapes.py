@@ -7,8 +7,7 @@ from typing import Any
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Term
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.normal_form import Step, keeps_order, permutation
-from rewrite.ops import traits
+from rewrite.ops.views import View, keeps_order
 
 
 def chain(value: Any, facts: GraphFacts) -> tuple[list[Any], list[int]]:
@@ -19,19 +18,14 @@ def chain(value: Any, facts: GraphFacts) -> tuple[list[Any], list[int]]:
     values: list[Any] = []
     stops: list[int] = []
     while True:
-        run = facts.calls.chain(value, Step.IDENTITY, Step.RESHAPE)
+        run = facts.calls.chain(value, View.IDENTITY, View.RESHAPE)
         stops += range(len(values), len(values) + len(run))
         values += run
-        outer = facts.calls.of(run[-1])
-        inner = facts.calls.of(outer.source) if outer and outer.name in traits.PERMUTES else None
-        source = facts.fakes.tensor(inner.source) if inner else None
-        if not (outer and inner and inner.name in traits.PERMUTES) or source is None:
+        joint = facts.calls.two_permutations(run[-1])
+        if not (joint and keeps_order(joint[1], facts.fakes.of(joint[0]), facts.sizes)):
             return values, stops
-        first, second = (permutation(call, source.dim()) for call in (inner, outer))
-        if not keeps_order([first[axis] for axis in second], source, facts.sizes):
-            return values, stops
-        values.append(outer.source)
-        value = inner.source
+        values.append(facts.calls.source(run[-1]))
+        value = joint[0]
 
 
 def with_wildcards(shape: Term, sizes: list[Any]) -> list[Any]:

@@ -1,85 +1,143 @@
 """Backtracking with an explicit stack, so that the depth of a graph costs no Python stack.
 
-A goal is a tuple `(step, term, value, frame, rest)`, where `rest` is the goals after it. A step
-returns the goals to go on with, None to fail, or an iterator of alternatives. What a step adds to
-`bound` and `covered` is taken back when the search returns to an earlier choice.
+The search works through a list of goals. A goal's step returns the goals to go on with, None to
+fail, or an iterator of alternatives, which is a choice.
+
+After a failure it goes back to the latest choice that had a part in that failure, and skips those
+in between (conflict-directed backjumping). So in a sum of 16 operands, a condition that fails on
+one of them does not try every order of the others. A `cause` is a set of choices, with one bit for
+each place on the stack.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from torch.fx import Node
-
+from rewrite.compiler.terms import Term
+from rewrite.engine.match.frames import Frame, Unbound
 from rewrite.values import Declined
 
-Goals = tuple[Any, ...]
-Outcome = Goals | Iterator[Goals | None] | None
+_T = TypeVar("_T")
+_V = TypeVar("_V")
 
-DONE: Goals = ()
 MAX_STEPS = 200_000
-_EXHAUSTED: Goals = (None,)
+EVERY_CHOICE = -1
 
 
-class Unbound(Exception):
-    """A step needs a variable that nothing has bound yet. It is tried again at the end."""
+@dataclass(eq=False, slots=True)
+class Goal:
+    """A call that is still to be made, `step(term, value, frame, rest)`, and the goals after it."""
+
+    step: Callable[[Any, Any, Frame, Goal], Outcome]
+    term: Any
+    value: Any
+    frame: Frame
+    rest: Goal
+    cause: int
+
+
+Outcome = Goal | Iterator[Goal | None] | None
+DONE, _EXHAUSTED = object.__new__(Goal), object.__new__(Goal)
+
+
+@dataclass(slots=True)
+class _Choice:
+    alternatives: Iterator[Goal | None]
+    cause: int
+    trail_length: int
+    waiting: tuple[Goal, ...]
+    blamed: int = 0  # the earlier choices that had a part in its alternatives' failures
 
 
 class Search:
+    """A step that reads or writes the state does so through `record`, `bind` and `bound`."""
+
     def __init__(self) -> None:
-        self.bound: dict[Any, Any] = {}
-        self.covered: dict[Node, None] = {}
-        self.waiting: tuple[Goals, ...] = ()
         self.steps = 0
         self.share = 1.0  # of the usual limits; see `effort.py`
+        self.cause = 0  # of the running step, with that of all it has read
+        self.waiting: tuple[Goal, ...] = ()  # for a variable that nothing has bound yet
+        self._trail: list[dict[Any, Any]] = []
 
-    def solutions(self, start: Goals) -> Iterator[None]:
-        """Yield each time that every goal holds, with the state as it is then."""
-        bound, covered = self.bound, self.covered
-        choices: list[tuple[Iterator[Goals | None], int, int, tuple[Goals, ...]]] = []
-        goals: Any = start
+    def then(
+        self,
+        step: Callable[[_T, _V, Frame, Goal], Outcome],
+        term: _T,
+        value: _V,
+        frame: Frame,
+        rest: Goal,
+    ) -> Goal:
+        return Goal(step, term, value, frame, rest, self.cause)
+
+    def record(self, table: dict[_T, _V], key: _T, value: _V) -> None:
+        """Add an entry, which backtracking will take out again."""
+        if key not in table:
+            table[key] = value
+            self._trail.append(table)
+
+    def bind(self, term: Term, value: Any, frame: Frame) -> None:
+        frame.values[term], frame.causes[term] = value, self.cause
+        self._trail.append(frame.values)
+
+    def bound(self, term: Term, frame: Frame) -> Any:
+        self.cause |= frame.causes[term]
+        return frame.values[term]
+
+    def solutions(self, goal: Goal | None) -> Iterator[None]:
+        """Yield each time that every goal holds. To reject that, the caller may narrow `cause`."""
+        choices: list[_Choice] = []
         most = int(MAX_STEPS * self.share)
         while self.steps < most:
             self.steps += 1
-            if goals:
-                step, term, value, frame, rest = goal = goals
-                try:
-                    goals = step(self, term, value, frame, rest)
-                except Unbound:
-                    self.waiting += (goal[:4],)
-                    goals = rest
-                except Declined as failure:
-                    self.failed(failure, term, value, frame)
-                    goals = None
-                if goals is None or type(goals) is tuple:
-                    continue
-                choices.append((goals, len(bound), len(covered), self.waiting))
-            elif goals is not None:
+            if goal is DONE:
+                self.cause = EVERY_CHOICE
                 yield
+            elif goal is not None:
+                self.cause = goal.cause
+                try:
+                    outcome = goal.step(goal.term, goal.value, goal.frame, goal.rest)
+                except Unbound:
+                    self.waiting += (goal,)
+                    outcome = goal.rest
+                except Declined as failure:
+                    self.failed(failure)
+                    outcome = None
+                if outcome is None or isinstance(outcome, Goal):
+                    goal = outcome
+                    continue
+                choices.append(_Choice(outcome, self.cause, len(self._trail), self.waiting))
+                self.cause = 1 << (len(choices) - 1)
+            if self.cause >= 0:
+                del choices[self.cause.bit_length() :]
             if not choices:
                 return
-            alternatives, bindings, nodes, self.waiting = choices[-1]
-            while len(bound) > bindings:
-                bound.popitem()
-            while len(covered) > nodes:
-                covered.popitem()
-            goals = next(alternatives, _EXHAUSTED)
-            if goals is _EXHAUSTED:
-                choices.pop()
-                goals = None
+            goal = self._next_alternative(choices)
         raise Declined("limit", f"matching gave up after {most:,} steps of backtracking")
 
-    def failed(self, failure: Declined, term: Any, value: Any, frame: Any) -> None:
+    def _next_alternative(self, choices: list[_Choice]) -> Goal | None:
+        choice, bit = choices[-1], 1 << (len(choices) - 1)
+        choice.blamed |= self.cause & (bit - 1)
+        while len(self._trail) > choice.trail_length:
+            self._trail.pop().popitem()
+        self.waiting, self.cause = choice.waiting, choice.cause | bit
+        goal = next(choice.alternatives, _EXHAUSTED)
+        if goal is not _EXHAUSTED:
+            return goal
+        self.cause = choices.pop().cause | choice.blamed
+        return None
+
+    def failed(self, failure: Declined) -> None:
         """Called when a step cannot compute what it needs."""
 
-    def retry(self, must_finish: bool, progress: Any, _: None, rest: Goals) -> Outcome:
+    def retry(self, must_finish: bool, progress: object, frame: Frame, rest: Goal) -> Outcome:
         """The step that runs the waiting goals again, until none is left or none gets further."""
-        now = len(self.bound), len(self.waiting)
+        self.cause, now = EVERY_CHOICE, (len(self._trail), len(self.waiting))
         if not self.waiting or progress == now:
             return None if self.waiting and must_finish else rest
-        goals: Goals = (Search.retry, must_finish, now, None, rest)
+        rest = self.then(self.retry, must_finish, now, frame, rest)
         for goal in reversed(self.waiting):
-            goals = (*goal, goals)
+            rest = self.then(goal.step, goal.term, goal.value, goal.frame, rest)
         self.waiting = ()
-        return goals
+        return rest

@@ -9,25 +9,24 @@ from torch.fx import Node
 
 from rewrite.compiler.terms import Term
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.normal_form import Step
 from rewrite.engine.match import outlines
+from rewrite.engine.match.index import Index
 from rewrite.ops import traits
+from rewrite.ops.views import View
 
 MAX_CANDIDATES = 256
 
 
 def candidates(
-    output: Term, shared: Iterable[Any], covered: Container[Node], facts: GraphFacts, seen: set[Any]
+    output: Term, shared: Iterable[Any], covered: Container[Node], index: Index, seen: set[Any]
 ) -> Iterator[Node]:
     """The nodes that could be the root of `output`, nearest to the shared tensors first."""
-    roots, prospects = outlines.roots(output), facts.prospects
+    facts, roots, form = index.facts, outlines.roots(output), index.automaton.top.forms[output]
     for node in _downstream(output, shared, facts, seen):
         if node in facts.copies or not (roots is None or facts.calls.name(node) in roots):
             continue
-        views = facts.calls.chain(node, Step.IDENTITY, Step.RESHAPE)
-        if not any(value in covered for value in views) and prospects.may_match(
-            output, prospects.top, node
-        ):
+        views = facts.calls.chain(node, View.IDENTITY, View.RESHAPE)
+        if not any(value in covered for value in views) and form in index.state(node):
             yield node
 
 

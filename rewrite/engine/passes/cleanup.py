@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from functools import partial
 
 import torch
 from torch.fx import Node
 
 from rewrite.compat.graphs import is_erased
 from rewrite.compat.operators import OpOverload
-from rewrite.engine.apply.splice import add_call, sweep
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.constants import size_in_bytes
 from rewrite.engine.graph.facts import GraphFacts, is_removable
@@ -25,7 +23,7 @@ MAX_FOLDED_BYTES = 1 << 24
 
 def remove_dead_code(facts: GraphFacts) -> None:
     facts.dead.clear()
-    sweep(list(facts.graph.nodes), facts)
+    facts.sweep(list(facts.graph.nodes))
 
 
 def remove_idle_copies(facts: GraphFacts) -> None:
@@ -74,11 +72,11 @@ def fold_constants(facts: GraphFacts) -> int:
         if reads_metadata(node) and not node.users and constants.is_known(node.all_input_nodes[0]):
             facts.erase(node)  # it can only pass, and would keep a weight alive
         elif not node.users:
-            sweep([node], facts)
+            facts.sweep([node])
         elif (tensor := _folded(node, facts)) is not None:
             with facts.graph.inserting_before(node):
                 facts.redirect(node, constants.store(tensor))
-            sweep([node], facts)
+            facts.sweep([node])
             count += 1
     return count
 
@@ -118,7 +116,7 @@ def keep_range_and_dtypes(facts: GraphFacts) -> None:
     for node in () if facts.is_lowered else facts.made:
         if not is_erased(node) and (held := facts.fakes.tensor(node)) is not None:
             node.target = composites.stand_in(node.target, node.kwargs, held)
-    facts.autocast.settle(partial(add_call, facts))
+    facts.autocast.settle(facts.add_call)
 
 
 def _may_merge(node: Node, facts: GraphFacts) -> bool:

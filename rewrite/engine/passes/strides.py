@@ -1,7 +1,8 @@
-"""Settle the copies that stand for the old strides and storage of replaced values.
+"""Give the program the strides that it had before the rewrite, with as few copies as possible.
 
-A copy is dropped when all that follows it ignores layout. The new strides then travel on through
-the graph, and are put right only where the program could tell the difference.
+Where a replacement has other strides or storage than the original, `splice` puts a copy after it.
+This pass drops each copy whose users all ignore layout. The new strides then travel on through the
+graph, and a copy is made only where the program could tell the difference.
 """
 
 from __future__ import annotations
@@ -13,39 +14,49 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rewrite.compat.fakes import storage_of
+from rewrite.compat.fakes import is_symbolic, storage_of
 from rewrite.compat.operators import OpOverload
-from rewrite.engine.apply.splice import add_call
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
+from rewrite.engine.graph.eager_strides import is_row_major
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import Declined, mapped, tensors_in
 
 aten = torch.ops.aten
 
-# These fail on strides that `reshape` can serve with a copy.
-_STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _MAX_ATTEMPTS = 8
 
 
 def correct_trace(facts: GraphFacts) -> None:
     """Before any rewrite, give the graph's values the strides that they have when it runs."""
-    fakes, changed = facts.fakes, set[Node]()
+    # Fakes are right about a call whose arguments are all row-major, as most are.
+    fakes, changed, row_major = facts.fakes, set[Node](), set[Node]()
     for node in () if facts.is_lowered else facts.graph.nodes:
-        op, old = node.target, fakes.of(node)
-        is_known = isinstance(op, OpOverload) and op.namespace in traits.DOCUMENTED_NAMESPACES
-        if not (is_known or op is operator.getitem) or not tensors_in(old):
-            continue
-        if torch.Tag.inplace_view in getattr(op, "tags", ()) or node.meta.get("unbacked_bindings"):
-            continue
-        args, kwargs = mapped((node.args, node.kwargs), lambda a: _held(a, facts))
-        if changed.isdisjoint(node.all_input_nodes):
-            new = fakes.as_in_eager_mode(op, args, kwargs, old)
-        else:
-            new = _again(op, args, kwargs, old, facts)
-        if new is not old:
-            fakes.update(node, new)
-            changed.add(node)
+        old = fakes.of(node)
+        if not row_major.issuperset(node.all_input_nodes) and _can_run(node) and tensors_in(old):
+            args, kwargs = mapped((node.args, node.kwargs), lambda a: _held(a, facts))
+            if changed.isdisjoint(node.all_input_nodes):
+                new = fakes.as_in_eager_mode(node.target, args, kwargs, old)
+            else:
+                new = _again(node.target, args, kwargs, old, facts)
+            if new is not old:
+                fakes.update(node, new)
+                changed.add(node)
+                continue
+        if (
+            (held := fakes.tensor(node)) is not None
+            and not is_symbolic(held)
+            and is_row_major(held)
+        ):
+            row_major.add(node)
+
+
+def _can_run(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload):
+        return op is operator.getitem and not node.meta.get("unbacked_bindings")
+    is_plain = torch.Tag.inplace_view not in op.tags and not node.meta.get("unbacked_bindings")
+    return is_plain and op.namespace in traits.DOCUMENTED_NAMESPACES
 
 
 def _held(leaf: Any, facts: GraphFacts) -> Any:
@@ -99,7 +110,7 @@ def _ignores_layout(node: Node, facts: GraphFacts) -> bool:
     if reads_metadata(node):
         return schemas.by_name(node.target, node.args, node.kwargs).get("stride") is None
     call = facts.calls.of(node)
-    if call is None or (call.name == "aten.view" and call.step is None):
+    if call is None or (call.name == "aten.view" and call.view is None):
         return False
     if effects.effect_of(node) is not effects.Effect.PURE or not traits.ignores_layout(
         call.op, call.args
@@ -155,7 +166,7 @@ class _Attempt:
         facts, old = self.facts, self.facts.fakes.of(node)
         if reads_metadata(node) or not tensors_in(old):
             return
-        target = aten.reshape.default if node.target in _STRICT_VIEWS else node.target
+        target = aten.reshape.default if node.target in traits.STRICT_VIEWS else node.target
         try:
             held = facts.fakes.run(target, *mapped((node.args, node.kwargs), self._held))
             if not all(map(facts.sizes.same_shape, _shapes(old), _shapes(held))):
@@ -192,7 +203,7 @@ class _Attempt:
             facts.fakes.update(node, held)
         for node, held in self.restored.items():
             with facts.graph.inserting_after(node):
-                copy = add_call(facts, aten.clone.default, (), {}, facts.fakes.of(node), node)
+                copy = facts.add_call(aten.clone.default, (), {}, facts.fakes.of(node), node)
             facts.aliases.adopt(copy, node, [copy])
             facts.redirect(node, copy)
             copy.args = (node,)
@@ -218,9 +229,9 @@ def _complete(copy: Node, source: Node, wanted: torch.Tensor, facts: GraphFacts)
         return
     with facts.graph.inserting_before(copy):
         held = facts.fakes.permuted(facts.fakes.of(source), order)
-        turned = add_call(facts, aten.permute.default, (source, order), {}, held, copy)
+        turned = facts.add_call(aten.permute.default, (source, order), {}, held, copy)
         held = facts.fakes.permuted(wanted, order)
-        dense = add_call(facts, aten.clone.default, (turned,), copy.kwargs, held, copy)
+        dense = facts.add_call(aten.clone.default, (turned,), copy.kwargs, held, copy)
     facts.aliases.adopt(dense, copy, [dense])
     copy.target, copy.kwargs = aten.permute.default, {}
     copy.args = dense, [order.index(axis) for axis in range(len(order))]

@@ -16,6 +16,7 @@ from rewrite.engine.driver import Observer
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match import outlines
 from rewrite.engine.match.effort import Effort
+from rewrite.engine.match.index import Index
 from rewrite.engine.report import Place, Report
 from rewrite.tools.explain import drawing, forgiving, wording
 from rewrite.tools.explain.drawing import Fragment
@@ -75,10 +76,10 @@ class Explanation:
             yield f"{rule.name}: {', '.join(counts)}"
         for places in _grouped([(place.source, place) for place in fired]).values():
             yield f"  {_several(places)}, rewritten"
-        refusals = _grouped([((r.check, r.reason), r.place) for r in declined])
-        for (check, reason), places in refusals.items():
+        refusals = _grouped([((r.check, r.reason, r.condition), r.place) for r in declined])
+        for (check, reason, condition), places in refusals.items():
             yield f"  {_several(places)}, matched and declined"
-            yield f"    {_who(rule, check, reason)}: {reason}"
+            yield f"    {_who(rule, check, reason, condition)}: {reason}"
         misses = _grouped([((m.steps, m.reason), m.place) for m in missed])
         nearest = sorted(misses, key=lambda key: -key[0])
         for steps, reason in nearest[:_MOST_LISTED]:
@@ -99,15 +100,11 @@ def _several(places: Sequence[Place]) -> str:
     return f"{places[0]}" + (f" and {len(places) - 1} more" if len(places) > 1 else "")
 
 
-def _who(rule: Rule, check: str, reason: str) -> str:
-    if check != "condition":
+def _who(rule: Rule, check: str, reason: str, text: str) -> str:
+    condition = next((required for required in rule.requires if required.text == text), None)
+    if condition is None:
         return f"{short_place(rule.span)} fails the `{check}` check"
-    for condition in rule.requires:
-        if reason == condition.message:
-            return f"{short_place(condition.span)} requires `{condition.text}`"
-        if reason.startswith(f"`{condition.text}`"):
-            return short_place(condition.span)
-    return short_place(rule.span)
+    return short_place(condition.span) + f" requires `{text}`" * (reason == condition.message)
 
 
 class Recorder(Observer):
@@ -123,7 +120,8 @@ class Recorder(Observer):
         if key not in self._fragments:
             self._fragments[key] = Fragment.of(plan, facts)
 
-    def after_stage(self, stage: int, facts: GraphFacts) -> None:
+    def after_stage(self, stage: int, index: Index) -> None:
+        facts = index.facts
         for rule in (rule for rule in self._rules if rule.stage == stage):
             roots, claimed = outlines.roots(rule.outputs[0]), set[Node]()
             found, effort = [], Effort()
@@ -133,7 +131,7 @@ class Recorder(Observer):
                     continue
                 if roots is not None and facts.calls.name(node) not in roots:
                     continue
-                if nearly := forgiving.nearest(rule, node, facts, effort):
+                if nearly := forgiving.nearest(rule, node, index, effort):
                     claimed.update(nearly.match.covered)
                     at = nearly.mismatch.node
                     place = Place.of(at if isinstance(at, Node) else node)

@@ -12,14 +12,14 @@ from torch.fx import Node
 
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Condition, Rule, Term, Var
-from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.effort import Effort
-from rewrite.engine.match.matcher import Frame, Match, Matcher
-from rewrite.engine.match.search import MAX_STEPS, Goals, Outcome
+from rewrite.engine.match.frames import Frame
+from rewrite.engine.match.index import Index
+from rewrite.engine.match.matcher import Match, Matcher
+from rewrite.engine.match.search import EVERY_CHOICE, MAX_STEPS, Goal, Outcome
 from rewrite.ops import traits
 from rewrite.values import Declined, Value
 
-_FORGIVEN = ("forgiven", None)
 _MAX_MATCHES = 48
 _STAND_INS = {"Scalar": 1.0, "Int": 1}
 
@@ -52,9 +52,9 @@ class Nearly:
     known: dict[Term, Any]  # what the frame of the mismatch had bound
 
 
-def nearest(rule: Rule, root: Node, facts: GraphFacts, effort: Effort) -> Nearly | None:
+def nearest(rule: Rule, root: Node, index: Index, effort: Effort) -> Nearly | None:
     """The largest match at a node that has one fault, unless there is a match with none."""
-    exact, matcher = Matcher(rule, facts), _Forgiving(rule, facts)
+    exact, matcher = Matcher(rule, index), _Forgiving(rule, index)
     exact.share = matcher.share = effort.share(rule, root)
     found = []
     try:
@@ -86,24 +86,28 @@ def _matched(nearly: Nearly) -> int:
 
 
 class _Forgiving(Matcher):
+    def __init__(self, rule: Rule, index: Index) -> None:
+        super().__init__(rule, index)
+        self.cause = EVERY_CHOICE  # whether a mismatch is the first depends on all that came before
+        self._forgiven: dict[None, Mismatch] = {}  # a table, so that backtracking takes it back
+
     def nearly(self, match: Match) -> Nearly:
-        mismatch: Mismatch = self.bound[_FORGIVEN]
-        known = {key: value for (at, key), value in self.bound.items() if at is mismatch.frame}
+        mismatch = self._forgiven[None]
+        known = dict(mismatch.frame.values)
         nodes = {*match.covered, *[mismatch.node] * (mismatch.fault >= Fault.EXTRA_CALL)}
         return Nearly(match, mismatch, sum(map(self._computes, nodes)), known)
 
     def _computes(self, node: Any) -> bool:
         call = self.facts.calls.of(node)
-        return call is not None and not call.step and call.name not in traits.PERMUTES
+        return call is not None and not call.view and call.name not in traits.PERMUTES
 
     def _forgive(self, fault: Fault, wanted: Any, found: Any, frame: Frame, node: Any) -> None:
-        # It is kept among the bindings, so that backtracking takes it back.
-        self.bound[_FORGIVEN] = Mismatch(fault, wanted, found, frame, node)
+        self.record(self._forgiven, None, Mismatch(fault, wanted, found, frame, node))
 
-    def miss(self, wanted: Any, found: Any, frame: Frame, rest: Goals | None) -> Goals | None:
+    def miss(self, wanted: Any, found: Any, frame: Frame, rest: Goal | None) -> Goal | None:
         if rest is None:
             return None
-        if earlier := self.bound.get(_FORGIVEN):
+        if earlier := self._forgiven.get(None):
             # A condition on the number that stands in for a tensor is not a second fault.
             is_same = earlier.fault is Fault.NOT_A_NUMBER and earlier.frame is frame
             return rest if is_same and isinstance(wanted, Condition) else None
@@ -114,43 +118,43 @@ class _Forgiving(Matcher):
             self._forgive(fault, wanted, found, frame, next(reversed(self.covered), None))
         return rest
 
-    def _may_match(self, term: Term, value: Any, frame: Frame) -> bool:
+    def may_match(self, term: Term, value: Any, frame: Frame) -> bool:
         return True  # the wrong operator may be the one mismatch
 
-    def _goal(self, term: Term, value: Any, frame: Frame, rest: Goals) -> Goals:
-        if type(value) is Node and (frame, term) not in self.bound:
-            if type(term) is terms.Call and ("is root", value) not in self.bound:
-                return (_Forgiving._other_calls, term, value, frame, rest)
+    def goal(self, term: Term, value: Any, frame: Frame, rest: Goal) -> Goal:
+        if type(value) is Node and term not in frame.values:
+            if type(term) is terms.Call and value not in self.roots:
+                return self.then(self._other_calls, term, value, frame, rest)
             if type(term) is Var and term.declared.type in _STAND_INS:
-                return (_Forgiving._tensor_for_number, term, value, frame, rest)
-        return super()._goal(term, value, frame, rest)
+                return self.then(self._tensor_for_number, term, value, frame, rest)
+        return super().goal(term, value, frame, rest)
 
-    def _tensor_for_number(self, var: Var, value: Node, frame: Frame, rest: Goals) -> Outcome:
+    def _tensor_for_number(self, var: Var, value: Node, frame: Frame, rest: Goal) -> Outcome:
         fake = self.facts.fakes.tensor(value)
         is_small = fake is not None and all(self.facts.sizes.equal(n, 1) for n in fake.shape[-2:])
         is_tensor = self.facts.constants.number(value) is value
-        if is_small and is_tensor and _FORGIVEN not in self.bound:
+        if is_small and is_tensor and not self._forgiven:
             self._forgive(Fault.NOT_A_NUMBER, var, value, frame, next(reversed(self.covered), None))
-            return super()._goal(var, _STAND_INS[str(var.declared.type)], frame, rest)
-        return super()._goal(var, value, frame, rest)
+            return super().goal(var, _STAND_INS[str(var.declared.type)], frame, rest)
+        return super().goal(var, value, frame, rest)
 
-    def _other_calls(self, term: terms.Call, value: Node, frame: Frame, rest: Goals) -> Outcome:
-        exact = super()._goal(term, value, frame, rest)
-        node = self._through_identities(value)[-1]
+    def _other_calls(self, term: terms.Call, value: Node, frame: Frame, rest: Goal) -> Outcome:
+        exact = super().goal(term, value, frame, rest)
+        node = self.through_identities(value)[-1]
         call = self.facts.calls.of(node)
-        if _FORGIVEN in self.bound or call is None or call.op in term.forms:
+        if self._forgiven or call is None or call.op in term.forms:
             return exact
         return self._around(term, node, frame, rest) if self._computes(node) else exact
 
-    def _around(self, term: terms.Call, node: Node, frame: Frame, rest: Goals) -> Iterator[Goals]:
+    def _around(self, term: terms.Call, node: Node, frame: Frame, rest: Goal) -> Iterator[Goal]:
         """Read a call as one that is in the way, or else as one in the place of the rule's."""
         tensors = [arg for arg in node.all_input_nodes if self.facts.fakes.tensor(arg) is not None]
         for source in tensors[:2]:
-            call = self.facts.calls.of(self._through_identities(source)[-1])
+            call = self.facts.calls.of(self.through_identities(source)[-1])
             if call and call.op in term.forms:
                 self._forgive(Fault.EXTRA_CALL, term, node, frame, node)
-                yield super()._goal(term, source, frame, rest)
+                yield super().goal(term, source, frame, rest)
         operands = [arg for arg in term.args if arg.kind in (terms.Kind.TENSOR, terms.Kind.ANY)]
         if len(operands) == len(tensors) == 1:
             self._forgive(Fault.OTHER_CALL, term, node, frame, node)
-            yield super()._goal(operands[0], tensors[0], frame, rest)
+            yield super().goal(operands[0], tensors[0], frame, rest)

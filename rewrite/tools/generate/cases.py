@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 from rewrite.compiler import terms
-from rewrite.compiler.terms import Case, Either, Pattern, Rule, Term, Use
+from rewrite.compiler.terms import Either, Pattern, Rule, Term, Use
 from rewrite.diagnostics import Span
-from rewrite.engine.match.matcher import Frame, Matcher
 
 
 @dataclass(frozen=True)
@@ -31,25 +29,9 @@ class Alternative:
 def alternatives(rule: Rule) -> list[Alternative]:
     patterns = terms.patterns_used(*rule.outputs)
     bodies = [case.body for pattern in patterns for case in pattern.cases]
-    steps = [term for term in terms.walk(*rule.outputs, *bodies) if _is_maybe(term)]
-    found = [Alternative(step, at) for step in steps if isinstance(step, Either) for at in (0, 1)]
+    steps = [term for term in terms.walk(*rule.outputs, *bodies) if isinstance(term, Either)]
+    found = [Alternative(step, at) for step in steps if step.is_maybe for at in (0, 1)]
     return found + [Alternative(p, at) for p in patterns for at in range(len(p.cases))]
-
-
-def _is_maybe(term: Term) -> bool:
-    """The other kind of `Either` is the two spellings of `c / x`, which share its span."""
-    return isinstance(term, Either) and term.args[1].span != term.span
-
-
-def taken(matcher: Matcher) -> Iterator[Alternative]:
-    """The alternatives behind the match that a matcher has just found."""
-    for (frame, key), value in matcher.bound.items():
-        if not isinstance(frame, Frame):
-            continue
-        if isinstance(value, Case) and frame.use:
-            yield Alternative(frame.use.pattern, frame.use.pattern.cases.index(value))
-        elif isinstance(key, Either):
-            yield Alternative(key, int(matcher.bound.get((frame, key.args[0])) is not value))
 
 
 @lru_cache(maxsize=4096)

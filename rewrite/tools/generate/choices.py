@@ -32,7 +32,7 @@ class Choices:
     """A choice is kept under a key that names its place, so changing one leaves the others."""
 
     def __init__(self, recipe: Recipe, density: float) -> None:
-        """`density` thins out the recipe's cases and twists, of which a large rule has too many."""
+        """`density` thins out the recipe's cases and quirks, of which a large rule has too many."""
         self.recipe, self._density = recipe, density
         self.random = random.Random(recipe.seed)
         self._taken: dict[Hashable, Any] = {}
@@ -48,12 +48,12 @@ class Choices:
     def variant(self, key: Hashable, options: Sequence[_T]) -> _T:
         return self._pick("path", key, options)
 
-    def twist(self, key: Hashable, options: Sequence[_T]) -> _T:
+    def quirk(self, key: Hashable, options: Sequence[_T]) -> _T:
         self._thin(key)
-        return self._pick("twists", key, options)
+        return self._pick("quirks", key, options)
 
     def argument(self, key: Hashable, options: Sequence[Any]) -> Any:
-        return self._value(key, self.twist(key, options))
+        return self._value(key, self.quirk(key, options))
 
     def rank(self) -> int:
         return self._take("rank", "rank")
@@ -107,15 +107,15 @@ class Choices:
         return other
 
     @property
-    def oddities(self) -> int:
-        return len(self._odd())
+    def unusual_count(self) -> int:
+        return len(self._unusual())
 
-    def _odd(self) -> list[Hashable]:
-        return [k for k, s in self._asked.items() if s in ("path", "twists") and self._taken[k]]
+    def _unusual(self) -> list[Hashable]:
+        return [k for k, s in self._asked.items() if s in ("path", "quirks") and self._taken[k]]
 
-    def calmed(self) -> Choices:
-        """These choices with some of the cases and twists put back to the plainest."""
-        other, odd = self._copy(), self._odd()
+    def simplified(self) -> Choices:
+        """These choices with some of the cases and quirks put back to the plainest."""
+        other, odd = self._copy(), self._unusual()
         share = self.random.choice((0.2, 0.5, 0.8))
         for key in odd:
             if len(odd) == 1 or self.random.random() < share:

@@ -8,36 +8,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rewrite.compiler import terms
-from rewrite.compiler.terms import Apply, Condition, Const, Seq, Star, TensorType, Term, Use, Var
+from rewrite.compiler.builtins.functions import About
+from rewrite.compiler.builtins.operators import truth
+from rewrite.compiler.builtins.record import BUILTINS
+from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
+from rewrite.compiler.terms import Apply, Condition, Const, Seq, Star, TensorType, Term, Var
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator
-from rewrite.engine.graph.functions import About, truth
 from rewrite.engine.match.equality import same_plain
-from rewrite.engine.match.search import Unbound
+from rewrite.engine.match.frames import Frame, Unbound
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.guesses import Open, Template
 from rewrite.tools.generate.programs import inputs_of
-from rewrite.values import Value, has_family, has_value_type
-
-# Only the engine can answer these, since they ask which tensors are constants.
-ABOUT_CONSTANTS = ("is_frozen", "below_diagonal", "above_diagonal")
+from rewrite.values import Value
 
 
 @dataclass(eq=False)
-class Frame:
-    """The variables and steps of the rule, or of one case of a pattern."""
+class CaseFrame(Frame):
+    """A frame with the case that it is to make, and a `key` that is the same in every attempt."""
 
+    caller: CaseFrame | None = None
     key: int = 0
-    use: Use | None = None
-    caller: Frame | None = None
     case: terms.Case | None = None
-    values: dict[Term, Any] = field(default_factory=dict)
     borrowed: set[Var] = field(default_factory=set)  # parameters that the caller has made
-
-    def argument(self, var: Term) -> Term | None:
-        """What the caller has written for a parameter."""
-        params = self.use.pattern.params if self.use else ()
-        return self.use.args[params.index(var)] if self.use and var in params else None
 
 
 class Bindings:
@@ -49,12 +42,8 @@ class Bindings:
         return Evaluator(self.builder, lambda var: self._read(var, frame)).value(term)
 
     def _read(self, var: Var, frame: Frame) -> Any:
-        if var in frame.values:
-            return frame.values[var]
-        argument = frame.argument(var)
-        if frame.caller is None or not isinstance(argument, Var | Const | Apply | Seq):
-            raise Unbound
-        return self.evaluate(argument, frame.caller)
+        source, home = frame.resolve(var)
+        return home.values[source] if source in home.values else self.evaluate(source, home)
 
     def peek(self, term: Term, frame: Frame) -> Any:
         """The value of a term, or None if it has none yet."""
@@ -130,7 +119,7 @@ class Bindings:
             return
         if isinstance(declared, TensorType):
             self.check_type(declared, value, frame)
-        elif not has_value_type(declared, value):
+        elif not VALUE_TYPES[declared].accepts(value):
             raise Stuck(f"`{var.name}` is not of type {declared}")
 
     def check_type(self, declared: TensorType, value: Any, frame: Frame) -> None:
@@ -139,7 +128,7 @@ class Bindings:
             raise Stuck(f"the type at {declared.span} needs a tensor")
         if not isinstance(declared.dtype, str):
             self.give(declared.dtype, tensor.dtype, frame)
-        elif not has_family(declared.dtype, tensor.dtype):
+        elif not DTYPE_FAMILIES[declared.dtype](tensor.dtype):
             raise Stuck(f"the type at {declared.span} does not take {tensor.dtype}")
         self.give(declared.shape, list(tensor.shape), frame)
         if declared.device:
@@ -172,4 +161,6 @@ class Bindings:
 
 @functools.lru_cache(maxsize=4096)
 def asks_about_constants(term: Term) -> bool:
-    return any(isinstance(t, Apply) and t.function in ABOUT_CONSTANTS for t in terms.walk(term))
+    return any(
+        isinstance(t, Apply) and BUILTINS[t.function].reads_constants for t in terms.walk(term)
+    )

@@ -18,15 +18,17 @@ import torch
 
 from rewrite.compat.operators import short_name
 from rewrite.compiler import binding, terms
+from rewrite.compiler.builtins.functions import About
+from rewrite.compiler.builtins.types import schema_type
 from rewrite.compiler.terms import Kind, Pattern, Rule, TensorType, Term, Var
 from rewrite.engine.graph.builder import Builder
-from rewrite.engine.match.search import Unbound
+from rewrite.engine.match.frames import Unbound
 from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Parameter
 from rewrite.tools.generate import cases, guesses
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Choices, Stuck
-from rewrite.tools.generate.frames import Bindings, Frame, asks_about_constants
+from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_constants
 from rewrite.tools.generate.programs import Input, Program, inputs_of
 from rewrite.values import Declined, Value
 
@@ -36,11 +38,11 @@ _MAX_STEPS = 5_000
 _MAX_ELEMENTS = 1 << 22
 
 
-class Want(NamedTuple):
+class Expected(NamedTuple):
     """What the place where a value goes says about it."""
 
-    shapes: tuple[tuple[Term, Frame], ...] = ()
-    dtypes: tuple[tuple[Term | str, Frame], ...] = ()
+    shapes: tuple[tuple[Term, CaseFrame], ...] = ()
+    dtypes: tuple[tuple[Term | str, CaseFrame], ...] = ()
     like: torch.Tensor | None = None
     place: str = ""  # such as "addmm.self"
     parameter: Parameter | None = None
@@ -48,7 +50,7 @@ class Want(NamedTuple):
     optional: bool = False
     name: str = "t"
 
-    def typed(self, declared: TensorType | str | None, frame: Frame) -> Want:
+    def typed(self, declared: TensorType | str | None, frame: CaseFrame) -> Expected:
         if not isinstance(declared, TensorType):
             return self._replace(kind=declared) if declared else self
         shapes, dtypes = (declared.shape, frame), (declared.dtype, frame)
@@ -66,13 +68,8 @@ class Generator:
         builder: Builder,
         keys: dict[Hashable, int],
     ) -> None:
-        self.rule, self.aim, self.choices, self.builder, self.keys = (
-            rule,
-            aim,
-            choices,
-            builder,
-            keys,
-        )
+        self.rule, self.aim, self.choices = rule, aim, choices
+        self.builder, self.keys = builder, keys
         # How far the run has come: a count of steps for each term that is being made.
         self.position, self.steps = [0], 0
         self.bindings = Bindings(builder, self.position)
@@ -89,8 +86,8 @@ class Generator:
         raise stuck
 
     def _program(self) -> Program:
-        top = Frame()
-        outputs = [self.make(output, top, Want()) for output in self.rule.outputs]
+        top = CaseFrame()
+        outputs = [self.make(output, top, Expected()) for output in self.rule.outputs]
         if self.aim or not all(isinstance(v, Value) and type(v) is not Input for v in outputs):
             raise Stuck("the path misses its aim, or has no operator")
         for var in self.rule.variables:
@@ -102,7 +99,7 @@ class Generator:
             self.bindings.require(condition, top)
         return Program(tuple(outputs), self.choices.recipe)
 
-    def make(self, term: Term, frame: Frame, want: Want) -> Any:
+    def make(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
         if isinstance(term, terms.Const):
             return term.value
         if term in frame.values:
@@ -122,7 +119,7 @@ class Generator:
 
     # Variables
 
-    def _var(self, var: Var, frame: Frame, want: Want) -> Any:
+    def _var(self, var: Var, frame: CaseFrame, want: Expected) -> Any:
         default = var.declared.default
         want = want.typed(var.declared.type, frame)
         if var.declared.type is not None or frame.use is None:
@@ -137,7 +134,7 @@ class Generator:
         self.bindings.give(var, value, frame)
         return value
 
-    def _local(self, var: Var, frame: Frame, want: Want) -> Any:
+    def _local(self, var: Var, frame: CaseFrame, want: Expected) -> Any:
         """A variable of a case. `with` may compute from it what the caller's argument matches."""
         for param, formula in frame.case.bindings if frame.case else ():
             argument = frame.argument(param)
@@ -147,10 +144,14 @@ class Generator:
                 return self.make(param, frame, want)
             is_tensor = var.kind in (Kind.TENSOR, Kind.ANY) and not want.kind
             if is_tensor and not param.out and var in binding.read_by(formula):
-                return self._stand_in(var, self.make(param, frame, Want()), formula, frame, want)
+                return self._stand_in(
+                    var, self.make(param, frame, Expected()), formula, frame, want
+                )
         return self._draw((frame.key, var), want)
 
-    def _stand_in(self, var: Var, model: Any, formula: Term, frame: Frame, want: Want) -> Any:
+    def _stand_in(
+        self, var: Var, model: Any, formula: Term, frame: CaseFrame, want: Expected
+    ) -> Any:
         """A value for `var` such that `formula` might come out like `model`."""
         key = frame.key, var
         way = self.choices.variant((key, "way"), ("inverse", "itself", "alike"))
@@ -166,11 +167,13 @@ class Generator:
         frozen = all(leaf.frozen for leaf in inputs_of([model]))
         return Input.of(want.name, list(tensor.shape), tensor.dtype, frozen=frozen)
 
-    def _anything(self, term: Term, frame: Frame, want: Want) -> Any:
+    def _anything(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
         return self._draw((frame.key, term), want, usually_absent=True)
 
-    def _draw(self, key: Hashable, want: Want, usually_absent: bool = False) -> Any:
-        kind = want.kind if want.kind or want.shapes else guesses.value_type(want.parameter)
+    def _draw(self, key: Hashable, want: Expected, usually_absent: bool = False) -> Any:
+        kind = want.kind
+        if want.parameter and not (kind or want.shapes):
+            kind = schema_type(want.parameter.type).declared
         if want.optional:
             absent = (usually_absent or kind == "DType", False, True)
             if self.choices.variant((key, "absent"), absent):
@@ -194,28 +197,28 @@ class Generator:
             )
         return leaf
 
-    def _dtype(self, key: Hashable, want: Want) -> torch.dtype:
+    def _dtype(self, key: Hashable, want: Expected) -> torch.dtype:
         if known := self._wanted_dtype(want):
             return known
         families = [name for name, _ in want.dtypes if isinstance(name, str) and name != "Tensor"]
         like = None if want.like is None else want.like.dtype
         return self.guesses.dtype((key, "dtype"), [*families, "Tensor"][0], want.parameter, like)
 
-    def _wanted_dtype(self, want: Want) -> torch.dtype | None:
+    def _wanted_dtype(self, want: Expected) -> torch.dtype | None:
         known = (self.bindings.peek(t, frame) for t, frame in want.dtypes if isinstance(t, Term))
         return next((dtype for dtype in known if isinstance(dtype, torch.dtype)), None)
 
-    def _apply(self, term: terms.Apply, frame: Frame, want: Want) -> Any:
+    def _apply(self, term: terms.Apply, frame: CaseFrame, want: Expected) -> Any:
         for var in binding.read_by(term):
-            self.make(var, frame, Want(like=want.like))
+            self.make(var, frame, Expected(like=want.like))
         value = self.bindings.evaluate(term, frame)
-        return value.value if term.function == "about" else value
+        return value.value if isinstance(value, About) else value
 
-    def _seq(self, term: terms.Seq, frame: Frame, want: Want) -> list[Any]:
+    def _seq(self, term: terms.Seq, frame: CaseFrame, want: Expected) -> list[Any]:
         parameter, items = want.parameter, []
         if parameter and parameter.type.startswith("List["):
             parameter = replace(parameter, type=parameter.type[5:-1], optional=False)
-        inner = Want(like=want.like, place=want.place, parameter=parameter)
+        inner = Expected(like=want.like, place=want.place, parameter=parameter)
         for part in term.args:
             if isinstance(part, terms.Star):
                 items += self.make(part.args[0], frame, inner._replace(parameter=want.parameter))
@@ -227,19 +230,19 @@ class Generator:
 
     # Calls
 
-    def _call(self, term: terms.Call, frame: Frame, want: Want) -> Any:
+    def _call(self, term: terms.Call, frame: CaseFrame, want: Expected) -> Any:
         op, form = next(iter(term.forms.items()))
         like = want.like if traits.is_pointwise(op) else None
         first = None
         for p in sorted(schemas.parameters(op), key=lambda p: _turn(p, form[p.name], frame)):
-            inner = Want(
+            inner = Expected(
                 like=like, place=f"{short_name(op)}.{p.name}", parameter=p, optional=p.optional
             )
             tensor = self.builder.facts.fakes.tensor(self.make(form[p.name], frame, inner))
             if first is None and tensor is not None:
                 first = like = tensor
         forms = [
-            (op, {name: self.make(arg, frame, Want()) for name, arg in form.items()})
+            (op, {name: self.make(arg, frame, Expected()) for name, arg in form.items()})
             for op, form in term.forms.items()
         ]
         if frame.caller:
@@ -256,17 +259,17 @@ class Generator:
             args.update({name: wrap(args[name], dtype=first.dtype) for name in numbers})
             return self.builder.overloaded(forms[:1])
 
-    def _item(self, term: terms.Item, frame: Frame, want: Want) -> Any:
-        results = self.make(term.args[0], frame, Want())
-        index = self.make(term.args[1], frame, Want(kind="Int"))
+    def _item(self, term: terms.Item, frame: CaseFrame, want: Expected) -> Any:
+        results = self.make(term.args[0], frame, Expected())
+        index = self.make(term.args[1], frame, Expected(kind="Int"))
         if not isinstance(results.meta["val"], list | tuple) or not isinstance(index, int):
             raise Stuck(f"the call at {term.span} does not have several results")
         if term.count not in (None, count := len(results.meta["val"])):
             raise Stuck(f"{term.count} names cannot take {count} results", count, term.count)
         return self.builder.item(results, index)
 
-    def _reshape(self, term: terms.Reshape, frame: Frame, want: Want) -> Any:
-        inner = self.make(term.args[0], frame, Want(dtypes=want.dtypes, name=want.name))
+    def _reshape(self, term: terms.Reshape, frame: CaseFrame, want: Expected) -> Any:
+        inner = self.make(term.args[0], frame, Expected(dtypes=want.dtypes, name=want.name))
         old = list(self.builder.tensor(inner, "`reshape`").shape)
         templates = [
             self.bindings.template(*pair) for pair in ((term.args[1], frame), *want.shapes)
@@ -275,28 +278,28 @@ class Generator:
         self.bindings.give(term.args[1], shape, frame)
         return self.builder.reshape(inner, shape)
 
-    def _expand(self, term: terms.Expand, frame: Frame, want: Want) -> Any:
-        inner = self.make(term.args[0], frame, Want(dtypes=want.dtypes, name=want.name))
+    def _expand(self, term: terms.Expand, frame: CaseFrame, want: Expected) -> Any:
+        inner = self.make(term.args[0], frame, Expected(dtypes=want.dtypes, name=want.name))
         old = list(self.builder.tensor(inner, "`expand`").shape)
         template = self.bindings.template(term.args[1], frame)
         shape = self.guesses.expanded((frame.key, term), old, template)
         self.bindings.give(term.args[1], shape, frame)
         return self.builder.expand(inner, shape)
 
-    def _cast(self, term: terms.Cast, frame: Frame, want: Want) -> Any:
+    def _cast(self, term: terms.Cast, frame: CaseFrame, want: Expected) -> Any:
         inner = self.make(term.args[0], frame, want._replace(dtypes=(), optional=False))
         like = self.builder.tensor(inner, "`to`")
-        dtype = self.make(term.args[1], frame, Want(kind="DType", like=like))
+        dtype = self.make(term.args[1], frame, Expected(kind="DType", like=like))
         return self.builder.cast(inner, dtype)
 
-    def _typed(self, term: terms.Typed, frame: Frame, want: Want) -> Any:
+    def _typed(self, term: terms.Typed, frame: CaseFrame, want: Expected) -> Any:
         value = self.make(term.args[0], frame, want.typed(term.type, frame))
         self.bindings.check_type(term.type, value, frame)
         return value
 
     # Alternatives
 
-    def _either(self, term: terms.Either, frame: Frame, want: Want) -> Any:
+    def _either(self, term: terms.Either, frame: CaseFrame, want: Expected) -> Any:
         at = self._choose((frame.key, term), term, [1, 0], term.args)
         return self.make(term.args[at], frame, want)
 
@@ -309,7 +312,7 @@ class Generator:
             leading = [at for at in order if away[at] == min(away.values()) < math.inf]
             # The first place that leads to the aim may not be one where it can be met.
             is_near = aim.owner is owner or bool(leading)
-            if is_near and self.choices.twist((key, "aim"), (True, False)):
+            if is_near and self.choices.quirk((key, "aim"), (True, False)):
                 if aim.owner is owner:
                     self.aim = None
                     return aim.index
@@ -317,14 +320,14 @@ class Generator:
         is_step = isinstance(owner, terms.Either)
         return (self.choices.variant if is_step else self.choices.case)(key, order)
 
-    def _use(self, use: terms.Use, caller: Frame, want: Want) -> Any:
+    def _use(self, use: terms.Use, caller: CaseFrame, want: Expected) -> Any:
         pattern, order = use.pattern, cases.plainest_first(use.pattern)
         if _recursion(pattern, caller) >= _MAX_RECURSION:
             order = order[:1]
         bodies = [case.body for case in pattern.cases]
         case = pattern.cases[self._choose((caller.key, use), pattern, order, bodies)]
         key = self.keys.setdefault((caller.key, use, case), len(self.keys) + 1)
-        frame, bindings = Frame(key, use, caller, case), self.bindings
+        frame, bindings = CaseFrame(use, caller, key=key, case=case), self.bindings
         value = self.make(case.body, frame, want.typed(pattern.result, frame))
         self.choices.recall((caller.key, use))
         if pattern.result:
@@ -346,7 +349,7 @@ class Generator:
         return value
 
 
-def _recursion(pattern: Pattern, frame: Frame | None) -> int:
+def _recursion(pattern: Pattern, frame: CaseFrame | None) -> int:
     count = 0
     while frame and frame.use:
         count += frame.use.pattern is pattern
@@ -354,7 +357,7 @@ def _recursion(pattern: Pattern, frame: Frame | None) -> int:
     return count
 
 
-def _turn(parameter: Parameter, term: Term, frame: Frame) -> int:
+def _turn(parameter: Parameter, term: Term, frame: CaseFrame) -> int:
     """Arguments whose shape is settled come first, so that the open ones can follow them."""
     if "Tensor" not in parameter.type:
         return 4

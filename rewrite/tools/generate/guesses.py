@@ -34,23 +34,6 @@ _STRINGS: dict[str, tuple[str, ...]] = {
     "padding": ("valid", "same"),
     "rounding_mode": ("floor", "trunc"),
 }
-_VALUE_TYPES = {
-    "number": "Scalar",
-    "float": "Scalar",
-    "int": "Int",
-    "bool": "Flag",
-    "str": "Str",
-    "List[int]": "Ints",
-    "ScalarType": "DType",
-    "Device": "Device",
-}
-
-
-def value_type(parameter: Parameter | None) -> str | None:
-    """The type of the language for an operator's argument; None for a tensor."""
-    if parameter is None or parameter.type == "Tensor":
-        return None
-    return _VALUE_TYPES.get(parameter.type, parameter.type)
 
 
 def spread(template: Template, rank: int) -> Template | None:
@@ -98,7 +81,7 @@ class Guesses:
             own = next((count for count in reversed(ranks) if count), 0 if templates else 1)
             rank = len(like) if like is not None and len(like) >= least else choices.rank() + own
             others = [rank, rank - 1, rank, rank + 1, least]
-            rank = max(least, choices.twist((key, "rank"), others))
+            rank = max(least, choices.quirk((key, "rank"), others))
         rows = [spread(template, rank) or [Open.ANY] * rank for template in templates]
         outer = next((row for row in reversed(rows) if set(row) != {Open.MANY}), None)
         shape = []
@@ -127,15 +110,15 @@ class Guesses:
         shapes += [[fresh, *like[-1:]], product, [*like[-1:], fresh], like[::-1]]
         if place.startswith(_PRODUCTS):
             shapes.insert(0, [] if place in _ADDENDS else product)
-        return self.choices.twist((key, "like"), shapes)
+        return self.choices.quirk((key, "like"), shapes)
 
     def _named_size(self, key: Hashable, usual: int | None) -> int:
         known = self._known_sizes()
-        reused = self.choices.twist((key, "reuse"), [usual, *known, *_halves(known), None])
+        reused = self.choices.quirk((key, "reuse"), [usual, *known, *_halves(known), None])
         return self.choices.size(key) if reused is None else reused
 
     def _batch_size(self, key: Hashable, usual: int) -> int:
-        size = self.choices.twist((key, "batch"), [usual, 1, None, 1, *_halves([usual])])
+        size = self.choices.quirk((key, "batch"), [usual, 1, None, 1, *_halves([usual])])
         return self.choices.size(key) if size is None else size
 
     def reshaped(self, key: Hashable, old: list[int], templates: Sequence[Template]) -> list[int]:
@@ -159,17 +142,17 @@ class Guesses:
         fitting = {tuple(s): s for s in shapes if math.prod(s) == count and fits(s, templates)}
         if not fitting:
             raise Stuck(f"no reshape of {old} fits")
-        return self.choices.twist(key, list(fitting.values()))
+        return self.choices.quirk(key, list(fitting.values()))
 
     def expanded(self, key: Hashable, old: list[int], template: Template) -> list[int]:
         fixed = sum(item is not Open.MANY for item in template)
-        rank = max(fixed, len(old) + self.choices.twist((key, "rank"), (0, 1)))
+        rank = max(fixed, len(old) + self.choices.quirk((key, "rank"), (0, 1)))
         items = spread(template, rank) or template
         padded = ([1] * len(items) + old)[len(old) :]
         shape = []
         for axis, (item, size) in enumerate(zip(items, padded, strict=True)):
             if not isinstance(item, int):
-                grows = size == 1 and self.choices.twist((key, axis, "grow"), (True, False))
+                grows = size == 1 and self.choices.quirk((key, axis, "grow"), (True, False))
                 item = self.choices.size((key, axis)) if grows else size
             shape.append(item)
         return shape
@@ -182,8 +165,8 @@ class Guesses:
             return torch.int64
         usual = like if like in FLOATS else self.choices.recipe.dtype
         if family == "Float":
-            return self.choices.twist(key, [usual] * 4 * (usual in FLOATS) + list(FLOATS))
-        return self.choices.twist(key, [usual] * 4 + [*FLOATS, torch.int64, torch.bool])
+            return self.choices.quirk(key, [usual] * 4 * (usual in FLOATS) + list(FLOATS))
+        return self.choices.quirk(key, [usual] * 4 + [*FLOATS, torch.int64, torch.bool])
 
     def value(
         self, key: Hashable, kind: str, parameter: Parameter | None, like: torch.Tensor | None

@@ -49,7 +49,8 @@ def inputs_of(values: Iterable[Any], by_value: bool = False) -> list[Input]:
 
     def arguments(value: Value) -> Sequence[Value]:
         lends = (
-            isinstance(value.target, OpOverload) and schemas.name_of(value.target) in traits.LIKE
+            isinstance(value.target, OpOverload)
+            and schemas.name_of(value.target) in traits.IGNORES_VALUES
         )
         return value.all_input_nodes[by_value and lends :]
 

@@ -15,8 +15,8 @@ LAYOUTS = ("contiguous", "contiguous", "transposed", "strided")
 
 # Each number picks from a list whose first item is the plainest, so zeros make a plain program.
 _PATHS = (0, 0, 0, 0, 1, 1, 2, 3, 4, 5)
-_FEW_TWISTS = (*(0,) * 48, *range(1, 13))
-_MANY_TWISTS = (*(0,) * 12, *range(1, 13))
+_FEW_QUIRKS = (*(0,) * 48, *range(1, 13))
+_MANY_QUIRKS = (*(0,) * 12, *range(1, 13))
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Recipe:
     """The generator takes from each tuple in order, and departs from it only where it is stuck."""
 
     path: tuple[int, ...]  # which case of each pattern, and whether each `maybe` is there
-    twists: tuple[int, ...]  # broadcasting, mixed dtypes, other axes and strides
+    quirks: tuple[int, ...]  # broadcasting, mixed dtypes, other axes and strides
     rank: int  # of `...` and `*B`
     sizes: tuple[int, ...]
     dtype: torch.dtype
@@ -40,7 +40,7 @@ class Theme:
     share: float
     sizes: tuple[int, ...] = (2, 3, 4, 5, 6)
     spread: str = "any"
-    twists: tuple[int, ...] = _FEW_TWISTS
+    quirks: tuple[int, ...] = _FEW_QUIRKS
     dtypes: tuple[torch.dtype, ...] = (torch.float32, *FLOATS)
     scalars: tuple[float, ...] = SCALARS
     values: tuple[str, ...] = ("ordinary",)
@@ -49,7 +49,7 @@ class Theme:
         """A recipe from `choose`, which picks a number of items out of some options."""
         return Recipe(
             path=tuple(choose(_PATHS, 19)),
-            twists=tuple(choose(self.twists, 23)),
+            quirks=tuple(choose(self.quirks, 23)),
             rank=choose((1, 2, 2, 0, 3), 1)[0],
             sizes=self._spread(tuple(choose(self.sizes, 7))),
             dtype=choose(self.dtypes, 1)[0],
@@ -70,11 +70,11 @@ class Theme:
 
 DISTINCT = Theme("distinct sizes", 0.15, spread="distinct")
 EQUAL = Theme("equal sizes", 0.1, spread="equal")
-TWISTED = Theme("broadcasts and mixed dtypes", 0.15, twists=_MANY_TWISTS)
+QUIRKY = Theme("broadcasts and mixed dtypes", 0.15, quirks=_MANY_QUIRKS)
 THEMES = (
     DISTINCT,
     EQUAL,
-    TWISTED,
+    QUIRKY,
     Theme("size 1", 0.15, sizes=(1, 2, 1, 3)),
     Theme("empty tensors", 0.1, sizes=(0, 2, 3, 1, 2)),
     Theme(

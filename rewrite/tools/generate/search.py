@@ -38,7 +38,7 @@ def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Prog
             break
         further = stuck is None or found.position > stuck.position
         level = stuck is not None and found.position == stuck.position
-        is_plain = trial.oddities <= choices.oddities
+        is_plain = trial.unusual_count <= choices.unusual_count
         # A step back, now and then, leaves a path on which there is no way forward.
         wanders = rng.random() < (1.0 if level else 0.15) * (1.0 if is_plain else 0.2)
         if further or (wanders and not repairs):
@@ -48,7 +48,7 @@ def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Prog
         if repairs:
             trial = repairs.pop(0)
         else:
-            trial = choices.calmed() if rng.random() < 0.2 else choices.changed()
+            trial = choices.simplified() if rng.random() < 0.2 else choices.changed()
     assert furthest is not None
     raise furthest
 

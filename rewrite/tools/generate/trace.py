@@ -15,9 +15,7 @@ from rewrite.compiler.terms import Rule
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.graph.facts import Context, GraphFacts
-from rewrite.engine.match.matcher import Matcher
 from rewrite.engine.report import Refusal, Report
-from rewrite.tools.generate import cases
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.programs import Program
 
@@ -35,13 +33,9 @@ class _Coverage(Observer):
         self.fired: list[Rule] = []
         self.taken: set[Alternative] = set()
 
-    def matcher(self, rule: Rule, facts: GraphFacts) -> Matcher:
-        self._current = super().matcher(rule, facts)
-        return self._current
-
     def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
         self.fired.append(plan.match.rule)
-        self.taken.update(cases.taken(self._current))
+        self.taken.update(Alternative(*taken) for taken in plan.match.path)
 
 
 @process.tracing()

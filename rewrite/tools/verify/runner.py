@@ -14,7 +14,7 @@ from typing import Any
 import hypothesis
 from hypothesis import configuration, strategies
 
-from rewrite.compiler.module import SPELLINGS
+from rewrite.compiler.analysis import SPELLINGS
 from rewrite.compiler.terms import Pattern, Rule
 from rewrite.diagnostics import short_place
 from rewrite.tools.generate import cases, recipes
@@ -102,7 +102,7 @@ class _Run:
             hopeless = self._empty_handed >= _MAX_EMPTY_HANDED and not self.taken[aim]
             return self.taken[aim] >= times or hopeless
 
-        for theme in (recipes.DISTINCT, recipes.EQUAL, recipes.TWISTED):
+        for theme in (recipes.DISTINCT, recipes.EQUAL, recipes.QUIRKY):
             self._empty_handed = min(self._empty_handed, _MAX_EMPTY_HANDED - 1)
             if not is_done():
                 self.draw(theme, 2 * times, aim, is_done)

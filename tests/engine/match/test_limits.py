@@ -5,10 +5,11 @@ import torch
 from torch import randn
 
 import rewrite
+from rewrite.compiler.builtins import operators
 from rewrite.engine import driver
-from rewrite.engine.graph import constants, functions
+from rewrite.engine.graph import constants
 from rewrite.engine.match import effort, equality, search, siblings
-from rewrite.engine.match.prospects import Prospects
+from rewrite.engine.match.index import Index
 from tests.engine.support import optimized, refusals, rule, traced
 
 LINKS = {
@@ -28,8 +29,8 @@ def chained(link, count, x):
 
 @pytest.fixture
 def work(monkeypatch):
-    """Steps of the matcher, and questions that were not remembered, as a measure of time."""
-    matchers, asked, ask = [], [], Prospects._ask
+    """Steps of the matcher, and states of nodes that were computed, as a measure of time."""
+    matchers, asked, ask = [], [], Index._computed
 
     def matcher(_, *args):
         matchers.append(driver.Matcher(*args))
@@ -41,7 +42,7 @@ def work(monkeypatch):
         return sum(matcher.steps for matcher in matchers) + len(asked), report
 
     monkeypatch.setattr(driver.Observer, "matcher", matcher)
-    monkeypatch.setattr(Prospects, "_ask", lambda *args: asked.append(1) or ask(*args))
+    monkeypatch.setattr(Index, "_computed", lambda *args: asked.append(1) or ask(*args))
     return measure
 
 
@@ -99,10 +100,40 @@ def total(parts, add):
 def test_matches_that_were_never_tried_are_not_called_false(count, check):
     names = [f"a{at}" for at in range(count)]
     match = total(names, "({} + {})".format)
-    rules = rule(f"relu({match})", "a0", ", ".join(names), "require a0.ndim == 2")
+    # It reads every operand, so no order of them can be skipped.
+    test = " or ".join(f"{name}.ndim == 2" for name in names)
+    required = f'require {test} else "`a0.ndim == 2` is false, and so for the others"'
+    rules = rule(f"relu({match})", "a0", ", ".join(names), required)
     module = traced(lambda *xs: total(xs, torch.add).relu(), *(randn(3) for _ in names))
     (refusal,) = rewrite.apply(module, rules).declined
     assert refusal.check == check and "`a0.ndim == 2` is false" in refusal.reason
+
+
+@pytest.mark.parametrize("how", ["require", "types", "case"])
+@pytest.mark.parametrize("count", [16, 32])
+def test_conditions_prune_the_orders_of_a_sum(count, how, monkeypatch):
+    monkeypatch.setattr(search, "MAX_STEPS", 20 * count**2)
+    names = [f"a{at}" for at in range(count)]
+    match, head = total(names, "({} + {})".format), ""
+    test = " and ".join(f"{name}.ndim == {at}" for at, name in enumerate(names))
+    params, more = ", ".join(names), f"require {test}" * (how == "require")
+    if how == "types":
+        params = ", ".join(f"{name}: T[{'1, ' * at}]" for at, name in enumerate(names))
+    elif how == "case":
+        head = "".join(f"pattern p{n}(x):\n    case x if x.ndim == {n}\n" for n in range(count))
+        match = total([f"p{at}({name})" for at, name in enumerate(names)], "({} + {})".format)
+    rules = rewrite.parse(
+        f"{head}rule mine({params}):\n    match: return relu({match})\n"
+        f"    {more}\n    replace: return clamp_min({' + '.join(names)}, 0)"
+    )
+
+    def report(ranks):
+        inputs = [randn((1,) * rank) for rank in ranks]
+        return rewrite.apply(traced(lambda *xs: total(xs, torch.add).relu(), *inputs), rules)
+
+    assert report(reversed(range(count))).counts == {"mine": 1}
+    hopeless = report([*range(count - 1), 0])
+    assert not hopeless.applied and refusals(hopeless) == ({"condition"} if more else set())
 
 
 @pytest.mark.parametrize("extra", [0, 1])
@@ -148,8 +179,8 @@ def test_the_length_of_a_list_is_limited(items):
         rules = rule("-(-x)", "x * 1", more=f"require len({items.format(count)}) > 0")
         return optimized(lambda x: torch.neg(-x), randn(3), rules=rules).report
 
-    assert report(functions.MAX_ITEMS).applied
-    assert refusals(report(functions.MAX_ITEMS + 1)) == {"limit"}
+    assert report(operators.MAX_ITEMS).applied
+    assert refusals(report(operators.MAX_ITEMS + 1)) == {"limit"}
 
 
 @pytest.mark.parametrize(

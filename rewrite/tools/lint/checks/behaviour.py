@@ -6,20 +6,29 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rewrite.compiler.ruleset import by_match
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import Diagnostic, RuleError
 from rewrite.tools.generate import recipes, trace
 from rewrite.tools.generate.choices import Stuck
+from rewrite.tools.generate.eager import quietly
 from rewrite.tools.generate.programs import Program
 from rewrite.tools.generate.search import generate
+from rewrite.tools.lint.codes import RuleOrder, check
 
 _SAMPLES = 4
 # Before a rule is called shadowed, it gets this many chances to fire.
 _CHANCES = 32
 
 
-def misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
-    """`together` holds the rule among those that it will run with, in their order."""
+@check(RuleOrder, "dtype-mismatch", "shape-mismatch", "endless-rewrite", "shadowed")
+def misbehaviour(order: RuleOrder) -> list[Diagnostic]:
+    together = [group[0] for group in by_match(order.together)]
+    own = [rule for rule in together if rule in order.checked]
+    return quietly(lambda: [found for rule in own for found in _misbehaviour(rule, together)])
+
+
+def _misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
     rivals: dict[Rule, None] = {}
     is_shadowed = True
     for count, program in enumerate(_samples(rule)):
@@ -33,10 +42,7 @@ def misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
             return
         if alone and not alone.fired and (refusal := trace.disagreement(program, alone.report)):
             code = "dtype-mismatch" if refusal.check == "dtype" else "shape-mismatch"
-            span = rule.results[0].span if len(rule.results) == 1 else rule.span
-            is_written = span.line >= rule.outputs[0].span.end_line
-            hint = f"for {program.signature()}"
-            yield Diagnostic(code, refusal.reason, span if is_written else rule.span, hint)
+            yield Diagnostic(code, refusal.reason, rule.returned, f"for {program.signature()}")
             return
         if among:
             is_shadowed = rule not in among.fired
@@ -50,7 +56,7 @@ def misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
 
 def _samples(rule: Rule) -> Iterator[Program]:
     rng, stuck = random.Random(0), 0
-    themes = (recipes.DISTINCT, recipes.TWISTED, *recipes.THEMES)
+    themes = (recipes.DISTINCT, recipes.QUIRKY, *recipes.THEMES)
 
     def drawn(items: Sequence[Any], count: int) -> list[Any]:
         return rng.choices(items, k=count)

@@ -7,13 +7,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rewrite.compiler import axes, binding, functions, terms, variables
-from rewrite.compiler.expressions import Expressions, Mode, expect
+from rewrite.compiler import axes, binding, terms, variables
+from rewrite.compiler.builtins import constants
+from rewrite.compiler.builtins.record import Mode
+from rewrite.compiler.expressions import AlreadyReported, Expressions, expect
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Case, Condition, Kind, Pattern, Rule, Term
-from rewrite.diagnostics import Diagnostic, RuleError, Span, did_you_mean, fault
+from rewrite.diagnostics import Diagnostic, RuleError, Source, Span, did_you_mean, fault
 from rewrite.dsl import syntax
 from rewrite.dsl.printer import print_expression
+from rewrite.dsl.recovery import parse_leniently
 
 Importer = Callable[[syntax.Import], Mapping[str, Pattern]]
 
@@ -22,29 +25,41 @@ SPELLINGS = ("matmul", "mT")
 
 
 @dataclass
-class Module:
-    """What a file defines. With `faults`, it holds only the rules that none affects."""
+class Analysis:
+    """What is known of one file. Loading and `lint` both start from this.
 
+    With `faults`, it holds only the rules that none of them affects.
+    """
+
+    source: Source
+    tree: syntax.File
+    faults: list[Diagnostic]
     patterns: dict[str, Pattern] = field(default_factory=dict)
     rules: list[Rule] = field(default_factory=list)
-    faults: list[Diagnostic] = field(default_factory=list)
+    uses: list[tuple[Span, Term]] = field(default_factory=list)
+    """Each expression that is written, with what it stands for. A name's term is its definition."""
 
 
-def check_file(file: syntax.File, spellings: Mapping[str, Pattern], importer: Importer) -> Module:
-    return _Checker(spellings, importer).check(file)
+def analyse(
+    source: Source, spellings: Mapping[str, Pattern], importer: Importer, most_errors: int
+) -> Analysis:
+    """Parse and check rule text. After `most_errors` syntax errors, the rest goes unchecked."""
+    tree, faults, lost = parse_leniently(source, most_errors)
+    return _Checker(Analysis(source, tree, faults), spellings, importer, lost).check(tree)
 
 
 class _Checker:
-    def __init__(self, spellings: Mapping[str, Pattern], importer: Importer) -> None:
-        self.module = Module()
-        self.importer = importer
+    def __init__(
+        self, into: Analysis, spellings: Mapping[str, Pattern], importer: Importer, lost: set[str]
+    ) -> None:
+        self.analysis, self.importer, self.broken = into, importer, lost
         self.visible = dict(spellings)
         self.spellings = frozenset(spellings.values())
         self.defined: dict[tuple[str, str], Span] = {}
-        self.broken: set[str] = set()
         self.faulty: set[Pattern] = set()
+        self.failures = 0
 
-    def check(self, file: syntax.File) -> Module:
+    def check(self, file: syntax.File) -> Analysis:
         declared = []
         for item in file.items:
             with self._collecting():
@@ -57,9 +72,9 @@ class _Checker:
         self.broken -= self.visible.keys()
         whole = []
         for item, pattern, scope in declared:
-            before = len(self.module.faults)
+            before = self.failures
             pattern.cases = tuple(self._cases(item, pattern, scope))
-            if len(self.module.faults) == before and len(pattern.cases) == len(item.cases):
+            if self.failures == before:
                 whole.append(pattern)
         binding.find_inputs(whole)
         self.faulty = {pattern for _, pattern, _ in declared}
@@ -69,24 +84,25 @@ class _Checker:
                 found += axes.check_conditions(
                     [case.condition] if case.condition else [], case.body
                 )
-            self.module.faults += found
+            self.analysis.faults += found
             if not found:
                 self.faulty.remove(pattern)
         for item in file.items:
             if isinstance(item, syntax.Rule):
                 with self._collecting():
                     self._rule(item)
-        self.module.faults.sort(key=lambda found: (found.span.line, found.span.column))
-        return self.module
+        self.analysis.faults.sort(key=lambda found: (found.span.line, found.span.column))
+        return self.analysis
 
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[None]:
         try:
             yield
+        except AlreadyReported:
+            self.failures += 1
         except RuleError as error:
-            # A pattern whose own fault is reported is not also an unknown operator.
-            if not any(error.message == f"no operator `{name}`" for name in self.broken):
-                self.module.faults.extend(error.diagnostics)
+            self.failures += 1
+            self.analysis.faults += error.diagnostics
 
     def _define(self, sort: str, name: syntax.Name) -> None:
         first = self.defined.setdefault((sort, name.text), name.span)
@@ -108,7 +124,7 @@ class _Checker:
                 self.visible[name.text] = offered[name.text]
 
     def _scope(self, node: syntax.Pattern | syntax.Rule, types: list[syntax.Type | None]) -> Scope:
-        scope = Scope(self.visible, self.spellings)
+        scope = Scope(self.visible, self.spellings, self.broken, self.analysis.uses)
         params = [*node.params, *(param for given in node.givens for param in given.params)]
         for param in params[len(node.params) if isinstance(node, syntax.Pattern) else 0 :]:
             if param.out:
@@ -129,7 +145,7 @@ class _Checker:
             variables=tuple(scope.variables.values()),
             result=variables.tensor_type(scope, node.result) if node.result else None,
         )
-        self.visible[pattern.name] = self.module.patterns[pattern.name] = pattern
+        self.visible[pattern.name] = self.analysis.patterns[pattern.name] = pattern
         return pattern, scope
 
     def _cases(self, node: syntax.Pattern, pattern: Pattern, scope: Scope) -> Iterator[Case]:
@@ -151,7 +167,7 @@ class _Checker:
                 yield Case(case.span, body, condition, bindings, tuple(dict.fromkeys(defaulted)))
 
     def _rule(self, node: syntax.Rule) -> None:
-        before = len(self.module.faults)
+        before = self.failures
         self._define("rule", node.name)
         numerics, stage = "rounding", 0
         with self._collecting():
@@ -169,7 +185,7 @@ class _Checker:
         if wanted != given:
             message = f"the match has {wanted} results and the replacement {given}"
             raise fault("wrong-arity", message, node.replace.result.span)
-        if len(self.module.faults) > before or (len(outputs), len(results)) != (wanted, given):
+        if self.failures > before:
             return
         for output, written in zip(outputs, node.match.result.values, strict=True):
             if isinstance(output, terms.Var | terms.Anything | terms.Apply):
@@ -187,11 +203,12 @@ class _Checker:
             requires=tuple(requires),
             steps=steps,
             results=results,
+            returned=node.replace.result.values[0].span if given == 1 else node.name.span,
         )
         if found := [*binding.check_rule(rule), *axes.check_conditions(requires, *outputs)]:
             raise RuleError(*found)
         if self.faulty.isdisjoint(terms.patterns_used(*outputs)):
-            self.module.rules.append(rule)
+            self.analysis.rules.append(rule)
 
     def _block(
         self, compiler: Expressions, block: syntax.Block
@@ -224,7 +241,7 @@ def _hidden(matching: Expressions) -> frozenset[str]:
 
 def _step(compiler: Expressions, step: syntax.Step) -> list[Term]:
     for name in step.names:
-        if name.text in functions.RESERVED:
+        if name.text in constants.RESERVED:
             raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
         if compiler.mode is Mode.MATCH and name.text in compiler.scope.variables:
             message = f"`{name.text}` is a variable, so a step of the match cannot take its name"

@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from rewrite.compiler import terms, typos
+from rewrite.compiler.ruleset import by_match, texts
 from rewrite.compiler.terms import Apply, Kind, Pattern, Rule, TensorType, Term, Use, Var
-from rewrite.diagnostics import Diagnostic
+from rewrite.diagnostics import Diagnostic, short_place
 from rewrite.ops import traits
+from rewrite.tools.lint.codes import RuleOrder, check
 
 
-def possible_typos(variables: Iterable[Var]) -> Iterator[Diagnostic]:
+@check(Rule | Pattern, "possible-typo")
+def possible_typos(owner: Rule | Pattern) -> Iterator[Diagnostic]:
     """The compiler has let these pass, because they are used as variables are."""
-    for var in variables:
+    for var in owner.variables:
         if var.implicit and (typo := typos.typo(var.name, var.kind)):
             what = var.kind.name.lower()
             message = f"`{var.name}` is a variable, which takes any {what}"
             yield Diagnostic("possible-typo", message, var.span, typo.hint, "warning")
 
 
+@check(Pattern, "left-recursion")
 def left_recursion(pattern: Pattern) -> Iterator[Diagnostic]:
     """Cases that come back to their own pattern before they have matched any call."""
 
@@ -33,6 +37,19 @@ def left_recursion(pattern: Pattern) -> Iterator[Diagnostic]:
                 yield Diagnostic("left-recursion", message, use.span, hint)
 
 
+@check(RuleOrder, "duplicate-rule", "conflict")
+def duplicates(order: RuleOrder) -> Iterator[Diagnostic]:
+    for first, *others in by_match(order.together):
+        other = f"`{first.name}` ({short_place(first.span)})"
+        for rule in others:
+            if texts(first) == texts(rule):
+                message = f"`{rule.name}` says the same as {other}"
+                yield Diagnostic("duplicate-rule", message, rule.span, "remove it", "warning")
+            else:
+                message = f"`{rule.name}` matches the same as {other}, but replaces it differently"
+                yield Diagnostic("conflict", message, rule.span, "keep one, or add a condition")
+
+
 def _outermost_uses(body: Term) -> list[Use]:
     def same_value(term: Term) -> tuple[Term, ...]:
         return term.args if isinstance(term, terms.Either | terms.Typed) else ()
@@ -40,6 +57,7 @@ def _outermost_uses(body: Term) -> list[Use]:
     return [term for term in terms.post_order([body], same_value) if isinstance(term, Use)]
 
 
+@check(Rule, "fold-not-frozen")
 def unfrozen_folds(rule: Rule) -> Iterator[Diagnostic]:
     computed = list(terms.walk(*rule.results, *(c.test for c in rule.requires)))
     frozen = {arg for term in _calls_of("is_frozen", computed) for arg in term.args}
@@ -66,7 +84,7 @@ def _is_frozen(var: Var) -> bool:
 
 
 def _read_by_value(term: Term) -> tuple[Term, ...]:
-    if isinstance(term, terms.Call) and term.op in traits.LIKE:
+    if isinstance(term, terms.Call) and term.op in traits.IGNORES_VALUES:
         return term.args[1:]
     if isinstance(term, Apply) and (term.function.startswith(".") or term.kind is Kind.FLAG):
         return ()

@@ -15,9 +15,10 @@ from typing import Any
 import sympy
 
 from rewrite.compiler import terms
-from rewrite.compiler.axes import asks_for_sign
-from rewrite.compiler.terms import Apply, Condition, Const, Kind, Seq, Term, Var
+from rewrite.compiler.axes import asks_for_sign, axis_variables
+from rewrite.compiler.terms import Apply, Condition, Const, Kind, Pattern, Rule, Seq, Term, Var
 from rewrite.diagnostics import Diagnostic
+from rewrite.tools.lint.codes import check
 
 _MAX_ALTERNATIVES = 256
 _MAX_BOUNDS = 400
@@ -28,6 +29,15 @@ _NEGATIONS |= {negated: plain for plain, negated in _NEGATIONS.items()}
 # A sum that is at least 0, or with the flag set, more than 0. Sums map unknowns to factors.
 _Bound = tuple[dict[Any, Any], bool]
 _Ways = list[list[_Bound]]  # alternatives, in each of which every bound holds
+
+
+@check(Rule | Pattern, "never-true")
+def _conditions(owner: Rule | Pattern) -> Iterator[Diagnostic]:
+    if isinstance(owner, Rule):
+        yield from never_true(owner.requires, axis_variables(*owner.outputs))
+    for case in owner.cases if isinstance(owner, Pattern) else ():
+        if case.condition:
+            yield from never_true([case.condition], axis_variables(case.body))
 
 
 def never_true(

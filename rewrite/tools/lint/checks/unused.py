@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from rewrite.compiler.analysis import Analysis
 from rewrite.diagnostics import Diagnostic
 from rewrite.dsl import syntax
+from rewrite.tools.lint.codes import check
 
 
-def unused_names(file: syntax.File) -> Iterator[Diagnostic]:
+@check(Analysis, "unused-import", "unused-variable", "unused-step")
+def unused_names(analysis: Analysis) -> Iterator[Diagnostic]:
+    if analysis.faults:  # what uses a name may be what is broken
+        return
+    file = analysis.tree
     definitions = [item for item in file.items if not isinstance(item, syntax.Import)]
     called = {name for item in definitions for name in syntax.mentions(item, methods=True)}
     for item in file.items:

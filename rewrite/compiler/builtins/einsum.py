@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from rewrite.engine.graph.builder import Builder
+from rewrite.compiler.builtins.record import Graph, define
+from rewrite.compiler.terms import Kind
 from rewrite.values import Declined, Value
 
 
-def as_matmul(builder: Builder, equation: str, x: Value, y: Value) -> list[Any]:
+@define("as_matmul", (Kind.STRING, Kind.TENSOR, Kind.TENSOR), Kind.LIST, needs_graph=True)
+def as_matmul(graph: Graph, equation: str, x: Value, y: Value) -> list[Any]:
     """`[a, b, axes]` such that the einsum is `(a @ b).permute(axes)`; None for no permutation."""
-    ranks = [builder.tensor(operand, "`as_matmul`").dim() for operand in (x, y)]
+    ranks = [graph.tensor(operand, "`as_matmul`").dim() for operand in (x, y)]
     left, right, result = _labels(equation, ranks)
     summed = [label for label in dict.fromkeys(left + right) if label not in result]
     rows = [label for label in result if label not in right]
@@ -25,8 +27,8 @@ def as_matmul(builder: Builder, equation: str, x: Value, y: Value) -> list[Any]:
     if result.index(row) > result.index(column):
         x, y, left, right, row, column = y, x, right, left, column, row
     batch = [label for label in result if label not in (row, column)]
-    a = _arranged(builder, x, left, [*batch, row, *summed])
-    b = _arranged(builder, y, right, [*batch, *summed, column])
+    a = _arranged(graph, x, left, [*batch, row, *summed])
+    b = _arranged(graph, y, right, [*batch, *summed, column])
     axes = [[*batch, row, column].index(label) for label in result]
     return [a, b, None if axes == sorted(axes) else axes]
 
@@ -49,10 +51,10 @@ def _labels(equation: str, ranks: list[int]) -> list[list[str]]:
     return list(map(spelled, [*texts, output], [*hidden, max(hidden)]))
 
 
-def _arranged(builder: Builder, value: Value, labels: list[str], wanted: list[str]) -> Value:
-    value = builder.permute(value, [labels.index(label) for label in wanted if label in labels])
+def _arranged(graph: Graph, value: Value, labels: list[str], wanted: list[str]) -> Value:
+    value = graph.permute(value, [labels.index(label) for label in wanted if label in labels])
     first = next(at for at, label in enumerate(wanted) if label in labels)
     for axis, label in enumerate(wanted[first:]):  # leading axes broadcast by themselves
         if label not in labels:
-            value = builder.call(torch.ops.aten.unsqueeze.default, value, axis)
+            value = graph.call(torch.ops.aten.unsqueeze.default, value, axis)
     return value

@@ -1,0 +1,81 @@
+"""The functions of the rule language on numbers, lists and dtypes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rewrite.compiler.builtins.operators import ValueOf, check_length
+from rewrite.compiler.builtins.record import Mode, define
+from rewrite.compiler.terms import Kind, Term
+from rewrite.values import Absent
+
+NUMBER, LIST, DTYPE = Kind.NUMBER, Kind.LIST, Kind.DTYPE
+
+# People type a constant such as sqrt(2 / pi) with five digits or more.
+ABOUT = 5e-5
+
+
+@define("about", (NUMBER,), NUMBER, only_in=Mode.MATCH)
+@dataclass(frozen=True)
+class About:
+    """In a match, any number near this one."""
+
+    value: float
+
+
+def _extreme(plain: Any, symbolic: Any) -> Callable[[Any, Any], Any]:
+    return lambda a, b: (symbolic if torch.SymInt in (type(a), type(b)) else plain)(a, b)
+
+
+define("abs", (NUMBER,), NUMBER, on_tensors="abs")(abs)
+define("exp", (NUMBER,), NUMBER, on_tensors="exp")(math.exp)
+define("log", (NUMBER,), NUMBER, on_tensors="log")(math.log)
+define("sqrt", (NUMBER,), NUMBER, on_tensors="sqrt")(math.sqrt)
+define("max", (NUMBER,) * 2, NUMBER, on_tensors="max", commutes=True)(_extreme(max, torch.sym_max))
+define("min", (NUMBER,) * 2, NUMBER, on_tensors="min", commutes=True)(_extreme(min, torch.sym_min))
+define("finite", (NUMBER,), Kind.FLAG)(lambda n: isinstance(n, torch.SymInt) or math.isfinite(n))
+define("len", (LIST,), NUMBER)(len)
+define("prod", (LIST,), NUMBER, on_tensors="prod")(math.prod)
+define("broadcast", (LIST, LIST), LIST, needs_graph=True)(lambda g, a, b: g.sizes.broadcast(a, b))
+define("epsilon", (DTYPE,), NUMBER)(lambda dtype: torch.finfo(dtype).eps)
+define("promote", (DTYPE, DTYPE), DTYPE, commutes=True)(torch.promote_types)
+define(".type", (Kind.DEVICE,), Kind.STRING)(lambda device: device.type)
+define(".index", (Kind.DEVICE,), Kind.ANY)(lambda device: device.index)
+
+
+@define("default", (Kind.ANY, Kind.ANY), is_lazy=True)
+def _default(value_of: ValueOf, first: Term, otherwise: Term) -> Any:
+    """The first value, unless it is None or is computed from None."""
+    with contextlib.suppress(Absent):
+        if (found := value_of(first)) is not None:
+            return found
+    return value_of(otherwise)
+
+
+@define("range", (NUMBER,), LIST)
+def _range(count: int) -> list[int]:
+    check_length(count)
+    return list(range(count))
+
+
+@define("holds", (DTYPE, DTYPE), Kind.FLAG)
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether `wide` has every value of `narrow`."""
+    if wide.is_floating_point and not (narrow.is_floating_point or narrow == torch.bool):
+        return torch.iinfo(narrow).max <= 2 / torch.finfo(wide).eps
+    return torch.promote_types(wide, narrow) == wide
+
+
+@define("same_padding", (LIST, LIST), LIST)
+def _same_padding(window: list[int], dilation: list[int]) -> list[Any]:
+    """Padding for both ends of each axis, and the argument of `pad` for what is left over."""
+    gaps = dilation * len(window) if len(dilation) == 1 else dilation
+    totals = [gap * (size - 1) for size, gap in zip(window, gaps, strict=True)]
+    extra = [amount for total in reversed(totals) for amount in (0, total % 2)]
+    return [[total // 2 for total in totals], extra if any(extra) else None]

@@ -1,0 +1,82 @@
+"""The record of a function or an operator of the rule language."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from rewrite.compiler.terms import Kind
+from rewrite.shapes import Sizes
+from rewrite.values import Value
+
+_Body = TypeVar("_Body", bound=Callable[..., Any])
+
+
+class Mode(enum.Enum):
+    """The part of a rule in which an expression stands."""
+
+    MATCH = "a match"
+    BUILD = "a replacement"
+    TEST = "a condition"
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """All that the compiler, the engine and the tools know of one function or operator."""
+
+    body: Callable[..., Any]
+    takes: tuple[Kind, ...] | None = None
+    """None for an operator such as `+`, which has syntax of its own and cannot be called."""
+    gives: Kind | None = None
+    """None if it gives what it is given."""
+    only_in: Mode | None = None
+    on_tensors: str | None = None
+    """The ATen operator that it stands for when an argument is a tensor."""
+    commutes: bool = False
+    is_lazy: bool = False
+    """The body gets a function that evaluates a term, and then its arguments as terms."""
+    needs_graph: bool = False
+    """The body's first argument is a `Graph`."""
+    takes_none: bool = False
+    """Otherwise an argument that is None makes the result absent, which `default` can catch."""
+    reads_constants: bool = False
+    """The result depends on which tensors are constants, which only a real graph can say."""
+
+
+BUILTINS: dict[str, Builtin] = {}
+"""By name. That of an attribute starts with a dot."""
+
+
+def define(name: str, *signature: Any, **traits: Any) -> Callable[[_Body], _Body]:
+    """A decorator that adds a function to the language. The rest of `Builtin`'s fields follow `name`.
+
+    For example, `@define("even", (Kind.NUMBER,), Kind.FLAG)` over `def even(n): ...`.
+    """
+
+    def register(body: _Body) -> _Body:
+        BUILTINS[name] = Builtin(body, *signature, **traits)
+        return body
+
+    return register
+
+
+def function_names() -> list[str]:
+    return [name for name, builtin in BUILTINS.items() if builtin.takes and name[0] != "."]
+
+
+class Graph(Protocol):
+    """What a body may ask of the graph that is being rewritten. The engine's `Builder` is one."""
+
+    sizes: Sizes
+    memo: dict[Any, Any]
+
+    def tensor(self, value: Any, what: str) -> torch.Tensor: ...
+    def call(self, target: Any, *args: Any) -> Value: ...
+    def permute(self, value: Value, axes: list[int]) -> Value: ...
+    def fold(self, value: Any) -> Value: ...
+    def is_frozen(self, value: Any) -> bool: ...
+    def read(self, value: Any) -> torch.Tensor | None: ...

@@ -1,0 +1,62 @@
+"""The functions and attributes of the rule language that ask about tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rewrite.compiler.builtins.operators import flag
+from rewrite.compiler.builtins.record import Graph, Mode, define
+from rewrite.compiler.terms import Kind
+from rewrite.shapes import simplest
+
+TENSOR = Kind.TENSOR
+_OF_CONSTANTS = {"needs_graph": True, "takes_none": True, "reads_constants": True}
+_MASK = (TENSOR, Kind.NUMBER, Kind.NUMBER)
+
+
+def _attribute(name: str, gives: Kind, read: Callable[[torch.Tensor], Any]) -> None:
+    define(name, (TENSOR,), gives, needs_graph=True)(lambda g, x: read(g.tensor(x, f"`{name}`")))
+
+
+_attribute(".shape", Kind.LIST, lambda tensor: list(map(simplest, tensor.shape)))
+_attribute(".ndim", Kind.NUMBER, lambda tensor: tensor.dim())
+_attribute(".dtype", Kind.DTYPE, lambda tensor: tensor.dtype)
+_attribute(".device", Kind.DEVICE, lambda tensor: tensor.device)
+define("fold", (TENSOR,), TENSOR, only_in=Mode.BUILD, needs_graph=True)(lambda g, x: g.fold(x))
+define("is_frozen", (TENSOR,), Kind.FLAG, **_OF_CONSTANTS)(lambda g, x: g.is_frozen(x))
+define("below_diagonal", _MASK, Kind.ANY, **_OF_CONSTANTS)(lambda *args: _triangles(*args)[0])
+define("above_diagonal", _MASK, Kind.ANY, **_OF_CONSTANTS)(lambda *args: _triangles(*args)[1])
+
+
+@define("fits", (TENSOR, Kind.LIST), Kind.FLAG, needs_graph=True, takes_none=True)
+def _fits(graph: Graph, value: Any, shape: list[Any]) -> Any:
+    """Whether a tensor, or None, broadcasts to a shape."""
+    own = () if value is None else graph.tensor(value, "`fits`").shape
+    return flag(graph.sizes.broadcasts(own, shape))
+
+
+def _triangles(graph: Graph, value: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
+    """The one number on and below the diagonal of a constant, and the one above it.
+
+    Both are None if either part holds several, or if the value is no constant.
+    """
+    if value is None or not (type(rows) is type(columns) is int):
+        return None, None
+    key = "triangles", value, rows, columns
+    if key not in graph.memo:
+        if (tensor := graph.read(value)) is None:
+            return None, None
+        graph.memo[key] = None, None
+        if tensor.numel() and rows and columns:
+            first = tensor[(0,) * tensor.dim()]
+            if (tensor == first).all():
+                graph.memo[key] = first.item(), first.item()
+            elif tensor.shape[-2:] == (rows, columns):
+                corner = tensor[(*(0,) * (tensor.dim() - 1), -1)]
+                below = torch.ones(rows, columns, dtype=torch.bool, device=tensor.device).tril()
+                if (tensor == torch.where(below, first, corner)).all():
+                    graph.memo[key] = first.item(), corner.item()
+    return graph.memo[key]
