@@ -15,6 +15,8 @@ _ANY_OFFSET = 1 << 40  # the address of a view of a freed storage is its offset
 
 
 class Listener(Protocol):
+    """Hears of each step while it is `CURRENT.listener` in the thread that runs the kernels."""
+
     def allocated(self, tensor: Tensor) -> None:
         """A new tensor, which only launches will write."""
 

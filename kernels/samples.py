@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+MOST_SKINNY_ROWS = 64
 FEWEST_ROWS = 1000
 MOST_ELEMENTS = 2**26
 
@@ -35,9 +36,10 @@ class Noise:
         return None if matrix is None else self.like(matrix, (rows, matrix.shape[1]))
 
 
-def tall_rows(rows: int, width: int) -> int:
+def typical_rows(rows: int, width: int) -> int:
     """As near to `rows` as is enough to time, and few enough to compare in little memory."""
-    return min(max(rows, FEWEST_ROWS), max(MOST_ELEMENTS // width, 128))
+    tall = min(max(rows, FEWEST_ROWS), max(MOST_ELEMENTS // width, 128))
+    return rows if rows <= MOST_SKINNY_ROWS else tall
 
 
 def resized(tensor: Tensor, axis: int, size: int) -> Tensor:

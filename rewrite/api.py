@@ -49,6 +49,15 @@ def optimize(
 
     A method of a module keeps that module's weights. Tensors that any other function captures
     are constants, and get no gradients.
+
+    >>> import rewrite, torch
+    >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).eval()
+    >>> x = torch.randn(2, 8)
+    >>> result = rewrite.optimize(model, (x,), freeze=True)
+    >>> result.report.counts["linear"]
+    1
+    >>> torch.allclose(result.module(x), model(x), atol=1e-5)
+    True
     """
     chosen = rule_set(rules)
     modules = owners.modules_of(model)
@@ -70,7 +79,15 @@ def explain(
     dynamic_shapes: Any = None,
     freeze: bool = False,
 ) -> Explanation:
-    """What `optimize` would rewrite, what it would decline, and what nearly matches. Print it."""
+    """What `optimize` would rewrite, what it would decline, and what nearly matches. Print it.
+
+    >>> import rewrite, torch
+    >>> def attention(q, k, v):
+    ...     return (q @ k.mT / 4).softmax(-1) @ v
+    >>> qkv = tuple(torch.randn(3, 2, 8, 16))
+    >>> rewrite.explain(attention, qkv).counts["attention"]
+    1
+    """
     chosen = list(rule_set(rules))
     recorder = Recorder(chosen)
     source = exported(model, args, kwargs, dynamic_shapes)
@@ -78,7 +95,14 @@ def explain(
 
 
 def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
-    """Rewrite, in place, a graph of ATen calls whose nodes have `meta["val"]`."""
+    """Rewrite, in place, a graph of ATen calls whose nodes have `meta["val"]`.
+
+    >>> import rewrite, torch
+    >>> from torch.fx.experimental.proxy_tensor import make_fx
+    >>> graph = make_fx(lambda x: x * x.sigmoid(), tracing_mode="fake")(torch.randn(4))
+    >>> rewrite.apply(graph).counts["silu"]
+    1
+    """
     chosen = rule_set(rules)
     if not isinstance(graph_module, GraphModule):
         given = type(graph_module).__name__

@@ -66,7 +66,7 @@ class Absent(Declined):
 def leaves(nested: Any) -> list[Any]:
     if not isinstance(nested, _CONTAINERS):
         return [nested]
-    found = []
+    found: list[Any] = []
     for item in nested.values() if isinstance(nested, dict) else nested:
         found += leaves(item) if isinstance(item, _CONTAINERS) else (item,)
     return found

@@ -1,5 +1,5 @@
 """Vector kernels for processors, built at run time with llvmlite.
 
-`values`, `builder`, `machine`, `targets` and `threads` are the means; `functions` and `tile` are
-shared pieces; each other module is a kernel with its launcher.
+They are written with `jit`. `attention`, `conv`, `linear`, `norms` and `rotary` each have a
+`prepare` for the back end to call, and the other modules are their parts.
 """

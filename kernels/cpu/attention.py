@@ -21,9 +21,10 @@ from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
-from rewrite.kernels.cpu.masks import Masks
+from rewrite.kernels.cpu.masks import Block, Masks
 from rewrite.kernels.cpu.scores import Form, Problem, Steps, origin
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
+from rewrite.kernels.strides import dense
 from rewrite.kernels.unsupported import Unwritten
 
 WIDEST_HEAD = 1024
@@ -51,6 +52,8 @@ class _Panel:
 
 
 class _Kernel:
+    """Writes the kernel. A task takes some panels of one head's queries through all the keys."""
+
     def __init__(self, k: Builder, form: Form) -> None:
         self.k, self.form, self.problem = k, form, Problem(k, form)
         self.out = Strided(k, "out", form.dtype, dense=True)
@@ -85,7 +88,7 @@ class _Kernel:
                 after = is_last.choose(h + 1, h), (~is_last).choose(left + count, 0)
                 fetch = self._prefetcher(b, *after, (stop - first) * count.ceil_div(ROWS))
                 with k.loop(first, stop) as i:
-                    state, masks = panel(i), self.masks.block(b, h, i * k.width, left, count)
+                    state, masks = panel(i), Block(self.masks, b, h, i * k.width, left, count)
                     most = [state.most.vector(c) for c in self.columns]
                     with k.when(masks.may_count(state.reach.scalar() * k_peak, v_peak, most)):
                         highest = self._score(state, count, fetch)
@@ -254,7 +257,6 @@ def prepare(
 
     Heads of k and v may be grouped, and all else broadcasts. `order` is that of the result's axes.
     """
-    operands.require_supported(q, k, v, bias, keep)
     if max(q.shape[-1], v.shape[-1]) > WIDEST_HEAD:
         raise Unwritten(f"heads may be up to {WIDEST_HEAD} wide")
     sizes = *q.shape[:-1], v.shape[-1]
@@ -265,15 +267,8 @@ def prepare(
     k, v = (x.expand(batch, x.shape[-3] if x.dim() > 2 else 1, -1, -1) for x in (k, v))
     bias, keep = (None if m is None else m.expand(*shape[:3], keys) for m in (bias, keep))
     form, numbers = scores.describe(q, k, v, bias, keep, steps)
-    numbers.update(operands.strides("out", (0, 0, *operands.dense(sizes, order))[-4:]))
+    numbers.update(operands.strides("out", (0, 0, *dense(sizes, order))[-4:]))
     # Both are built now, so that no later length waits for the compiler.
     few, many = (way(target, form, numbers, shape, keys) for way in (decoding.few, _many))
     launch = few if queries < min(target.lanes, keys / 4) else many
-    allocate = operands.allocator(sizes, q.dtype, order)
-
-    def run(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None) -> Tensor:
-        out = allocate(q)
-        launch(q, k, v, bias, keep, out)
-        return out
-
-    return run
+    return operands.returning(launch, operands.allocator(sizes, q.dtype, order))

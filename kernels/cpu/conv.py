@@ -86,9 +86,8 @@ def prepare(
     dilation: Sequence[int],
     groups: int,
     activation: str,
-) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]:
-    """A function of tensors like these, with `pack` of the weight. Its result has `shape`."""
-    operands.require_supported(x, weight, bias, residual)
+) -> Callable[[Tensor, Tensor, Tensor | None, None, Tensor | None], Tensor]:
+    """A function of x, `pack` of the weight, bias, no factor, and residual. It gives `shape`."""
     batch, channels, *sizes = x.shape
     features, _, *taps = weight.shape
     if len(sizes) > 2:
@@ -112,11 +111,5 @@ def prepare(
         )
     fixes = _channels_last(x, x.shape), None, operands.as_vector(bias), None
     launch = operands.fixing(launch, *fixes, _channels_last(residual, shape))
-    allocate = operands.allocator(shape, x.dtype, (0, *range(2, len(shape)), 1))
-
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        out = allocate(x)
-        launch(x, weight, bias, None, residual, out)
-        return out
-
-    return run
+    order = 0, *range(2, len(shape)), 1
+    return operands.returning(launch, operands.allocator(shape, x.dtype, order))

@@ -40,7 +40,6 @@ def prepare(
     packed: bool,
 ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]:
     """A function of tensors like these. If `packed`, it takes `product.pack` of the weight."""
-    operands.require_supported(x, weight, bias, factor, residual)
     *batch, depth = x.shape
     shape = *batch, weight.shape[0] // (1 + gated)
     by_columns = weight.stride(1) != 1 and weight.stride(0) == 1
@@ -64,17 +63,4 @@ def prepare(
         residual_stride=residual_stride,
     )
     fixes = fix_x, fix_weight, operands.as_vector(bias), fix_factor, fix_residual
-    launch, allocate = operands.fixing(launch, *fixes), operands.allocator(shape, x.dtype)
-
-    def run(
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        factor: Tensor | None,
-        residual: Tensor | None,
-    ) -> Tensor:
-        out = allocate(x)
-        launch(x, weight, bias, factor, residual, out)
-        return out
-
-    return run
+    return operands.returning(operands.fixing(launch, *fixes), operands.allocator(shape, x.dtype))

@@ -23,12 +23,11 @@ _FLAGS = 16  # booleans tested at once
 
 
 class Masks:
+    """Scratch space for the masks of one `Block` at a time."""
+
     def __init__(self, k: Builder, problem: Problem, keys: int) -> None:
         self.k, self.problem = k, problem
         self.biases, self.keeps = k.scratch(keys * k.width), k.scratch(keys * k.width)
-
-    def block(self, b: Int, h: Int, top: Int, left: Int, count: Int) -> Block:
-        return Block(self, b, h, top, left, count)
 
 
 class Block:

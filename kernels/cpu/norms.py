@@ -31,10 +31,8 @@ class Form(NamedTuple):
 
 def _sum(k: Builder, width: Int, term: Callable[[Int, Int | None], Real]) -> Real:
     """The sum of `term(column, count)` along a row."""
-    sums, whole = (
-        [k.cell(k.vector(0.0)) for _ in range(_CHAINS)],
-        width - width % (_CHAINS * k.lanes),
-    )
+    sums = [k.cell(k.vector(0.0)) for _ in range(_CHAINS)]
+    whole = width - width % (_CHAINS * k.lanes)
     with k.loop(0, whole, _CHAINS * k.lanes) as i:
         for chain, total in enumerate(sums):
             total.set(total.get() + term(i + chain * k.lanes, None))
@@ -95,7 +93,6 @@ def prepare(
     centred: bool,
 ) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], tuple[Tensor, Tensor | None]]:
     """A function of tensors like these. It gives the norm, and the sum if there is a residual."""
-    operands.require_supported(x, residual, weight, bias)
     dtypes = [None if term is None else term.dtype for term in (weight, bias)]
     form = Form(x.dtype, centred, residual is not None, *dtypes)
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]

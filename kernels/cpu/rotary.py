@@ -57,7 +57,6 @@ def prepare(
     target: Target, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """A function of tensors like these."""
-    operands.require_supported(x, cos, sin)
     if math.prod(x.shape[:-4]) > 1:
         raise Unwritten("the kernel takes up to 4 axes")
     batch, heads, length, width = shape = (1, 1, 1, *x.shape)[-4:]
@@ -69,11 +68,4 @@ def prepare(
     launch = machine.compiled(write, target, form).bound(
         **numbers, tasks=batch * heads * -(-length // _ROWS), threads=threads.team(4 * x.numel())
     )
-    allocate = operands.allocator(x.shape, x.dtype)
-
-    def run(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        out = allocate(x)
-        launch(x, cos, sin, out)
-        return out
-
-    return run
+    return operands.returning(launch, operands.allocator(x.shape, x.dtype))

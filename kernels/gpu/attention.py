@@ -18,6 +18,8 @@ from rewrite.kernels.gpu.chip import Chip, Unsupported, chip_of, require_support
 from rewrite.kernels.gpu.configs import AttentionConfig, attention_configs
 from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div, power_of_two
+from rewrite.kernels.options import Options
+from rewrite.kernels.strides import unexpanded
 
 WIDEST_HEAD = 256
 MOST_DECODED_QUERIES = 16
@@ -89,34 +91,28 @@ def attention(
     bias: Tensor | None,
     keep: Tensor | None,
     *,
-    fill: float,
-    scale: float,
-    causal: bool,
-    causal_bias: float,
-    cap: float | None,
-    low: float | None,
-    high: float | None,
-    floor: float | None,
-    safe: bool,
     config: AttentionConfig | None = None,
     chip: Chip | None = None,
+    **named: Any,
 ) -> Tensor:
-    """Attention of q `[B, H, L, E]` over k `[B, Hk, S, E]` and v `[B, Hk, S, F]`."""
+    """Attention of q `[B, H, L, E]` over k `[B, Hk, S, E]` and v `[B, Hk, S, F]`.
+
+    `named` are the fields of `Options`.
+    """
     require_supported(q, k, v, bias, keep)
     chip = chip or chip_of(q.device)
-    if config is None:
-        config = configs(chip, q, k, v, bias, keep, cap=cap, low=low, high=high, floor=floor)[0]
+    config, options = config or configs(chip, q, k, v, bias, keep, **named)[0], Options(**named)
     (batch, heads, queries, width), (_, kv_heads, keys, v_width) = q.shape, v.shape
     group = heads // kv_heads
-    if scale < 0:  # the plain sweep takes the largest product for the largest score
-        q, scale = -q, -scale
+    if options.scale < 0:  # the plain sweep takes the largest product for the largest score
+        q, options = -q, options._replace(scale=-options.scale)
     unit = layout.row_unit(math.gcd(width, v_width), q.dtype)
-    k, v = layout.unexpanded(k, axes=2), layout.unexpanded(v, axes=2)
+    k, v = unexpanded(k, axes=2), unexpanded(v, axes=2)
     q, k, v = (layout.as_rows(tensor, unit) for tensor in (q, k, v))
     bias_kind, bias, bias_strides = _mask(bias, keys, config.decoding)
     keep_kind, keep, keep_strides = _mask(keep, keys, config.decoding)
-    terms = _terms(scale, fill, causal_bias, cap, low, high, floor, safe)
-    used_fill = fill if causal or keep is not None else 0.0
+    terms = _terms(options)
+    used_fill = options.fill if options.causal or keep is not None else 0.0
     form = Form(
         block_m=config.block_m,
         block_n=config.block_n,
@@ -130,12 +126,12 @@ def attention(
         decoding=config.decoding,
         bias=bias_kind,
         keep=keep_kind,
-        causal=causal,
-        causal_bias=causal_bias != 0,
-        capped=cap is not None,
-        clamped=low is not None or high is not None,
-        floored=floor is not None,
-        absorbs=_adds_in_half(q.dtype, bias, used_fill, causal_bias),
+        causal=options.causal,
+        causal_bias=options.causal_bias != 0,
+        capped=options.cap is not None,
+        clamped=options.low is not None or options.high is not None,
+        floored=options.floor is not None,
+        absorbs=_adds_in_half(q.dtype, bias, used_fill, options.causal_bias),
     )
     kv_strides = (*layout.strides(k, unit)[:3], *layout.strides(v, unit)[:3])
     out = target = summaries = q.new_empty(batch, heads, queries, v_width)
@@ -186,13 +182,7 @@ def attention(
 
 
 def configs(
-    chip: Chip,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    **options: Any,
+    chip: Chip, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None, **options: Any
 ) -> tuple[AttentionConfig, ...]:
     """The configurations worth timing for this call, the default first."""
     width = max(q.shape[3], v.shape[3])
@@ -202,7 +192,7 @@ def configs(
         raise Unsupported(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
     if q.shape[2] <= MOST_DECODED_QUERIES:
         work = "decoding"
-    elif bias is keep is None and all(options[name] is None for name in BOUNDS):
+    elif all(given is None for given in (*masks, *(options[name] for name in BOUNDS))):
         work = "plain"
     else:
         work = "masked"
@@ -236,7 +226,7 @@ def typical(
     batch = min(q.shape[0], max(1, 2**27 // (q.shape[1] * max(queries, 64) * keys)))
 
     def fit(mask: Tensor) -> Tensor:
-        mask = layout.unexpanded(mask)
+        mask = unexpanded(mask)
         for axis, size in ((0, batch), (2, queries), (3, keys)):
             mask = samples.resized(mask, axis, size) if mask.shape[axis] > 1 else mask
         return mask
@@ -277,7 +267,7 @@ def _mask(mask: Tensor | None, keys: int, decoding: bool) -> tuple[str, Tensor |
     kind = _kind(mask, decoding)
     if mask is None:
         return kind, None, [0, 0, 0, 0]
-    mask = layout.unexpanded(mask)
+    mask = unexpanded(mask)
     if kind != "padded":
         mask = layout.as_rows(mask, 1)
         return kind, mask, layout.strides(mask)
@@ -288,16 +278,8 @@ def _mask(mask: Tensor | None, keys: int, decoding: bool) -> tuple[str, Tensor |
     return kind, mask, layout.strides(mask, 16)
 
 
-def _terms(
-    scale: float,
-    fill: float,
-    causal_bias: float,
-    cap: float | None,
-    low: float | None,
-    high: float | None,
-    floor: float | None,
-    safe: bool,
-) -> tuple[float, ...]:
+def _terms(options: Options) -> tuple[float, ...]:
+    fill, scale, _, causal_bias, cap, low, high, floor, safe = options
     terms = Terms(
         scale=scale,
         fill=fill,

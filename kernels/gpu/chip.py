@@ -126,15 +126,13 @@ def chip_of(device: torch.device) -> Chip:
 
 def require_supported(first: Tensor, *others: Tensor | None) -> None:
     """Raise `Unsupported` unless a kernel can address all of these tensors together."""
-    if first.dtype not in DTYPES:
-        raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {first.dtype}")
     device = first.device
     for tensor in (first, *others):
         if tensor is None:
             continue
         if tensor.device != device:
             raise Unsupported(f"the tensors are on both {device} and {tensor.device}")
-        if tensor.dtype not in DTYPES and tensor.dtype != torch.bool:
+        if tensor.dtype not in DTYPES and (tensor is first or tensor.dtype != torch.bool):
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
         count = tensor.numel()
         if count == 0 or (count > LONGEST_AXIS and max(tensor.shape) > LONGEST_AXIS):

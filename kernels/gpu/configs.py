@@ -11,6 +11,8 @@ from functools import cache
 
 @dataclass(frozen=True)
 class AttentionConfig:
+    """A tile of `block_m` queries by `block_n` keys, and how it is launched."""
+
     block_m: int
     block_n: int
     warps: int
@@ -25,6 +27,8 @@ class AttentionConfig:
 
 @dataclass(frozen=True)
 class LinearConfig:
+    """A tile of `block_m` rows by `block_n` features, `block_k` deep, and how it is launched."""
+
     block_m: int
     block_n: int
     """Shared between the two halves of a gated weight."""
@@ -43,6 +47,8 @@ class LinearConfig:
 
 @dataclass(frozen=True)
 class NormConfig:
+    """The share of the rows that one program takes."""
+
     elements: int
     """How many a program holds at once: several short rows, or part of a long one."""
     warps: int

@@ -59,12 +59,6 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def unexpanded(tensor: Tensor, axes: int | None = None) -> Tensor:
-    """Shrink each axis of stride 0, or each such among the first `axes`, to size 1."""
-    steps = tensor.stride()[:axes]
-    return tensor[tuple(slice(None if step else 1) for step in steps)] if 0 in steps else tensor
-
-
 def describable(tensor: Tensor) -> bool:
     """Whether the copy engine of Hopper and later can fetch tiles of `tensor`."""
     unit = 16 // tensor.dtype.itemsize

@@ -16,9 +16,9 @@ from rewrite.kernels.gpu.configs import LinearConfig, linear_configs
 from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div
 from rewrite.kernels.gpu.linear_kernel import multiply, sum_splits
+from rewrite.kernels.samples import MOST_SKINNY_ROWS
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
-MOST_SKINNY_ROWS = 64
 MOST_SPLITS = 16
 SHORTEST_SPAN = 256
 SUM_BLOCK = 512
@@ -155,8 +155,6 @@ def typical(
     x: Tensor, weight: Tensor, bias: Tensor | None, *extras: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
     """This call at a middling size, with its own weight and bias and with noise for the rest."""
-    rows, noise = x.shape[0], samples.Noise(x.device)
-    if rows > MOST_SKINNY_ROWS:
-        rows = samples.tall_rows(rows, max(weight.shape))
+    rows, noise = samples.typical_rows(len(x), max(weight.shape)), samples.Noise(x.device)
     sample, *others = (noise.rows_like(matrix, rows) for matrix in (x, *extras))
     return (sample, weight, bias, *others)

@@ -14,7 +14,8 @@ from rewrite.kernels.gpu.configs import NormConfig, norm_configs
 from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.norm_kernel import normalize
 
-MOST_SKINNY_ROWS = 64
+Result = tuple[Tensor, Tensor | None]
+"""The norm, and the sum before it if there is a residual."""
 
 
 @dataclass(frozen=True)
@@ -31,32 +32,14 @@ class Form(BaseForm):
     bias: bool
 
 
-def rms_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    *,
-    eps: float,
-    offset: float,
-    config: NormConfig | None = None,
-    chip: Chip | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """RMSNorm of `x + residual`, times `weight + offset`; and that sum, if there is a residual."""
-    return _normalize(x, residual, weight, None, eps, offset, False, config, chip)
+def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor | None, **options: Any) -> Result:
+    """RMSNorm of `x + residual`, times `weight + offset`."""
+    return _normalize(x, residual, weight, None, centred=False, **options)
 
 
-def layer_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    *,
-    eps: float,
-    config: NormConfig | None = None,
-    chip: Chip | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """LayerNorm of `x + residual`; and that sum, if there is a residual."""
-    return _normalize(x, residual, weight, bias, eps, 0.0, True, config, chip)
+def layer_norm(x: Tensor, residual: Tensor | None, *affine: Any, **options: Any) -> Result:
+    """LayerNorm of `x + residual`. `affine` are its weight and bias."""
+    return _normalize(x, residual, *affine, centred=True, **options)
 
 
 def configs(
@@ -69,7 +52,7 @@ def configs(
 def shape_class(x: Tensor, *others: Tensor | None, **options: Any) -> tuple[object, ...]:
     """What calls must have in common to share one choice of kernel."""
     return (
-        "skinny" if x.shape[0] <= MOST_SKINNY_ROWS else "tall",
+        "skinny" if x.shape[0] <= samples.MOST_SKINNY_ROWS else "tall",
         x.shape[1],
         *(other is not None and other.dtype for other in others),
     )
@@ -79,9 +62,7 @@ def typical(
     x: Tensor, residual: Tensor | None, *affine: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
     """This call at a middling size, with its own weight and bias and with noise for the rest."""
-    rows, noise = x.shape[0], samples.Noise(x.device)
-    if rows > MOST_SKINNY_ROWS:
-        rows = samples.tall_rows(rows, x.shape[1])
+    rows, noise = samples.typical_rows(len(x), x.shape[1]), samples.Noise(x.device)
     return (noise.rows_like(x, rows), noise.rows_like(residual, rows), *affine)
 
 
@@ -90,12 +71,13 @@ def _normalize(
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
-    offset: float,
+    *,
     centred: bool,
-    config: NormConfig | None,
-    chip: Chip | None,
-) -> tuple[Tensor, Tensor | None]:
+    eps: float,
+    offset: float = 0.0,
+    config: NormConfig | None = None,
+    chip: Chip | None = None,
+) -> Result:
     require_supported(x, residual, weight, bias)
     chip = chip or chip_of(x.device)
     config = config or configs(chip, x)[0]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import secrets
-import shutil
 import signal
 import sys
 import threading
@@ -14,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rewrite.commands._rule_files import fail
+from rewrite.files import Draft
 
 # These end a process without running its `finally` blocks. Windows has only some of them.
 _FATAL = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
@@ -21,6 +20,20 @@ _FATAL = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGUSR1", "SIGU
 
 class OutputError(Exception):
     """A file cannot be written. The message reads on from the file's name."""
+
+
+@contextlib.contextmanager
+def failing(output: Path | None) -> Iterator[None]:
+    """A model that cannot be loaded, or an output that cannot be written, ends the command."""
+    from rewrite.frontends.io.archive import ArchiveError
+    from rewrite.frontends.io.sources import SourceError
+
+    try:
+        yield
+    except SourceError as error:
+        fail(str(error))
+    except (ArchiveError, OutputError) as error:
+        fail(f"{output} {error}")
 
 
 def spare_inputs(option: str, output: Path, model: str, rule_files: Iterable[Path]) -> None:
@@ -59,12 +72,10 @@ def check_place(path: Path) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """An empty file that takes the place of `path`, in one step, if the block succeeds."""
-    with _draft_for(path) as (draft, target):
-        yield draft
+    with _draft_for(path) as draft:
+        yield draft.path
         with _writing():
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+            draft.commit()
 
 
 def write(path: Path, data: bytes) -> None:
@@ -75,10 +86,8 @@ def write(path: Path, data: bytes) -> None:
             return
         if path.exists() and not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        with replacing(path) as draft, draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        with replacing(path) as draft:
+            draft.write_bytes(data)
 
 
 @contextlib.contextmanager
@@ -90,29 +99,13 @@ def _writing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _draft_for(path: Path) -> Iterator[tuple[Path, Path]]:
-    """A new file beside the one that `path` leads to, and that one."""
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".{target.name[:32]}.{secrets.token_hex(4)}.part"
-    with _removed_afterwards(draft):
-        with _writing():
-            if os.path.lexists(target) and not target.is_file():
-                raise OutputError("exists, and is not a file")
-            exists = target.exists()  # raises for a name that is too long
-            # Until it gets the old file's mode, the draft must not be open to more readers.
-            draft.touch(0o600 if exists else 0o666, exist_ok=False)
-        yield draft, target
-
-
-@contextlib.contextmanager
-def _removed_afterwards(draft: Path) -> Iterator[None]:
-    def remove() -> None:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+def _draft_for(path: Path) -> Iterator[Draft]:
+    """A draft that is removed after the block, or if a signal ends the process inside it."""
+    draft = Draft(path)
 
     def end(number: int, _: object) -> None:
         # An exception could be caught by the model's code, or abort PyTorch's writer.
-        remove()
+        draft.close()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
@@ -123,8 +116,12 @@ def _removed_afterwards(draft: Path) -> Iterator[None]:
     for number in taken:
         signal.signal(number, end)
     try:
-        yield
+        with _writing():
+            if os.path.lexists(draft.target) and not draft.target.is_file():
+                raise OutputError("exists, and is not a file")
+            draft.create()
+        yield draft
     finally:
-        remove()
+        draft.close()
         for number in taken:
             signal.signal(number, signal.SIG_DFL)

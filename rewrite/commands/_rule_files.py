@@ -1,4 +1,4 @@
-"""What the commands for rule authors share: finding files, importing operators, and failing."""
+"""What the commands share: finding rule files, importing operators, and failing."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from rewrite.compiler.ruleset import RuleSet
 
 BUILTIN = "builtin"
+_MODEL = "A .pt2 file, package.module:factory or hf:MODEL_ID. Loading it may run its code."
+_RULES = "Use these rules in place of the built-in ones, which are called `builtin`. Repeatable."
 
 Paths = Annotated[
     list[Path],
@@ -29,6 +31,8 @@ Imports = Annotated[
         "--import", metavar="MODULE", help="Import a module that registers operators. Repeatable."
     ),
 ]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
+Rules = Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)]
 
 
 def fail(message: str) -> NoReturn:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -11,23 +10,29 @@ import typer
 
 from rewrite.commands import _output
 from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import Imports, fail, import_all, load_rules, reading
+from rewrite.commands._rule_files import (
+    Imports,
+    Model,
+    Rules,
+    fail,
+    import_all,
+    load_rules,
+    reading,
+)
 from rewrite.diagnostics import printable
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-_SOURCE = "A .pt2 file, package.module:factory or hf:MODEL_ID. Loading it may run its code."
-_RULES = "Use these rules in place of the built-in ones, which are called `builtin`. Repeatable."
 _FREEZE = "Treat the weights as constants: more is fused, and there are no gradients."
 _CHECK = "Compare the outputs on the example inputs before writing."
 _TOLERANCE = "The relative difference that the check allows.  [default: by dtype]"
 
 
 def command(
-    source: Annotated[str, typer.Argument(metavar="MODEL", help=_SOURCE)],
+    source: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pt2 file to write.")],
-    rules: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)] = None,
+    rules: Rules = None,
     imports: Imports = None,
     freeze: Annotated[bool, typer.Option("--freeze", help=_FREEZE)] = False,
     check: Annotated[bool, typer.Option(help=_CHECK)] = True,
@@ -38,11 +43,11 @@ def command(
     from rewrite.frontends.export import programs
     from rewrite.frontends.io import archive, sources
 
-    with reading(), _errors(output):
+    with reading(), _output.failing(output):
         _output.check_place(output)
         with progress(f"loading {source}"):
             program = sources.load_source(source)
-        if others := ", ".join(sources.other_models(source)):
+        if others := ", ".join(archive.other_models(source)):
             if output.exists() and output.samefile(source):
                 fail(f"{source} also holds {others}, which would be lost; write to another file")
             typer.echo(printable(f"warning: {output} will not hold {others}"), err=True)
@@ -57,7 +62,7 @@ def command(
         typer.echo(f"{report}\n")
         with _output.replacing(output) as draft:
             with progress(f"saving {output}"):
-                archive.save(rewritten, draft, sources.extra_files(source))
+                archive.save(rewritten, draft, archive.extra_files(source))
             del rewritten
             if check:
                 _check(program, draft, tolerance)
@@ -97,19 +102,6 @@ def _check(original: ExportedProgram, draft: Path, tolerance: float | None) -> N
     if not worst.size <= allowed:
         _reject(f"{worst.where} differs by {worst.size:.1e}, and {allowed:.1e} is allowed")
     typer.echo(f"outputs agree: relative difference {worst.size:.1e}, allowed {allowed:.1e}")
-
-
-@contextlib.contextmanager
-def _errors(output: Path) -> Iterator[None]:
-    from rewrite.frontends.io.archive import ArchiveError
-    from rewrite.frontends.io.sources import SourceError
-
-    try:
-        yield
-    except SourceError as error:
-        fail(str(error))
-    except (ArchiveError, _output.OutputError) as error:
-        fail(f"{output} {error}")
 
 
 def _reject(message: str) -> NoReturn:

@@ -10,18 +10,24 @@ import typer
 
 from rewrite.commands import _output
 from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import Imports, fail, import_all, load_rules, reading
+from rewrite.commands._rule_files import (
+    Imports,
+    Model,
+    Rules,
+    fail,
+    import_all,
+    load_rules,
+    reading,
+)
 from rewrite.diagnostics import did_you_mean
 
-_SOURCE = "A .pt2 file, package.module:factory or hf:MODEL_ID. Loading it may run its code."
-_RULES = "Use these rules in place of the built-in ones, which are called `builtin`. Repeatable."
 _SVG = "Draw each kind of rewritten fragment, before and after."
 _EXPECT = "Exit with 1 unless the rule fires this many times. Repeatable."
 
 
 def command(
-    source: Annotated[str, typer.Argument(metavar="MODEL", help=_SOURCE)],
-    rules: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)] = None,
+    source: Model,
+    rules: Rules = None,
     imports: Imports = None,
     freeze: Annotated[bool, typer.Option("--freeze", help="Treat weights as constants.")] = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help=_SVG)] = None,
@@ -33,13 +39,10 @@ def command(
         fail(f"--svg would overwrite the model, {source}")
     import_all(imports)
     from rewrite import api
-    from rewrite.frontends.io.sources import SourceError, load_source
+    from rewrite.frontends.io.sources import load_source
 
-    try:
-        with progress(f"loading {source}"):
-            program = load_source(source)
-    except SourceError as error:
-        fail(str(error))
+    with _output.failing(svg), progress(f"loading {source}"):
+        program = load_source(source)
     with reading():
         # After the model, which may register operators.
         chosen, files = load_rules(rules)
@@ -51,10 +54,8 @@ def command(
             explanation = api.explain(program, rules=chosen, freeze=freeze)
     typer.echo(str(explanation))
     if svg:
-        try:
+        with _output.failing(svg):
             _output.write(svg, explanation.svg().encode())
-        except _output.OutputError as error:
-            fail(f"{svg} {error}")
     unmet = [name for name, count in expected.items() if explanation.counts[name] != count]
     for name in unmet:
         typer.echo(f"expected {name}={expected[name]}, found {explanation.counts[name]}", err=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from torch.fx import Node
+import copy
+
+from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
@@ -10,3 +12,19 @@ __all__ = ["pytree"]
 
 def is_erased(node: Node) -> bool:
     return node._erased
+
+
+def copy_graph(module: GraphModule) -> GraphModule:
+    """A module with graphs of its own, which shares every tensor."""
+    graph = Graph()
+    graph._codegen = copy.copy(module.graph._codegen)
+    nodes: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        nodes[node] = graph.node_copy(node, nodes.__getitem__)
+        nodes[node].name = node.name
+    duplicate = GraphModule(module, graph)
+    duplicate.meta.update(module.meta)
+    for name, child in list(duplicate.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(duplicate, name, copy_graph(child))
+    return duplicate

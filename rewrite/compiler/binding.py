@@ -14,6 +14,7 @@ from rewrite.compiler.terms import (
     Term,
     Use,
     Var,
+    operands,
     post_order,
     walk,
 )
@@ -38,8 +39,7 @@ def bound_by(*roots: Term) -> frozenset[Var]:
 
 def read_by(*roots: Term) -> list[Var]:
     """The variables whose values it takes to compute these terms."""
-    reached = post_order(roots, lambda term: () if isinstance(term, Var) else term.parts)
-    return [term for term in reached if isinstance(term, Var)]
+    return [term for term in post_order(roots, operands) if isinstance(term, Var)]
 
 
 def read_while_matching(*roots: Term) -> list[Var]:

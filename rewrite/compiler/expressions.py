@@ -293,7 +293,7 @@ class Expressions:
 
     def _apply(self, function: str, kind: Kind, args: Sequence[Term], span: Span) -> Term:
         if self.mode is Mode.MATCH:
-            for part in terms.walk(*args):
+            for part in terms.post_order(args, terms.operands):
                 if not isinstance(part, terms.Var | Const | Apply | terms.Seq | terms.Star):
                     message = f"in a match, `{function}` works on variables and constants only"
                     raise fault("misplaced", message, self.scope.place(part))

@@ -246,6 +246,11 @@ def post_order(roots: Iterable[_T], parts: Callable[[_T], Iterable[_T]]) -> Iter
             stack.extend((part, False) for part in reversed(list(parts(node))))
 
 
+def operands(term: Term) -> tuple[Term, ...]:
+    """A term's parts, but not those of the type with which a variable is declared."""
+    return () if isinstance(term, Var) else term.parts
+
+
 def walk(*roots: Term) -> Iterator[Term]:
     return post_order(roots, lambda term: term.parts)
 

@@ -66,10 +66,11 @@ def declare_effects(op: OpOverload | OpOverloadPacket, has_effects: bool = True)
     With effects it is never deleted or matched. Without, an unused call is dead code.
     Writes to arguments always come from the operator's schema.
 
+    >>> import rewrite, torch
     >>> @torch.library.custom_op("notes::triple", mutates_args=())
     ... def triple(x: torch.Tensor) -> torch.Tensor:
     ...     return x * 3
-    >>> declare_effects(torch.ops.notes.triple, False)
+    >>> rewrite.declare_effects(torch.ops.notes.triple, False)
     """
     if not isinstance(op, OpOverload | OpOverloadPacket):
         raise TypeError(f"expected an operator such as torch.ops.mylib.my_op, got {op!r}")

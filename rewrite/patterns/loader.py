@@ -93,6 +93,7 @@ def library_files() -> list[Path]:
 def builtin() -> RuleSet:
     """The built-in rules.
 
+    >>> import rewrite
     >>> rewrite.builtin().only("gelu", "silu")
     RuleSet(gelu, silu)
     """
@@ -102,8 +103,9 @@ def builtin() -> RuleSet:
 def load(path: str | os.PathLike[str]) -> RuleSet:
     """The rules of a `.rules` file. A fault in it is a `RuleError`.
 
+    >>> import pathlib, rewrite
     >>> text = "rule twice(x):\\n  match: return relu(relu(x))\\n  replace: return relu(x)"
-    >>> _ = Path("mine.rules").write_text(text)
+    >>> _ = pathlib.Path("mine.rules").write_text(text)
     >>> rewrite.load("mine.rules")
     RuleSet(twice)
     """
@@ -113,6 +115,7 @@ def load(path: str | os.PathLike[str]) -> RuleSet:
 def parse(text: str, name: str = "<string>") -> RuleSet:
     """The rules in `text`. Errors call it `name`, and it imports from the working directory.
 
+    >>> import rewrite
     >>> rewrite.parse('''
     ... rule twice(x):
     ...     match: return relu(relu(x))

@@ -101,3 +101,10 @@ def test_a_type_cannot_depend_on_its_own_variable(params):
             f"from builtin import transposed\n"
             f"rule r({params}):\n    match: return -x\n    replace: return x\n"
         )
+
+
+@pytest.mark.parametrize(("number", "fired"), [(2, True), (3, False)])
+def test_a_match_reads_an_attribute_of_a_variable_of_any_rank(number, fired):
+    rules = rule("x + x.ndim", "x - -x.ndim")
+    report = optimized(lambda x: x + number, torch.randn(3, 4), rules=rules).report
+    assert bool(report.applied) == fired

@@ -211,26 +211,37 @@ def test_a_fill_is_what_its_tensor_holds_and_not_what_was_written(dtype):
     def program(q, k, v, mask):
         return torch.where(mask > 0, q @ k.mT, torch.full_like(mask, -0.9)).softmax(-1) @ v
 
-    optimized(program, *randn(3, 2, 4, 8), torch.eye(4).to(dtype))
+    result = optimized(program, *randn(3, 2, 4, 8), torch.eye(4).to(dtype))
+    assert not fused_calls(result)
+    (control,) = fused_calls(optimized(program, *randn(3, 2, 4, 8), torch.eye(4)))
+    assert control["fill"] == pytest.approx(-0.9)
 
 
 def test_a_product_in_float64_keeps_its_precision():
-    def program(q, k, v):
-        return (q.double() @ k.double().mT).softmax(-1).float() @ v
+    def program(q, k, v, dtype=torch.float64):
+        return (q.to(dtype) @ k.to(dtype).mT).softmax(-1).float() @ v
 
-    optimized(program, randn(2, 4, 8) + 300, randn(2, 4, 8) / 1000 + 300, randn(2, 4, 8))
+    result = optimized(program, randn(2, 4, 8) + 300, randn(2, 4, 8) / 1000 + 300, randn(2, 4, 8))
+    assert not fused_calls(result)
+    assert fused_calls(optimized(lambda *qkv: program(*qkv, torch.float32), *randn(3, 2, 4, 8)))
 
 
 @pytest.mark.parametrize(
-    "masked",
+    "masked, control",
     [
-        lambda s, hide: s.masked_fill(hide, -1e300),
-        lambda s, hide: s.masked_fill(hide, -math.inf).clamp(min=-1e300),
-        lambda s, hide: s.clamp(-1e300, 2),
+        (lambda s, hide, low: s.masked_fill(hide, low), torch.float64),
+        (lambda s, hide, low: s.masked_fill(hide, -math.inf).clamp(min=low), torch.float64),
+        # A two-sided clamp is matched only on scores of float32 at most.
+        (lambda s, hide, low: s.clamp(low, 2), torch.float32),
     ],
 )
-def test_a_number_that_only_float64_holds_keeps_its_meaning(masked):
-    def program(q, k, v, hide):
-        return masked((q @ k.mT).double(), hide).softmax(-1).float() @ v
+def test_a_number_that_only_float64_holds_keeps_its_meaning(masked, control):
+    def fused_with(low, dtype):
+        def program(q, k, v, hide):
+            return masked((q @ k.mT).to(dtype), hide, low).softmax(-1).float() @ v
 
-    optimized(program, *randn(3, 2, 4, 8), torch.ones(4, 4, dtype=torch.bool).triu())
+        hide = torch.ones(4, 4, dtype=torch.bool).triu()
+        return fused_calls(optimized(program, *randn(3, 2, 4, 8), hide))
+
+    assert not fused_with(-1e300, torch.float64)
+    assert fused_with(-1e30, control)

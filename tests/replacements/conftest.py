@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import rewrite.replacements  # noqa: F401  (registers the operators)
-from rewrite.replacements.backends.aten import private
+from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.runtime import selector
 
 
@@ -25,7 +25,7 @@ def one_thread():
 def either_path(request, monkeypatch):
     """Run a test as here, and as on a platform that has none of PyTorch's private kernels."""
     if request.param == "public":
-        monkeypatch.setattr(private, "_probe", lambda kernel, dtype: False)
+        monkeypatch.setattr(probes, "_probe", lambda kernel, dtype: False)
 
 
 @pytest.fixture(params=["library", "native"])

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from rewrite.replacements.backends.aten import private
+from rewrite.replacements.backends.aten import probes
 
 ops = torch.ops.rewrite
 INF = float("inf")
@@ -52,4 +52,4 @@ def need(kernel):
     library = torch.backends.mkl if kernel == "mkl_linear" else torch.backends.mkldnn
     if not (library.is_available() and torch.backends.mkldnn.is_available()):
         pytest.skip(f"this build of PyTorch has no {kernel}")
-    assert private.works(kernel, torch.float32)
+    assert probes.works(kernel, torch.float32)

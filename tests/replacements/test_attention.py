@@ -5,7 +5,7 @@ import torch
 from torch import randn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rewrite.replacements.backends import aten
+from rewrite.replacements.backends.aten import attention as library
 from rewrite.replacements.backends.aten import blocked, flash
 from rewrite.replacements.operators.attention import Attention, reference
 
@@ -322,7 +322,7 @@ def test_a_mask_of_zeros_is_dropped():
 
 
 def on_the_library(call):
-    return aten.IMPLEMENTATION.prepare(call, None)(*call[:5])
+    return library.prepare(call)(*call[:5])
 
 
 class Allocations(TorchDispatchMode):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from rewrite.replacements.backends.aten import private
+from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.runtime import weights
 
 from .support import ACTIVATIONS, DTYPES, INF, NAN, assert_close, double, kernels, need, ops
@@ -81,7 +81,7 @@ def test_a_product_over_nothing_leaves_the_bias():
 )
 def test_a_frozen_weight_is_packed_once(probe, kernel, monkeypatch):
     need(probe)
-    monkeypatch.setattr(private, "_probe", lambda name, dtype: name == probe)
+    monkeypatch.setattr(probes, "_probe", lambda name, dtype: name == probe)
     x, (weight, bias) = randn(150, WIDTH), layer()
     for activation in ("relu", "gelu_tanh"):
         run = partial(ops.linear, x, weight, bias, activation, frozen=True)
@@ -160,12 +160,12 @@ def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
 def test_the_packed_copy_dies_with_its_weight(activation, gated):
     need("mkl_linear")
     gc.collect()
-    before = weights.count()
+    before = len(weights._entries)
     weight, bias = layer()
     ops.linear(randn(150, WIDTH), weight, bias, activation, gated=gated, frozen=True)
-    assert weights.count() == before + 1
+    assert len(weights._entries) == before + 1
     del weight
-    assert weights.count() == before
+    assert len(weights._entries) == before
 
 
 @pytest.mark.usefixtures("either_backend")
@@ -193,13 +193,13 @@ def test_the_probe_rejects_a_bad_kernel(fault, monkeypatch):
 
     need("mkl_linear")
     monkeypatch.setattr(torch.ops.mkl, "_mkl_linear", kernel)
-    assert not private._probe.__wrapped__("mkl_linear", torch.float32)
+    assert not probes._probe.__wrapped__("mkl_linear", torch.float32)
 
 
 def test_probes_leave_the_random_generator_alone():
     state = torch.get_rng_state()
-    for kernel in private._PROBES:
-        private._probe.__wrapped__(kernel, torch.float32)
+    for kernel in probes._PROBES:
+        probes._probe.__wrapped__(kernel, torch.float32)
     assert torch.equal(torch.get_rng_state(), state)
 
 

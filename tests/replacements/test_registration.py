@@ -21,6 +21,41 @@ def sample(name, b=2, n=3, **options):
     return OPERATORS[name].sample(lambda *shape: randn(*shape, **options), b, n)
 
 
+def unfused(name):
+    """What an operator's sample means, written without any of the operator's own code."""
+
+    def attention(q, k, v, bias, *scalars):
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        future = torch.ones(3, 3, dtype=torch.bool).triu(1)
+        return ((q @ k.mT * 0.3).masked_fill(future, -INF) + bias).softmax(-1) @ v
+
+    def conv(x, weight, bias, stride, padding, dilation, groups, residual, *options):
+        return nn.functional.silu(torch.conv2d(x, weight, bias, padding=1) + residual)
+
+    def linear(x, weight, bias, activation, factor, residual, *options):
+        gate, up = nn.functional.linear(x, weight, bias).chunk(2, -1)
+        return nn.functional.gelu(gate) * up * factor + residual
+
+    def rotary(x, cos, sin, interleaved):
+        return x * cos + x[..., [1, 0, 3, 2]] * x.new_tensor([-1, 1, -1, 1]) * sin
+
+    def rms_norm(x, weight, eps, offset, promote):
+        size = (x.double().square().mean(-1, keepdim=True) + eps).sqrt()
+        return (x.double() / size * (weight + offset)).to(x.dtype)
+
+    def layer_norm(x, weight, bias, eps, promote):
+        centred = x.double() - x.double().mean(-1, keepdim=True)
+        return (rms_norm(centred, weight, eps, 0.0, promote) + bias).to(x.dtype)
+
+    def add_rms_norm(x, residual, *rest):
+        return rms_norm(x + residual, *rest), x + residual
+
+    def add_layer_norm(x, residual, *rest):
+        return layer_norm(x + residual, *rest), x + residual
+
+    return locals()[name]
+
+
 def listed(result):
     return list(result) if isinstance(result, tuple | list) else [result]
 
@@ -94,6 +129,18 @@ def test_the_kernel_agrees_with_the_reference(name, batch):
     )
     for got, want in pairs:
         assert_close(got, want)
+
+
+@pytest.mark.usefixtures("either_backend")
+@every_operator
+def test_results_and_gradients_agree_with_an_independent_formula(name):
+    args = sample(name, requires_grad=True)
+    got, want = listed(getattr(ops, name)(*args)), listed(unfused(name)(*args))
+    upstream = [torch.randn_like(y) for y in want]
+    got += torch.autograd.grad(got, tensors_of(args), upstream)
+    want += torch.autograd.grad(want, tensors_of(args), upstream)
+    for a, b in zip(got, want, strict=True):
+        assert_close(a, b)
 
 
 @every_operator
@@ -170,21 +217,6 @@ def test_fake_kernels_add_no_guards(name, sizes):
     assert isinstance(result[0].shape[0], torch.SymInt)
     assert not env.guards
     assert (dict(env.deferred_runtime_asserts), env.num_deferred_runtime_asserts) == asserts
-
-
-def unfused(name):
-    def attention(q, k, v, bias, *scalars):
-        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
-        future = torch.ones(3, 3, dtype=torch.bool).triu(1)
-        return ((q @ k.mT * 0.3).masked_fill(future, -INF) + bias).softmax(-1) @ v
-
-    def conv(x, weight, bias, stride, padding, dilation, groups, residual, *options):
-        return nn.functional.silu(torch.conv2d(x, weight, bias, padding=1) + residual)
-
-    def reference(*args):
-        return OPERATORS[name].reference(OPERATORS[name].call(*args))
-
-    return {"attention": attention, "conv": conv}.get(name, reference)
 
 
 @every_operator

@@ -8,6 +8,7 @@ import mmap
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from rewrite.kernels.cpu.jit.machine import Launch
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.recording import CURRENT
+from rewrite.kernels.strides import dense
 from rewrite.kernels.unsupported import Unsupported
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -28,13 +30,14 @@ _HUGE_PAGE = 2 << 20
 Fix = Callable[[Tensor], Tensor]
 
 
-def require_supported(*tensors: Tensor | None) -> None:
+def require_supported(*tensors: Tensor) -> None:
+    """To be called before any kernel's `prepare`, which takes these things for granted."""
     for tensor in tensors:
-        if tensor is not None and not tensor.is_cpu:
+        if not tensor.is_cpu:
             raise Unsupported(f"the native kernels are for a CPU, not {tensor.device}")
-        if tensor is not None and tensor.layout != torch.strided:
+        if tensor.layout != torch.strided:
             raise Unsupported(f"the kernels take dense tensors, not {tensor.layout}")
-        if tensor is not None and tensor.dtype not in (*DTYPES, torch.bool):
+        if tensor.dtype not in (*DTYPES, torch.bool):
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
 
 
@@ -88,14 +91,6 @@ def fixing(launch: Launch, *fixes: Fix | None) -> Launch:
     return fixed if needed else launch
 
 
-def dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a tensor without gaps. `order` lists its axes, the outermost first."""
-    steps, size = [0] * len(shape), 1
-    for axis in reversed(order):
-        steps[axis], size = size, size * shape[axis]
-    return tuple(steps)
-
-
 def allocator(
     shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
 ) -> Callable[[Tensor], Tensor]:
@@ -111,6 +106,17 @@ def allocator(
         return tensor
 
     return allocate
+
+
+def returning(launch: Launch, allocate: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    """From a launch whose last tensor is its result, a function of the others."""
+
+    def run(*tensors: Any) -> Tensor:
+        out = allocate(tensors[0])
+        launch(*tensors, out)
+        return out
+
+    return run
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ A second pool would compete with PyTorch's for the cores, since both spin betwee
 from __future__ import annotations
 
 import ctypes
+import inspect
 import os
 import threading
 from functools import cache
@@ -23,7 +24,8 @@ _WORTH_SHARING = 1 << 16
 def runtime() -> tuple[int, int]:
     """The addresses of `GOMP_parallel` and `omp_get_thread_num` in the runtime that torch uses."""
     try:
-        library = ctypes.CDLL(torch._C.__file__)
+        # The extension module that defines the base of `Tensor` is linked to the runtime.
+        library = ctypes.CDLL(inspect.getfile(Tensor.__bases__[0]))
         functions = library.GOMP_parallel, library.omp_get_thread_num
     except (OSError, AttributeError):
         raise Unsupported("this build of PyTorch has no GNU-compatible OpenMP runtime") from None

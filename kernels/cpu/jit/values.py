@@ -47,7 +47,7 @@ class Value:
     def __init__(self, code: ir.IRBuilder, value: ir.Value) -> None:
         self.code, self.ir = code, value
 
-    def _with(self, *others: Any) -> list[ir.Value]:
+    def aligned(self, *others: Any) -> list[ir.Value]:
         """This value and the others, all of one type."""
         values = [self.ir, *(other.ir for other in others if isinstance(other, Value))]
         like = next((v.type for v in values if isinstance(v.type, ir.VectorType)), self.ir.type)
@@ -60,11 +60,11 @@ class Value:
         return type(self)(self.code, value)
 
     def _apply(self, instruction: Callable[..., ir.Value], other: Any) -> Self:
-        return self._new(instruction(*self._with(other)))
+        return self._new(instruction(*self.aligned(other)))
 
     def like(self, other: Any) -> Self:
         """A number or a scalar, in the shape of this value."""
-        return self._new(self._with(other)[1])
+        return self._new(self.aligned(other)[1])
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is not known while it is built; use `when` or `choose`")
@@ -86,8 +86,8 @@ class Test(Value):
         return self._apply(self.code.xor, True)
 
     def choose(self, yes: V, no: V | float) -> V:
-        first, second = (spread(self.code, value, self.ir.type) for value in yes._with(no))
-        return yes._new(self.code.select(self.ir, first, second))
+        first, second = (spread(self.code, value, self.ir.type) for value in yes.aligned(no))
+        return type(yes)(self.code, self.code.select(self.ir, first, second))
 
     def any(self) -> Test:
         name = f"llvm.vector.reduce.or.{suffix(self.ir.type)}"
@@ -127,13 +127,10 @@ class Int(Value):
         return self._new(self.code.neg(self.ir))
 
     def _compare(self, how: str, other: Int | int) -> Test:
-        return Test(self.code, self.code.icmp_signed(how, *self._with(other)))
+        return Test(self.code, self.code.icmp_signed(how, *self.aligned(other)))
 
     def __lt__(self, other: Int | int) -> Test:
         return self._compare("<", other)
-
-    def __le__(self, other: Int | int) -> Test:
-        return self._compare("<=", other)
 
     def __gt__(self, other: Int | int) -> Test:
         return self._compare(">", other)
@@ -145,7 +142,7 @@ class Int(Value):
         return self._compare("==", other)
 
     def is_index_of(self, size: Int) -> Test:
-        return Test(self.code, self.code.icmp_unsigned("<", *self._with(size)))
+        return Test(self.code, self.code.icmp_unsigned("<", *self.aligned(size)))
 
     def min(self, other: Int | int) -> Int:
         return (self < other).choose(self, other)
@@ -182,7 +179,7 @@ class Real(Value):
         return self.like(other) / self
 
     def _intrinsic(self, name: str, *others: Real | float) -> Real:
-        values = self._with(*others)
+        values = self.aligned(*others)
         kind = values[0].type
         return self._new(call(self.code, f"llvm.{name}.{suffix(kind)}", kind, *values))
 
@@ -200,7 +197,7 @@ class Real(Value):
         return self._intrinsic("fma", factor, addend)
 
     def _compare(self, how: str, other: Real | float) -> Test:
-        return Test(self.code, self.code.fcmp_ordered(how, *self._with(other)))
+        return Test(self.code, self.code.fcmp_ordered(how, *self.aligned(other)))
 
     def __lt__(self, other: Real | float) -> Test:
         return self._compare("<", other)

@@ -52,7 +52,7 @@ BUILTINS: dict[str, Builtin] = {}
 
 
 def define(name: str, *signature: Any, **traits: Any) -> Callable[[_Body], _Body]:
-    """A decorator that adds a function to the language. The rest of `Builtin`'s fields follow `name`.
+    """A decorator that adds a function to the language. `Builtin`'s other fields follow `name`.
 
     For example, `@define("even", (Kind.NUMBER,), Kind.FLAG)` over `def even(n): ...`.
     """

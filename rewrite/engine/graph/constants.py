@@ -35,7 +35,7 @@ class Origin(enum.IntEnum):
 
 
 class Constants:
-    """Says whether a value is a constant, computes it if so, and stores folded ones in the module."""
+    """Says whether a value is a constant, computes it, and stores folded ones in the module."""
 
     def __init__(
         self,

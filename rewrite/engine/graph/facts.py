@@ -51,8 +51,8 @@ class Context:
 class GraphFacts:
     """The analyses of one graph, and the only methods that edit it, which keep them all current.
 
-    `fakes` gives a node's fake tensor, `calls` its normal form, `aliases` what may share its storage,
-    and `constants` its contents, if they are known.
+    `fakes` gives a node's fake tensor, `calls` its normal form, `aliases` what may share its
+    storage, and `constants` its contents, if they are known.
     """
 
     def __init__(self, module: GraphModule, fakes: Fakes, context: Context) -> None:
@@ -85,7 +85,7 @@ class GraphFacts:
         self.autocast = Autocast(self.graph, fakes, self.constants.stored, autocast)
 
     def add_call(self, target: Any, args: Any, kwargs: Any, held: Any, like: Node) -> Node:
-        """A new node at the insertion point, with the fake result `held` and the origin of `like`."""
+        """A node at the insertion point, with the fake result `held` and the origin of `like`."""
         node = self.graph.create_node("call_function", target, args, kwargs)
         node.meta.update({key: like.meta[key] for key in _ORIGIN if key in like.meta}, val=held)
         self.made.add(node)

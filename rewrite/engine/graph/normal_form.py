@@ -22,8 +22,8 @@ GETITEM = "getitem"
 class NormalCall:
     """A call with every argument named, under the one name that all its spellings share.
 
-    `x.mul_(2)` is `NormalCall(aten.mul.Tensor, "aten.mul", {"self": x, "other": 2})`. If the call only
-    rearranges a tensor, `view` says how and `source` is that tensor.
+    `x.mul_(2)` is `NormalCall(aten.mul.Tensor, "aten.mul", {"self": x, "other": 2})`. If the call
+    only rearranges a tensor, `view` says how and `source` is that tensor.
     """
 
     op: OpOverload

@@ -38,13 +38,12 @@ class Index:
         return self.automaton.any_number
 
     def update(self, nodes: Iterable[Node]) -> list[Node]:
-        """Take in new nodes, and nodes with new arguments. Returns those whose state has changed."""
+        """Take in new nodes, and nodes with new arguments. Returns those with a new state."""
         changed, worklist = [], deque(nodes)
         while worklist:
             node = worklist.popleft()
-            if not is_erased(node) and (state := self._computed(node)) is not self._states.get(
-                node
-            ):
+            state = None if is_erased(node) else self._computed(node)
+            if state is not None and state is not self._states.get(node):
                 self._states[node] = state
                 changed.append(node)
                 worklist += node.users

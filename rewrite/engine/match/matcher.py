@@ -81,7 +81,7 @@ class Matcher(Search):
                 yield Match(rule, tuple(self.roots), tuple(self.covered), found, path)
 
     def blame_conditions(self) -> None:
-        """The last match failed a `require`. Skip the matches that would fail it in the same way."""
+        """The last match failed a `require`. Skip those that would fail it in the same way."""
         causes = []
         for test in (t for required in self.rule.requires for t in terms.conjuncts(required.test)):
             self.cause = 0
@@ -109,11 +109,9 @@ class Matcher(Search):
     def goal(self, term: Term, value: Any, frame: Frame, rest: Goal) -> Goal:
         if isinstance(term, Var):
             return Goal(self._variable, term, value, frame, rest, self.cause)
-        return (
-            rest
-            if type(term) is terms.Anything
-            else self.then(self._term, term, value, frame, rest)
-        )
+        if type(term) is terms.Anything:
+            return rest
+        return self.then(self._term, term, value, frame, rest)
 
     def _cover(self, *values: Any) -> None:
         for value in values:
@@ -195,9 +193,8 @@ class Matcher(Search):
         wanted = term.value if type(term) is terms.Const else self._evaluate(term, frame)
         if isinstance(wanted, Value):
             return self._again(term, wanted, value, frame, rest)
-        return (
-            rest if same_plain(self.facts, wanted, value) else self.miss(term, value, frame, rest)
-        )
+        same = same_plain(self.facts, wanted, value)
+        return rest if same else self.miss(term, value, frame, rest)
 
     def _list(self, term: terms.Seq, items: Any, frame: Frame, rest: Goal) -> Outcome:
         stars = sum(type(part) is terms.Star for part in term.args)
@@ -244,9 +241,8 @@ class Matcher(Search):
             case terms.Either():
                 return self._either(term, value, frame, rest)
             case terms.Typed():
-                return self._tensor(
-                    term.type, value, frame, self.goal(term.args[0], value, frame, rest)
-                )
+                rest = self.goal(term.args[0], value, frame, rest)
+                return self._tensor(term.type, value, frame, rest)
         raise TypeError(f"the matcher has no step for {term!r}")
 
     def _call(self, term: terms.Call, value: Any, frame: Frame, rest: Goal) -> Outcome:
@@ -327,9 +323,8 @@ class Matcher(Search):
         else:
             chain = self.through_identities(value)
             depths = [0]
-            if self.facts.calls.view(chain[-1]) is (
-                View.CAST if type(term) is terms.Cast else View.EXPAND
-            ):
+            view = View.CAST if type(term) is terms.Cast else View.EXPAND
+            if self.facts.calls.view(chain[-1]) is view:
                 chain.append(self.facts.calls.source(chain[-1]))
                 depths.insert(0, len(chain) - 1)
 
@@ -344,9 +339,8 @@ class Matcher(Search):
             found: Any = fake.dtype
         else:
             found = reshapes.with_wildcards(result, list(map(simplest, fake.shape)))
-        return self.goal(
-            result, found, frame, self.then(self._choose, attempt, depths, frame, rest)
-        )
+        choice = self.then(self._choose, attempt, depths, frame, rest)
+        return self.goal(result, found, frame, choice)
 
     def _choose(
         self, attempt: Callable[[int], Goal | None], options: list[int], frame: Frame, rest: Goal

@@ -59,13 +59,10 @@ def height(output: Term) -> int:
     def bodies(term: Term) -> list[Term]:
         return [case.body for case in term.pattern.cases] if isinstance(term, Use) else []
 
-    def parts(term: Term) -> tuple[Term, ...]:
-        return () if isinstance(term, Var) else term.parts
-
-    for term in terms.post_order([output], lambda term: (*parts(term), *bodies(term))):
+    for term in terms.post_order([output], lambda term: (*terms.operands(term), *bodies(term))):
         below, inside = (
             max((heights.get(part, 0) for part in group), default=0)
-            for group in (parts(term), bodies(term))
+            for group in (terms.operands(term), bodies(term))
         )
         heights[term] = below + inside + isinstance(term, Call | terms.Item)
     return heights[output]

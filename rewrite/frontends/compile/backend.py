@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
+from rewrite.compat import dynamo
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import did_you_mean
 from rewrite.engine.driver import rewrite_graph
-from rewrite.frontends.compile import dynamo, history, training, wrappers
+from rewrite.frontends.compile import history, training
 from rewrite.frontends.compile.refreeze import FrozenGraph
 from rewrite.patterns.loader import rule_set
 
@@ -38,7 +37,7 @@ def backend(
 
     def inference(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         if freeze:
-            return make_boxed_func(FrozenGraph(graph, rules, dynamo.weight_positions(graph)))
+            return dynamo.make_boxed_func(FrozenGraph(graph, rules, dynamo.weight_positions(graph)))
         return _rewritten(graph, rules)
 
     def forward(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -46,20 +45,20 @@ def backend(
             warnings.warn(_NOT_FROZEN, stacklevel=1)
         return _rewritten(graph, rules)
 
-    compiled = aot_autograd(
+    compiled = dynamo.aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
-        bw_compiler=lambda graph, _inputs: make_boxed_func(graph.forward),
+        bw_compiler=lambda graph, _inputs: dynamo.make_boxed_func(graph.forward),
         partition_fn=functools.partial(training.partition, rules),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return wrappers.passing_on_writes(compiled, example_inputs) if freeze else compiled
+    return dynamo.passing_on_writes(compiled, example_inputs) if freeze else compiled
 
 
 def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:
     history.record(rewrite_graph(graph, rules))
     graph.recompile()
-    return make_boxed_func(graph)
+    return dynamo.make_boxed_func(graph)
 
 
 def _read(options: Mapping[str, Any], mode: str | None) -> tuple[list[Rule], bool]:

@@ -15,6 +15,11 @@ def compile_reports(clear: bool = False) -> list[Report]:
     """One report for each graph that the back end or the Inductor pass has seen, oldest first.
 
     With `clear`, they are forgotten afterwards. Add them up with `sum(reports, Report())`.
+
+    >>> import rewrite, torch
+    >>> y = torch.compile(lambda x: x * x.sigmoid(), backend="rewrite")(torch.randn(4))
+    >>> rewrite.compile_reports(clear=True)[-1].counts["silu"]
+    1
     """
     reports = list(_reports)
     if clear:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-from collections.abc import Callable, Hashable
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Self
 
 import torch
-from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from rewrite.compat import dynamo, inductor
+from rewrite.compat.fakes import enable_python_dispatcher
+from rewrite.compat.inductor import CustomGraphPass, config
+from rewrite.compat.operators import OpOverload
 from rewrite.compiler.ruleset import RuleSet, texts
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
-from rewrite.frontends.compile import dynamo, history
-from rewrite.frontends.compile.decompose import decompose
+from rewrite.engine.graph.fakes import Fakes
+from rewrite.files import source_hash
+from rewrite.frontends.compile import history
+from rewrite.frontends.subgraphs import inline
 from rewrite.patterns.loader import builtin, rule_set
-
-# Inductor fuses these with their neighbours, which a call to an operator would prevent.
-_LEFT_TO_INDUCTOR = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "rotary", "conv")
+from rewrite.replacements.operators import OPERATORS
 
 
 class InductorPass(CustomGraphPass):
@@ -36,15 +37,15 @@ class InductorPass(CustomGraphPass):
             earlier(graph)
         module = graph.owning_module
         assert module is not None
-        weights = dynamo.frozen_by_inductor(module)
+        weights = inductor.frozen_by_inductor(module)
         context = Context(freeze=weights is not None, weights=weights or {}, is_lowered=True)
         graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
         before = {node for part in graphs for node in part.graph.nodes}
         history.record(rewrite_graph(module, list(self.rules), context))
         for part in graphs:
-            decompose(part, (node for node in part.graph.nodes if node not in before))
+            _decompose(part, (node for node in part.graph.nodes if node not in before))
         if context.freeze:
-            dynamo.mark_frozen(module)
+            inductor.mark_frozen(module)
 
     def _earlier(self) -> list[Callable[[Graph], None]]:
         if isinstance(self.previous, list | tuple):
@@ -57,7 +58,7 @@ class InductorPass(CustomGraphPass):
         if any(key is None for key in keys):
             return None
         rules = repr([(rule.name, rule.stage, texts(rule)) for rule in self.rules])
-        return hashlib.sha256(rules.encode()).hexdigest(), config.freezing, _code_hash(), *keys
+        return hashlib.sha256(rules.encode()).hexdigest(), config.freezing, source_hash(), *keys
 
     def remove(self) -> None:
         """Put back the pass that was there before."""
@@ -80,8 +81,18 @@ def install_inductor_pass(rules: RuleSet | None = None) -> InductorPass:
     The default is the built-in rules, less those for what Inductor fuses better itself. Weights
     are constants when Inductor's own `config.freezing` is on. A second call replaces the rules.
     The result has `remove()`, and is a context manager.
+
+    >>> import rewrite, torch
+    >>> def attention(q, k, v):
+    ...     return (q @ k.mT / 4).softmax(-1) @ v
+    >>> qkv = tuple(torch.randn(3, 2, 8, 16))
+    >>> with rewrite.install_inductor_pass(), rewrite.record_kernels() as calls:
+    ...     y = torch.compile(attention)(*qkv)
+    >>> [call.operator for call in calls]
+    ['attention']
     """
-    chosen = builtin().without(*_LEFT_TO_INDUCTOR) if rules is None else rule_set(rules)
+    left = (n for n in builtin().names if n in OPERATORS and OPERATORS[n].left_to_inductor)
+    chosen = builtin().without(*left) if rules is None else rule_set(rules)
     previous = config.joint_custom_pre_pass
     if isinstance(previous, InductorPass):
         previous = previous.previous
@@ -96,10 +107,25 @@ def _set_pass(graph_pass: Any) -> None:
     torch.compiler.reset()
 
 
-@functools.cache
-def _code_hash() -> str:
-    """Stands for the version, and also tells apart two checkouts that have the same one."""
-    package, digest = Path(__file__).parents[2], hashlib.sha256()
-    for path in sorted([*package.rglob("*.py"), *package.rglob("*.rules")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _decompose(module: GraphModule, nodes: Iterable[Node]) -> None:
+    """Spell new calls as Inductor expects them: it has no lowering for what it has decomposed."""
+    fakes = Fakes(module)
+    for node in list(nodes):
+        op = node.target
+        if isinstance(op, OpOverload) and op.namespace == "aten" and op not in inductor.lowerings:
+            inline(module, node, _traced(node, fakes), node.all_input_nodes, node.name)
+    module.recompile()
+
+
+def _traced(node: Node, fakes: Fakes) -> GraphModule:
+    inputs = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        known = dict(zip(inputs, values, strict=True))
+        args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    with fakes.mode, enable_python_dispatcher():
+        traced = make_fx(call, inductor.select_decomp_table())(*map(fakes.of, inputs))
+    traced.graph.eliminate_dead_code()
+    return traced

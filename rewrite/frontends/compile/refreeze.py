@@ -15,14 +15,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._guards import active_fake_mode
 from torch.fx import GraphModule
 
+from rewrite.compat.fakes import active_fake_mode
+from rewrite.compat.graphs import copy_graph
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.frontends.compile import history
-from rewrite.frontends.export.programs import copy_graph
 from rewrite.replacements.runtime.stamps import Stamps
 
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
@@ -62,6 +62,8 @@ class _Model:
 
 
 class FrozenGraph:
+    """Calls a graph as it is frozen for the weights among its arguments, at positions `weights`."""
+
     def __init__(self, graph: GraphModule, rules: Sequence[Rule], weights: Sequence[int]) -> None:
         self._graph, self._rules, self._positions = graph, rules, list(weights)
         self._models: list[_Model] = []

@@ -10,17 +10,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from rewrite.compat.dynamo import partitioners
+from rewrite.compat.graphs import copy_graph, pytree
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import Rule, post_order
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.frontends.export.programs import copy_graph
 from rewrite.ops import effects
 from rewrite.values import tensors_in
 
@@ -42,7 +41,8 @@ def partition(
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         elif node.name in hidden.names:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-    split = min_cut_rematerialization_partition if hidden.names else default_partition
+    min_cut = partitioners.min_cut_rematerialization_partition
+    split = min_cut if hidden.names else partitioners.default_partition
     return split(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
 
 
@@ -64,7 +64,7 @@ def _forward_half(joint: GraphModule, outputs: int) -> GraphModule:
     """A copy with only what the first outputs need. Each node holds its name in the original."""
     module = copy_graph(joint)
     output = module.graph.output_node()
-    output.args = (tree_leaves(output.args)[:outputs],)
+    output.args = (pytree.tree_leaves(output.args)[:outputs],)
     needed = set(post_order([output], lambda node: node.all_input_nodes))
     for node in reversed(list(module.graph.nodes)):
         if node in needed or node.op == "placeholder":

@@ -11,17 +11,15 @@ from torch.fx import Graph, GraphModule, Node
 
 from rewrite.engine.graph.aliases import OUTSIDE, Aliases
 from rewrite.engine.graph.fakes import Fakes
+from rewrite.frontends.subgraphs import inline
 from rewrite.ops import effects
 
 
 def inline_gradless_regions(module: GraphModule, weights: Container[Node]) -> None:
     """With no gradients anywhere, a `no_grad` region only hides its weights from the rules."""
     graph = module.graph
-    for node in list(graph.nodes):
-        if (
-            node.op != "call_function"
-            or effects.higher_order_name(node) != "wrap_with_set_grad_enabled"
-        ):
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
+        if effects.higher_order_name(node) != "wrap_with_set_grad_enabled":
             continue
         enabled, holder, *operands = node.args
         body = next(effects.subgraphs(node))
@@ -30,20 +28,10 @@ def inline_gradless_regions(module: GraphModule, weights: Container[Node]) -> No
         writers = _writers_of_operands(body)
         if any(torch.Tag.inplace_view in getattr(w.target, "tags", ()) for w in writers):
             continue  # it reshapes the operand itself, and a detached one would not do
-        with graph.inserting_before(node):
-            if writers:  # autograd must neither record nor refuse their writes
+        if writers:  # autograd must neither record nor refuse their writes
+            with graph.inserting_before(node):
                 operands = [v if v in weights else _without_history(graph, v) for v in operands]
-            known: dict[Node, Any] = dict(
-                zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)
-            )
-            results: Any = graph.graph_copy(body.graph, known)
-        for inner in body.graph.find_nodes(op="get_attr"):
-            name = known[inner].target = f"{holder.target}_{inner.target}"
-            setattr(module, name, getattr(body, inner.target))
-        for user in list(node.users):
-            user.replace_all_uses_with(results[user.args[1]])
-            graph.erase_node(user)
-        graph.erase_node(node)
+        inline(module, node, body, operands, f"{holder.target}_")
         if not holder.users:
             graph.erase_node(holder)
             delattr(module, holder.target)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -13,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from rewrite.frontends.export.owners import HOOKS, hook_tables, listed
+from rewrite.compat.dispatch import set_grad_enabled
+from rewrite.compat.modules import call_with_hooks, global_hook_tables, hook_tables
+from rewrite.frontends.export.owners import listed
+from rewrite.frontends.subgraphs import all_nodes
 from rewrite.values import tensors_in
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
@@ -26,15 +27,9 @@ _BACK_END = 'torch.compile(model, backend="rewrite")'
 
 def of_hooks(modules: Mapping[str, nn.Module], freeze: bool) -> list[str]:
     """A warning about hooks. PyTorch's own, such as `weight_norm`'s, only compute, and are kept."""
-    tables = {
-        name or "the model": [
-            hook for table in hook_tables(module, not freeze) for hook in table.values()
-        ]
-        for name, module in modules.items()
-    }
-    everywhere = (getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
-    tables["every module"] = [hook for table in everywhere for hook in table.values()]
-    if hooked := [name for name, hooks in tables.items() if not all(map(_is_pytorch_s, hooks))]:
+    tables = {name or "the model": hook_tables(m, not freeze) for name, m in modules.items()}
+    tables["every module"] = global_hook_tables()
+    if hooked := [name for name, found in tables.items() if any(map(_has_foreign_hook, found))]:
         return [
             f"the hooks of {listed(hooked)} will not be called. A forward hook has run once, on "
             f"fake tensors, and only what it did to tensors is kept. To keep hooks, use {_BACK_END}"
@@ -42,14 +37,14 @@ def of_hooks(modules: Mapping[str, nn.Module], freeze: bool) -> list[str]:
     return []
 
 
-def _is_pytorch_s(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(("torch.nn.utils.", "torch.export."))
+def _has_foreign_hook(table: dict[Any, Any]) -> bool:
+    homes = (str(getattr(hook, "__module__", "")) for hook in table.values())
+    return not all(home.startswith(("torch.nn.utils.", "torch.export.")) for home in homes)
 
 
 def of_gradients(program: ExportedProgram, seen: Watcher) -> list[str]:
     """Warnings about what makes the program's gradients differ from the model's."""
-    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
-    traces = {node.meta.get("stack_trace") or "" for graph in graphs for node in graph.nodes}
+    traces = {node.meta.get("stack_trace") or "" for node in all_nodes(program.graph_module)}
     passed = {(file, int(line)) for trace in traces for file, line in _FRAME.findall(trace)}
     lost = sorted({f.__name__ for f in _custom(Function) if not passed.isdisjoint(_lines(f))})
     dropped = [f"the backward of {', '.join(lost)}"] * bool(lost) + list(seen.lost)
@@ -80,10 +75,8 @@ class Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.lost: dict[str, None] = {}
-        self._had_grad, self._had_inference = (
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-        )
+        self._had_grad = torch.is_grad_enabled()
+        self._had_inference = torch.is_inference_mode_enabled()
         self._regions: dict[int, bool] = {}  # the model's open grad-mode contexts
         self._differentiable: dict[int, Tensor] = {}  # what grad mode would have recorded
 
@@ -96,7 +89,7 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _see(self, func: Callable[..., Any], given: Any, result: Any) -> None:
-        if func is torch._C._set_grad_enabled:
+        if func is set_grad_enabled:
             self._switch(*given[0])
         elif func is Tensor.register_hook:
             self.lost["a backward hook that the model puts on a tensor"] = None
@@ -120,7 +113,7 @@ class Watcher(TorchFunctionMode):
             return
         # The outermost of these frames is a method of the context that the model has written.
         own = [f for f in frames if f.f_globals is vars(torch.autograd.grad_mode)]
-        if own and any(frame.f_code is nn.Module._call_impl.__code__ for frame in frames):
+        if own and any(frame.f_code is call_with_hooks.__code__ for frame in frames):
             context = id(own[-1].f_locals.get("self"))
             if own[-1].f_code.co_name == "__exit__":
                 self._regions.pop(context, None)
@@ -130,7 +123,7 @@ class Watcher(TorchFunctionMode):
 
 def _frames() -> Iterator[FrameType]:
     """The calls that are under way inside the trace, the innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame and frame.f_code is not torch.export.export.__code__:
         yield frame
         frame = frame.f_back

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from rewrite.compat.modules import TABLES, hook_tables, layers_of
+
 MAX_ITEMS = 64
 """A longer list, set or dict is not compared at each call."""
 
@@ -50,10 +51,6 @@ def _captured(function: Any) -> dict[str, nn.Module]:
             return {}
         named = {**found.globals, **found.nonlocals}
     return {name: value for name, value in named.items() if isinstance(value, nn.Module)}
-
-
-def hook_tables(module: nn.Module, backward: bool) -> list[dict[Any, Any]]:
-    return [getattr(module, name) for name in HOOKS if backward or "forward" in name]
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
@@ -108,8 +105,7 @@ class Owners:
 
         def forget(name: str, _: Any) -> None:
             if owners := myself():
-                owners._parts.pop(name, None)
-                owners._seen = None
+                owners.forget(name)
 
         places: dict[Any, list[str]] = {}
         for name, tensor in tensors.items():
@@ -124,6 +120,11 @@ class Owners:
             )
             for name, module in modules.items()
         }
+
+    def forget(self, name: str) -> None:
+        """Stop watching a module that has been freed."""
+        self._parts.pop(name, None)
+        self._seen = None
 
     def are_as_seen(self) -> bool:
         seen = self._seen
@@ -146,7 +147,7 @@ class Owners:
         parts = list(named.values())
         for prefix, part in named.items():
             if (module := part.owner()) is not None:
-                seen.growing += [vars(module), module._modules]
+                seen.growing += [vars(module), layers_of(module)]
                 changed += _overrides(prefix, module, part.attributes)
         seen.lengths = list(map(len, seen.growing))
         for slot in (slot for part in parts for slot in part.slots):
@@ -173,7 +174,7 @@ def _slots(
     prefix: str, module: nn.Module, tensors: Mapping[str, Any], places: Mapping[Any, list[str]]
 ) -> Iterator[_Slot]:
     own = vars(module)
-    for table in (own["_parameters"], own["_buffers"], own["_modules"], own):
+    for table in (*map(own.__getitem__, TABLES), own):
         for key, value in table.items():
             name = f"{prefix}.{key}".lstrip(".")
             label = f"`{name}`"
@@ -193,7 +194,7 @@ def _slots(
 def _keyed(name: str, module: nn.Module, backward: bool) -> Iterable[tuple[str, dict[Any, Any]]]:
     title = f"`{name}`" if name else "the model"
     found = [(f"the hooks of {title}", table) for table in hook_tables(module, backward)]
-    return [*found, (f"the layers of {title}", module._modules)]
+    return [*found, (f"the layers of {title}", layers_of(module))]
 
 
 def _overrides(prefix: str, module: nn.Module, before: frozenset[str]) -> list[str]:

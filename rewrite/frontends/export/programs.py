@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
     ExportGraphSignature,
@@ -19,43 +17,22 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
+from rewrite.compat.export import copy_guards
 from rewrite.compat.fakes import storage_of
+from rewrite.compat.graphs import copy_graph
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.graph.facts import Context, is_literal
 from rewrite.engine.report import Report
-from rewrite.frontends.export import freezing, isolation
-from rewrite.values import first_line
+from rewrite.frontends.export import freezing
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _LAST = (InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.USER_INPUT)
 _USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
-_MAX_ITEMS = 3
 
 
 class ExportError(RuntimeError):
     """`torch.export` cannot trace a model. PyTorch's own error is the `__cause__`."""
-
-
-def trace(
-    model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any
-) -> ExportedProgram:
-    try:
-        with isolation.isolated(model):
-            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        raise ExportError(
-            f"{type(model).__name__} does not export. PyTorch says: {_reason(error)}.\n"
-            'If the model runs on these inputs, use torch.compile(model, backend="rewrite"), '
-            "which leaves what it cannot trace to Python."
-        ) from error
-
-
-def _reason(error: Exception) -> str:
-    """The first line, and the list that it introduces, such as of violated constraints."""
-    rest = str(error).strip().splitlines()[1:]
-    items = itertools.takewhile(lambda line: line.lstrip().startswith("- "), rest)
-    return "\n".join([first_line(error), *itertools.islice(items, _MAX_ITEMS)]).rstrip(".:")
 
 
 def rewrite_program(
@@ -109,24 +86,8 @@ def rewrite_program(
         constants=constants,
         verifiers=program.verifiers,
     )
-    rewritten._guards_code = list(program._guards_code)
+    copy_guards(program, rewritten)
     return rewritten, report
-
-
-def copy_graph(module: GraphModule) -> GraphModule:
-    """A module with graphs of its own, which shares every tensor."""
-    graph = torch.fx.Graph()
-    graph._codegen = copy.copy(module.graph._codegen)
-    nodes: dict[Node, Node] = {}
-    for node in module.graph.nodes:
-        nodes[node] = graph.node_copy(node, nodes.__getitem__)
-        nodes[node].name = node.name
-    duplicate = GraphModule(module, graph)
-    duplicate.meta.update(module.meta)
-    for name, child in list(duplicate.named_children()):
-        if isinstance(child, GraphModule):
-            setattr(duplicate, name, copy_graph(child))
-    return duplicate
 
 
 def _lift_folded(

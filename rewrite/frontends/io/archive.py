@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -41,27 +42,27 @@ def load(path: Path) -> ExportedProgram:
             raise ArchiveError(_reason(logged[0] if logged else error)) from error
 
 
-def extra_files(path: Path) -> dict[str, str]:
-    """The texts that were saved beside a program."""
-    with zipfile.ZipFile(path) as archive:
-        found = filter(None, map(_EXTRA.fullmatch, archive.namelist()))
-        return {name[1]: archive.read(name[0]).decode() for name in found}
+def extra_files(source: str) -> dict[str, str]:
+    """The texts that were saved beside the program, if `source` names a file."""
+    return {name[1]: read().decode() for name, read in _entries(source, _EXTRA)}
 
 
-def other_models(path: Path) -> list[str]:
-    """The programs and compiled models that a package holds beside the one that is loaded."""
-    with zipfile.ZipFile(path) as archive:
-        found = filter(None, map(_OTHER.fullmatch, archive.namelist()))
-        return sorted({name[1] or name[2] for name in found})
+def other_models(source: str) -> list[str]:
+    """The programs and compiled models that such a file holds beside the one that is loaded."""
+    return sorted({name[1] or name[2] for name, _ in _entries(source, _OTHER)})
+
+
+def _entries(source: str, pattern: re.Pattern[str]) -> Iterator[tuple[Any, Callable[[], bytes]]]:
+    if os.path.isfile(source):
+        with zipfile.ZipFile(source) as archive:
+            for name in filter(None, map(pattern.fullmatch, archive.namelist())):
+                yield name, functools.partial(archive.read, name[0])
 
 
 def save(program: ExportedProgram, path: Path, extra: dict[str, str]) -> None:
     try:
-        with path.open("wb") as file:
-            with _PatientFile(file) as patient:
-                torch.export.save(program, patient, extra_files=extra)
-            file.flush()
-            os.fsync(file.fileno())
+        with path.open("wb") as file, _PatientFile(file) as patient:
+            torch.export.save(program, patient, extra_files=extra)
     except OSError as error:
         raise ArchiveError(f"cannot be saved: {error.strerror or first_line(error)}") from error
     except Exception as error:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
+from rewrite.closeness import magnitude, same
+from rewrite.compat.graphs import pytree
+from rewrite.frontends.subgraphs import all_nodes
 from rewrite.values import tensors_in
 
 # Rounding adds up over the depth of a model, so these are far above one operator's error.
@@ -20,14 +22,15 @@ TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 3e-2, tor
 
 @dataclass(frozen=True)
 class Difference:
+    """How far one output, argument or buffer is from the original's."""
+
     where: str
     size: float  # infinite if a shape, a dtype, an integer, a NaN or an infinity differs
 
 
 def tolerance_for(program: ExportedProgram) -> float:
     """The tolerance of the narrowest dtype that the program computes in."""
-    graphs = (m.graph for m in program.graph_module.modules() if hasattr(m, "graph"))
-    values = [node.meta.get("val") for graph in graphs for node in graph.nodes]
+    values = [node.meta.get("val") for node in all_nodes(program.graph_module)]
     found = (TOLERANCES.get(tensor.dtype.to_real(), 0.0) for tensor in tensors_in(values))
     return max(found, default=0.0)
 
@@ -35,16 +38,16 @@ def tolerance_for(program: ExportedProgram) -> float:
 @torch.no_grad()
 def observe(program: ExportedProgram, example: tuple[Any, Any]) -> dict[str, Any]:
     """All that a call leaves behind, by name. The program's buffers are updated as usual."""
-    args, kwargs = copy.deepcopy(tree_map_only(Tensor, Tensor.detach, example))
+    args, kwargs = copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, example))
     module = program.module()
     with torch.random.fork_rng():
         torch.manual_seed(0)
         outputs = module(*args, **kwargs)
     parts = {"output": outputs, "args": args, "kwargs": kwargs}
     seen = {
-        name + keystr(path): leaf
+        name + pytree.keystr(path): leaf
         for name, part in parts.items()
-        for path, leaf in tree_flatten_with_path(part)[0]
+        for path, leaf in pytree.tree_flatten_with_path(part)[0]
     }
     if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in seen.values()):
         raise ValueError("tensors on the meta device have no values to compare")
@@ -75,15 +78,12 @@ def _distance(got: Any, want: Any) -> float:
         return math.inf
     if want.element_size() < 4:
         got, want = got.float(), want.float()
-    finite = want.isfinite()
-    same = (got == want) | (got.isnan() & want.isnan())
-    if not (same | (finite & got.isfinite())).all():
+    agrees, size = same(got, want), magnitude(want)
+    if not (agrees | (want.isfinite() & got.isfinite())).all():
         return math.inf
-    magnitude = want.abs()
     # A median, since a masked score of -1e9 would make every other error look small.
-    others = magnitude[finite & (magnitude > 0)]
-    typical = others.median() if others.numel() else 1.0
-    return float(((got - want).abs() / (magnitude + typical)).masked_fill(same, 0).max())
+    typical = size[size > 0].median() if size.any() else 1.0
+    return float(((got - want).abs() / (size + typical)).masked_fill(agrees, 0).max())
 
 
 def _is_same_value(got: Any, want: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +21,6 @@ _SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids", "input_values"
 
 class HubError(Exception):
     """A model cannot be fetched, or takes inputs of a kind that cannot be made up."""
-
-
-class Traceable(NamedTuple):
-    model: nn.Module
-    args: tuple[()]
-    kwargs: dict[str, Tensor]
-    dynamic_shapes: Any
 
 
 class _TensorOutputs(nn.Module):
@@ -52,15 +45,18 @@ class _TensorOutputs(nn.Module):
         return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
 
-def load(model_id: str) -> Traceable:
-    """A model by its name on the hub or its folder: in eval mode, without a key-value cache."""
+def load(model_id: str) -> tuple[nn.Module, tuple[()], dict[str, Tensor], Any]:
+    """A model by its name on the hub or its folder, as a factory gives one.
+
+    It is in eval mode, and has no key-value cache.
+    """
     model = _pretrained(model_id)
     inputs = _example_inputs(model)
     dynamic = {
         name: dict.fromkeys((0, 1) if name in _SEQUENCES else (0,), Dim.AUTO) for name in inputs
     }
     wrapper = type(type(model).__name__, (_TensorOutputs,), {})  # errors name the class
-    return Traceable(wrapper(model).eval(), (), inputs, dynamic)
+    return wrapper(model).eval(), (), inputs, dynamic
 
 
 def _pretrained(model_id: str) -> Any:

@@ -46,16 +46,6 @@ def load_source(text: str) -> ExportedProgram:
         raise SourceError(f"{text}: {' '.join(str(error).split())}") from error
 
 
-def extra_files(text: str) -> dict[str, str]:
-    """The texts that were saved beside the program, if it came from a file."""
-    return archive.extra_files(Path(text)) if os.path.isfile(text) else {}
-
-
-def other_models(text: str) -> list[str]:
-    """What else the file holds, if the program came from one."""
-    return archive.other_models(Path(text)) if os.path.isfile(text) else []
-
-
 def _from_factory(text: str) -> ExportedProgram:
     factory = _find(text)
     try:

@@ -8,26 +8,22 @@ mode, autocast, a tracer or the profiler could tell the difference, the module's
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch.autograd import forward_ad
 from torch.fx import GraphModule
-from torch.nn.modules.module import _has_any_global_hook
-from torch.utils import _pytree as pytree
 
+from rewrite.compat import export
+from rewrite.compat.dispatch import is_watched
+from rewrite.compat.graphs import pytree
+from rewrite.compat.modules import TABLES, interceptors
 from rewrite.frontends.live import plain_code
 from rewrite.ops import effects
 from rewrite.replacements.runtime import selector
 
 _LEAVES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, str, type(None)})
-# The dispatch keys that are on when no mode, transform or tracer is; in inference mode or not.
-_SELECT = DispatchKeySet(DispatchKey.BackendSelect)
-_QUIET = (_SELECT.raw_repr(), _SELECT.add(DispatchKey.ADInplaceOrView).raw_repr())
 
 
 def install(module: GraphModule, update: Callable[[GraphModule], None] = lambda _: None) -> None:
@@ -35,19 +31,18 @@ def install(module: GraphModule, update: Callable[[GraphModule], None] = lambda 
 
     `update` runs first in each such call, and may give the module a new graph.
     """
-    guards = getattr(module, "_guards_fn", None)
-    if guards is None or any(map(effects.is_opaque, module.graph.nodes)):
+    check = export.input_check(module)
+    if check is None or any(map(effects.is_opaque, module.graph.nodes)):
         return
-    check, flatten = inspect.unwrap(guards.forward), _flattener(module._in_spec)
+    flatten, out_spec = _flattener(export.input_spec(module)), export.output_spec(module)
     run, fetch = plain_code.function(module.graph), _fetcher(module)
-    usual, hooks = type(module).__call__, _hooks(module)
-    out_spec: Any = module._out_spec
+    usual, hooks = type(module).__call__, interceptors(module)
     graph = module.graph
 
     def call(self: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # Dynamo refuses to enter fx's wrapper
             return torch.nn.Module.__call__(self, *args, **kwargs)
-        if _is_watched() or _hooks(self) != hooks:
+        if is_watched() or interceptors(self) != hooks:
             return usual(self, *args, **kwargs)
         update(self)
         if self.graph is not graph:  # perhaps by another thread's update
@@ -60,29 +55,6 @@ def install(module: GraphModule, update: Callable[[GraphModule], None] = lambda 
         return outputs[0] if out_spec.is_leaf() else pytree.tree_unflatten(outputs, out_spec)
 
     type(module).__call__ = call  # type: ignore[method-assign]
-
-
-def _is_watched() -> bool:
-    return bool(
-        torch._C._dispatch_tls_local_include_set().raw_repr() not in _QUIET
-        or torch._C._len_torch_function_stack()
-        or torch._C._is_any_autocast_enabled()
-        or forward_ad._current_level >= 0
-        or torch._C._autograd._profiler_enabled()
-        or _has_any_global_hook()
-    )
-
-
-def _hooks(module: GraphModule) -> tuple[object, ...]:
-    """All that may stand between a call of the module and its code."""
-    return (
-        *module._forward_pre_hooks,
-        *module._forward_hooks,
-        *module._backward_pre_hooks,
-        *module._backward_hooks,
-        module._compiled_call_impl,
-        "forward" in module.__dict__,
-    )
 
 
 def _flattener(spec: Any) -> Callable[[tuple[Any, ...], dict[str, Any]], list[Any] | None]:
@@ -114,8 +86,7 @@ def _fetcher(module: GraphModule) -> Callable[[GraphModule], list[Any] | None]:
         for depth, name in enumerate(path):
             if path[: depth + 1] not in places:
                 parent = places[path[:depth]]
-                stores = ("_modules", "_parameters", "_buffers")
-                store = next((s for s in stores if name in getattr(owners[parent], s)), None)
+                store = next((s for s in TABLES if name in getattr(owners[parent], s)), None)
                 places[path[: depth + 1]] = len(owners)
                 owners.append(getattr(owners[parent], name))
                 steps.append((parent, store, name))

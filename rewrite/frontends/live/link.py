@@ -6,7 +6,6 @@ changed, and warns of any other change, which only a new trace could follow.
 
 from __future__ import annotations
 
-import copy
 import operator
 import threading
 import warnings
@@ -16,10 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._guards import active_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from rewrite.compat import export
+from rewrite.compat.fakes import active_fake_mode
+from rewrite.compat.modules import STATE, call_with_hooks, layers_of, replace_call, weight_tables
 from rewrite.compat.process import exclusively
 from rewrite.frontends.export import freezing
 from rewrite.frontends.export.owners import Owners, listed
@@ -59,10 +60,10 @@ class Link:
         def call(own: GraphModule, *args: Any, **kwargs: Any) -> Any:
             if not (torch.compiler.is_dynamo_compiling() or active_fake_mode()):
                 self.update(own)
-            return nn.Module._call_impl(own, *args, **kwargs)
+            return call_with_hooks(own, *args, **kwargs)
 
         # Each GraphModule has a class of its own. Unlike `__call__`, this outlasts `recompile`.
-        type(module)._call_impl = call  # type: ignore[assignment]
+        replace_call(type(module), call)
         direct.install(module, self.update)
 
     def update(self, module: GraphModule) -> None:
@@ -137,7 +138,7 @@ class FrozenLink(Link):
     ) -> None:
         super().__init__(source, modules)
         self._freeze, self._code, self._has_parted = freeze, "", False
-        self._source = _holding(source, dict.fromkeys(self._weights))
+        self._source = export.holding(source, dict.fromkeys(self._weights))
         self._parameters = set(source.graph_signature.parameters)
         tensors: dict[str, Any] = {name: ref() for name, ref in self._weights.items()}
         self._stamp({name: tensors[name] for name in read})
@@ -173,7 +174,7 @@ class FrozenLink(Link):
             )
         tensors = {name: self._weight(module, name, now) for name in self._weights}
         with exclusively():
-            program, read = self._freeze(_holding(self._source, tensors))
+            program, read = self._freeze(export.holding(self._source, tensors))
             _become(module, program.module())
         self._stamp({name: now[name] for name in read if name in now})
         self.install(module)
@@ -194,17 +195,8 @@ def _stored(program: ExportedProgram) -> dict[str, Tensor]:
     return {name: value for name, value in held.items() if isinstance(value, Tensor)}
 
 
-def _holding(program: ExportedProgram, tensors: Mapping[str, Any]) -> ExportedProgram:
-    """The same program, with other tensors."""
-    other = copy.copy(program)
-    other._state_dict = {name: tensors.get(name, old) for name, old in program.state_dict.items()}
-    other._constants = {name: tensors.get(name, old) for name, old in program.constants.items()}
-    return other
-
-
 def _become(module: GraphModule, other: GraphModule) -> None:
-    tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-    vars(module).update({k: v for k, v in vars(other).items() if k in tables or torch.is_tensor(v)})
+    vars(module).update({k: v for k, v in vars(other).items() if k in STATE or torch.is_tensor(v)})
     module.graph = other.graph
 
 
@@ -212,8 +204,8 @@ def _place_in(module: nn.Module, name: str) -> tuple[dict[str, Any] | None, str]
     *path, key = name.split(".")
     owner: Any = module
     for step in path:
-        owner = owner and owner._modules.get(step)
-    tables = (owner._parameters, owner._buffers, vars(owner)) if owner else ()
+        owner = owner and layers_of(owner).get(step)
+    tables = (*weight_tables(owner), vars(owner)) if owner else ()
     return next((table for table in tables if key in table), None), key
 
 

@@ -11,7 +11,8 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from rewrite.compat.operators import OpOverload
+from rewrite.compat.operators import OpOverload, short_name
+from rewrite.frontends.subgraphs import all_nodes
 from rewrite.ops import schemas
 
 
@@ -28,9 +29,8 @@ class Mode:
     @staticmethod
     def of(model: object, modules: Iterable[nn.Module], program: ExportedProgram) -> Mode:
         flags = {module.training for module in modules}
-        graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
-        calls = (node for graph in graphs for node in graph.nodes if _is_training(node))
-        trains = None if flags == {False} else next((n.target._opname for n in calls), None)
+        calls = filter(_is_training, all_nodes(program.graph_module))
+        trains = None if flags == {False} else next((short_name(n.target) for n in calls), None)
         owner = getattr(model, "__self__", model)
         training = owner.training if isinstance(owner, nn.Module) else trains is not None
         return Mode(training, (not training) in flags, trains)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from rewrite.compat.export import after_deepcopy
 from rewrite.compiler.terms import Rule
 from rewrite.engine.report import Report
 from rewrite.frontends.export import programs
@@ -29,7 +30,7 @@ def rewritten(
     program, report = programs.rewrite_program(source, rules, freeze, read=read)
     module, mode = program.module(), Mode.of(model, modules.values(), source)
     mode.fix(module)
-    module._register_deepcopy_hook(functools.partial(_finish_copy, mode))
+    after_deepcopy(module, functools.partial(_finish_copy, mode))
     again = functools.partial(_frozen, rules)
     (FrozenLink(source, modules, read, again) if freeze else Link(source, modules)).install(module)
     return module, program, report

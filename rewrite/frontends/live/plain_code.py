@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.utils import _pytree as pytree
 
+from rewrite.compat.graphs import pytree
+from rewrite.compat.operators import short_name
 from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.ops import effects, schemas
 from rewrite.replacements.operators import OPERATORS
@@ -84,7 +85,7 @@ def _is_idle_dropout(node: Node) -> bool:
 def _fused_call(node: Node) -> tuple[Operator[Any], Any] | None:
     overload: Any = node.target
     is_ours = getattr(overload, "namespace", None) == "rewrite"
-    fused = OPERATORS.get(overload._opname) if is_ours else None
+    fused = OPERATORS.get(short_name(overload)) if is_ours else None
     if fused is None:
         return None
     named = schemas.by_name(overload, node.args, node.kwargs)
@@ -114,7 +115,7 @@ class _Code:
             copy.target, copy.kwargs = selector.site(*found), {}
             copy.args = self._settings, *found[0].tensors(found[1])
         elif node.target in _METHODS:
-            copy.op, copy.target = "call_method", node.target._opname
+            copy.op, copy.target = "call_method", short_name(node.target)
         elif node.target is torch.ops.rewrite.no_gradient.default:
             copy.target = _no_gradient
 

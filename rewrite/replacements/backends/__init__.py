@@ -13,21 +13,18 @@ from rewrite.replacements.backends import aten
 from rewrite.replacements.operators.record import Implementation, Operator
 from rewrite.replacements.runtime.records import KernelWarning
 
-_WITHOUT_TRITON = ("conv", "rotary")
+# For each back end: its type of device, its module here, and the compiler that this imports.
+_BACKENDS = {"native": ("cpu", "cpu", "llvmlite"), "triton": ("cuda", "gpu", "triton")}
 
 
 def implementations(operator: Operator[Any]) -> list[Implementation[Any]]:
     """Each back end's implementation, in the order in which the selector considers them."""
-    found = [_deferred("native", "cpu", "cpu", "llvmlite")]
-    if operator.name not in _WITHOUT_TRITON:
-        found.append(_deferred("triton", "cuda", "gpu", "triton"))
-    return [*found, aten.IMPLEMENTATION]
+    return [*map(_deferred, operator.kernels), aten.implementation(operator)]
 
 
-def _deferred(
-    backend: Literal["native", "triton"], device: str, module: str, package: str
-) -> Implementation[Any]:
+def _deferred(backend: Literal["native", "triton"]) -> Implementation[Any]:
     """A back end that imports its compiler, which takes time and may fail, on its first call."""
+    device, module, package = _BACKENDS[backend]
 
     def loaded() -> Any:
         found = _imported(module, package)

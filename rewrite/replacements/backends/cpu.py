@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import llvmlite
@@ -28,7 +28,7 @@ from rewrite.replacements.operators.norms import Norm
 from rewrite.replacements.operators.record import Plan, Trial
 from rewrite.replacements.operators.rotary import Rotary
 from rewrite.replacements.runtime import weights
-from rewrite.replacements.runtime.tuning_cache import code_hash
+from rewrite.replacements.runtime.tuning_cache import versions
 
 # A call with fewer multiply-adds or rows is bound by its launch or by memory, where ours wins.
 _WORTH_TIMING, _FEWEST_ROWS = 1 << 25, 64
@@ -99,7 +99,7 @@ def _conv(call: Conv, target: Target) -> Plan:
         packed = weights.packed(weight, use, pack)
         if packed is None:
             raise Unsupported("the weight is already packed for another kernel")
-        return launch(x, packed, bias, residual)
+        return launch(x, packed, bias, None, residual)
 
     return run
 
@@ -122,19 +122,15 @@ def trial(call: Any) -> Trial[Any] | None:
     """A trial for the calls on which MKL, oneDNN or a matrix unit may be faster."""
     target, dtype = targets.host(), call[0].dtype
     has_dot = any(map(target.has, _DOTS.get(dtype, ())))
-    found = None
-    if isinstance(call, Linear) and (has_dot or dtype == torch.float32):
-        found = _linear_class(call)
-    elif isinstance(call, Conv) and (has_dot or dtype == torch.float32):
-        found = _conv_class(call)
-    elif isinstance(call, Attention) and has_dot:
-        found = _attention_class(call)
-    if found is None:
+    has_blas = dtype == torch.float32 and not isinstance(call, Attention)
+    classify = _CLASSIFIERS.get(type(call))
+    if not (classify and (has_dot or has_blas) and (found := classify(call))):
         return None
     kind, shapes = found
     scalars = [arg is not None if name in shapes else arg for name, arg in call._asdict().items()]
     kind = *kind, str(scalars), torch.get_num_threads(), torch.backends.mkldnn.enabled
-    return Trial(kind, _environment(target), partial(_sample, call, shapes), _MARGIN, _ROUNDS)
+    environment = f"{target.processor} {target.features}, {versions(llvmlite)}"
+    return Trial(kind, environment, partial(_sample, call, shapes), _MARGIN, _ROUNDS)
 
 
 # What the calls of a class share beyond their scalars, and the shapes of a sample's tensors.
@@ -150,11 +146,9 @@ def _linear_class(call: Linear) -> _Class:
         return None
     rows, some = min(rows, _SAMPLE_ROWS), min(features, _SAMPLE_FEATURES)
     result = rows, some // (1 + call.gated)
-    shapes = dict(x=(rows, depth), weight=(some, depth), bias=(some,), factor=result)
-    return (features, depth, "long" if is_long else rows.bit_length() // 3), {
-        **shapes,
-        "residual": result,
-    }
+    shapes = dict(x=(rows, depth), weight=(some, depth), bias=(some,))
+    kind = features, depth, "long" if is_long else rows.bit_length() // 3
+    return kind, {**shapes, "factor": result, "residual": result}
 
 
 def _conv_class(call: Conv) -> _Class:
@@ -174,13 +168,12 @@ def _attention_class(call: Attention) -> _Class:
     if queries < _FEWEST_ROWS or call.q.numel() * keys < _WORTH_TIMING:
         return None
     heads, length = 4 * torch.get_num_threads(), min(keys, _SAMPLE_ROWS)
-    shapes = dict(q=(1, heads, length, width), k=(1, heads, length, width))
+    shapes = {name: (1, heads, length, getattr(call, name).shape[-1]) for name in "qkv"}
     masks = dict.fromkeys(("bias", "keep"), (length, length))
-    return (width, v_width, length.bit_length()), {
-        **shapes,
-        **masks,
-        "v": (1, heads, length, v_width),
-    }
+    return (width, v_width, length.bit_length()), {**shapes, **masks}
+
+
+_CLASSIFIERS: Any = {Linear: _linear_class, Conv: _conv_class, Attention: _attention_class}
 
 
 def _sample(call: Any, shapes: dict[str, Sequence[int]]) -> Any:
@@ -200,9 +193,3 @@ def _sample(call: Any, shapes: dict[str, Sequence[int]]) -> Any:
 
     tensors = {name: getattr(call, name) for name in shapes}
     return call._replace(**{name: like(name, t) for name, t in tensors.items() if t is not None})
-
-
-@cache
-def _environment(target: Target) -> str:
-    versions = f"torch {torch.__version__}, llvmlite {llvmlite.__version__}, code {code_hash()}"
-    return f"{target.processor} {target.features}, {versions}"

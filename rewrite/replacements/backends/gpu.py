@@ -23,7 +23,7 @@ from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.linear import shape as linear_shape
 from rewrite.replacements.operators.norms import Norm
 from rewrite.replacements.operators.record import Plan, Trial
-from rewrite.replacements.runtime.tuning_cache import code_hash
+from rewrite.replacements.runtime.tuning_cache import versions
 
 Args = tuple[Any, ...]
 Options = dict[str, Any]
@@ -83,9 +83,8 @@ def trial(call: Any) -> Trial[Any]:
         return call._replace(**{name: arg for name, arg in typical if name in call._fields})
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    versions = f"torch {torch.__version__}, triton {triton.__version__}, code {code_hash()}"
     kind = *module.shape_class(*args.values(), **launch.options), getattr(call, "sdpa", False)
-    return Trial(kind, f"{name}, {versions}", sample)
+    return Trial(kind, f"{name}, {versions(triton)}", sample)
 
 
 def _run(launch: Callable[..., Any], *args: Any) -> Any:
@@ -111,7 +110,7 @@ def _attention(call: Attention) -> _Launch:
         return q, k, v, None if bias is None else bias.float(), None
 
     def plan(launch: Callable[..., Tensor]) -> Plan:
-        return heads.plan(call, lambda *args: launch(*operands(*args)))
+        return heads.plan(call, lambda given: launch(*operands(*given)))
 
     is_standard = call.sdpa
     args = dict(zip(call._fields, operands(*heads.rank_four(*call[:5])), strict=False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,14 +12,21 @@ from rewrite.replacements.operators.attention import Attention, laid_out, lifted
 from rewrite.replacements.operators.record import Plan
 
 
-def rank_four(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None
-) -> tuple[Any, ...]:
-    """All of rank 4, and keys and values with one batch and one number of heads."""
+class Heads(NamedTuple):
+    """Attention's tensors, all of rank 4. Keys and values have one batch and one count of heads."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    keep: Tensor | None
+
+
+def rank_four(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None) -> Heads:
     q, k, v = lifted(q, 4), lifted(k, 4), lifted(v, 4)
     batch, groups = q.shape[0], math.lcm(k.shape[1], v.shape[1])
     masks = (None if mask is None else lifted(mask, 4) for mask in (bias, keep))
-    return q, _spread(k, batch, groups), _spread(v, batch, groups), *masks
+    return Heads(q, _spread(k, batch, groups), _spread(v, batch, groups), *masks)
 
 
 def _spread(x: Tensor, batch: int, groups: int) -> Tensor:
@@ -29,12 +36,12 @@ def _spread(x: Tensor, batch: int, groups: int) -> Tensor:
     return x if (have_batch, have_groups) == (batch, groups) else x.expand(batch, groups, -1, -1)
 
 
-def plan(call: Attention, compute: Callable[..., Tensor]) -> Plan:
-    """The plan from a function of `rank_four` arguments."""
+def plan(call: Attention, compute: Callable[[Heads], Tensor]) -> Plan:
+    """The plan from a function of `Heads`."""
     shape, token_major = (*call.q.shape[:-1], call.v.shape[-1]), call.token_major
 
     def run(*tensors: Any) -> Tensor:
-        out = compute(*rank_four(*tensors))
+        out = compute(rank_four(*tensors))
         return laid_out(out if len(shape) == 4 else out.view(shape), token_major)
 
     return run

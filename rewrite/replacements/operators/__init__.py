@@ -1,25 +1,14 @@
-"""What each fused operator means: one record for each."""
+"""What each fused operator means. Every `Operator` that a module here defines is registered."""
 
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
-from rewrite.replacements.operators import (
-    attention,
-    composites,
-    conv,
-    linear,
-    no_gradient,
-    norms,
-    rotary,
-)
 from rewrite.replacements.operators.record import Operator
 
-__all__ = ["OPERATORS", "composites", "no_gradient"]
-
-_ALL: tuple[Operator[Any], ...] = (
-    attention.OPERATOR,
-    conv.OPERATOR,
-    linear.OPERATOR,
-    rotary.OPERATOR,
-    *norms.OPERATORS,
-)
-OPERATORS = {operator.name: operator for operator in _ALL}
+OPERATORS: dict[str, Operator[Any]] = {
+    value.name: value
+    for module in iter_modules(__path__, f"{__name__}.")
+    for value in vars(import_module(module.name)).values()
+    if isinstance(value, Operator)
+}

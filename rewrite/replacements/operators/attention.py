@@ -10,15 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rewrite.kernels.options import Options
 from rewrite.replacements.operators import checks, scores
 from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator, lowered, zeros_from
-from rewrite.replacements.operators.scores import Options
 
 _NOT_IN_SDPA = ("fill", "causal_bias", "cap", "low", "high", "floor")
 
 
 class Attention(NamedTuple):
+    """`softmax(scores) @ v`. `scores.weights` says what each option does to `q @ k.mT * scale`."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -48,7 +50,7 @@ def reference(call: Attention) -> Tensor:
     if _is_zeros(call):
         return laid_out(zeros_from(shape(call), *call[:3]), call.token_major)
     if call.sdpa:
-        return laid_out(standard(*call[:5], call.causal, call.scale), call.token_major)
+        return laid_out(_standard(call), call.token_major)
     q, options = call.q, call.options
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = _per_query_head(call.k.to(wide), q), _per_query_head(call.v.to(wide), q)
@@ -62,16 +64,9 @@ def _is_zeros(call: Attention) -> bool:
     return call.sdpa and any(surely(x.numel() == 0) for x in call[:3])
 
 
-def standard(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    causal: bool,
-    scale: float,
-) -> Tensor:
+def _standard(call: Attention) -> Tensor:
     """What a call with `sdpa` means."""
+    q, k, v, bias, keep = call[:5]
     mask = keep if bias is None else bias
     if mask is not None:
         mask = torch.atleast_2d(mask)
@@ -80,7 +75,7 @@ def standard(
     if len(groups) < 2:
         k, v = _per_query_head(k, q), _per_query_head(v, q)
     return F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+        q, k, v, mask, is_causal=call.causal, scale=call.scale, enable_gqa=grouped
     )
 
 
@@ -174,9 +169,9 @@ def _high_rank(call: Attention) -> Tensor:
 
 
 def _autocast(device: str, call: Attention) -> Tensor:
-    q, k, v = (lowered(x, device) for x in call[:3])
+    q, k, v = lowered(device, *call[:3])
     # Autocast lowers every argument of PyTorch's function, but only the products of a chain.
-    bias = lowered(call.bias, device) if call.sdpa and call.bias is not None else call.bias
+    bias = lowered(device, call.bias)[0] if call.sdpa else call.bias
     return torch.ops.rewrite.attention(q, k, v, bias, *call[4:])
 
 
@@ -191,4 +186,5 @@ OPERATOR = Operator(
     order=order,
     autocast=_autocast,
     split=lambda call: _high_rank if call.q.dim() > 4 else None,
+    kernels=("native", "triton"),
 )

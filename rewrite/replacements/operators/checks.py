@@ -47,20 +47,25 @@ def alike(operator: str, name: str, tensor: Tensor, first: Tensor) -> None:
 
 
 def sized(operator: str, name: str, have: Sequence[int], want: Sequence[int]) -> None:
-    if len(have) == len(want):
-        for size, goal in zip(have, want, strict=True):
-            if surely(size != goal):
-                break
-        else:
-            return
-    raise fault(operator, f"{name} has shape {list(have)}, but must have {list(want)}")
+    if len(have) != len(want) or any(surely(a != b) for a, b in zip(have, want, strict=True)):
+        raise fault(operator, f"{name} has shape {list(have)}, but must have {list(want)}")
 
 
 def broadcasts(operator: str, name: str, have: Sequence[int], want: Sequence[int]) -> None:
-    if len(have) <= len(want):
-        for size, goal in zip(reversed(have), reversed(want), strict=False):
-            if surely(size != goal) and surely(size != 1):
-                break
-        else:
-            return
-    raise fault(operator, f"{name} of shape {list(have)} does not broadcast to {list(want)}")
+    pairs = zip(reversed(have), reversed(want), strict=False)
+    if len(have) > len(want) or any(surely(a != b) and surely(a != 1) for a, b in pairs):
+        raise fault(operator, f"{name} of shape {list(have)} does not broadcast to {list(want)}")
+
+
+def bias(operator: str, tensor: Tensor | None, first: Tensor, features: int) -> None:
+    if tensor is not None:
+        alike(operator, "bias", tensor, first)
+        sized(operator, "bias", tensor.shape, (features,))
+
+
+def elementwise(operator: str, first: Tensor, shape: Sequence[int], **named: Tensor | None) -> None:
+    """Each operand that is given is `alike` the first argument, and broadcasts to `shape`."""
+    for name, tensor in named.items():
+        if tensor is not None:
+            alike(operator, name, tensor, first)
+            broadcasts(operator, name, tensor.shape, shape)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from rewrite.compat import dispatch, fakes
 from rewrite.replacements.operators.checks import surely
 
 LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
@@ -41,14 +41,14 @@ def autocast(x: Tensor, dtype: torch.dtype | None = None, lowered: bool = False)
 @cache
 def gelu_overflows(dtype: torch.dtype) -> bool:
     """Whether oneDNN's GELU fails at the top of the range on this processor, as with AVX-512."""
-    with _disable_current_modes():
+    with fakes.without_modes():
         x = torch.tensor([torch.inf, torch.finfo(dtype).max] * 32, dtype=dtype, device="cpu")
         return not torch.equal(F.gelu(x), x)
 
 
 def may_overflow_gelu(x: Tensor) -> bool:
     # While oneDNN is off, as during an export, the probe would try another kernel.
-    return x.is_cpu and torch._C._get_mkldnn_enabled() and gelu_overflows(x.dtype)
+    return x.is_cpu and dispatch.is_onednn_enabled() and gelu_overflows(x.dtype)
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def scale_rows(q: Tensor, k: Tensor, by: Tensor, divide: bool = False) -> tuple[
 
 def _is_seen_to_overflow(x: Tensor) -> bool:
     """False too where looking would stall an accelerator, or break a trace or a transform."""
-    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    is_watched = dispatch.count_dispatch_modes() or dispatch.is_transformed()
     return type(x) is Tensor and x.is_cpu and not is_watched and not x.detach().sum().isfinite()
 
 

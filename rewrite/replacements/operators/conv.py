@@ -17,6 +17,8 @@ LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Conv(NamedTuple):
+    """`activation(conv(x, weight) + bias + residual)`, channels last."""
+
     x: Tensor
     weight: Tensor
     bias: Tensor | None
@@ -76,28 +78,23 @@ def shape(call: Conv) -> list[int]:
     if groups < 1 or surely(features % groups != 0) or surely(per_group * groups != channels):
         message = f"weight {list(weight.shape)} in {groups} groups does not fit {channels} channels"
         raise fault("conv", message)
-    if call.bias is not None:
-        checks.alike("conv", "bias", call.bias, x)
-        checks.sized("conv", "bias", call.bias.shape, (features,))
+    checks.bias("conv", call.bias, x, features)
     result, geometry = [batch, features], map(call.per_axis, ("stride", "padding", "dilation"))
     for size, taps, step, pad, gap in zip(sizes, window, *geometry, strict=True):
         room = size + 2 * pad - gap * (taps - 1) - 1
         if surely(room < 0):
             raise fault("conv", f"the window {window} is larger than the padded input {sizes}")
         result.append(room // step + 1)
-    if call.residual is not None:
-        checks.alike("conv", "residual", call.residual, x)
-        checks.broadcasts("conv", "residual", call.residual.shape, result)
+    checks.elementwise("conv", x, result, residual=call.residual)
     return result
 
 
 def _autocast(device: str, call: Conv) -> Tensor:
     # The lowered weight lasts one call, so there is nothing to gain from packing it.
-    x, weight = lowered(call.x, device), lowered(call.weight, device)
+    x, weight, bias = lowered(device, *call[:3])
     if call.promote:
         y = promoted(reference(Conv(x, weight, None, *call[3:7])), call.weight, call.bias)
         return _finish(_plus_bias(y, call.bias), call)
-    bias = None if call.bias is None else lowered(call.bias, device)
     return reference(call._replace(x=x, weight=weight, bias=bias))
 
 
@@ -111,4 +108,6 @@ OPERATOR = Operator(
     ),
     order=lambda call, rank: (0, *range(2, rank), 1),
     autocast=_autocast,
+    kernels=("native",),
+    left_to_inductor=True,
 )

@@ -15,6 +15,11 @@ from rewrite.replacements.operators.record import Operator, lowered, promoted
 
 
 class Linear(NamedTuple):
+    """`activation(x @ weight.T + bias) * factor + residual`.
+
+    If `gated`, the activated first half of the product is multiplied by its second half.
+    """
+
     x: Tensor
     weight: Tensor
     bias: Tensor | None = None
@@ -52,22 +57,16 @@ def shape(call: Linear) -> tuple[int, ...]:
     if weight.dim() != 2 or surely(weight.shape[1] != width):
         raise fault("linear", f"weight has shape {list(weight.shape)}, but must be [N, {width}]")
     features = weight.shape[0]
-    if call.bias is not None:
-        checks.alike("linear", "bias", call.bias, x)
-        checks.sized("linear", "bias", call.bias.shape, (features,))
+    checks.bias("linear", call.bias, x, features)
     if call.gated and surely(features % 2 != 0):
         raise fault("linear", f"a gated weight needs an even number of rows, not {features}")
     sizes = (*batch, features // 2 if call.gated else features)
-    for name, operand in (("factor", call.factor), ("residual", call.residual)):
-        if operand is not None:
-            checks.alike("linear", name, operand, x)
-            checks.broadcasts("linear", name, operand.shape, sizes)
+    checks.elementwise("linear", x, sizes, factor=call.factor, residual=call.residual)
     return sizes
 
 
 def _autocast(device: str, call: Linear) -> Tensor:
-    x, weight = lowered(call.x, device), lowered(call.weight, device)
-    bias = None if call.bias is None else lowered(call.bias, device)
+    x, weight, bias = lowered(device, *call[:3])
     frozen = call.frozen and weight is call.weight  # a copy for one call is not worth packing
     if call.promote:
         y = promoted(torch.ops.rewrite.linear(x, weight, frozen=frozen), call.weight, call.bias)
@@ -87,4 +86,5 @@ OPERATOR = Operator(
     sample=lambda t, b, n: Linear(t(b, n, 4), t(6, 4), t(6), "gelu", t(3), t(b, n, 3), True),
     autocast=_autocast,
     addend="residual",
+    kernels=("native", "triton"),
 )

@@ -14,13 +14,15 @@ view, so there the mark becomes ``_no_gradient_copy``. And the error is raised b
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 from torch.autograd import forward_ad
 
+from rewrite.compat import dispatch
+from rewrite.compat.dispatch import DispatchKeySet
 from rewrite.compat.operators import OpOverload
 
 LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
@@ -43,15 +45,12 @@ class _NoGradient(torch.autograd.Function):
 
 def _autograd(overload: OpOverload) -> Callable[[DispatchKeySet, Tensor], Tensor]:
     def kernel(keys: DispatchKeySet, x: Tensor) -> Tensor:
-        def run() -> Tensor:
-            with torch._C._AutoDispatchBelowAutograd():
-                return overload.redispatch(keys & torch._C._after_autograd_keyset, x)
-
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        run = partial(dispatch.redispatch_below_autograd, overload, keys, x)
+        if dispatch.forward_ad_level() >= 0 and forward_ad.unpack_dual(x).tangent is not None:
             raise RuntimeError(MESSAGE)
         if not (torch.is_grad_enabled() and (x.is_floating_point() or x.is_complex())):
             return run()
-        if torch._C._are_functorch_transforms_active():
+        if dispatch.is_transformed():
             if x.requires_grad:
                 raise RuntimeError(MESSAGE)
             return run()

@@ -14,6 +14,8 @@ from rewrite.replacements.operators.record import Operator, Plan, promoted
 
 
 class RmsNorm(NamedTuple):
+    """`x` over its root mean square along the last axis, times `weight + offset`."""
+
     x: Tensor
     weight: Tensor | None = None
     eps: float = 1e-6
@@ -22,6 +24,8 @@ class RmsNorm(NamedTuple):
 
 
 class AddRmsNorm(NamedTuple):
+    """`RmsNorm` of `x + residual`, and that sum."""
+
     x: Tensor
     residual: Tensor
     weight: Tensor | None = None
@@ -31,6 +35,8 @@ class AddRmsNorm(NamedTuple):
 
 
 class LayerNorm(NamedTuple):
+    """`x` standardised along the last axis, times `weight`, plus `bias`."""
+
     x: Tensor
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -39,6 +45,8 @@ class LayerNorm(NamedTuple):
 
 
 class AddLayerNorm(NamedTuple):
+    """`LayerNorm` of `x + residual`, and that sum."""
+
     x: Tensor
     residual: Tensor
     weight: Tensor | None = None
@@ -103,9 +111,7 @@ def reference(call: AnyNorm) -> Any:
 def _shape(name: str, call: AnyNorm) -> torch.Size:
     norm, x = Norm.of(call), call.x
     checks.floating(name, "x", x, 1)
-    if norm.residual is not None:
-        checks.alike(name, "residual", norm.residual, x)
-        checks.broadcasts(name, "residual", norm.residual.shape, x.shape)
+    checks.elementwise(name, x, x.shape, residual=norm.residual)
     for label, term in (("weight", norm.weight), ("bias", norm.bias)):
         if term is not None:
             checks.floating(name, label, term)
@@ -131,7 +137,7 @@ def _autocast(name: str, device: str, call: AnyNorm) -> Any:
     return plain(total.to(wide.dtype), *call[2:]), total
 
 
-def _operator(name: str, call: type, **rest: Any) -> Operator[Any]:
+def _operator(name: str, call: type, sample: Callable[..., Any]) -> Operator[Any]:
     plain = name.removeprefix("add_")
     return Operator(
         name=name,
@@ -141,25 +147,15 @@ def _operator(name: str, call: type, **rest: Any) -> Operator[Any]:
         results=1 if name == plain else 2,
         autocast=partial(_autocast, name),
         recorded_as=plain,
-        **rest,
+        sample=sample,
+        kernels=("native", "triton"),
+        left_to_inductor=True,
     )
 
 
-OPERATORS = (
-    _operator("rms_norm", RmsNorm, sample=lambda t, b, n: RmsNorm(t(b, n), t(n), 1e-3, 1.0)),
-    _operator(
-        "add_rms_norm",
-        AddRmsNorm,
-        sample=lambda t, b, n: AddRmsNorm(t(b, n), t(b, n), t(n)),
-    ),
-    _operator(
-        "layer_norm",
-        LayerNorm,
-        sample=lambda t, b, n: LayerNorm(t(b, n), t(n), t(n)),
-    ),
-    _operator(
-        "add_layer_norm",
-        AddLayerNorm,
-        sample=lambda t, b, n: AddLayerNorm(t(b, n), t(b, n), t(n), t(n), 1e-3),
-    ),
+RMS = _operator("rms_norm", RmsNorm, lambda t, b, n: RmsNorm(t(b, n), t(n), 1e-3, 1.0))
+ADD_RMS = _operator("add_rms_norm", AddRmsNorm, lambda t, b, n: AddRmsNorm(t(b, n), t(b, n), t(n)))
+LAYER = _operator("layer_norm", LayerNorm, lambda t, b, n: LayerNorm(t(b, n), t(n), t(n)))
+ADD_LAYER = _operator(
+    "add_layer_norm", AddLayerNorm, lambda t, b, n: AddLayerNorm(t(b, n), t(b, n), t(n), t(n), 1e-3)
 )

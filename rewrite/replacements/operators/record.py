@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, Generic, Literal, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
+
+from rewrite.kernels.strides import dense
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
 """A named tuple of an operator's arguments. The first is a tensor with the result's dtype."""
@@ -30,9 +32,6 @@ _SCHEMA_TYPES = {
     str: "str",
     Sequence[int]: "int[]",
 }
-
-# As a share of a row's largest result. This check is for miscompiled kernels, not for last bits.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,6 @@ class Implementation(Generic[Call]):
     """Whether a plan may still fail to compile when it runs."""
 
 
-def row_major(call: tuple[Any, ...], rank: int) -> Sequence[int]:
-    return range(rank)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Operator(Generic[Call]):
     """All that is known of ``torch.ops.rewrite.<name>``."""
@@ -84,7 +79,7 @@ class Operator(Generic[Call]):
     """Checks the arguments, real or fake, and gives the shape of each result."""
     sample: Callable[[Callable[..., Tensor], Any, Any], Call]
     """A call with most options, from a maker of tensors and two sizes that may be symbolic."""
-    order: Callable[[Call, int], Sequence[int]] = row_major
+    order: Callable[[Call, int], Sequence[int]] = lambda call, rank: range(rank)
     """The axes of a result of a given rank as they lie in memory, the outermost first."""
     results: int = 1
     autocast: Callable[[str, Call], Any] | None = None
@@ -94,7 +89,14 @@ class Operator(Generic[Call]):
     split: Callable[[Call], Callable[[Call], Any] | None] = lambda call: None
     """For a call that no implementation need know, a function that makes simpler calls."""
     recorded_as: str | None = None
-    tolerances: Mapping[torch.dtype, float] = field(default_factory=TOLERANCES.copy)
+    """Its name in `record_kernels`, if that is not `name`."""
+    kernels: Sequence[Literal["native", "triton"]] = ()
+    """The back ends that have a kernel of our own for it."""
+    left_to_inductor: bool = False
+    """Whether the Inductor pass omits the built-in rule of this name by default.
+
+    Inductor fuses some computations with their neighbours, which a call would prevent.
+    """
     implementations: list[Implementation[Call]] = field(default_factory=list)
     """Filled by the back ends, with the library last."""
 
@@ -139,10 +141,7 @@ def empty(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
     """A new tensor whose axes lie in this order. The sizes may be symbolic."""
     if list(order) == sorted(order):
         return like.new_empty(shape)
-    strides, step = [1] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * shape[axis]
-    return like.new_empty_strided(shape, strides)
+    return like.new_empty_strided(shape, dense(shape, order))
 
 
 def zeros_from(shape: Sequence[int], *sources: Tensor) -> Tensor:
@@ -156,9 +155,11 @@ def promoted(tensor: Tensor, *others: Tensor | None) -> Tensor:
     return tensor.to(reduce(torch.promote_types, dtypes, tensor.dtype))
 
 
-def lowered(tensor: Tensor, device: str) -> Tensor:
-    """Cast an operand of a matrix product as autocast does."""
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and tensor.device.type == device:
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+def lowered(device: str, *operands: Tensor | None) -> list[Any]:
+    """Cast the operands of a matrix product as autocast does."""
+
+    def is_eligible(x: Tensor) -> bool:
+        return x.is_floating_point() and x.dtype != torch.float64 and x.device.type == device
+
+    dtype = torch.get_autocast_dtype(device)
+    return [x.to(dtype) if x is not None and is_eligible(x) else x for x in operands]

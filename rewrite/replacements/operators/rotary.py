@@ -13,6 +13,8 @@ from rewrite.replacements.operators.record import Operator
 
 
 class Rotary(NamedTuple):
+    """`x * cos + rotate(x) * sin`. It pairs neighbours if `interleaved`, and else the halves."""
+
     x: Tensor
     cos: Tensor
     sin: Tensor
@@ -34,9 +36,7 @@ def shape(call: Rotary) -> torch.Size:
     checks.floating("rotary", "x", x, 1)
     if surely(x.shape[-1] % 2 != 0):
         raise fault("rotary", f"x needs an even width, not {x.shape[-1]}")
-    for name, table in (("cos", call.cos), ("sin", call.sin)):
-        checks.alike("rotary", name, table, x)
-        checks.broadcasts("rotary", name, table.shape, x.shape)
+    checks.elementwise("rotary", x, x.shape, cos=call.cos, sin=call.sin)
     return x.shape
 
 
@@ -54,4 +54,6 @@ OPERATOR = Operator(
     shape=shape,
     sample=lambda t, b, n: Rotary(t(b, n, 4), t(n, 4), t(n, 4), True),
     autocast=_autocast,
+    kernels=("native",),
+    left_to_inductor=True,
 )

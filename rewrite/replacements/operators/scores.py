@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rewrite.kernels.options import Options
+
 # In half precision, a mask at least this negative swallows the score that it is added to.
 SWALLOWS = -1000.0
 HALVES = (torch.float16, torch.bfloat16)
-
-
-class Options(NamedTuple):
-    """The scalar arguments of the operator."""
-
-    fill: float
-    scale: float
-    causal: bool
-    causal_bias: float
-    cap: float | None
-    low: float | None
-    high: float | None
-    floor: float | None
-    safe: bool
 
 
 def rounds_masks(dtype: torch.dtype, bias: Tensor | None, options: Options) -> bool:

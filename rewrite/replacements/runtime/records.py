@@ -36,7 +36,14 @@ def note(call: KernelCall) -> None:
 
 @contextmanager
 def record_kernels() -> Iterator[list[KernelCall]]:
-    """Collect a `KernelCall` for each fused operator that any thread runs inside the block."""
+    """Collect a `KernelCall` for each fused operator that any thread runs inside the block.
+
+    >>> import rewrite, torch
+    >>> with rewrite.record_kernels() as calls:
+    ...     y = torch.ops.rewrite.rms_norm(torch.ones(4, dtype=torch.float64))
+    >>> [(call.operator, call.backend) for call in calls]
+    [('rms_norm', 'library')]
+    """
     log: list[KernelCall] = []
     LOGS.append(log)
     try:

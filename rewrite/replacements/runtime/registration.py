@@ -8,33 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch.autograd import forward_ad
 
+from rewrite.compat import dispatch
+from rewrite.compat.dispatch import DispatchKeySet
 from rewrite.compat.operators import OpOverload
 from rewrite.replacements.operators.record import Operator, empty
 from rewrite.replacements.runtime import selector
+from rewrite.values import tensors_in
 
 LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
-
-_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
-_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
-for _key in _AUTOCAST_KEYS.values():
-    _AUTOCAST = _AUTOCAST.add(getattr(DispatchKey, _key))
-
-# What a call carries when nothing (a mode, a subclass, a lazy negation) waits below autograd.
-_ORDINARY = frozenset(
-    keys.raw_repr()
-    for plain in (
-        DispatchKeySet(DispatchKey.CPU).add(DispatchKey.AutogradCPU),
-        DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA),
-    )
-    for keys in (plain, plain.add(DispatchKey.ADInplaceOrView))
-)
 
 
 @dataclass(frozen=True)
 class _Operator:
+    """A registered operator, as its autograd kernel needs it."""
+
     overload: OpOverload
     kernel: Callable[..., Any]
     reference: Callable[..., Any]
@@ -42,17 +30,16 @@ class _Operator:
 
     def below_autograd(self, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
         # A second trip through the dispatcher would double the cost of a call.
-        if keys.raw_repr() in _ORDINARY:
+        if keys.raw_repr() in dispatch.ORDINARY:
             return self.kernel(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *args)
+        return dispatch.redispatch_below_autograd(self.overload, keys, *args)
 
     def autograd(self, keys: DispatchKeySet, *args: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if dispatch.forward_ad_level() >= 0:
             return self.reference(*args)
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+        if not (torch.is_grad_enabled() and dispatch.any_requires_grad(*args)):
             return self.below_autograd(keys, args)
-        if torch._C._are_functorch_transforms_active():
+        if dispatch.is_transformed():
             return self.reference(*args)  # torch.func cannot enter a Function from a kernel
         return _Recompute.apply(self, keys, *args)
 
@@ -85,16 +72,14 @@ class _Recompute(torch.autograd.Function):
         again = torch.is_grad_enabled()
         args = list(ctx.others)
         wanted = [i for i in ctx.places if ctx.needs_input_grad[i + 2]]
-        with torch.enable_grad(), torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        with torch.enable_grad(), dispatch.without_autocast():
             for i, saved in zip(ctx.places, ctx.saved_tensors, strict=True):
                 # A node for each argument keeps apart the gradients of a tensor passed twice.
                 linked = again and saved.requires_grad
                 args[i] = saved.view_as(saved) if linked else saved.detach()
                 if i in wanted and not linked:
                     args[i].requires_grad_()
-            result = ctx.reference(*args)
-            results = result if isinstance(result, tuple) else (result,)
-            pairs = zip(results, grads, strict=True)
+            pairs = zip(tensors_in(ctx.reference(*args)), grads, strict=True)
             live = [(y, grad) for y, grad in pairs if y.requires_grad and grad is not None]
             if not live:
                 return (None,) * (len(args) + 2)
@@ -110,7 +95,7 @@ class _Recompute(torch.autograd.Function):
 
 
 def _not_a_view(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor._is_view() else tensor
+    return tensor.detach() if dispatch.is_view(tensor) else tensor
 
 
 def register(record: Operator[Any]) -> None:
@@ -129,7 +114,7 @@ def register(record: Operator[Any]) -> None:
 
     def under_autocast(device: str) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+            with dispatch.without_autocast():
                 if record.autocast:
                     return record.autocast(device, record.call(*args))
                 return overload(*args)
@@ -138,6 +123,6 @@ def register(record: Operator[Any]) -> None:
 
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     LIBRARY.impl(name, operator.autograd, "Autograd", with_keyset=True)
-    for device, key in _AUTOCAST_KEYS.items():
+    for device, key in dispatch.AUTOCAST_KEYS.items():
         LIBRARY.impl(name, under_autocast(device), key)
     torch.library.register_fake(overload, fake, lib=LIBRARY)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rewrite.compat.dispatch import any_requires_grad, layout_check
 from rewrite.kernels.recording import CURRENT
 from rewrite.replacements.runtime import selector
 from rewrite.replacements.runtime.records import LOGS
@@ -31,7 +32,7 @@ class Stretch:
         self._tapes: dict[Hashable, tuple[Callable[..., bool], Tape] | None] = {}
 
     def run(self, now: selector.Settings, *arguments: Any) -> list[Any]:
-        if LOGS or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+        if LOGS or (torch.is_grad_enabled() and any_requires_grad(*arguments)):
             return self._body(now, *arguments)
         count = len(arguments) - self._weights
         tensors, parts = list(arguments[count:]), [now]
@@ -64,6 +65,6 @@ class Stretch:
             results = self._body(now, *arguments)
         finally:
             CURRENT.listener = None
-        tape, fits = recorder.tape(results), selector.layout_check(tensors)
+        tape, fits = recorder.tape(results), layout_check(tensors)
         self._tapes[key] = (fits, tape) if tape and fits(*tensors) else None
         return results

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
+from rewrite.compat.dispatch import any_requires_grad, is_onednn_enabled, layout_check
 from rewrite.kernels.recording import CURRENT
 from rewrite.kernels.unsupported import Unsupported, Unwritten
 from rewrite.replacements.operators.record import Implementation, Operator, Plan
@@ -26,6 +26,8 @@ Settings = tuple[str, int, bool, int]
 
 
 class _Chosen(NamedTuple):
+    """The plan for one signature, and what to record when it runs."""
+
     plan: Plan
     record: KernelCall | None = None
     kernel: Implementation[Any] | None = None
@@ -59,7 +61,7 @@ def settings() -> Settings:
     if mode != _last_mode[0]:
         forget()  # the weights were packed for other kernels
         _last_mode[0] = mode
-    return mode, torch.get_num_threads(), torch._C._get_mkldnn_enabled(), _generation[0]
+    return mode, torch.get_num_threads(), is_onednn_enabled(), _generation[0]
 
 
 def kernel_of(operator: Operator[Any]) -> Callable[..., Any]:
@@ -67,8 +69,8 @@ def kernel_of(operator: Operator[Any]) -> Callable[..., Any]:
     name, kinds = operator.name, list(operator.types.values())
     # The dispatcher drops trailing arguments that equal their defaults.
     defaults = tuple(operator.defaults.get(argument) for argument in operator.types)
-    tensors_of = itemgetter(*(at for at, kind in enumerate(kinds) if kind.startswith("Tensor")))
-    scalars_of = itemgetter(*(at for at, kind in enumerate(kinds) if not kind.startswith("Tensor")))
+    tensors_of = _picker([at for at, kind in enumerate(kinds) if kind.startswith("Tensor")])
+    scalars_of = _picker([at for at, kind in enumerate(kinds) if not kind.startswith("Tensor")])
     has_lists = "int[]" in kinds
 
     def kernel(*given: Any) -> Any:
@@ -97,6 +99,13 @@ def kernel_of(operator: Operator[Any]) -> Callable[..., Any]:
     return kernel
 
 
+def _picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """As `itemgetter`, but it gives a tuple for one place or none too."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
 def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
     """A way around the dispatcher, for calls with the scalars of `call`.
 
@@ -122,7 +131,7 @@ def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
         return chosen
 
     def fused(now: Settings, *tensors: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        if torch.is_grad_enabled() and any_requires_grad(*tensors):
             return dispatched(*tensors)
         then, fits, chosen = last
         if now != then or not fits(*compress(tensors, is_given)):
@@ -146,11 +155,6 @@ def is_plain(tensor: Any) -> bool:
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return False
     return tensor.is_cpu and not (tensor.is_neg() or tensor.is_nested)
-
-
-def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A quick test of types, dtypes, devices, sizes and strides. It fails for one tensor twice."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _kept(signature: Hashable, chosen: _Chosen) -> _Chosen:
@@ -185,11 +189,10 @@ def _choose(operator: Operator[Any], call: Any, mode: str) -> _Chosen:
 def _with_kernel(
     operator: Operator[Any], kernel: Implementation[Any], call: Any, is_forced: bool
 ) -> _Chosen:
-    configs = kernel.supports(call)
-    trial = None if is_forced else kernel.trial(call)
-    choice = tuner.Choice(configs[0])
-    if trial:
-        choice = tuner.TUNER.choose(operator, kernel, call[0], configs, trial)
+    if is_forced:
+        choice = tuner.Choice(kernel.supports(call)[0])
+    else:
+        choice = tuner.TUNER.choose(operator, kernel, call)
     if choice.config is None:
         return _library(operator, call, choice.reason)._replace(lasts=choice.lasts)
     record = KernelCall(operator.recorded_as or operator.name, kernel.backend, str(choice.config))

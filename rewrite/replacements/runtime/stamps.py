@@ -19,14 +19,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from rewrite.compat.dispatch import version_of
+
 Key = TypeVar("Key", bound=Hashable)
 
 RUNS, RUN_BYTES = 5, 64
 """A dense tensor on a CPU is sampled in this many evenly spaced runs, the first and last too."""
 PROBED = 256
 """Of any other tensor, this many neighbouring elements in the middle are the sample."""
-
-_VERSION = operator.attrgetter("_version")
 
 
 class Stamp:
@@ -59,7 +59,7 @@ class Stamp:
         return self._samples_of(weights) == self._samples
 
     def _places_of(self, weights: Sequence[Tensor]) -> list[Any]:
-        versions = map(_VERSION, compress(weights, self._counted))
+        versions = map(version_of, compress(weights, self._counted))
         return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *versions]
 
     def _samples_of(self, weights: Sequence[Tensor]) -> Any:

@@ -50,6 +50,8 @@ class _Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Tape:
+    """Recorded launches, which `play` repeats with other addresses. A `Recorder` makes one."""
+
     aliases: Sequence[tuple[int, int, int]]
     """Pairs of arguments that shared a storage, and the distance between them."""
     weights: Sequence[int]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,12 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rewrite import closeness
 from rewrite.kernels.unsupported import TooLarge, Unsupported
 from rewrite.replacements.operators.record import Implementation, Operator, Trial
 from rewrite.replacements.runtime import tuning_cache
 from rewrite.replacements.runtime.records import KernelWarning
+from rewrite.values import tensors_in
 
 LIBRARY = "library"
+# As a share of a row's largest result. This check is for miscompiled kernels, not for last bits.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 TF32_TOLERANCE = 2e-2
 
 
@@ -39,13 +43,11 @@ def seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
     """Time calls back to back on the wall clock, so that the cost of launching counts too."""
 
     def timed(repeats: int) -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         start = time.perf_counter()
         for _ in range(repeats):
             call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         return (time.perf_counter() - start) / repeats
 
     repeats = max(1, min(100, int(0.01 / timed(1))))
@@ -63,16 +65,12 @@ class Tuner:
         self._warned: set[str] = set()
         self._lock = threading.RLock()
 
-    def choose(
-        self,
-        operator: Operator[Any],
-        kernel: Implementation[Any],
-        first: Tensor,
-        configs: Sequence[Any],
-        trial: Trial[Any],
-    ) -> Choice:
-        """The fastest of `configs` and the library. `first` is the call's first argument."""
-        key = _key(operator, first, trial)
+    def choose(self, operator: Operator[Any], kernel: Implementation[Any], call: Any) -> Choice:
+        """The fastest of the kernel's configurations and the library; its default if untimed."""
+        configs, trial = kernel.supports(call), kernel.trial(call)
+        if trial is None:
+            return Choice(configs[0])
+        first, key = call[0], _key(operator, call[0], trial)
         with self._lock:
             if key in self._choices:
                 return self._choices[key]
@@ -125,7 +123,7 @@ class Tuner:
         runs = {LIBRARY: bound(library, trial.sample())}
         expected, device = runs[LIBRARY](), sample[0].device
         widened = cache(lambda: bound(library, operator.call(*map(_widen, sample)))())
-        tolerance = TF32_TOLERANCE if uses_tf32(sample[0]) else operator.tolerances[sample[0].dtype]
+        tolerance = TF32_TOLERANCE if uses_tf32(sample[0]) else TOLERANCES[sample[0].dtype]
         seconds, too_large = {LIBRARY: self._clock(runs[LIBRARY], device)}, None
         for name, config in configs.items():
             run = bound(kernel, sample, config)
@@ -172,24 +170,22 @@ def _widen(arg: Any) -> Any:
     return arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg
 
 
-def _outputs(result: Any) -> list[Tensor]:
-    return [out for out in (result if isinstance(result, tuple) else (result,)) if out is not None]
-
-
 def _agrees(result: Any, expected: Any, widened: Callable[[], Any], tolerance: float) -> bool:
     """Whether each element is near the library's result, as it is or computed in float32.
 
     In half precision the library rounds at each step, and can be the less accurate of the two.
     """
-    for index, (got, want) in enumerate(zip(_outputs(result), _outputs(expected), strict=True)):
+    for index, (got, want) in enumerate(zip(tensors_in(result), tensors_in(expected), strict=True)):
         near = _near(got, want, tolerance)
-        if not near.all() and not (near | _near(got, _outputs(widened())[index], tolerance)).all():
+        if (
+            not near.all()
+            and not (near | _near(got, tensors_in(widened())[index], tolerance)).all()
+        ):
             return False
     return True
 
 
 def _near(got: Tensor, want: Tensor, tolerance: float) -> Tensor:
-    got, want = got.float(), want.float()
-    size = want.nan_to_num(0.0, 0.0, 0.0).abs()
+    size = closeness.magnitude(want.float())
     allowed = tolerance * torch.maximum(size.amax(-1, keepdim=True), size.mean())
-    return torch.where(want.isfinite(), (got - want).abs() <= allowed, ~got.isfinite())
+    return closeness.near(got.float(), want.float(), allowed) | ~(got.isfinite() | want.isfinite())

@@ -8,10 +8,13 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import threading
-from contextlib import suppress
-from functools import cache
+from contextlib import closing, suppress
 from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from rewrite.files import Draft, source_hash
 
 
 def directory() -> Path:
@@ -20,14 +23,10 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rewrite"
 
 
-@cache
-def code_hash() -> str:
-    """Stands for the source of every kernel and operator, so that a change makes timings stale."""
-    package = Path(__file__).parents[2]
-    paths = sorted(
-        path for name in ("kernels", "replacements") for path in (package / name).rglob("*.py")
-    )
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+def versions(compiler: ModuleType) -> str:
+    """Changes with PyTorch, a kernel's compiler, and the source of any kernel or operator."""
+    code = source_hash("kernels", "replacements")
+    return f"torch {torch.__version__}, {compiler.__name__} {compiler.__version__}, code {code}"
 
 
 def _path(key: str) -> Path:
@@ -44,10 +43,9 @@ def load(key: str) -> dict[str, float]:
 
 
 def store(key: str, seconds: dict[str, float]) -> None:
-    path = _path(key)
-    # Renamed into place, so that processes which share the directory never read half a file.
-    draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.tmp")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps({"key": key, "seconds": seconds}, indent=1))
-        draft.replace(path)
+    # Processes that share the directory must never read half a file.
+    with suppress(OSError), closing(Draft(_path(key))) as draft:
+        draft.target.parent.mkdir(parents=True, exist_ok=True)
+        draft.create()
+        draft.path.write_text(json.dumps({"key": key, "seconds": seconds}, indent=1))
+        draft.commit()

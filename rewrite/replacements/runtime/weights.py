@@ -17,6 +17,8 @@ from rewrite.replacements.runtime.stamps import Stamp
 
 
 class _Entry(NamedTuple):
+    """A packed copy, with the state of the weight that it was made from."""
+
     stamp: Stamp
     use: Hashable
     copy: Tensor
@@ -50,8 +52,3 @@ def packed(weight: Tensor, use: Hashable, pack: Callable[[Tensor], Tensor]) -> T
 
 def clear() -> None:
     _entries.clear()
-
-
-def count() -> int:
-    """How many packed copies there are now."""
-    return len(_entries)

@@ -35,11 +35,11 @@ class Choices:
         """`density` thins out the recipe's cases and quirks, of which a large rule has too many."""
         self.recipe, self._density = recipe, density
         self.random = random.Random(recipe.seed)
-        self._taken: dict[Hashable, Any] = {}
-        self._pinned: dict[Hashable, Any] = {}
+        self.taken: dict[Hashable, Any] = {}
+        self.pinned: dict[Hashable, Any] = {}
         self._used: Counter[str] = Counter()
-        self._asked: dict[Hashable, str] = {}
-        self._values: dict[Hashable, Any] = {}
+        self.asked: dict[Hashable, str] = {}
+        self.values: dict[Hashable, Any] = {}
 
     def case(self, key: Hashable, options: Sequence[_T]) -> _T:
         self._thin(key)
@@ -66,44 +66,44 @@ class Choices:
 
     def recall(self, key: Hashable) -> None:
         """Count an earlier choice as the latest, because what comes next depends on it."""
-        if key in self._asked:
-            self._asked[key] = self._asked.pop(key)
+        if key in self.asked:
+            self.asked[key] = self.asked.pop(key)
 
     def _thin(self, key: Hashable) -> None:
-        if key not in self._taken and self.random.random() > self._density:
-            self._taken[key] = 0
+        if key not in self.taken and self.random.random() > self._density:
+            self.taken[key] = 0
 
     def _pick(self, stream: str, key: Hashable, options: Sequence[_T]) -> _T:
         return options[self._take(stream, key) % len(options) if len(options) > 1 else 0]
 
     def _value(self, key: Hashable, drawn: Any) -> Any:
-        value = self._values[key] = self._pinned.get(key, drawn)
+        value = self.values[key] = self.pinned.get(key, drawn)
         return value
 
     def _take(self, stream: str, key: Hashable) -> Any:
-        self._asked[key] = stream
-        if key not in self._taken:
+        self.asked[key] = stream
+        if key not in self.taken:
             items = [self.recipe.rank] if stream == "rank" else getattr(self.recipe, stream)
-            self._taken[key] = items[self._used[stream] % len(items)]
+            self.taken[key] = items[self._used[stream] % len(items)]
             self._used[stream] += 1
-        return self._taken[key]
+        return self.taken[key]
 
     def _copy(self) -> Choices:
         other = copy.copy(self)
-        other._taken, other._pinned = dict(self._taken), dict(self._pinned)
-        other._asked, other._values = {}, {}
+        other.taken, other.pinned = dict(self.taken), dict(self.pinned)
+        other.asked, other.values = {}, {}
         return other
 
     def changed(self) -> Choices:
         """These choices with one or two drawn again, most likely ones made just before the end."""
-        other, keys, rng = self._copy(), list(self._asked), self.random
+        other, keys, rng = self._copy(), list(self.asked), self.random
         for _ in range(rng.choice((1, 1, 2)) if keys else 0):
             back = rng.randrange(len(keys)) if rng.random() < 0.25 else int(rng.expovariate(0.25))
             key = keys[-1 - back % len(keys)]
-            if "rank" in self._asked and rng.random() < 0.08:
+            if "rank" in self.asked and rng.random() < 0.08:
                 key = "rank"
-            other._pinned.pop(key, None)
-            other._taken[key] = self._redraw(self._asked[key], self._taken[key])
+            other.pinned.pop(key, None)
+            other.taken[key] = self._redraw(self.asked[key], self.taken[key])
         return other
 
     @property
@@ -111,7 +111,7 @@ class Choices:
         return len(self._unusual())
 
     def _unusual(self) -> list[Hashable]:
-        return [k for k, s in self._asked.items() if s in ("path", "quirks") and self._taken[k]]
+        return [k for k, s in self.asked.items() if s in ("path", "quirks") and self.taken[k]]
 
     def simplified(self) -> Choices:
         """These choices with some of the cases and quirks put back to the plainest."""
@@ -119,7 +119,7 @@ class Choices:
         share = self.random.choice((0.2, 0.5, 0.8))
         for key in odd:
             if len(odd) == 1 or self.random.random() < share:
-                other._taken[key] = 0
+                other.taken[key] = 0
         return other
 
     def _redraw(self, stream: str, old: Any) -> Any:
@@ -136,26 +136,26 @@ class Choices:
         """These choices with one value set to what might make `found` equal `wanted`."""
         for key, value in itertools.islice(self._guesses(stuck), _MAX_REPAIRS):
             other = self._copy()
-            other._pinned[key] = value
+            other.pinned[key] = value
             yield other
 
     def _guesses(self, stuck: Stuck) -> Iterator[tuple[Hashable, Any]]:
         found, wanted = stuck.found, stuck.wanted
         if found is None and wanted is None:
             return
-        recent = list(reversed(self._values.items()))
+        recent = list(reversed(self.values.items()))
         pairs = [(found, wanted), (wanted, found)]
         direct = [(key, new) for key, value in recent for old, new in pairs if value == old]
         scaled: list[tuple[Hashable, Any]] = []
         if _is_number(found) and _is_number(wanted) and found and wanted:
-            scalars = [(key, value) for key, value in recent if self._asked.get(key) == "scalars"]
+            scalars = [(key, value) for key, value in recent if self.asked.get(key) == "scalars"]
             scaled = [(key, value * new / old) for key, value in scalars for old, new in pairs]
         numbers = [(key, value) for key, value in recent if _is_number(value)]
         nearby = [(key, new) for key, _ in numbers for new in stuck.nearby]
         self.random.shuffle(nearby)
         for key, value in direct + scaled + nearby:
             is_size = type(value) is int and 0 <= value <= _MAX_SIZE
-            if is_size or self._asked.get(key) != "sizes":
+            if is_size or self.asked.get(key) != "sizes":
                 yield key, value
 
 

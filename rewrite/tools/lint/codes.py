@@ -44,7 +44,7 @@ class RuleOrder(NamedTuple):
 
 
 class Check(NamedTuple):
-    """`find` is called with each `Analysis`, `Pattern`, `Rule` or `RuleOrder` that is a `subject`."""
+    """`find` gets each `Analysis`, `Pattern`, `Rule` or `RuleOrder` that is a `subject`."""
 
     subject: Any
     find: Callable[[Any], Iterable[Diagnostic]]

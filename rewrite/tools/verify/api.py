@@ -16,6 +16,15 @@ def verify(
     """Test each rule of a set or of a file on generated programs.
 
     Raises `AssertionError`, with a script that shows the fault, if a rule is wrong or untested.
+
+    >>> import rewrite
+    >>> rules = rewrite.parse('''
+    ... rule twice(x: Float[...]):
+    ...     match: return x + x
+    ...     replace: return x * 2
+    ... ''')
+    >>> [verdict.status for verdict in rewrite.verify(rules, examples=5).verdicts]
+    ['tested']
     """
     __tracebackhide__ = True  # pytest then shows the caller's line and the message
     chosen = rules if isinstance(rules, RuleSet) else load(rules)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rewrite.closeness import magnitude, near, same
 from rewrite.tools.generate.programs import Program, type_text
 from rewrite.values import tensors_in
 
@@ -21,6 +22,8 @@ _LEAST_EPSILON = 2.0**-32
 
 @dataclass(frozen=True)
 class Difference:
+    """How a result is wrong, and how much of an error rounding would have explained."""
+
     text: str
     tolerance: float = 0.0
 
@@ -39,7 +42,7 @@ class Reference:
         want = self.results[at]
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             return Difference(f"is {type_text(got)}, and should be {type_text(want)}")
-        agrees = (got == want) | (got.isnan() & want.isnan())
+        agrees = same(got, want)
         tolerance = 0.0
         if numerics == "exact" and want.is_floating_point():
             agrees &= (got.signbit() == want.signbit()) | want.isnan()
@@ -47,11 +50,11 @@ class Reference:
             # Summing in another order can turn an infinity into NaN, or the reverse.
             agrees |= (got.isnan() & want.isinf()) | (got.isinf() & want.isnan())
             tolerance = self.epsilon * _largest(want) + self.tiny
-            agrees |= (_wide(got) - _wide(want)).abs() <= tolerance
+            agrees |= near(_wide(got), _wide(want), tolerance)
             if not agrees.all():
                 tolerance = _SLACK * (tolerance + self._spread[at])
-                for other in (want, self._precise[at]):
-                    agrees |= (_wide(got) - _wide(other)).abs() <= tolerance
+                agrees |= near(_wide(got), _wide(want), tolerance)
+                agrees |= near(_wide(got), _wide(self._precise[at]), tolerance) & got.isfinite()
         if agrees.all():
             return None
         place = tuple((~agrees).nonzero()[0].tolist())
@@ -96,5 +99,4 @@ def _wide(leaf: Any) -> Any:
 
 
 def _largest(tensor: Tensor) -> float:
-    finite = tensor[tensor.isfinite()]
-    return float(finite.abs().max()) if finite.numel() else 0.0
+    return float(magnitude(tensor).max()) if tensor.numel() else 0.0

@@ -85,6 +85,8 @@ def verify_rule(
 
 
 class _Run:
+    """The trials of one rule so far, and the smallest that has failed."""
+
     def __init__(self, rule: Rule, seed: int) -> None:
         self.rule, self.seed = rule, seed
         self.counts: Counter[Outcome] = Counter()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rewrite.closeness import same
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import RuleError
 from rewrite.tools.generate import trace
@@ -19,6 +20,8 @@ from rewrite.values import first_line
 
 
 class Outcome(enum.Enum):
+    """How a trial ended. Only `AGREED` counts as an example tested."""
+
     AGREED = enum.auto()
     EMPTY = enum.auto()  # it fired, but the results have no elements to compare
     ALL_NAN = enum.auto()
@@ -28,6 +31,8 @@ class Outcome(enum.Enum):
 
 @dataclass(frozen=True)
 class Trial:
+    """A rule tried on one program. A failed trial holds what a script needs to repeat it."""
+
     outcome: Outcome
     reason: str = ""
     taken: frozenset[Alternative] = frozenset()
@@ -65,7 +70,7 @@ def try_program(rule: Rule, program: Program) -> Trial:
     except Exception as error:
         return failed(f"the replacement raises {type(error).__name__}: {first_line(error)}")
     for leaf, before, after in zip(program.inputs, tensors, copies, strict=True):
-        if not ((before == after) | (before.isnan() & after.isnan())).all():
+        if not same(after, before).all():
             return failed(f"the replacement writes to `{program.names[leaf]}`")
     reference = Reference(program, tensors, wanted)
     for at, result in enumerate(got):

@@ -51,6 +51,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Verification:
+    """The verdict on each rule of a set. Print it."""
+
     verdicts: tuple[Verdict, ...]
 
     @property

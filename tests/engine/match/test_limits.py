@@ -150,7 +150,7 @@ def test_the_places_for_a_further_result_are_limited(monkeypatch):
     def model(x):
         return x.sin(), x + 2, x + 3, x + 4
 
-    rules = rule("sin(x), x + 7", "sin(x), x - -7")
+    rules = rule("sin(x), x + x.ndim * 7", "sin(x), x - -7")
     assert not optimized(model, randn(3), rules=rules).report.declined
     monkeypatch.setattr(siblings, "MAX_CANDIDATES", 2)
     assert refusals(optimized(model, randn(3), rules=rules).report) == {"limit"}

@@ -221,7 +221,9 @@ def test_without_freeze_a_captured_tensor_is_no_constant_and_a_literal_is(core):
 def test_a_constant_that_autocast_lowers_keeps_its_dtype():
     model = Net(lambda m, x: x + m.fc.weight @ m.fc.weight, fc=nn.Linear(4, 4))
     with torch.autocast("cpu", torch.bfloat16):
-        optimized(model, randn(4, 4).bfloat16(), freeze=True)
+        result = optimized(model, randn(4, 4).bfloat16(), freeze=True)
+    assert calls(result.module) == ["matmul", "add", "no_gradient"]
+    assert calls(optimized(model, randn(4, 4), freeze=True).module) == ["linear", "no_gradient"]
 
 
 def test_writes_in_a_no_grad_region_stay_hidden_from_autograd():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 from tests.acceptance.cases import Net, conv_bn
-from tests.engine.support import optimized, refusals, rule
+from tests.engine.support import calls, optimized, refusals, rule
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -33,7 +33,10 @@ def test_a_constant_view_keeps_the_storage_that_as_strided_reads(part, offset):
     def program(m, x):
         return x + m.fc.bias[part].as_strided((3, 3), (1, 1), offset)
 
-    optimized(Net(program, fc=nn.Linear(2, 12)), randn(3, 3), freeze=True)
+    result = optimized(Net(program, fc=nn.Linear(2, 12)), randn(3, 3), freeze=True)
+    assert calls(result.module) == ["slice", "as_strided", "add", "no_gradient"]
+    control = Net(lambda m, x: x + m.fc.bias[part].sum(), fc=nn.Linear(2, 12))
+    assert calls(optimized(control, randn(3, 3), freeze=True).module) == ["add", "no_gradient"]
 
 
 def test_a_result_keeps_the_storage_that_as_strided_reads():

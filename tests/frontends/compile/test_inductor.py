@@ -102,7 +102,7 @@ def test_the_key_covers_rules_options_code_and_earlier_passes(monkeypatch):
     ):
         with config.patch(options):
             keys.append(key())
-    monkeypatch.setattr(inductor, "_code_hash", lambda: "another release")
+    monkeypatch.setattr(inductor, "source_hash", lambda: "another release")
     keys.append(key())
     assert len(set(keys)) == len(keys)
 

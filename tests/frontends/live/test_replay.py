@@ -152,12 +152,18 @@ def test_what_no_launch_does_is_not_left_out(program, played):
 @pytest.mark.parametrize("mode", ["library", "auto"])
 def test_a_weight_that_the_library_has_packed(mode, played, monkeypatch):
     monkeypatch.setenv("REWRITE_KERNELS", mode)
-    monkeypatch.setattr(tuner.TUNER, "choose", lambda *_: tuner.Choice(None, "faster"))
+    choose = tuner.TUNER.choose
+
+    def library_wins(operator, kernel, call):
+        is_timed = kernel.trial(call) is not None
+        return tuner.Choice(None, "faster") if is_timed else choose(operator, kernel, call)
+
+    monkeypatch.setattr(tuner.TUNER, "choose", library_wins)
     model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 4))
     module = warmed(model, randn(128, 512))
     for x in randn(2, 128, 512):
         assert_close(module(x), model(x))
-    assert weights.count() and not played
+    assert len(weights._entries) and not played
 
 
 def test_a_gradient_and_a_freed_storage_go_step_by_step(played):

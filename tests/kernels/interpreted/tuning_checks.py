@@ -80,7 +80,7 @@ def test_another_width_or_precision_is_tuned_afresh():
 
 def test_timings_from_another_gpu_or_version_are_not_used(monkeypatch):
     assert run(scripted(3, 1, 2)) == FIRST
-    monkeypatch.setattr(gpu, "code_hash", lambda: "another")
+    monkeypatch.setattr(tuning_cache, "source_hash", lambda *folders: "another")
     assert run(scripted(3, 2, 1)) == SECOND
 
 

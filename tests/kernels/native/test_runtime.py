@@ -309,7 +309,7 @@ def test_the_library_is_taken_where_it_is_clearly_and_always_faster(timings, sec
             x = randn(rows, 512)
             torch.testing.assert_close(ops.linear(x, weight, frozen=True), x @ weight.T)
     assert [call.backend for call in calls] == [backend, "native", backend]
-    assert weights.count() == 1
+    assert len(weights._entries) == 1
 
 
 def test_a_few_rows_are_timed_if_the_weight_is_large_and_not_frozen(timings):
@@ -342,4 +342,4 @@ def test_a_convolution_that_the_library_has_packed_stays_with_it(timings):
             x = randn(1, 64, size, size)
             want = torch.conv2d(x, weight, None, *SAME)
             torch.testing.assert_close(ops.conv(x, weight, None, *SAME, 1), want)
-    assert [call.backend for call in calls] == ["library"] * 2 and weights.count() == 1
+    assert [call.backend for call in calls] == ["library"] * 2 and len(weights._entries) == 1

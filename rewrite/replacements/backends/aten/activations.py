@@ -10,16 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rewrite.compat.kernels import gelu_
 from rewrite.replacements.operators import composites
 from rewrite.replacements.operators.record import Operator, Plan
-
-_gelu_ = torch._C._nn.gelu_  # type: ignore[attr-defined,unused-ignore]
 
 IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": torch.relu_,
-    "gelu": _gelu_,
-    "gelu_tanh": partial(_gelu_, approximate="tanh"),
+    "gelu": gelu_,
+    "gelu_tanh": partial(gelu_, approximate="tanh"),
     "silu": partial(F.silu, inplace=True),
 }
 

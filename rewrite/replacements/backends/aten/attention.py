@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from rewrite.replacements.backends import heads
@@ -19,9 +17,9 @@ def prepare(call: Attention) -> Plan:
         return OPERATOR.plan_of(call, reference)
     options = call.options
 
-    def compute(q: Tensor, k: Tensor, v: Tensor, bias: Any, keep: Any) -> Tensor:
+    def compute(given: heads.Heads) -> Tensor:
         # The fast path looks at the data, which on an accelerator would stall the host.
-        out = flash.attempt(q, k, v, bias, keep, options) if q.is_cpu else None
-        return blocked(q, k, v, bias, keep, positions(q, options), options) if out is None else out
+        out = flash.attempt(given, options) if given.q.is_cpu else None
+        return blocked(given, positions(given.q, options), options) if out is None else out
 
     return heads.plan(call, compute)

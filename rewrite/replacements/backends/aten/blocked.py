@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from rewrite.replacements.operators.scores import HALVES, Options, products, weights
+from rewrite.kernels.options import Options
+from rewrite.replacements.backends.heads import Heads
+from rewrite.replacements.operators.scores import HALVES, products, weights
 
 # Scores held at once: a CPU wants them in cache, an accelerator wants few launches.
 _CPU_BLOCK = 1 << 19
@@ -20,22 +22,15 @@ def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None
     return mask[(slice(None),) * axis + (index,)]
 
 
-def blocked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    rows: Tensor | None,
-    options: Options,
-) -> Tensor:
-    """The chain on rank-4 arguments, for any data, in bounded memory and with no host sync."""
+def blocked(given: Heads, rows: Tensor | None, options: Options) -> Tensor:
+    """The chain for any data, in bounded memory and with no host sync."""
+    q, k, v, bias, keep = given
     batch, heads, length, _ = q.shape
     groups, keys = k.shape[1:3]
     ratio = heads // groups
     budget = _CPU_BLOCK if q.is_cpu else _DEVICE_BLOCK
     if batch * heads * length * keys <= budget:
-        return _block(q, *_widened(k, v), bias, keep, rows, options).to(q.dtype)
+        return _block(Heads(q, *_widened(k, v), bias, keep), rows, options).to(q.dtype)
 
     row_step = min(length, max(budget // (ratio * keys), _MIN_ROWS // ratio, 1))
     group_step = min(groups, max(budget // (ratio * keys * row_step), 1))
@@ -47,8 +42,8 @@ def blocked(
             key, value = _widened(k[b, g], v[b, g])
             added, kept = (part(part(mask, 0, b), 1, h) for mask in (bias, keep))
             for r in spans(length, row_step):
-                masks = part(added, 2, r), part(kept, 2, r), None if rows is None else rows[r]
-                out[b, h, r] = _block(q[b, h, r], key, value, *masks, options)
+                block = Heads(q[b, h, r], key, value, part(added, 2, r), part(kept, 2, r))
+                out[b, h, r] = _block(block, None if rows is None else rows[r], options)
     return out
 
 
@@ -60,15 +55,8 @@ def _widened(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return (k.float(), v.float()) if k.dtype in HALVES else (k, v)
 
 
-def _block(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    rows: Tensor | None,
-    options: Options,
-) -> Tensor:
+def _block(given: Heads, rows: Tensor | None, options: Options) -> Tensor:
+    q, k, v, bias, keep = given
     batch, heads, length, width = q.shape
     groups, keys = k.shape[1:3]
     # The queries of a group are stacked, so that its keys and values need no copies.

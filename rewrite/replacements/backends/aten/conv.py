@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.replacements.backends.aten import private
+from rewrite.compat import kernels
+from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN, in_range
 from rewrite.replacements.operators.conv import LAYOUTS, OPERATOR, Conv, channels_last, shape
 from rewrite.replacements.operators.record import Plan
@@ -51,8 +52,19 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
     x, activation = _image(call.x), call.activation
     # oneDNN's channels-last kernels can crash on such a window.
     row_major = x.is_cpu and _sees_only_padding(x, _image(call.weight), geometry)
-    unpacked = partial(_unpacked, geometry, row_major, activation)
-    if row_major or not (x.is_cpu and private.works("onednn_conv", x.dtype)):
+    padding, stride, dilation, groups = geometry
+
+    def unpacked(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        weight = _image(weight)
+        if row_major:
+            x, weight = _row_major(x), _row_major(weight)
+        else:
+            x = x.contiguous(memory_format=LAYOUTS[x.dim()])
+        y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
+        y = channels_last(y)
+        return IN_PLACE[activation](y if residual is None else y.add_(residual))
+
+    if row_major or not (x.is_cpu and probes.works("onednn_conv", x.dtype)):
         return unpacked
 
     # In torch 2.11, oneDNN fails to add a residual of one channel or of one pixel.
@@ -62,7 +74,7 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
     epilogue = ONEDNN.get(activation) if call.residual is None else None
     options = *geometry, *(("add", None, None, (), None) if adds else epilogue or ONEDNN["none"])
     use = "onednn", geometry, call.weight.shape, call.weight.stride(), x.dtype
-    fused, pack = torch.ops.mkldnn._convolution_pointwise, partial(_pack, geometry, x.shape)
+    fused, pack = kernels.onednn_conv(), partial(_pack, geometry, x.shape)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         packed = weights.packed(weight, use, pack)
@@ -82,26 +94,6 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
     return run
 
 
-def _unpacked(
-    geometry: Geometry,
-    row_major: bool,
-    activation: str,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-) -> Tensor:
-    weight = _image(weight)
-    if row_major:
-        x, weight = _row_major(x), _row_major(weight)
-    else:
-        x = x.contiguous(memory_format=LAYOUTS[x.dim()])
-    padding, stride, dilation, groups = geometry
-    y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
-    y = channels_last(y)
-    return IN_PLACE[activation](y if residual is None else y.add_(residual))
-
-
 def _sees_only_padding(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """Whether some window may miss the input altogether."""
     return any(geometry.padding) and any(
@@ -118,6 +110,4 @@ def _row_major(x: Tensor) -> Tensor:
 
 
 def _pack(geometry: Geometry, size: torch.Size, weight: Tensor) -> Tensor:
-    # The first input's size picks the layout; oneDNN converts it if a later size needs another.
-    dense = _image(weight.detach()).contiguous()
-    return torch.ops.mkldnn._reorder_convolution_weight(dense, *geometry, size)
+    return kernels.pack_conv(_image(weight.detach()), geometry, size)

@@ -15,9 +15,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rewrite.replacements.backends.aten import private
+from rewrite.compat import kernels
+from rewrite.kernels.options import Options
+from rewrite.kernels.strides import unexpanded
+from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.backends.aten.blocked import blocked, part, spans
-from rewrite.replacements.operators.scores import SWALLOWS, Options, rounds_masks
+from rewrite.replacements.backends.heads import Heads
+from rewrite.replacements.operators.scores import SWALLOWS, rounds_masks
 
 _HUGE = 1e30  # sums of numbers below this do not overflow in fp32
 _MARGIN = 120.0  # exp(-120) is 0 in fp32
@@ -52,11 +56,10 @@ class _Products:
         return self.rough if self.rough < wanted else min(self.rough, self.tight)
 
 
-def attempt(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, options: Options
-) -> Tensor | None:
-    """The result for rank-4 CPU arguments, or None if the kernel does not suit them."""
-    if not _suits(q, k, bias, keep, options):
+def attempt(given: Heads, options: Options) -> Tensor | None:
+    """The result on a CPU, or None if the kernel does not suit these tensors."""
+    q, k, v, bias, keep = given
+    if not _suits(given, options):
         return None
     # The kernel needs a unit last stride and copies q's layout to its result. It also runs enough
     # faster on dense keys and values to pay for their copies.
@@ -73,7 +76,7 @@ def attempt(
         if math.isnan(low) or math.isnan(high) or not products.bound(room) < room:
             return None
 
-    bias, keep = _unexpanded(bias), _unexpanded(keep)
+    bias, keep = (None if mask is None else unexpanded(mask) for mask in (bias, keep))
     top = 0.0 if bias is None else float(bias.amax())
     if not top < _HUGE:
         return None
@@ -94,23 +97,23 @@ def attempt(
             added = None
         if keep is not None and bool(keep.view(torch.uint8).amin()):
             kept = None
-    step, lead = _rows_per_call(q, k, added, kept, future), 0
+    masked = Heads(q, k, v, added, kept)
+    step, lead = _rows_per_call(masked, future), 0
     if not skips and q.shape[2] >= 2 * _FEW_ROWS:
         few, lead = min(step, _causal_step(q)), max(k.shape[2] - q.shape[2], 0)
-        skipped = _skippable(added, kept, spans(q.shape[2], few), lead, k.shape[2], products)
+        skipped = _skippable(masked, spans(q.shape[2], few), lead, products)
         if skipped is not None:
             skips, step, ceiling = True, few, max(ceiling, skipped + max(future, 0))
 
-    out, totals = _run(q, k, v, added, kept, future, options.scale, step, lead if skips else None)
+    out, totals = _run(masked, future, options.scale, step, lead if skips else None)
     if added is not None or kept is not None or -products.rough < _clear_of(ceiling):
-        _redo_rows(out, totals, _clear_of(ceiling), q, k, v, bias, keep, options)
+        _redo_rows(out, totals, _clear_of(ceiling), Heads(q, k, v, bias, keep), options)
     return out
 
 
-def _suits(
-    q: Tensor, k: Tensor, bias: Tensor | None, keep: Tensor | None, options: Options
-) -> bool:
+def _suits(given: Heads, options: Options) -> bool:
     """What can be told without reading the data. Each comparison is false for NaN."""
+    q, k, _, bias, keep = given
     fills = keep is not None or options.causal
     # For a decoding step, checking the keys and values would cost as much as using them.
     decoding = q.shape[2] <= _DECODING and k.numel() >= _WORTH_A_LOOK
@@ -121,7 +124,7 @@ def _suits(
         and (options.floor is None or options.floor < _HIDES)
         and options.causal_bias < _HUGE
         and (bias is None or bias.dtype != torch.float64 or q.dtype == torch.float64)
-        and private.works("flash", q.dtype)
+        and probes.works("flash", q.dtype)
     )
 
 
@@ -134,13 +137,6 @@ def _peak(x: Tensor) -> float:
     """The largest magnitude in `x`, or NaN."""
     low, high = torch.aminmax(x)
     return max(-float(low), float(high))
-
-
-def _unexpanded(x: Tensor | None) -> Tensor | None:
-    """Undo broadcasting, so that no element is read or converted twice."""
-    if x is None or 0 not in x.stride():
-        return x
-    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
 
 
 def _row_major(x: Tensor) -> Tensor:
@@ -163,9 +159,8 @@ def _causal_step(q: Tensor) -> int:
     return _FEW_ROWS if q.shape[2] <= _COARSE else 2 * _FEW_ROWS
 
 
-def _rows_per_call(
-    q: Tensor, k: Tensor, bias: Tensor | None, keep: Tensor | None, future: float
-) -> int:
+def _rows_per_call(given: Heads, future: float) -> int:
+    q, k, _, bias, keep = given
     length = q.shape[2]
     if length <= 32:
         return length
@@ -184,15 +179,9 @@ def _is_ready(bias: Tensor, q: Tensor, keys: int) -> bool:
     return bias.dtype == wide and bias.shape[3] == keys and bias.stride(3) == 1
 
 
-def _skippable(
-    bias: Tensor | None,
-    keep: Tensor | None,
-    blocks: list[slice],
-    lead: int,
-    keys: int,
-    products: _Products,
-) -> float | None:
+def _skippable(given: Heads, blocks: list[slice], lead: int, products: _Products) -> float | None:
     """If a mask hides all keys over `lead` past each block of queries, the ceiling that it adds."""
+    bias, keep, keys = given.bias, given.keep, given.k.shape[2]
     corners = [(..., rows, slice(rows.stop + lead, None)) for rows in blocks]
     corners = [corner for corner in corners if corner[2].start < keys]
     shape = (blocks[-1].stop, keys)
@@ -212,21 +201,14 @@ def _skippable(
 
 
 def _run(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    future: float,
-    scale: float,
-    step: int,
-    lead: int | None,
+    given: Heads, future: float, scale: float, step: int, lead: int | None
 ) -> tuple[Tensor, Tensor]:
     """The kernel's result and logsumexp, `step` queries at a time.
 
     `future` is added to the scores of later keys. Keys over `lead` past a block are left out.
     """
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    q, k, v, bias, keep = given
+    flash = kernels.flash_attention()
     length, keys, width, value_width = q.shape[2], k.shape[2], q.shape[3], v.shape[3]
     if scale < 1e-30:
         # The kernel scales its own -inf too. A change of sign is exact in any precision.
@@ -278,28 +260,19 @@ def _added_mask(
     return mask.expand(-1, -1, -1, keys).contiguous()
 
 
-def _redo_rows(
-    out: Tensor,
-    totals: Tensor,
-    least: float,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    options: Options,
-) -> None:
+def _redo_rows(out: Tensor, totals: Tensor, least: float, given: Heads, options: Options) -> None:
     """Overwrite with the chain's result each row whose logsumexp is not above `least`."""
     # The kernel reports 0 for a row that is all -inf.
     if float(totals.amin()) > least and bool(totals.all()):
         return
     doubtful = (~(totals > least) | (totals == 0)).any(1)
+    q, k, v, bias, keep = given
     batch, heads = q.shape[:2]
     # Sequences are padded differently, so each is redone alone unless the work is trifling.
     trifling = batch * heads * int(doubtful.any(0).sum()) * k.shape[2] < _WORTH_A_LOOK
     for b in spans(batch, batch if trifling else 1):
         rows = doubtful[b].any(0).nonzero()[:, 0]
         if len(rows):
-            added, kept = (part(part(mask, 0, b), 2, rows) for mask in (bias, keep))
+            masks = (part(part(mask, 0, b), 2, rows) for mask in (bias, keep))
             positions = rows if options.causal or options.causal_bias else None
-            out[b, :, rows] = blocked(q[b, :, rows], k[b], v[b], added, kept, positions, options)
+            out[b, :, rows] = blocked(Heads(q[b, :, rows], k[b], v[b], *masks), positions, options)

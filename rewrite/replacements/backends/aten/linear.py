@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.replacements.backends.aten import private
+from rewrite.compat import kernels
+from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN, in_range
 from rewrite.replacements.operators.activations import ACTIVATIONS
 from rewrite.replacements.operators.linear import OPERATOR, Linear
@@ -55,31 +55,21 @@ def _product(call: Linear, activation: str) -> Callable[[Tensor, Tensor, Tensor 
         return activate(F.linear(x, weight, bias))
 
     def on_mkl(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        packed = weights.packed(weight, ("mkl", layout), _for_mkl)
+        packed = weights.packed(weight, ("mkl", layout), kernels.pack_for_mkl)
         if packed is None:
             return plain(x, weight, bias)
-        return activate(torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, rows))
+        return activate(kernels.mkl_linear().default(x, packed, weight, bias, rows))
 
     def on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        packed = weights.packed(weight, ("onednn", layout), _for_onednn)
+        packed = weights.packed(weight, ("onednn", layout), kernels.pack_for_onednn)
         if packed is None:
             return plain(x, weight, bias)
         bias, epilogue = None if bias is None else bias.contiguous(), ONEDNN.get(activation)
-        y = torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, *epilogue or ONEDNN["none"])
+        y = kernels.onednn_linear().default(x, packed, bias, *epilogue or ONEDNN["none"])
         return y if epilogue else activate(y)
 
     if call.frozen and call.x.is_cpu and call.weight.numel() >= _MIN_PACKED:
         for kernel, product in (("mkl_linear", on_mkl), ("onednn_linear", on_onednn)):
-            if private.works(kernel, call.x.dtype):
+            if probes.works(kernel, call.x.dtype):
                 return product
     return plain
-
-
-def _for_mkl(weight: Tensor) -> Tensor:
-    dense = weight.detach().contiguous()
-    return torch.ops.mkl._mkl_reorder_linear_weight(dense, private.PACKED_ROWS)
-
-
-def _for_onednn(weight: Tensor) -> Tensor:
-    dense = weight.detach().contiguous()
-    return torch.ops.mkldnn._reorder_linear_weight(dense, private.PACKED_ROWS)

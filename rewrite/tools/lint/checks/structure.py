@@ -88,4 +88,4 @@ def _read_by_value(term: Term) -> tuple[Term, ...]:
         return term.args[1:]
     if isinstance(term, Apply) and (term.function.startswith(".") or term.kind is Kind.FLAG):
         return ()
-    return () if isinstance(term, Var) else term.parts
+    return terms.operands(term)

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch._aot_autograd.descriptors import AOTInput
+from torch._functorch import partitioners
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
-from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rewrite.compat.fakes import is_symbolic
+
+__all__ = ["aot_autograd", "make_boxed_func", "partitioners"]
+
+# Each wrapper tensor, such as a DTensor, with the version that it had when it was last looked at.
+_versions = WeakIdKeyDictionary()
 
 
 def specialize_settings() -> None:
@@ -57,7 +66,7 @@ def weight_positions(graph: GraphModule) -> list[int]:
     """Which inputs of an AOTAutograd graph are a module's tensors, and not written by it."""
     metadata = TracingContext.get().fw_metadata
     assert metadata is not None
-    written = _written(metadata)
+    written = written_inputs(metadata)
     values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
     return [
         at
@@ -68,35 +77,29 @@ def weight_positions(graph: GraphModule) -> list[int]:
     ]
 
 
-def _written(metadata: Any) -> set[int]:
+def written_inputs(metadata: Any) -> set[int]:
     infos = enumerate(metadata.input_info)
     return {at for at, info in infos if info.mutates_data or info.mutates_metadata}
 
 
-def frozen_by_inductor(graph: GraphModule) -> dict[Node, torch.Tensor] | None:
-    """The weights that Inductor is about to make constants; None if it will not freeze."""
-    context = TracingContext.try_get()
-    if context is None or context.fw_metadata is None or not torch._inductor.config.freezing:
-        return None
-    # Inductor goes by the caller's grad mode, and AOTAutograd may have changed it since.
-    if context.global_context.global_state.get("grad_enabled", (None, True))[1]:
-        return None
-    inputs = graph.graph.find_nodes(op="placeholder")
-    weights = context.params_flat_unwrap_subclasses or []
-    written = _written(context.fw_metadata)
-    # The bodies of control flow come here too, and their inputs are not the program's.
-    if not all(isinstance(node.meta.get("desc"), AOTInput) for node in inputs):
-        return None
-    return {
-        node: weight
-        for at, (node, weight) in enumerate(zip(inputs, weights, strict=False))
-        if isinstance(weight, torch.Tensor) and at not in written
-    }
+def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A write to a wrapper leaves the versions of the tensors inside it as they were. Those are
+    what the graph takes, so pass the change on before each call."""
+    positions = [at for at, value in enumerate(inputs) if is_traceable_wrapper_subclass(value)]
+    if not positions:
+        return compiled
+
+    def call(*args: Any) -> Any:
+        for wrapper in (args[at] for at in positions if not args[at].is_inference()):
+            if _versions.setdefault(wrapper, wrapper._version) != wrapper._version:
+                _versions[wrapper] = wrapper._version
+                torch.autograd.graph.increment_version(_inside(wrapper))
+        return compiled(*args)
+
+    return call
 
 
-def mark_frozen(graph: GraphModule) -> None:
-    """Keep the values of folded weights out of Inductor's cache, as it does for its own."""
-    with enter_freezing():
-        for node in graph.graph.find_nodes(op="get_attr"):
-            if node.meta.get("folded"):
-                maybe_set_is_frozen_param(getattr(graph, node.target))
+def _inside(value: Any) -> list[torch.Tensor]:
+    if not is_traceable_wrapper_subclass(value):
+        return [value] if isinstance(value, torch.Tensor) else []
+    return [t for name in value.__tensor_flatten__()[0] for t in _inside(getattr(value, name))]

@@ -1,27 +1,61 @@
-"""Let other threads run a model, even the same one, while `torch.export` traces it.
-
-Export puts fake tensors in place of the model's weights, and sends every module's calls, in any
-thread, through its tracer. Here both changes are kept to the thread that traces.
-"""
+"""`torch.export`: tracing beside other threads, and the parts of its programs and modules."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import inspect
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 
+from rewrite.compat.modules import WEIGHT_TABLES
 from rewrite.compat.process import exclusively, replaced
 
-_TABLES = ("_parameters", "_buffers")
+# Of a module from `ExportedProgram.module()`.
+input_spec, output_spec = operator.attrgetter("_in_spec"), operator.attrgetter("_out_spec")
+after_deepcopy = GraphModule._register_deepcopy_hook
+
+
+def input_check(module: GraphModule) -> Callable[..., None] | None:
+    """The function with which such a module checks its flattened inputs, if it has one."""
+    guards = getattr(module, "_guards_fn", None)
+    return None if guards is None else inspect.unwrap(guards.forward)
+
+
+def copy_guards(source: ExportedProgram, target: ExportedProgram) -> None:
+    target._guards_code = list(source._guards_code)
+
+
+def holding(program: ExportedProgram, tensors: Mapping[str, Any]) -> ExportedProgram:
+    """The same program, with other tensors."""
+    other = copy.copy(program)
+    other._state_dict = {name: tensors.get(name, old) for name, old in program.state_dict.items()}
+    other._constants = {name: tensors.get(name, old) for name, old in program.constants.items()}
+    return other
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """Another tensor with the same data, layout and marks of dynamic sizes."""
+    twin = tensor.detach().requires_grad_(tensor.requires_grad)
+    vars(twin).update({k: v for k, v in vars(tensor).items() if k.startswith("_dynamo_")})
+    return twin
 
 
 @contextlib.contextmanager
 def isolated(model: nn.Module) -> Iterator[None]:
+    """Let other threads run a model, even the same one, while `torch.export` traces it.
+
+    Export puts fake tensors in place of the model's weights, and sends every module's calls, in any
+    thread, through its tracer. Here both changes are kept to the thread that traces.
+    """
     with exclusively(), _own_tracer(), _own_tables(model):
         yield
 
@@ -53,7 +87,7 @@ def _own_tables(model: nn.Module) -> Iterator[None]:
     # A module that stands for another's method shares that one's tables, and must go on doing so.
     owner = getattr(model.forward, "__self__", None)
     modules = [*model.modules(), *([owner] if isinstance(owner, nn.Module) else [])]
-    places = [(vars(m), name, vars(m).get(name)) for m in modules for name in _TABLES]
+    places = [(vars(m), name, vars(m).get(name)) for m in modules for name in WEIGHT_TABLES]
     copies = {id(table): _Table(table) for _, _, table in places if isinstance(table, dict)}
     with contextlib.ExitStack() as stack:
         for attributes, name, table in places:

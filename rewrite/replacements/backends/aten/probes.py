@@ -14,17 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rewrite.closeness import magnitude, near
+from rewrite.compat import dispatch, kernels
 from rewrite.replacements.backends.aten.activations import ONEDNN
 from rewrite.replacements.operators.activations import ACTIVATIONS
-
-# A weight is packed once and serves any number of rows: a layout chosen for this many is as fast
-# for few, but not the other way round. MKL does not document that, so the probe tries it.
-PACKED_ROWS = 512
 
 
 def works(kernel: str, dtype: torch.dtype) -> bool:
     """Whether `kernel`, a key of `_PROBES`, may be used on CPU tensors of `dtype`."""
-    if kernel != "flash" and not torch._C._get_mkldnn_enabled():
+    if kernel != "flash" and not dispatch.is_onednn_enabled():
         return False
     return _probe(kernel, dtype)
 
@@ -46,18 +44,15 @@ def _sample(dtype: torch.dtype, *shape: int) -> Tensor:
 
 def _agree(got: Tensor, want: Tensor) -> bool:
     tolerance = 0.05 if got.dtype.itemsize == 2 else 1e-4
-    return got.shape == want.shape and torch.allclose(
-        got.double(), want.double(), tolerance, tolerance, equal_nan=True
-    )
+    allowed = tolerance * (1 + magnitude(want.double()))
+    return got.shape == want.shape and bool(near(got.double(), want.double(), allowed).all())
 
 
 def _flash(dtype: torch.dtype) -> bool:
     q, k = _sample(dtype, 1, 4, 3, 8), _sample(dtype, 1, 2, 5, 8)
     mask = _sample(torch.promote_types(dtype, torch.float32), 1, 1, 3, 5)
     mask[..., 2, :] = -math.inf
-    out, total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-        q, k, k, is_causal=True, attn_mask=mask, scale=0.5
-    )
+    out, total = kernels.flash_attention()(q, k, k, is_causal=True, attn_mask=mask, scale=0.5)
     keys = k.double().repeat_interleave(2, 1)
     scores = q.double() @ keys.mT * 0.5 + mask + torch.full_like(mask, -math.inf).triu(1)
     hidden = total[..., 2]
@@ -73,46 +68,35 @@ def _mkl_linear(dtype: torch.dtype) -> bool:
     if dtype != torch.float32:
         return False
     weight, bias = _sample(dtype, 70, 40), _sample(dtype, 70)
-    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, PACKED_ROWS)
+    packed = kernels.pack_for_mkl(weight)
     return all(
-        _agree(torch.ops.mkl._mkl_linear(x, packed, weight, bias, len(x)), x @ weight.T + bias)
-        for x in (_sample(dtype, rows, 40) for rows in (1, 7, PACKED_ROWS + 9))
+        _agree(kernels.mkl_linear()(x, packed, weight, bias, len(x)), x @ weight.T + bias)
+        for x in (_sample(dtype, rows, 40) for rows in (1, 7, kernels.PACKED_ROWS + 9))
     )
 
 
-def _onednn_takes(dtype: torch.dtype) -> bool:
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if dtype == torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return dtype == torch.float32
-
-
 def _onednn_linear(dtype: torch.dtype) -> bool:
-    if not _onednn_takes(dtype):
+    if not kernels.onednn_takes(dtype):
         return False
     x, weight, bias = _sample(dtype, 3, 8), _sample(dtype, 5, 8), _sample(dtype, 5)
     x[0, 0] = math.nan
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS)
+    packed = kernels.pack_for_onednn(weight)
     product = F.linear(x.double(), weight.double(), bias.double())
     return all(
-        _agree(
-            torch.ops.mkldnn._linear_pointwise(x, packed, bias, *epilogue),
-            ACTIVATIONS[name](product),
-        )
+        _agree(kernels.onednn_linear()(x, packed, bias, *epilogue), ACTIVATIONS[name](product))
         for name, epilogue in ONEDNN.items()
     )
 
 
 def _onednn_conv(dtype: torch.dtype) -> bool:
-    if not _onednn_takes(dtype):
+    if not kernels.onednn_takes(dtype):
         return False
     x, weight, bias = _sample(dtype, 1, 3, 5, 5), _sample(dtype, 4, 3, 2, 2), _sample(dtype, 4)
     x[0, 0, 0, 0] = math.nan
     geometry = ([0, 0], [1, 1], [1, 1], 1)
-    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
+    packed = kernels.pack_conv(weight, geometry, x.shape)
     product = F.conv2d(x.double(), weight.double(), bias.double())
-    conv, other = torch.ops.mkldnn._convolution_pointwise, _sample(dtype, 1, 4, 4, 4)
+    conv, other = kernels.onednn_conv(), _sample(dtype, 1, 4, 4, 4)
     added = conv.binary(x, other, packed, bias, *geometry, "add", None, None, [], None)
     return _agree(added, product + other) and all(
         _agree(conv(x, packed, bias, *geometry, *epilogue), ACTIVATIONS[name](product))

@@ -1,0 +1,19 @@
+"""Arithmetic on strides, for the launchers of any device and for the operators."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a tensor without gaps. `order` lists its axes, the outermost first."""
+    steps, size = [0] * len(shape), 1
+    for axis in reversed(order):
+        steps[axis], size = size, size * shape[axis]
+    return tuple(steps)
+
+
+def unexpanded(tensor: Tensor, axes: int | None = None) -> Tensor:
+    """Shrink each axis of stride 0, or each such among the first `axes`, to size 1."""
+    steps = tensor.stride()[:axes]
+    return tensor[tuple(slice(None if step else 1) for step in steps)] if 0 in steps else tensor

@@ -1,0 +1,67 @@
+"""The dispatcher, and the switches that decide where a call goes.
+
+Every call of a fused operator reads some of these, so they are aliases and not Python functions.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
+from torch.nn.modules.module import _has_any_global_hook
+
+any_requires_grad = torch._C._any_requires_grad
+set_grad_enabled = torch._C._set_grad_enabled
+is_transformed = torch._C._are_functorch_transforms_active
+is_onednn_enabled = torch._C._get_mkldnn_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_view, version_of = torch.Tensor._is_view, operator.attrgetter("_version")
+forward_ad_level = functools.partial(getattr, forward_ad, "_current_level")
+"""Below zero unless forward-mode gradients are on."""
+
+AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
+for _key in AUTOCAST_KEYS.values():
+    _AUTOCAST = _AUTOCAST.add(getattr(DispatchKey, _key))
+without_autocast = functools.partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
+
+# What a call carries when nothing (a mode, a subclass, a lazy negation) waits below autograd.
+ORDINARY = frozenset(
+    keys.raw_repr()
+    for plain in (
+        DispatchKeySet(DispatchKey.CPU).add(DispatchKey.AutogradCPU),
+        DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA),
+    )
+    for keys in (plain, plain.add(DispatchKey.ADInplaceOrView))
+)
+# The dispatch keys that are on when no mode, transform or tracer is; in inference mode or not.
+_SELECT = DispatchKeySet(DispatchKey.BackendSelect)
+_QUIET = (_SELECT.raw_repr(), _SELECT.add(DispatchKey.ADInplaceOrView).raw_repr())
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform, autocast, the profiler or a global hook would see a call."""
+    return bool(
+        torch._C._dispatch_tls_local_include_set().raw_repr() not in _QUIET
+        or torch._C._len_torch_function_stack()
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or torch._C._autograd._profiler_enabled()
+        or _has_any_global_hook()
+    )
+
+
+def redispatch_below_autograd(overload: Any, keys: DispatchKeySet, *args: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return overload.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test of types, dtypes, devices, sizes and strides. It fails for one tensor twice."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

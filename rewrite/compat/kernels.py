@@ -1,0 +1,56 @@
+"""PyTorch's private CPU kernels.
+
+They come and go with the release and the platform, so each is looked up only when it is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+gelu_ = torch._C._nn.gelu_  # type: ignore[attr-defined,unused-ignore]
+
+# A weight is packed once and serves any number of rows: a layout chosen for this many is as fast
+# for few, but not the other way round. MKL does not document that, so the probe tries it.
+PACKED_ROWS = 512
+
+
+def flash_attention() -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def mkl_linear() -> Any:
+    return torch.ops.mkl._mkl_linear
+
+
+def onednn_linear() -> Any:
+    return torch.ops.mkldnn._linear_pointwise
+
+
+def onednn_conv() -> Any:
+    return torch.ops.mkldnn._convolution_pointwise
+
+
+def pack_for_mkl(weight: Tensor) -> Tensor:
+    return torch.ops.mkl._mkl_reorder_linear_weight(weight.detach().contiguous(), PACKED_ROWS)
+
+
+def pack_for_onednn(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), PACKED_ROWS)
+
+
+def pack_conv(weight: Tensor, geometry: Sequence[Any], size: Sequence[int]) -> Tensor:
+    """The input's `size` picks the layout; oneDNN converts it if a later size needs another."""
+    dense = weight.detach().contiguous()
+    return torch.ops.mkldnn._reorder_convolution_weight(dense, *geometry, size)
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32

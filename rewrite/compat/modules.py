@@ -1,0 +1,44 @@
+"""The tables in which an `nn.Module` keeps its weights, layers and hooks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+WEIGHT_TABLES = ("_parameters", "_buffers")
+TABLES = (*WEIGHT_TABLES, "_modules")
+STATE = (*TABLES, "_non_persistent_buffers_set")
+"""The attributes of a module that together hold all that is registered with it."""
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+layers_of = operator.attrgetter("_modules")
+weight_tables = operator.attrgetter(*WEIGHT_TABLES)
+call_with_hooks = nn.Module._call_impl
+
+
+def replace_call(kind: type[nn.Module], call: Callable[..., Any]) -> None:
+    """Put `call` in the place of `call_with_hooks`, for one class."""
+    kind._call_impl = call  # type: ignore[method-assign]
+
+
+def hook_tables(module: nn.Module, backward: bool) -> list[dict[Any, Any]]:
+    return [getattr(module, name) for name in _HOOKS if backward or "forward" in name]
+
+
+def global_hook_tables() -> list[dict[Any, Any]]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+
+
+def interceptors(module: nn.Module) -> tuple[object, ...]:
+    """All that may stand between a call of the module and its code."""
+    return (
+        *module._forward_pre_hooks,
+        *module._forward_hooks,
+        *module._backward_pre_hooks,
+        *module._backward_hooks,
+        module._compiled_call_impl,
+        "forward" in module.__dict__,
+    )
