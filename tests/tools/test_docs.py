@@ -1,6 +1,7 @@
 """The examples in the pages for rule authors, run as a reader would run them."""
 
 import importlib
+import inspect
 import re
 import shlex
 import sys
@@ -22,7 +23,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 BLOCK = re.compile(r"^```(\w+)(?: title=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["tutorial", "language", "lint", "tools"])
+@pytest.mark.parametrize("page", ["tutorial", "language", "lint", "tools", "architecture"])
 def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     blocks = BLOCK.findall((DOCS / f"{page}.md").read_text("utf-8"))
@@ -71,3 +72,27 @@ def test_the_reference_has_every_function_and_the_true_limits():
     }
     for row, limit in limits.items():
         assert re.search(rf"^\| {row}.*\| {limit:,} \|$", page, re.M)
+
+
+@pytest.mark.parametrize("name", rewrite.__all__)
+def test_the_api_page_has_every_name_with_its_true_signature(name):
+    shown = name
+    if name.islower():
+        params = inspect.signature(getattr(rewrite, name)).parameters.values()
+        shown += f"({', '.join(str(p.replace(annotation=p.empty)) for p in params)})"
+    assert f"`{shown}`" in (DOCS / "api.md").read_text("utf-8")
+
+
+def test_every_link_between_the_pages_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+        return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
+
+    broken = [
+        (page.name, path, anchor)
+        for page in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+        for target in [page.parent / path if path else page]
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
