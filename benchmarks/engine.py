@@ -2,7 +2,8 @@
 
     python benchmarks/engine.py [--runs 3] [--skip-model]
 
-Figures are ratios of median CPU times from interleaved runs. Writes benchmarks/results/engine.json.
+Figures are medians of the ratios of CPU times within interleaved rounds. Each result is checked.
+Writes benchmarks/results/engine.json.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import timing
 import torch
 from torch import Tensor
 from torch._inductor import pattern_matcher
@@ -91,8 +93,8 @@ def on_chain(nodes: int, work: Callable[[GraphModule], Any]) -> Job:
         want = module(x, w)
 
         def check() -> None:
-            target = torch.ops.rewrite.rms_norm.default
-            assert len(module.graph.find_nodes(op="call_function", target=target)) == nodes // 10
+            norms = (torch.ops.rewrite.rms_norm.default, torch.ops.rewrite.add_rms_norm.default)
+            assert sum(node.target in norms for node in module.graph.nodes) == nodes // 10
             torch.testing.assert_close(module(x, w), want, rtol=1e-3, atol=1e-3)
 
         return lambda: work(module), check
@@ -161,27 +163,38 @@ def main() -> None:
     many = idle_rules(1000) + one
     assert len(many) == 1001
     jobs = {
-        "rewrite": on_chain(10_000, lambda module: rewrite.apply(module, one)),
-        "Inductor": on_chain(10_000, inductor_pass()),
+        "one rule": on_chain(10_000, lambda module: rewrite.apply(module, one)),
+        "1,000 idle rules": on_chain(10_000, lambda module: rewrite.apply(module, many)),
+        "library": on_chain(10_000, rewrite.apply),
+        "library, 100,000 nodes": on_chain(100_000, rewrite.apply),
         "subgraph_rewriter": on_chain(
             10_000, lambda module: subgraph_rewriter.replace_pattern(module, written_out, fused)
         ),
-        "100,000 nodes": on_chain(100_000, lambda module: rewrite.apply(module, one)),
-        "1,000 idle rules": on_chain(10_000, lambda module: rewrite.apply(module, many)),
+        "Inductor": on_chain(10_000, inductor_pass()),
     }
-    pairs = [(name, "rewrite") for name in list(jobs)[1:]]
+    pairs = [
+        ("subgraph_rewriter", "one rule"),
+        ("subgraph_rewriter", "library"),
+        ("Inductor", "one rule"),
+        ("1,000 idle rules", "one rule"),
+        ("library, 100,000 nodes", "library"),
+    ]
     if not options.skip_model:
         jobs |= model_jobs()
         pairs.append(("library on SmolLM2", "export SmolLM2"))
+    rewrite.apply(chain(10))  # the rules are loaded once in a process
     seconds = measure(jobs, options.runs)
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    ratios = {f"{a} / {b}": medians[a] / medians[b] for a, b in pairs}
+    ratios = {f"{a} / {b}": timing.ratio(seconds[a], seconds[b]) for a, b in pairs}
+    machine = timing.machine()
+    print(timing.describe(machine))
     for name, times in seconds.items():
-        print(f"{name:<20} {medians[name]:6.2f} s  ({min(times):.2f} to {max(times):.2f})")
+        print(
+            f"{name:<24} {statistics.median(times):6.2f} s  ({min(times):.2f} to {max(times):.2f})"
+        )
     for name, ratio in ratios.items():
         print(f"{name:<40} {ratio:6.2f}")
     options.json.parent.mkdir(exist_ok=True)
-    found = {"torch": torch.__version__, "seconds": seconds, "ratios": ratios}
+    found = machine | {"seconds": seconds, "ratios": ratios}
     options.json.write_text(json.dumps(found, indent=1) + "\n")
 
 
