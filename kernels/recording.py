@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Entry = Callable[[bytes, bytes], None]
 """Machine code. It takes its numbers, and the 64-bit addresses of its workspace and its tensors."""

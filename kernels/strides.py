@@ -1,8 +1,12 @@
 """Arithmetic on strides, for the launchers of any device and for the operators."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:

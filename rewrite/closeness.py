@@ -1,6 +1,11 @@
 """When two tensors agree, element by element. Each caller brings its own tolerance."""
 
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def same(got: Tensor, want: Tensor) -> Tensor:

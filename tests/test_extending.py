@@ -54,9 +54,11 @@ FUNCTION = """
 from rewrite.compiler.builtins.record import define
 from rewrite.compiler.terms import Kind
 
-@define("digits", (Kind.NUMBER,), Kind.NUMBER)
-def digits(number: int) -> int:
-    return len(str(number))
+@define("tiles", (Kind.NUMBER,), Kind.NUMBER)
+def tiles(size: int) -> int:
+    return (size + 15) // 16
+
+define("four", (), Kind.NUMBER)(lambda: 4)
 """
 USE_FUNCTION = """
 import rewrite, torch
@@ -64,7 +66,7 @@ import rewrite, torch
 rules = rewrite.parse(
     "rule mine(x: T[N]):\\n"
     "    match: return -(-x)\\n"
-    "    require digits(N) == 2\\n"
+    "    require tiles(N) == four()\\n"
     "    replace: return x * 1"
 )
 for size, fires in (5, 0), (50, 1):

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 SCRIPT = """
@@ -51,3 +53,10 @@ def test_kernels_know_nothing_of_the_rest():
         if line.strip().startswith(("from rewrite", "import rewrite"))
     ]
     assert imports and all(name.startswith("rewrite.kernels") for name in imports)
+
+
+@pytest.mark.parametrize("name", ["values", "closeness", "kernels.strides", "kernels.recording"])
+def test_a_module_that_the_operators_need_can_be_the_first_to_import_torch(name):
+    """Importing torch registers the operators, which would meet that module half-imported."""
+    script = f"import rewrite.{name}, torch; torch.ops.rewrite.rms_norm"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0

@@ -351,7 +351,7 @@ def _common(args: Sequence[Term]) -> Kind:
 
 def _is_meant(builtin: Builtin, args: Sequence[Term]) -> bool:
     """Whether a call means a function of the language, and not the ATen operator of its name."""
-    if not builtin.takes:
+    if builtin.takes is None:
         return False
     tensors = (Kind.TENSOR, Kind.ANY) if Kind.NUMBER in builtin.takes else (Kind.TENSOR,)
     return not (builtin.on_tensors and any(arg.kind in tensors for arg in args))

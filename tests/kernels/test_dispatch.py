@@ -50,7 +50,10 @@ def test_every_operator_goes_through_the_selector_and_is_planned_once(name, monk
         for length in (3, 3, 5, 3, 5):
             getattr(torch.ops.rewrite, name)(*operator.sample(torch.randn, 2, length))
     assert len(plans) == 2
-    assert calls == [KernelCall(name.removeprefix("add_"), "native", host().name)] * 5
+    ran = (
+        ("native", host().name) if "native" in operator.kernels else ("library", "no kernel on cpu")
+    )
+    assert calls == [KernelCall(name.removeprefix("add_"), *ran)] * 5
 
 
 def test_plans_do_not_pile_up(monkeypatch):

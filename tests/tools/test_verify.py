@@ -34,7 +34,7 @@ def test_built_in_rule(name):
 
 
 def test_the_core_of_the_language():
-    verification = rewrite.verify(HERE.parent / "language" / "small.rules")
+    verification = rewrite.verify(HERE.parent / "dsl/small.rules")
     assert [verdict.status for verdict in verification.verdicts] == ["tested"] * 3
     assert "tested as exact" in str(verification)
     assert "prove" not in str(verification)

@@ -65,7 +65,7 @@ def define(name: str, *signature: Any, **traits: Any) -> Callable[[_Body], _Body
 
 
 def function_names() -> list[str]:
-    return [name for name, builtin in BUILTINS.items() if builtin.takes and name[0] != "."]
+    return [name for name, known in BUILTINS.items() if known.takes is not None and name[0] != "."]
 
 
 class Graph(Protocol):

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rewrite import values
 from rewrite.compat import dispatch
 from rewrite.compat.dispatch import DispatchKeySet
 from rewrite.compat.operators import OpOverload
 from rewrite.replacements.operators.record import Operator, empty
 from rewrite.replacements.runtime import selector
-from rewrite.values import tensors_in
 
 LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
 
@@ -79,7 +79,7 @@ class _Recompute(torch.autograd.Function):
                 args[i] = saved.view_as(saved) if linked else saved.detach()
                 if i in wanted and not linked:
                     args[i].requires_grad_()
-            pairs = zip(tensors_in(ctx.reference(*args)), grads, strict=True)
+            pairs = zip(values.tensors_in(ctx.reference(*args)), grads, strict=True)
             live = [(y, grad) for y, grad in pairs if y.requires_grad and grad is not None]
             if not live:
                 return (None,) * (len(args) + 2)

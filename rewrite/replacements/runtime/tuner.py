@@ -13,12 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite import closeness
+from rewrite import closeness, values
 from rewrite.kernels.unsupported import TooLarge, Unsupported
 from rewrite.replacements.operators.record import Implementation, Operator, Trial
 from rewrite.replacements.runtime import tuning_cache
 from rewrite.replacements.runtime.records import KernelWarning
-from rewrite.values import tensors_in
 
 LIBRARY = "library"
 # As a share of a row's largest result. This check is for miscompiled kernels, not for last bits.
@@ -175,11 +174,13 @@ def _agrees(result: Any, expected: Any, widened: Callable[[], Any], tolerance: f
 
     In half precision the library rounds at each step, and can be the less accurate of the two.
     """
-    for index, (got, want) in enumerate(zip(tensors_in(result), tensors_in(expected), strict=True)):
+    for index, (got, want) in enumerate(
+        zip(values.tensors_in(result), values.tensors_in(expected), strict=True)
+    ):
         near = _near(got, want, tolerance)
         if (
             not near.all()
-            and not (near | _near(got, tensors_in(widened())[index], tolerance)).all()
+            and not (near | _near(got, values.tensors_in(widened())[index], tolerance)).all()
         ):
             return False
     return True
