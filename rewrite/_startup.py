@@ -17,20 +17,15 @@ from types import ModuleType
 
 def register_operators_with_torch() -> None:
     if "torch" in sys.modules:
-        _register()
+        importlib.import_module("rewrite.replacements")
     else:
         sys.meta_path.insert(0, _AfterTorch())
-
-
-def _register() -> None:
-    importlib.import_module("rewrite.replacements")
 
 
 class _AfterTorch:
     """Finds torch as usual, and adds a step to the end of its import."""
 
-    def __init__(self) -> None:
-        self._searching = False
+    _searching = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -50,7 +45,7 @@ class _AfterTorch:
             del loader.exec_module
             run(module)
             sys.meta_path.remove(self)
-            _register()
+            importlib.import_module("rewrite.replacements")
 
         loader.exec_module = run_and_register  # type: ignore[method-assign]
         return spec

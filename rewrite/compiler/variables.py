@@ -105,9 +105,8 @@ def _kind(node: syntax.Type | None) -> Kind:
 def _declare_implicit(scope: Scope, node: syntax.Type, shape: syntax.List) -> None:
     named: list[tuple[syntax.Expression | None, Kind]] = [(node.name, Kind.DTYPE)]
     for item in shape.items:
-        named.append(
-            (item.operand, Kind.LIST) if isinstance(item, syntax.Star) else (item, Kind.NUMBER)
-        )
+        pair = (item.operand, Kind.LIST) if isinstance(item, syntax.Star) else (item, Kind.NUMBER)
+        named.append(pair)
     named.append((node.device, Kind.DEVICE))
     reserved = ("_", *constants.RESERVED, *DTYPE_FAMILIES, *VALUE_TYPES)
     for name, kind in named:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -80,9 +81,10 @@ class Constants:
     def origin(self, value: Value) -> Origin:
         known = self._origins
         if value not in known:
-            for part in post_order([value], lambda v: () if v in known else self._needs(v) or ()):
+            needs_of = functools.cache(self._needs)
+            for part in post_order([value], lambda v: () if v in known else needs_of(v) or ()):
                 if part not in known:
-                    needs = self._needs(part)
+                    needs = needs_of(part)
                     origins = [Origin.INPUT] if needs is None else [known[n] for n in needs]
                     known[part] = max(origins, default=Origin.LITERAL)
         return known[value]

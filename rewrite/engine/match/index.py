@@ -56,7 +56,6 @@ class Index:
         if node.target is operator.getitem:
             return automaton.transition(node.target, None, own, self.state(node.args[0]))
         if call := self.facts.calls.of(node):
-            return automaton.transition(
-                call.op, call.view, own, *map(self.state, call.args.values())
-            )
+            states = map(self.state, call.args.values())
+            return automaton.transition(call.op, call.view, own, *states)
         return own
