@@ -4,7 +4,7 @@ PYTEST_ARGS ?= -m "not pretrained"
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test check
+.PHONY: demo test check gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/rewrite demo
@@ -18,11 +18,17 @@ check: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# What benchmarks/gpu.py needs beside PyTorch and its Triton, for a machine with no network.
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --only-binary :all: \
+		--platform any --dest .wheels lark rich pytest pytest-xdist
+
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev,triton]'
 	touch $@

@@ -25,8 +25,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rewrite.kernels.gpu import attention, linear, norm
+from rewrite.kernels.gpu import attention, linear, norm, rotary
 from rewrite.kernels.gpu.chip import CHIPS, INTERPRETED, Chip
+from rewrite.kernels.gpu.planner import run_once
 
 PLAIN = dict(fill=-math.inf, scale=0.125, causal=False, causal_bias=0.0, safe=False) | dict(
     cap=None, low=None, high=None, floor=None
@@ -96,11 +97,13 @@ def attention_call(
     bias, keep, options = {
         "plain": (None, None, {}),
         "causal": (None, None, dict(causal=True)),
+        "padding": (row, None, {}),
         "causal+padding": (row, None, dict(causal_bias=lowest)),
         "causal+floor": (None, None, dict(causal_bias=lowest, floor=lowest)),
         "bias": (tile, None, {}),
         "float32 bias+keep": (tile.float(), tile.bool(), {}),
         "keep": (None, tile.bool(), {}),
+        "standard keep": (None, tile.bool(), dict(standard=True, token_major=True)),
         "everything": (tile, tile.bool(), everything),
     }[form]
     args = (q, k, empty(2, 2, 1000, v_width or width), bias, keep)
@@ -128,6 +131,7 @@ def calls() -> Iterator[Call]:
         if width != 128:
             yield attention_call(second, width, "causal")
         yield attention_call(first, width, "causal+padding")
+        yield attention_call(second, width, "padding")
         yield attention_call(second, width, "causal+floor")
         yield attention_call(second, width, "bias")
         yield attention_call(first, width, "float32 bias+keep")
@@ -135,7 +139,9 @@ def calls() -> Iterator[Call]:
         yield attention_call(first, width, "plain", queries=1, sampled=("sm_80",) * (width == 128))
         yield attention_call(second, width, "everything", queries=1)
         yield attention_call(FLOAT, width, "causal+padding", tf32=width == 128)
+        yield attention_call(FLOAT, width, "plain")
         yield attention_call(FLOAT, width, "bias", queries=1, tf32=width == 64)
+    yield attention_call(BRAIN, 128, "standard keep")
     yield attention_call(HALF, 16, "causal")
     yield attention_call(BRAIN, 80, "causal")
     yield attention_call(HALF, 96, "keep", v_width=64)
@@ -154,6 +160,10 @@ def calls() -> Iterator[Call]:
         sampled = ("sm_90",) * (width == 384)
         yield Call(f"d{width}", norm.layer_norm, (x, x, w, w), dict(eps=1e-5), sampled=sampled)
     yield Call(f"d{width}", norm.rms_norm, (x, None, w), dict(eps=1e-5, offset=1.0))
+    for dtype, width, interleaved in ((BRAIN, 128, False), (HALF, 80, True), (FLOAT, 6, False)):
+        x, sampled = torch.empty(2, 4, 9, width, dtype=dtype), ("sm_90",) * (width == 128)
+        options = dict(interleaved=interleaved)
+        yield Call(f"d{width}", rotary.rotary, (x, x, x), options, sampled=sampled)
 
 
 @dataclass(frozen=True)
@@ -164,6 +174,15 @@ class Resources:
     """Bytes of stack for each thread."""
     multiplies: str
     loads: str
+
+
+def assembly(built: Any) -> str:
+    """An NVIDIA build's use of resources, and its machine code."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(built.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def resources(chip: Chip, built: Any) -> Resources:
@@ -178,11 +197,7 @@ def resources(chip: Chip, built: Any) -> Resources:
         registers = number(r"\.vgpr_count:\s+(\d+)", code)
         spilled = number(r"\.private_segment_fixed_size:\s+(\d+)", code)
         return Resources(registers, built.metadata.shared, spilled, present(("v_mfma",), code), "")
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(built.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = assembly(built)
     return Resources(
         number(r"REG:(\d+)", code),
         built.metadata.shared,
@@ -192,9 +207,11 @@ def resources(chip: Chip, built: Any) -> Resources:
     )
 
 
-def faults(chip: Chip, used: Resources, tensor_memory: int, demanding: bool) -> list[str]:
-    """`demanding` says that the kernel is a half-precision attention or matrix product."""
-    strict = demanding and not chip.is_amd
+def faults(
+    chip: Chip, used: Resources, tensor_memory: int, demanding: bool, is_half: bool = True
+) -> list[str]:
+    """`demanding` says that the kernel is attention or a matrix product."""
+    strict = demanding and is_half and not chip.is_amd
     checks = {
         "exceeds shared memory": used.shared > chip.shared_memory,
         "exceeds tensor memory": tensor_memory > TENSOR_MEMORY_COLUMNS,
@@ -212,7 +229,7 @@ def build(job: tuple[str, int, Any]) -> tuple[list[str], bool]:
     start = f"{arch:7}{title(call):72}{config!s:42}"
     torch.backends.cuda.matmul.fp32_precision = "tf32" if call.tf32 else "ieee"
     try:
-        call.launcher(*call.args, **call.options, config=config, chip=chip)
+        run_once(call.launcher, *call.args, **call.options, config=config, chip=chip)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:  # Triton wraps an error once for each enclosing function
@@ -221,8 +238,9 @@ def build(job: tuple[str, int, Any]) -> tuple[list[str], bool]:
     lines, sound = [], True
     for built in chip.built:
         used = resources(chip, built)
-        demanding = built.name in ("attend", "multiply") and call.args[0].dtype != FLOAT
-        found = faults(chip, used, getattr(built.metadata, "tmem_size", 0) or 0, demanding)
+        demanding = built.name in ("attend", "multiply")
+        tensor_memory = getattr(built.metadata, "tmem_size", 0) or 0
+        found = faults(chip, used, tensor_memory, demanding, call.args[0].dtype != FLOAT)
         sound &= not found
         lines.append(
             f"{start}{built.name:15}{used.registers:5}{used.shared:8}{used.spilled:6}  "

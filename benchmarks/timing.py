@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 
-from rewrite.kernels.cpu.jit import targets
-
 Run = Callable[[], Any]
 
 SAMPLE_SECONDS = 0.3
@@ -58,9 +56,13 @@ def ratio(over: Iterable[float], under: Iterable[float]) -> float:
 
 
 def machine(*packages: str) -> dict[str, Any]:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "CPU")
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "CPU").strip()
+    if find_spec("llvmlite"):
+        from rewrite.kernels.cpu.jit import targets
+
+        name += f" ({targets.host().processor}, {targets.host()})"
     return {
-        "cpu": f"{name.strip()} ({targets.host().processor}, {targets.host()})",
+        "cpu": name,
         "threads": torch.get_num_threads(),
         "versions": {n: version(n) for n in ("torch", "llvmlite", *packages) if find_spec(n)},
     }

@@ -1,7 +1,7 @@
 """Stand-ins for a call's operands, on which a kernel is checked and timed.
 
-The first call is often a warm-up. Its zeros would let a wrong kernel pass, its uninitialised
-memory would fail a right one, and its short length would decide for all lengths.
+The first call is often a warm-up. Its zeros would let a wrong kernel pass, and its uninitialised
+memory would fail a right one.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-MOST_SKINNY_ROWS = 64
-FEWEST_ROWS = 1000
 MOST_ELEMENTS = 2**26
+"""In one tensor of a sample, so that results can be compared in little memory."""
+FEWEST_ROWS, MOST_ROWS = 16, 2**15
+"""Shorter lengths are all one class, and so are longer ones."""
 
 
 class Noise:
@@ -36,14 +37,11 @@ class Noise:
         return None if matrix is None else self.like(matrix, (rows, matrix.shape[1]))
 
 
+def length_class(length: int) -> int:
+    """The power of two that a length is rounded up to."""
+    return 1 << (min(max(length, FEWEST_ROWS), MOST_ROWS) - 1).bit_length()
+
+
 def typical_rows(rows: int, width: int) -> int:
-    """As near to `rows` as is enough to time, and few enough to compare in little memory."""
-    tall = min(max(rows, FEWEST_ROWS), max(MOST_ELEMENTS // width, 128))
-    return rows if rows <= MOST_SKINNY_ROWS else tall
-
-
-def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Cut or repeat `tensor` along `axis`."""
-    if tensor.shape[axis] >= size:
-        return tensor.narrow(axis, 0, size)
-    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+    """As near to `rows` as the limits on a sample allow."""
+    return min(rows, MOST_ROWS, max(MOST_ELEMENTS // width, 128))

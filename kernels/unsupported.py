@@ -9,5 +9,9 @@ class Unwritten(Unsupported):
     """This kind of call has no kernel by design, so the library takes it even if one is forced."""
 
 
+class Unavailable(Unsupported):
+    """This device can have no kernel at all, which its user is told once."""
+
+
 class TooLarge(Exception):
     """One configuration of a kernel needs more of the chip than there is. Another may fit."""

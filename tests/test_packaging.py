@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ import transformers
 import rewrite
 from rewrite.cli import app
 assert pathlib.Path(rewrite.__file__).is_relative_to(sys.argv[1])
-assert (pathlib.Path(rewrite.__file__).parent / "kernels/gpu/attention_kernel.py").is_file()
+assert (pathlib.Path(rewrite.__file__).parent / "kernels/gpu/device/attention.py").is_file()
 assert not (pathlib.Path(sys.argv[1]) / "kernels").exists()
 app(["demo", "--frames", "32", "--runs", "1"])
 """
@@ -60,3 +61,10 @@ def test_a_module_that_the_operators_need_can_be_the_first_to_import_torch(name)
     """Importing torch registers the operators, which would meet that module half-imported."""
     script = f"import rewrite.{name}, torch; torch.ops.rewrite.rms_norm"
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+
+
+def test_installing_never_replaces_the_triton_that_pytorch_brought():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    wanted = [*project["dependencies"], *extras["dev"], *extras["hf"]]
+    assert not any("triton" in name for name in wanted) and "triton" in extras["triton"][0]

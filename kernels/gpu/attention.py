@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from ctypes import c_float
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rewrite.kernels import samples
 from rewrite.kernels.gpu import layout
-from rewrite.kernels.gpu.attention_kernel import attend, merge_splits
-from rewrite.kernels.gpu.attention_scores import SUMMARIES, summarize_keys
-from rewrite.kernels.gpu.chip import Chip, Unsupported, chip_of, require_supported
+from rewrite.kernels.gpu.chip import Chip, Unsupported
 from rewrite.kernels.gpu.configs import AttentionConfig, attention_configs
+from rewrite.kernels.gpu.device.attention import attend, merge_splits
+from rewrite.kernels.gpu.device.skipping import FACTS, SPANS, look_ahead
 from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div, power_of_two
+from rewrite.kernels.gpu.planner import Planner
 from rewrite.kernels.options import Options
 from rewrite.kernels.strides import unexpanded
 
@@ -25,6 +27,9 @@ WIDEST_HEAD = 256
 MOST_DECODED_QUERIES = 16
 MOST_SPLITS = 32
 SHORTEST_SPAN = 256
+MOST_HEADS = 1024
+"""In a class of calls, over the whole batch. More than these fill any chip too."""
+MOST_TIMED_SCORES = 2**31
 BOUNDS = ("cap", "low", "high", "floor")
 
 
@@ -42,6 +47,9 @@ class Form(BaseForm):
     precision: str
     descriptors: bool
     decoding: bool
+    overlaps: bool
+    surveyed: bool
+    negative: bool
     bias: str
     keep: str
     causal: bool
@@ -50,6 +58,7 @@ class Form(BaseForm):
     clamped: bool
     floored: bool
     absorbs: bool
+    keep_adds: bool = False
 
     @property
     def triangular(self) -> bool:
@@ -57,14 +66,18 @@ class Form(BaseForm):
 
     @property
     def skips(self) -> bool:
-        return self.triangular and not self.decoding
+        return self.surveyed or (self.triangular and not self.decoding)
+
+    @property
+    def adds(self) -> bool:
+        """Whether a score may be hidden by an addition, so that its key still counts."""
+        return self.bias != "none" or self.keep_adds or (self.causal_bias and not self.causal)
 
     @property
     def plain(self) -> bool:
-        """Whether the scores below the diagonal are only scaled."""
-        return self.bias == self.keep == "none" and not (
-            self.capped or self.clamped or self.floored
-        )
+        """Whether some tiles are known to be only scaled, with the largest product the largest."""
+        knows = self.surveyed or self.bias == self.keep == "none"
+        return knows and not (self.capped or self.clamped or self.floored or self.negative)
 
 
 class Terms(NamedTuple):
@@ -85,6 +98,7 @@ class Terms(NamedTuple):
 
 
 def attention(
+    planner: Planner,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -92,40 +106,104 @@ def attention(
     keep: Tensor | None,
     *,
     config: AttentionConfig | None = None,
-    chip: Chip | None = None,
+    token_major: bool = False,
+    standard: bool = False,
     **named: Any,
 ) -> Tensor:
     """Attention of q `[B, H, L, E]` over k `[B, Hk, S, E]` and v `[B, Hk, S, F]`.
 
-    `named` are the fields of `Options`.
+    `named` are the fields of `Options`. If `token_major`, the result lies as `[B, L, H, F]`. If
+    `standard`, the masks act as in PyTorch's own function, which adds either kind in float32.
     """
-    require_supported(q, k, v, bias, keep)
-    chip = chip or chip_of(q.device)
-    config, options = config or configs(chip, q, k, v, bias, keep, **named)[0], Options(**named)
+    chip, options = planner.chip, Options(**named)
+    config = config or configs(chip, q, k, v, bias, keep, **named)[0]
     (batch, heads, queries, width), (_, kv_heads, keys, v_width) = q.shape, v.shape
     group = heads // kv_heads
-    if options.scale < 0:  # the plain sweep takes the largest product for the largest score
-        q, options = -q, options._replace(scale=-options.scale)
     unit = layout.row_unit(math.gcd(width, v_width), q.dtype)
     k, v = unexpanded(k, axes=2), unexpanded(v, axes=2)
-    q, k, v = (layout.as_rows(tensor, unit) for tensor in (q, k, v))
-    bias_kind, bias, bias_strides = _mask(bias, keys, config.decoding)
-    keep_kind, keep, keep_strides = _mask(keep, keys, config.decoding)
-    terms = _terms(options)
+    q, k, v = (layout.as_rows(planner, tensor, unit) for tensor in (q, k, v))
+    form, terms = _form(chip, config, unit, (q, k, v, bias, keep), options), _terms(options)
+    if standard:
+        form = replace(form, absorbs=False, keep_adds=keep is not None)
+    bias, bias_strides = _mask(planner, bias, keys, form.bias)
+    keep, keep_strides = _mask(planner, keep, keys, form.keep)
+    masks = (q if bias is None else bias, q if keep is None else keep.view(torch.uint8))
+    strides = (*layout.strides(k, unit)[:3], *layout.strides(v, unit)[:3])
+    strides += (*bias_strides, *keep_strides)
+    order = (0, 2, 1, 3) if token_major else ()
+    out = peaks = survey = planner.empty((batch, heads, queries, v_width), q.dtype, order)
+    out_strides = (1, heads) if token_major else (queries, 1)
+
+    partials, survey_strides, splits = out, [0, 0, 0], 1
+    if form.decoding:
+        tiles = batch * kv_heads * ceil_div(group * queries, form.block_m)
+        span = _span(keys, min(MOST_SPLITS, ceil_div(2 * chip.processors, tiles)), SHORTEST_SPAN)
+        splits = ceil_div(keys, span)
+        partials = planner.empty((batch * heads * queries, splits, v_width + 2), torch.float32)
+    else:
+        tiles = batch * heads * ceil_div(queries, form.block_m)
+        span = _span(keys, SPANS.value, form.block_n if form.surveyed else SHORTEST_SPAN)
+    if form.skips:
+        # One buffer, as each allocation costs host time: the keys' peaks, and then the survey.
+        size = _surveyed(bias, keep, queries, form)
+        rows, pairs = math.prod(size), batch * kv_heads
+        peaks = planner.empty((pairs + rows * FACTS.value, SPANS.value), torch.float32)
+        if form.surveyed:
+            survey = peaks[pairs:].view(*size, FACTS.value * SPANS.value)
+            survey_strides = layout.strides(survey)[:3]
+        planner.launch(
+            look_ahead,
+            (pairs + rows) * ceil_div(keys, span),
+            *(k, v, *masks, peaks, survey, *strides, *size[1:]),
+            *(pairs, kv_heads, queries, keys, span, terms, form),
+            num_warps=8 if "padded" in (form.bias, form.keep) else 4,
+        )
+    planner.launch(
+        attend,
+        tiles * splits,
+        q,
+        layout.describe(k, form.block_n, form.block_e) if form.descriptors else k,
+        layout.describe(v, form.block_n, form.block_f) if form.descriptors else v,
+        *(*masks, out, partials, peaks, survey, *layout.strides(q, unit)[:3], *strides),
+        *(*survey_strides, *out_strides, kv_heads, group, queries, keys, span, splits),
+        *(terms, form),
+        num_warps=config.warps,
+        num_stages=config.stages,
+        # Blackwell's tiles of eight warps take so much shared memory that two seldom fit.
+        roomy=form.decoding or (chip.family == "blackwell" and config.warps == 8),
+    )
+    if splits > 1:
+        planner.launch(
+            merge_splits,
+            batch * heads * queries,
+            *(partials, out, *out_strides, heads, queries, splits, terms[-1]),
+            *(v_width, form.block_f, MOST_SPLITS),
+            num_warps=4,
+        )
+    return out
+
+
+def _form(
+    chip: Chip, config: AttentionConfig, unit: int, operands: tuple[Any, ...], options: Options
+) -> Form:
+    q, k, v, bias, keep = operands
     used_fill = options.fill if options.causal or keep is not None else 0.0
-    form = Form(
+    return Form(
         block_m=config.block_m,
         block_n=config.block_n,
-        block_e=power_of_two(width, 16),
-        block_f=power_of_two(v_width, 16),
-        width=width,
-        v_width=v_width,
+        block_e=power_of_two(q.shape[3], 16),
+        block_f=power_of_two(v.shape[3], 16),
+        width=q.shape[3],
+        v_width=v.shape[3],
         unit=unit,
         precision=chip.precision(q.dtype),
         descriptors=config.descriptors and layout.describable(k) and layout.describable(v),
         decoding=config.decoding,
-        bias=bias_kind,
-        keep=keep_kind,
+        overlaps=config.overlaps,
+        surveyed=config.surveys,
+        negative=options.scale < 0,
+        bias=_kind(bias, config.decoding),
+        keep=_kind(keep, config.decoding),
         causal=options.causal,
         causal_bias=options.causal_bias != 0,
         capped=options.cap is not None,
@@ -133,52 +211,16 @@ def attention(
         floored=options.floor is not None,
         absorbs=_adds_in_half(q.dtype, bias, used_fill, options.causal_bias),
     )
-    kv_strides = (*layout.strides(k, unit)[:3], *layout.strides(v, unit)[:3])
-    out = target = summaries = q.new_empty(batch, heads, queries, v_width)
 
-    if form.decoding:
-        tiles = batch * kv_heads * ceil_div(group * queries, form.block_m)
-        span = _span(keys, min(MOST_SPLITS, ceil_div(2 * chip.processors, tiles)))
-        splits = ceil_div(keys, span)
-        target = q.new_empty(batch * heads * queries, splits, v_width + 2, dtype=torch.float32)
-    else:
-        tiles = batch * heads * ceil_div(queries, form.block_m)
-        span, splits = _span(keys, SUMMARIES.value), 1
-    if form.skips:
-        summaries = q.new_empty(batch * kv_heads, SUMMARIES.value, dtype=torch.float32)
-        chip.launch(
-            summarize_keys,
-            batch * kv_heads * ceil_div(keys, span),
-            q.device,
-            *(k, v, summaries, *kv_strides, kv_heads, keys, span, form),
-            num_warps=4,
-        )
-    chip.launch(
-        attend,
-        tiles * splits,
-        q.device,
-        q,
-        layout.describe(k, form.block_n, form.block_e) if form.descriptors else k,
-        layout.describe(v, form.block_n, form.block_f) if form.descriptors else v,
-        q if bias is None else bias,
-        q if keep is None else keep.view(torch.uint8),
-        *(target, summaries, *layout.strides(q, unit)[:3], *kv_strides),
-        *(*bias_strides, *keep_strides, kv_heads, group, queries, keys, span, splits),
-        *(terms, form),
-        num_warps=config.warps,
-        num_stages=config.stages,
-        # Blackwell's tiles of eight warps take so much shared memory that two seldom fit.
-        roomy=form.decoding or (chip.family == "blackwell" and config.warps == 8),
-    )
-    if form.decoding:
-        chip.launch(
-            merge_splits,
-            batch * heads * queries,
-            q.device,
-            *(target, out, splits, terms[-1], v_width, form.block_f, MOST_SPLITS),
-            num_warps=4,
-        )
-    return out
+
+def _surveyed(bias: Tensor | None, keep: Tensor | None, queries: int, form: Form) -> list[int]:
+    """For how many batches, heads and tiles of queries the masks differ, and are surveyed."""
+    if not form.surveyed:
+        return [0, 1, 1]
+    shapes = [mask.shape for mask in (bias, keep) if mask is not None]
+    by_query = form.triangular or "padded" in (form.bias, form.keep)
+    tiles = ceil_div(queries, form.block_m) if by_query else 1
+    return [max(shape[0] for shape in shapes), max(shape[1] for shape in shapes), tiles]
 
 
 def configs(
@@ -190,13 +232,17 @@ def configs(
         raise Unsupported(f"heads may be up to {WIDEST_HEAD} wide, not {width}")
     if not q.dtype == k.dtype == v.dtype:
         raise Unsupported(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
+    kind = chip.family, q.dtype.itemsize
     if q.shape[2] <= MOST_DECODED_QUERIES:
-        work = "decoding"
-    elif all(given is None for given in (*masks, *(options[name] for name in BOUNDS))):
-        work = "plain"
-    else:
-        work = "masked"
-    return attention_configs(chip.family, q.dtype.itemsize, work, width)
+        return attention_configs(*kind, "decoding", width)
+    if all(mask is None for mask in masks):
+        is_bounded = any(options[name] is not None for name in BOUNDS)
+        return attention_configs(*kind, "general" if is_bounded else "plain", width)
+    # A survey of the masks costs a launch, and finds nothing in a dense bias. But without one, it
+    # is not known what a mask adds above the diagonal.
+    general = attention_configs(*kind, "general", width)
+    surveying = tuple(replace(config, surveys=True) for config in general)
+    return surveying if options["causal"] or options["causal_bias"] else surveying + general
 
 
 def shape_class(
@@ -205,7 +251,8 @@ def shape_class(
     """What calls must have in common to share one choice of kernel."""
     decoding = q.shape[2] <= MOST_DECODED_QUERIES
     return (
-        "decoding" if decoding else "prefill",
+        min(4 ** ceil_div((q.shape[0] * q.shape[1] - 1).bit_length(), 2), MOST_HEADS),
+        *(samples.length_class(q.shape[2]), samples.length_class(k.shape[2])),
         *(q.shape[3], v.shape[3], q.shape[1] // k.shape[1], k.stride(3) == 1, v.stride(3) == 1),
         *(_kind(bias, decoding), bias is not None and bias.dtype, _kind(keep, decoding)),
         *(options["causal"], options["causal_bias"] != 0),
@@ -216,28 +263,24 @@ def shape_class(
 def typical(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """This call at a middling size, with its own masks and with noise for q, k and v.
+    """This call, with its own masks and with noise for q, k and v.
 
-    The library path, which may store every score, must fit in memory.
+    A huge one loses batches and then heads, so that the library path too takes little time.
     """
-    queries, keys = q.shape[2], min(max(k.shape[2], samples.FEWEST_ROWS), 4096)
-    if queries > MOST_DECODED_QUERIES:
-        queries = min(max(queries, samples.FEWEST_ROWS), 2048)
-    batch = min(q.shape[0], max(1, 2**27 // (q.shape[1] * max(queries, 64) * keys)))
-
-    def fit(mask: Tensor) -> Tensor:
-        mask = unexpanded(mask)
-        for axis, size in ((0, batch), (2, queries), (3, keys)):
-            mask = samples.resized(mask, axis, size) if mask.shape[axis] > 1 else mask
-        return mask
+    queries, keys = (min(x.shape[2], samples.MOST_ROWS) for x in (q, k))
+    group, width = q.shape[1] // k.shape[1], max(q.shape[3], v.shape[3])
+    elements, scores = max(group * queries, keys) * width, group * queries * keys
+    pairs = max(min(samples.MOST_ELEMENTS // elements, MOST_TIMED_SCORES // scores), 1)
+    kv_heads = min(k.shape[1], pairs)
+    batch, heads = min(q.shape[0], pairs // kv_heads), kv_heads * group
 
     # With scores of about 1, every key counts, and TF32's rounding of them does not.
     spread = 1 / max(1.0, abs(options["scale"]) * q.shape[3] ** 0.5)
     noise = samples.Noise(q.device)
     return (
-        noise.like(q, (batch, q.shape[1], queries, q.shape[3]), spread),
-        *(noise.like(x, (batch, x.shape[1], keys, x.shape[3])) for x in (k, v)),
-        *(None if mask is None else fit(mask) for mask in (bias, keep)),
+        noise.like(q, (batch, heads, queries, q.shape[3]), spread),
+        *(noise.like(x, (batch, kv_heads, keys, x.shape[3])) for x in (k, v)),
+        *(None if mask is None else mask[:batch, :heads, :queries, :keys] for mask in (bias, keep)),
     )
 
 
@@ -249,9 +292,9 @@ def _adds_in_half(dtype: torch.dtype, bias: Tensor | None, fill: float, causal_b
     return not any(torch.finfo(dtype).max < abs(term) < math.inf for term in (fill, causal_bias))
 
 
-def _span(keys: int, parts: int) -> int:
-    """A length, in whole tiles of any configuration, that cuts the keys into at most `parts`."""
-    return ceil_div(keys, parts * SHORTEST_SPAN) * SHORTEST_SPAN
+def _span(keys: int, parts: int, step: int) -> int:
+    """A multiple of `step` that cuts the keys into at most `parts`."""
+    return ceil_div(keys, parts * step) * step
 
 
 def _kind(mask: Tensor | None, decoding: bool) -> str:
@@ -263,19 +306,20 @@ def _kind(mask: Tensor | None, decoding: bool) -> str:
     return "row" if mask.shape[2] == 1 or mask.stride(2) == 0 else "padded"
 
 
-def _mask(mask: Tensor | None, keys: int, decoding: bool) -> tuple[str, Tensor | None, list[int]]:
-    kind = _kind(mask, decoding)
+def _mask(
+    planner: Planner, mask: Tensor | None, keys: int, kind: str
+) -> tuple[Tensor | None, list[int]]:
     if mask is None:
-        return kind, None, [0, 0, 0, 0]
+        return None, [0, 0, 0, 0]
     mask = unexpanded(mask)
     if kind != "padded":
-        mask = layout.as_rows(mask, 1)
-        return kind, mask, layout.strides(mask)
-    if keys % 16 or mask.shape[3] != keys or not layout.has_rows(mask, 16):
-        padded = mask.new_empty(*mask.shape[:3], ceil_div(keys, 16) * 16)
-        padded[..., :keys] = mask
-        mask = padded
-    return kind, mask, layout.strides(mask, 16)
+        mask = layout.as_rows(planner, mask, 1)
+        return mask, layout.strides(mask)
+    mask = mask.expand(-1, -1, -1, keys)
+    if keys % 16:
+        mask = planner.derived(lambda given: F.pad(given, (0, -keys % 16)), mask)
+    mask = layout.as_rows(planner, mask, 16)
+    return mask, layout.strides(mask, 16)
 
 
 def _terms(options: Options) -> tuple[float, ...]:
@@ -290,7 +334,7 @@ def _terms(options: Options) -> tuple[float, ...]:
         high=math.inf if high is None else high,
         floor=-math.inf if floor is None else floor,
         # A cap only shrinks scores, unless it is 0 or infinite and can make NaNs of them.
-        reach=1.01 * scale if cap is None or 0 < abs(cap) < math.inf else math.nan,
+        reach=1.01 * abs(scale) if cap is None or 0 < abs(cap) < math.inf else math.nan,
         empty_mass=float(safe),
     )
     # The interpreter would compute in float64 with a number beyond the range of float32.

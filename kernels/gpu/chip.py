@@ -1,4 +1,4 @@
-"""What the launchers know about a device, and the one place where a kernel is launched."""
+"""What the launchers know about a device, and how a kernel is started on it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
-from rewrite.kernels.unsupported import Unsupported
+from rewrite.kernels.unsupported import TooLarge, Unavailable, Unsupported
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -46,32 +47,29 @@ class Chip:
         return {"8": "ampere", "9": "hopper"}.get(self.arch[3:-1], "blackwell")
 
     def precision(self, dtype: torch.dtype) -> str:
-        """How `tl.dot` multiplies: it would default to TF32, which PyTorch does not."""
-        wanted = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return "tf32" if wanted and (not self.is_amd or self.arch == "gfx942") else "ieee"
+        """How operands are multiplied: as they are (`ieee`), as `tf32`, or `split` into bfloat16.
 
-    def launch(
-        self,
-        kernel: Any,
-        programs: int,
-        device: torch.device,
-        *args: Any,
-        roomy: bool = False,
-        **options: int,
-    ) -> None:
-        """Run `programs` instances of `kernel` on the current stream of `device`.
+        AMD's matrix cores take float32 itself. NVIDIA's do not.
+        """
+        if dtype != torch.float32:
+            return "ieee"
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return "ieee" if self.is_amd and self.arch != "gfx942" else "tf32"
+        return "ieee" if self.is_amd else "split"
+
+    def options(self, programs: int, roomy: bool, options: dict[str, int]) -> dict[str, int]:
+        """Triton's `options` for a launch, completed. Raises if the grid is too large.
 
         NVIDIA's assembler spills a few registers if that fits another program on a processor.
         `roomy` stops it, for kernels whose programs are too few or too large to gain.
         """
-        if roomy and not self.is_amd:
-            options["maxnreg"] = 255
         # Grids have one axis, since CUDA's other two end at 65,535. HIP counts threads.
         limit = (2**32 - 1) // (64 * options["num_warps"]) if self.is_amd else 2**31 - 1
         if programs > limit:
             raise Unsupported(f"{programs} programs exceed the grid limit of {limit}")
+        registers = {"maxnreg": 255} if roomy and not self.is_amd else {}
         # Triton's default for fusing multiplies with adds differs between its versions.
-        self.start(kernel, (programs,), device, args, options | {"enable_fp_fusion": True})
+        return options | registers | {"enable_fp_fusion": True}
 
     def start(
         self,
@@ -80,15 +78,19 @@ class Chip:
         device: torch.device,
         args: tuple[Any, ...],
         options: dict[str, int],
-    ) -> None:
-        if INTERPRETED:
-            # NumPy reports the infinities and NaNs that the kernels compute on purpose.
-            with np.errstate(all="ignore"), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
-                kernel[grid](*args, **options)
-        else:
-            with torch.cuda.device(device):
-                kernel[grid](*args, **options)
+    ) -> Any:
+        """Run `kernel` on the current stream of `device`. Returns its build, if there is one."""
+        if not INTERPRETED:
+            try:
+                with torch.cuda.device(device):
+                    return kernel[grid](*args, **options)
+            except OutOfResources as error:
+                raise TooLarge(str(error)) from error
+        # NumPy reports the infinities and NaNs that the kernels compute on purpose.
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+            kernel[grid](*args, **options)
+        return None
 
 
 CHIPS = {
@@ -105,31 +107,43 @@ CHIPS = {
 """One chip of each kind, for building and interpreting kernels where there is no GPU."""
 
 
-@cache
 def chip_of(device: torch.device) -> Chip:
     # Triton's own helpers, such as tl.cdiv, took their mode when triton was imported.
     if isinstance(tl.cdiv, triton.JITFunction) == INTERPRETED:
         raise Unsupported("TRITON_INTERPRET changed after triton was imported; set it at start-up")
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return CHIPS["sm_90"]
-    if device.type != "cuda":
+    if not torch.empty(0, device=device).is_cuda:
         hint = "; set TRITON_INTERPRET=1 at start-up to interpret them" * (device.type == "cpu")
         raise Unsupported(f"the kernels need a GPU, and the tensors are on {device}{hint}")
+    found = _examine(device)
+    if isinstance(found, str):
+        raise Unavailable(found)
+    return found
+
+
+@cache
+def _examine(device: torch.device) -> Chip | str:
+    """The chip of a GPU, or the reason why it can have no kernel."""
     gpu: Any = torch.cuda.get_device_properties(device)
+    if not torch.version.hip and gpu.major < 8:
+        return f"the kernels need sm_80 or later, and {device} is sm_{gpu.major}{gpu.minor}"
+    try:
+        triton.runtime.driver.active.get_current_target()  # the first use builds Triton's driver
+    except Exception as error:
+        needs = "It needs a C compiler and Python's headers"
+        return f"Triton cannot start ({type(error).__name__}: {error}). {needs}"
     if torch.version.hip:
         return Chip(gpu.gcnArchName.split(":")[0], gpu.multi_processor_count, 64 * 1024)
     arch = f"sm_{gpu.major}{gpu.minor}"
-    if gpu.major < 8:
-        raise Unsupported(f"the kernels need sm_80 or later, and {device} is {arch}")
     return Chip(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
-def require_supported(first: Tensor, *others: Tensor | None) -> None:
+def require_supported(*operands: Tensor | None) -> None:
     """Raise `Unsupported` unless a kernel can address all of these tensors together."""
-    device = first.device
-    for tensor in (first, *others):
-        if tensor is None:
-            continue
+    tensors = [tensor for tensor in operands if tensor is not None]
+    first, device = tensors[0], tensors[0].device
+    for tensor in tensors:
         if tensor.device != device:
             raise Unsupported(f"the tensors are on both {device} and {tensor.device}")
         if tensor.dtype not in DTYPES and (tensor is first or tensor.dtype != torch.bool):

@@ -19,9 +19,14 @@ class AttentionConfig:
     stages: int
     descriptors: bool = False
     decoding: bool = False
+    overlaps: bool = False
+    """Whether a tile's softmax runs beside the product with the last tile's values."""
+    surveys: bool = False
+    """Whether a launch first finds the tiles that the masks hide, and those that they leave."""
 
     def __str__(self) -> str:
         flags = " descriptors" * self.descriptors + " split-kv" * self.decoding
+        flags += " overlap" * self.overlaps + " survey" * self.surveys
         return f"{self.block_m}x{self.block_n} w{self.warps} s{self.stages}{flags}"
 
 
@@ -46,7 +51,7 @@ class LinearConfig:
 
 
 @dataclass(frozen=True)
-class NormConfig:
+class RowsConfig:
     """The share of the rows that one program takes."""
 
     elements: int
@@ -66,25 +71,31 @@ _HALF_ATTENTION = {
         [(128, 64, 8, 3), (64, 32, 4, 3)],
         [(64, 32, 8, 2)],
     ),
-    ("ampere", "masked"): ([(128, 64, 8, 2)], [(128, 32, 8, 2)], [(64, 16, 8, 2)]),
+    ("ampere", "general"): ([(128, 64, 8, 2)], [(128, 32, 8, 2)], [(64, 16, 8, 2)]),
     ("compact", "plain"): ([(128, 64, 8, 3)], [(128, 32, 8, 3)], [(64, 16, 8, 2)]),
-    ("compact", "masked"): ([(128, 32, 8, 2)], [(128, 32, 8, 2)], [(64, 16, 8, 2)]),
+    ("compact", "general"): ([(128, 32, 8, 2)], [(128, 32, 8, 2)], [(64, 16, 8, 2)]),
     ("hopper", "plain"): (
         [(128, 64, 8, 3), (64, 128, 4, 2), (128, 128, 8, 3)],
         [(128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)],
         [(128, 32, 8, 3)],
     ),
-    ("hopper", "masked"): ([(128, 64, 8, 3)], [(128, 64, 8, 2)], [(128, 16, 8, 3)]),
+    ("hopper", "general"): ([(128, 64, 8, 3)], [(128, 64, 8, 2)], [(64, 32, 8, 2)]),
     ("blackwell", "plain"): (
         [(128, 64, 4, 3), (128, 128, 8, 3)],
         [(128, 64, 8, 3), (128, 128, 8, 2)],
         [(128, 32, 8, 3)],
     ),
-    ("blackwell", "masked"): ([(128, 64, 8, 3)], [(128, 64, 8, 2)], [(64, 32, 8, 2)]),
+    ("blackwell", "general"): ([(128, 64, 8, 3)], [(128, 64, 8, 2)], [(64, 32, 8, 2)]),
     ("amd", "plain"): ([(128, 64, 4, 1)], [(128, 64, 4, 1)], [(64, 32, 4, 1)]),
-    ("amd", "masked"): ([(128, 32, 4, 1)], [(64, 32, 4, 1)], [(64, 32, 4, 1)]),
+    ("amd", "general"): ([(128, 32, 4, 1)], [(64, 32, 4, 1)], [(64, 32, 4, 1)]),
 }
-_FLOAT_ATTENTION = ([(32, 32, 8, 2)], [(32, 16, 8, 2)], [(16, 16, 8, 2)])
+# Only Hopper's products run beside other work, without a warp set aside for them.
+_OVERLAPPING: tuple[list[tuple[int, int, int, int]], ...] = (
+    [(128, 64, 8, 3), (64, 128, 4, 2)],
+    [(128, 64, 8, 3)],
+    [],
+)
+_FLOAT_ATTENTION = ([(64, 32, 4, 2)], [(32, 32, 4, 2)], [(16, 16, 4, 2)])
 _HALF_DECODING = ([(16, 64, 4, 3)], [(16, 32, 4, 4)], [(16, 32, 4, 2)])
 _FLOAT_DECODING = ([(16, 32, 8, 2)], [(16, 16, 8, 2)], [(16, 16, 8, 2)])
 
@@ -93,16 +104,19 @@ _FLOAT_DECODING = ([(16, 32, 8, 2)], [(16, 16, 8, 2)], [(16, 16, 8, 2)])
 def attention_configs(
     family: str, itemsize: int, work: str, width: int
 ) -> tuple[AttentionConfig, ...]:
-    """`work` is `plain`, `masked` or `decoding`."""
+    """`work` is `plain`, `general` (with masks or bounds) or `decoding`."""
     decoding = work == "decoding"
     if decoding:
         table = _HALF_DECODING if itemsize == 2 else _FLOAT_DECODING
     else:
         table = _HALF_ATTENTION[family, work] if itemsize == 2 else _FLOAT_ATTENTION
     descriptors = family in ("hopper", "blackwell") and itemsize == 2 and not decoding
+    tier = sum(width > limit for limit in HEAD_WIDTHS)
+    overlapping = _OVERLAPPING[tier] if (family, itemsize, work) == ("hopper", 2, "plain") else []
     return tuple(
-        AttentionConfig(m, n, warps, 1 if family == "amd" else stages, descriptors, decoding)
-        for m, n, warps, stages in table[sum(width > limit for limit in HEAD_WIDTHS)]
+        AttentionConfig(m, n, warps, 1 if family == "amd" else stages, descriptors, decoding, late)
+        for tiles, late in ((table[tier], False), (overlapping, True))
+        for m, n, warps, stages in tiles
     )
 
 
@@ -126,7 +140,7 @@ _HALF_LINEAR = {
     ),
     "amd": (LinearConfig(128, 128, 64, 8, 2), LinearConfig(64, 64, 64, 4, 2)),
 }
-_FLOAT_LINEAR = (LinearConfig(64, 64, 32, 4, 2), LinearConfig(128, 128, 16, 8, 3))
+_FLOAT_LINEAR = (LinearConfig(64, 64, 32, 4, 2), LinearConfig(128, 128, 32, 8, 2))
 
 
 @cache
@@ -142,6 +156,6 @@ def linear_configs(family: str, itemsize: int, skinny: bool) -> tuple[LinearConf
 
 
 @cache
-def norm_configs(width: int) -> tuple[NormConfig, ...]:
+def rows_configs(width: int) -> tuple[RowsConfig, ...]:
     elements = min(max(1 << (width - 1).bit_length(), 2048), 8192)
-    return NormConfig(elements, elements // 512), NormConfig(elements, elements // 1024)
+    return RowsConfig(elements, elements // 512), RowsConfig(elements, elements // 1024)

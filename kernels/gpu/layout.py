@@ -11,7 +11,8 @@ import math
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+
+from rewrite.kernels.gpu.planner import Planner, Tiles, is_aligned
 
 # Offsets inside one tile, of at most 256 rows, are 32-bit.
 WIDEST_STRIDE = 2**22
@@ -41,21 +42,28 @@ def has_rows(tensor: Tensor, unit: int) -> bool:
     *outer, last = strides(tensor)
     return (
         (last == 1 or tensor.shape[-1] == 1)
-        and tensor.data_ptr() % 16 == 0
+        and is_aligned(tensor)
         and math.gcd(*outer) % unit == 0
         and (not outer or outer[-1] <= WIDEST_STRIDE)
     )
 
 
-def as_rows(tensor: Tensor, unit: int) -> Tensor:
-    if has_rows(tensor, unit):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def as_rows(planner: Planner, tensor: Tensor, unit: int) -> Tensor:
+    return tensor if has_rows(tensor, unit) else planner.derived(_copy, tensor)
 
 
-def dense(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
+def dense(planner: Planner, tensor: Tensor) -> Tensor:
+    return (
+        tensor if tensor.is_contiguous() and is_aligned(tensor) else planner.derived(_copy, tensor)
+    )
+
+
+def as_matrix(planner: Planner, tensor: Tensor) -> Tensor:
+    """With all axes but the last folded into one."""
+    return planner.derived(lambda given: given.reshape(-1, given.shape[-1]), tensor)
+
+
+def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -70,8 +78,8 @@ def describable(tensor: Tensor) -> bool:
     )
 
 
-def describe(tensor: Tensor, *tile: int) -> TensorDescriptor:
+def describe(tensor: Tensor, *tile: int) -> Tiles:
     """A descriptor for tiles of the last two axes. It reads zeros past the tensor's edges."""
     steps = [stride or tensor.shape[-1] for stride in strides(tensor)[:-1]]
     block = [1] * (tensor.dim() - len(tile)) + list(tile)
-    return TensorDescriptor(tensor, list(tensor.shape), [*steps, 1], block)
+    return Tiles(tensor, [*steps, 1], block)

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from rewrite.kernels import samples
 from rewrite.kernels.gpu import layout
-from rewrite.kernels.gpu.chip import Chip, Unsupported, chip_of, require_supported
+from rewrite.kernels.gpu.chip import Chip, Unsupported
 from rewrite.kernels.gpu.configs import LinearConfig, linear_configs
+from rewrite.kernels.gpu.device.linear import multiply, sum_splits
 from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div
-from rewrite.kernels.gpu.linear_kernel import multiply, sum_splits
-from rewrite.kernels.samples import MOST_SKINNY_ROWS
+from rewrite.kernels.gpu.planner import Planner
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+MOST_SKINNY_ROWS = 64
 MOST_SPLITS = 16
 SHORTEST_SPAN = 256
 SUM_BLOCK = 512
@@ -46,6 +47,7 @@ class Form(BaseForm):
 
 
 def linear(
+    planner: Planner,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -55,16 +57,14 @@ def linear(
     activation: str,
     gated: bool,
     config: LinearConfig | None = None,
-    chip: Chip | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * factor + residual`, for x `[M, K]` and weight `[N, K]`.
 
     If `gated`, the weight is `[2N, K]`, and the second half multiplies the activated first half.
     """
-    require_supported(x, weight, bias, factor, residual)
     if activation not in ACTIVATIONS:
         raise Unsupported(f"no activation {activation!r}")
-    chip = chip or chip_of(x.device)
+    chip = planner.chip
     config = config or configs(chip, x, weight)[0]
     (m, k), n = x.shape, weight.shape[0] // (1 + gated)
     if max(n, k) > layout.WIDEST_STRIDE:
@@ -73,8 +73,8 @@ def linear(
     transposed = weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
     if not transposed:
         unit = layout.row_unit(k, x.dtype)
-        weight = layout.as_rows(weight, unit)
-    x = layout.as_rows(x, unit)
+        weight = layout.as_rows(planner, weight, unit)
+    x = layout.as_rows(planner, x, unit)
     halves = (weight[:n], weight[n:]) if gated else (weight,)
     operands: list[Any] = [x, *(half.T if transposed else half for half in halves)]
     descriptors = config.descriptors and all(map(layout.describable, operands))
@@ -86,7 +86,7 @@ def linear(
         precision=chip.precision(x.dtype),
         descriptors=descriptors,
         persistent=config.persistent and descriptors,
-        split=config.split,
+        split=config.split and k > SHORTEST_SPAN,
         transposed=transposed,
         whole_steps=k % config.block_k == 0,
         activation=activation,
@@ -100,8 +100,8 @@ def linear(
         tile = (form.block_k, form.block_n) if transposed else (form.block_n, form.block_k)
         operands[0] = layout.describe(x, form.block_m, form.block_k)
         operands[1:] = (layout.describe(half, *tile) for half in operands[1:])
-    out = target = x.new_empty(m, n)
-    extras = [out if extra is None else layout.dense(extra) for extra in (bias, factor, residual)]
+    out = target = planner.empty((m, n), x.dtype)
+    extras = [out if e is None else layout.dense(planner, e) for e in (bias, factor, residual)]
 
     tiles = ceil_div(m, form.block_m) * ceil_div(n, form.block_n)
     span, splits = k, 1
@@ -109,23 +109,21 @@ def linear(
         wanted = min(MOST_SPLITS, ceil_div(2 * chip.processors, tiles))
         span = ceil_div(k, wanted * SHORTEST_SPAN) * SHORTEST_SPAN
         splits = ceil_div(k, span)
-        target = x.new_empty(splits, m, weight.shape[0], dtype=torch.float32)
-    chip.launch(
+        target = planner.empty((splits, m, weight.shape[0]), torch.float32)
+    planner.launch(
         multiply,
         min(tiles, chip.processors) if form.persistent else tiles * splits,
-        x.device,
         *(operands[0], operands[1], operands[2] if gated else out, *strides),
-        *(tiles, m, n, k, span, (*extras, target), form),
+        *(tiles, m, n, k, span, *extras, target, form),
         num_warps=config.warps,
         num_stages=config.stages,
         roomy=m <= MOST_SKINNY_ROWS,
     )
     if form.split:
-        chip.launch(
+        planner.launch(
             sum_splits,
             m * ceil_div(n, SUM_BLOCK),
-            x.device,
-            *(target, splits, m, n, (*extras, out), SUM_BLOCK, form),
+            *(target, splits, m, n, *extras, out, SUM_BLOCK, form),
             num_warps=4,
         )
     return out
@@ -145,7 +143,7 @@ def shape_class(
 ) -> tuple[object, ...]:
     """What calls must have in common to share one choice of kernel."""
     return (
-        "skinny" if x.shape[0] <= MOST_SKINNY_ROWS else "tall",
+        samples.length_class(len(x)),
         *(*weight.shape, weight.stride(1) == 1, activation, gated),
         *(extra is not None and extra.dtype for extra in extras),
     )
@@ -154,7 +152,7 @@ def shape_class(
 def typical(
     x: Tensor, weight: Tensor, bias: Tensor | None, *extras: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """This call at a middling size, with its own weight and bias and with noise for the rest."""
+    """This call in bounded memory, with its own weight and bias and with noise for the rest."""
     rows, noise = samples.typical_rows(len(x), max(weight.shape)), samples.Noise(x.device)
     sample, *others = (noise.rows_like(matrix, rows) for matrix in (x, *extras))
     return (sample, weight, bias, *others)

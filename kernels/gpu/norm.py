@@ -9,13 +9,14 @@ from torch import Tensor
 
 from rewrite.kernels import samples
 from rewrite.kernels.gpu import layout
-from rewrite.kernels.gpu.chip import Chip, chip_of, require_supported
-from rewrite.kernels.gpu.configs import NormConfig, norm_configs
+from rewrite.kernels.gpu.chip import Chip
+from rewrite.kernels.gpu.configs import RowsConfig, rows_configs
+from rewrite.kernels.gpu.device.norm import normalize
 from rewrite.kernels.gpu.form import BaseForm
-from rewrite.kernels.gpu.norm_kernel import normalize
+from rewrite.kernels.gpu.planner import Planner
 
-Result = tuple[Tensor, Tensor | None]
-"""The norm, and the sum before it if there is a residual."""
+Result = Tensor | tuple[Tensor, Tensor]
+"""The norm; with a residual, the norm and the sum before it."""
 
 
 @dataclass(frozen=True)
@@ -32,27 +33,31 @@ class Form(BaseForm):
     bias: bool
 
 
-def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor | None, **options: Any) -> Result:
+def rms_norm(
+    planner: Planner, x: Tensor, residual: Tensor | None, weight: Tensor | None, **options: Any
+) -> Result:
     """RMSNorm of `x + residual`, times `weight + offset`."""
-    return _normalize(x, residual, weight, None, centred=False, **options)
+    return _normalize(planner, x, residual, weight, None, centred=False, **options)
 
 
-def layer_norm(x: Tensor, residual: Tensor | None, *affine: Any, **options: Any) -> Result:
+def layer_norm(
+    planner: Planner, x: Tensor, residual: Tensor | None, *affine: Any, **options: Any
+) -> Result:
     """LayerNorm of `x + residual`. `affine` are its weight and bias."""
-    return _normalize(x, residual, *affine, centred=True, **options)
+    return _normalize(planner, x, residual, *affine, centred=True, **options)
 
 
 def configs(
     chip: Chip, x: Tensor, *others: Tensor | None, **options: Any
-) -> tuple[NormConfig, ...]:
+) -> tuple[RowsConfig, ...]:
     """The configurations worth timing for this call, the default first."""
-    return norm_configs(x.shape[1])
+    return rows_configs(x.shape[1])
 
 
 def shape_class(x: Tensor, *others: Tensor | None, **options: Any) -> tuple[object, ...]:
     """What calls must have in common to share one choice of kernel."""
     return (
-        "skinny" if x.shape[0] <= samples.MOST_SKINNY_ROWS else "tall",
+        samples.length_class(len(x)),
         x.shape[1],
         *(other is not None and other.dtype for other in others),
     )
@@ -61,12 +66,13 @@ def shape_class(x: Tensor, *others: Tensor | None, **options: Any) -> tuple[obje
 def typical(
     x: Tensor, residual: Tensor | None, *affine: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """This call at a middling size, with its own weight and bias and with noise for the rest."""
+    """This call in bounded memory, with its own weight and bias and with noise for the rest."""
     rows, noise = samples.typical_rows(len(x), x.shape[1]), samples.Noise(x.device)
     return (noise.rows_like(x, rows), noise.rows_like(residual, rows), *affine)
 
 
 def _normalize(
+    planner: Planner,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -75,12 +81,9 @@ def _normalize(
     centred: bool,
     eps: float,
     offset: float = 0.0,
-    config: NormConfig | None = None,
-    chip: Chip | None = None,
+    config: RowsConfig | None = None,
 ) -> Result:
-    require_supported(x, residual, weight, bias)
-    chip = chip or chip_of(x.device)
-    config = config or configs(chip, x)[0]
+    config = config or configs(planner.chip, x)[0]
     m, width = x.shape
     block = min(layout.power_of_two(width), config.elements)
     form = Form(
@@ -93,18 +96,21 @@ def _normalize(
         weight=weight is not None,
         bias=bias is not None,
     )
-    x = layout.as_rows(x, form.unit)
-    added = x if residual is None else layout.as_rows(residual, form.unit)
-    out = x.new_empty(m, width)
-    total = None if residual is None else x.new_empty(m, width)
-    chip.launch(
+    x = layout.as_rows(planner, x, form.unit)
+    added = x if residual is None else layout.as_rows(planner, residual, form.unit)
+    out = planner.empty((m, width), x.dtype)
+    total = None if residual is None else planner.empty((m, width), x.dtype)
+    planner.launch(
         normalize,
         layout.ceil_div(m, form.rows),
-        x.device,
-        *(x, added, *(x if term is None else layout.dense(term) for term in (weight, bias))),
+        *(
+            x,
+            added,
+            *(x if term is None else layout.dense(planner, term) for term in (weight, bias)),
+        ),
         *(out, out if total is None else total),
         *(layout.strides(x, form.unit)[0], layout.strides(added, form.unit)[0]),
         *(m, float(eps), float(offset), form),
         num_warps=config.warps,
     )
-    return out, total
+    return out if total is None else (out, total)

@@ -20,6 +20,7 @@ any_requires_grad = torch._C._any_requires_grad
 set_grad_enabled = torch._C._set_grad_enabled
 is_transformed = torch._C._are_functorch_transforms_active
 is_onednn_enabled = torch._C._get_mkldnn_enabled
+matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_view, version_of = torch.Tensor._is_view, operator.attrgetter("_version")
 forward_ad_level = functools.partial(getattr, forward_ad, "_current_level")

@@ -1,4 +1,4 @@
-"""PyTorch's private CPU kernels.
+"""PyTorch's private kernels.
 
 They come and go with the release and the platform, so each is looked up only when it is used.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 gelu_ = torch._C._nn.gelu_  # type: ignore[attr-defined,unused-ignore]
 
@@ -20,6 +21,21 @@ PACKED_ROWS = 512
 
 def flash_attention() -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def has_fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, grouped: bool
+) -> bool:
+    """Whether `scaled_dot_product_attention` would take a fused kernel, and not its own chain."""
+    try:
+        choice = torch._fused_sdp_choice(q, k, v, mask, 0.0, causal, enable_gqa=grouped)
+    except RuntimeError:  # this device has no such kernel, or every one is switched off
+        return False
+    return choice not in (SDPBackend.MATH.value, SDPBackend.ERROR.value)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
 
 
 def mkl_linear() -> Any:

@@ -9,10 +9,11 @@ from rewrite.compat.operators import OpOverload, OpOverloadPacket, schema_of, sh
 from rewrite.compiler.builtins.constants import kind_of
 from rewrite.compiler.builtins.types import schema_type
 from rewrite.compiler.scope import Scope
-from rewrite.compiler.terms import Call, Const, Kind, Seq, Star, Term, same_literal
+from rewrite.compiler.terms import Anything, Call, Const, Kind, Seq, Star, Term, same_literal
 from rewrite.diagnostics import RuleError, Span, did_you_mean, fault
 from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Parameter
+from rewrite.replacements.operators import OPERATORS
 
 Keywords = Mapping[str, tuple[Span, Term]]
 _Form = dict[str, Term]
@@ -122,6 +123,8 @@ class _Binder:
         for p in params:
             if p.name not in form and p.required and not p.optional:
                 raise fault("wrong-arity", f"`{name}` needs `{p.name}`", self.span, usage)
+        if self.matching and op.namespace == "rewrite" and name in OPERATORS:
+            form = {hint: Anything(self.span, Kind.ANY) for hint in OPERATORS[name].hints} | form
         return {p.name: self._normal(p, form.get(p.name)) for p in params}
 
     def _normal(self, p: Parameter, term: Term | None) -> Term:

@@ -82,11 +82,14 @@ READS_METADATA_OF_OTHER = {
 # The result depends on the first argument's shape and dtype, not on its values.
 IGNORES_VALUES = _aten("zeros_like ones_like full_like new_zeros new_ones new_full")
 
+# These take a slower kernel unless the last axis of each argument is dense.
+SLOW_WITHOUT_ROWS = _aten("scaled_dot_product_attention")
+
 _LAYOUT_BLIND = MAYBE_RESHAPES | _aten(
     "select slice narrow split split_with_sizes chunk unbind cat stack sum mean amax amin "
     "matmul mm bmm addmm linear softmax _softmax layer_norm native_layer_norm "
     "max_pool2d max_pool2d_with_indices avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d "
-    "hardtanh hardswish hardsigmoid relu6 constant_pad_nd"
+    "hardtanh hardswish hardsigmoid relu6 constant_pad_nd scaled_dot_product_attention"
 )
 
 

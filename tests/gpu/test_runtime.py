@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import rewrite
+from rewrite.demo import Encoder
 from rewrite.replacements.dispatch import record_kernels
 from tests.kernels.precision import fp32_precision
 
@@ -38,13 +40,13 @@ def test_forcing_triton_runs_our_kernels(device):
 
 
 @pytest.mark.filterwarnings("error::rewrite.replacements.dispatch.KernelWarning")
-def test_auto_tunes_once_for_all_lengths(gpu, monkeypatch, tmp_path):
+def test_auto_tunes_once_for_like_lengths(gpu, monkeypatch, tmp_path):
     from rewrite.replacements.runtime import selector, tuner
 
     monkeypatch.setenv("REWRITE_KERNELS", "auto")
     monkeypatch.setattr(tuner, "TUNER", tuner.Tuner())
     selector.forget()
-    for length in (300, 77, 1024):
+    for length in (300, 277, 512):
         args = inputs(gpu, length)
         with record_kernels() as calls:
             assert_right(fused(*args), *args)
@@ -64,6 +66,27 @@ def test_a_cuda_graph_replays_on_new_data(gpu, monkeypatch, mode, length):
     x.normal_()
     graph.replay()
     assert_right(out, x, weight)
+
+
+@pytest.mark.parametrize("mode", ["triton", "auto", "library"])
+@torch.no_grad()
+def test_a_rewritten_module_is_captured_in_one_line(gpu, monkeypatch, mode):
+    monkeypatch.setenv("REWRITE_KERNELS", mode)
+    model = Encoder(width=64, heads=2, layers=1, frames=80).to(gpu).half().eval()
+    x, other = randn(gpu, 2, 1, 80, 80)
+    result = rewrite.optimize(model, (x,), freeze=True)
+    graphed = torch.cuda.make_graphed_callables(lambda *args: result.module(*args), (x,))
+    torch.testing.assert_close(graphed(other), model(other), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16], ids=str)
+def test_a_causal_mask_means_what_it_does_to_pytorch(device, dtype):
+    q, k, v = randn(device, 3, 1, 2, 200, 64)
+    keep = torch.ones(200, 200, dtype=torch.bool, device=device).tril()
+    masks = (None, keep) if dtype == torch.bool else (keep.to(dtype).log(), None)
+    got = ops.attention(q, k, v, *masks, scale=0.125, sdpa=True, token_major=True)
+    want = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-2)
 
 
 def test_kernels_run_on_the_current_stream(gpu):

@@ -1,21 +1,26 @@
 """Each configuration for this GPU gives what the float64 oracle gives."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from tests.kernels import oracle
+from tests.kernels import fallback, oracle
 from tests.kernels.hard_cases import CASES, PLAIN
 
 HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 
 
 def results(name, args, options):
-    from rewrite.replacements.backends.gpu import KERNELS
+    from rewrite.kernels.gpu import attention, chip, linear, norm, planner, rotary
 
-    configs = KERNELS[name].configs(args, options)
+    module = {"attention": attention, "linear": linear, "rotary": rotary}.get(name, norm)
+    configs = module.configs(chip.chip_of(args[0].device), *args, **options)
     for config in configs if args[0].is_cuda else configs[:1]:
         print("configuration", config)
-        yield KERNELS[name].launch(*args, **options, config=config)
+        plan = planner.plan(partial(getattr(module, name), **options, config=config), *args)
+        for _ in range(1 + args[0].is_cuda):  # the second launch takes the short way
+            yield plan(*args)
 
 
 @pytest.mark.parametrize(
@@ -99,4 +104,18 @@ def test_norms(device, dtype, width):
         oracle.assert_matches(got[1], total, dtype)
     want, _ = oracle.norm(x, None, weight, None, eps=1e-6, offset=1.0, centred=False)
     for got in results("rms_norm", (x, None, weight), dict(eps=1e-6, offset=1.0)):
-        oracle.assert_matches(got[0], want, dtype)
+        oracle.assert_matches(got, want, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "width", "interleaved"), [(BRAIN, 128, False), (HALF, 20, True)])
+def test_rotary(device, dtype, width, interleaved):
+    x = torch.randn(2, 33, 3, width, device=device).to(dtype).transpose(1, 2)
+    args = (x, *torch.randn(2, 1, 1, 33, width, device=device).to(dtype).expand(2, *x.shape))
+    for got in results("rotary", args, dict(interleaved=interleaved)):
+        oracle.assert_matches(got, oracle.rotary(*args, interleaved=interleaved), dtype)
+
+
+@pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)
+@pytest.mark.parametrize("name", fallback.CASES)
+def test_the_library_path(gpu, monkeypatch, name, dtype):
+    fallback.check(monkeypatch, name, dtype, gpu)

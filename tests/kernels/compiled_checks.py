@@ -1,6 +1,7 @@
 """Real builds, with no GPU. `test_processes.py` runs this file in a process of its own."""
 
 import json
+import re
 from dataclasses import replace
 from itertools import product
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import triton
 
-from benchmarks.compile_kernels import CALLS, OfflineChip, Resources, faults, resources
+from benchmarks.compile_kernels import CALLS, OfflineChip, Resources, assembly, faults
 from rewrite.kernels.gpu import attention, linear, norm
 from rewrite.kernels.gpu.chip import CHIPS
 from rewrite.kernels.gpu.configs import (
@@ -16,8 +17,9 @@ from rewrite.kernels.gpu.configs import (
     LinearConfig,
     attention_configs,
     linear_configs,
-    norm_configs,
+    rows_configs,
 )
+from rewrite.kernels.gpu.planner import run_once
 from tests.kernels.hard_cases import PLAIN
 from tests.kernels.precision import fp32_precision
 
@@ -42,25 +44,24 @@ def norm_call(rows):
 
 
 @pytest.mark.parametrize(
-    ("module", "call", "lengths"),
+    ("call", "lengths"),
     [
-        (attention, attention_call, [(17, 1), (32, 32), (100, 77), (1024, 4096)]),
-        (attention, attention_call, [(1, 1), (1, 16), (3, 255), (16, 257), (1, 100_000)]),
-        (linear, linear_call, [(1,), (16,), (33,), (64,)]),
-        (linear, linear_call, [(65,), (128,), (4001,)]),
-        (norm, norm_call, [(1,), (16,), (33,)]),
+        (attention_call, [(17, 1), (32, 32), (100, 77), (1024, 4096)]),
+        (attention_call, [(1, 1), (1, 16), (3, 255), (16, 257), (1, 100_000)]),
+        (linear_call, [(1,), (16,), (33,), (64,)]),
+        (linear_call, [(65,), (128,), (4001,)]),
+        (norm_call, [(1,), (16,), (33,)]),
     ],
     ids=["prefill", "decoding", "skinny", "tall", "norm"],
 )
-def test_a_new_length_neither_recompiles_nor_retunes(module, call, lengths):
-    builds, classes = set(), set()
+def test_a_new_length_builds_no_kernel_again(call, lengths):
+    builds = set()
     for length in lengths:
         chip = OfflineChip.named("sm_90")
         launcher, args, options = call(*length)
-        launcher(*args, **options, chip=chip)
-        builds.add(tuple(built.hash for built in chip.built))
-        classes.add(module.shape_class(*args, **options))
-    assert len(builds) == len(classes) == 1
+        run_once(launcher, *args, **options, chip=chip)
+        builds |= {(built.name, built.hash) for built in chip.built}
+    assert len(builds) == len(dict(builds))
 
 
 @pytest.mark.parametrize(
@@ -78,17 +79,30 @@ def test_kernels_build_while_a_profiler_has_a_compile_hook(call):
 
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_cache_hook = hook
-        launcher(*args, **options, chip=OfflineChip.named("sm_86"))
+        run_once(launcher, *args, **options, chip=OfflineChip.named("sm_86"))
     assert seen and all("unit" in data["constant_vals"][-1] for data in seen)
 
 
-@pytest.mark.parametrize(("precision", "instruction"), [("ieee", ""), ("tf32", "HMMA")])
-def test_float32_uses_tensor_cores_only_if_pytorch_may(precision, instruction):
+@pytest.mark.parametrize(("precision", "operands"), [("ieee", "BF16"), ("tf32", "TF32")])
+def test_float32_uses_tensor_cores_and_tf32_only_if_pytorch_may(precision, operands):
     chip, x = OfflineChip.named("sm_80"), torch.empty(16, 16)
     options = dict(activation="none", gated=False, config=LinearConfig(16, 16, 16, 1, 1))
     with fp32_precision(precision):
-        linear.linear(x, x, None, None, None, **options, chip=chip)
-    assert resources(chip, chip.built[0]).multiplies == instruction
+        run_once(linear.linear, x, x, None, None, None, **options, chip=chip)
+    assert set(re.findall(r"HMMA\.\d+\.F32\.(\w+)", assembly(chip.built[0]))) == {operands}
+    assert ("4096" in chip.built[0].asm["ttir"]) == (precision == "tf32")  # half of the last place
+
+
+def test_softmax_runs_while_a_product_is_in_flight_on_hopper():
+    q, chip = empty(1, 1, 256, 64), OfflineChip.named("sm_90")
+    args = q, q, q, None, None
+    config = next(c for c in attention.configs(chip, *args, **PLAIN) if c.overlaps)
+    run_once(attention.attention, *args, **PLAIN, config=config, chip=chip)
+    steps = re.findall(r"HGMMA|WARPGROUP\.DEPBAR|MUFU\.EX2", assembly(chip.built[0]))
+    # After a product starts, and before the next wait for one.
+    in_flight = [part.partition("HGMMA")[2] for part in " ".join(steps).split("WARPGROUP.DEPBAR")]
+    a_thread_s_scores = config.block_m * config.block_n // (32 * config.warps)
+    assert max(part.count("EX2") for part in in_flight) >= a_thread_s_scores
 
 
 @pytest.mark.parametrize(
@@ -107,10 +121,11 @@ def test_the_build_report_finds_each_fault(change, fault):
 
 @pytest.mark.parametrize("arch", CHIPS)
 def test_the_full_build_covers_every_shipped_configuration(arch):
-    family, works = CHIPS[arch].family, ("plain", "masked", "decoding")
+    family, works = CHIPS[arch].family, ("plain", "general", "decoding")
     shipped = [
         *(attention_configs(family, *key) for key in product((2, 4), works, HEAD_WIDTHS)),
         *(linear_configs(family, *key) for key in product((2, 4), (False, True))),
-        *(norm_configs(2**power) for power in range(20)),
+        *(rows_configs(2**power) for power in range(20)),
     ]
-    assert set(shipped) <= {call.configs(CHIPS[arch]) for call in CALLS}
+    built = {config for call in CALLS for config in call.configs(CHIPS[arch])}
+    assert {config for configs in shipped for config in configs} <= built

@@ -156,3 +156,65 @@ def huge_scores_stay_finite(call):
 @case()
 def hugely_negative_scores_stay_finite(call):
     call.q, call.k = call.q.abs() * 1e12, -call.k.abs()
+
+
+def window(dtype, value):
+    """Whole tiles of any size are hidden on both sides of it."""
+    return torch.full((1, 1, 1, KEYS), value, dtype=dtype).index_fill(3, torch.arange(128, 250), 0)
+
+
+@case()
+def a_nan_key_outside_an_added_window_spreads(call):
+    call.bias = window(torch.float32, -inf)
+    call.k[..., 0, 0] = nan
+
+
+@case()
+def a_nan_key_outside_a_kept_window_is_harmless(call):
+    call.keep = window(torch.float32, 1) == 0
+    call.k[..., 0, 0] = call.k[..., -1, 0] = nan
+
+
+@case()
+def a_nan_value_before_a_window_spreads(call):
+    call.keep = window(torch.float32, 1) == 0
+    call.v[..., 0, 3] = nan
+
+
+@case()
+def a_huge_key_outweighs_the_window(call):
+    call.bias = window(torch.float32, -1e4)
+    call.k[..., 0, :] = 1e7 * call.q[..., 0, :]
+
+
+@case(torch.float16)
+def one_row_hidden_throughout_sees_every_key(call):
+    lowest = torch.finfo(torch.float16).min
+    call.bias = window(torch.float16, lowest).repeat(1, 1, call.q.shape[2], 1)
+    call.bias[..., 1, :] = lowest
+
+
+@case(fill=LOWEST)
+def a_sequence_of_padding_alone_averages_the_values(call):
+    call.keep = torch.zeros(1, 1, 1, KEYS, dtype=torch.bool)
+
+
+@case()
+def a_sequence_of_padding_alone_gives_nan(call):
+    call.keep = torch.zeros(1, 1, 1, KEYS, dtype=torch.bool)
+
+
+@case()
+def keys_that_are_all_infinite_give_nan(call):
+    call.k[..., 0] = inf
+
+
+@case()
+def one_infinite_key_is_harmless_to_the_rows_that_it_repels(call):
+    call.k[..., 0, 0] = inf
+
+
+@case()
+def an_infinite_query_gives_nan(call):
+    call.k[..., 0] = call.k[..., 0].abs()
+    call.q[..., 1, 0] = -inf

@@ -89,3 +89,11 @@ def norm(x, residual, weight, bias, *, eps, offset, centred):
     y = spread / np.sqrt((spread**2).mean(1, keepdims=True) + eps)
     y = y * (1 if weight is None else wide(weight) + offset)
     return y + (0 if bias is None else wide(bias)), total
+
+
+@np.errstate(all="ignore")
+def rotary(x, cos, sin, *, interleaved):
+    x, half = wide(x), x.shape[-1] // 2
+    places = np.arange(2 * half)
+    partners = places ^ 1 if interleaved else (places + half) % (2 * half)
+    return x * wide(cos) + x[..., partners] * np.where(partners > places, -1, 1) * wide(sin)

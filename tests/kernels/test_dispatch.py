@@ -120,9 +120,10 @@ assert "triton" not in sys.modules
 sys.modules["triton"] = None
 ways = OPERATORS["rms_norm"].implementations
 ways[:2] = [dataclasses.replace(ways[1], device="cpu")]  # as on a GPU
-with dispatch.record_kernels() as calls:
+with dispatch.record_kernels() as calls, pytest.warns(match="gets no kernel.*not installed"):
     torch.ops.rewrite.rms_norm(torch.ones(5))
 assert calls == [dispatch.KernelCall("rms_norm", "library", "triton is not installed")]
+torch.ops.rewrite.rms_norm(torch.ones(6))  # it warns once
 
 os.environ["REWRITE_KERNELS"] = "triton"
 with pytest.raises(dispatch.KernelError, match="triton is not installed"):

@@ -1,6 +1,7 @@
 """Checks that need a process of their own: Triton interprets or compiles, never both."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,11 @@ def test_compiled():
     python(*PYTEST, HERE / "compiled_checks.py")
 
 
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_against_a_stub_driver():
+    python(*PYTEST, HERE / "stub_checks.py")
+
+
 def test_a_sample_builds_for_every_chip():
     output = python("benchmarks/compile_kernels.py", "--sample")
     lines = output.splitlines()
@@ -37,15 +43,27 @@ def test_a_sample_builds_for_every_chip():
 
 
 def test_the_gpu_command_has_a_dry_run(tmp_path):
-    output = python("benchmarks/gpu.py", "--dry-run", "--out", tmp_path / "gpu.json")
+    # One row of each kind. Shrunk, the others are the same.
+    words = ["16 batch 32", "decoding", "mask=", "linear float32", "add_", "rotary", "tests"]
+    options = "--dry-run", "--match", *words, "--out", tmp_path / "gpu.json"
+    output = python("benchmarks/gpu.py", *options)
     report = json.loads((tmp_path / "gpu.json").read_text())
-    assert report["dry_run"] and report["tests"] == "passed"
-    assert {row["suite"] for row in report["rows"]} == {"attention", "linear", "encoder"}
-    for row in report["rows"]:
-        assert row["name"] in output
+    rows = report["rows"]
+    assert report["dry_run"] and rows.pop("tests") == {"passed": True}
+    kinds = {"model", "attention", "linear", "add_rms_norm", "add_layer_norm", "rotary"}
+    assert {name.split()[0] for name in rows} == kinds
+    for name, row in rows.items():
+        assert name in output
         assert row["milliseconds"]["ours"] > 0 and row["difference"] < 0.02
-        assert set(row["unavailable"]) <= {"cudnn"}
-    (encoder,) = (row for row in report["rows"] if row["suite"] == "encoder")
-    assert set(encoder["speedups"]) == {"eager", "inductor"}
-    ran = {line.split(" (")[0] for line in encoder["kernels"]}
-    assert {"attention: triton", "linear: triton"} <= ran
+        assert set(row["unavailable"]) <= {"cudnn", "efficient"}
+        if name.startswith("model"):
+            assert set(row["speedups"]) == {"eager", "sdpa", "inductor"}
+            ran = {line.split(" (")[0] for line in row["kernels"]}
+            assert {"attention: triton", "linear: triton"} <= ran
+
+
+def test_a_skipped_row_fails_the_gpu_command(tmp_path):
+    out = tmp_path / "gpu.json"
+    with pytest.raises(AssertionError, match="failed: rotary"):
+        python("benchmarks/gpu.py", "--dry-run", "--match", "rotary", "--seconds", 0, "--out", out)
+    assert "skipped" in out.read_text()

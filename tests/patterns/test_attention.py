@@ -245,3 +245,21 @@ def test_a_number_that_only_float64_holds_keeps_its_meaning(masked, control):
 
     assert not fused_with(-1e300, torch.float64)
     assert fused_with(-1e30, control)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_pattern_that_leaves_out_a_hint_matches_either_value(dtype):
+    mine = rewrite.parse(
+        "@stage(4)\nrule mine(q, k, v):\n"
+        "    match: return fused.attention(q, k, v)\n"
+        "    replace: return scaled_dot_product_attention(q, k, v, scale=1.0)"
+    )
+    rules, inputs = rewrite.builtin().only("attention"), tuple(torch.randn(3, 2, 5, 8).to(dtype))
+
+    def attend(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    graph = rewrite.optimize(attend, inputs, rules=rules).program.graph
+    (call,) = graph.find_nodes(op="call_function", target=torch.ops.rewrite.attention.default)
+    assert (call.args[16:] == (True,)) == (dtype == torch.float16)
+    assert rewrite.optimize(attend, inputs, rules=rules + mine).report.counts["mine"] == 1

@@ -143,3 +143,18 @@ def test_a_copy_stays_if_its_source_is_written_afterwards():
         return sdpa(q, q, q), y.sum()
 
     assert optimized(function, randn(2, 20, 3, 8)).report.counts == {"sdpa_call": 1}
+
+
+@pytest.mark.parametrize(
+    ("value", "kept"), [(True, False), (False, True), (0.0, False), (1.0, True)]
+)
+def test_a_constant_mask_that_changes_nothing_is_dropped(value, kept):
+    def attend(q, k, v):
+        return sdpa(q, k, v, torch.full((1, k.shape[2]), value))
+
+    result = rewrite.optimize(Plain(attend), inputs := qkv(2, 3))
+    (call,) = result.program.graph.find_nodes(
+        op="call_function", target=torch.ops.rewrite.attention.default
+    )
+    assert (call.args[3:5] != (None, None)) == kept
+    torch.testing.assert_close(result.module(*inputs), attend(*inputs))

@@ -167,6 +167,9 @@ class _Attempt:
         if reads_metadata(node) or not tensors_in(old):
             return
         target = aten.reshape.default if node.target in traits.STRICT_VIEWS else node.target
+        if facts.calls.name(node) in traits.SLOW_WITHOUT_ROWS and self._loses_rows(node):
+            self._give_up(node)
+            return
         try:
             held = facts.fakes.run(target, *mapped((node.args, node.kwargs), self._held))
             if not all(map(facts.sizes.same_shape, _shapes(old), _shapes(held))):
@@ -189,6 +192,10 @@ class _Attempt:
             self.restored[node] = held
         else:
             self._give_up(node)
+
+    def _loses_rows(self, node: Node) -> bool:
+        changed = tensors_in([self.changed.get(arg) for arg in node.all_input_nodes])
+        return not all(self.facts.sizes.equal(x.stride(-1), 1) for x in changed if x.dim())
 
     def _give_up(self, node: Node) -> None:
         changed = (arg for arg in node.all_input_nodes if arg in self.changed)

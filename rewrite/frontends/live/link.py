@@ -82,7 +82,8 @@ class Link:
 
     def _marks_now(self) -> list[Any]:
         """`.to()` and `.data =` move a parameter, and keep its identity."""
-        weights: list[Any] = list(map(operator.call, self._weights.values()))
+        found = map(operator.call, self._weights.values())
+        weights: list[Any] = [weight for weight in found if weight is not None]
         try:
             return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights)]
         except (TypeError, RuntimeError):

@@ -116,8 +116,8 @@ class _Code:
             copy.args = self._settings, *found[0].tensors(found[1])
         elif node.target in _METHODS:
             copy.op, copy.target = "call_method", short_name(node.target)
-        elif node.target is torch.ops.rewrite.no_gradient.default:
-            copy.target = _no_gradient
+        elif node.target in _FUNCTIONS:
+            copy.target = _FUNCTIONS[node.target]
 
     def add_stretch(self, nodes: Sequence[Node]) -> None:
         inside = set(nodes)
@@ -140,3 +140,11 @@ class _Code:
 
 def _no_gradient(x: Tensor) -> Tensor:
     return torch.ops.rewrite.no_gradient.default(x) if torch.is_grad_enabled() else x.detach()
+
+
+# Quicker ways to call these, with the same arguments.
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.rewrite.no_gradient.default: _no_gradient,
+    aten.layer_norm.default: torch.layer_norm,
+    aten.linear.default: torch.nn.functional.linear,
+}

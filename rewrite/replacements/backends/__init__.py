@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal
 
-from rewrite.kernels.unsupported import Unsupported
+from rewrite.kernels.unsupported import Unavailable, Unsupported
 from rewrite.replacements.backends import aten
 from rewrite.replacements.operators.record import Implementation, Operator
 from rewrite.replacements.runtime.records import KernelWarning
@@ -28,8 +28,8 @@ def _deferred(backend: Literal["native", "triton"]) -> Implementation[Any]:
 
     def loaded() -> Any:
         found = _imported(module, package)
-        if isinstance(found, str):
-            raise Unsupported(found)
+        if isinstance(found, Unsupported):
+            raise type(found)(*found.args)
         return found
 
     return Implementation(
@@ -43,13 +43,14 @@ def _deferred(backend: Literal["native", "triton"]) -> Implementation[Any]:
 
 
 @cache
-def _imported(module: str, package: str) -> ModuleType | str:
+def _imported(module: str, package: str) -> ModuleType | Unsupported:
     """The module that needs `package`, or the reason why it cannot be had."""
     try:
         return import_module(f"{__name__}.{module}")
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and (error.name or "").split(".")[0] == package:
-            return f"{package} is not installed"
+            kind = Unavailable if package == "triton" else Unsupported
+            return kind(f"{package} is not installed")
         reason = f"{package} failed to load ({type(error).__name__}: {error})"
         warnings.warn(f"rewrite: {reason}", KernelWarning, stacklevel=2)
-        return reason
+        return Unsupported(reason)

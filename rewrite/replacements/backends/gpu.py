@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,145 +12,148 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
 
-from rewrite.kernels.gpu import attention, linear, norm
+from rewrite.kernels.gpu import attention, layout, linear, norm, planner, rotary
 from rewrite.kernels.gpu.chip import INTERPRETED, chip_of, require_supported
-from rewrite.kernels.unsupported import TooLarge, Unsupported
+from rewrite.kernels.gpu.planner import Launcher, Planner
+from rewrite.kernels.unsupported import Unsupported
 from rewrite.replacements.backends import heads
-from rewrite.replacements.operators.attention import Attention
+from rewrite.replacements.operators.attention import Attention, lifted
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.linear import shape as linear_shape
 from rewrite.replacements.operators.norms import Norm
 from rewrite.replacements.operators.record import Plan, Trial
+from rewrite.replacements.operators.rotary import Rotary
 from rewrite.replacements.runtime.tuning_cache import versions
 
 Args = tuple[Any, ...]
-Options = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """A launcher, and the module that has its `configs`, `shape_class` and `typical`."""
+class _Binding:
+    """How a call of an operator becomes a call of a launcher."""
 
-    launch: Callable[..., Any]
+    launcher: Launcher
     module: ModuleType
+    """It has the launcher's `configs`, `shape_class` and `typical`."""
+    given: Args
+    """The operator's tensors, as a plan takes them."""
+    operands: Callable[..., dict[str, Any]]
+    """From a `Planner` and such tensors, the launcher's, under the names that the call has."""
+    options: dict[str, Any]
+    shape: tuple[int, ...]
+    kind: Args = ()
+    """What else sets a call's class apart."""
+    more: dict[str, Any] = field(default_factory=dict)
+    """Options for the launcher alone."""
 
-    def configs(self, args: Args, options: Options) -> tuple[Any, ...]:
-        require_supported(*args)
-        return self.module.configs(chip_of(args[0].device), *args, **options)
-
-
-KERNELS = {
-    "attention": Kernel(attention.attention, attention),
-    "linear": Kernel(linear.linear, linear),
-    "rms_norm": Kernel(norm.rms_norm, norm),
-    "layer_norm": Kernel(norm.layer_norm, norm),
-}
-
-
-@dataclass(frozen=True)
-class _Launch:
-    """A call as its launcher takes it."""
-
-    kernel: Kernel
-    args: dict[str, Tensor | None]
-    options: Options
-    plan: Callable[[Callable[..., Any]], Plan]
-    """Wraps the launcher."""
+    def outline(self) -> dict[str, Any]:
+        """The launcher's operands, as meta tensors."""
+        require_supported(*self.given)
+        device, twins = self.given[0].device, planner.twins(self.given)
+        return self.operands(Planner(chip_of(device), device, twins), *twins)
 
 
 def supports(call: Any) -> tuple[Any, ...]:
-    launch = _describe(call)
-    return launch.kernel.configs(tuple(launch.args.values()), launch.options)
+    binding = _bind(call)
+    operands = binding.outline().values()
+    return binding.module.configs(chip_of(call[0].device), *operands, **binding.options)
 
 
 def prepare(call: Any, config: Any) -> Plan:
-    launch = _describe(call)
-    return launch.plan(
-        partial(_run, partial(launch.kernel.launch, **launch.options, config=config))
-    )
+    binding = _bind(call)
+    launch = partial(binding.launcher, **binding.options, **binding.more, config=config)
+    operands, shape = binding.operands, binding.shape
+
+    def launcher(steps: Planner, *twins: Tensor | None) -> Any:
+        result = launch(steps, *operands(steps, *twins).values())
+        if isinstance(result, tuple):
+            return tuple(part.view(shape) for part in result)
+        return result.view(shape)
+
+    return planner.plan(launcher, *binding.given)
 
 
 def trial(call: Any) -> Trial[Any]:
-    launch, device = _describe(call), call[0].device
+    binding, device = _bind(call), call[0].device
     if INTERPRETED and device.type == "cuda":
         raise Unsupported("TRITON_INTERPRET is set")
-    module, args = launch.kernel.module, launch.args
+    module, options = binding.module, binding.options
 
     def sample() -> Any:
-        typical = zip(args, module.typical(*args.values(), **launch.options), strict=True)
+        operands = binding.operands(_Direct, *binding.given)
+        typical = zip(operands, module.typical(*operands.values(), **options), strict=True)
         return call._replace(**{name: arg for name, arg in typical if name in call._fields})
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    kind = *module.shape_class(*args.values(), **launch.options), getattr(call, "sdpa", False)
+    kind = *module.shape_class(*binding.outline().values(), **options), *binding.kind
     return Trial(kind, f"{name}, {versions(triton)}", sample)
 
 
-def _run(launch: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return launch(*args)
-    except OutOfResources as error:
-        raise TooLarge(str(error)) from error
+class _Direct:
+    """Takes a `Planner`'s place where the tensors are real."""
+
+    @staticmethod
+    def derived(compute: Callable[[Tensor], Tensor], operand: Tensor) -> Tensor:
+        return compute(operand)
 
 
-def _describe(call: Any) -> _Launch:
-    if isinstance(call, Attention):
-        return _attention(call)
-    return _linear(call) if isinstance(call, Linear) else _norm(Norm.of(call))
+def _bind(call: Any) -> _Binding:
+    binder: Any = {Attention: _attention, Linear: _linear, Rotary: _rotary}.get(type(call), _norm)
+    return binder(call)
 
 
-def _attention(call: Attention) -> _Launch:
-    def operands(q: Tensor, k: Tensor, v: Tensor, bias: Any, keep: Any) -> Args:
-        if not is_standard:
-            return q, k, v, bias, keep
-        # PyTorch's function adds either kind of mask, and does so in fp32.
-        if keep is not None:
-            bias = torch.where(keep, q.new_zeros((), dtype=torch.float32), -math.inf)
-        return q, k, v, None if bias is None else bias.float(), None
+def _attention(call: Attention) -> _Binding:
+    def operands(steps: Planner, q: Tensor, k: Tensor, v: Tensor, bias: Any, keep: Any) -> Any:
+        return heads.rank_four(q, k, v, bias, keep, steps.derived)._asdict()
 
-    def plan(launch: Callable[..., Tensor]) -> Plan:
-        return heads.plan(call, lambda given: launch(*operands(*given)))
-
-    is_standard = call.sdpa
-    args = dict(zip(call._fields, operands(*heads.rank_four(*call[:5])), strict=False))
-    return _Launch(KERNELS["attention"], args, call.options._asdict(), plan)
+    options, shape = call.options._asdict(), (*call.q.shape[:-1], call.v.shape[-1])
+    # The rival that a kernel is timed against depends on these.
+    kind = call.sdpa, call.half_scores, call.safe, options["fill"] == -math.inf
+    more = dict(token_major=call.token_major, standard=call.sdpa)
+    return _Binding(attention.attention, attention, call[:5], operands, options, shape, kind, more)
 
 
-def _as_matrix(tensor: Tensor | None, shape: tuple[int, ...]) -> Any:
-    return None if tensor is None else tensor.expand(shape).reshape(-1, shape[-1])
+def _matrix(steps: Planner, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    return None if tensor is None else layout.as_matrix(steps, tensor.expand(shape))
 
 
-def _linear(call: Linear) -> _Launch:
-    shape, names = linear_shape(call), ("x", "weight", "bias", "factor", "residual")
+def _linear(call: Linear) -> _Binding:
+    shape = linear_shape(call)
 
-    def operands(x: Tensor, weight: Tensor, bias: Tensor | None, *extras: Tensor | None) -> Args:
-        return x.reshape(-1, x.shape[-1]), weight, bias, *(_as_matrix(e, shape) for e in extras)
+    def operands(steps: Planner, x: Tensor, weight: Tensor, bias: Any, *extras: Any) -> Any:
+        factor, residual = (_matrix(steps, extra, shape) for extra in extras)
+        x = layout.as_matrix(steps, x)
+        return dict(x=x, weight=weight, bias=bias, factor=factor, residual=residual)
 
-    def plan(launch: Callable[..., Tensor]) -> Plan:
-        return lambda *tensors: launch(*operands(*tensors)).view(shape)
-
-    args = dict(zip(names, operands(*(getattr(call, name) for name in names)), strict=True))
-    return _Launch(
-        KERNELS["linear"], args, dict(activation=call.activation, gated=call.gated), plan
-    )
+    given = call.x, call.weight, call.bias, call.factor, call.residual
+    options = dict(activation=call.activation, gated=call.gated)
+    return _Binding(linear.linear, linear, given, operands, options, shape)
 
 
-def _norm(call: Norm) -> _Launch:
-    shape = tuple(call.x.shape)
-    names = ("x", "residual", "weight", "bias")[: 3 + call.centred]
+def _norm(given: Any) -> _Binding:
+    call, shape = Norm.of(given), tuple(given.x.shape)
+    names = [name for name in ("x", "residual", "weight", "bias") if name in given._fields]
 
-    def operands(x: Tensor, residual: Tensor | None, *terms: Tensor | None) -> Args:
-        return (x.reshape(-1, shape[-1]), _as_matrix(residual, shape), *terms)[: len(names)]
+    def operands(steps: Planner, *tensors: Any) -> dict[str, Any]:
+        named = dict(zip(names, tensors, strict=True))
+        return {
+            name: _matrix(steps, named.pop(name, None), shape) for name in ("x", "residual")
+        } | named
 
-    def plan(launch: Callable[..., Any]) -> Plan:
-        def run(*tensors: Any) -> tuple[Tensor, Tensor | None]:
-            y, total = launch(*operands(*tensors))
-            return y.view(shape), None if total is None else total.view(shape)
-
-        return call.plan(run)
-
-    args = dict(zip(names, operands(*(getattr(call, name) for name in names)), strict=True))
+    tensors = tuple(getattr(call, name) for name in names)
     if call.centred:
-        return _Launch(KERNELS["layer_norm"], args, dict(eps=call.eps), plan)
-    return _Launch(KERNELS["rms_norm"], args, dict(eps=call.eps, offset=call.offset), plan)
+        return _Binding(norm.layer_norm, norm, tensors, operands, dict(eps=call.eps), shape)
+    options = dict(eps=call.eps, offset=call.offset)
+    return _Binding(norm.rms_norm, norm, tensors, operands, options, shape)
+
+
+def _rotary(call: Rotary) -> _Binding:
+    shape = tuple(call.x.shape)
+
+    def operands(steps: Planner, *tensors: Tensor) -> dict[str, Any]:
+        whole = (lifted(tensor.expand(shape), max(len(shape), 4)) for tensor in tensors)
+        return dict(zip(("x", "cos", "sin"), whole, strict=True))
+
+    options = dict(interleaved=call.interleaved)
+    return _Binding(rotary.rotary, rotary, call[:3], operands, options, shape)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,14 +24,22 @@ class Heads(NamedTuple):
     keep: Tensor | None
 
 
-def rank_four(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None) -> Heads:
+def rank_four(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    derived: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] = operator.call,
+) -> Heads:
+    """Only views, but for the step that goes through `derived(function, tensor)`."""
     q, k, v = lifted(q, 4), lifted(k, 4), lifted(v, 4)
-    batch, groups = q.shape[0], math.lcm(k.shape[1], v.shape[1])
+    spread = partial(_spread, q.shape[0], math.lcm(k.shape[1], v.shape[1]))
     masks = (None if mask is None else lifted(mask, 4) for mask in (bias, keep))
-    return Heads(q, _spread(k, batch, groups), _spread(v, batch, groups), *masks)
+    return Heads(q, derived(spread, k), derived(spread, v), *masks)
 
 
-def _spread(x: Tensor, batch: int, groups: int) -> Tensor:
+def _spread(batch: int, groups: int, x: Tensor) -> Tensor:
     have_batch, have_groups, _, _ = x.shape
     if have_groups not in (1, groups):
         x = x.repeat_interleave(groups // have_groups, 1)  # k and v are grouped differently
@@ -39,9 +49,10 @@ def _spread(x: Tensor, batch: int, groups: int) -> Tensor:
 def plan(call: Attention, compute: Callable[[Heads], Tensor]) -> Plan:
     """The plan from a function of `Heads`."""
     shape, token_major = (*call.q.shape[:-1], call.v.shape[-1]), call.token_major
+    arranged: Any = Heads if all(map(operator.is_, rank_four(*call[:5]), call)) else rank_four
 
     def run(*tensors: Any) -> Tensor:
-        out = compute(rank_four(*tensors))
+        out = compute(arranged(*tensors))
         return laid_out(out if len(shape) == 4 else out.view(shape), token_major)
 
     return run

@@ -37,6 +37,7 @@ class Attention(NamedTuple):
     floor: float | None = None
     sdpa: bool = False
     token_major: bool = False
+    half_scores: bool = False
 
     @property
     def options(self) -> Options:
@@ -172,6 +173,7 @@ def _autocast(device: str, call: Attention) -> Tensor:
     q, k, v = lowered(device, *call[:3])
     # Autocast lowers every argument of PyTorch's function, but only the products of a chain.
     bias = lowered(device, call.bias)[0] if call.sdpa else call.bias
+    call = call._replace(half_scores=call.half_scores or q.dtype != call.q.dtype)
     return torch.ops.rewrite.attention(q, k, v, bias, *call[4:])
 
 
@@ -187,4 +189,5 @@ OPERATOR = Operator(
     autocast=_autocast,
     split=lambda call: _high_rank if call.q.dim() > 4 else None,
     kernels=("native", "triton"),
+    hints=("half_scores",),
 )

@@ -54,6 +54,6 @@ OPERATOR = Operator(
     shape=shape,
     sample=lambda t, b, n: Rotary(t(b, n, 4), t(n, 4), t(n, 4), True),
     autocast=_autocast,
-    kernels=("native",),
+    kernels=("native", "triton"),
     left_to_inductor=True,
 )

@@ -48,12 +48,12 @@ def weights(
     if rows is not None:
         future = torch.arange(scores.shape[-1], device=scores.device) > rows[:, None]
         if options.causal:
-            scores = scores.masked_fill(future, options.fill)
+            scores = torch.where(future, options.fill, scores)
         if options.causal_bias:
-            scores = torch.where(future, scores + options.causal_bias, scores)
+            scores = scores + torch.where(future, scores.new_zeros(()) + options.causal_bias, 0)
     if bias is not None:
         scores = scores + bias
-    if rounds_masks(dtype, bias, options):
+    if scores.dtype != dtype and rounds_masks(dtype, bias, options):
         scores = torch.where(scores < SWALLOWS, scores.to(dtype), scores)
     if options.floor is not None:
         scores = torch.maximum(scores, scores.new_full((), options.floor))

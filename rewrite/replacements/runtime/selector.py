@@ -11,18 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.compat.dispatch import any_requires_grad, is_onednn_enabled, layout_check
+from rewrite.compat.dispatch import (
+    any_requires_grad,
+    is_onednn_enabled,
+    layout_check,
+    matmul_precision,
+)
 from rewrite.kernels.recording import CURRENT
-from rewrite.kernels.unsupported import Unsupported, Unwritten
+from rewrite.kernels.unsupported import Unavailable, Unsupported, Unwritten
 from rewrite.replacements.operators.record import Implementation, Operator, Plan
 from rewrite.replacements.runtime import records, tuner, weights
-from rewrite.replacements.runtime.records import LOGS, KernelCall, KernelError
+from rewrite.replacements.runtime.records import LOGS, KernelCall, KernelError, KernelWarning
 
 MODES = ("auto", "native", "triton", "library")
 MOST_PLANS = 4096
 """Beyond this, all are made afresh. A growing cache of keys gives a new signature at each step."""
 
-Settings = tuple[str, int, bool, int]
+Settings = tuple[str, int, bool, str, int]
 
 
 class _Chosen(NamedTuple):
@@ -61,7 +66,7 @@ def settings() -> Settings:
     if mode != _last_mode[0]:
         forget()  # the weights were packed for other kernels
         _last_mode[0] = mode
-    return mode, torch.get_num_threads(), is_onednn_enabled(), _generation[0]
+    return mode, torch.get_num_threads(), is_onednn_enabled(), matmul_precision(), _generation[0]
 
 
 def kernel_of(operator: Operator[Any]) -> Callable[..., Any]:
@@ -80,7 +85,6 @@ def kernel_of(operator: Operator[Any]) -> Callable[..., Any]:
             name,
             now,
             repr(scalars) if has_lists else scalars,
-            given[0].is_cpu or tuner.uses_tf32(given[0]),
             *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
         )
         chosen = _plans.get(signature)
@@ -122,9 +126,9 @@ def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
     def look_up(now: Settings, tensors: tuple[Any, ...], chosen: _Chosen | None = None) -> _Chosen:
         nonlocal last
         given = list(compress(tensors, is_given))
-        if not all(map(is_plain, given)):
+        if not all(map(_is_dense, given)):
             return _Chosen(dispatched)
-        signature = label, now, *[(t.shape, t.stride(), t.dtype) for t in given]
+        signature = label, now, *[(t.shape, t.stride(), t.dtype, t.device) for t in given]
         chosen = chosen or _plans.get(signature) or _choose(operator, filled(*tensors), now[0])
         if _kept(signature, chosen).lasts:
             last = now, layout_check(given), chosen
@@ -138,7 +142,9 @@ def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
             chosen = look_up(now, tensors)
         try:
             result = chosen.plan(*tensors)
-        except Unsupported:
+        except Exception as error:
+            if not _may_be_the_kernel(chosen, error):
+                raise
             chosen = look_up(now, tensors, _Chosen(dispatched))
             result = chosen.plan(*tensors)
         if chosen.kernel is None and (listener := CURRENT.listener):
@@ -152,9 +158,13 @@ def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
 
 def is_plain(tensor: Any) -> bool:
     """Whether this is a dense tensor on a CPU, whose memory holds its values."""
+    return _is_dense(tensor) and tensor.is_cpu
+
+
+def _is_dense(tensor: Any) -> bool:
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return False
-    return tensor.is_cpu and not (tensor.is_neg() or tensor.is_nested)
+    return (tensor.is_cpu or tensor.is_cuda) and not (tensor.is_neg() or tensor.is_nested)
 
 
 def _kept(signature: Hashable, chosen: _Chosen) -> _Chosen:
@@ -175,7 +185,7 @@ def _choose(operator: Operator[Any], call: Any, mode: str) -> _Chosen:
         return _Chosen(operator.plan_of(call, in_parts))
     if mode == "library":
         return _library(operator, call, "REWRITE_KERNELS=library")
-    device = call[0].device.type
+    device = "cuda" if call[0].is_cuda else call[0].device.type
     reason = f"no kernel on {device}" if mode == "auto" else f"no {mode} kernel"
     for kernel in operator.implementations[:-1]:
         if kernel.backend == mode or (mode == "auto" and kernel.device == device):
@@ -208,10 +218,13 @@ def _recover(
     operator: Operator[Any], call: Any, mode: str, chosen: _Chosen, error: Exception
 ) -> _Chosen:
     """The library's plan in place of one that raised, if the fault may be the kernel's own."""
-    kernel = chosen.kernel
-    if kernel is None or not (kernel.builds_at_launch or isinstance(error, Unsupported)):
+    if chosen.kernel is None or not _may_be_the_kernel(chosen, error):
         raise error
-    return _library(operator, call, _excuse(operator, kernel, call, mode, error))
+    return _library(operator, call, _excuse(operator, chosen.kernel, call, mode, error))
+
+
+def _may_be_the_kernel(chosen: _Chosen, error: Exception) -> bool:
+    return isinstance(error, Unsupported) or bool(chosen.kernel and chosen.kernel.builds_at_launch)
 
 
 def _excuse(
@@ -219,9 +232,11 @@ def _excuse(
 ) -> str:
     """The reason to record for the library path. Raises if that path is not to be taken."""
     if isinstance(error, Unsupported):
+        if mode == "auto" and isinstance(error, Unavailable):
+            tuner.TUNER.warn_once("this GPU gets no kernel", str(error))
         if mode == "auto" or isinstance(error, Unwritten):
             return str(error)
         raise KernelError(f"REWRITE_KERNELS={mode} cannot run {operator.name}: {error}") from None
-    if mode != "auto" or isinstance(error, torch.OutOfMemoryError):
+    if mode != "auto" or isinstance(error, torch.OutOfMemoryError | KernelWarning):
         raise error
     return tuner.TUNER.give_up(operator, call[0], kernel.trial(call), error).reason

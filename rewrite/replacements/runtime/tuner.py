@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ import torch
 from torch import Tensor
 
 from rewrite import closeness, values
+from rewrite.compat.dispatch import matmul_precision
 from rewrite.kernels.unsupported import TooLarge, Unsupported
 from rewrite.replacements.operators.record import Implementation, Operator, Trial
-from rewrite.replacements.runtime import tuning_cache
+from rewrite.replacements.runtime import clocks, tuning_cache
 from rewrite.replacements.runtime.records import KernelWarning
 
 LIBRARY = "library"
@@ -38,27 +38,10 @@ class Disagreement(Exception):
     """A kernel's output differs from the library's."""
 
 
-def seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
-    """Time calls back to back on the wall clock, so that the cost of launching counts too."""
-
-    def timed(repeats: int) -> float:
-        torch.get_device_module(device).synchronize(device)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        torch.get_device_module(device).synchronize(device)
-        return (time.perf_counter() - start) / repeats
-
-    repeats = max(1, min(100, int(0.01 / timed(1))))
-    return min(timed(repeats) for _ in range(3))
-
-
 class Tuner:
     """Remembers a choice for each class of calls, in memory and on disk."""
 
-    def __init__(
-        self, clock: Callable[[Callable[[], object], torch.device], float] = seconds_per_call
-    ) -> None:
+    def __init__(self, clock: clocks.Clock = clocks.seconds_per_call) -> None:
         self._clock = clock
         self._choices: dict[tuple[object, ...], Choice] = {}
         self._warned: set[str] = set()
@@ -101,11 +84,14 @@ class Tuner:
         choice = Choice(reason=f"{type(error).__name__}: {error}")
         if trial:
             self._choices[_key(operator, first, trial)] = choice
-        if operator.name not in self._warned:
-            self._warned.add(operator.name)
-            message = f"rewrite: the {operator.name} kernel failed, so the library path runs"
-            warnings.warn(f"{message}. {choice.reason}", KernelWarning, stacklevel=2)
+        self.warn_once(f"the {operator.name} kernel failed", choice.reason)
         return choice
+
+    def warn_once(self, event: str, reason: str) -> None:
+        if event not in self._warned:
+            self._warned.add(event)
+            message = f"rewrite: {event}, so the library path runs. {reason}"
+            warnings.warn(message, KernelWarning, stacklevel=2)
 
     def _measure(
         self,
@@ -127,6 +113,8 @@ class Tuner:
         for name, config in configs.items():
             run = bound(kernel, sample, config)
             try:
+                if kernel.builds_at_launch:
+                    run()  # later runs launch by a shorter way, and that is the one to check
                 result = run()
             except TooLarge as error:
                 too_large = error
@@ -154,7 +142,7 @@ def _fastest(seconds: dict[str, float], trial: Trial[Any]) -> str:
 
 
 def uses_tf32(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return tensor.dtype == torch.float32 and matmul_precision() == "tf32"
 
 
 def _capturing(device: torch.device) -> bool:

@@ -12,7 +12,10 @@ from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_input
 
 def check(memory, args, options, **launch):
     got = memory.run(attention, *args, **options, **launch)
-    oracle.assert_matches(got, oracle.attention(*args, **options), args[0].dtype)
+    want = oracle.attention(*args, **options)
+    if launch.get("token_major"):
+        got, want = got.transpose(1, 2), want.swapaxes(1, 2)
+    oracle.assert_matches(got, want, args[0].dtype)
 
 
 def random_call(draw):
@@ -38,6 +41,14 @@ def random_call(draw):
         bias.masked_fill_(torch.rand(bias.shape) < draw.one_of(0, 0.5), draw.one_of(lowest, -inf))
     if draw.chance(0.3):
         keep = draw.scattered(torch.rand(mask_shape()) < draw.one_of(0.1, 0.8))
+    if draw.chance(0.4):  # a band, as padding, windows and causal masks have
+        rows = torch.arange(queries)[:, None] * draw.one_of(0, 1, 2)
+        start, length = draw.one_of(-keys, draw.randrange(keys)), draw.size(2 * keys)
+        band = (torch.arange(keys) - rows - start).remainder(3 * keys)[None, None] < length
+        if draw.chance(0.5):
+            keep = band
+        else:
+            bias = torch.where(band, q.new_zeros(()), draw.one_of(lowest, -inf, -1e4))
     if draw.chance(0.3):
         draw.spoil(q, k, v, bias)
     if draw.chance(0.3):
@@ -61,7 +72,7 @@ def test_any_call_matches_the_oracle(memory, seed):
     draw = Inputs(seed)
     args, options = random_call(draw)
     config = draw.choice(configs(draw.chip, *args, **options))
-    check(memory, args, options, config=config, chip=draw.chip)
+    check(memory, args, options, config=config, chip=draw.chip, token_major=draw.chance(0.3))
 
 
 @pytest.mark.parametrize("queries", [3, 40], ids=["decoding", "prefill"])
@@ -90,6 +101,61 @@ def test_tiles_above_the_diagonal_are_skipped(memory, options, arch):
     tiles = memory.launches[-1][1]
     # One pass looks for values that are not finite; then tile i of n reads i/n of them.
     assert tiles > 1 and memory.passes_over(v) == pytest.approx(1 + (tiles + 1) / 2)
+
+
+@pytest.mark.parametrize("hiding", ["keep", "lowest", "minus infinity", "standard keep"])
+@pytest.mark.parametrize(
+    ("seen", "share"),
+    [
+        (lambda rows, keys: keys[None] < 200, 256 / 512),
+        (lambda rows, keys: keys[None] >= 400, 128 / 512),
+        (lambda rows, keys: keys <= rows, (128 + 256) / 2 / 512),
+        (lambda rows, keys: (keys - rows - 128).abs() < 60, 256 / 512),
+    ],
+    ids=["right padding", "left padding", "causal", "window"],
+)
+def test_tiles_that_a_mask_tensor_hides_are_skipped(memory, seen, share, hiding):
+    q, k, v = qkv(1, 1, 256, 512)
+    keep = seen(torch.arange(256)[:, None], torch.arange(512))[None, None]
+    bias = torch.where(keep, q.new_zeros(()), -65504 if hiding == "lowest" else -inf)
+    masks = (None, keep) if "keep" in hiding else (bias, None)
+    check(memory, (q, k, v, *masks), PLAIN, standard="standard" in hiding)
+    # One pass looks for values that are not finite. Then each of two tiles reads its share.
+    assert memory.passes_over(v) == 1 + 2 * share
+
+
+def test_a_mask_that_hides_nothing_is_read_once_for_all_heads(memory):
+    q, k, v = qkv(4, 4, 128, 256)
+    bias = q.new_zeros(1, 1, 128, 256)
+    check(memory, (q, k, v, bias, None), PLAIN)
+    assert memory.passes_over(bias) == 1
+
+
+@pytest.mark.parametrize("queries", [3, 40], ids=["decoding", "prefill"])
+def test_pytorch_s_own_boolean_mask_does_not_hide_a_nan_key(memory, queries):
+    q, k, v = qkv(2, 2, queries, 300)
+    keep, k[0, 0, -1, 0] = (torch.arange(300) < 100)[None, None, None], torch.nan
+    got = memory.run(attention, q, k, v, None, keep, **PLAIN, standard=True)
+    added = torch.where(keep, 0.0, -inf)
+    oracle.assert_matches(got, oracle.attention(q, k, v, added, None, **PLAIN), q.dtype)
+    assert got[0, 0].isnan().all() and got[0, 1].isfinite().all()
+
+
+@pytest.mark.parametrize("keys", [20, 64, 200])
+@pytest.mark.parametrize("causal", [False, True])
+def test_an_overlapped_sweep_reads_each_tile_once(memory, keys, causal):
+    args, options = (*qkv(1, 1, 130, keys), None, None), PLAIN | dict(causal=causal)
+    passes = []
+    for config in configs(CHIPS["sm_90"], *args, **options):
+        if (config.block_m, config.block_n) == (128, 64):
+            check(memory, args, options, config=config)
+            passes.append((config.overlaps, memory.passes_over(args[2])))
+    assert passes == [(False, passes[0][1]), (True, passes[0][1])]
+
+
+def test_decoding_over_few_keys_takes_one_launch(memory):
+    check(memory, (*qkv(4, 2, 2, 200), None, None), PLAIN, token_major=True)
+    assert [launch[0] for launch in memory.launches] == ["attend"]
 
 
 def test_plain_scores_are_computed_once_and_through_descriptors_on_hopper(memory):

@@ -7,6 +7,7 @@ from rewrite.kernels.gpu.chip import CHIPS, DTYPES
 from rewrite.kernels.gpu.linear import ACTIVATIONS, configs, linear
 from tests.kernels import oracle
 from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_inputs
+from tests.kernels.precision import fp32_precision
 
 
 def check(memory, x, weight, *extras, activation="none", gated=False, **launch):
@@ -74,6 +75,36 @@ def test_results_are_rounded_to_nearest(memory, dtype):
     x, bias = torch.randn(4, 8).to(dtype), torch.randn(8).to(dtype)
     args = (x, torch.eye(8, dtype=dtype), bias, None, None)
     assert torch.equal(memory.run(linear, *args, activation="none", gated=False), x + bias)
+
+
+def product(memory, x, weight):
+    return memory.run(linear, x, weight, None, None, None, activation="none", gated=False)
+
+
+def test_float32_on_tensor_cores_is_as_accurate_as_float32(memory):
+    x, weight = torch.rand(70, 256), torch.rand(32, 256)
+    want = x.double() @ weight.double().T
+    error = (product(memory, x, weight) / want - 1).abs().max()
+    assert memory.launches[0][2].precision == "split"
+    assert error < 4 * torch.finfo(torch.float32).eps
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_float32_keeps_the_ends_of_its_range(memory, precision):
+    top = torch.finfo(torch.float32).max
+    x = torch.tensor([[top], [-top], [torch.inf], [torch.nan], [2.0**-120]])
+    with fp32_precision(precision):
+        torch.testing.assert_close(
+            product(memory, x, x.new_ones(1, 1)), x, atol=0, rtol=0, equal_nan=True
+        )
+
+
+def test_tf32_rounds_its_operands_to_nearest(memory):
+    step = 2.0**-10
+    x = 1 + torch.tensor([[0.4], [0.6], [1.6]]) * step
+    with fp32_precision("tf32"):
+        got = product(memory, torch.cat([x, -x]), torch.ones(1, 1))
+    assert got.flatten().tolist() == [sign * (1 + n * step) for sign in (1, -1) for n in (0, 1, 2)]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

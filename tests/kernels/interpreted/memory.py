@@ -6,6 +6,7 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rewrite.kernels.gpu.chip import Chip
+from rewrite.kernels.gpu.planner import run_once
 
 NAN_BITS = {"bf16": np.uint16(0x7FC0), "fp16": np.float16("nan"), "fp32": np.float32("nan")}
 
@@ -76,7 +77,7 @@ class Memory:
     def run(self, launcher, *args, **options):
         """Call a launcher, which must write all of its outputs and none of its inputs."""
         self.forget()
-        result = launcher(*args, **options)
+        result = run_once(launcher, *args, **options)
         stored = np.concatenate(self.stored)
         for out in tensors_in([result]):
             assert np.isin(addresses(out), stored).all(), "part of an output was never stored"

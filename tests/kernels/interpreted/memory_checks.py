@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from rewrite.kernels.gpu.chip import CHIPS, Unsupported
+from rewrite.kernels.gpu.planner import run_once
 
 
 @triton.jit
@@ -14,11 +15,12 @@ def copy(source, target, loads, stores, target_step):
     tl.store(target + lanes * target_step, tl.load(source + lanes, lanes < loads), lanes < stores)
 
 
-def launch_copy(x, loads=8, stores=8, step=1, programs=1, in_place=False, arch="sm_90"):
-    out = x.new_empty(8)
-    args = (x, x if in_place else out, loads, stores, step)
-    CHIPS[arch].launch(copy, programs, x.device, *args, num_warps=4)
-    return None if in_place else out
+def launch_copy(planner, x, loads=8, stores=8, step=1, programs=1, in_place=False):
+    out = planner.empty((8,), x.dtype)
+    planner.launch(copy, programs, x, out, loads, stores, step, num_warps=4)
+    if in_place:
+        planner.launch(copy, programs, out, x, loads, stores, step, num_warps=4)
+    return out
 
 
 @pytest.mark.parametrize(
@@ -45,4 +47,4 @@ def test_a_lane_that_was_not_loaded_is_poisoned(memory):
 @pytest.mark.parametrize(("arch", "programs"), [("sm_90", 2**31), ("gfx942", 2**24)])
 def test_a_grid_beyond_the_limit_is_refused(arch, programs):
     with pytest.raises(Unsupported, match="grid limit"):
-        launch_copy(torch.ones(8), programs=programs, arch=arch)
+        run_once(launch_copy, torch.ones(8), programs=programs, chip=CHIPS[arch])

@@ -25,7 +25,7 @@ def test_an_acceptance_case_passes_on_the_kernels(memory, name):
     memory.forget()
     with record_kernels() as calls:
         assert check_case(name) == []
-    calls = [call for call in calls if call.operator not in ("conv", "rotary")]
+    calls = [call for call in calls if call.operator != "conv"]
     assert all(call.backend == "triton" for call in calls)
     assert len(memory.launches) >= len(calls)
     if CASES[name].gone in ("softmax", "exp"):

@@ -24,24 +24,22 @@ def test_any_call_matches_the_oracle(memory, seed):
     launch = dict(config=draw.choice(configs(draw.chip, x)), chip=draw.chip)
     if centred:
         offset = 0.0
-        y, total = memory.run(layer_norm, x, residual, weight, bias, eps=eps, **launch)
+        got = memory.run(layer_norm, x, residual, weight, bias, eps=eps, **launch)
     else:
         bias, offset = None, draw.one_of(0.0, 1.0)
-        y, total = memory.run(rms_norm, x, residual, weight, eps=eps, offset=offset, **launch)
+        got = memory.run(rms_norm, x, residual, weight, eps=eps, offset=offset, **launch)
     want, want_total = oracle.norm(
         x, residual, weight, bias, eps=eps, offset=offset, centred=centred
     )
-    oracle.assert_matches(y, want, x.dtype)
-    if residual is None:
-        assert total is None
-    else:
-        np.testing.assert_array_equal(oracle.wide(total), want_total)
+    oracle.assert_matches(got if residual is None else got[0], want, x.dtype)
+    if residual is not None:
+        np.testing.assert_array_equal(oracle.wide(got[1]), want_total)
 
 
 @pytest.mark.parametrize("width", [100, 10000])
 def test_a_large_mean_does_not_cancel_the_variance(memory, width):
     x = 4096 + torch.tensor([-1.0, 1.0]).repeat(2, width // 2)
-    y, _ = memory.run(layer_norm, x, None, None, None, eps=0.0)
+    y = memory.run(layer_norm, x, None, None, None, eps=0.0)
     oracle.assert_matches(y, oracle.wide(x) - 4096, x.dtype)
 
 

@@ -3,16 +3,16 @@
 import warnings
 from dataclasses import replace
 from itertools import count
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from triton.runtime.errors import OutOfResources
 
+from rewrite.kernels.gpu import attention, linear, norm
 from rewrite.kernels.gpu.chip import CHIPS
+from rewrite.kernels.samples import Noise
+from rewrite.kernels.unsupported import TooLarge
 from rewrite.replacements.backends import gpu
-from rewrite.replacements.backends.gpu import KERNELS
 from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.runtime import selector, tuning_cache
 from rewrite.replacements.runtime import tuner as tuning
@@ -20,9 +20,6 @@ from rewrite.replacements.runtime.records import KernelWarning, record_kernels
 from rewrite.replacements.runtime.tuner import Tuner
 from tests.kernels.hard_cases import PLAIN
 from tests.kernels.precision import fp32_precision
-
-NORM = KERNELS["layer_norm"]
-OPTIONS = dict(eps=1e-5)
 
 
 @pytest.fixture(autouse=True)
@@ -33,14 +30,16 @@ def empty_cache(monkeypatch, tmp_path):
         yield
 
 
-def call_as_on_a_gpu(tuner, name, *args, kernel=NORM, library=None):
+def call_as_on_a_gpu(tuner, name, *args, kernel=gpu.prepare, library=None):
     """The result, and the configuration that ran or the reason for the library."""
     operator = OPERATORS[name]
     _, triton, usual = operator.implementations
-    ways = [replace(triton, device="cpu"), replace(usual, prepare=library or usual.prepare)]
+    ways = [
+        replace(triton, device="cpu", prepare=kernel),
+        replace(usual, prepare=library or usual.prepare),
+    ]
     with pytest.MonkeyPatch.context() as patch, record_kernels() as calls:
         patch.setattr(tuning, "TUNER", tuner)
-        patch.setitem(KERNELS, "layer_norm", kernel)
         selector.forget()
         result = selector.kernel_of(replace(operator, implementations=ways))(*args)
     return result, calls[0].detail
@@ -52,7 +51,7 @@ def scripted(*seconds):
     return Tuner(lambda call, device: times.pop(0))
 
 
-def run(tuner, kernel=NORM, rows=3, width=32, dtype=torch.float32):
+def run(tuner, kernel=gpu.prepare, rows=3, width=32, dtype=torch.float32):
     """The configuration that ran, or the reason for the library. The result is right anyhow."""
     x = torch.randn(rows, width, dtype=dtype)
     got, detail = call_as_on_a_gpu(tuner, "layer_norm", x, kernel=kernel)
@@ -60,15 +59,25 @@ def run(tuner, kernel=NORM, rows=3, width=32, dtype=torch.float32):
     return detail
 
 
-FIRST, SECOND = map(str, NORM.configs((torch.empty(3, 32),), OPTIONS))
+FIRST, SECOND = map(str, norm.configs(CHIPS["sm_90"], torch.empty(3, 32)))
 
 
 @pytest.mark.parametrize(
     ("seconds", "chosen"), [((3, 1, 2), FIRST), ((3, 2, 1), SECOND), ((1, 2, 3), "faster")]
 )
-def test_the_fastest_is_kept_for_new_lengths_and_new_processes(seconds, chosen):
+def test_the_fastest_is_kept_for_like_lengths_and_new_processes(seconds, chosen):
     tuner = scripted(*seconds)
-    assert run(tuner) == run(tuner, rows=17) == run(scripted(), rows=5) == chosen
+    assert run(tuner) == run(tuner, rows=16) == run(scripted(), rows=5) == chosen
+
+
+def test_another_amount_of_work_is_tuned_afresh():
+    tuner = scripted(1, 2, 3, 3, 1, 2)
+    assert [run(tuner, rows=rows) for rows in (3, 100, 128, 1)] == [
+        "faster",
+        FIRST,
+        FIRST,
+        "faster",
+    ]
 
 
 def test_another_width_or_precision_is_tuned_afresh():
@@ -101,30 +110,34 @@ def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch, tmp_path):
 
 
 def raising(error, only=None):
-    def launch(*args, config, **options):
-        if only in (None, str(config)):
-            raise error
-        return NORM.launch(*args, config=config, **options)
+    def fail(*tensors):
+        raise error
 
-    return replace(NORM, launch=launch)
+    return lambda call, config: fail if only in (None, str(config)) else gpu.prepare(call, config)
 
 
-def spoiling(value):
-    def launch(*args, **options):
-        y, total = NORM.launch(*args, **options)
-        y[-1, -1] += value
-        return y, total
+def spoiling(value, from_run=0):
+    def prepare(call, config):
+        plan, runs = gpu.prepare(call, config), count()
 
-    return replace(NORM, launch=launch)
+        def spoilt(*tensors):
+            y = plan(*tensors)
+            y[-1, -1] += value if next(runs) >= from_run else 0
+            return y
+
+        return spoilt
+
+    return prepare
 
 
 @pytest.mark.parametrize(
     ("kernel", "reason"),
     [
         (raising(RuntimeError("no C compiler")), "no C compiler"),
-        (raising(OutOfResources(2, 1, "shared memory")), "shared memory"),
+        (raising(TooLarge("shared memory")), "shared memory"),
         (spoiling(0.02), "differs"),
         (spoiling(torch.nan), "differs"),
+        (spoiling(0.02, from_run=1), "differs"),
     ],
 )
 def test_a_faulty_kernel_gives_one_warning_and_the_library(kernel, reason):
@@ -137,10 +150,10 @@ def test_a_faulty_kernel_gives_one_warning_and_the_library(kernel, reason):
 
 @pytest.mark.parametrize("value", [0.0, torch.nan])
 def test_a_warm_up_without_real_data_does_not_let_a_wrong_kernel_pass(value):
-    def doubling(*args, **options):
-        return NORM.launch(*args, **options)[0] * 2, None
+    def doubling(call, config):
+        return lambda *tensors: gpu.prepare(call, config)(*tensors) * 2
 
-    x, kernel = torch.full((3, 32), value), replace(NORM, launch=doubling)
+    x, kernel = torch.full((3, 32), value), doubling
     with pytest.warns(KernelWarning, match="differs"):
         assert "differs" in call_as_on_a_gpu(scripted(9), "layer_norm", x, kernel=kernel)[1]
 
@@ -160,7 +173,7 @@ def test_a_kernel_that_fails_after_tuning_falls_back():
 
 
 def test_a_configuration_that_does_not_fit_is_passed_over():
-    assert run(scripted(3, 1), raising(OutOfResources(2, 1, "shared memory"), FIRST)) == SECOND
+    assert run(scripted(3, 1), raising(TooLarge("shared memory"), FIRST)) == SECOND
 
 
 def test_running_out_of_memory_while_tuning_is_not_the_kernel_s_fault():
@@ -189,37 +202,46 @@ def test_a_kernel_more_accurate_than_the_library_is_accepted():
     assert call_as_on_a_gpu(scripted(3, 1, 2), "layer_norm", x, library=sloppy)[1] == FIRST
 
 
-def test_the_real_clock_gives_seconds_for_one_call(monkeypatch):
-    ticks = []
-    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: len(ticks) * 0.002))
-    seconds = tuning.seconds_per_call(lambda: ticks.append(None), torch.device("cpu"))
-    assert seconds == pytest.approx(0.002) and len(ticks) > 10
+def attention_args(batch, heads, queries, keys):
+    with torch.device("meta"):
+        q, kv = torch.empty(batch, heads, queries, 16), torch.empty(batch, heads // 2, keys, 16)
+        keep = torch.ones(batch, 1, 1, keys, dtype=torch.bool).expand(batch, heads, queries, keys)
+        return q, kv, kv, torch.empty(1, heads, queries, keys), keep
 
 
-def attention_args(queries, keys, batch=2):
-    q, kv = torch.empty(batch, 4, queries, 16), torch.empty(batch, 2, keys, 16)
-    keep = torch.ones(batch, 1, 1, keys, dtype=torch.bool).expand(batch, 4, queries, keys)
-    return q, kv, kv, torch.empty(1, 4, queries, keys), keep
+def test_attention_s_classes_go_by_the_amount_of_work():
+    def class_of(*sizes):
+        return attention.shape_class(*attention_args(*sizes), **PLAIN)
+
+    sizes = [(1, 6, 1, 5), (64, 32, 1, 5), (1, 6, 1, 32768), (1, 6, 17, 17), (1, 6, 999, 17)]
+    assert len({class_of(*size) for size in sizes}) == len(sizes)
+    assert len({class_of(1, 6, 1, keys) for keys in range(1025, 2049, 31)}) == 1
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 5000), (17, 17), (2100, 64)])
-def test_attention_is_timed_at_a_middling_length_of_the_same_class(queries, keys):
-    module, args = KERNELS["attention"].module, attention_args(queries, keys)
-    q, k, v, bias, keep = typical = module.typical(*args, **PLAIN)
-    assert module.shape_class(*typical, **PLAIN) == module.shape_class(*args, **PLAIN)
-    assert 1000 <= k.shape[2] == v.shape[2] <= 4096
-    assert q.shape[2] == 1 if queries == 1 else 1000 <= q.shape[2] <= 2048
-    scores = (*q.shape[:3], k.shape[2])
-    assert torch.broadcast_shapes(scores, bias.shape, keep.shape) == scores
+@pytest.mark.parametrize(
+    ("sizes", "timed"),
+    [
+        ((2, 4, 1, 1), (2, 4, 1, 1)),
+        ((2, 4, 2100, 64), (2, 4, 2100, 64)),
+        ((64, 32, 1, 32768), (8, 32, 1, 32768)),
+        ((2, 32, 10**5, 10**5), (1, 2, 32768, 32768)),
+    ],
+)
+def test_attention_is_timed_at_its_own_size_in_bounded_memory(monkeypatch, sizes, timed):
+    monkeypatch.setattr(Noise, "__init__", lambda self, device: setattr(self, "_generator", None))
+    q, k, v, bias, keep = attention.typical(*attention_args(*sizes), **PLAIN)
+    assert (*q.shape[:3], k.shape[2]) == timed and k.shape == v.shape
+    assert q.shape[1] == 2 * k.shape[1]
+    assert torch.broadcast_shapes(timed, bias.shape, keep.shape) == timed
 
 
 @pytest.mark.parametrize(
     ("rows", "features", "timed"),
-    [(5, 64, 5), (65, 64, 1000), (24000, 64, 24000), (8192, 2**17, 512)],
+    [(5, 64, 5), (65, 64, 65), (24000, 64, 24000), (8192, 2**17, 512)],
 )
-def test_a_product_is_timed_near_its_own_size_in_bounded_memory(rows, features, timed):
+def test_a_product_is_timed_at_its_own_size_in_bounded_memory(rows, features, timed):
     args = (torch.empty(rows, 8), torch.empty(features, 8), None, None, None)
-    assert KERNELS["linear"].module.typical(*args)[0].shape == (timed, 8)
+    assert linear.typical(*args)[0].shape == (timed, 8)
 
 
 @pytest.mark.parametrize(
@@ -229,6 +251,7 @@ def test_a_product_is_timed_near_its_own_size_in_bounded_memory(rows, features, 
         ("linear", [(2, 3, 32), (16, 32), (16,)], ("gelu",)),
         ("add_rms_norm", [(2, 3, 32), (2, 3, 32), (32,)], ()),
         ("add_layer_norm", [(2, 3, 32), (2, 3, 32), (32,), (32,)], ()),
+        ("rotary", [(2, 3, 32), (3, 32), (3, 32)], ()),
     ],
 )
 def test_each_kernel_passes_the_check_against_its_real_library_path(name, shapes, scalars):
@@ -255,6 +278,6 @@ def test_tf32_follows_pytorch_where_the_chip_has_it():
     def precisions():
         return [CHIPS[arch].precision(torch.float32) for arch in ("sm_80", "gfx942", "gfx90a")]
 
-    assert precisions() == ["ieee"] * 3
+    assert precisions() == ["split", "ieee", "ieee"]
     with fp32_precision("tf32"):
         assert precisions() == ["tf32", "tf32", "ieee"]

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
 from torch import Tensor
 
 from rewrite.kernels.options import Options
 from rewrite.replacements.backends.heads import Heads
-from rewrite.replacements.operators.scores import HALVES, products, weights
+from rewrite.replacements.operators.scores import products, weights
 
 # Scores held at once: a CPU wants them in cache, an accelerator wants few launches.
 _CPU_BLOCK = 1 << 19
-_DEVICE_BLOCK = 1 << 25
+_DEVICE_BLOCK = 1 << 28
 # Fewer query rows than this make the two products memory-bound.
 _MIN_ROWS = 128
+
+Chain = Callable[[Heads, Tensor | None], Tensor]
+"""Takes the tensors, and the positions of the queries if they matter."""
 
 
 def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None:
@@ -24,14 +32,39 @@ def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None
 
 def blocked(given: Heads, rows: Tensor | None, options: Options) -> Tensor:
     """The chain for any data, in bounded memory and with no host sync."""
-    q, k, v, bias, keep = given
+    return prepare(given, options)(given, rows)
+
+
+def prepare(given: Heads, options: Options, half: bool = False) -> Chain:
+    """`blocked`, for tensors like these.
+
+    A CPU computes in fp32. An accelerator does as the original did: it mixes the values in their
+    own precision, and keeps the scores in it too if `half` allows that.
+    """
+    q = given.q
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    k_type = wide if q.is_cpu or not (half and _fits(dtype, options)) else dtype
+    v_type = wide if q.is_cpu else dtype
+    budget = _CPU_BLOCK if q.is_cpu else _DEVICE_BLOCK
+    if math.prod(q.shape[:3]) * given.k.shape[2] > budget:
+        return partial(_in_blocks, options, (k_type, v_type), budget)
+    if k_type == dtype:
+        return partial(_block, options)
+
+    def widened(given: Heads, rows: Tensor | None) -> Tensor:
+        wider = given._replace(k=given.k.to(k_type), v=given.v.to(v_type))
+        return _block(options, wider, rows).to(dtype)
+
+    return widened
+
+
+def _in_blocks(
+    options: Options, dtypes: Sequence[torch.dtype], budget: int, given: Heads, rows: Tensor | None
+) -> Tensor:
+    (q, k, v, bias, keep), (k_type, v_type) = given, dtypes
     batch, heads, length, _ = q.shape
     groups, keys = k.shape[1:3]
     ratio = heads // groups
-    budget = _CPU_BLOCK if q.is_cpu else _DEVICE_BLOCK
-    if batch * heads * length * keys <= budget:
-        return _block(Heads(q, *_widened(k, v), bias, keep), rows, options).to(q.dtype)
-
     row_step = min(length, max(budget // (ratio * keys), _MIN_ROWS // ratio, 1))
     group_step = min(groups, max(budget // (ratio * keys * row_step), 1))
     batch_step = max(budget // (heads * keys * length), 1)
@@ -39,11 +72,11 @@ def blocked(given: Heads, rows: Tensor | None, options: Options) -> Tensor:
     for b in spans(batch, batch_step):
         for g in spans(groups, group_step):
             h = slice(g.start * ratio, g.stop * ratio)
-            key, value = _widened(k[b, g], v[b, g])
+            key, value = k[b, g].to(k_type), v[b, g].to(v_type)
             added, kept = (part(part(mask, 0, b), 1, h) for mask in (bias, keep))
             for r in spans(length, row_step):
                 block = Heads(q[b, h, r], key, value, part(added, 2, r), part(kept, 2, r))
-                out[b, h, r] = _block(block, None if rows is None else rows[r], options)
+                out[b, h, r] = _block(options, block, None if rows is None else rows[r])
     return out
 
 
@@ -51,16 +84,29 @@ def spans(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _widened(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    return (k.float(), v.float()) if k.dtype in HALVES else (k, v)
+def _fits(dtype: torch.dtype, options: Options) -> bool:
+    """Whether scores of this dtype hold each step. If not, the original had widened them."""
+    fill, _, _, causal_bias, cap, low, high, floor, _ = options
+    terms = fill, causal_bias, cap, low, high, floor
+    largest = torch.finfo(dtype).max
+    is_beyond = any(term is not None and largest < abs(term) < math.inf for term in terms)
+    return not is_beyond and abs(options.scale) <= 1
 
 
-def _block(given: Heads, rows: Tensor | None, options: Options) -> Tensor:
+def _block(options: Options, given: Heads, rows: Tensor | None) -> Tensor:
     q, k, v, bias, keep = given
-    batch, heads, length, width = q.shape
-    groups, keys = k.shape[1:3]
+    (batch, heads, length, width), (_, groups, keys, v_width) = q.shape, v.shape
+    dtype, wide, scale, count = q.dtype, k.dtype, options.scale, batch * groups
     # The queries of a group are stacked, so that its keys and values need no copies.
-    stacked = (batch, groups, heads // groups * length)
-    scores = products(q.to(k.dtype).reshape(*stacked, width), k, options.scale)
-    share = weights(scores.view(batch, heads, length, keys), bias, keep, rows, q.dtype, options)
-    return (share.to(v.dtype).reshape(*stacked, keys) @ v).view(batch, heads, length, v.shape[3])
+    q, k = (q if dtype == wide else q.to(wide)).reshape(count, -1, width), k.flatten(0, 1)
+    if scale == 1:
+        scores = torch.bmm(q, k.mT)
+    elif scale and not q.is_cpu:  # told to multiply by 0, a library would read no NaN
+        # The product scales its fp32 sums, so the scale costs neither a pass nor a rounding.
+        scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=scale)
+    else:
+        scores = products(q, k, scale)
+    share = weights(scores.view(batch, heads, length, keys), bias, keep, rows, dtype, options)
+    share = share if share.dtype == v.dtype else share.to(v.dtype)
+    mixed = torch.bmm(share.reshape(count, -1, keys), v.flatten(0, 1))
+    return mixed.view(batch, heads, length, v_width)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 
@@ -53,13 +54,19 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
     # oneDNN's channels-last kernels can crash on such a window.
     row_major = x.is_cpu and _sees_only_padding(x, _image(call.weight), geometry)
     padding, stride, dilation, groups = geometry
+    is_cpu, layout = x.is_cpu, LAYOUTS[x.dim()]
+    use: Hashable = "channels last", call.weight.shape, call.weight.stride(), x.dtype
+    # cuDNN would convert the weight in each call. With groups it is often slower in this layout.
+    converts = not is_cpu and groups == 1
+    packs = converts and not _image(call.weight).is_contiguous(memory_format=layout)
 
     def unpacked(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        weight = _image(weight)
+        packed = weights.packed(weight, use, partial(_converted, layout)) if packs else None
+        weight = _image(weight) if packed is None else packed
         if row_major:
             x, weight = _row_major(x), _row_major(weight)
-        else:
-            x = x.contiguous(memory_format=LAYOUTS[x.dim()])
+        elif is_cpu or converts:
+            x = x.contiguous(memory_format=layout)
         y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
         y = channels_last(y)
         return IN_PLACE[activation](y if residual is None else y.add_(residual))
@@ -107,6 +114,10 @@ def _sees_only_padding(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
 def _row_major(x: Tensor) -> Tensor:
     # With axes of size 1, a contiguous tensor may still pass for channels-last.
     return x.reshape(-1).contiguous().view(x.shape)
+
+
+def _converted(layout: torch.memory_format, weight: Tensor) -> Tensor:
+    return _image(weight.detach()).clone(memory_format=layout)
 
 
 def _pack(geometry: Geometry, size: torch.Size, weight: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ A gated product keeps two accumulators, one for each half of the weight.
 import triton
 import triton.language as tl
 
-from rewrite.kernels.gpu.numerics import activate, dot, narrow, zero_tile
+from rewrite.kernels.gpu.device.numerics import activate, dot, narrow, zero_tile
 
 BAND = tl.constexpr(8)
 """Rows of tiles that are walked column by column, so that neighbours share operands in L2."""
@@ -140,12 +140,16 @@ def multiply(
     n: tl.tensor,
     k: tl.tensor,
     span: tl.tensor,
-    epilogue: tl.tuple,
+    bias: tl.tensor,
+    factor: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
     """Tiles of `x @ weight.T`. With `FORM.split`, raw float32 sums over one `span` of k each."""
     operands = (x, weight, up_weight, x_stride, weight_stride)
     sizes = (m, n, k, span)
+    epilogue = (bias, factor, residual, out)
     if FORM.persistent:
         # Flattened, the next tile's loads are in flight during this tile's epilogue.
         for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -160,7 +164,10 @@ def sum_splits(
     splits: tl.int32,
     m: tl.int32,
     n: tl.tensor,
-    epilogue: tl.tuple,
+    bias: tl.tensor,
+    factor: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
@@ -175,4 +182,4 @@ def sum_splits(
         total += tl.load(part, columns < n)
         if FORM.gated:
             up += tl.load(part + n, columns < n)
-    _finish(total, up, row, left, m, n, epilogue, FORM)
+    _finish(total, up, row, left, m, n, (bias, factor, residual, out), FORM)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rewrite.kernels.gpu.numerics import narrow, zero_tile
+from rewrite.kernels.gpu.device.numerics import narrow, zero_tile
 
 
 @triton.jit

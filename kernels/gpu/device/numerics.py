@@ -23,11 +23,65 @@ def filled(LENGTH: tl.constexpr, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """`total + a @ b`, accumulated in float32."""
+    """`total + a @ b`, accumulated in float32. `Chip.precision` says how to multiply."""
+    if FORM.precision == "split":
+        total = _split_dot(a, b, total)
+    elif FORM.precision == "tf32":
+        total = tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")
+    else:
+        total = _plain_dot(a, b, total)
+    return total
+
+
+@triton.jit
+def _plain_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # it would multiply the bit patterns of bfloat16 as integers
         a = a.to(tl.float32)
         b = b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=FORM.precision)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def _to_tf32(x: tl.tensor) -> tl.tensor:
+    """Round to nearest, as cuBLAS does. A tensor core would drop the last 13 bits."""
+    bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    return tl.where(tl.abs(x) < 3.4e38, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def _first_bits(x: tl.tensor) -> tl.tuple:
+    """The first 8 bits of float32 as bfloat16, and what is left. Truncating cannot overflow."""
+    bits = x.to(tl.uint32, bitcast=True) >> 16
+    return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), x - (bits << 16).to(
+        tl.float32, bitcast=True
+    )
+
+
+@triton.jit
+def _thirds(x: tl.tensor) -> tl.tuple:
+    high, rest = _first_bits(x)
+    middle, rest = _first_bits(rest)
+    low, rest = _first_bits(rest)
+    return high, middle, low
+
+
+@triton.jit
+def _split_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """A float32 product on tensor cores: three bfloat16 numbers sum to each operand exactly.
+
+    Of the nine products of parts, the three smallest are below float32's rounding.
+    """
+    a_high, a_middle, a_low = _thirds(a)
+    b_high, b_middle, b_low = _thirds(b)
+    part = _plain_dot(a_low, b_high, None)
+    part = _plain_dot(a_high, b_low, part)
+    part = _plain_dot(a_middle, b_middle, part)
+    part = _plain_dot(a_middle, b_high, part)
+    part = _plain_dot(a_high, b_middle, part)
+    # An infinity leaves NaN in its lower parts. The high parts alone then give the answer.
+    part = _plain_dot(a_high, b_high, tl.where(tl.abs(part) < INF, part, 0.0))
+    # A tensor core truncates its sums, so the long sum is kept outside it.
+    return part if total is None else total + part
 
 
 @triton.jit

@@ -8,8 +8,9 @@ values. `FORM` is an `attention.Form`.
 import triton
 import triton.language as tl
 
-from rewrite.kernels.gpu.attention_scores import SUMMARIES, hidden_ceiling, score
-from rewrite.kernels.gpu.numerics import INF, LOG2E, dot, filled, narrow, zero_tile
+from rewrite.kernels.gpu.device.numerics import INF, LOG2E, dot, filled, narrow, zero_tile
+from rewrite.kernels.gpu.device.scores import mask_rows, score
+from rewrite.kernels.gpu.device.skipping import SPANS, hidden_ceiling, read_survey, triangle_tops
 
 UNDERFLOW = tl.constexpr(-104.0)
 """The exponential of anything less is zero in float32."""
@@ -47,6 +48,33 @@ def _load_rows(
 
 
 @triton.jit
+def _weigh(products: tl.tensor, factor: tl.tensor, peak: tl.tensor, mass: tl.tensor) -> tl.tuple:
+    """One multiply-add and one exp2 a score. Earlier weights must be multiplied by `decay`."""
+    raised = tl.maximum(peak, tl.max(products, 1) * factor)
+    weights = tl.exp2(products * factor - raised[:, None])
+    decay = tl.exp2(peak - raised)
+    return weights, decay, raised, mass * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _products(q: tl.tensor, k: tl.tuple, start: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    return dot(q, _load_rows(k, start, start, FORM.width, FORM.block_e, False, FORM).T, None, FORM)
+
+
+@triton.jit
+def _mix(
+    mixed: tl.tensor,
+    weights: tl.tensor,
+    decay: tl.tensor,
+    v: tl.tuple,
+    start: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    tile = _load_rows(v, start, start, FORM.v_width, FORM.block_f, False, FORM)
+    return dot(narrow(weights, tile.dtype), tile, mixed * decay[:, None], FORM)
+
+
+@triton.jit
 def _sweep_plain(
     q: tl.tensor,
     k: tl.tuple,
@@ -56,21 +84,24 @@ def _sweep_plain(
     scale: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """Sweep whole tiles whose scores are only scaled: one multiply-add and one exp2 a score."""
+    """Sweep whole tiles whose scores are only scaled. Returns the state, and where it stopped."""
     factor = scale * LOG2E
     peak = filled(FORM.block_m, -TRUSTED)
     mass = filled(FORM.block_m, 0.0)
     mixed = zero_tile(FORM.block_m, FORM.block_f)
-    for start in range(first, last, FORM.block_n):
-        tile = _load_rows(k, start, last, FORM.width, FORM.block_e, False, FORM)
-        products = dot(q, tile.T, None, FORM)
-        raised = tl.maximum(peak, tl.max(products, 1) * factor)
-        weights = tl.exp2(products * factor - raised[:, None])
-        decay = tl.exp2(peak - raised)
-        peak = raised
-        mass = mass * decay + tl.sum(weights, 1)
-        tile = _load_rows(v, start, last, FORM.v_width, FORM.block_f, False, FORM)
-        mixed = dot(narrow(weights, q.dtype), tile, mixed * decay[:, None], FORM)
+    if not FORM.overlaps:
+        for start in range(first, last, FORM.block_n):
+            weights, decay, peak, mass = _weigh(_products(q, k, start, FORM), factor, peak, mass)
+            mixed = _mix(mixed, weights, decay, v, start, FORM)
+    elif first < last:
+        # The values are mixed in one step late. Nothing in a step then waits for that product, so
+        # the tensor cores compute it while the other units do the next softmax.
+        weights, decay, peak, mass = _weigh(_products(q, k, first, FORM), factor, peak, mass)
+        for start in range(first + FORM.block_n, last, FORM.block_n):
+            products = _products(q, k, start, FORM)
+            mixed = _mix(mixed, weights, decay, v, start - FORM.block_n, FORM)
+            weights, decay, peak, mass = _weigh(products, factor, peak, mass)
+        mixed = _mix(mixed, weights, decay, v, last - FORM.block_n, FORM)
     # The multiply-add does not round its product, but the peak is rounded. For huge scores that
     # gap overflows exp2, so the work is dropped and left to the general sweep.
     trusted = tl.max(tl.abs(peak)) < TRUSTED
@@ -85,14 +116,17 @@ def _sweep(
     operands: tl.tuple,
     first: tl.tensor,
     last: tl.tensor,
+    done: tl.tuple,
     EDGE: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """Sweep tiles with any scores at all."""
+    """Sweep tiles with any scores at all, but for the range of them that is `done`."""
     peak, mass, mixed = state
     q, k, v, keys, positions, bias, keep, terms = operands
+    gap = done[1] - done[0]
     # Edge sweeps are a tile or two long, so a pipeline would only cost registers.
-    for start in tl.range(first, last, FORM.block_n, num_stages=1 if EDGE else None):
+    for step in tl.range(first, last - gap, FORM.block_n, num_stages=1 if EDGE else None):
+        start = tl.multiple_of(step + tl.where(step < done[0], 0, gap), tl.constexpr(FORM.block_n))
         tile = _load_rows(k, start, keys, FORM.width, FORM.block_e, EDGE, FORM)
         products = dot(q, tile.T, None, FORM)
         scores = score(products, start, keys, positions, bias, keep, terms, q.dtype, EDGE, FORM)
@@ -109,18 +143,39 @@ def _sweep(
 
 
 @triton.jit
-def _mask_rows(mask: tl.tensor, strides: tl.tuple, place: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
-    batch, head, positions = place
-    by_batch, by_head, by_row, by_key = strides
-    offsets = batch * by_batch + head * by_head
-    if KIND != "row":
-        offsets += positions.to(tl.int64) * by_row
-    if KIND == "padded":
-        offsets *= 16
-    return mask + offsets, by_key
+def _sweep_all(
+    operands: tl.tuple, bounds: tl.tuple, clear: tl.tuple, FORM: tl.constexpr
+) -> tl.tuple:
+    """Sweep from `first` to `last`. Edge tiles start at `inner`, and no mask acts in `clear`."""
+    q, k, v, _, _, _, _, terms = operands
+    first, inner, last = bounds
+    if FORM.plain:
+        state, stop = _sweep_plain(q, k, v, clear[0], clear[1], terms[0], FORM)
+    else:
+        mixed = zero_tile(FORM.block_m, FORM.block_f)
+        state = (filled(FORM.block_m, -INF), filled(FORM.block_m, 0.0), mixed)
+        stop = clear[0]
+    if FORM.plain and not FORM.surveyed:
+        inner = stop
+    else:
+        state = _sweep(state, operands, first, inner, (clear[0], stop), False, FORM)
+    return _sweep(state, operands, inner, last, (0, 0), True, FORM)
 
 
-@triton.jit(do_not_specialize=range(7, 30))
+@triton.jit
+def _store_rows(
+    out: tl.tensor, mixed: tl.tensor, place: tl.tuple, real: tl.tensor, FORM: tl.constexpr
+) -> None:
+    """`place` is the first row of the batch in `out`, and the rows after it."""
+    columns = tl.arange(0, FORM.block_f)[None, :]
+    out += place[0] * FORM.v_width
+    pointers = out + place[1].to(tl.int64)[:, None] * FORM.v_width + columns
+    tl.store(
+        pointers, narrow(mixed, out.dtype.element_ty), real[:, None] & (columns < FORM.v_width)
+    )
+
+
+@triton.jit(do_not_specialize=range(9, 37))
 def attend(
     q: tl.tensor,
     k: tl.tensor,
@@ -128,7 +183,9 @@ def attend(
     bias: tl.tensor,
     keep: tl.tensor,
     out: tl.tensor,
-    summaries: tl.tensor,
+    partials: tl.tensor,
+    peaks: tl.tensor,
+    survey: tl.tensor,
     q_batch: tl.int64,
     q_head: tl.int64,
     q_row: tl.int32,
@@ -146,6 +203,11 @@ def attend(
     keep_head: tl.int64,
     keep_row: tl.int64,
     keep_key: tl.int32,
+    survey_batch: tl.int64,
+    survey_head: tl.int64,
+    survey_tile: tl.int32,
+    out_head: tl.int32,
+    out_row: tl.int32,
     kv_heads: tl.int32,
     group: tl.int32,
     queries: tl.int32,
@@ -158,7 +220,8 @@ def attend(
     """Attention for one tile of rows. When decoding, for one `span` of the keys only.
 
     The strides of q, k and v are in multiples of `FORM.unit`, and those of a padded mask in
-    multiples of 16: that tells the compiler their alignment, whatever the lengths are.
+    multiples of 16: that tells the compiler their alignment, whatever the lengths are. Those of
+    `out` are in whole rows. `peaks` and `survey` are from `skipping.look_ahead`.
     """
     program = tl.program_id(0)
     lanes = tl.arange(0, FORM.block_m)
@@ -184,7 +247,7 @@ def attend(
         height = queries
         positions = tl.minimum(top + lanes, queries - 1)
         head = (program // tiles % (kv_heads * group)).to(tl.int64)
-        first = 0
+        first = tl.zeros_like(top)
         last = keys
         visible = keys
         if FORM.triangular:
@@ -207,48 +270,57 @@ def attend(
         v_rows = (v, v_row * FORM.unit)  # type: ignore[assignment]
     place = (batch, head, positions)
     bias_strides = (bias_batch, bias_head, bias_row, bias_key)
-    bias_rows = _mask_rows(bias, bias_strides, place, tl.constexpr(FORM.bias))
+    bias_rows = mask_rows(bias, bias_strides, place, tl.constexpr(FORM.bias))
     keep_strides = (keep_batch, keep_head, keep_row, keep_key)
-    keep_rows = _mask_rows(keep, keep_strides, place, tl.constexpr(FORM.keep))
+    keep_rows = mask_rows(keep, keep_strides, place, tl.constexpr(FORM.keep))
     operands = (q_tile, k_rows, v_rows, keys, positions, bias_rows, keep_rows, terms)
 
+    clear = (first, inner)
+    if FORM.surveyed:
+        survey += batch * survey_batch + head * survey_head
+        survey += (top // FORM.block_m).to(tl.int64) * survey_tile
+        first, last, clear, tops = read_survey(survey, span, keys)
+        inner = tl.maximum(first, tl.minimum(inner, last // FORM.block_n * FORM.block_n))
+    elif FORM.skips:
+        tops = triangle_tops(terms, FORM)
     if FORM.skips:
-        summaries += pair.to(tl.int64) * SUMMARIES
-        ceiling = hidden_ceiling(q_tile, summaries, span, last, keys, bias_rows, terms, FORM)
-    if FORM.plain:
-        state, inner = _sweep_plain(q_tile, k_rows, v_rows, first, inner, terms[0], FORM)
-    else:
-        mixed = zero_tile(FORM.block_m, FORM.block_f)
-        state = (filled(FORM.block_m, -INF), filled(FORM.block_m, 0.0), mixed)
-        state = _sweep(state, operands, first, inner, False, FORM)
-    state = _sweep(state, operands, inner, last, True, FORM)
+        peaks += pair.to(tl.int64) * SPANS
+        ceiling = hidden_ceiling(q_tile, peaks, span, (first, last), keys, tops, terms, FORM)
+    state = _sweep_all(operands, (first, inner, last), clear, FORM)
     if FORM.skips:
-        # The tiles above the diagonal are left out only if each of their weights is exactly zero.
+        # The other tiles are left out only if each of their weights is exactly zero.
         vanishes = (ceiling == -INF) | (ceiling - state[0] < UNDERFLOW)
         matters = tl.max(tl.where(vanishes, 0, 1)) > 0
-        state = _sweep(state, operands, last, tl.where(matters, keys, last), True, FORM)
+        done = (first, tl.cdiv(last, FORM.block_n) * FORM.block_n)
+        state = _sweep(state, operands, 0, tl.where(matters, keys, 0), done, True, FORM)
 
     peak, mass, mixed = state
     # Addressed from scalars, so that no vector of offsets stays in registers through the sweeps.
     real = lanes < height - top
-    columns = tl.arange(0, FORM.block_f)[None, :]
-    inside = real[:, None] & (columns < FORM.v_width)
-    if FORM.decoding:
-        out += ((pair.to(tl.int64) * height + top) * splits + split) * (FORM.v_width + 2)
-        out += lanes * splits * (FORM.v_width + 2)
-        tl.store(out, peak, real)
-        tl.store(out + 1, mass, real)
-        tl.store(out[:, None] + 2 + columns, mixed, inside)
+    whole = mixed * (1 / tl.where(mass == 0, terms[9], mass))[:, None]
+    corner = batch * kv_heads * group * queries
+    if not FORM.decoding:
+        corner += head * out_head + top.to(tl.int64) * out_row
+        _store_rows(out, whole, (corner, lanes * out_row), real, FORM)
+    elif splits == 1:
+        _store_rows(out, whole, (corner, head * out_head + positions * out_row), real, FORM)
     else:
-        mixed *= 1 / tl.where(mass == 0, terms[9], mass)[:, None]
-        out += ((program // tiles).to(tl.int64) * height + top) * FORM.v_width
-        tl.store(out + lanes[:, None] * FORM.v_width + columns, narrow(mixed, q_tile.dtype), inside)
+        part = (pair.to(tl.int64) * height + top) * splits + split
+        rows_at = partials + (part + lanes * splits) * (FORM.v_width + 2)
+        tl.store(rows_at, peak, real)
+        tl.store(rows_at + 1, mass, real)
+        across = tl.arange(0, FORM.block_f)[None, :]
+        tl.store(rows_at[:, None] + 2 + across, mixed, real[:, None] & (across < FORM.v_width))
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=range(2, 7))
 def merge_splits(
     partials: tl.tensor,
     out: tl.tensor,
+    out_head: tl.int32,
+    out_row: tl.int32,
+    heads: tl.int32,
+    queries: tl.int32,
     splits: tl.int32,
     empty_mass: tl.float32,
     WIDTH: tl.constexpr,
@@ -268,4 +340,6 @@ def merge_splits(
     inside = used[:, None] & (columns[None, :] < WIDTH)
     mixed = tl.load(partials[:, None] + 2 + columns[None, :], inside, other=0.0)
     mixed = tl.sum(mixed * decay[:, None], 0) / tl.where(mass == 0, empty_mass, mass)
+    within = row % (heads * queries)
+    row += within // queries * out_head + within % queries * out_row - within
     tl.store(out + row * WIDTH + columns, narrow(mixed, out.dtype.element_ty), columns < WIDTH)

@@ -1,0 +1,1 @@
+"""The Triton code that runs on the device. The package above launches it."""

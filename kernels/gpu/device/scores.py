@@ -1,0 +1,101 @@
+"""Device code: from the products of queries and keys to the scores that softmax sees.
+
+`FORM` is an `attention.Form`. `terms` holds the run-time numbers of `attention.Terms`, and a mask
+is a pair: the address of each row's first element, and the stride between keys. Triton 3.6
+passes a string to a function only inside `tl.constexpr`.
+"""
+
+import triton
+import triton.language as tl
+
+from rewrite.kernels.gpu.device.numerics import INF, at_least, at_most, narrow, tanh
+
+
+@triton.jit
+def mask_rows(mask: tl.tensor, strides: tl.tuple, place: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
+    batch, head, positions = place
+    by_batch, by_head, by_row, by_key = strides
+    offsets = batch * by_batch + head * by_head
+    if KIND != "row":
+        offsets += positions.to(tl.int64) * by_row
+    if KIND == "padded":
+        offsets *= 16
+    return mask + offsets, by_key
+
+
+@triton.jit
+def load_mask(
+    mask: tl.tuple,
+    start: tl.tensor,
+    keys: tl.tensor,
+    KIND: tl.constexpr,
+    EDGE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    rows, stride = mask
+    columns = start + tl.arange(0, FORM.block_n)
+    if KIND == "padded":
+        # Stopping at the padding's end, not at the last key, keeps the loads vectorised.
+        pointers = rows[:, None] + columns[None, :]
+        inside = columns[None, :] < tl.cdiv(keys, 16) * 16
+    elif KIND == "row":
+        pointers = rows + columns * stride
+        inside = columns < keys
+    else:
+        pointers = rows[:, None] + columns[None, :] * stride
+        inside = columns[None, :] < keys
+    values = tl.load(pointers, inside, other=0) if EDGE else tl.load(pointers)
+    if KIND == "row":
+        values = values[None, :]
+    return values
+
+
+@triton.jit
+def _absorb(scores: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    """Round a sum with a huge mask as the unfused half-precision chain does.
+
+    There the mask swallows the score, and a wholly hidden row gets equal weights. Ordinary scores
+    keep their float32 precision.
+    """
+    if FORM.absorbs:
+        scores = tl.where(scores < -1000.0, narrow(scores, dtype).to(tl.float32), scores)
+    return scores
+
+
+@triton.jit
+def score(
+    products: tl.tensor,
+    start: tl.tensor,
+    keys: tl.tensor,
+    positions: tl.tensor,
+    bias: tl.tuple,
+    keep: tl.tuple,
+    terms: tl.tuple,
+    dtype: tl.constexpr,
+    EDGE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """The scores of one tile. Only an `EDGE` tile may cross the diagonal or the last key."""
+    scale, fill, causal_bias, cap, cap_scale, low, high, floor, _, _ = terms
+    columns = tl.arange(0, FORM.block_n)[None, :]
+    future = columns > (positions - start)[:, None]
+    scores = cap * tanh(products * cap_scale) if FORM.capped else products * scale
+    if FORM.clamped:
+        scores = at_most(at_least(scores, low), high)
+    if FORM.keep != "none":
+        kept = load_mask(keep, start, keys, tl.constexpr(FORM.keep), EDGE, FORM)
+        scores = tl.where(kept != 0, scores, scores + fill if FORM.keep_adds else fill)
+    if EDGE and FORM.causal:
+        scores = tl.where(future, fill, scores)
+    if EDGE and FORM.causal_bias:
+        scores = tl.where(future, scores + causal_bias, scores)
+    if FORM.bias != "none":
+        added = load_mask(bias, start, keys, tl.constexpr(FORM.bias), EDGE, FORM)
+        scores += added.to(tl.float32)
+    if EDGE or FORM.bias != "none":
+        scores = _absorb(scores, dtype, FORM)
+    if FORM.floored:
+        scores = at_least(scores, floor)
+    if EDGE:
+        scores = tl.where(columns < keys - start, scores, -INF)
+    return scores

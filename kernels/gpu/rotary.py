@@ -1,0 +1,76 @@
+"""Launch the rotary kernel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from rewrite.kernels import samples
+from rewrite.kernels.gpu import layout
+from rewrite.kernels.gpu.chip import LONGEST_AXIS, Chip
+from rewrite.kernels.gpu.configs import RowsConfig, rows_configs
+from rewrite.kernels.gpu.device.rotary import rotate
+from rewrite.kernels.gpu.form import BaseForm
+from rewrite.kernels.gpu.planner import Planner
+from rewrite.kernels.strides import unexpanded
+from rewrite.kernels.unsupported import Unwritten
+
+WIDEST = 2048
+
+
+@dataclass(frozen=True)
+class Form(BaseForm):
+    """All that one build of the kernel is specialised on. The number of rows is no part of it."""
+
+    rows: int
+    block: int
+    half: int
+    unit: int
+    interleaved: bool
+
+
+def rotary(
+    planner: Planner, *operands: Tensor, interleaved: bool, config: RowsConfig | None = None
+) -> Tensor:
+    """`x * cos + rotate(x) * sin`, for the `operands` x, cos and sin, of one shape of rank 4."""
+    x = operands[0]
+    config = config or configs(planner.chip, x)[0]
+    count, half = math.prod(x.shape[:3]), x.shape[3] // 2
+    block = layout.power_of_two(half)
+    unit = layout.row_unit(2 * half if interleaved else half, x.dtype)
+    form = Form(config.elements // (2 * block), block, half, unit, interleaved)
+    rows = [layout.as_rows(planner, unexpanded(operand, axes=3), unit) for operand in operands]
+    out = planner.empty(x.shape, x.dtype)
+    planner.launch(
+        rotate,
+        layout.ceil_div(count, form.rows),
+        *(*rows, out, *(step for operand in rows for step in layout.strides(operand, unit)[:3])),
+        *(*x.shape[1:3], count, form),
+        num_warps=config.warps,
+    )
+    return out
+
+
+def configs(chip: Chip, x: Tensor, *tables: Tensor, **options: Any) -> tuple[RowsConfig, ...]:
+    """The configurations worth timing for this call, the default first."""
+    if x.dim() > 4 or x.shape[-1] > WIDEST or math.prod(x.shape[:-1]) > LONGEST_AXIS:
+        raise Unwritten(f"the kernel takes up to 4 axes, and under 2**31 rows up to {WIDEST} wide")
+    return rows_configs(x.shape[-1])[:1]
+
+
+def shape_class(x: Tensor, *tables: Tensor, interleaved: bool) -> tuple[object, ...]:
+    """What calls must have in common to share one choice of kernel."""
+    return samples.length_class(math.prod(x.shape[:3])), x.shape[3], interleaved
+
+
+def typical(x: Tensor, *tables: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    """This call on noise, in bounded memory."""
+    noise, (*outer, length, width) = samples.Noise(x.device), x.shape
+    length = samples.typical_rows(length, width)
+    heads = max(samples.typical_rows(math.prod(outer) * length, width) // length, 1)
+    return noise.like(x, (1, heads, length, width)), *(
+        noise.like(x, (length, width)) for _ in tables
+    )
