@@ -151,6 +151,8 @@ def calls() -> Iterator[Call]:
     yield linear_call(BRAIN, 1000, "silu gated factor residual ragged")
     yield linear_call(HALF, 8, "relu", sampled=("sm_100",))
     yield linear_call(BRAIN, 8, "gelu_tanh gated factor residual transposed ragged")
+    yield linear_call(HALF, 1000, "hardswish")
+    yield linear_call(BRAIN, 8, "tanh")
     yield linear_call(FLOAT, 1000, "gelu residual")
     yield linear_call(FLOAT, 1000, "silu gated transposed", tf32=True)
     yield linear_call(FLOAT, 8, "none")

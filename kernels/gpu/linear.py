@@ -18,7 +18,20 @@ from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div
 from rewrite.kernels.gpu.planner import Planner
 
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = (
+    "none",
+    "relu",
+    "gelu",
+    "gelu_tanh",
+    "silu",
+    "hardswish",
+    "hardsigmoid",
+    "relu6",
+    "leaky_relu",
+    "quick_gelu",
+    "sigmoid",
+    "tanh",
+)
 MOST_SKINNY_ROWS = 64
 MOST_SPLITS = 16
 SHORTEST_SPAN = 256

@@ -16,6 +16,7 @@ from rewrite.engine.apply.legality import Plan
 from rewrite.engine.apply.splice import Change, splice
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.match import rereading
 from rewrite.engine.match.effort import Effort
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Match, Matcher
@@ -156,7 +157,10 @@ class _Run:
                 matcher = self.observer.matcher(rule, self.index)
                 matcher.share = self.effort.share(rule, node)
                 try:
-                    if done := try_rule(matcher, node, self.observer):
+                    done = try_rule(matcher, node, self.observer)
+                    if not done and (second := rereading.after(matcher, node)):
+                        done = try_rule(matcher := second, node, self.observer)
+                    if done:
                         return self._after(*done)
                 except Declined as declined:
                     self.declined[node][rule] = declined.with_traceback(None)

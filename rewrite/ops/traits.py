@@ -50,6 +50,15 @@ STRICT_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
 TAKES_NUMBERS = _aten("add sub mul div")
 
 SLICES = _aten("slice")
+# These treat all the axes of `input` alike, but for axis 1.
+PER_CHANNEL = _aten("batch_norm")
+LAYERS = _aten("linear conv1d conv2d conv3d convolution")
+MATRIX_PRODUCTS = _aten("matmul bmm mm einsum")
+# These work along the axes in `dim`, and treat all the others alike.
+ALONG_AXES = _aten(
+    "softmax _safe_softmax log_softmax sum mean amax amin var std any all logsumexp "
+    "linalg_vector_norm"
+)
 PRODUCTS = _aten("matmul bmm baddbmm linear scaled_dot_product_attention")
 
 # Each of these is a reshape for some arguments.
@@ -91,6 +100,8 @@ _LAYOUT_BLIND = MAYBE_RESHAPES | _aten(
     "max_pool2d max_pool2d_with_indices avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d "
     "hardtanh hardswish hardsigmoid relu6 constant_pad_nd scaled_dot_product_attention"
 )
+# PyTorch does not tag these.
+_ELEMENTWISE = CASTS | _aten("detach masked_fill where hardswish hardsigmoid hardtanh relu6")
 
 
 def commuting_arguments(name: str, alpha: object = 1) -> tuple[str, str] | None:
@@ -158,3 +169,11 @@ def is_fused(op: object) -> bool:
 
 def is_pointwise(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags
+
+
+@cache
+def is_elementwise(op: OpOverload) -> bool:
+    """Whether each element of the result comes from the same place in each broadcast operand."""
+    is_known = is_pointwise(op) or name_of(op) in _ELEMENTWISE
+    writes = any(p.written for p in parameters(op))
+    return is_known and is_repeatable(op) and not writes and len(schema_of(op).returns) == 1

@@ -34,6 +34,13 @@ LINEAR += ["torch.addmm(m.b, a.flatten(0, 1), m.w).view(a.shape)", "a @ b"]
 ACTIVATION = ["_.relu()", "_.relu_()", "F.gelu(_)", "F.silu(_)", "_ * _.sigmoid()", "_", "_.cos()"]
 RESIDUAL = ["_ + b", "b + _", "_.add_(b)", "b.add_(_)", "_", "_ - b", "_ * b", "_ + m.g"]
 NORM = "F.batch_norm(_, m.mean, m.var, m.g, m.b, eps=0.1)"
+TURN = ["_", "_.mT", "_.mT.contiguous()", "_.flatten(0, 1).view(_.shape)", "_[None].mT[0]"]
+AXES = ["-1", "1", "(1, 2)", "0"]
+CURVES = [
+    *("_ * (-_ / 2**0.5).erfc() / 2", "_ / (1 + (-_).exp())", "_ * (1 + (_ / 2).tanh()) / 2"),
+    *("_ * F.relu6(_ + 3) / 6", "_ * F.relu6(_ + 3) / 5", "_.relu().clamp(max=6)", "_.tanh_()"),
+    *("_ * (1.702 * _).sigmoid()", "(_ + _.abs()) / 2", "F.leaky_relu(_)", "F.hardsigmoid(_)"),
+]
 FRAGMENTS = [
     [
         [
@@ -85,6 +92,33 @@ FRAGMENTS = [
         ["a * b + _ * c", "a * m.w + _ * m.w2"],
     ],
     [["a @ b", "a[:1] @ b[:1] + c", "a[..., :1] @ b[:, :1]"]],
+    # With axes in other orders, other brackets and other formulas.
+    [
+        ["a @ b", "torch.einsum('qbd,bkd->kbq', a.transpose(0, 1), b).permute(1, 0, 2)"],
+        *(SCALE, TURN, MASK, TURN),
+        ["_.softmax(-1)", "_.softmax(1)", "_.softmax(1).mT"],
+        ["_ @ c", "c @ _.mT", "c @ _", "_.mT @ c", "torch.einsum('bkq,bdk->bqd', _, c)"],
+    ],
+    [
+        *(["a", "a + b"], ["_.pow(2)", "_ * _", "_.mT.square()"]),
+        [*(f"_.mean({axes}, keepdim=True)" for axes in AXES), "_.mean(-1)[..., None]", "_.mean(1)"],
+        ["(_ + 0.1).rsqrt()", "1 / (0.1 + _).sqrt()", "(_ + 0.1).rsqrt().mT"],
+        [
+            "_1 * (_ * m.g)",
+            "(m.g * _1) * _",
+            "_1 * _ * m.g[:, None]",
+            "_ * (m.w * _1)",
+            "_1 / _ * b",
+        ],
+    ],
+    [
+        [f"a.mean({axes}, keepdim=True)" for axes in AXES],
+        ["a - _", "(a.mT - _.mT).mT"],
+        [f"_.pow(2).mean({axes}, keepdim=True)" for axes in AXES],
+        ["_2 / (_ + 0.1).sqrt()", "m.g / (_ + 0.1).sqrt() * _2", "_2 / ((_ + 0.1).sqrt() / m.g)"],
+        ["_ + m.b", "_ * m.g[:, None] + m.b[:, None]", "_ * m.w + m.w2", "_ + (m.b - b)", "_"],
+    ],
+    [LINEAR, TURN, [*ACTIVATION, *CURVES, NORM], TURN, RESIDUAL],
     # These are for USER_RULES.
     [["-a", "a.neg_()"], ["-_", "_.neg_()"]],
     [["a * 1", "a.mT.mT", "a.clone()", "a.mT.contiguous().mT"], ["_", "_ * 1", "_.add_(b)"]],

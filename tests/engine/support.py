@@ -8,9 +8,9 @@ from tests.acceptance.cases import Plain
 from tests.acceptance.check import compare
 
 
-def rule(match, replace, params="x: T[...]", more="", name="mine"):
+def rule(match, replace, params="x: T[...]", more="", name="mine", numerics="rounding"):
     return rewrite.parse(
-        f"rule {name}({params}):\n    match: return {match}\n"
+        f"@numerics({numerics})\nrule {name}({params}):\n    match: return {match}\n"
         f"    {more}\n    replace: return {replace}"
     )
 

@@ -71,6 +71,13 @@ ACTIVATIONS = {
     "gelu": lambda y: y * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) / 2,
     "gelu_tanh": lambda y: y * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3))) / 2,
     "silu": lambda y: y / (1 + np.exp(-y)),
+    "hardswish": lambda y: y * np.clip(y / 6 + 0.5, 0, 1),
+    "hardsigmoid": lambda y: np.clip(y / 6 + 0.5, 0, 1),
+    "relu6": lambda y: np.clip(y, 0, 6),
+    "leaky_relu": lambda y: np.maximum(y, y / 100),
+    "quick_gelu": lambda y: y / (1 + np.exp(-1.702 * y)),
+    "sigmoid": lambda y: 1 / (1 + np.exp(-y)),
+    "tanh": np.tanh,
 }
 
 

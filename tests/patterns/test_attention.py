@@ -197,7 +197,8 @@ def test_the_decomposition_of_pytorchs_own_attention_fuses(causal):
         lambda s: s.softmax(-1, torch.bfloat16).float(),
         lambda s: (s - s.amax(-2, keepdim=True)).softmax(-1).sqrt(),
         lambda s: (e := s.exp()) / e.sum(-2, keepdim=True),
-        lambda s: s.mT.softmax(-1),
+        lambda s: s.softmax(-2),
+        lambda s: s.softmax(-1).mT,
     ],
 )
 def test_near_misses_are_left_alone(near_miss):

@@ -45,6 +45,10 @@ def standardized(x):
     return (x - mean(x)) / (mean((x - mean(x)) ** 2) + 1e-5).sqrt()
 
 
+def scale_of(x):
+    return (mean((x - mean(x)) ** 2) + 1e-5).rsqrt()
+
+
 def gelu_tanh(x):
     return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
 
@@ -57,6 +61,9 @@ def folded_heads(m, x):
 PROGRAMS = [
     ("attention", lambda m, x: (m.q(x) @ x.mT / 3 + m.w).softmax(-1) @ x),
     ("attention", lambda m, x: (apart(m.q, x) @ x.mT * m.c).softmax(-1) @ m.v(x)),
+    ("expanded_layer_norm", lambda m, x: x * (f := scale_of(x) * m.b) + (m.b - mean(x) * f)),
+    ("bn_linear", lambda m, x: m.fc(m.bn(x[0]))),
+    ("gated_halves", lambda m, x: F.silu((y := m.fc(x))[..., :4]) * y[..., 4:]),
     ("sdpa_call", lambda m, x: F.scaled_dot_product_attention(m.q(x), x, x, m.w)),
     ("unfold_heads", folded_heads),
     ("gelu", lambda m, x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2)))),
@@ -104,7 +111,7 @@ PROGRAMS = [
 ]
 NEED_FREEZE = {
     *("conv_bn", "conv_transpose_bn", "linear_bn", "linear_scale", "conv", "gated_unit"),
-    *("merge_qkv", "merge_pair", "pack_linear", "frozen_layer_norm"),
+    *("merge_qkv", "merge_pair", "pack_linear", "frozen_layer_norm", "bn_linear"),
 }
 every_program = pytest.mark.parametrize("name, program", PROGRAMS, ids=[n for n, _ in PROGRAMS])
 

@@ -77,7 +77,8 @@ def test_a_written_out_layer_becomes_one_call(rule, spelling, core, dtype):
         lambda x: x * 0.5 * (2 + torch.erf(x / 2**0.5)),
         lambda x: 0.5 * x * (1 + (0.7978845608 * (x + 0.044715 * x**2)).tanh()),
         lambda x: x * (x * 1.702).sigmoid(),
-        lambda x: x * (x.pow(2).mean(0, keepdim=True) + 1e-6).rsqrt(),
+        lambda x: x * (x.mT.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(),
+        lambda x: x * (x.pow(2).mean(-1) + 1e-6).rsqrt(),
         lambda x: x * (mean(x.bfloat16().float().pow(2)) + 1e-6).rsqrt(),
         lambda x: x * x[0] - rotate(x) * x[1],
     ],
@@ -135,7 +136,7 @@ def test_a_gated_unit_is_one_product_when_frozen(freeze, products):
 def test_images_stay_channels_last_from_the_first_convolution_to_the_last():
     layers = [
         nn.Conv2d(3, 4, 3),
-        nn.ReLU6(True),
+        nn.Hardtanh(0, 5, inplace=True),
         nn.MaxPool2d(2),
         nn.ZeroPad2d(1),
         nn.Conv2d(4, 4, 3),

@@ -126,7 +126,7 @@ def test_a_call_after_a_good_one_is_still_checked():
         "weight has shape": {"x": randn(4, 5)},
         "weight is torch.float32": {"x": x.double()},
         "bias has shape": {"bias": bias[1:]},
-        "no activation": {"activation": "tanh"},
+        "no activation": {"activation": "cos"},
         "factor is on meta": {"factor": bias.to("meta")},
         "residual of shape": {"residual": randn(3, FEATURES)},
     }.items():

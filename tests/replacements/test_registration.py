@@ -252,7 +252,7 @@ FAULTS = {
     "only one of": lambda t: ops.attention(t(3, 4), t(3, 4), t(3, 4), t(3), causal=True, sdpa=True),
     "weight has shape": lambda t: ops.linear(t(3, 4), t(4, 3)),
     "bias has shape": lambda t: ops.linear(t(3, 4), t(5, 4), t(4)),
-    "no activation 'tanh'": lambda t: ops.linear(t(3, 4), t(5, 4), None, "tanh"),
+    "no activation 'cos'": lambda t: ops.linear(t(3, 4), t(5, 4), None, "cos"),
     "even number of rows": lambda t: ops.linear(t(3, 4), t(5, 4), gated=True),
     "residual of shape": lambda t: ops.linear(t(3, 4), t(5, 4), residual=t(2, 3, 5)),
     "weight is on meta": lambda t: ops.linear(t(3, 4), t(5, 4).to("meta")),

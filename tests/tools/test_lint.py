@@ -69,6 +69,7 @@ def test_rules_are_compared_with_the_built_in_ones(saved):
 def test_a_rule_is_shadowed_by_a_built_in_one_that_takes_part_of_its_match(saved):
     rule = """
         @stage({})
+        @numerics(exact)
         rule mine(x: Float[*B]):
             match: return relu(x * sigmoid(x))
             replace: return silu(relu(x))

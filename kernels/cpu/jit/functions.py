@@ -61,12 +61,23 @@ def _gelu_tanh(x: Real) -> Real:
     return _times_sigmoid(x, (x * x).fma(slope * 0.044715, slope) * x)
 
 
+def _ramp(x: Real) -> Real:
+    return (x + 3.0).at_least(0.0).at_most(6.0) * (1 / 6)
+
+
 ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
     "none": lambda x: x,
     "relu": lambda x: x.at_least(0.0),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "silu": lambda x: _times_sigmoid(x, x * -LOG2_E),
+    "hardswish": lambda x: x * _ramp(x),
+    "hardsigmoid": _ramp,
+    "relu6": lambda x: x.at_least(0.0).at_most(6.0),
+    "leaky_relu": lambda x: (x < 0.0).choose(x * 0.01, x),
+    "quick_gelu": lambda x: _times_sigmoid(x, x * (-1.702 * LOG2_E)),
+    "sigmoid": lambda x: _times_sigmoid(x.like(1.0), x * -LOG2_E),
+    "tanh": tanh,
 }
 
 

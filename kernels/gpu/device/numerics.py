@@ -132,6 +132,11 @@ def normal_cdf(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _ramp(x: tl.tensor) -> tl.tensor:
+    return at_most(at_least(x + 3, 0.0), 6.0) * (1 / 6)
+
+
+@triton.jit
 def activate(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     if FORM.activation == "relu":
         x = at_least(x, 0.0)
@@ -141,4 +146,18 @@ def activate(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
         x = x / (1 + tl.exp2(x * (1 + 0.044715 * x * x) * (-2 * 0.7978845608028654 * LOG2E)))
     elif FORM.activation == "silu":
         x = x / (1 + tl.exp2(x * -LOG2E))
+    elif FORM.activation == "hardswish":
+        x = x * _ramp(x)
+    elif FORM.activation == "hardsigmoid":
+        x = _ramp(x)
+    elif FORM.activation == "relu6":
+        x = at_most(at_least(x, 0.0), 6.0)
+    elif FORM.activation == "leaky_relu":
+        x = tl.where(x < 0, x * 0.01, x)
+    elif FORM.activation == "quick_gelu":
+        x = x / (1 + tl.exp2(x * (-1.702 * LOG2E)))
+    elif FORM.activation == "sigmoid":
+        x = 1 / (1 + tl.exp2(x * -LOG2E))
+    elif FORM.activation == "tanh":
+        x = tanh(x)
     return x

@@ -61,6 +61,8 @@ def build(match: Match, evaluator: Evaluator, facts: GraphFacts) -> Replacement:
     results = tuple(map(evaluator.value, match.rule.results))
     if not all(isinstance(result, Value) for result in results):
         raise Declined("build", "the replacement does not return a tensor")
+    if match.finish:
+        results = (match.finish(evaluator.builder, results[0]),)
     sizes: dict[Any, Value | int] = {}
 
     def arguments(value: Value) -> list[Value]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -81,21 +80,30 @@ class Constants:
     def origin(self, value: Value) -> Origin:
         known = self._origins
         if value not in known:
-            needs_of = functools.cache(self._needs)
-            for part in post_order([value], lambda v: () if v in known else needs_of(v) or ()):
+            for part in post_order([value], lambda v: () if v in known else v.all_input_nodes):
                 if part not in known:
-                    needs = needs_of(part)
+                    needs = None if self._reads_an_input(part) else self._needs(part)
                     origins = [Origin.INPUT] if needs is None else [known[n] for n in needs]
                     known[part] = max(origins, default=Origin.LITERAL)
         return known[value]
 
+    def _reads_an_input(self, value: Value) -> bool:
+        """A quick answer for most of a graph."""
+        op = value.target
+        ignored = isinstance(op, OpOverload) and schemas.name_of(op) in traits.IGNORES_VALUES
+        return Origin.INPUT in map(self._origins.get, value.all_input_nodes[ignored:])
+
     def replace(self, old: Node, new: Node) -> None:
         """Before `new` takes the place of `old`. What follows may then be a constant no longer."""
         if old in self._origins and self.origin(new) > self._origins[old]:
-            stale = list(old.users)
-            while stale:
-                if self._origins.pop(node := stale.pop(), None) is not None:
-                    stale.extend(node.users)
+            self.forget(*old.users)
+
+    def forget(self, *nodes: Node) -> None:
+        """These have new arguments, so what was known of them and of their users is stale."""
+        stale = list(nodes)
+        while stale:
+            if self._origins.pop(node := stale.pop(), None) is not None:
+                stale.extend(node.users)
 
     def _needs(self, value: Value) -> Sequence[Value] | None:
         """The values that it takes to compute this one now; None if that cannot be done."""

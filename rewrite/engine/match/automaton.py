@@ -5,21 +5,26 @@ remain. A node's `State` is the set of the forms that it has. That follows from 
 and the states of its arguments alone, and the same few combinations recur. So a node costs one
 lookup however many rules there are, and rules that use the same pattern share the work.
 
-If a node lacks a term's form, the term cannot match there. If it has it, the matcher decides.
+If a node lacks a term's form, the term cannot match there. If it has it, the matcher decides. The
+index adds the forms that a node has under its other `readings`.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Kind, Rule, Term, Use, Var
 from rewrite.engine.match import outlines
+from rewrite.engine.match.readings import brackets, curves
 from rewrite.ops import traits
 from rewrite.ops.schemas import name_of, parameters
 from rewrite.ops.views import View
@@ -27,6 +32,7 @@ from rewrite.ops.views import View
 # Nested patterns can give a term exponentially many contexts. Later ones ignore their arguments,
 # which only leaves more for the matcher to decide.
 _MOST_CONTEXTS = 10_000
+_EINSUM = torch.ops.aten.einsum.default
 
 
 @dataclass(eq=False, slots=True)
@@ -64,6 +70,8 @@ class Automaton:
         self._needs: dict[Any, list[tuple[Form, dict[str, Form]]]] = defaultdict(list)
         self._contexts: dict[Hashable, Context] = {}
         self._unread: list[tuple[terms.Pattern, Context]] = []
+        self.curves: dict[Term, tuple[curves.Formula, Var, list[Form]]] = {}
+        """The terms that are fixed functions of one variable, with the forms that each has."""
         self.top = Context({})
         self._add([output for rule in rules for output in rule.outputs], self.top)
         for pattern, context in self._unread:
@@ -75,6 +83,9 @@ class Automaton:
         self._implied = functools.cache(lambda f: frozenset(terms.post_order([f], _implies)))
         self._states: dict[State, State] = {}
         self.transition = functools.cache(self._transition)
+        self.bracketed = functools.cache(self._bracketed)
+        self.joined = functools.cache(lambda *states: self._state(itertools.chain(*states)))
+        self.like = functools.lru_cache(maxsize=4096)(self._like)
         self.rules_at = functools.cache(self._rules_at)
         self.tensor, self.plain = self._state([]), self._state([self._plain])
         self.numbers = {n: self._state([self._plain, form]) for n, form in self._numbers.items()}
@@ -84,7 +95,9 @@ class Automaton:
     def _add(self, roots: Sequence[Term], context: Context) -> None:
         for term in terms.walk(*roots):
             if term not in context.forms:
-                context.forms[term] = self._form(term, context)
+                context.forms[term] = form = self._form(term, context)
+                if isinstance(term, terms.Call) and (curve := curves.of_term(term)):
+                    self.curves.setdefault(term, (*curve, []))[2].append(form)
 
     def _form(self, term: Term, context: Context) -> Form:
         """The form of a term whose parts have theirs."""
@@ -157,9 +170,28 @@ class Automaton:
         found += self._met(op, named)
         if pair := traits.commuting_arguments(name_of(op)):
             found += self._met(op, named | {pair[0]: named[pair[1]], pair[1]: named[pair[0]]})
+        if name_of(op) in traits.MATRIX_PRODUCTS:  # with its axes moved, it is read as an einsum
+            found += [form for form, _ in self._needs.get(_EINSUM, ())]
         is_permuted = name_of(op) in traits.PERMUTES  # two of these may cancel
         found += self._met(View.RESHAPE if is_permuted else view, {"self": source})
         return self._state(found)
+
+    def _bracketed(self, family: brackets.Family, operands: brackets.Operands[State]) -> State:
+        """The state of a sum or a product, with its brackets anywhere."""
+        if len(operands) == 1:
+            return operands[0][0]
+        states = []
+        for op, *sides in brackets.splits(family, operands):
+            left, right = (self.bracketed(family, side) for side in sides)
+            alpha = [self.numbers.get(1, self.plain)] * (len(parameters(op)) - 2)
+            own = self.any_number if self._plain in left & right else self.tensor
+            states.append(self.transition(op, None, own, left, right, *alpha))
+        return self.joined(*states)
+
+    def _like(self, formula: curves.Formula, dtype: Any) -> tuple[list[Term], State]:
+        """The terms that are the same function, and the state that they give."""
+        found = [t for t, curve in self.curves.items() if curves.agree(formula, curve[0], dtype)]
+        return found, self._state(form for term in found for form in self.curves[term][2])
 
     def _met(self, head: Any, args: Mapping[str, Any]) -> list[Form]:
         return [
@@ -168,11 +200,14 @@ class Automaton:
             if all(need in args[name] for name, need in needs.items())
         ]
 
-    def _rules_at(self, name: str | None, state: State) -> list[Rule]:
-        """The rules that may match at a call of this name, in the order in which to try them."""
+    def _rules_at(self, name: str | None, state: State, is_reread: bool) -> list[Rule]:
+        """The rules that may match at a call of this name, in the order in which to try them.
+
+        Under another reading, the call may have another name.
+        """
         firsts = ((rule, rule.outputs[0]) for rule in self._rules)
         possible = ((r, outlines.roots(t)) for r, t in firsts if self.top.forms[t] in state)
-        return [rule for rule, roots in possible if roots is None or name in roots]
+        return [rule for rule, roots in possible if roots is None or name in roots or is_reread]
 
 
 _implies = operator.attrgetter("implies")

@@ -10,9 +10,13 @@ from typing import Any
 from torch.fx import Node
 
 from rewrite.compat.graphs import is_erased
-from rewrite.compiler.terms import Rule
+from rewrite.compiler.terms import Rule, Term
 from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.graph.normal_form import NormalCall
 from rewrite.engine.match.automaton import State, compiled
+from rewrite.engine.match.readings import axes, brackets, curves, roots
+from rewrite.ops import traits
+from rewrite.ops.views import View
 from rewrite.values import Value
 
 
@@ -22,13 +26,27 @@ class Index:
     def __init__(self, rules: Iterable[Rule], facts: GraphFacts) -> None:
         self.facts, self.automaton = facts, compiled(tuple(rules))
         self._states: dict[Node, State] = {}
+        self._as_roots: dict[Node, State] = {}  # a view is looked through only from its users
+        self._bent: set[Node] = set()  # elementwise calls that come after a function such as tanh
+        self._algebraic: set[Node] = set()  # with other brackets, or another formula
+        self.ambiguous: set[Node] = set()
+        """The nodes that may have another reading."""
         for node in facts.graph.nodes:
             self._states[node] = self._computed(node)
 
     def rules_at(self, node: Node) -> Sequence[Rule]:
         if node.op != "call_function":
             return ()
-        return self.automaton.rules_at(self.facts.calls.name(node), self._states[node])
+        state = self._as_roots.get(node) or self._states[node]
+        return self.automaton.rules_at(self.facts.calls.name(node), state, node in self._algebraic)
+
+    def curves(self, value: Any) -> dict[Term, list[curves.Curve]]:
+        """For each of the rules' terms, the ways in which a value is that function of a tensor."""
+        found: dict[Term, list[curves.Curve]] = {}
+        for curve in curves.of_node(self.facts, value) if value in self._bent else ():
+            for term in self.automaton.like(curve.formula, self.facts.fakes.of(value).dtype)[0]:
+                found.setdefault(term, []).append(curve)
+        return found
 
     def state(self, value: Any) -> State:
         if isinstance(value, Value):  # a call that a `with` clause has built is not in the graph
@@ -57,5 +75,36 @@ class Index:
             return automaton.transition(node.target, None, own, self.state(node.args[0]))
         if call := self.facts.calls.of(node):
             states = map(self.state, call.args.values())
-            return automaton.transition(call.op, call.view, own, *states)
+            return self._reread(node, call, automaton.transition(call.op, call.view, own, *states))
         return own
+
+    def _reread(self, node: Node, call: NormalCall, state: State) -> State:
+        """`state`, with the forms that the node has under its other readings."""
+        automaton, facts, others = self.automaton, self.facts, []
+        if call.view or call.name in traits.PERMUTES:
+            if call.source in self._bent and call.view is View.IDENTITY:
+                self._bent.add(node)
+            if call.source in self._as_roots or axes.beneath(facts.calls, node):
+                self._as_roots[node] = self._as_root(call, state)
+                others.append(self.state(call.source))
+        elif curves.is_pure(call.op):
+            for flat in brackets.flattenings(facts, node):
+                operands = tuple((self.state(x), is_inverse) for x, is_inverse in flat.operands)
+                others.append(automaton.bracketed(flat.family, operands))
+            if curves.bends(call.op) or not self._bent.isdisjoint(node.all_input_nodes):
+                self._bent.add(node)
+                for curve in curves.of_node(facts, node):
+                    like, forms = automaton.like(curve.formula, facts.fakes.of(node).dtype)
+                    others += [forms] * bool(like)
+            self._algebraic.update([node] * bool(others))
+        if others or roots.may_turn(call) or axes.padded_vectors(facts, call):
+            self.ambiguous.add(node)
+        return automaton.joined(state, *others) if others else state
+
+    def _as_root(self, call: NormalCall, state: State) -> State:
+        """A view's state, without what a copy takes over from a view's other readings."""
+        if call.view is not View.IDENTITY or call.source not in self._as_roots:
+            return state
+        others = map(self.state, list(call.args.values())[1:])
+        own, source = self.automaton.tensor, self._as_roots[call.source]
+        return self.automaton.transition(call.op, call.view, own, source, *others)

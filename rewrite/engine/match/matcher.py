@@ -48,6 +48,8 @@ class Match:
     bindings: Mapping[Var, Any]
     path: tuple[Taken, ...]
     """The number of the case that each use of a pattern took, and the same for `maybe` steps."""
+    finish: Callable[[Builder, Value], Value] | None = None
+    """If the root was read with its axes rearranged, this puts the replacement's back."""
 
 
 class Matcher(Search):
@@ -77,6 +79,8 @@ class Matcher(Search):
         for _ in self.solutions(goal):
             if self.roots.keys() <= self.covered.keys():
                 found = {var: top.values[var] for var in rule.variables if var in top.values}
+                if len(self.roots) > 1:
+                    found = {var: siblings.earliest(v, self.covered) for var, v in found.items()}
                 path = tuple(self._path.values())
                 yield Match(rule, tuple(self.roots), tuple(self.covered), found, path)
 

@@ -85,6 +85,12 @@ class Search:
         self.cause |= frame.causes[term]
         return frame.values[term]
 
+    def restart(self) -> None:
+        """Take back all that the last search has recorded. Its steps still count."""
+        while self._trail:
+            self._trail.pop().popitem()
+        self.cause, self.waiting = 0, ()
+
     def solutions(self, goal: Goal | None) -> Iterator[None]:
         """Yield each time that every goal holds. To reject that, the caller may narrow `cause`."""
         choices: list[_Choice] = []

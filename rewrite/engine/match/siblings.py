@@ -36,7 +36,9 @@ def _downstream(
     """Breadth first, through the calls that a match of `output` could contain."""
     free = outlines.repeated_operators(output) | traits.MAYBE_RESHAPES
     allowed, height = outlines.operators(output) | free, outlines.height(output)
-    level = [value for value in shared if type(value) is Node]
+    # Each output may take a view of its own.
+    chains = (facts.calls.chain(value, View.IDENTITY, View.RESHAPE) for value in shared)
+    level = [value for chain in chains for value in chain if type(value) is Node]
     depths = dict.fromkeys(level, 0)
     while level:
         seen.update(level)
@@ -53,3 +55,11 @@ def _downstream(
                     depths[user], below[user] = depth, None
         level = sorted(below, reverse=True)
         yield from level
+
+
+def earliest(value: Any, covered: Iterable[Node]) -> Any:
+    """Of the equal views that the outputs each take for themselves, the one that comes first."""
+    if type(value) is not Node or value.target not in traits.STRICT_VIEWS:
+        return value
+    written = value.target, value.args, value.kwargs
+    return min([value, *(n for n in covered if (n.target, n.args, n.kwargs) == written)])

@@ -214,6 +214,7 @@ class _Attempt:
             facts.aliases.adopt(copy, node, [copy])
             facts.redirect(node, copy)
             copy.args = (node,)
+            facts.constants.forget(copy)
             facts.fakes.update(node, held)
             facts.copies.add(copy)
         for copy in self.dropped:

@@ -17,6 +17,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "quick_gelu": lambda x: x * torch.sigmoid(x * 1.702),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch.nn.attention import SDPBackend
 from rewrite.compat.fakes import FakeTensor
 from rewrite.compat.operators import attention_choice, short_name
 from rewrite.ops import effects, schemas
-from rewrite.values import Built, mapped
+from rewrite.values import Built, mapped, tensors_in
 
+MOST_ELEMENTS = 1 << 22
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
 
@@ -21,10 +23,15 @@ def call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     name = short_name(target)
     if args and isinstance(args[0], FakeTensor):
         return target(*args, **kwargs)
-    # Private kernels trust their callers, and would read past a tensor of the wrong size.
-    if name.startswith(("_native", "native", "mkl")):
+    # Private kernels trust their callers, and would read past a tensor of the wrong size. And a
+    # search that doubles a size again and again would fill the memory with one outer product.
+    is_large = sum(x.numel() > MOST_ELEMENTS**0.5 for x in tensors_in(args)) > 1
+    if is_large or name.startswith(("_native", "native", "mkl")):
         on_meta = mapped((args, kwargs), _on_meta)
-        target(*on_meta[0], **on_meta[1])
+        with contextlib.suppress(NotImplementedError):  # it has no meta kernel
+            results = tensors_in(target(*on_meta[0], **on_meta[1]))
+            if any(result.numel() > MOST_ELEMENTS for result in results):
+                raise RuntimeError(f"a result would have over {MOST_ELEMENTS:,} elements")
     if name in ("scaled_dot_product_attention", _FLASH):
         _check_attention(name, schemas.by_name(target, args, kwargs))
     if effects.effect_of(Built(target, tuple(args), dict(kwargs))) is effects.Effect.EFFECT:

@@ -27,7 +27,7 @@ def test_an_omitted_argument_equals_its_default(pattern, spelling, fires):
 
 @pytest.mark.parametrize("axis, fires", [(2, 1), (-1, 1), (1, 0), (-2, 0)])
 def test_an_axis_counts_from_either_end(axis, fires):
-    rules = rule("log(softmax(x, -1))", "log_softmax(x, -1)")
+    rules = rule("log(softmax(x, -1))", "log_softmax(x, -1)", numerics="exact")
     result = optimized(lambda x: x.softmax(axis).log(), randn(3, 3, 3), rules=rules)
     assert result.report.counts["mine"] == fires
 
@@ -62,7 +62,8 @@ def test_only_commutative_operands_change_places(spelling, fires):
     ],
 )
 def test_any_chain_of_reshapes_is_one_and_a_permutation_is_not(between, fires):
-    rules = rule("-(-x).reshape(M, N)", "x.reshape(M, N)", "x: T[...], M: Int, N: Int")
+    params = "x: T[...], M: Int, N: Int"
+    rules = rule("-(-x).reshape(M, N)", "x.reshape(M, N)", params, numerics="exact")
     result = optimized(lambda x: -between(-x), randn(2, 3, 4), rules=rules)
     assert result.report.counts["mine"] == fires
 

@@ -264,3 +264,11 @@ def test_what_follows_a_constant_that_a_rule_made_opaque_is_no_longer_folded():
         rules = rewrite.builtin().only("pack_linear") + opaque
         result = optimized(with_a_computed_weight(), randn(2, 4), rules=rules, freeze=True)
         assert calls(result.module) == ["norm", "sin", "linear", "no_gradient"]
+
+
+def test_a_copy_that_restores_strides_is_not_taken_for_a_constant():
+    def program(m, x):
+        return m.conv(x) * m.conv(x * 2).cos().cumsum(-1)
+
+    model = Net(program, conv=nn.Conv1d(4, 4, 1))
+    assert optimized(model, randn(2, 4, 5), freeze=True).report.counts["conv"] == 2

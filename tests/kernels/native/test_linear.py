@@ -73,8 +73,11 @@ def test_activations_are_as_accurate_as_pytorch_s_from_tiny_to_infinite(activati
     with np.errstate(all="ignore"):
         want = oracle.ACTIVATIONS[activation](oracle.wide(x))
     oracle.assert_matches(got, want, FLOAT, tolerance=4e-7)
-    assert got[-3] == math.inf
-    assert activation == "none" or (got[x < -110].nan_to_num() == 0).all()
+    assert got[-3] == want[-3].item()
+    far = x < -110
+    assert torch.equal(
+        got[far].nan_to_num() == 0, torch.tensor(want)[far].float().nan_to_num() == 0
+    )
 
 
 @pytest.mark.parametrize("dtype", [BRAIN, HALF])

@@ -20,6 +20,13 @@ IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": gelu_,
     "gelu_tanh": partial(gelu_, approximate="tanh"),
     "silu": partial(F.silu, inplace=True),
+    "hardswish": partial(F.hardswish, inplace=True),
+    "hardsigmoid": partial(F.hardsigmoid, inplace=True),
+    "relu6": partial(F.relu6, inplace=True),
+    "leaky_relu": F.leaky_relu_,
+    "quick_gelu": lambda x: x.mul_((x * 1.702).sigmoid_()),
+    "sigmoid": torch.sigmoid_,
+    "tanh": torch.tanh_,
 }
 
 # A name, scalars and an algorithm. oneDNN's ReLU turns NaN into 0, so ReLU takes its own pass.

@@ -1,0 +1,140 @@
+"""The second search at a node, for a rule that allows rounding and has not matched as written."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import Node
+
+from rewrite.compiler import terms
+from rewrite.compiler.terms import Term
+from rewrite.engine.graph.evaluate import Evaluator
+from rewrite.engine.match.frames import Frame
+from rewrite.engine.match.matcher import Match, Matcher
+from rewrite.engine.match.readings import axes, brackets, roots
+from rewrite.engine.match.readings.reading import Reading, needs_imagined
+from rewrite.engine.match.search import Goal, Outcome
+from rewrite.ops import traits
+from rewrite.ops.views import View
+from rewrite.values import Built, Declined, Value
+
+
+def after(first: Matcher, root: Node) -> Rereader | None:
+    """The second search, if the first has met a value with another reading.
+
+    What a rewrite has made is never read again, so two rules cannot feed each other that way.
+    """
+    index = first.index
+    if first.rule.numerics != "rounding" or root in index.facts.made:
+        return None
+    if index.facts.calls.view(root) is View.IDENTITY:
+        return None  # the rule has its turn at what this copies
+    if not any(type(value) is Built or value in index.ambiguous for value in (root, *first.seen)):
+        return None
+    second = Rereader(first.rule, index)
+    second.share, second.seen, second.steps = first.share, first.seen, first.steps
+    return second
+
+
+class Rereader(Matcher):
+    """Where a pattern has a call, this also tries the value's other readings."""
+
+    _arranged: Reading | None = None
+
+    def matches(self, root: Node) -> Iterator[Match]:
+        yield from self._computable(super().matches(root))
+        options = roots.options(self.builder, root) if len(self.rule.outputs) == 1 else ()
+        for arrangement, read in options:
+            self.restart()
+            try:
+                self._arranged = read()
+            except Declined:
+                continue
+            for match in self._computable(super().matches(root)):
+                # One call between two permutations would only be slower than it was.
+                if sum(map(self._computes, match.covered)) > 1:
+                    yield dataclasses.replace(match, finish=arrangement.undo)
+
+    def _computable(self, matches: Iterator[Match]) -> Iterator[Match]:
+        return (match for match in matches if not needs_imagined(dict(match.bindings)))
+
+    def _computes(self, node: Node) -> bool:
+        call = self.facts.calls.of(node)
+        return call is not None and not call.view and call.name not in traits.PERMUTES
+
+    def _output(self, term: Term, root: Node | None, frame: Frame, rest: Goal) -> Outcome:
+        if self._arranged is None or root is None:
+            return super()._output(term, root, frame, rest)
+        self.record(self.roots, root, None)
+        self._cover(*self._arranged.covers)
+        return self.goal(term, self._arranged.value, frame, rest)
+
+    def _call(self, term: terms.Call, value: Any, frame: Frame, rest: Goal) -> Outcome:
+        *copies, inner = self.through_identities(value)
+        others = [r for r in self._readings(term, inner) if self._is_call(term, r.value)]
+        if not others:
+            return super()._call(term, value, frame, rest)
+
+        def attempt(reading: Reading | None) -> Goal:
+            self._cover(*(copies + reading.covers if reading else ()))
+            step = super(Rereader, self)._call
+            return self.then(step, term, reading.value if reading else value, frame, rest)
+
+        return map(attempt, [None, *others])
+
+    def _rearranged(self, term: terms.Compound, value: Any, frame: Frame, rest: Goal) -> Outcome:
+        reading = self._pushed(value) if type(term) is terms.Cast else None
+        if reading is None or self.facts.calls.view(reading.value) is not View.CAST:
+            return super()._rearranged(term, value, frame, rest)
+
+        def attempt(is_read: bool) -> Goal:
+            self._cover(*reading.covers if is_read else ())
+            step = super(Rereader, self)._rearranged
+            return self.then(step, term, reading.value if is_read else value, frame, rest)
+
+        return map(attempt, (True, False))
+
+    def _is_call(self, term: terms.Call, value: Any) -> bool:
+        return getattr(self.facts.calls.of(value), "op", None) in term.forms
+
+    def _pushed(self, value: Any) -> Reading | None:
+        if type(value) is Node and value in self.roots:
+            return None  # the rule has its turn at the call under these views
+        try:
+            reading = axes.pushed(self.builder, value)
+        except Declined:
+            return None
+        self.seen.update(reading.covers if reading else ())
+        return reading
+
+    def _readings(self, term: terms.Call, value: Any) -> list[Reading]:
+        if not isinstance(value, Value):
+            return []
+        pushed = self._pushed(value)
+        covers, value = (pushed.covers, pushed.value) if pushed else ([], value)
+        try:
+            found = [*brackets.readings(self.builder, value, list(term.forms), self._pushed)]
+            found = [*map(self._stripped, [Reading(self.builder, [value], value), *found])]
+            found = [r for r in found if r.value is not value] + [*self._curves(term, value)]
+        except Declined:
+            found = []
+        self.steps += len(found)
+        self.seen.update(node for reading in found for node in reading.covers)
+        further = [Reading(self.builder, covers + r.covers, r.value) for r in found]
+        return [pushed, *further] if pushed else further
+
+    def _stripped(self, reading: Reading) -> Reading:
+        stripped = axes.Arranging(self.builder, list(reading.covers), reading.value)
+        if self.facts.calls.of(reading.value):
+            stripped.strip_vectors()
+        return stripped
+
+    def _curves(self, term: terms.Call, value: Any) -> Iterator[Reading]:
+        """The pattern's own formula, on each tensor of which the value is that function."""
+        for curve in self.index.curves(value).get(term, ()):
+            written = Evaluator(
+                self.builder, {self.index.automaton.curves[term][1]: curve.source}.get
+            )
+            yield Reading(self.builder, curve.covers, written.value(term))
