@@ -65,7 +65,7 @@ def fallback(shape: tuple[int, ...], keys: int, masked: bool) -> dict[str, Any]:
                 ("no sdpa", SDPBackend.MATH),
             ):
                 selector.forget()
-                with patch("torch._fused_sdp_choice", return_value=backend.value):
+                with patch("rewrite.compat.kernels.attention_choice", return_value=backend.value):
                     found[way] = counted(partial(result.module, *args))
     return found
 

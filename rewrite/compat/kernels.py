@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from rewrite.compat.operators import attention_choice
+
 gelu_ = torch._C._nn.gelu_  # type: ignore[attr-defined,unused-ignore]
 
 # A weight is packed once and serves any number of rows: a layout chosen for this many is as fast
@@ -28,7 +30,7 @@ def has_fused_attention(
 ) -> bool:
     """Whether `scaled_dot_product_attention` would take a fused kernel, and not its own chain."""
     try:
-        choice = torch._fused_sdp_choice(q, k, v, mask, 0.0, causal, enable_gqa=grouped)
+        choice = attention_choice(q, k, v, mask, 0.0, causal, enable_gqa=grouped)
     except RuntimeError:  # this device has no such kernel, or every one is switched off
         return False
     return choice not in (SDPBackend.MATH.value, SDPBackend.ERROR.value)

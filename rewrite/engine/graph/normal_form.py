@@ -60,6 +60,11 @@ class Calls:
     def source(self, value: Any) -> Any:
         return getattr(self.of(value), "source", None)
 
+    def computes(self, value: Any) -> bool:
+        """Whether a value is a call that does more than rearrange, copy or cast a tensor."""
+        call = self.of(value)
+        return call is not None and not call.view and call.name not in traits.PERMUTES
+
     def forget(self, value: Value) -> None:
         self._known.pop(value, None)
 

@@ -16,7 +16,6 @@ from rewrite.engine.match.matcher import Match, Matcher
 from rewrite.engine.match.readings import axes, brackets, roots
 from rewrite.engine.match.readings.reading import Reading, needs_imagined
 from rewrite.engine.match.search import Goal, Outcome
-from rewrite.ops import traits
 from rewrite.ops.views import View
 from rewrite.values import Built, Declined, Value
 
@@ -54,15 +53,11 @@ class Rereader(Matcher):
                 continue
             for match in self._computable(super().matches(root)):
                 # One call between two permutations would only be slower than it was.
-                if sum(map(self._computes, match.covered)) > 1:
+                if sum(map(self.facts.calls.computes, match.covered)) > 1:
                     yield dataclasses.replace(match, finish=arrangement.undo)
 
     def _computable(self, matches: Iterator[Match]) -> Iterator[Match]:
         return (match for match in matches if not needs_imagined(dict(match.bindings)))
-
-    def _computes(self, node: Node) -> bool:
-        call = self.facts.calls.of(node)
-        return call is not None and not call.view and call.name not in traits.PERMUTES
 
     def _output(self, term: Term, root: Node | None, frame: Frame, rest: Goal) -> Outcome:
         if self._arranged is None or root is None:

@@ -17,7 +17,6 @@ from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Match, Matcher
 from rewrite.engine.match.search import EVERY_CHOICE, MAX_STEPS, Goal, Outcome
-from rewrite.ops import traits
 from rewrite.values import Declined, Value
 
 _MAX_MATCHES = 48
@@ -95,11 +94,7 @@ class _Forgiving(Matcher):
         mismatch = self._forgiven[None]
         known = dict(mismatch.frame.values)
         nodes = {*match.covered, *[mismatch.node] * (mismatch.fault >= Fault.EXTRA_CALL)}
-        return Nearly(match, mismatch, sum(map(self._computes, nodes)), known)
-
-    def _computes(self, node: Any) -> bool:
-        call = self.facts.calls.of(node)
-        return call is not None and not call.view and call.name not in traits.PERMUTES
+        return Nearly(match, mismatch, sum(map(self.facts.calls.computes, nodes)), known)
 
     def _forgive(self, fault: Fault, wanted: Any, found: Any, frame: Frame, node: Any) -> None:
         self.record(self._forgiven, None, Mismatch(fault, wanted, found, frame, node))
@@ -144,7 +139,7 @@ class _Forgiving(Matcher):
         call = self.facts.calls.of(node)
         if self._forgiven or call is None or call.op in term.forms:
             return exact
-        return self._around(term, node, frame, rest) if self._computes(node) else exact
+        return self._around(term, node, frame, rest) if self.facts.calls.computes(node) else exact
 
     def _around(self, term: terms.Call, node: Node, frame: Frame, rest: Goal) -> Iterator[Goal]:
         """Read a call as one that is in the way, or else as one in the place of the rule's."""

@@ -47,6 +47,7 @@ class Curve(NamedTuple):
     covers: list[Value]
 
 
+@functools.cache
 def is_pure(op: OpOverload) -> bool:
     return (
         op.namespace == "aten"
@@ -55,6 +56,7 @@ def is_pure(op: OpOverload) -> bool:
     )
 
 
+@functools.cache
 def bends(op: OpOverload) -> bool:
     """Whether a call does more than arithmetic. Only functions with such a call are recognised."""
     return is_pure(op) and schemas.name_of(op) not in _ARITHMETIC
