@@ -105,8 +105,12 @@ def attention_call(
         "keep": (None, tile.bool(), {}),
         "standard keep": (None, tile.bool(), dict(standard=True, token_major=True)),
         "everything": (tile, tile.bool(), everything),
+        "sink": (row, None, dict(causal=True)),
+        "factors": (row, None, dict(causal=True)),
     }[form]
-    args = (q, k, empty(2, 2, 1000, v_width or width), bias, keep)
+    sink = empty(1, 8, 1, 1)
+    extras = {"sink": (None, None, sink), "factors": (tile.bool(), row, sink)}.get(form, ())
+    args = (q, k, empty(2, 2, 1000, v_width or width), bias, keep, *extras)
     label = f"d{width}{f'/{v_width}' * bool(v_width)} {form}{' decoding' * (queries == 1)}"
     return Call(label, attention.attention, args, PLAIN | options, **more)
 
@@ -125,6 +129,9 @@ def calls() -> Iterator[Call]:
     """Each tier of head width and each class of shape, from the lightest form to the heaviest."""
     yield attention_call(HALF, 64, "plain", sampled=("sm_90", "gfx90a"))
     yield attention_call(BRAIN, 128, "causal", sampled=("sm_100",))
+    for form in ("sink", "factors"):
+        yield attention_call(HALF, 64, form)
+        yield attention_call(BRAIN, 128, form, queries=1)
     for width, first, second in ((64, HALF, BRAIN), (128, BRAIN, HALF), (256, HALF, BRAIN)):
         if width != 64:
             yield attention_call(second, width, "plain")

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 
 class Options(NamedTuple):
     """The scalars that take the product of a query and a key to its weight."""
@@ -15,3 +17,18 @@ class Options(NamedTuple):
     high: float | None
     floor: float | None
     safe: bool
+
+
+class Extras(NamedTuple):
+    """The rarer tensors of attention. Each broadcasts to the scores; `sink` to one column."""
+
+    score_factor: Tensor | None = None
+    weight_factor: Tensor | None = None
+    sink: Tensor | None = None
+
+    @property
+    def has_factor(self) -> bool:
+        return self.score_factor is not None or self.weight_factor is not None
+
+
+NO_EXTRAS = Extras()

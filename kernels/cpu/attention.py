@@ -24,6 +24,7 @@ from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.masks import Block, Masks
 from rewrite.kernels.cpu.scores import Form, Problem, Steps, origin
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
+from rewrite.kernels.options import Extras
 from rewrite.kernels.strides import dense
 from rewrite.kernels.unsupported import Unwritten
 
@@ -94,6 +95,7 @@ class _Kernel:
                         highest = self._score(state, count, fetch)
                         masks.apply(self.scores, highest)
                         self._weigh(state, count, highest)
+                        masks.thin(self.scores)
                         self._mix(state, count)
             with k.loop(first, stop) as i:
                 self._finish(panel(i), b, h, i * k.width)
@@ -211,8 +213,13 @@ class _Kernel:
 
     def _finish(self, state: _Panel, b: Int, h: Int, top: Int) -> None:
         k, p, lanes = self.k, self.problem, range(self.k.lanes)
+        sinks = self.shrink if self.form.sink else None  # that space is free by now
+        if sinks is not None:
+            with k.loop(0, k.width) as c:
+                sinks.store(c, p.sink.row(b, h, (top + c).min(p.queries - 1)).scalar())
         with k.loop(0, (p.queries - top).min(k.width), k.lanes) as c:
-            share = p.over(state.total.vector(c)) * self.headroom
+            sink = None if sinks is None else sinks.vector(c)
+            share = p.over(state.total.vector(c), state.most.vector(c), sink) * self.headroom
             # Lanes past the last query hold its result, and store it again.
             rows = [self.out.row(b, h, (top + c + lane).min(p.queries - 1)) for lane in lanes]
             with k.loop(0, p.v_width, k.lanes) as i:
@@ -250,9 +257,10 @@ def prepare(
     v: Tensor,
     bias: Tensor | None,
     keep: Tensor | None,
+    extras: Extras,
     steps: Steps,
     order: Sequence[int],
-) -> Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]:
+) -> Callable[..., Tensor]:
     """A function of tensors like these: q `[B, H, L, E]` and so on, of rank 4 or less.
 
     Heads of k and v may be grouped, and all else broadcasts. `order` is that of the result's axes.
@@ -265,8 +273,10 @@ def prepare(
         k, v = k[..., :queries, :], v[..., :queries, :]
     q, keys = q.expand(batch, heads, -1, -1), k.shape[-2]
     k, v = (x.expand(batch, x.shape[-3] if x.dim() > 2 else 1, -1, -1) for x in (k, v))
-    bias, keep = (None if m is None else m.expand(*shape[:3], keys) for m in (bias, keep))
-    form, numbers = scores.describe(q, k, v, bias, keep, steps)
+    masks = bias, keep, *extras[:2]
+    bias, keep, before, after = (None if m is None else m.expand(*shape[:3], keys) for m in masks)
+    sink = None if extras.sink is None else extras.sink.expand(*shape[:3], 1)
+    form, numbers = scores.describe(q, k, v, bias, keep, Extras(before, after, sink), steps)
     numbers.update(operands.strides("out", (0, 0, *dense(sizes, order))[-4:]))
     # Both are built now, so that no later length waits for the compiler.
     few, many = (way(target, form, numbers, shape, keys) for way in (decoding.few, _many))

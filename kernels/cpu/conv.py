@@ -86,6 +86,7 @@ def prepare(
     dilation: Sequence[int],
     groups: int,
     activation: str,
+    slope: float = 0.01,
 ) -> Callable[[Tensor, Tensor, Tensor | None, None, Tensor | None], Tensor]:
     """A function of x, `pack` of the weight, bias, no factor, and residual. It gives `shape`."""
     batch, channels, *sizes = x.shape
@@ -94,9 +95,8 @@ def prepare(
         raise Unwritten("the kernels take one or two dimensions")
     if groups > 1 and not groups == channels == features:
         raise Unwritten("the kernels take one group, or one for each channel")
-    form = Form(
-        x.dtype, "packed", activation, False, bias is not None, False, residual is not None, True
-    )
+    present = bias is not None, False, residual is not None
+    form = Form(x.dtype, "packed", activation, False, *present, True, slope)
     numbers = window.describe(sizes, shape[2:], taps, stride, padding, dilation)
     if groups > 1:
         launch = depthwise.bound(target, form, numbers, batch, channels)

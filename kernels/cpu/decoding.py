@@ -57,7 +57,9 @@ def write_spans(k: Builder, form: Form) -> None:
             kept = p.keep.row(b, h, query).vector(key, live) > 0.0 if form.keep else None
             bias = p.bias.row(b, h, query).vector(key, live) if form.bias else None
             future = ~(query + 1 - key).lanes_below(k.lanes)
-            score = p.score(_products(k, q, keys, p.width) * p.scale, kept, future, bias)
+            factors = p.score_factor.row(b, h, query)
+            factor = factors.vector(key, live) if form.score_factor else None
+            score = p.score(_products(k, q, keys, p.width) * p.scale, kept, future, bias, factor)
             score = live.lanes_below(k.lanes).choose(score, -math.inf)
             scores.store(j, score)
             most.set(most.get().at_least(score))
@@ -65,8 +67,10 @@ def write_spans(k: Builder, form: Form) -> None:
         highest, sums = most.get().across(Real.at_least), k.cell(k.vector(0.0))
         with k.loop(0, count, k.lanes) as j:
             weights = exp(scores.vector(j) - origin(highest))
-            scores.store(j, weights * (1 / SPAN))  # so that no sum of values can overflow
             sums.set(sums.get() + weights)
+            if form.weight_factor:
+                weights *= p.weight_factor.row(b, h, query).vector(left + j, count - j)
+            scores.store(j, weights * (1 / SPAN))  # so that no sum of values can overflow
         record = records + (((b * p.heads + h) * p.queries + query) * spans + span) * pitch
         record.store(pitch - 2, highest)
         record.store(pitch - 1, sums.get().across(Real.__add__))
@@ -115,26 +119,29 @@ def write_merge(k: Builder, form: Form) -> None:
             total.set(factor(at).fma(own.scalar(at + pitch - 1), total.get()))
         with k.loop(0, p.v_width, k.lanes) as i:
             mixed.store(i, k.vector(0.0))
+        head, query = divmod(task, p.queries)
+        b, h = divmod(head, p.heads)
+        sink = p.sink.row(b, h, query).scalar() if form.sink else None
+        whole = p.over(total.get(), most.get(), sink) * SPAN
         with k.loop(0, size, pitch) as at:
-            share = factor(at) * p.over(total.get()) * SPAN
+            share = factor(at) * whole
             with k.loop(0, p.v_width, k.lanes) as i:
                 mixed.store(i, own.vector(at + i).fma(share, mixed.vector(i)))
-        head, query = divmod(task, p.queries)
-        row = out.row(*divmod(head, p.heads), query)
+        row = out.row(b, h, query)
         k.along(p.v_width, lambda i, rest: row.store(i, mixed.vector(i), rest))
 
 
 def few(
     target: Target, form: Form, numbers: dict[str, float], shape: Sequence[int], keys: int
 ) -> Launch:
-    """A launch on q, k, v, bias, keep and the result, which has `shape`."""
+    """A launch on q, k, v, bias, keep, the extras and the result, which has `shape`."""
     rows, spans = math.prod(shape[:3]), -(-keys // SPAN)
     size = rows * spans * _pitch(form, target.lanes)
     attend = machine.compiled(write_spans, target, form).bound(
         **numbers, tasks=rows * spans, threads=threads.team(rows * keys * shape[3] * 8)
     )
-    # The merge reads no operand, so one build serves all masks.
-    bare = Form(form.dtype, form.room)
+    # The merge reads no mask, so one build serves them all.
+    bare = Form(form.dtype, form.room, sink=form.sink)
     merge = machine.compiled(write_merge, target, bare).bound(
         **numbers, tasks=rows, threads=threads.team(size)
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rewrite.kernels.cpu.jit import machine, threads
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.functions import ACTIVATIONS
+from rewrite.kernels.cpu.jit.functions import activation
 from rewrite.kernels.cpu.jit.machine import Launch
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int
@@ -45,7 +45,7 @@ def write(k: Builder, form: Form) -> None:
                 at, result = (line * xs.out + left + i) * channels + c, results.vector(i * k.lanes)
                 if form.residual:
                     result += residual.vector(at, count)
-                out.store(at, ACTIVATIONS[form.activation](result), count)
+                out.store(at, activation(form.activation, form.slope)(result), count)
 
         whole = channels - channels % k.lanes
         for checked in (False, True):

@@ -38,6 +38,7 @@ def prepare(
     activation: str,
     gated: bool,
     packed: bool,
+    slope: float = 0.01,
 ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]:
     """A function of tensors like these. If `packed`, it takes `product.pack` of the weight."""
     *batch, depth = x.shape
@@ -49,7 +50,7 @@ def prepare(
         activation,
         gated,
         *(tensor is not None for tensor in (bias, factor, residual)),
-    )
+    )._replace(slope=slope)
     stored = weight.T if by_columns else weight
     weight_stride, fix_weight = (0, None) if packed else operands.as_rows(stored, stored.shape)
     x_stride, fix_x = operands.as_rows(x, x.shape)

@@ -28,6 +28,8 @@ class Masks:
     def __init__(self, k: Builder, problem: Problem, keys: int) -> None:
         self.k, self.problem = k, problem
         self.biases, self.keeps = k.scratch(keys * k.width), k.scratch(keys * k.width)
+        has_factor = problem.form.score_factor or problem.form.weight_factor
+        self.factors = k.scratch(keys * k.width) if has_factor else self.keeps
 
 
 class Block:
@@ -54,6 +56,8 @@ class Block:
         not hide a value that is NaN or infinite.
         """
         p = self.problem
+        if p.form.score_factor or p.form.weight_factor:
+            return self.k.test(True)
         bound = reach * abs(p.scale) * 1.01
         bound = ((reach < _HUGE) & (bound < _HUGE)).choose(bound, math.nan)
         is_idle = v_peak < math.inf
@@ -68,10 +72,11 @@ class Block:
         """Take the scaled products in `scores` through the other steps, and update `highest`."""
         k, p, masks = self.k, self.problem, self.masks
         is_plain = self.all_kept & self.is_unbiased & ~self.some_future & ~p.is_bounded
-        with k.when(~is_plain):
+        with k.when(~is_plain | bool(p.form.score_factor)):
             for mask, source, panel in (
                 (p.form.bias, p.bias, masks.biases),
                 (p.form.keep, p.keep, masks.keeps),
+                (p.form.score_factor, p.score_factor, masks.factors),
             ):
                 if mask:
                     copy_to_panel(k, lambda c, s=source: self._row(s, c), self.count, panel)  # type: ignore[misc]
@@ -85,9 +90,19 @@ class Block:
                     at = j * k.width + c
                     kept = masks.keeps.vector(at) > 0.0 if p.form.keep else None
                     bias = masks.biases.vector(at) if p.form.bias else None
-                    score = p.score(scores.vector(at), kept, (past - c).lanes_below(k.lanes), bias)
+                    factor = masks.factors.vector(at) if p.form.score_factor else None
+                    future = (past - c).lanes_below(k.lanes)
+                    score = p.score(scores.vector(at), kept, future, bias, factor)
                     scores.store(at, score)
                     cell.set(cell.get().at_least(score))
+
+    def thin(self, weights: Memory) -> None:
+        """Multiply by the weights' factor, once they have been summed."""
+        k, p, factors = self.k, self.problem, self.masks.factors
+        if p.form.weight_factor:
+            copy_to_panel(k, lambda c: self._row(p.weight_factor, c), self.count, factors)
+            with k.loop(0, self.count * k.width, k.lanes) as at:
+                weights.store(at, weights.vector(at) * factors.vector(at))
 
     def _row(self, mask: Strided, query: Int) -> Memory:
         return mask.row(self.b, self.h, self.top + query.min(self.height - 1)).at(self.left)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rewrite.kernels.cpu.jit import operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.functions import ABREAST, ACTIVATIONS, abreast
+from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, activation
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
@@ -45,6 +45,7 @@ class Form(NamedTuple):
     residual: bool
     residual_first: bool = False
     """Whether the residual is added before the activation."""
+    slope: float = 0.01
 
 
 def pack(weight: Tensor, gated: bool, target: Target) -> Tensor:
@@ -241,7 +242,8 @@ class Product:
     def _finish(self, sums: Memory, top: Int, rows: Int, column: Int) -> None:
         """The epilogue of one tile."""
         k, form, places = self.k, self.form, range(0, self.span, self.k.lanes)
-        activate, is_cheap = ACTIVATIONS[form.activation], form.activation in ("none", "relu")
+        activate = activation(form.activation, form.slope)
+        is_cheap = form.activation in ("none", "relu")
 
         def operand(tensor: Memory, stride: Int, r: Int, place: int) -> Real:
             return (tensor + (top + r) * stride).vector(

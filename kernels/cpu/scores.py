@@ -10,12 +10,13 @@ from torch import Tensor
 
 from rewrite.kernels.cpu.jit import operands
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.functions import tanh
+from rewrite.kernels.cpu.jit.functions import exp, tanh
 from rewrite.kernels.cpu.jit.memory import rounded
 from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Real, Test
+from rewrite.kernels.options import Extras
 
-_NAMES = ("q", "k", "v", "bias", "keep")
+_NAMES = ("q", "k", "v", "bias", "keep", *Extras._fields)
 LEAST_ROOM = 64
 
 
@@ -48,20 +49,34 @@ class Form(NamedTuple):
     bias: torch.dtype | None = None
     keep: bool = False
     capped: bool = False
+    score_factor: torch.dtype | None = None
+    weight_factor: torch.dtype | None = None
+    sink: torch.dtype | None = None
 
 
 def describe(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, steps: Steps
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    extras: Extras,
+    steps: Steps,
 ) -> tuple[Form, dict[str, float]]:
     """The form and the numbers of `Problem`, for tensors of rank 4 with broadcasts expanded."""
-    tensors, (_, heads, queries, width), v_width = (q, k, v, bias, keep), q.shape, v.shape[3]
+    tensors, (_, heads, queries, width), v_width = (
+        (q, k, v, bias, keep, *extras),
+        q.shape,
+        v.shape[3],
+    )
     form = Form(
         q.dtype,
-        room=max(1 << (max(width, v_width) - 1).bit_length(), LEAST_ROOM),
-        dense=operands.are_dense(*tensors),
-        bias=None if bias is None else bias.dtype,
-        keep=keep is not None,
-        capped=bool(steps.cap),
+        max(1 << (max(width, v_width) - 1).bit_length(), LEAST_ROOM),
+        operands.are_dense(*tensors),
+        None if bias is None else bias.dtype,
+        keep is not None,
+        bool(steps.cap),
+        *(None if x is None else x.dtype for x in extras),
     )
     bounds = ("cap", "low", "high", "swallows", "floor")
     # The queries take a scale's power of two, so that no product overflows unless its score does.
@@ -80,14 +95,17 @@ def describe(
 
 
 class Problem:
-    """Declares the tensors q, k, v, bias and keep, their sizes, and the steps."""
+    """Declares the tensors q, k, v, bias, keep and the extras, their sizes, and the steps."""
 
     def __init__(self, k: Builder, form: Form) -> None:
         self.form = form
-        dtypes = form.dtype, form.dtype, form.dtype, form.bias or form.dtype, torch.bool
-        self.q, self.k, self.v, self.bias, self.keep = (
-            Strided(k, name, dtype, form.dense) for name, dtype in zip(_NAMES, dtypes, strict=True)
-        )
+        dtypes = None, None, None, form.bias, torch.bool, *form[-3:]
+        tensors = [
+            Strided(k, name, dtype or form.dtype, form.dense)
+            for name, dtype in zip(_NAMES, dtypes, strict=True)
+        ]
+        self.q, self.k, self.v, self.bias, self.keep = tensors[:5]
+        self.score_factor, self.weight_factor, self.sink = tensors[5:]
         self.heads, self.queries, self.keys = k.integers("heads queries keys")
         self.width, self.v_width = k.integers("width v_width")
         self.k_ratio, self.v_ratio = k.integers("k_ratio v_ratio")
@@ -99,11 +117,20 @@ class Problem:
         # Whether a score's place matters, and whether it may change though no mask touches it.
         self.is_triangular, self.is_bounded = k.tests("triangular bounded")
 
-    def score(self, s: Real, kept: Test | None, future: Test, bias: Real | None) -> Real:
-        """The steps after the scale. The result never falls as `s` or `bias` rises."""
+    def score(
+        self,
+        s: Real,
+        kept: Test | None,
+        future: Test,
+        bias: Real | None,
+        factor: Real | None = None,
+    ) -> Real:
+        """The steps after the scale. With no factor, it never falls as `s` or `bias` rises."""
         if self.form.capped:
             s = tanh(s / self._cap) * self._cap
         s = s.at_least(self._low).at_most(self._high)
+        if factor is not None:
+            s *= factor
         if kept is not None:
             s = kept.choose(s, self._keep_adds.choose(s, 0.0) + self._fill)
         s = future.choose(self._causal.choose(self._fill, s) + self._causal_bias, s)
@@ -113,9 +140,18 @@ class Problem:
             s = (s < self._swallows).choose(rounded(s, self.form.dtype), s)
         return s.at_least(self._floor)
 
-    def over(self, total: Real) -> Real:
-        """One over a row's sum of weights. For a row that is all -inf, 1 if safe and else NaN."""
-        return total.equals(0.0).choose(self._safe.choose(total.like(1.0), math.nan), 1.0 / total)
+    def over(self, total: Real, most: Real, sink: Real | None) -> Real:
+        """One over a row's sum of weights. For a row that is all -inf, 1 if safe and else NaN.
+
+        `total` is the sum of the keys' weights, if a score of `most` weighs 1.
+        """
+        shrink = total.like(1.0)
+        if sink is not None:
+            top = origin(most.at_least(sink))
+            shrink = exp(most - top)
+            total = total.fma(shrink, exp(sink - top))
+        empty = self._safe.choose(total.like(1.0), math.nan)
+        return total.equals(0.0).choose(empty, shrink / total)
 
 
 def origin(most: Real) -> Real:

@@ -20,7 +20,7 @@ from rewrite.kernels.gpu.device.skipping import FACTS, SPANS, look_ahead
 from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div, power_of_two
 from rewrite.kernels.gpu.planner import Planner
-from rewrite.kernels.options import Options
+from rewrite.kernels.options import Extras, Options
 from rewrite.kernels.strides import unexpanded
 
 WIDEST_HEAD = 256
@@ -59,6 +59,13 @@ class Form(BaseForm):
     floored: bool
     absorbs: bool
     keep_adds: bool = False
+    score_factor: str = "none"
+    weight_factor: str = "none"
+    sink: bool = False
+
+    @property
+    def factored(self) -> bool:
+        return self.score_factor != "none" or self.weight_factor != "none"
 
     @property
     def triangular(self) -> bool:
@@ -66,7 +73,7 @@ class Form(BaseForm):
 
     @property
     def skips(self) -> bool:
-        return self.surveyed or (self.triangular and not self.decoding)
+        return self.surveyed or (self.triangular and not self.decoding and not self.factored)
 
     @property
     def adds(self) -> bool:
@@ -77,7 +84,8 @@ class Form(BaseForm):
     def plain(self) -> bool:
         """Whether some tiles are known to be only scaled, with the largest product the largest."""
         knows = self.surveyed or self.bias == self.keep == "none"
-        return knows and not (self.capped or self.clamped or self.floored or self.negative)
+        is_bent = self.capped or self.clamped or self.floored or self.negative
+        return knows and not (is_bent or self.factored)
 
 
 class Terms(NamedTuple):
@@ -104,7 +112,7 @@ def attention(
     v: Tensor,
     bias: Tensor | None,
     keep: Tensor | None,
-    *,
+    *rarer: Tensor | None,
     config: AttentionConfig | None = None,
     token_major: bool = False,
     standard: bool = False,
@@ -112,11 +120,12 @@ def attention(
 ) -> Tensor:
     """Attention of q `[B, H, L, E]` over k `[B, Hk, S, E]` and v `[B, Hk, S, F]`.
 
-    `named` are the fields of `Options`. If `token_major`, the result lies as `[B, L, H, F]`. If
-    `standard`, the masks act as in PyTorch's own function, which adds either kind in float32.
+    `rarer` and `named` are the fields of `Extras` and `Options`. If `token_major`, the result lies
+    as `[B, L, H, F]`. If `standard`, the masks act as in PyTorch's own function, which adds either
+    kind in float32.
     """
     chip, options = planner.chip, Options(**named)
-    config = config or configs(chip, q, k, v, bias, keep, **named)[0]
+    config = config or configs(chip, q, k, v, bias, keep, *rarer, **named)[0]
     (batch, heads, queries, width), (_, kv_heads, keys, v_width) = q.shape, v.shape
     group = heads // kv_heads
     unit = layout.row_unit(math.gcd(width, v_width), q.dtype)
@@ -125,9 +134,18 @@ def attention(
     form, terms = _form(chip, config, unit, (q, k, v, bias, keep), options), _terms(options)
     if standard:
         form = replace(form, absorbs=False, keep_adds=keep is not None)
+    extras = Extras(*rarer)
+    kinds = [_kind(factor, form.decoding) for factor in extras[:2]]
+    form = replace(
+        form, score_factor=kinds[0], weight_factor=kinds[1], sink=extras.sink is not None
+    )
+    form = replace(form, surveyed=form.surveyed and not form.factored)
+    read = zip(extras, (*kinds, "strided"), strict=True)
+    given, steps = zip(*(_mask(planner, x, keys, kind) for x, kind in read), strict=True)
+    more = [q if x is None else _loadable(x) for x in given]
     bias, bias_strides = _mask(planner, bias, keys, form.bias)
     keep, keep_strides = _mask(planner, keep, keys, form.keep)
-    masks = (q if bias is None else bias, q if keep is None else keep.view(torch.uint8))
+    masks = (q if bias is None else bias, q if keep is None else _loadable(keep))
     strides = (*layout.strides(k, unit)[:3], *layout.strides(v, unit)[:3])
     strides += (*bias_strides, *keep_strides)
     order = (0, 2, 1, 3) if token_major else ()
@@ -164,7 +182,8 @@ def attention(
         q,
         layout.describe(k, form.block_n, form.block_e) if form.descriptors else k,
         layout.describe(v, form.block_n, form.block_f) if form.descriptors else v,
-        *(*masks, out, partials, peaks, survey, *layout.strides(q, unit)[:3], *strides),
+        *(*masks, *more, out, partials, peaks, survey, *layout.strides(q, unit)[:3], *strides),
+        *(*steps[0], *steps[1], *steps[2][:3]),
         *(*survey_strides, *out_strides, kv_heads, group, queries, keys, span, splits),
         *(terms, form),
         num_warps=config.warps,
@@ -181,6 +200,10 @@ def attention(
             num_warps=4,
         )
     return out
+
+
+def _loadable(mask: Tensor) -> Tensor:
+    return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
 
 
 def _form(
@@ -235,7 +258,9 @@ def configs(
     kind = chip.family, q.dtype.itemsize
     if q.shape[2] <= MOST_DECODED_QUERIES:
         return attention_configs(*kind, "decoding", width)
-    if all(mask is None for mask in masks):
+    if Extras(*masks[2:]).has_factor:
+        return attention_configs(*kind, "general", width)
+    if all(mask is None for mask in masks[:2]):
         is_bounded = any(options[name] is not None for name in BOUNDS)
         return attention_configs(*kind, "general" if is_bounded else "plain", width)
     # A survey of the masks costs a launch, and finds nothing in a dense bias. But without one, it
@@ -246,7 +271,7 @@ def configs(
 
 
 def shape_class(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *masks: Tensor | None, **options: Any
 ) -> tuple[object, ...]:
     """What calls must have in common to share one choice of kernel."""
     decoding = q.shape[2] <= MOST_DECODED_QUERIES
@@ -254,14 +279,15 @@ def shape_class(
         min(4 ** ceil_div((q.shape[0] * q.shape[1] - 1).bit_length(), 2), MOST_HEADS),
         *(samples.length_class(q.shape[2]), samples.length_class(k.shape[2])),
         *(q.shape[3], v.shape[3], q.shape[1] // k.shape[1], k.stride(3) == 1, v.stride(3) == 1),
-        *(_kind(bias, decoding), bias is not None and bias.dtype, _kind(keep, decoding)),
+        *(_kind(bias, decoding), bias is not None and bias.dtype),
+        *(_kind(mask, decoding) for mask in masks),
         *(options["causal"], options["causal_bias"] != 0),
         *(options[name] is not None for name in BOUNDS),
     )
 
 
 def typical(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None, **options: Any
 ) -> tuple[Tensor | None, ...]:
     """This call, with its own masks and with noise for q, k and v.
 
@@ -280,7 +306,7 @@ def typical(
     return (
         noise.like(q, (batch, heads, queries, q.shape[3]), spread),
         *(noise.like(x, (batch, kv_heads, keys, x.shape[3])) for x in (k, v)),
-        *(None if mask is None else mask[:batch, :heads, :queries, :keys] for mask in (bias, keep)),
+        *(None if mask is None else mask[:batch, :heads, :queries, :keys] for mask in masks),
     )
 
 

@@ -53,6 +53,7 @@ class Form(BaseForm):
     transposed: bool
     whole_steps: bool
     activation: str
+    slope: float
     gated: bool
     bias: bool
     factor: bool
@@ -69,6 +70,7 @@ def linear(
     *,
     activation: str,
     gated: bool,
+    slope: float = 0.01,
     config: LinearConfig | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * factor + residual`, for x `[M, K]` and weight `[N, K]`.
@@ -103,6 +105,7 @@ def linear(
         transposed=transposed,
         whole_steps=k % config.block_k == 0,
         activation=activation,
+        slope=slope,
         gated=gated,
         bias=bias is not None,
         factor=factor is not None,
@@ -152,7 +155,7 @@ def configs(
 
 
 def shape_class(
-    x: Tensor, weight: Tensor, *extras: Tensor | None, activation: str, gated: bool
+    x: Tensor, weight: Tensor, *extras: Tensor | None, activation: str, gated: bool, **_: Any
 ) -> tuple[object, ...]:
     """What calls must have in common to share one choice of kernel."""
     return (

@@ -16,6 +16,7 @@ from rewrite.engine.apply.legality import Plan
 from rewrite.engine.apply.splice import Change, splice
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.graph.traced_autocast import Explicit
 from rewrite.engine.match import rereading
 from rewrite.engine.match.effort import Effort
 from rewrite.engine.match.index import Index
@@ -30,8 +31,7 @@ from rewrite.values import Declined
 MAX_GENERATIONS = 100
 MAX_MATCHES = 512
 
-# Autocast regions are not among these: their dtypes depend on a mode that rules cannot see.
-_REWRITTEN_BODIES = ("cond", "while_loop", "wrap_with_set_grad_enabled")
+_REWRITTEN_BODIES = ("cond", "while_loop", "wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
 class Observer:
@@ -57,19 +57,26 @@ def rewrite_graph(
     """Rewrite a graph in place, with the bodies of its control flow."""
     context, report = context or Context(), Report()
     bodies = {
-        body: None
+        body: effects.higher_order_name(node)
         for node in module.graph.nodes
         if node.op == "call_function" and effects.higher_order_name(node) in _REWRITTEN_BODIES
         for body in effects.subgraphs(node)
     }
-    for body in bodies:
-        report += rewrite_graph(body, rules, context.of_body(), observer)
+    for body, kind in bodies.items():
+        report += rewrite_graph(
+            body, rules, context.of_body(kind == "wrap_with_autocast"), observer
+        )
     fakes = Fakes(module, context.ranges)
     with fakes.session():
+        # Whether any other body runs under autocast is for its caller to say.
+        is_open = context.autocast and (context.is_region or not context.is_body)
+        explicit = Explicit(module.graph, fakes, context.is_region) if is_open else None
         run = _Run(GraphFacts(module, fakes, context), rules, observer or Observer())
         try:
             run.rewrite()
         finally:
+            if explicit and not (run.applied or context.freeze):
+                explicit.undo()
             report += run.finish()
     return report
 

@@ -204,8 +204,13 @@ def respell(op: OpOverload, args: dict[str, Any]) -> tuple[OpOverload, dict[str,
 
 
 @cache
+def normal_operator(op: OpOverload) -> OpOverload:
+    return respell(op, {p.name: None for p in parameters(op)})[0]
+
+
+@cache
 def respelled_name(op: OpOverload) -> str:
-    return name_of(respell(op, {p.name: None for p in parameters(op)})[0])
+    return name_of(normal_operator(op))
 
 
 @cache

@@ -49,6 +49,13 @@ STRICT_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
 # PyTorch lets a number stand for either tensor of these.
 TAKES_NUMBERS = _aten("add sub mul div")
 
+ROOTS = _aten("sqrt rsqrt")
+# A reader would ask why one of these is still there.
+LANDMARKS = ROOTS | _aten(
+    "softmax _safe_softmax layer_norm native_layer_norm rms_norm group_norm batch_norm "
+    "native_batch_norm _native_batch_norm_legit_no_training"
+)
+
 SLICES = _aten("slice")
 # These treat all the axes of `input` alike, but for axis 1.
 PER_CHANNEL = _aten("batch_norm")
@@ -60,6 +67,10 @@ ALONG_AXES = _aten(
     "linalg_vector_norm"
 )
 PRODUCTS = _aten("matmul bmm baddbmm linear scaled_dot_product_attention")
+
+_OF_ONE_DTYPE = (LAYERS | MATRIX_PRODUCTS | PRODUCTS) - _aten(
+    "scaled_dot_product_attention"
+) | _aten("addmm addbmm mv conv_transpose1d conv_transpose2d conv_transpose3d")
 
 # Each of these is a reshape for some arguments.
 MAYBE_RESHAPES = RESHAPES | CASTS | EXPANDS | PERMUTES | DROPOUTS | SLICES
@@ -165,6 +176,11 @@ def is_fused(op: object) -> bool:
         and op.namespace == "rewrite"
         and short_name(op) not in _OUR_POINTWISE
     )
+
+
+def needs_one_dtype(op: Any) -> bool:
+    """Whether a real call refuses floating-point operands that differ. A fake one may not."""
+    return isinstance(op, OpOverload) and name_of(op) in _OF_ONE_DTYPE
 
 
 def is_pointwise(op: OpOverload) -> bool:

@@ -146,14 +146,14 @@ def test_a_no_grad_region_is_rewritten_and_still_has_no_gradient(freeze):
     assert freeze or not result.module(*(x.clone().requires_grad_() for x in QKV)).requires_grad
 
 
-def test_an_autocast_region_is_left_whole():
+def test_an_autocast_region_is_rewritten_too():
     def program(q, k, v):
         with torch.autocast("cpu", torch.bfloat16):
             y = attention(q, k, v)
         return attention(y.float(), k, v)
 
-    result = optimized(program, *QKV)
-    assert (result.report.counts["attention"], count_ops(result.module, "softmax")) == (1, 1)
+    result = optimized(program, *QKV, tolerance=3e-2)  # the region rounds to bfloat16
+    assert (result.report.counts["attention"], count_ops(result.module, "softmax")) == (2, 0)
 
 
 def test_the_callers_program_keeps_its_subgraphs():

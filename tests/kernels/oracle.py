@@ -30,8 +30,9 @@ def assert_matches(got, want, dtype, tolerance=None):
 
 @np.errstate(all="ignore")
 def attention(
-    q, k, v, bias, keep, *, fill, scale, causal, causal_bias, cap, low, high, floor, safe
-):
+    q, k, v, bias, keep, score_factor=None, weight_factor=None, sink=None,
+    *, fill, scale, causal, causal_bias, cap, low, high, floor, safe,
+):  # fmt: skip
     def swallowed(scores, dtype):
         """A huge mask leaves only as much of a score as the chain's dtype can hold beside it."""
         return np.where(scores < -1000, rounded(scores, dtype), scores)
@@ -46,6 +47,8 @@ def attention(
         scores = np.maximum(scores, low)
     if high is not None:
         scores = np.minimum(scores, high)
+    if score_factor is not None:
+        scores = scores * wide(score_factor)
     if keep is not None:
         scores = np.where(keep.cpu().numpy(), scores, fill)
     if causal:
@@ -58,11 +61,14 @@ def attention(
         scores = swallowed(scores, q.dtype)
     if floor is not None:
         scores = np.maximum(scores, floor)
+    if sink is not None:
+        scores = np.concatenate([scores, np.broadcast_to(wide(sink), (*q.shape[:3], 1))], 3)
     weights = np.exp(scores - scores.max(3, keepdims=True))
     weights /= weights.sum(3, keepdims=True)
     if safe:
         weights = np.where((scores == -np.inf).all(3, keepdims=True), 0.0, weights)
-    return weights @ values
+    weights = weights[..., : k.shape[2]]
+    return (weights if weight_factor is None else weights * wide(weight_factor)) @ values
 
 
 ACTIVATIONS = {

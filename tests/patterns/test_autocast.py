@@ -89,6 +89,8 @@ PROGRAMS = [
     ("linear_scale", lambda m, x: apart(m.fc, x) / 4),
     ("conv", lambda m, x: (m.conv(x) + x).relu()),
     ("conv", lambda m, x: m.conv(x).add_(x).relu_()),
+    ("conv_transpose", lambda m, x: m.up(x).relu()),
+    ("group_norm", lambda m, x: F.silu(F.group_norm(m.conv(x), 2, m.b, m.b))),
     ("gated_unit", lambda m, x: F.silu(m.q(x)) * m.k(x)),
     ("gated_unit", lambda m, x: F.silu(m.q(x)) * apart(m.k, x)),
     ("linear", lambda m, x: m.fc(x).relu() * m.b + x),
@@ -111,7 +113,7 @@ PROGRAMS = [
 ]
 NEED_FREEZE = {
     *("conv_bn", "conv_transpose_bn", "linear_bn", "linear_scale", "conv", "gated_unit"),
-    *("merge_qkv", "merge_pair", "pack_linear", "frozen_layer_norm", "bn_linear"),
+    *("merge_qkv", "merge_pair", "pack_linear", "frozen_layer_norm", "bn_linear", "conv_transpose"),
 }
 every_program = pytest.mark.parametrize("name, program", PROGRAMS, ids=[n for n, _ in PROGRAMS])
 

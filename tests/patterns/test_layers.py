@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import rewrite
-from tests.acceptance.cases import Net, Plain
+from tests.acceptance.cases import Net, Plain, trained
 from tests.acceptance.check import compare
 from tests.engine.support import calls, optimized
 
@@ -165,3 +165,30 @@ def test_a_norm_in_float64_keeps_its_range_and_precision():
 
     result = optimized(program, randn(3, 8) * 1e20, randn(3, 8) + 1e5)
     assert result.report.counts == {"rms_norm": 1, "layer_norm": 1}
+
+
+@pytest.mark.parametrize("kernels", ["auto", "library"])
+@pytest.mark.parametrize(
+    ("layer", "shape", "name"),
+    [
+        (nn.ConvTranspose2d(4, 6, 4, 2, 1), (2, 4, 5, 7), "conv_transpose"),
+        (nn.ConvTranspose2d(4, 6, 3, 2, 1, 1), (2, 4, 5, 7), "conv_transpose"),
+        (nn.ConvTranspose1d(4, 6, 3, 2, 1, 1), (2, 4, 5), "conv_transpose"),
+        (nn.ConvTranspose3d(4, 6, 2, 2), (1, 4, 2, 3, 2), "conv_transpose"),
+        (trained(nn.GroupNorm(2, 4)), (2, 4, 5, 7), "group_norm"),
+        (nn.GroupNorm(2, 4, affine=False), (2, 4), "group_norm"),
+        (nn.Conv2d(4, 6, 3), (2, 4, 5, 7), "conv"),
+        (nn.Linear(7, 6), (2, 4, 5, 7), "linear"),
+    ],
+    ids=str,
+)
+def test_a_layer_takes_a_leaky_relu_of_any_slope(layer, shape, name, kernels, monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", kernels)
+    model, x = nn.Sequential(layer, nn.LeakyReLU(0.2)).eval(), randn(shape)
+    result = optimized(model, x, freeze=True)
+    assert result.report.counts == {name: 1}
+    with torch.no_grad():
+        for _ in range(4):  # later calls may be replayed
+            torch.testing.assert_close(
+                result.module(x := randn(shape)), model(x), atol=1e-4, rtol=1e-4
+            )

@@ -47,6 +47,10 @@ def unfused(name):
         centred = x.double() - x.double().mean(-1, keepdim=True)
         return (rms_norm(centred, weight, eps, 0.0, promote) + bias).to(x.dtype)
 
+    def group_norm(x, groups, weight, bias, eps, *options):
+        rows = layer_norm(x.double().reshape(len(x), groups, -1), 1, 0, eps, False).view(x.shape)
+        return nn.functional.silu((rows * weight[:, None] + bias[:, None]).to(x.dtype))
+
     def add_rms_norm(x, residual, *rest):
         return rms_norm(x + residual, *rest), x + residual
 

@@ -170,3 +170,23 @@ def test_the_command_draws_and_holds_counts(command, saved):
 def test_wrong_usage_is_status_2(args, message, command, saved):
     result = command("explain", *args)
     assert (result.exit_code, message in result.output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "rule", "reason"),
+    [
+        (lambda x: (x @ x.mT).sin().cos().softmax(-1) @ x, "attention", "; found cos"),
+        (lambda x: x.softmax(-1).log(), "attention", "after the softmax; found log"),
+        (lambda x: x.cos() * (x.abs().pow(3).mean(-1, True) + 1).rsqrt(), "_norm", "exponent=3"),
+        (
+            lambda x: torch.batch_norm(x.sin(), *[x[0, 0]] * 4, False, 0, 1, False),
+            "_bn",
+            "found sin",
+        ),
+        (lambda x: torch.group_norm(x, 1).cos(), "group_norm", "found cos"),
+    ],
+    ids=["scores", "weights", "norm", "batch norm", "group norm"],
+)
+def test_a_softmax_or_a_norm_that_is_left_gets_its_nearest_rule(function, rule, reason):
+    misses = rewrite.explain(function, (torch.rand(2, 4, 4),)).near_misses
+    assert any(miss.rule.endswith(rule) and reason in miss.reason for miss in misses), misses

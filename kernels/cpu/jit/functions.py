@@ -65,7 +65,7 @@ def _ramp(x: Real) -> Real:
     return (x + 3.0).at_least(0.0).at_most(6.0) * (1 / 6)
 
 
-ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
+_ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
     "none": lambda x: x,
     "relu": lambda x: x.at_least(0.0),
     "gelu": _gelu,
@@ -74,11 +74,16 @@ ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
     "hardswish": lambda x: x * _ramp(x),
     "hardsigmoid": _ramp,
     "relu6": lambda x: x.at_least(0.0).at_most(6.0),
-    "leaky_relu": lambda x: (x < 0.0).choose(x * 0.01, x),
     "quick_gelu": lambda x: _times_sigmoid(x, x * (-1.702 * LOG2_E)),
     "sigmoid": lambda x: _times_sigmoid(x.like(1.0), x * -LOG2_E),
     "tanh": tanh,
 }
+
+
+def activation(name: str, slope: float) -> Callable[[Real], Real]:
+    if name == "leaky_relu":
+        return lambda x: (x < 0.0).choose(x * slope, x)
+    return _ACTIVATIONS[name]
 
 
 def abreast(function: Callable[[Real], Real], vectors: Sequence[Real], lanes: int) -> list[Real]:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from rewrite.kernels.gpu.device.numerics import INF, LOG2E, dot, filled, narrow, zero_tile
-from rewrite.kernels.gpu.device.scores import mask_rows, score
+from rewrite.kernels.gpu.device.scores import load_mask, mask_rows, score
 from rewrite.kernels.gpu.device.skipping import SPANS, hidden_ceiling, read_survey, triangle_tops
 
 UNDERFLOW = tl.constexpr(-104.0)
@@ -122,14 +122,16 @@ def _sweep(
 ) -> tl.tuple:
     """Sweep tiles with any scores at all, but for the range of them that is `done`."""
     peak, mass, mixed = state
-    q, k, v, keys, positions, bias, keep, terms = operands
+    q, k, v, keys, positions, bias, keep, before, after, terms = operands
     gap = done[1] - done[0]
     # Edge sweeps are a tile or two long, so a pipeline would only cost registers.
     for step in tl.range(first, last - gap, FORM.block_n, num_stages=1 if EDGE else None):
         start = tl.multiple_of(step + tl.where(step < done[0], 0, gap), tl.constexpr(FORM.block_n))
         tile = _load_rows(k, start, keys, FORM.width, FORM.block_e, EDGE, FORM)
         products = dot(q, tile.T, None, FORM)
-        scores = score(products, start, keys, positions, bias, keep, terms, q.dtype, EDGE, FORM)
+        scores = score(
+            products, start, keys, positions, bias, keep, before, terms, q.dtype, EDGE, FORM
+        )
         raised = tl.maximum(peak, tl.max(scores, 1))
         origin = tl.where(raised == -INF, 0.0, raised)
         # Subtract before going to base 2: finfo.min * log2(e) overflows.
@@ -137,6 +139,9 @@ def _sweep(
         decay = tl.exp2((peak - origin) * LOG2E)
         peak = raised
         mass = mass * decay + tl.sum(weights, 1)
+        if FORM.weight_factor != "none":
+            by = load_mask(after, start, keys, tl.constexpr(FORM.weight_factor), EDGE, FORM)
+            weights *= by.to(tl.float32)
         tile = _load_rows(v, start, keys, FORM.v_width, FORM.block_f, EDGE, FORM)
         mixed = dot(narrow(weights, q.dtype), tile, mixed * decay[:, None], FORM)
     return peak, mass, mixed
@@ -147,7 +152,7 @@ def _sweep_all(
     operands: tl.tuple, bounds: tl.tuple, clear: tl.tuple, FORM: tl.constexpr
 ) -> tl.tuple:
     """Sweep from `first` to `last`. Edge tiles start at `inner`, and no mask acts in `clear`."""
-    q, k, v, _, _, _, _, terms = operands
+    q, k, v, _, _, _, _, _, _, terms = operands
     first, inner, last = bounds
     if FORM.plain:
         state, stop = _sweep_plain(q, k, v, clear[0], clear[1], terms[0], FORM)
@@ -175,13 +180,16 @@ def _store_rows(
     )
 
 
-@triton.jit(do_not_specialize=range(9, 37))
+@triton.jit(do_not_specialize=range(12, 51))
 def attend(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     bias: tl.tensor,
     keep: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
+    sink: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     peaks: tl.tensor,
@@ -203,6 +211,17 @@ def attend(
     keep_head: tl.int64,
     keep_row: tl.int64,
     keep_key: tl.int32,
+    before_batch: tl.int64,
+    before_head: tl.int64,
+    before_row: tl.int64,
+    before_key: tl.int32,
+    after_batch: tl.int64,
+    after_head: tl.int64,
+    after_row: tl.int64,
+    after_key: tl.int32,
+    sink_batch: tl.int64,
+    sink_head: tl.int64,
+    sink_row: tl.int64,
     survey_batch: tl.int64,
     survey_head: tl.int64,
     survey_tile: tl.int32,
@@ -221,7 +240,8 @@ def attend(
 
     The strides of q, k and v are in multiples of `FORM.unit`, and those of a padded mask in
     multiples of 16: that tells the compiler their alignment, whatever the lengths are. Those of
-    `out` are in whole rows. `peaks` and `survey` are from `skipping.look_ahead`.
+    `out` are in whole rows. `peaks` and `survey` are from `skipping.look_ahead`. `before` and
+    `after` are the factors of the scores and of the weights.
     """
     program = tl.program_id(0)
     lanes = tl.arange(0, FORM.block_m)
@@ -252,6 +272,7 @@ def attend(
         visible = keys
         if FORM.triangular:
             visible = tl.minimum(top + 1, keys)
+        if FORM.triangular and FORM.skips:
             last = tl.minimum(tl.cdiv(top + FORM.block_m, FORM.block_n) * FORM.block_n, keys)
     inner = visible // FORM.block_n * FORM.block_n
     batch, kv_head = (pair // kv_heads).to(tl.int64), pair % kv_heads
@@ -273,7 +294,22 @@ def attend(
     bias_rows = mask_rows(bias, bias_strides, place, tl.constexpr(FORM.bias))
     keep_strides = (keep_batch, keep_head, keep_row, keep_key)
     keep_rows = mask_rows(keep, keep_strides, place, tl.constexpr(FORM.keep))
-    operands = (q_tile, k_rows, v_rows, keys, positions, bias_rows, keep_rows, terms)
+    before_strides = (before_batch, before_head, before_row, before_key)
+    before_rows = mask_rows(before, before_strides, place, tl.constexpr(FORM.score_factor))
+    after_strides = (after_batch, after_head, after_row, after_key)
+    after_rows = mask_rows(after, after_strides, place, tl.constexpr(FORM.weight_factor))
+    operands = (
+        q_tile,
+        k_rows,
+        v_rows,
+        keys,
+        positions,
+        bias_rows,
+        keep_rows,
+        before_rows,
+        after_rows,
+        terms,
+    )
 
     clear = (first, inner)
     if FORM.surveyed:
@@ -295,6 +331,16 @@ def attend(
         state = _sweep(state, operands, 0, tl.where(matters, keys, 0), done, True, FORM)
 
     peak, mass, mixed = state
+    if FORM.sink:
+        sink += batch * sink_batch + head * sink_head + positions.to(tl.int64) * sink_row
+        drain = tl.load(sink).to(tl.float32)
+        if FORM.decoding:  # of all the spans, only the first has it
+            drain = tl.where(split == 0, drain, -INF)
+        raised = tl.maximum(peak, drain)
+        origin = tl.where(raised == -INF, 0.0, raised)
+        decay = tl.exp2((peak - origin) * LOG2E)
+        mass = mass * decay + tl.exp2((drain - origin) * LOG2E)
+        peak, mixed = raised, mixed * decay[:, None]
     # Addressed from scalars, so that no vector of offsets stays in registers through the sweeps.
     real = lanes < height - top
     whole = mixed * (1 / tl.where(mass == 0, terms[9], mass))[:, None]

@@ -153,7 +153,7 @@ def activate(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     elif FORM.activation == "relu6":
         x = at_most(at_least(x, 0.0), 6.0)
     elif FORM.activation == "leaky_relu":
-        x = tl.where(x < 0, x * 0.01, x)
+        x = tl.where(x < 0, x * FORM.slope, x)
     elif FORM.activation == "quick_gelu":
         x = x / (1 + tl.exp2(x * (-1.702 * LOG2E)))
     elif FORM.activation == "sigmoid":

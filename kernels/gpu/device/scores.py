@@ -70,6 +70,7 @@ def score(
     positions: tl.tensor,
     bias: tl.tuple,
     keep: tl.tuple,
+    factor: tl.tuple,
     terms: tl.tuple,
     dtype: tl.constexpr,
     EDGE: tl.constexpr,
@@ -82,6 +83,9 @@ def score(
     scores = cap * tanh(products * cap_scale) if FORM.capped else products * scale
     if FORM.clamped:
         scores = at_most(at_least(scores, low), high)
+    if FORM.score_factor != "none":
+        by = load_mask(factor, start, keys, tl.constexpr(FORM.score_factor), EDGE, FORM)
+        scores *= by.to(tl.float32)
     if FORM.keep != "none":
         kept = load_mask(keep, start, keys, tl.constexpr(FORM.keep), EDGE, FORM)
         scores = tl.where(kept != 0, scores, scores + fill if FORM.keep_adds else fill)

@@ -21,7 +21,7 @@ from rewrite.engine.graph.size_nodes import SizeNodes
 from rewrite.ops import effects
 
 # What tells where in the user's model a node comes from.
-_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
+ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,14 @@ class Context:
     autocast: bool = False  # the graph may be called under autocast
     is_lowered: bool = False  # a compiler takes the graph next, so PyTorch's kernels never run it
     is_body: bool = False  # the body of a `cond` or the like, which can store no tensor
+    is_region: bool = False  # a body that always runs under one setting of autocast
     read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
 
-    def of_body(self) -> Context:
-        return Context(
-            ranges=self.ranges, autocast=self.autocast, is_lowered=self.is_lowered, is_body=True
+    def of_body(self, is_region: bool) -> Context:
+        same: dict[str, Any] = dict(
+            ranges=self.ranges, autocast=self.autocast, is_lowered=self.is_lowered
         )
+        return Context(**same, is_body=True, is_region=is_region or self.is_region)
 
 
 class GraphFacts:
@@ -87,7 +89,7 @@ class GraphFacts:
     def add_call(self, target: Any, args: Any, kwargs: Any, held: Any, like: Node) -> Node:
         """A node at the insertion point, with the fake result `held` and the origin of `like`."""
         node = self.graph.create_node("call_function", target, args, kwargs)
-        node.meta.update({key: like.meta[key] for key in _ORIGIN if key in like.meta}, val=held)
+        node.meta.update({key: like.meta[key] for key in ORIGIN if key in like.meta}, val=held)
         self.made.add(node)
         return node
 

@@ -21,10 +21,12 @@ from typing import Any
 
 import torch
 
+from rewrite.compat.operators import OpOverload
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Kind, Rule, Term, Use, Var
 from rewrite.engine.match import outlines
 from rewrite.engine.match.readings import brackets, curves
+from rewrite.engine.match.wholes.origins import Suspects
 from rewrite.ops import traits
 from rewrite.ops.schemas import name_of, parameters
 from rewrite.ops.views import View
@@ -87,6 +89,8 @@ class Automaton:
         self.joined = functools.cache(lambda *states: self._state(itertools.chain(*states)))
         self.like = functools.lru_cache(maxsize=4096)(self._like)
         self.rules_at = functools.cache(self._rules_at)
+        self.whole = functools.cache(self._whole)
+        self.suspects = Suspects(dict.fromkeys(h for h in self._needs if isinstance(h, OpOverload)))
         self.tensor, self.plain = self._state([]), self._state([self._plain])
         self.numbers = {n: self._state([self._plain, form]) for n, form in self._numbers.items()}
         self.any_number = self._state([self._plain, *self._numbers.values()])
@@ -175,6 +179,11 @@ class Automaton:
         is_permuted = name_of(op) in traits.PERMUTES  # two of these may cancel
         found += self._met(View.RESHAPE if is_permuted else view, {"self": source})
         return self._state(found)
+
+    def _whole(self, ops: tuple[OpOverload, ...]) -> State:
+        """The state of what may be a call of these on anything, or one of its results."""
+        calls = self._state(form for op in ops for form, _ in self._needs[op])
+        return self.joined(calls, self.transition(operator.getitem, None, self.tensor, calls))
 
     def _bracketed(self, family: brackets.Family, operands: brackets.Operands[State]) -> State:
         """The state of a sum or a product, with its brackets anywhere."""

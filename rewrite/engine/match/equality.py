@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch.fx import Node
 
 from rewrite.compiler.builtins.functions import ABOUT, About
@@ -14,7 +17,7 @@ from rewrite.engine.graph.normal_form import NormalCall
 from rewrite.ops import effects, traits
 from rewrite.ops.schemas import Axis
 from rewrite.ops.views import View
-from rewrite.values import Declined, Value
+from rewrite.values import Declined, Value, leaves, mapped, tensors_in
 
 MAX_COMPARED = 64
 
@@ -73,6 +76,62 @@ def duplicate_calls(facts: GraphFacts, first: Value, second: Value) -> list[Valu
             elif type(one) is not type(other) or not same_plain(facts, one, other):
                 return None
     return own
+
+
+def same_calls(facts: GraphFacts, first: Value, second: Value) -> bool:
+    """Whether two values are the same calls on the same values, however views are spelled."""
+    pairs: list[tuple[Any, Any]] = [(first, second)]
+    seen = set()
+    while pairs:
+        a, b = pair = pairs.pop()
+        if not (isinstance(a, Value) and isinstance(b, Value)):
+            if isinstance(a, Value) or isinstance(b, Value) or not same_plain(facts, a, b):
+                return False
+        elif a is not b and pair not in seen:
+            seen.add(pair)
+            if not _same_types(facts, a, b) or (inner := _operands(facts, a, b)) is None:
+                return False
+            pairs += inner
+    return True
+
+
+def _same_types(facts: GraphFacts, a: Value, b: Value) -> bool:
+    ours, theirs = (tensors_in(facts.fakes.of(value)) for value in (a, b))
+    return len(ours) == len(theirs) and all(
+        (x.dtype, x.device) == (y.dtype, y.device) and facts.sizes.same_shape(x.shape, y.shape)
+        for x, y in zip(ours, theirs, strict=True)
+    )
+
+
+def _operands(facts: GraphFacts, a: Value, b: Value) -> list[tuple[Any, Any]] | None:
+    """What must be the same for two values of one type to be. None if they cannot."""
+    a, b = (facts.calls.chain(value, View.IDENTITY, View.RESHAPE)[-1] for value in (a, b))
+    x, y = facts.calls.of(a), facts.calls.of(b)
+    if a is b:
+        return []
+    if not _same_types(facts, a, b):
+        return None
+    if a.target is operator.getitem and b.target is operator.getitem:
+        return list(zip(a.args, b.args, strict=True))
+    if x and y and x.view and x.view is y.view:
+        return [(x.source, y.source)]
+    if not (x and y and x.op is y.op):
+        return None
+    # The types have been compared, and a trace may spell out those that a call leaves open.
+    x, y = (replace(c, args=c.args | dict.fromkeys({"device"} & c.args.keys())) for c in (x, y))
+    lists = [(leaves(one), leaves(other)) for one, other in _aligned(x, y)]
+    if any(len(one) != len(other) for one, other in lists):
+        return None
+    pairs = [pair for one, other in lists for pair in zip(one, other, strict=True)]
+    held = tensors_in([facts.fakes.of(value) for value in (a, *a.all_input_nodes)])
+    is_single = all(x.is_floating_point() and x.dtype.itemsize <= 4 for x in held)
+    return mapped(pairs, as_typed) if is_single else pairs
+
+
+def as_typed(leaf: Any) -> Any:
+    """The shortest number that is the same in float32. Some decompositions round to that."""
+    is_in_range = type(leaf) is float and 1e-37 < abs(leaf) < 1e38
+    return float(str(np.float32(leaf))) if is_in_range else leaf
 
 
 def _reads_differ(facts: GraphFacts, a: Value, b: Value) -> bool:

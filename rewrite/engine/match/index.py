@@ -10,11 +10,13 @@ from typing import Any
 from torch.fx import Node
 
 from rewrite.compat.graphs import is_erased
+from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import Rule, Term
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.graph.normal_form import NormalCall
 from rewrite.engine.match.automaton import State, compiled
-from rewrite.engine.match.readings import axes, brackets, curves, roots
+from rewrite.engine.match.readings import axes, brackets, curves, roots, symbols
+from rewrite.engine.match.wholes import origins
 from rewrite.ops import traits
 from rewrite.ops.views import View
 from rewrite.values import Value
@@ -31,14 +33,24 @@ class Index:
         self._algebraic: set[Node] = set()  # with other brackets, or another formula
         self.ambiguous: set[Node] = set()
         """The nodes that may have another reading."""
+        self.parts: set[Node] = set()
+        """The nodes that may come from the decomposition of an operator that a rule names."""
+        self.wholes: dict[Node, tuple[OpOverload, ...]] = {}
+        """Those of them that may give its result, each with the operators."""
         for node in facts.graph.nodes:
+            calls, steps = self.automaton.suspects.of(node)
+            if calls or steps:
+                self.parts.add(node)
+                if ending := origins.ending(node, calls, steps, facts):
+                    self.wholes[node] = ending
             self._states[node] = self._computed(node)
 
     def rules_at(self, node: Node) -> Sequence[Rule]:
         if node.op != "call_function":
             return ()
         state = self._as_roots.get(node) or self._states[node]
-        return self.automaton.rules_at(self.facts.calls.name(node), state, node in self._algebraic)
+        is_reread = node in self._algebraic or node in self.wholes
+        return self.automaton.rules_at(self.facts.calls.name(node), state, is_reread)
 
     def curves(self, value: Any) -> dict[Term, list[curves.Curve]]:
         """For each of the rules' terms, the ways in which a value is that function of a tensor."""
@@ -71,6 +83,8 @@ class Index:
         automaton, fake = self.automaton, self.facts.fakes.tensor(node)
         # A tensor of rank 0 may be a constant, and so stand for a number.
         own = automaton.tensor if fake is not None and fake.dim() else automaton.any_number
+        if node in self.wholes:
+            own = automaton.joined(own, automaton.whole(self.wholes[node]))
         if node.target is operator.getitem:
             return automaton.transition(node.target, None, own, self.state(node.args[0]))
         if call := self.facts.calls.of(node):
@@ -97,7 +111,12 @@ class Index:
                     like, forms = automaton.like(curve.formula, facts.fakes.of(node).dtype)
                     others += [forms] * bool(like)
             self._algebraic.update([node] * bool(others))
-        if others or roots.may_turn(call) or axes.padded_vectors(facts, call):
+        if (
+            others
+            or roots.may_turn(call)
+            or axes.padded_vectors(facts, call)
+            or symbols.has_symbol(facts, call)
+        ):
             self.ambiguous.add(node)
         return automaton.joined(state, *others) if others else state
 

@@ -1,4 +1,4 @@
-"""The second search at a node, for a rule that allows rounding and has not matched as written."""
+"""The second search at a node, for a rule that has not matched as written."""
 
 from __future__ import annotations
 
@@ -13,31 +13,34 @@ from rewrite.compiler.terms import Term
 from rewrite.engine.graph.evaluate import Evaluator
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.matcher import Match, Matcher
-from rewrite.engine.match.readings import axes, brackets, roots
+from rewrite.engine.match.readings import axes, brackets, roots, symbols
 from rewrite.engine.match.readings.reading import Reading, needs_imagined
+from rewrite.engine.match.recomposing import Recomposer
 from rewrite.engine.match.search import Goal, Outcome
 from rewrite.ops.views import View
 from rewrite.values import Built, Declined, Value
 
 
-def after(first: Matcher, root: Node) -> Rereader | None:
+def after(first: Matcher, root: Node) -> Matcher | None:
     """The second search, if the first has met a value with another reading.
 
     What a rewrite has made is never read again, so two rules cannot feed each other that way.
     """
-    index = first.index
-    if first.rule.numerics != "rounding" or root in index.facts.made:
+    index, met = first.index, (root, *first.seen)
+    if root in index.facts.made or index.facts.calls.view(root) is View.IDENTITY:
+        return None  # at a copy, the rule has its turn at the source
+    may_round = first.rule.numerics == "rounding"
+    if may_round and (not index.ambiguous.isdisjoint(met) or Built in map(type, met)):
+        second: Matcher = Rereader(first.rule, index)
+    elif not index.wholes.keys().isdisjoint(met):
+        second = Recomposer(first.rule, index)
+    else:
         return None
-    if index.facts.calls.view(root) is View.IDENTITY:
-        return None  # the rule has its turn at what this copies
-    if not any(type(value) is Built or value in index.ambiguous for value in (root, *first.seen)):
-        return None
-    second = Rereader(first.rule, index)
     second.share, second.seen, second.steps = first.share, first.seen, first.steps
     return second
 
 
-class Rereader(Matcher):
+class Rereader(Recomposer):
     """Where a pattern has a call, this also tries the value's other readings."""
 
     _arranged: Reading | None = None
@@ -113,6 +116,7 @@ class Rereader(Matcher):
             found = [*brackets.readings(self.builder, value, list(term.forms), self._pushed)]
             found = [*map(self._stripped, [Reading(self.builder, [value], value), *found])]
             found = [r for r in found if r.value is not value] + [*self._curves(term, value)]
+            found += symbols.readings(self.builder, value)
         except Declined:
             found = []
         self.steps += len(found)

@@ -8,7 +8,6 @@ from typing import Any
 from torch.fx import Node
 
 from rewrite.compiler.terms import Term
-from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match import outlines
 from rewrite.engine.match.index import Index
 from rewrite.ops import traits
@@ -22,8 +21,9 @@ def candidates(
 ) -> Iterator[Node]:
     """The nodes that could be the root of `output`, nearest to the shared tensors first."""
     facts, roots, form = index.facts, outlines.roots(output), index.automaton.top.forms[output]
-    for node in _downstream(output, shared, facts, seen):
-        if node in facts.copies or not (roots is None or facts.calls.name(node) in roots):
+    for node in _downstream(output, shared, index, seen):
+        may_be_root = roots is None or facts.calls.name(node) in roots or node in index.wholes
+        if node in facts.copies or not may_be_root:
             continue
         views = facts.calls.chain(node, View.IDENTITY, View.RESHAPE)
         if not any(value in covered for value in views) and form in index.state(node):
@@ -31,10 +31,10 @@ def candidates(
 
 
 def _downstream(
-    output: Term, shared: Iterable[Any], facts: GraphFacts, seen: set[Any]
+    output: Term, shared: Iterable[Any], index: Index, seen: set[Any]
 ) -> Iterator[Node]:
     """Breadth first, through the calls that a match of `output` could contain."""
-    free = outlines.repeated_operators(output) | traits.MAYBE_RESHAPES
+    facts, free = index.facts, outlines.repeated_operators(output) | traits.MAYBE_RESHAPES
     allowed, height = outlines.operators(output) | free, outlines.height(output)
     # Each output may take a view of its own.
     chains = (facts.calls.chain(value, View.IDENTITY, View.RESHAPE) for value in shared)
@@ -46,9 +46,10 @@ def _downstream(
         for node in level:
             for user in node.users:
                 name = facts.calls.name(user)
-                depth = depths[node] + (name not in free)
+                is_inside = user in index.parts and user not in index.wholes
+                depth = depths[node] + (name not in free and not is_inside)
                 if (
-                    name in allowed
+                    (name in allowed or user in index.parts)
                     and user not in facts.dead
                     and depth < depths.get(user, height + 1)
                 ):

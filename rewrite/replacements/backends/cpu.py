@@ -11,7 +11,16 @@ import llvmlite
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import attention, conv, linear, norms, product, rotary
+from rewrite.kernels.cpu import (
+    attention,
+    conv,
+    group_norm,
+    linear,
+    norms,
+    product,
+    rotary,
+    transposed,
+)
 from rewrite.kernels.cpu.jit import targets, threads
 from rewrite.kernels.cpu.jit.operands import require_supported
 from rewrite.kernels.cpu.jit.targets import Target
@@ -23,6 +32,7 @@ from rewrite.replacements.operators import conv as conv_operator
 from rewrite.replacements.operators import scores
 from rewrite.replacements.operators.attention import Attention
 from rewrite.replacements.operators.conv import Conv
+from rewrite.replacements.operators.group_norm import GroupNorm
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.norms import Norm
 from rewrite.replacements.operators.record import Plan, Trial
@@ -58,7 +68,9 @@ def prepare(call: Any, target: Target) -> Plan:
             return _conv(call, target)
         case Attention():
             order = attention_operator.order(call, call.q.dim())
-            return attention.prepare(target, *call[:5], _steps(call), order)
+            return attention.prepare(target, *call[:5], call.extras, _steps(call), order)
+        case GroupNorm():
+            return group_norm.prepare(target, *call)
         case Rotary():
             return rotary.prepare(target, *call[:3], interleaved=call.interleaved)
     n = Norm.of(call)
@@ -68,7 +80,7 @@ def prepare(call: Any, target: Target) -> Plan:
 
 def _linear(call: Linear, target: Target) -> Plan:
     tensors = call.x, call.weight, call.bias, call.factor, call.residual
-    options: dict[str, Any] = dict(activation=call.activation, gated=call.gated)
+    options: dict[str, Any] = dict(activation=call.activation, gated=call.gated, slope=call.slope)
     if not call.frozen:
         return linear.prepare(target, *tensors, **options, packed=False)
     launch = linear.prepare(target, *tensors, **options, packed=True)
@@ -89,11 +101,15 @@ def _linear(call: Linear, target: Target) -> Plan:
 
 def _conv(call: Conv, target: Target) -> Plan:
     options: dict[str, Any] = {n: call.per_axis(n) for n in ("stride", "padding", "dilation")}
-    options.update(groups=call.groups, activation=call.activation)
-    shape = conv_operator.shape(call)
-    launch = conv.prepare(target, call.x, call.weight, call.bias, call.residual, shape, **options)
-    use = _use(call.weight, target, call.groups)
-    pack = partial(conv.pack, groups=call.groups, target=target)
+    options.update(groups=call.groups, activation=call.activation, slope=call.slope)
+    shape, prepare = conv_operator.shape(call), (transposed if call.transposed else conv).prepare
+    launch = prepare(target, call.x, call.weight, call.bias, call.residual, shape, **options)
+    if call.transposed:
+        use = _use(call.weight, target, options["stride"])
+        pack = partial(transposed.pack, stride=options["stride"], target=target)
+    else:
+        use = _use(call.weight, target, call.groups)
+        pack = partial(conv.pack, groups=call.groups, target=target)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         packed = weights.packed(weight, use, pack)
@@ -104,7 +120,7 @@ def _conv(call: Conv, target: Target) -> Plan:
     return run
 
 
-def _use(weight: Tensor, target: Target, variant: int) -> str:
+def _use(weight: Tensor, target: Target, variant: object) -> str:
     return f"native {target.width} {variant} {weight.dtype} {weight.shape} {weight.stride()}"
 
 
@@ -169,8 +185,8 @@ def _attention_class(call: Attention) -> _Class:
         return None
     heads, length = 4 * torch.get_num_threads(), min(keys, _SAMPLE_ROWS)
     shapes = {name: (1, heads, length, getattr(call, name).shape[-1]) for name in "qkv"}
-    masks = dict.fromkeys(("bias", "keep"), (length, length))
-    return (width, v_width, length.bit_length()), {**shapes, **masks}
+    masks = dict.fromkeys(("bias", "keep", "score_factor", "weight_factor"), (length, length))
+    return (width, v_width, length.bit_length()), {**shapes, **masks, "sink": (length, 1)}
 
 
 _CLASSIFIERS: Any = {Linear: _linear_class, Conv: _conv_class, Attention: _attention_class}

@@ -104,14 +104,18 @@ def _bind(call: Any) -> _Binding:
 
 
 def _attention(call: Attention) -> _Binding:
-    def operands(steps: Planner, q: Tensor, k: Tensor, v: Tensor, bias: Any, keep: Any) -> Any:
-        return heads.rank_four(q, k, v, bias, keep, steps.derived)._asdict()
+    def operands(
+        steps: Planner, q: Tensor, k: Tensor, v: Tensor, bias: Any, keep: Any, *extras: Any
+    ) -> Any:
+        common = heads.rank_four(q, k, v, bias, keep, steps.derived)
+        return common._asdict() | heads.extras_of_rank_four(*extras)._asdict()
 
     options, shape = call.options._asdict(), (*call.q.shape[:-1], call.v.shape[-1])
     # The rival that a kernel is timed against depends on these.
     kind = call.sdpa, call.half_scores, call.safe, options["fill"] == -math.inf
     more = dict(token_major=call.token_major, standard=call.sdpa)
-    return _Binding(attention.attention, attention, call[:5], operands, options, shape, kind, more)
+    given = *call[:5], *call.extras
+    return _Binding(attention.attention, attention, given, operands, options, shape, kind, more)
 
 
 def _matrix(steps: Planner, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
@@ -127,7 +131,7 @@ def _linear(call: Linear) -> _Binding:
         return dict(x=x, weight=weight, bias=bias, factor=factor, residual=residual)
 
     given = call.x, call.weight, call.bias, call.factor, call.residual
-    options = dict(activation=call.activation, gated=call.gated)
+    options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
     return _Binding(linear.linear, linear, given, operands, options, shape)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from rewrite.kernels.options import Extras
 from rewrite.replacements.operators.attention import Attention, laid_out, lifted
 from rewrite.replacements.operators.record import Plan
 
@@ -46,13 +47,17 @@ def _spread(batch: int, groups: int, x: Tensor) -> Tensor:
     return x if (have_batch, have_groups) == (batch, groups) else x.expand(batch, groups, -1, -1)
 
 
-def plan(call: Attention, compute: Callable[[Heads], Tensor]) -> Plan:
-    """The plan from a function of `Heads`."""
+def extras_of_rank_four(*extras: Tensor | None) -> Extras:
+    return Extras(*(None if x is None else lifted(x, 4) for x in extras))
+
+
+def plan(call: Attention, compute: Callable[..., Tensor]) -> Plan:
+    """The plan from a function of `Heads`, and of the call's `Extras` one by one."""
     shape, token_major = (*call.q.shape[:-1], call.v.shape[-1]), call.token_major
     arranged: Any = Heads if all(map(operator.is_, rank_four(*call[:5]), call)) else rank_four
 
     def run(*tensors: Any) -> Tensor:
-        out = compute(arranged(*tensors))
+        out = compute(arranged(*tensors[:5]), *tensors[5:])
         return laid_out(out if len(shape) == 4 else out.view(shape), token_major)
 
     return run

@@ -1,9 +1,10 @@
-"""The activations that `linear` and `conv` can apply."""
+"""The activations that `linear`, `conv` and `group_norm` can apply."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
+
+
+def chosen(call: Any, among: Mapping[str, Any] = ACTIVATIONS) -> Callable[[Tensor], Tensor]:
+    """The function that a call's `activation` and `slope` stand for."""
+    function = among[call.activation]
+    is_leaky = call.activation == "leaky_relu"
+    return partial(function, negative_slope=call.slope) if is_leaky else function
 
 
 def check(operator: str, activation: str) -> None:

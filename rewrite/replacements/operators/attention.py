@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.kernels.options import Options
+from rewrite.kernels.options import Extras, Options
 from rewrite.replacements.operators import checks, scores
 from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator, lowered, zeros_from
 
-_NOT_IN_SDPA = ("fill", "causal_bias", "cap", "low", "high", "floor")
+_NOT_IN_SDPA = ("fill", "causal_bias", "cap", "low", "high", "floor", *Extras._fields)
 
 
 class Attention(NamedTuple):
@@ -38,6 +38,13 @@ class Attention(NamedTuple):
     sdpa: bool = False
     token_major: bool = False
     half_scores: bool = False
+    score_factor: Tensor | None = None
+    weight_factor: Tensor | None = None
+    sink: Tensor | None = None
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(self.score_factor, self.weight_factor, self.sink)
 
     @property
     def options(self) -> Options:
@@ -56,7 +63,7 @@ def reference(call: Attention) -> Tensor:
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = _per_query_head(call.k.to(wide), q), _per_query_head(call.v.to(wide), q)
     products, rows = scores.products(q.to(wide), k, options.scale), scores.positions(q, options)
-    share = scores.weights(products, call.bias, call.keep, rows, q.dtype, options)
+    share = scores.weights(products, call.bias, call.keep, rows, q.dtype, options, call.extras)
     return laid_out((share.to(wide) @ v).to(q.dtype), call.token_major)
 
 
@@ -123,10 +130,14 @@ def shape(call: Attention) -> tuple[int, ...]:
         checks.floating("attention", "bias", bias)
     if keep is not None and keep.dtype != torch.bool:
         raise fault("attention", f"keep must be boolean, not {keep.dtype}")
-    for name, mask in (("bias", bias), ("keep", keep)):
-        if mask is not None:
-            checks.beside("attention", name, mask, q)
-            checks.broadcasts("attention", name, mask.shape, (*sizes[:-1], keys))
+    for name, x in call.extras._asdict().items():
+        if x is not None and (name == "sink" or x.dtype != torch.bool):
+            checks.floating("attention", name, x)
+    for name, x in {"bias": bias, "keep": keep, **call.extras._asdict()}.items():
+        if x is not None:
+            columns = 1 if name == "sink" else keys
+            checks.beside("attention", name, x, q)
+            checks.broadcasts("attention", name, x.shape, (*sizes[:-1], columns))
     if call.sdpa:
         _check_standard(call)
     return (*sizes[:-1], v.shape[-1])
@@ -134,7 +145,8 @@ def shape(call: Attention) -> tuple[int, ...]:
 
 def _check_standard(call: Attention) -> None:
     for name in _NOT_IN_SDPA:
-        if getattr(call, name) != Attention._field_defaults[name]:
+        value = getattr(call, name)
+        if isinstance(value, Tensor) or value != Attention._field_defaults[name]:
             raise fault("attention", f"with sdpa=True there is no {name}")
     if (call.bias is not None) + (call.keep is not None) + call.causal > 1:
         raise fault("attention", "with sdpa=True there is only one of bias, keep and causal")
@@ -157,15 +169,16 @@ def lifted(x: Tensor, rank: int) -> Tensor:
 
 def _high_rank(call: Attention) -> Tensor:
     """Fold the leading axes into one, or loop over the first if folding would copy an argument."""
-    q, attention = call.q, torch.ops.rewrite.attention.default
-    args, batch = [None if x is None else lifted(x, q.dim()) for x in call[:5]], q.shape[:-3]
-    if all(x is None or x.shape[:-3] in (batch, (1,) * len(batch)) for x in args):
-        folded = (None if x is None else x.flatten(0, -4) for x in args)
-        return attention(*folded, *call[5:]).unflatten(0, batch)
-    parts = [
-        attention(*(None if x is None else x[i % x.shape[0]] for x in args), *call[5:])
-        for i in range(batch[0])
-    ]
+    q, batch = call.q, call.q.shape[:-3]
+    given = {n: lifted(x, q.dim()) for n, x in call._asdict().items() if isinstance(x, Tensor)}
+
+    def attention(part: Callable[..., Tensor], *args: int) -> Tensor:
+        parts: dict[str, Any] = {name: part(x, *args) for name, x in given.items()}
+        return torch.ops.rewrite.attention.default(*call._replace(**parts))
+
+    if all(x.shape[:-3] in (batch, (1,) * len(batch)) for x in given.values()):
+        return attention(Tensor.flatten, 0, -4).unflatten(0, batch)
+    parts = [attention(lambda x, i: x[i % x.shape[0]], i) for i in range(batch[0])]
     return laid_out(torch.stack(parts), call.token_major)
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rewrite.replacements.operators import activations, checks
-from rewrite.replacements.operators.activations import ACTIVATIONS
 from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator, lowered, promoted, zeros_from
 
@@ -29,10 +28,14 @@ class Conv(NamedTuple):
     residual: Tensor | None = None
     activation: str = "none"
     promote: bool = False
+    slope: float = 0.01
+    transposed: bool = False
+    output_padding: Sequence[int] | None = None
 
     def per_axis(self, name: str) -> tuple[int, ...]:
-        """The stride, padding or dilation, with a value for each axis."""
-        values, axes, least = getattr(self, name), self.x.dim() - 2, int(name != "padding")
+        """The stride, a padding or the dilation, with a value for each axis."""
+        values, axes, least = getattr(self, name), self.x.dim() - 2, int("padding" not in name)
+        values = [0] if values is None else values
         if len(values) not in (1, axes) or min(values) < least:
             raise fault("conv", f"{name} needs 1 or {axes} values of {least} or more, not {values}")
         return tuple(values) * (axes // len(values))
@@ -44,7 +47,8 @@ def reference(call: Conv) -> Tensor:
         y = zeros_from(shape(call), x, weight)
         y = _plus_bias(y, bias)
     else:
-        y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
+        kind = call.transposed, call.per_axis("output_padding")
+        y = torch.convolution(x, weight, bias, stride, padding, dilation, *kind, groups)
     return _finish(y, call)
 
 
@@ -54,7 +58,7 @@ def _plus_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 
 def _finish(y: Tensor, call: Conv) -> Tensor:
     y = y if call.residual is None else y + call.residual
-    return channels_last(ACTIVATIONS[call.activation](y))
+    return channels_last(activations.chosen(call)(y))
 
 
 def channels_last(y: Tensor) -> Tensor:
@@ -75,12 +79,26 @@ def shape(call: Conv) -> list[int]:
         raise fault("conv", f"x and weight need one rank, 3 to 5, not {x.dim()} and {weight.dim()}")
     batch, channels, *sizes = x.shape
     features, per_group, *window = weight.shape
-    if groups < 1 or surely(features % groups != 0) or surely(per_group * groups != channels):
+    if call.transposed and groups > 0:
+        features, per_group = per_group * groups, features // groups
+    if (
+        groups < 1
+        or surely(weight.shape[0] % groups != 0)
+        or surely(per_group * groups != channels)
+    ):
         message = f"weight {list(weight.shape)} in {groups} groups does not fit {channels} channels"
         raise fault("conv", message)
     checks.bias("conv", call.bias, x, features)
-    result, geometry = [batch, features], map(call.per_axis, ("stride", "padding", "dilation"))
-    for size, taps, step, pad, gap in zip(sizes, window, *geometry, strict=True):
+    if call.output_padding is not None and not call.transposed:
+        raise fault("conv", "only a transposed convolution has an output_padding")
+    result = [batch, features]
+    geometry = map(call.per_axis, ("stride", "padding", "dilation", "output_padding"))
+    for size, taps, step, pad, gap, extra in zip(sizes, window, *geometry, strict=True):
+        if call.transposed:
+            result.append((size - 1) * step - 2 * pad + gap * (taps - 1) + extra + 1)
+            if extra >= max(step, gap) or surely(result[-1] < 0):
+                raise fault("conv", f"the paddings {pad} and {extra} are too large")
+            continue
         room = size + 2 * pad - gap * (taps - 1) - 1
         if surely(room < 0):
             raise fault("conv", f"the window {window} is larger than the padded input {sizes}")
@@ -93,7 +111,8 @@ def _autocast(device: str, call: Conv) -> Tensor:
     # The lowered weight lasts one call, so there is nothing to gain from packing it.
     x, weight, bias = lowered(device, *call[:3])
     if call.promote:
-        y = promoted(reference(Conv(x, weight, None, *call[3:7])), call.weight, call.bias)
+        bare = call._replace(x=x, weight=weight, bias=None, residual=None, activation="none")
+        y = promoted(reference(bare), call.weight, call.bias)
         return _finish(_plus_bias(y, call.bias), call)
     return reference(call._replace(x=x, weight=weight, bias=bias))
 

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewrite.replacements.operators import activations, checks
-from rewrite.replacements.operators.activations import ACTIVATIONS
 from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator, lowered, promoted
 
@@ -29,6 +28,7 @@ class Linear(NamedTuple):
     gated: bool = False
     frozen: bool = False
     promote: bool = False
+    slope: float = 0.01
 
 
 def reference(call: Linear) -> Tensor:
@@ -36,7 +36,7 @@ def reference(call: Linear) -> Tensor:
 
 
 def _activate(y: Tensor, call: Linear) -> Tensor:
-    act, half = ACTIVATIONS[call.activation], call.weight.shape[0] // 2
+    act, half = activations.chosen(call), call.weight.shape[0] // 2
     return _finish(act(y[..., :half]) * y[..., half:] if call.gated else act(y), call)
 
 

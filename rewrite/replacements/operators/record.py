@@ -31,6 +31,7 @@ _SCHEMA_TYPES = {
     int: "int",
     str: "str",
     Sequence[int]: "int[]",
+    Sequence[int] | None: "int[]?",
 }
 
 

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from rewrite.kernels.options import Options
+from rewrite.kernels.options import NO_EXTRAS, Extras, Options
 
 # In half precision, a mask at least this negative swallows the score that it is added to.
 SWALLOWS = -1000.0
@@ -37,12 +37,15 @@ def weights(
     rows: Tensor | None,
     dtype: torch.dtype,
     options: Options,
+    extras: Extras = NO_EXTRAS,
 ) -> Tensor:
     """Turn scaled scores into weights. `rows` gives each query's position, if that matters."""
     if options.cap is not None:
         scores = torch.tanh(scores / options.cap) * options.cap
     if options.low is not None or options.high is not None:
         scores = scores.clamp(options.low, options.high)
+    if extras.score_factor is not None:
+        scores = scores * extras.score_factor
     if keep is not None:
         scores = torch.where(keep, scores, options.fill)
     if rows is not None:
@@ -57,7 +60,16 @@ def weights(
         scores = torch.where(scores < SWALLOWS, scores.to(dtype), scores)
     if options.floor is not None:
         scores = torch.maximum(scores, scores.new_full((), options.floor))
-    if not options.safe:
+    if extras.sink is None:
+        shares = _softmax(scores, options.safe)
+    else:
+        joined = torch.cat([scores, extras.sink.expand(*scores.shape[:-1], 1)], -1)
+        shares = _softmax(joined, options.safe)[..., :-1]
+    return shares if extras.weight_factor is None else shares * extras.weight_factor
+
+
+def _softmax(scores: Tensor, safe: bool) -> Tensor:
+    if not safe:
         return scores.softmax(-1)
     # Clearing the row first keeps NaN out of the gradient too.
     hidden = (scores == -math.inf).all(-1, keepdim=True)

@@ -18,7 +18,7 @@ from rewrite.engine.match import outlines
 from rewrite.engine.match.effort import Effort
 from rewrite.engine.match.index import Index
 from rewrite.engine.report import Place, Report
-from rewrite.tools.explain import drawing, forgiving, wording
+from rewrite.tools.explain import drawing, forgiving, leftovers, wording
 from rewrite.tools.explain.drawing import Fragment
 
 _T = TypeVar("_T")
@@ -27,7 +27,7 @@ _MOST_LISTED = 4
 
 @dataclass(frozen=True)
 class NearMiss:
-    """A fragment that a rule matches but for one step."""
+    """A fragment that a rule matches but for one step. If it is further off, `steps` is 0."""
 
     rule: str
     place: Place
@@ -83,7 +83,8 @@ class Explanation:
         misses = _grouped([((m.steps, m.reason), m.place) for m in missed])
         nearest = sorted(misses, key=lambda key: -key[0])
         for steps, reason in nearest[:_MOST_LISTED]:
-            yield f"  {_several(misses[steps, reason])}, {steps - 1} of {steps} steps matched"
+            progress = f"{steps - 1} of {steps} steps matched" if steps else "the nearest rule"
+            yield f"  {_several(misses[steps, reason])}, {progress}"
             yield f"    {reason}"
         if rest := sum(len(misses[key]) for key in nearest[_MOST_LISTED:]):
             yield f"  and {rest} more, none of them nearer"
@@ -138,6 +139,12 @@ class Recorder(Observer):
                     miss = NearMiss(rule.name, place, nearly.steps, wording.sentence(nearly, facts))
                     found.append((set(nearly.match.covered), miss))
             self._misses += reversed(found)
+        if stage == max(rule.stage for rule in self._rules):
+            told = [nodes for nodes, _ in self._misses if nodes.isdisjoint(self._erased)]
+            for node, stuck in leftovers.unexplained(self._rules, index, set().union(*told)):
+                reason = wording.stuck_at(stuck, facts)
+                miss = NearMiss(stuck.rule.name, Place.of(node), 0, reason)
+                self._misses.append(({node}, miss))
 
     def explanation(self, report: Report) -> Explanation:
         # A fragment that another rule has taken since is no longer a miss.

@@ -14,13 +14,15 @@ from rewrite.diagnostics import Span, short_place
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import schemas
 from rewrite.tools.explain.forgiving import Fault, Nearly
+from rewrite.tools.explain.leftovers import Stuck
 from rewrite.values import Value, title
 
 _LONGEST_QUOTE = 70
 
 
-def sentence(nearly: Nearly, facts: GraphFacts) -> str:
+def sentence(nearly: Nearly | Stuck, facts: GraphFacts) -> str:
     mismatch = nearly.mismatch
+    assert mismatch is not None
     wanted, found = mismatch.wanted, mismatch.found
     if mismatch.fault is Fault.ARGUMENT:
         call, name = wanted
@@ -43,7 +45,8 @@ def sentence(nearly: Nearly, facts: GraphFacts) -> str:
         case Fault.EXTRA_CALL:
             return f"{where} wants `{text}`; found it, but with {call_text(found, facts)} after it"
         case Fault.OTHER_CALL:
-            return f"{where} wants `{text}`; found {call_text(found, facts)}"
+            describe = call_text if found.op == "call_function" else value_text
+            return f"{where} wants `{text}`; found {describe(found, facts)}"
     if isinstance(wanted, Condition):
         known = [var for var in binding.read_by(wanted.test) if var in nearly.known]
         values = ", ".join(f"{v.name} = {value_text(nearly.known[v], facts)}" for v in known)
@@ -52,7 +55,18 @@ def sentence(nearly: Nearly, facts: GraphFacts) -> str:
     return f"{where} wants {_wish(wanted, nearly, facts)}; found {value_text(found, facts)}"
 
 
-def _wish(wanted: Term | TensorType, nearly: Nearly, facts: GraphFacts) -> str:
+def stuck_at(stuck: Stuck, facts: GraphFacts) -> str:
+    if stuck.mismatch:
+        return sentence(stuck, facts)
+    last = stuck.rule.outputs[0]
+    while isinstance(last, terms.Either | terms.Typed):
+        last = last.args[-1]
+    after = ", ".join(call_text(user, facts) for user in stuck.anchor.users if user.op != "output")
+    wish = f"`{quote(last.span)}` after the {title(stuck.anchor)}"
+    return f"{short_place(last.span)} wants {wish}; found {after or 'nothing'}"
+
+
+def _wish(wanted: Term | TensorType, nearly: Nearly | Stuck, facts: GraphFacts) -> str:
     if isinstance(wanted, TensorType):
         return f"a tensor of type `{quote(wanted.span)}`"
     if isinstance(wanted, Term) and wanted in nearly.known:

@@ -222,7 +222,7 @@ def test_a_constant_that_autocast_lowers_keeps_its_dtype():
     model = Net(lambda m, x: x + m.fc.weight @ m.fc.weight, fc=nn.Linear(4, 4))
     with torch.autocast("cpu", torch.bfloat16):
         result = optimized(model, randn(4, 4).bfloat16(), freeze=True)
-    assert calls(result.module) == ["matmul", "add", "no_gradient"]
+    assert calls(result.module) == ["autocast", "add", "no_gradient"]
     assert calls(optimized(model, randn(4, 4), freeze=True).module) == ["linear", "no_gradient"]
 
 

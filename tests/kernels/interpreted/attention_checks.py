@@ -191,3 +191,21 @@ def test_offsets_past_two_to_the_31(memory, axis, queries, arch):
     q = kv[:, :, :: shape[2] // queries][:, :, :queries] if axis == "row" else kv[:, :, :queries]
     bias = None if axis == "row" else kv[:, :, :queries, :1]
     check(memory, (q, kv, kv, bias, None), PLAIN | dict(causal_bias=-inf), chip=CHIPS[arch])
+
+
+@for_random_inputs(12)
+def test_factors_and_sinks_match_the_oracle(memory, seed):
+    draw = Inputs(seed)
+    args, options = random_call(draw)
+    rows, keys = [draw.one_of(size, 1) for size in args[0].shape[:3]], args[1].shape[2]
+    before, after, sink = (draw.randn(*rows, columns) for columns in (keys, keys, 1))
+    if draw.chance(0.3):
+        draw.spoil(sink)
+    extras = draw.one_of(
+        (before > 0, None, None),
+        (None, after, sink),
+        (None, None, sink),
+        (before.sigmoid(), after > 0, sink),
+    )
+    config = draw.choice(configs(draw.chip, *args, *extras, **options))
+    check(memory, (*args, *extras), options, config=config, chip=draw.chip)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from rewrite.kernels.cpu import attention as kernel
 from rewrite.kernels.cpu.jit import machine
 from rewrite.kernels.cpu.masks import Block
+from rewrite.kernels.options import Extras
 from tests.kernels import oracle
 from tests.kernels.hard_cases import CASES, LOWEST, PLAIN
 from tests.kernels.native.conftest import examples, on_targets
@@ -154,3 +155,29 @@ def test_sdpa_keeps_pytorch_s_meaning(dtype, queries):
         want = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
         assert (got[0, :, 1] == 0).all() and got[1, :2].isnan().all()
         oracle.assert_matches(got, oracle.wide(want), dtype)
+
+
+@on_targets(
+    "dtype,kinds",
+    (FLOAT, (FLOAT, torch.bool, FLOAT)),
+    (BRAIN, (torch.bool, BRAIN, None)),
+    (FLOAT, (None, None, HALF)),
+)
+@examples
+@given(st.data(), st.booleans(), st.booleans())
+def test_factors_and_sinks(target, dtype, kinds, data, causal, safe):
+    draw = data.draw
+    queries, keys = (draw(st.integers(1, 5) | st.integers(1, most)) for most in (100, 600))
+    q, k, v = (draw(tensors((2, 2, length, 9), dtype)) for length in (queries, keys, keys))
+    shapes = [(*draw(thinned((2, 2, queries))), columns) for columns in (keys, keys, 1)]
+    extras = [
+        kind
+        and guarded(torch.randn(shape) > 0 if kind == torch.bool else torch.randn(shape).to(kind))
+        for kind, shape in zip(kinds, shapes, strict=True)
+    ]
+    if kinds[2]:
+        extras[2].view(-1)[0] = draw(st.sampled_from([0, 200, -math.inf, math.inf, math.nan]))
+    keep, options = draw(patterns((1, 1, queries, keys))), dict(scale=0.3, causal=causal, safe=safe)
+    got = attention(q, k, v, None, keep, **options, **Extras(*extras)._asdict())
+    want = oracle.attention(q, k, v, None, keep, *extras, **PLAIN | options)
+    oracle.assert_matches(got, want, dtype)

@@ -125,3 +125,41 @@ def test_every_tail(target):
         for taps, groups in ((1, 1), (3, 1), (3, n)):
             weight, geometry = noise(n, n // groups, taps, taps), ([1], [taps // 2], [1], groups)
             check_conv(x, weight / taps, noise(n), geometry, residual, "relu")
+
+
+@on_targets("dtype,channels_last", (FLOAT, True), (FLOAT, False), (BRAIN, True), (HALF, False))
+@examples
+@given(st.data())
+def test_group_norm(target, dtype, channels_last, data):
+    draw = data.draw
+    batch, groups, members = (draw(st.integers(1, most)) for most in (3, 6, 21))
+    sizes = draw(st.lists(st.integers(1, 5) | st.integers(1, 70), max_size=2))
+    x = draw(tensors((batch, groups * members, *sizes), dtype, dense=False))
+    weight, bias = (draw(tensors((groups * members,), dtype)) for _ in range(2))
+    got = ops.group_norm(x, groups, weight, bias, 1e-2, "silu", 0.01, channels_last)
+    want = F.silu(torch.group_norm(x.double(), groups, weight.double(), bias.double(), 1e-2))
+    axis = -1 if channels_last else 1
+    oracle.assert_matches(got.movedim(1, axis), oracle.wide(want.movedim(1, axis)), dtype)
+
+
+@on_targets("dtype", (FLOAT,), (BRAIN,))
+@examples
+@given(st.data())
+def test_transposed_conv(target, dtype, data):
+    draw, axes = data.draw, data.draw(st.integers(1, 2))
+    stride, taps, sizes = (
+        [draw(st.integers(a, b)) for _ in range(axes)] for a, b in ((1, 3), (1, 3), (3, 9))
+    )
+    padding = [draw(st.integers(0, step)) for step in stride]
+    extra = [
+        draw(st.integers(0, min(pad, step - 1))) for pad, step in zip(padding, stride, strict=True)
+    ]
+    channels, features = draw(st.integers(1, 20)), draw(st.integers(1, 20))
+    x, bias = draw(tensors((2, channels, *sizes), dtype)), draw(tensors((features,), dtype))
+    weight = draw(tensors((channels, features, *np.multiply(stride, taps).tolist()), dtype, 0.1))
+    got = ops.conv(
+        x, weight, bias, stride, padding, [1], 1, None, "leaky_relu", False, 0.2, True, extra
+    )
+    wide = x.double(), weight.double(), bias.double()
+    want = F.leaky_relu(torch.convolution(*wide, stride, padding, [1], True, extra, 1), 0.2)
+    oracle.assert_matches(got.movedim(1, -1), oracle.wide(want.movedim(1, -1)), dtype)

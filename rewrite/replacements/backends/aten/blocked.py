@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rewrite.kernels.options import Options
+from rewrite.kernels.options import NO_EXTRAS, Extras, Options
 from rewrite.replacements.backends.heads import Heads
 from rewrite.replacements.operators.scores import products, weights
 
@@ -19,8 +19,8 @@ _DEVICE_BLOCK = 1 << 28
 # Fewer query rows than this make the two products memory-bound.
 _MIN_ROWS = 128
 
-Chain = Callable[[Heads, Tensor | None], Tensor]
-"""Takes the tensors, and the positions of the queries if they matter."""
+Chain = Callable[[Heads, Tensor | None, Extras], Tensor]
+"""Its second argument is the positions of the queries, if they matter."""
 
 
 def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None:
@@ -32,7 +32,7 @@ def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None
 
 def blocked(given: Heads, rows: Tensor | None, options: Options) -> Tensor:
     """The chain for any data, in bounded memory and with no host sync."""
-    return prepare(given, options)(given, rows)
+    return prepare(given, options)(given, rows, NO_EXTRAS)
 
 
 def prepare(given: Heads, options: Options, half: bool = False) -> Chain:
@@ -51,15 +51,20 @@ def prepare(given: Heads, options: Options, half: bool = False) -> Chain:
     if k_type == dtype:
         return partial(_block, options)
 
-    def widened(given: Heads, rows: Tensor | None) -> Tensor:
+    def widened(given: Heads, rows: Tensor | None, extras: Extras) -> Tensor:
         wider = given._replace(k=given.k.to(k_type), v=given.v.to(v_type))
-        return _block(options, wider, rows).to(dtype)
+        return _block(options, wider, rows, extras).to(dtype)
 
     return widened
 
 
 def _in_blocks(
-    options: Options, dtypes: Sequence[torch.dtype], budget: int, given: Heads, rows: Tensor | None
+    options: Options,
+    dtypes: Sequence[torch.dtype],
+    budget: int,
+    given: Heads,
+    rows: Tensor | None,
+    extras: Extras,
 ) -> Tensor:
     (q, k, v, bias, keep), (k_type, v_type) = given, dtypes
     batch, heads, length, _ = q.shape
@@ -73,10 +78,13 @@ def _in_blocks(
         for g in spans(groups, group_step):
             h = slice(g.start * ratio, g.stop * ratio)
             key, value = k[b, g].to(k_type), v[b, g].to(v_type)
-            added, kept = (part(part(mask, 0, b), 1, h) for mask in (bias, keep))
+            masks = [part(part(mask, 0, b), 1, h) for mask in (bias, keep, *extras)]
             for r in spans(length, row_step):
-                block = Heads(q[b, h, r], key, value, part(added, 2, r), part(kept, 2, r))
-                out[b, h, r] = _block(options, block, None if rows is None else rows[r])
+                added, kept, *rest = (part(mask, 2, r) for mask in masks)
+                block = Heads(q[b, h, r], key, value, added, kept)
+                out[b, h, r] = _block(
+                    options, block, rows if rows is None else rows[r], Extras(*rest)
+                )
     return out
 
 
@@ -93,7 +101,7 @@ def _fits(dtype: torch.dtype, options: Options) -> bool:
     return not is_beyond and abs(options.scale) <= 1
 
 
-def _block(options: Options, given: Heads, rows: Tensor | None) -> Tensor:
+def _block(options: Options, given: Heads, rows: Tensor | None, extras: Extras) -> Tensor:
     q, k, v, bias, keep = given
     (batch, heads, length, width), (_, groups, keys, v_width) = q.shape, v.shape
     dtype, wide, scale, count = q.dtype, k.dtype, options.scale, batch * groups
@@ -106,7 +114,8 @@ def _block(options: Options, given: Heads, rows: Tensor | None) -> Tensor:
         scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=scale)
     else:
         scores = products(q, k, scale)
-    share = weights(scores.view(batch, heads, length, keys), bias, keep, rows, dtype, options)
+    scores = scores.view(batch, heads, length, keys)
+    share = weights(scores, bias, keep, rows, dtype, options, extras)
     share = share if share.dtype == v.dtype else share.to(v.dtype)
     mixed = torch.bmm(share.reshape(count, -1, keys), v.flatten(0, 1))
     return mixed.view(batch, heads, length, v_width)

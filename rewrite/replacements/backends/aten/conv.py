@@ -12,6 +12,7 @@ from torch import Tensor
 from rewrite.compat import kernels
 from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN, in_range
+from rewrite.replacements.operators.activations import chosen
 from rewrite.replacements.operators.conv import LAYOUTS, OPERATOR, Conv, channels_last, shape
 from rewrite.replacements.operators.record import Plan
 from rewrite.replacements.runtime import weights
@@ -50,7 +51,8 @@ def _image(tensor: Tensor) -> Tensor:
 
 
 def _for_images(call: Conv, geometry: Geometry) -> Plan:
-    x, activation = _image(call.x), call.activation
+    x, activation, activate = _image(call.x), call.activation, chosen(call, IN_PLACE)
+    kind = call.transposed, (0, *call.per_axis("output_padding"))[2 - x.dim() :]
     # oneDNN's channels-last kernels can crash on such a window.
     row_major = x.is_cpu and _sees_only_padding(x, _image(call.weight), geometry)
     padding, stride, dilation, groups = geometry
@@ -67,11 +69,11 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
             x, weight = _row_major(x), _row_major(weight)
         elif is_cpu or converts:
             x = x.contiguous(memory_format=layout)
-        y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)
+        y = torch.convolution(x, weight, bias, stride, padding, dilation, *kind, groups)
         y = channels_last(y)
-        return IN_PLACE[activation](y if residual is None else y.add_(residual))
+        return activate(y if residual is None else y.add_(residual))
 
-    if row_major or not (x.is_cpu and probes.works("onednn_conv", x.dtype)):
+    if row_major or call.transposed or not (x.is_cpu and probes.works("onednn_conv", x.dtype)):
         return unpacked
 
     # In torch 2.11, oneDNN fails to add a residual of one channel or of one pixel.
@@ -96,7 +98,7 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
             if residual is not None:
                 y.add_(residual)
         y = channels_last(y)
-        return y if epilogue else IN_PLACE[activation](y)
+        return y if epilogue else activate(y)
 
     return run
 

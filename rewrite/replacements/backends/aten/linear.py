@@ -13,7 +13,7 @@ from torch import Tensor
 from rewrite.compat import kernels
 from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN, in_range
-from rewrite.replacements.operators.activations import ACTIVATIONS
+from rewrite.replacements.operators.activations import chosen
 from rewrite.replacements.operators.linear import OPERATOR, Linear
 from rewrite.replacements.operators.record import Plan
 from rewrite.replacements.runtime import weights
@@ -23,8 +23,8 @@ _MIN_PACKED = 1 << 15
 
 
 def prepare(call: Linear) -> Plan:
-    activation, gated = call.activation, call.gated
-    product = _product(call, "none" if gated else activation)
+    activation, gated, activate = call.activation, call.gated, chosen(call)
+    product = _product(call._replace(activation="none") if gated else call)
 
     def run(
         x: Tensor,
@@ -36,7 +36,7 @@ def prepare(call: Linear) -> Plan:
         y = product(x, weight, bias)
         if gated:
             gate, up = y.chunk(2, -1)
-            y = gate * up if activation == "none" else ACTIVATIONS[activation](gate).mul_(up)
+            y = gate * up if activation == "none" else activate(gate).mul_(up)
         if factor is not None:
             y.mul_(factor)
         if residual is not None:
@@ -46,9 +46,9 @@ def prepare(call: Linear) -> Plan:
     return in_range(OPERATOR, call, run)
 
 
-def _product(call: Linear, activation: str) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+def _product(call: Linear) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """Chooses how to compute `activation(x @ weight.T + bias)`."""
-    activate, rows = IN_PLACE[activation], call.x.numel() // call.x.shape[-1]
+    activate, rows = chosen(call, IN_PLACE), call.x.numel() // call.x.shape[-1]
     layout = call.weight.shape, call.weight.stride(), call.weight.dtype
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -64,7 +64,7 @@ def _product(call: Linear, activation: str) -> Callable[[Tensor, Tensor, Tensor 
         packed = weights.packed(weight, ("onednn", layout), kernels.pack_for_onednn)
         if packed is None:
             return plain(x, weight, bias)
-        bias, epilogue = None if bias is None else bias.contiguous(), ONEDNN.get(activation)
+        bias, epilogue = None if bias is None else bias.contiguous(), ONEDNN.get(call.activation)
         y = kernels.onednn_linear().default(x, packed, bias, *epilogue or ONEDNN["none"])
         return y if epilogue else activate(y)
 

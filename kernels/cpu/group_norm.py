@@ -1,0 +1,152 @@
+"""GroupNorm and its activation, on rows of pixels or on rows of channels.
+
+A task takes some groups of one image. It sums each of their channels, joins those sums by group,
+and then writes the result, so that little has left the cache in between.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.functions import activation
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.unsupported import Unwritten
+
+MOST_CHANNELS = 2048
+"""In one task, and so in one group."""
+_RUN = 256  # terms that are summed apart, so that a long sum loses little
+
+
+class Form(NamedTuple):
+    """All that one build is specialised on. No size is part of it."""
+
+    dtype: torch.dtype
+    weight: torch.dtype | None
+    bias: torch.dtype | None
+    activation: str
+    slope: float
+    channels_last: bool
+
+
+def write(k: Builder, form: Form) -> None:
+    xs = k.tensor(form.dtype)
+    weight, bias = (k.tensor(dtype or form.dtype) for dtype in (form.weight, form.bias))
+    outs = k.tensor(form.dtype)
+    channels, pixels, members, step = k.integers("channels pixels members step")
+    eps, size = k.reals("eps size")
+    sums, part, means, scales, shifts = (k.scratch(MOST_CHANNELS + k.lanes) for _ in range(5))
+    activate = activation(form.activation, form.slope)
+    with k.tasks() as task:
+        image, first = divmod(task, channels.ceil_div(step))
+        first *= step
+        count = (channels - first).min(step)
+        start = image * channels * pixels + (first if form.channels_last else first * pixels)
+        x, out = xs + start, outs + start
+
+        def sum_across(term: Callable[[Real], Real]) -> None:
+            k.along(count, lambda c, _: sums.store(c, k.vector(0.0)))
+            with k.loop(0, pixels, _RUN) as top:
+                k.along(count, lambda c, _: part.store(c, k.vector(0.0)))
+                with k.loop(top, (top + _RUN).min(pixels)) as p:
+
+                    def add(c: Int, rest: Int | None) -> None:
+                        centred = (x + p * channels).vector(c, rest) - means.vector(c)
+                        part.store(c, part.vector(c) + term(centred))
+
+                    k.along(count, add)
+                k.along(count, lambda c, _: sums.store(c, sums.vector(c) + part.vector(c)))
+
+        def sum_along(term: Callable[[Real], Real]) -> None:
+            with k.loop(0, count) as c:
+                total, mean = k.cell(k.vector(0.0)), means.scalar(c)
+                with k.loop(0, pixels, _RUN * k.lanes) as left:
+                    run, row = k.cell(k.vector(0.0)), x + (c * pixels + left)
+
+                    def add(p: Int, rest: Int | None) -> None:
+                        value = term(row.vector(p, rest) - mean)
+                        if rest is not None:
+                            value = rest.lanes_below(k.lanes).choose(value, 0.0)
+                        run.set(run.get() + value)
+
+                    k.along((pixels - left).min(_RUN * k.lanes), add)
+                    total.set(total.get() + run.get())
+                sums.store(c, total.get().across(Real.__add__))
+
+        def average(term: Callable[[Real], Real], keep: Callable[[Int, Real], None]) -> None:
+            """Give `keep` each channel, with its group's mean of `term(x - mean)`."""
+            (sum_across if form.channels_last else sum_along)(term)
+            with k.loop(0, count, members) as group:
+                total = k.cell(size.like(0.0))
+                with k.loop(group, group + members) as c:
+                    total.set(total.get() + sums.scalar(c))
+                with k.loop(group, group + members) as c:
+                    keep(c, total.get() / size)
+
+        def keep_scale(c: Int, variance: Real) -> None:
+            scale = 1.0 / (variance + eps).sqrt()
+            scale = scale * weight.scalar(first + c) if form.weight else scale
+            shift, mean = bias.scalar(first + c) if form.bias else size.like(0.0), means.scalar(c)
+            # PyTorch scales before it takes the mean off, which shows if the scale is infinite.
+            is_finite = abs(scale) < math.inf
+            scales.store(c, scale)
+            shifts.store(c, is_finite.choose(shift, shift - mean * scale))
+            means.store(c, is_finite.choose(mean, 0.0))
+
+        k.along(count, lambda c, _: means.store(c, k.vector(0.0)))
+        # Twice: in a group of equal elements, a small `eps` would magnify the mean's last bit.
+        with k.loop(0, 2):
+            average(lambda d: d, lambda c, mean: means.store(c, means.scalar(c) + mean))
+        average(lambda d: d * d, keep_scale)
+
+        pitch, length = (channels, count) if form.channels_last else (pixels, pixels)
+        with k.loop(0, pixels if form.channels_last else count) as row:
+
+            def normalize(i: Int, rest: Int | None) -> None:
+                def of(table: Memory) -> Real:
+                    return table.vector(i) if form.channels_last else table.scalar(row)
+
+                centred = (x + row * pitch).vector(i, rest) - of(means)
+                (out + row * pitch).store(i, activate(centred.fma(of(scales), of(shifts))), rest)
+
+            k.along(length, normalize)
+
+
+def prepare(
+    target: Target,
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str,
+    slope: float,
+    channels_last: bool,
+) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor]:
+    """A function of x, weight and bias like these."""
+    batch, channels, *sizes = x.shape
+    members, pixels = channels // groups, math.prod(sizes)
+    if members > MOST_CHANNELS:
+        raise Unwritten(f"a group may have up to {MOST_CHANNELS} channels")
+    order = (0, *range(2, x.dim()), 1) if channels_last else tuple(range(x.dim()))
+    team = threads.team(8 * x.numel())
+    # Rows of channels are read best when they are long, so they are cut only to occupy the threads.
+    together = -(-groups // -(-team // batch)) if channels_last else 1
+    step = members * min(together, MOST_CHANNELS // members)
+    dtypes = [None if term is None else term.dtype for term in (weight, bias)]
+    form = Form(x.dtype, dtypes[0], dtypes[1], activation, slope, channels_last)
+    launch = machine.compiled(write, target, form).bound(
+        **dict(channels=channels, pixels=pixels, members=members, step=step),
+        **dict(eps=eps, size=members * pixels, tasks=batch * -(-channels // step), threads=team),
+    )
+    fix = None if x.permute(order).is_contiguous() else lambda x: x.permute(order).contiguous()
+    launch = operands.fixing(launch, fix, *map(operands.as_vector, (weight, bias)))
+    return operands.returning(launch, operands.allocator(x.shape, x.dtype, order))
