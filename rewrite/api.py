@@ -12,6 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from rewrite.compat.fakes import is_inside_compile, is_inside_inductor
 from rewrite.compat.process import exclusively
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
@@ -97,6 +98,8 @@ def explain(
 def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
     """Rewrite, in place, a graph of ATen calls whose nodes have `meta["val"]`.
 
+    Called from a pass of Inductor, it makes only calls that Inductor can lower.
+
     >>> import rewrite, torch
     >>> from torch.fx.experimental.proxy_tensor import make_fx
     >>> graph = make_fx(lambda x: x * x.sigmoid(), tracing_mode="fake")(torch.randn(4))
@@ -113,7 +116,12 @@ def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
             'this graph has no meta["val"], so its shapes and dtypes are not known; '
             "trace it with torch.export or make_fx, or use `optimize`"
         )
-    return rewrite_graph(graph_module, list(chosen), Context(autocast=True))
+    if is_inside_inductor():
+        from rewrite.frontends.compile.inductor import rewrite_lowered  # slow to import
+
+        return rewrite_lowered(graph_module, chosen)
+    context = Context(autocast=True, is_functional=is_inside_compile())
+    return rewrite_graph(graph_module, list(chosen), context)
 
 
 def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any) -> ExportedProgram:

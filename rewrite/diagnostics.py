@@ -101,3 +101,7 @@ def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     close = difflib.get_close_matches(word, sorted(choices), n=8)
     close.sort(key=lambda other: sorted(other) != sorted(word))  # swapped letters are likeliest
     return f"did you mean `{close[0]}`?" if close else otherwise
+
+
+class UnknownParam(ValueError):
+    """The caller has set a `param` that no rule file declares."""

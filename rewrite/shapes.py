@@ -140,6 +140,16 @@ class Sizes:
             step = step * shape[axis]
         return [0, *range(2, len(shape)), 1] if self._is_channels_last(tensor) else order
 
+    def order_with_gaps(self, tensor: torch.Tensor) -> list[int] | None:
+        """The axes from the outermost, if they provably have an order and no stride is 0."""
+        shape, strides = tensor.shape, tensor.stride()
+        axes = [axis for axis, size in enumerate(shape) if not self.equal(size, 1)]
+        places = {a: sum(bool(self.less(strides[a], strides[b])) for b in axes) for a in axes}
+        if len(set(places.values())) < len(axes) or any(self.equal(strides[a], 0) for a in axes):
+            return None
+        ordered = iter(sorted(axes, key=places.__getitem__))
+        return [next(ordered) if axis in axes else axis for axis in range(len(shape))]
+
     def _find_bounds(self, value: sympy.Expr) -> tuple[Any, Any]:
         if value.is_number:
             return value, value

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
-from rewrite.compat.operators import short_name
+from rewrite.compat.operators import OpOverload, short_name
 
 
 @dataclass(eq=False, repr=False)
@@ -33,6 +33,8 @@ _CONTAINERS = (list, tuple, dict)
 
 # The `op` of a Built that stands for its one argument, computed at rewrite time.
 FOLD = "fold"
+# That of a Built that stands for its first argument, after its second has written it.
+AFTER = "after"
 
 
 Check = Literal[
@@ -101,7 +103,8 @@ def call_key(arg: Any) -> Hashable:
 
 def title(value: Value) -> str:
     """The name that a user would know a call by."""
-    return short_name(value.target)
+    wraps = value.args and isinstance(value.args[0], OpOverload)
+    return short_name(value.args[0] if wraps else value.target)
 
 
 def first_line(error: BaseException) -> str:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import importlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from rewrite.diagnostics import RuleError, printable
+from rewrite.diagnostics import RuleError, UnknownParam, printable
 
 if TYPE_CHECKING:
     from rewrite.compiler.ruleset import RuleSet
@@ -30,6 +31,10 @@ Imports = Annotated[
     typer.Option(
         "--import", metavar="MODULE", help="Import a module that registers operators. Repeatable."
     ),
+]
+Params = Annotated[
+    list[str] | None,
+    typer.Option("--param", metavar="NAME=VALUE", help="Set a `param` of the rules. Repeatable."),
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 Rules = Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)]
@@ -50,6 +55,20 @@ def reading() -> Iterator[None]:
     except RuleError as error:
         typer.echo(str(error), err=True)
         raise typer.Exit(2) from None
+    except UnknownParam as error:
+        fail(str(error))
+
+
+def settings(params: Iterable[str] | None) -> dict[str, Any]:
+    """A value is read as a Python literal if it is one, and else as a string."""
+    found = {}
+    for name, equals, text in (param.partition("=") for param in params or ()):
+        if not equals:
+            fail(f"--param takes NAME=VALUE, not {name}")
+        found[name] = text
+        with contextlib.suppress(ValueError, SyntaxError):
+            found[name] = ast.literal_eval(text)
+    return found
 
 
 def rule_files(paths: Iterable[Path]) -> list[Path]:
@@ -72,15 +91,18 @@ def rule_files(paths: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
-def load_rules(names: Sequence[str] | None) -> tuple[RuleSet, list[Path]]:
+def load_rules(
+    names: Sequence[str] | None, params: Iterable[str] | None = None
+) -> tuple[RuleSet, list[Path]]:
     """The rules that `--rules` names, and every file that they come from."""
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.patterns.loader import Loader, builtin, library_files
 
-    loader = Loader()
+    loader = Loader(params=settings(params))
     sets = [
         builtin() if name == BUILTIN else loader.rules(Path(name)) for name in names or [BUILTIN]
     ]
+    loader.check_params()
     return sum(sets, RuleSet()), [*loader.paths, *library_files()]
 
 

@@ -13,6 +13,7 @@ from rewrite.commands._progress import progress
 from rewrite.commands._rule_files import (
     Imports,
     Model,
+    Params,
     Rules,
     fail,
     import_all,
@@ -34,6 +35,7 @@ def command(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pt2 file to write.")],
     rules: Rules = None,
     imports: Imports = None,
+    params: Params = None,
     freeze: Annotated[bool, typer.Option("--freeze", help=_FREEZE)] = False,
     check: Annotated[bool, typer.Option(help=_CHECK)] = True,
     tolerance: Annotated[float | None, typer.Option(min=0, help=_TOLERANCE)] = None,
@@ -53,7 +55,7 @@ def command(
             typer.echo(printable(f"warning: {output} will not hold {others}"), err=True)
         if check and program.example_inputs is None:
             fail(f"{source} has no example inputs to check on; pass --no-check")
-        chosen, files = load_rules(rules)  # after the model, which may register operators
+        chosen, files = load_rules(rules, params)  # after the model, which may register operators
         _output.spare_inputs("--output", output, source, files)
         with progress("rewriting") as say:
             rewritten, report = programs.rewrite_program(

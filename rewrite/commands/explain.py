@@ -13,6 +13,7 @@ from rewrite.commands._progress import progress
 from rewrite.commands._rule_files import (
     Imports,
     Model,
+    Params,
     Rules,
     fail,
     import_all,
@@ -29,6 +30,7 @@ def command(
     source: Model,
     rules: Rules = None,
     imports: Imports = None,
+    params: Params = None,
     freeze: Annotated[bool, typer.Option("--freeze", help="Treat weights as constants.")] = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help=_SVG)] = None,
     expect: Annotated[list[str] | None, typer.Option(metavar="RULE=COUNT", help=_EXPECT)] = None,
@@ -45,7 +47,7 @@ def command(
         program = load_source(source)
     with reading():
         # After the model, which may register operators.
-        chosen, files = load_rules(rules)
+        chosen, files = load_rules(rules, params)
         if svg:
             _output.spare_inputs("--svg", svg, source, files)
         for name in expected.keys() - set(chosen.names):

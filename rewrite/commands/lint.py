@@ -7,7 +7,15 @@ from typing import Annotated
 
 import typer
 
-from rewrite.commands._rule_files import Imports, Paths, import_all, reading, rule_files
+from rewrite.commands._rule_files import (
+    Imports,
+    Params,
+    Paths,
+    import_all,
+    reading,
+    rule_files,
+    settings,
+)
 
 
 class Format(enum.StrEnum):
@@ -19,6 +27,7 @@ class Format(enum.StrEnum):
 def command(
     paths: Paths,
     imports: Imports = None,
+    params: Params = None,
     style: Annotated[Format, typer.Option("--format", help="How to print.")] = Format.TEXT,
 ) -> None:
     """Report the faults of rule files, and rules that cannot do what they say."""
@@ -27,7 +36,7 @@ def command(
     from rewrite.tools.lint import output, run
 
     with reading():
-        findings = run.lint(files)
+        findings = run.lint(files, settings(params))
     if text := output.FORMATS[style](findings, len(files)):
         typer.echo(text)
     raise typer.Exit(1 if findings else 0)

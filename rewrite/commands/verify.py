@@ -6,13 +6,23 @@ from typing import Annotated
 
 import typer
 
-from rewrite.commands._rule_files import Imports, Paths, fail, import_all, reading, rule_files
+from rewrite.commands._rule_files import (
+    Imports,
+    Params,
+    Paths,
+    fail,
+    import_all,
+    reading,
+    rule_files,
+    settings,
+)
 from rewrite.diagnostics import did_you_mean
 
 
 def command(
     paths: Paths,
     imports: Imports = None,
+    params: Params = None,
     only: Annotated[
         list[str] | None, typer.Option("--rule", metavar="NAME", help="Only this rule. Repeatable.")
     ] = None,
@@ -22,11 +32,13 @@ def command(
     """Test that each rule's replacement computes what its match does."""
     files = rule_files(paths)
     import_all(imports)
-    from rewrite.patterns.loader import load
+    from rewrite.patterns.loader import Loader
     from rewrite.tools.verify.runner import verify_rule
 
     with reading():
-        rules = [rule for file in files for rule in load(file)]
+        loader = Loader(params=settings(params))
+        rules = [rule for file in files for rule in loader.rules(file)]
+        loader.check_params()
     names = [rule.name for rule in rules]
     for name in set(only or ()).difference(names):
         fail(f"no rule `{name}`; {did_you_mean(name, names, 'there are: ' + ', '.join(names))}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,6 +40,12 @@ def storage_of(tensor: torch.Tensor) -> int | None:
 
 def is_inside_compile() -> bool:
     return TracingContext.try_get() is not None
+
+
+def is_inside_inductor() -> bool:
+    """Whether the caller is one of Inductor's graph passes."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch._inductor.fx_passes") for name in callers)
 
 
 @contextlib.contextmanager

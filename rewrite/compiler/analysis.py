@@ -5,23 +5,27 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from rewrite.compiler import axes, binding, terms, variables
+from rewrite.compiler.blocks import Block
 from rewrite.compiler.builtins import constants
 from rewrite.compiler.builtins.record import Mode
-from rewrite.compiler.expressions import AlreadyReported, Expressions, expect
+from rewrite.compiler.builtins.types import VALUE_TYPES
+from rewrite.compiler.decorators import Decorators
+from rewrite.compiler.expressions import COMPUTED, AlreadyReported, expect
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Case, Condition, Kind, Pattern, Rule, Term
 from rewrite.diagnostics import Diagnostic, RuleError, Source, Span, did_you_mean, fault
 from rewrite.dsl import syntax
-from rewrite.dsl.printer import print_expression
 from rewrite.dsl.recovery import parse_leniently
 
 Importer = Callable[[syntax.Import], Mapping[str, Pattern]]
 
 # `a @ b` and `x.mT` use the patterns of these names, which every file sees.
 SPELLINGS = ("matmul", "mT")
+_STAND_INS = {Kind.NUMBER: 1, Kind.FLAG: False, Kind.STRING: "", Kind.LIST: [1]}
 
 
 @dataclass
@@ -36,23 +40,34 @@ class Analysis:
     faults: list[Diagnostic]
     patterns: dict[str, Pattern] = field(default_factory=dict)
     rules: list[Rule] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
     uses: list[tuple[Span, Term]] = field(default_factory=list)
     """Each expression that is written, with what it stands for. A name's term is its definition."""
 
 
 def analyse(
-    source: Source, spellings: Mapping[str, Pattern], importer: Importer, most_errors: int
+    source: Source,
+    spellings: Mapping[str, Pattern],
+    importer: Importer,
+    most_errors: int,
+    params: Mapping[str, Any],
 ) -> Analysis:
     """Parse and check rule text. After `most_errors` syntax errors, the rest goes unchecked."""
     tree, faults, lost = parse_leniently(source, most_errors)
-    return _Checker(Analysis(source, tree, faults), spellings, importer, lost).check(tree)
+    return _Checker(Analysis(source, tree, faults), spellings, importer, lost, params).check(tree)
 
 
 class _Checker:
     def __init__(
-        self, into: Analysis, spellings: Mapping[str, Pattern], importer: Importer, lost: set[str]
+        self,
+        into: Analysis,
+        spellings: Mapping[str, Pattern],
+        importer: Importer,
+        lost: set[str],
+        params: Mapping[str, Any],
     ) -> None:
         self.analysis, self.importer, self.broken = into, importer, lost
+        self.params = params
         self.visible = dict(spellings)
         self.spellings = frozenset(spellings.values())
         self.defined: dict[tuple[str, str], Span] = {}
@@ -61,6 +76,10 @@ class _Checker:
 
     def check(self, file: syntax.File) -> Analysis:
         declared = []
+        for item in file.items:
+            if isinstance(item, syntax.Setting):
+                with self._collecting():
+                    self._setting(item)
         for item in file.items:
             with self._collecting():
                 if isinstance(item, syntax.Import):
@@ -123,8 +142,36 @@ class _Checker:
                 self._define("pattern", name)
                 self.visible[name.text] = offered[name.text]
 
+    def _setting(self, node: syntax.Setting) -> None:
+        name, settings = node.name.text, self.analysis.settings
+        self._define("param", node.name)
+        kind, declared = variables.kind_of(node.type), node.type.name.text
+        if node.type.many or kind in (Kind.TENSOR, Kind.FUNCTION) or name in constants.RESERVED:
+            message = "a `param` has a name of its own, and a type such as `Int`, `Str` or `Ints`"
+            raise fault("wrong-type", message, node.span)
+        settings[name] = _STAND_INS.get(kind)  # so that one fault is reported once
+        if node.default:
+            var = terms.Var(node.span, kind, name)
+            settings[name] = variables.default_of(self._empty_scope(), var, node.default).value
+        if name in self.params:
+            value = self.params[name]
+            value = list(value) if isinstance(value, tuple) else value
+            if kind is Kind.DTYPE and isinstance(value, str):
+                value = constants.DTYPES.get(value, value)
+            is_named = kind is Kind.DEVICE and value in constants.DEVICES
+            if not (is_named or VALUE_TYPES[declared].accepts(value)):
+                raise fault("bad-param", f"`{name}` takes {declared}, not {value!r}", node.span)
+            settings[name] = value
+        elif not node.default:
+            hint = f'pass `params={{"{name}": ...}}` or `--param {name}=...`, or give it a default'
+            raise fault("bad-param", f"`{name}` has no value", node.span, hint)
+
+    def _empty_scope(self) -> Scope:
+        found = self.analysis
+        return Scope(self.visible, self.spellings, self.broken, found.uses, found.settings)
+
     def _scope(self, node: syntax.Pattern | syntax.Rule, types: list[syntax.Type | None]) -> Scope:
-        scope = Scope(self.visible, self.spellings, self.broken, self.analysis.uses)
+        scope = self._empty_scope()
         params = [*node.params, *(param for given in node.givens for param in given.params)]
         for param in params[len(node.params) if isinstance(node, syntax.Pattern) else 0 :]:
             if param.out:
@@ -151,11 +198,11 @@ class _Checker:
     def _cases(self, node: syntax.Pattern, pattern: Pattern, scope: Scope) -> Iterator[Case]:
         for case in node.cases:
             with self._collecting():
-                matching = Expressions(scope, Mode.MATCH)
+                matching = Block(scope, Mode.MATCH)
                 self._steps(matching, case.steps)
                 body = matching.compile(case.result)
-                building = Expressions(scope, Mode.BUILD, {}, _hidden(matching))
-                condition = _condition(building, case.test) if case.test else None
+                building = Block(scope, Mode.BUILD, {}, frozenset(matching.steps))
+                condition = matching.condition(case.test) if case.test else None
                 bindings = tuple(_binding(building, pair) for pair in case.bindings)
                 computed = [value for _, value in bindings] + (
                     [condition.test] if condition else []
@@ -169,129 +216,126 @@ class _Checker:
     def _rule(self, node: syntax.Rule) -> None:
         before = self.failures
         self._define("rule", node.name)
-        numerics, stage = "rounding", 0
+        said = Decorators()
         with self._collecting():
-            numerics, stage = _decorators(node.decorators)
+            said.read(node.decorators)
         scope = self._scope(node, [step.type for step in node.match.steps])
-        matching = Expressions(scope, Mode.MATCH)
-        _, outputs = self._block(matching, node.match)
-        building = Expressions(scope, Mode.BUILD, {}, _hidden(matching))
-        requires = []
+        matching = Block(scope, Mode.MATCH, may_write=True)
+        replaced = self._block(matching, node.match)
+        requires, variants = [], []
         for require in node.requires:
             with self._collecting():
-                requires.append(_condition(building, require.test, require.message))
-        steps, results = self._block(building, node.replace)
-        wanted, given = len(node.match.result.values), len(node.replace.result.values)
-        if wanted != given:
-            message = f"the match has {wanted} results and the replacement {given}"
-            raise fault("wrong-arity", message, node.replace.result.span)
+                requires.append(matching.condition(require.test, require.message))
+        for name, test in said.variants:
+            self._define("rule", name)
+            variants.append((name, matching.condition(test)))
+        building = Block(scope, Mode.BUILD, {}, frozenset(matching.steps), may_write=True)
+        building.writes_at_all = bool(said.waivers.keys() - {"shared"}) or _has_statements(
+            node.replace
+        )
+        results = self._block(building, node.replace)
         if self.failures > before:
             return
-        for output, written in zip(outputs, node.match.result.values, strict=True):
-            if isinstance(output, terms.Var | terms.Anything | terms.Apply):
-                message = "a match must return the result of an operator"
-                raise fault("empty-match", message, written.span, "this would match every tensor")
+        _check_counts(node, replaced, results)
+        both = [var for var in matching.finals if var in building.finals]
+        used = set(terms.walk(*results, *building.statements))
+        returned = node.replace.result.values if node.replace.result else ()
         rule = Rule(
             span=node.name.span,
             name=node.name.text,
             doc=node.doc,
-            numerics=numerics,
-            stage=stage,
+            numerics=said.numerics,
+            stage=said.stage,
             params=tuple(scope.variables[param.name.text] for param in node.params),
             variables=tuple(scope.variables.values()),
-            outputs=outputs,
+            outputs=_outputs(node, replaced, matching.statements, scope),
             requires=tuple(requires),
-            steps=steps,
-            results=results,
-            returned=node.replace.result.values[0].span if given == 1 else node.name.span,
+            steps=tuple(step for step in building.order if step in used),
+            results=(*results, *(building.finals[var] for var in both)),
+            returned=returned[0].span if len(returned) == 1 else node.name.span,
+            replaced=(*replaced, *(matching.finals[var] for var in both)),
+            old_writes=matching.writes,
+            new_writes=building.writes,
+            waivers=said.waivers,
+            assumes_finite=said.assumes_finite,
+            selects=_none_of([test for _, test in variants]),
+            settings=self.params,
         )
-        if found := [*binding.check_rule(rule), *axes.check_conditions(requires, *outputs)]:
+        if found := [*binding.check_rule(rule), *axes.check_conditions(requires, *rule.outputs)]:
             raise RuleError(*found)
-        if self.faulty.isdisjoint(terms.patterns_used(*outputs)):
-            self.analysis.rules.append(rule)
+        tests = [condition.test for condition in terms.conditions(rule)]
+        if self.faulty.isdisjoint(terms.patterns_used(*rule.outputs, *tests)):
+            others = (replace(rule, name=n.text, span=n.span, selects=c) for n, c in variants)
+            self.analysis.rules += [rule, *others]
 
-    def _block(
-        self, compiler: Expressions, block: syntax.Block
-    ) -> tuple[tuple[Term, ...], tuple[Term, ...]]:
-        steps = self._steps(compiler, block.steps)
+    def _block(self, compiler: Block, block: syntax.Block) -> list[Term]:
+        """The results. A list that is written out counts as its items."""
+        self._steps(compiler, block.steps)
         results = []
-        for value in block.result.values:
+        for value in block.result.values if block.result else ():
             with self._collecting():
                 term = compiler.compile(value)
-                expect(term, Kind.TENSOR, "`return`", value.span)
-                results.append(term)
-        used = set(terms.walk(*results))
-        return tuple(step for step in steps if step in used), tuple(results)
+                for item in term.args if isinstance(term, terms.Seq) else [term]:
+                    item = item.args[0] if isinstance(item, terms.Star) else item
+                    if item.kind is not Kind.LIST:
+                        expect(item, Kind.TENSOR, "`return`", value.span)
+                    results.append(item)
+        return results
 
-    def _steps(self, compiler: Expressions, steps: Sequence[syntax.Step]) -> list[Term]:
-        made = []
+    def _steps(self, compiler: Block, steps: Sequence[syntax.Step]) -> None:
         for step in steps:
             # If the step is at fault, later lines can still be checked.
             values: list[Term] = [terms.Var(n.span, Kind.ANY, n.text) for n in step.names]
             with self._collecting():
-                values = _step(compiler, step)
+                values = compiler.step(step)
             compiler.steps.update(zip((name.text for name in step.names), values, strict=True))
-            made += values
-        return made
 
 
-def _hidden(matching: Expressions) -> frozenset[str]:
-    return frozenset(matching.steps)
+def _has_statements(block: syntax.Block) -> bool:
+    return any(not step.names for step in block.steps)
 
 
-def _step(compiler: Expressions, step: syntax.Step) -> list[Term]:
-    for name in step.names:
-        if name.text in constants.RESERVED:
-            raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
-        if compiler.mode is Mode.MATCH and name.text in compiler.scope.variables:
-            message = f"`{name.text}` is a variable, so a step of the match cannot take its name"
-            raise fault("duplicate-name", message, name.span)
-    if (step.maybe or step.type) and (compiler.mode is not Mode.MATCH or len(step.names) > 1):
-        message = "only a step of a match, with one name, can be `maybe` or have a type"
-        raise fault("misplaced", message, step.span)
-    value = compiler.compile(step.value)
-    if len(step.names) > 1:
-        return compiler.unpacked(value, step.names, step.span)
-    if step.type:
-        expect(value, Kind.TENSOR, "a step with a type", step.span)
-        typed = variables.tensor_type(compiler.scope, step.type)
-        value = terms.Typed(step.span, Kind.TENSOR, (value,), typed)
-    if step.maybe:
-        name = step.names[0]
-        if name.text not in compiler.steps:
-            message = f"`maybe` updates an earlier step, and there is no step `{name.text}`"
-            raise fault(
-                "undeclared-variable", message, name.span, f"write `{name.text} = ...` first"
-            )
-        value = terms.Either(step.span, value.kind, (value, compiler.steps[name.text]))
-    return [value]
+def _check_counts(node: syntax.Rule, replaced: Sequence[Term], results: Sequence[Term]) -> None:
+    """The length of a list is compared when the rule is applied."""
+
+    def may_be_several(term: Term) -> bool:
+        return term.kind is Kind.LIST or (term.kind is Kind.ANY and isinstance(term, terms.Call))
+
+    if len(replaced) != len(results) and not any(map(may_be_several, (*replaced, *results))):
+        message = f"the match has {len(replaced)} results and the replacement {len(results)}"
+        raise fault("wrong-arity", message, (node.replace.result or node.replace).span)
 
 
-def _condition(compiler: Expressions, test: syntax.Expression, why: str | None = None) -> Condition:
-    return Condition(test.span, compiler.condition(test), print_expression(test), why)
+def _outputs(
+    node: syntax.Rule, replaced: Sequence[Term], statements: Sequence[Term], scope: Scope
+) -> tuple[Term, ...]:
+    """What is searched for, and in which order. The other results follow from these."""
+    for term in replaced:
+        if isinstance(term, (*COMPUTED, terms.Anything)):
+            message = "a match must return the result of an operator"
+            raise fault("empty-match", message, scope.place(term), "this would match every tensor")
+    outputs = [term for term in replaced if not isinstance(term, terms.After | terms.Some)]
+    runs = [term.args[0] for term in replaced if isinstance(term, terms.Some)]
+    outputs += [*reversed(statements), *dict.fromkeys(runs)]
+    if not outputs:
+        message = "a match must return a result, or have a call that writes"
+        raise fault("empty-match", message, node.match.span)
+    return tuple(outputs)
 
 
-def _binding(compiler: Expressions, node: syntax.Binding) -> tuple[terms.Var, Term]:
+def _none_of(conditions: Sequence[Condition]) -> Condition | None:
+    if not conditions:
+        return None
+    span, tests = conditions[0].span, tuple(condition.test for condition in conditions)
+    some = terms.Apply(span, Kind.FLAG, (terms.Seq(span, Kind.LIST, tests),), "any/1")
+    text = " and ".join(f"not {condition.text}" for condition in conditions)
+    return Condition(span, terms.Apply(span, Kind.FLAG, (some,), "not"), text)
+
+
+def _binding(compiler: Block, node: syntax.Binding) -> tuple[terms.Var, Term]:
     var, value = compiler.compile(node.name), compiler.compile(node.value)
     if not isinstance(var, terms.Var):
         raise fault("duplicate-name", f"`{node.name.text}` is a built-in name", node.name.span)
     if value.kind is not Kind.NONE:
         expect(value, var.kind, f"`{var.name}`", node.span)
     return var, value
-
-
-def _decorators(nodes: Sequence[syntax.Expression]) -> tuple[str, int]:
-    numerics, stage = "rounding", 0
-    for node in nodes:
-        match node:
-            case syntax.Call(_, syntax.Name(_, "numerics"), (syntax.Name(_, word),), ()):
-                if word not in terms.NUMERICS:
-                    hint = did_you_mean(word, terms.NUMERICS, f"use {', '.join(terms.NUMERICS)}")
-                    raise fault("unknown-decorator", f"no numerics `{word}`", node.span, hint)
-                numerics = word
-            case syntax.Call(_, syntax.Name(_, "stage"), (syntax.Number(_, n),), ()) if n.isdigit():
-                stage = int(n)
-            case _:
-                hint = "rules take `@numerics(rounding)` and `@stage(1)`"
-                raise fault("unknown-decorator", "this is not a decorator", node.span, hint)
-    return numerics, stage

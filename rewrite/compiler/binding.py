@@ -9,11 +9,13 @@ from rewrite.compiler.terms import (
     Case,
     Either,
     Kind,
+    Loop,
     Pattern,
     Rule,
     Term,
     Use,
     Var,
+    conditions,
     operands,
     post_order,
     walk,
@@ -39,7 +41,9 @@ def bound_by(*roots: Term) -> frozenset[Var]:
 
 def read_by(*roots: Term) -> list[Var]:
     """The variables whose values it takes to compute these terms."""
-    return [term for term in post_order(roots, operands) if isinstance(term, Var)]
+    found = list(post_order(roots, operands))
+    own = {var for term in found if isinstance(term, Loop) for var in term.items}
+    return [term for term in found if isinstance(term, Var) and term not in own]
 
 
 def read_while_matching(*roots: Term) -> list[Var]:
@@ -47,14 +51,14 @@ def read_while_matching(*roots: Term) -> list[Var]:
     computed = (
         part for term in walk(*roots) for part in term.parts if part not in _binding_parts(term)
     )
-    return read_by(*computed)
+    return [var for var in read_by(*computed) if not var.is_item]
 
 
 def _binding_parts(term: Term) -> Sequence[Term]:
     if isinstance(term, Use):
         pairs = zip(term.pattern.params, term.args, strict=True)
         return [arg for param, arg in pairs if param not in term.pattern.inputs]
-    return () if isinstance(term, Apply) else term.parts
+    return () if isinstance(term, Apply | Loop) else term.parts
 
 
 def _bound_in(pattern: Pattern, case: Case) -> frozenset[Var]:
@@ -91,7 +95,7 @@ def check_pattern(pattern: Pattern) -> Iterator[Diagnostic]:
 
 
 def check_rule(rule: Rule) -> Iterator[Diagnostic]:
-    computed = [*(condition.test for condition in rule.requires), *rule.results]
+    computed = [*(condition.test for condition in conditions(rule)), *rule.results]
     needed = [*read_while_matching(*rule.outputs), *read_by(*computed)]
     yield from _unbound(needed, bound_by(*rule.outputs), "the match", None)
 

@@ -27,15 +27,18 @@ def check_call(
     *,
     matching: bool,
     scope: Scope,
+    is_statement: bool = False,
 ) -> Call:
     """The call, in every overload that it could mean."""
     binder = _Binder(span, matching, scope)
     candidates = schemas.overloads(packet)
-    if not matching:
-        candidates = [op for op in candidates if not any(p.written for p in schemas.parameters(op))]
+    if is_statement:
+        candidates = [op for op in candidates if written(op)]
+    elif not matching:
+        candidates = [op for op in candidates if not written(op)]
         if not candidates:
-            hint = "use the operator that returns a new tensor"
-            raise fault("writes", f"a replacement cannot call `{packet}`, which writes", span, hint)
+            hint = "give the call a line of its own, or use the operator that returns a new tensor"
+            raise fault("writes", f"an expression cannot call `{packet}`, which writes", span, hint)
     if not candidates:
         raise fault("unknown-operator", f"`{packet}` never appears in a traced graph", span)
 
@@ -49,9 +52,9 @@ def check_call(
     faults: list[RuleError] = []
     for op in candidates:
         own = {p.name for p in schemas.parameters(op)}
-        written = {name: pair for name, pair in keywords.items() if name in needed or name in own}
+        given = {name: pair for name, pair in keywords.items() if name in needed or name in own}
         try:
-            form = binder.bind(op, args, written)
+            form = binder.bind(op, args, given)
         except RuleError as error:
             faults.append(error)
             continue
@@ -74,6 +77,10 @@ def check_call(
     kind = Kind.TENSOR if returns == ["Tensor"] else Kind.ANY
     terms = tuple(form[name] for name in shown)
     return Call(span, kind, terms, schemas.name_of(first), tuple(shown), spelled)
+
+
+def written(op: OpOverload) -> list[Parameter]:
+    return [p for p in schemas.parameters(op) if p.written]
 
 
 def literal(term: Term) -> Any:

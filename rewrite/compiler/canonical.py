@@ -24,7 +24,8 @@ _DIGESTS: weakref.WeakKeyDictionary[Pattern, str] = weakref.WeakKeyDictionary()
 
 def canonical_text(rule: Rule) -> str:
     results = [("replace", result) for result in rule.results]
-    return _print([*_head(rule), *results], _digest)
+    writes: list[_Line] = [(f"write {at}", call) for at, call in enumerate(rule.new_writes.calls)]
+    return _print([*_head(rule), *results, *writes], _digest)
 
 
 def canonical_head(rule: Rule) -> str:
@@ -33,8 +34,11 @@ def canonical_head(rule: Rule) -> str:
 
 
 def _head(rule: Rule) -> list[_Line]:
-    tests = [test for condition in rule.requires for test in terms.conjuncts(condition.test)]
-    outputs = [(f"match {at}", output) for at, output in enumerate(rule.outputs)]
+    tests = [test for c in terms.conditions(rule) for test in terms.conjuncts(c.test)]
+    # A waiver lets a rule match more.
+    role = " ".join(["match", *sorted(rule.waivers)])
+    matched = (*rule.replaced, *rule.old_writes.calls)
+    outputs = [(f"{role} {at}", output) for at, output in enumerate(matched)]
     return outputs + [("require", test) for test in dict.fromkeys(tests)]
 
 
@@ -62,7 +66,7 @@ def _type(declared: TensorType | str | None) -> str:
     if not isinstance(declared, TensorType):
         return declared or "any"
     family = declared.dtype if isinstance(declared.dtype, str) else "typed"
-    return "frozen " * declared.frozen + family
+    return "frozen " * declared.frozen + family + " list" * declared.many
 
 
 def _title(term: Term, name: Callable[[Pattern], str]) -> str:

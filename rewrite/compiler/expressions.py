@@ -16,6 +16,7 @@ from rewrite.diagnostics import Span, did_you_mean, fault
 from rewrite.dsl import syntax
 from rewrite.ops import schemas, traits
 
+COMPUTED = (terms.Var, Const, Apply, terms.Seq, terms.Star, terms.Loop)
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
 
 
@@ -47,7 +48,7 @@ class Expressions:
     def _term(self, node: syntax.Expression) -> Term:
         match node:
             case syntax.Name():
-                return self._name(node)
+                return self.lookup(node)
             case syntax.Number():
                 number = int(node.text) if node.text.isdigit() else float(node.text)
                 return self.constant(number, node.span)
@@ -68,11 +69,11 @@ class Expressions:
                 return self._conditional(node)
             case syntax.Attribute():
                 return self._attribute(node)
-            case syntax.Index():
-                return self.item(self.compile(node.owner), self.compile(node.index), node.span)
+            case syntax.Index(indices=(index,)):
+                return self.item(self.compile(node.owner), self.compile(index), node.span)
             case syntax.Call():
                 return self._call(node)
-        raise TypeError(f"not an expression: {node!r}")
+        raise fault("misplaced", "a type or a default cannot slice or loop", node.span)
 
     def constant(self, value: Any, span: Span) -> Term:
         return self.scope.share(Const(span, constants.kind_of(value), value))
@@ -84,12 +85,13 @@ class Expressions:
     def item(self, owner: Term, index: Term, span: Span) -> Term:
         expect(index, Kind.NUMBER, "an index", span)
         if owner.kind is Kind.TENSOR:
-            message = "a tensor cannot be indexed, or unpacked"
-            raise fault("wrong-type", message, span, "use `select` or `slice`")
+            raise fault("wrong-type", "a tensor cannot be unpacked", span, "use `unbind`")
         expect(owner, Kind.LIST, "indexing", span)
         if isinstance(owner, terms.Call):
             return self.scope.share(terms.Item(span, Kind.TENSOR, (owner, index)))
-        return self._apply("[]", Kind.ANY, [owner, index], span)
+        return self._apply(
+            "[]", Kind.TENSOR if holds_tensors(owner) else Kind.ANY, [owner, index], span
+        )
 
     def unpacked(self, owner: Term, names: Sequence[syntax.Name], span: Span) -> list[Term]:
         """The values of `a, b = owner`. As in Python, there must be just as many as names."""
@@ -108,20 +110,17 @@ class Expressions:
         whole = self._apply("unpack", Kind.LIST, [owner, self.constant(count, span)], span)
         return [self.item(whole, *pair) for pair in numbered]
 
-    def condition(self, node: syntax.Expression) -> Term:
-        test = Expressions(self.scope, Mode.TEST, {}, self.matched).compile(node)
-        expect(test, Kind.FLAG, "a condition", node.span)
-        return test
-
     def _anything(self, span: Span) -> Term:
         if self.mode is not Mode.MATCH:
             raise fault("misplaced", f"{self.mode.value} cannot leave a value open", span)
         return terms.Anything(span, Kind.ANY)
 
-    def _name(self, node: syntax.Name) -> Term:
+    def lookup(self, node: syntax.Name) -> Term:
         name = node.text
         if found := self.steps.get(name) or self.scope.variables.get(name):
             return found
+        if name in self.scope.settings and name not in self.matched:
+            return self.constant(self.scope.settings[name], node.span)
         if name in constants.CONSTANTS and name not in self.matched:
             return self.constant(constants.CONSTANTS[name], node.span)
         if name == "_":
@@ -206,7 +205,7 @@ class Expressions:
         if not isinstance(callee, syntax.Attribute):
             raise fault("wrong-type", "only operators and patterns can be called", callee.span)
         name, owner = callee.name, callee.owner
-        if isinstance(owner, syntax.Name) and self._is_namespace(owner.text):
+        if isinstance(owner, syntax.Name) and self.is_namespace(owner.text):
             return self._operator(owner.text, name.text, callee.span, args, keywords, node.span)
         places = {term: self.scope.place(term) for term in given}
         args.insert(0, self.compile(owner))
@@ -216,7 +215,7 @@ class Expressions:
             return self._named("to", name.span, args, {}, node.span)
         return self._named(name.text, name.span, args, keywords, node.span)
 
-    def _is_namespace(self, name: str) -> bool:
+    def is_namespace(self, name: str) -> bool:
         if name in self.steps or name in self.scope.variables or name in self.matched:
             return False
         # A near miss of a variable is a typo, not a library that nobody has loaded.
@@ -232,6 +231,8 @@ class Expressions:
         pattern = self.scope.patterns.get(name)
         if pattern and self.mode is Mode.MATCH:
             return self._use(pattern, args, keywords, span)
+        if not keywords and _fits(BUILTINS.get(f"{name}/{len(args)}"), args):
+            return self._function(f"{name}/{len(args)}", args, keywords, span)
         if name in BUILTINS and _is_meant(BUILTINS[name], args):
             return self._function(name, args, keywords, span)
         if pattern and not schemas.find("aten", name):
@@ -259,6 +260,9 @@ class Expressions:
             raise fault("misplaced", "a condition cannot compute with tensors", span, hint)
         if namespace == "aten" and (term := self._structural(name, args, keys, span)):
             return self.scope.share(term)
+        return self._checked(packet, args, keys, span)
+
+    def _checked(self, packet: Any, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
         matching = self.mode is Mode.MATCH
         call = calls.check_call(packet, args, keys, span, matching=matching, scope=self.scope)
         return self.scope.share(call)
@@ -294,7 +298,7 @@ class Expressions:
     def _apply(self, function: str, kind: Kind, args: Sequence[Term], span: Span) -> Term:
         if self.mode is Mode.MATCH:
             for part in terms.post_order(args, terms.operands):
-                if not isinstance(part, terms.Var | Const | Apply | terms.Seq | terms.Star):
+                if not isinstance(part, COMPUTED):
                     message = f"in a match, `{function}` works on variables and constants only"
                     raise fault("misplaced", message, self.scope.place(part))
         return self.scope.share(Apply(span, kind, tuple(args), function))
@@ -347,6 +351,19 @@ def _length(term: Term) -> int | None:
 def _common(args: Sequence[Term]) -> Kind:
     kinds = {arg.kind for arg in args} - {Kind.NONE}
     return kinds.pop() if len(kinds) == 1 else Kind.ANY
+
+
+def holds_tensors(items: Term) -> bool:
+    return isinstance(items, terms.Var) and getattr(items.declared.type, "many", False)
+
+
+def _fits(builtin: Builtin | None, args: Sequence[Term]) -> bool:
+    """Whether the text shows that a function is meant. A list must be known to be one."""
+    pairs = zip(builtin.takes or (), args, strict=True) if builtin else ()
+    return builtin is not None and all(
+        kind in (arg.kind, Kind.ANY) or (arg.kind is Kind.ANY and not builtin.on_tensors)
+        for kind, arg in pairs
+    )
 
 
 def _is_meant(builtin: Builtin, args: Sequence[Term]) -> bool:

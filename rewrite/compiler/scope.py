@@ -20,6 +20,7 @@ class Scope:
     spellings: frozenset[Pattern]  # patterns that each stand for one function, such as matmul
     broken: set[str]  # patterns that are missing because of a fault that has been reported
     uses: list[tuple[Span, Term]]
+    settings: dict[str, Any]
     variables: dict[str, Var] = field(default_factory=dict)
     places: dict[Term, Span] = field(default_factory=dict)
     _shared: dict[tuple[Any, ...], Term] = field(default_factory=dict)
@@ -33,7 +34,7 @@ class Scope:
 
         A term that makes choices is not shared: each writing of it may choose differently.
         """
-        if isinstance(term, terms.Either | terms.Anything | terms.Typed):
+        if isinstance(term, terms.Either | terms.Anything | terms.Typed | terms.Invoke):
             return term
         if isinstance(term, Use) and term.pattern not in self.spellings:
             return term
@@ -56,6 +57,8 @@ def label(term: Term) -> Any:
             return term.pattern
         case terms.Item() if term.count:
             return f"item of {term.count}"
+        case terms.After():
+            return f"after {term.slot}"
     return None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from rewrite.compat.operators import OpOverload
@@ -24,11 +24,13 @@ class Kind(enum.Enum):
     LIST = "a list"
     DTYPE = "a dtype"
     DEVICE = "a device"
+    FUNCTION = "an operator"
     NONE = "None"
     ANY = "a value"
 
 
 NUMERICS = ("exact", "signed_zero", "rounding")
+WAIVERS = ("collectives", "random", "shared")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +57,8 @@ class TensorType:
     dtype: Term | str
     shape: Term
     device: Term | None
+    many: bool = False
+    """A list of such tensors."""
 
     @property
     def parts(self) -> tuple[Term, ...]:
@@ -77,6 +81,8 @@ class Var(Term):
     out: bool = False
     implicit: bool = False
     declared: Declaration = field(default_factory=Declaration)
+    is_item: bool = False
+    """Whether it is the variable of a comprehension."""
 
     @property
     def parts(self) -> tuple[Term, ...]:
@@ -171,6 +177,63 @@ class Use(Compound):
     """A call of a pattern, with one argument per parameter."""
 
     pattern: Pattern
+    like: Use | None = None
+    """For one item of an `Each`, the use that is written."""
+
+
+class Invoke(Compound):
+    """`f(x, y)` in a match, where `f` is a variable. `args` are `f` and the list of operands."""
+
+
+class Some(Compound):
+    """`call[start:stop]` in a match: a run of the results of a call."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class After(Compound):
+    """What a call that writes leaves in the argument named `slot`, or gives as that result."""
+
+    slot: str | int
+
+
+class Matched(Compound):
+    """In a condition, the value that a step of the match has matched."""
+
+
+class Matches(Compound):
+    """`matches(x, fragment)`. `args` are `x`, and the fragment as the use of a pattern."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop(Compound):
+    """A comprehension that is computed. `args` are its body, its test, and a list for each item."""
+
+    items: tuple[Var, ...]
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return (*self.items, *self.args)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Each(Compound):
+    """A comprehension that is matched. Its body is the use of a pattern with no name of its own."""
+
+    items: tuple[Var, ...]
+    use: Use
+    _elements: dict[int, tuple[Use, tuple[Var, ...]]] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return (self.use, *self.items, *self.args)
+
+    def element(self, at: int) -> tuple[Use, tuple[Var, ...]]:
+        """The body for one place in the list, with item variables of its own."""
+        if at not in self._elements:
+            own: dict[Term, Var] = {var: replace(var) for var in self.items}
+            args = tuple(own.get(arg, arg) for arg in self.use.args)
+            self._elements[at] = replace(self.use, args=args, like=self.use), tuple(own.values())
+        return self._elements[at]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -212,8 +275,23 @@ class Pattern:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Writes:
+    """The statements of a block."""
+
+    calls: tuple[Call, ...] = ()
+    finals: Mapping[Var, After] = field(default_factory=dict)
+    """What each variable that is written holds at the end."""
+    order: tuple[Term, ...] = ()
+    """The statements among all the steps, as they are written."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Rule:
-    """A checked rule: where `outputs` match and `requires` hold, `results` replace them."""
+    """A checked rule: where `outputs` match and `requires` hold, `results` replace `replaced`.
+
+    `outputs` are in the order in which they are searched for, and include statements. An item of
+    `replaced` or `results` may be a list. Both end with the variables that both sides write.
+    """
 
     span: Span
     name: str
@@ -227,6 +305,13 @@ class Rule:
     steps: tuple[Term, ...]  # of the replacement, in the order written
     results: tuple[Term, ...]
     returned: Span  # where the replacement's results are written
+    replaced: tuple[Term, ...]
+    old_writes: Writes
+    new_writes: Writes
+    waivers: Mapping[str, str]  # each with its reason
+    assumes_finite: bool
+    selects: Condition | None  # which matches are this rule's, if it shares its definition
+    settings: Mapping[str, Any]  # what the caller gave for the file's `param` lines
 
     def __repr__(self) -> str:
         return f"<rule {self.name} at {self.span}>"
@@ -248,7 +333,18 @@ def post_order(roots: Iterable[_T], parts: Callable[[_T], Iterable[_T]]) -> Iter
 
 def operands(term: Term) -> tuple[Term, ...]:
     """A term's parts, but not those of the type with which a variable is declared."""
-    return () if isinstance(term, Var) else term.parts
+    if isinstance(term, Matches):
+        return term.args[:1]
+    return () if isinstance(term, Var | Matched) else term.parts
+
+
+def element(output: Term) -> Term:
+    """What one node matches, where a rule's result may be any number of them."""
+    return output.use if isinstance(output, Each) else output
+
+
+def conditions(rule: Rule) -> tuple[Condition, ...]:
+    return (*rule.requires, rule.selects) if rule.selects else rule.requires
 
 
 def walk(*roots: Term) -> Iterator[Term]:

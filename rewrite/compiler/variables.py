@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from rewrite.compiler import typos
 from rewrite.compiler.builtins import constants
@@ -30,6 +31,9 @@ _IMPLICIT_TYPES = {
     Kind.LIST: "Dims",
     Kind.DEVICE: "Device",
 }
+_LISTS_OF = {"Int": "Ints", "Scalar": "Scalars"}
+# A later type's name may still be that of a dtype or a size, as it could before the type was there.
+_FIRST_TYPES = ("Scalar", "Int", "Flag", "Str", "Ints", "Dims", "DType", "Device")
 _NAMED: dict[Kind, Collection[str]] = {Kind.DTYPE: constants.DTYPES, Kind.DEVICE: constants.DEVICES}
 
 
@@ -46,7 +50,7 @@ def declare(
             raise fault("duplicate-name", f"`{name.text}` is declared twice", name.span)
         if name.text in constants.RESERVED or name.text == "_":
             raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
-        scope.variables[name.text] = Var(name.span, _kind(param.type), name.text, param.out)
+        scope.variables[name.text] = Var(name.span, kind_of(param.type), name.text, param.out)
     for node in [*(param.type for param in params), *types]:
         if node and node.shape:
             _declare_implicit(scope, node, node.shape)
@@ -56,12 +60,14 @@ def declare(
     for param in params:
         var = scope.variables[param.name.text]
         if param.type:
-            is_tensor = var.kind is Kind.TENSOR
-            var.declared.type = (
-                tensor_type(scope, param.type) if is_tensor else param.type.name.text
-            )
+            name = param.type.name
+            if name.text in VALUE_TYPES and not param.type.shape:
+                var.declared.type = _LISTS_OF[name.text] if param.type.many else name.text
+            else:
+                item = tensor_type(scope, replace(param.type, many=False))
+                var.declared.type = replace(item, many=param.type.many)
         if param.default:
-            var.declared.default = _default(scope, var, param.default)
+            var.declared.default = default_of(scope, var, param.default)
     for var in scope.variables.values():
         if var in walk(*var.parts):
             message = f"the type of `{var.name}` depends on `{var.name}` itself"
@@ -69,7 +75,7 @@ def declare(
 
 
 def tensor_type(scope: Scope, node: syntax.Type) -> TensorType:
-    if _kind(node) is not Kind.TENSOR:
+    if kind_of(node) is not Kind.TENSOR:
         raise fault("wrong-type", "this must be a tensor type, such as `T[*B, D]`", node.span)
     compiler = Expressions(scope, Mode.MATCH)
     dtype: Term | str = node.name.text
@@ -87,11 +93,15 @@ def tensor_type(scope: Scope, node: syntax.Type) -> TensorType:
     return TensorType(node.span, node.frozen, dtype, shape, device)
 
 
-def _kind(node: syntax.Type | None) -> Kind:
+def kind_of(node: syntax.Type | None) -> Kind:
     if node is None:
         return Kind.ANY
     name = node.name.text
-    if name in VALUE_TYPES:
+    if node.many:
+        if kind_of(replace(node, many=False)) is not Kind.TENSOR and name not in _LISTS_OF:
+            raise fault("wrong-type", "a list holds tensors, `Int`s or `Scalar`s", node.span)
+        return Kind.LIST
+    if name in VALUE_TYPES and (name in _FIRST_TYPES or not node.shape):
         if node.shape or node.frozen:
             hint = f"tensor types are {', '.join(DTYPE_FAMILIES)}, a dtype or a variable such as T"
             raise fault("wrong-type", f"`{name}` is not a tensor type", node.span, hint)
@@ -108,7 +118,7 @@ def _declare_implicit(scope: Scope, node: syntax.Type, shape: syntax.List) -> No
         pair = (item.operand, Kind.LIST) if isinstance(item, syntax.Star) else (item, Kind.NUMBER)
         named.append(pair)
     named.append((node.device, Kind.DEVICE))
-    reserved = ("_", *constants.RESERVED, *DTYPE_FAMILIES, *VALUE_TYPES)
+    reserved = ("_", *constants.RESERVED, *DTYPE_FAMILIES, *_FIRST_TYPES)
     for name, kind in named:
         if isinstance(name, syntax.Name) and name.text not in (*reserved, *_NAMED.get(kind, ())):
             declared = Declaration(_IMPLICIT_TYPES[kind])
@@ -125,7 +135,7 @@ def _check_spelling(var: Var, mentions: int) -> None:
         raise fault("unknown-type", f"no {declared.lower()} `{var.name}`", var.span, hint)
 
 
-def _default(scope: Scope, var: Var, node: syntax.Expression) -> Const:
+def default_of(scope: Scope, var: Var, node: syntax.Expression) -> Const:
     value = Expressions(scope, Mode.TEST).compile(node)
     if isinstance(value, Seq) and all(isinstance(item, Const) for item in value.args):
         value = Const(node.span, Kind.LIST, [getattr(item, "value", None) for item in value.args])

@@ -8,10 +8,10 @@ from lark import Token
 
 from rewrite.diagnostics import Source
 from rewrite.dsl import parser
+from rewrite.dsl.layout import OPERAND_ENDS
 from rewrite.dsl.printer import print_doc, print_string
 
 _STEP = 4
-_OPERAND_ENDS = ("NAME", "NUMBER", "STRING", "RPAR", "RSQB")
 
 
 def format_source(source: Source) -> str:
@@ -120,13 +120,17 @@ class _Page:
 
 
 def _ends_operand(token: Token) -> bool:
-    return token.type in _OPERAND_ENDS or token == "..."
+    return token.type in OPERAND_ENDS or token == "..."
 
 
 def _is_spaced(line: list[Token], at: int, in_call: bool) -> bool:
     before, token = line[at - 1], line[at]
     if token == ".":
         return before.type == "NUMBER"  # or the dot would become part of it
+    if token == ":" and before == ",":
+        return True
+    if before == ":" and in_call:  # of a slice
+        return False
     if token in (",", ":", ")", "]") or before in ("(", "[", "."):
         return False
     if "=" in (before, token):

@@ -8,6 +8,7 @@ from lark import Token
 
 from rewrite.diagnostics import Source, Span, fault
 
+OPERAND_ENDS = ("NAME", "NUMBER", "STRING", "RPAR", "RSQB")
 _CLOSERS = {"(": ")", "[": "]"}
 _CONTINUATIONS = {"if", "with", "else", "->"}
 _LINE_KEYWORDS = {"PATTERN", "RULE", "CASE", "GIVEN", "MATCH", "REQUIRE", "REPLACE", "MAYBE"}
@@ -81,15 +82,21 @@ def _logical_lines(source: Source, tokens: Iterable[Token]) -> Iterator[tuple[st
 
 def _softened(line: list[Token]) -> Iterator[Token]:
     """Turn a keyword into a name where it cannot be a keyword, as in `out = ...`."""
+    before = ""
     for at, token in enumerate(line):
-        before = line[at - 1].type if at else ""
         after = line[at + 1].type if at + 1 < len(line) else ""
         if token.type in _LINE_KEYWORDS:
             keyword = at == 0 and after not in ("EQUAL", "COMMA")
         elif token.type in ("OUT", "FROZEN"):
             keyword = after == "NAME"
+        elif token.type == "PARAM":
+            keyword = at == 0 and after not in ("EQUAL", "COMMA", "COLON", "DOT", "LPAR")
+        elif token.type == "FOR":
+            keyword = before in OPERAND_ENDS
         elif token.type == "ON":
             keyword = before == "RSQB"
         else:
             keyword = True
-        yield token if keyword else token.update(type="NAME")
+        token = token if keyword else token.update(type="NAME")
+        before = token.type
+        yield token

@@ -40,11 +40,13 @@ _NODES = {
     "case": syntax.Case,
     "conditional": syntax.Conditional,
     "ellipsis": syntax.Dots,
-    "index": syntax.Index,
     "keyword": syntax.Binding,
+    "loop": syntax.Loop,
     "pattern": syntax.Pattern,
     "require": syntax.Require,
     "rule": syntax.Rule,
+    "setting": syntax.Setting,
+    "slice": syntax.Slice,
     "star": syntax.Star,
     "string": syntax.String,
     "unary": syntax.Unary,
@@ -118,8 +120,23 @@ def _node(kind: str, span: Span, parts: list[Any]) -> Any:
             return dataclasses.replace(parts[0], span=span)
         case "short_case":
             return syntax.Case(span, (), *parts)
+        case "block" if len(parts) == 2:
+            return syntax.Block(span, *parts)
         case "block":
-            return syntax.Block(span, parts[0] if len(parts) == 2 else (), parts[-1])
+            is_result = isinstance(parts[0], syntax.Return)
+            return (
+                syntax.Block(span, (), parts[0])
+                if is_result
+                else syntax.Block(span, (parts[0],), None)
+            )
+        case "statement":
+            return syntax.Step(span, False, (), None, parts[0])
+        case "index":
+            return syntax.Index(span, parts[0], tuple(parts[1:]))
+        case "list_type":
+            if parts[0].many:
+                raise fault("syntax", "a list cannot hold lists", span, "for numbers, use `Ints`")
+            return dataclasses.replace(parts[0], span=span, many=True)
         case "call":
             return _call(span, parts[0], parts[1:])
     return tuple(parts)

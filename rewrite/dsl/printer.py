@@ -63,7 +63,14 @@ def _expression(node: syntax.Expression) -> tuple[str, int]:
             context = _ATOM + isinstance(node.owner, syntax.Number)
             return f"{show(node.owner, context)}.{node.name.text}", _ATOM
         case syntax.Index():
-            return f"{show(node.owner, _ATOM)}[{show(node.index)}]", _ATOM
+            return f"{show(node.owner, _ATOM)}[{', '.join(map(show, node.indices))}]", _ATOM
+        case syntax.Slice():
+            bounds = [node.start, node.stop, *[node.step] * bool(node.step)]
+            return ":".join(show(bound) if bound else "" for bound in bounds), _ATOM
+        case syntax.Loop():
+            names = ", ".join(name.text for name in node.names)
+            test = f" if {show(node.test, _OR)}" if node.test else ""
+            return f"[{show(node.body)} for {names} in {show(node.source, _OR)}{test}]", _ATOM
         case syntax.Call():
             keywords = [f"{k.name.text}={show(k.value)}" for k in node.keywords]
             args = ", ".join([*map(show, node.args), *keywords])

@@ -10,7 +10,7 @@ from rewrite.dsl.parser import parse_source
 
 MAX_ERRORS = 20
 
-_START = re.compile(r"@|(?:rule|pattern|from)[ \t]+(\w+)")
+_START = re.compile(r"@|(?:rule|pattern|from|param)[ \t]+(\w+)")
 
 
 def parse_leniently(

@@ -78,7 +78,24 @@ class Attribute(Expression):
 @dataclass(frozen=True)
 class Index(Expression):
     owner: Expression
-    index: Expression
+    indices: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class Slice(Expression):
+    start: Expression | None
+    stop: Expression | None
+    step: Expression | None = None
+
+
+@dataclass(frozen=True)
+class Loop(Expression):
+    """A comprehension."""
+
+    body: Expression
+    names: tuple[Name, ...]
+    source: Expression
+    test: Expression | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +119,8 @@ class Type(Syntax):
     name: Name
     shape: List | None
     device: Expression | None
+    many: bool = False
+    """A list of such values."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +138,8 @@ class Given(Syntax):
 
 @dataclass(frozen=True)
 class Step(Syntax):
+    """With no names, it is a statement."""
+
     maybe: bool
     names: tuple[Name, ...]
     type: Type | None
@@ -133,7 +154,7 @@ class Return(Syntax):
 @dataclass(frozen=True)
 class Block(Syntax):
     steps: tuple[Step, ...]
-    result: Return
+    result: Return | None
 
 
 @dataclass(frozen=True)
@@ -179,9 +200,18 @@ class Import(Syntax):
 
 
 @dataclass(frozen=True)
+class Setting(Syntax):
+    """`param name: type = default`, which the caller of `load` may set."""
+
+    name: Name
+    type: Type
+    default: Expression | None
+
+
+@dataclass(frozen=True)
 class File:
     source: Source = field(compare=False, repr=False)
-    items: tuple[Import | Pattern | Rule, ...]
+    items: tuple[Import | Setting | Pattern | Rule, ...]
 
 
 def mentions(node: Any, methods: bool = False) -> Iterator[str]:

@@ -180,8 +180,9 @@ class _Run:
         return ()
 
     def _after(self, plan: Plan, change: Change) -> list[Node]:
-        rule, root = plan.match.rule, plan.match.roots[0]
-        self.applied.append((root, Rewrite(rule.name, Place.of(root))))
+        rule, root = plan.match.rule, plan.match.anchor
+        waivers = tuple((kind, rule.waivers[kind]) for kind in plan.waivers)
+        self.applied.append((root, Rewrite(rule.name, Place.of(root), waivers)))
         self.erased[rule].update(plan.erased)
         history = max((self.lineage.pop(node, ()) for node in plan.erased), key=len)
         # The original graph has only so many nodes, so a rewrite that erases one cannot loop.

@@ -37,10 +37,11 @@ class Place:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A rule fired."""
+    """A rule fired. `waivers` are those that it needed here, each with the rule's reason."""
 
     rule: str
     place: Place
+    waivers: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ class Report:
             yield f"{rule:<{width}}  {count:>8}  {first}"
         if self.folded:
             yield f"constants folded: {self.folded}"
+        waived = Counter((r.rule, *waiver) for r in self.applied for waiver in r.waivers)
+        if waived:
+            yield "\nwaived"
+        for (rule, kind, reason), count in waived.items():
+            yield f"  {rule}, {count} of {counts[rule]} rewrites, {kind}: {reason}"
         groups: dict[tuple[str, str], list[Place]] = {}
         for refusal in self.declined:
             groups.setdefault((refusal.rule, refusal.reason), []).append(refusal.place)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from rewrite.compat import functional
 from rewrite.compat.graphs import pytree
 from rewrite.compat.operators import (
     HigherOrderOperator,
@@ -84,15 +85,40 @@ def effect_of(node: Any) -> Effect:
         return Effect.PURE
     if node.op != "call_function":
         return Effect.EFFECT
+    if inner := functionalized(node):
+        return Effect.EFFECT if _has_effect(inner) or _is_random(inner) else Effect.UNKNOWN
     if not isinstance(op, OpOverload):
         return Effect.PURE if op in _SIZE_ARITHMETIC else Effect.EFFECT
     if declared := _DECLARED.get(name_of(op)):
         return declared
     if _is_random(op):
         return Effect.EFFECT if _draws(op, by_name(op, node.args, node.kwargs)) else Effect.PURE
-    if op.namespace in _COLLECTIVES or not schema_of(op).returns:
+    if _has_effect(op):
         return Effect.EFFECT
-    return Effect.PURE if op.namespace in traits.DOCUMENTED_NAMESPACES else Effect.UNKNOWN
+    is_known = op.namespace in traits.DOCUMENTED_NAMESPACES and schema_of(op).returns
+    return Effect.PURE if is_known else Effect.UNKNOWN
+
+
+def _has_effect(op: OpOverload) -> bool:
+    """A call that neither gives nor writes anything must be there for something else."""
+    is_idle = not (schema_of(op).returns or any(p.written for p in parameters(op)))
+    return is_idle or op.namespace in _COLLECTIVES or _DECLARED.get(name_of(op)) is Effect.EFFECT
+
+
+def waiver_for(node: Any) -> str | None:
+    """The waiver under which a rule may replace, or make, a call with this effect."""
+    op = functionalized(node) or node.target
+    if not isinstance(op, OpOverload) or effect_of(node) is not Effect.EFFECT:
+        return None
+    if op.namespace in _COLLECTIVES:
+        return "collectives"
+    return "random" if _is_random(op) and name_of(op) not in _DECLARED else None
+
+
+def functionalized(node: Any) -> OpOverload | None:
+    """The operator that a node stands for, if it is an `auto_functionalized` call."""
+    is_wrapper = node.target is functional.FIRST or node.target is functional.SECOND
+    return node.args[0] if is_wrapper and isinstance(node.args[0], OpOverload) else None
 
 
 @cache
@@ -134,6 +160,8 @@ def written_by(node: Any) -> list[Node]:
         return [
             arg for arg in pytree.tree_leaves([args[name] for name in names]) if arg is not None
         ]
+    if functionalized(node):
+        return []
     if isinstance(op, HigherOrderOperator):
         bodies = list(subgraphs(node))
         if bodies and not any(written_by(inner) for body in bodies for inner in body.graph.nodes):

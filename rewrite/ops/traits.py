@@ -56,6 +56,7 @@ LANDMARKS = ROOTS | _aten(
     "native_batch_norm _native_batch_norm_legit_no_training"
 )
 
+SPLITS = _aten("split split_with_sizes chunk unbind")
 SLICES = _aten("slice")
 # These treat all the axes of `input` alike, but for axis 1.
 PER_CHANNEL = _aten("batch_norm")
@@ -142,8 +143,11 @@ def viewed_arguments(op: OpOverload) -> tuple[str, ...]:
 @cache
 def is_repeatable(op: OpOverload) -> bool:
     """Whether the values of the arguments settle the result, so that it may be computed once."""
-    reads_memory = "empty" in short_name(op) or addresses_storage(op)
-    return is_fused(op) or (op.namespace in ("aten", "prims") and not reads_memory)
+    return is_fused(op) or (op.namespace in ("aten", "prims") and not reads_memory(op))
+
+
+def reads_memory(op: OpOverload) -> bool:
+    return "empty" in short_name(op) or addresses_storage(op)
 
 
 def addresses_storage(op: OpOverload) -> bool:

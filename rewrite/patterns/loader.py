@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import rewrite.replacements  # noqa: F401  (rules call the fused operators)
 from rewrite.compiler.analysis import SPELLINGS, Analysis, analyse
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.compiler.terms import Pattern
-from rewrite.diagnostics import RuleError, Source, fault
+from rewrite.diagnostics import RuleError, Source, UnknownParam, did_you_mean, fault
 from rewrite.dsl import source, syntax
+
+Params = Mapping[str, Any] | None
 
 LIBRARY = Path(__file__).parent
 MAX_IMPORT_DEPTH = 32
@@ -24,7 +27,11 @@ _FILES = ("spellings", "fragments", "attention", "activations", "norms", "rotary
 class Loader:
     """Checks files, each once, with the files that they import."""
 
-    def __init__(self, spellings: Mapping[str, Pattern] | None = None) -> None:
+    def __init__(
+        self, spellings: Mapping[str, Pattern] | None = None, params: Params = None
+    ) -> None:
+        self._params = dict(params or {})
+        self._declared: set[str] = set()
         self._spellings = _spellings() if spellings is None else spellings
         self._modules: dict[Path, Analysis] = {}
         self._open: list[Path] = []
@@ -49,7 +56,22 @@ class Loader:
 
     def analyse(self, text: Source, folder: Path, most_errors: int = 1) -> Analysis:
         """Check text, saved or not, whose imports are in `folder`. No fault is raised."""
-        return analyse(text, self._spellings, lambda node: self._import(node, folder), most_errors)
+        importer = partial(self._import, folder=folder)
+        found = analyse(text, self._spellings, importer, most_errors, self._params)
+        self._declared.update(found.settings)
+        return found
+
+    def check_params(self) -> None:
+        """After the last file: each value that the caller has given must be for some `param`."""
+        for name in self._params.keys() - self._declared:
+            known = (
+                f"there are: {', '.join(sorted(self._declared))}"
+                if self._declared
+                else "there is none"
+            )
+            raise UnknownParam(
+                f"no `param {name}`; {did_you_mean(str(name), self._declared, known)}"
+            )
 
     def _import(self, node: syntax.Import, folder: Path) -> Mapping[str, Pattern]:
         names, span = [part.text for part in node.module], node.module[0].span
@@ -100,8 +122,10 @@ def builtin() -> RuleSet:
     return RuleSet(rule for module in library() for rule in module.rules)
 
 
-def load(path: str | os.PathLike[str]) -> RuleSet:
+def load(path: str | os.PathLike[str], params: Params = None) -> RuleSet:
     """The rules of a `.rules` file. A fault in it is a `RuleError`.
+
+    `params` sets the `param` lines of the file, and of those that it imports.
 
     >>> import pathlib, rewrite
     >>> text = "rule twice(x):\\n  match: return relu(relu(x))\\n  replace: return relu(x)"
@@ -109,10 +133,13 @@ def load(path: str | os.PathLike[str]) -> RuleSet:
     >>> rewrite.load("mine.rules")
     RuleSet(twice)
     """
-    return Loader().rules(Path(path))
+    loader = Loader(params=params)
+    rules = loader.rules(Path(path))
+    loader.check_params()
+    return rules
 
 
-def parse(text: str, name: str = "<string>") -> RuleSet:
+def parse(text: str, name: str = "<string>", params: Params = None) -> RuleSet:
     """The rules in `text`. Errors call it `name`, and it imports from the working directory.
 
     >>> import rewrite
@@ -125,7 +152,10 @@ def parse(text: str, name: str = "<string>") -> RuleSet:
     """
     if not isinstance(text, str):
         raise TypeError(f"expected rule text as a str, got {type(text).__name__}; see `load`")
-    return RuleSet(_whole(Loader().analyse(source.from_text(text, name), Path())).rules)
+    loader = Loader(params=params)
+    rules = RuleSet(_whole(loader.analyse(source.from_text(text, name), Path())).rules)
+    loader.check_params()
+    return rules
 
 
 def rule_set(rules: RuleSet | None) -> RuleSet:

@@ -22,6 +22,7 @@ CONSTANTS: dict[str, Any] = {
     "nan": math.nan,
     "pi": math.pi,
     **DTYPES,
+    **{name: value for name, value in vars(torch).items() if type(value) is torch.memory_format},
     **{device: device for device in DEVICES},
 }
 

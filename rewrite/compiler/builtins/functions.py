@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rewrite.compiler.builtins.operators import ValueOf, check_length
+from rewrite.compiler.builtins.operators import ValueOf
 from rewrite.compiler.builtins.record import Mode, define
 from rewrite.compiler.terms import Kind, Term
 from rewrite.values import Absent
@@ -40,7 +40,7 @@ define("sqrt", (NUMBER,), NUMBER, on_tensors="sqrt")(math.sqrt)
 define("max", (NUMBER,) * 2, NUMBER, on_tensors="max", commutes=True)(_extreme(max, torch.sym_max))
 define("min", (NUMBER,) * 2, NUMBER, on_tensors="min", commutes=True)(_extreme(min, torch.sym_min))
 define("finite", (NUMBER,), Kind.FLAG)(lambda n: isinstance(n, torch.SymInt) or math.isfinite(n))
-define("len", (LIST,), NUMBER)(len)
+define("len", (LIST,), NUMBER, needs_graph=True)(lambda graph, items: len(graph.listed(items)))
 define("prod", (LIST,), NUMBER, on_tensors="prod")(math.prod)
 define("broadcast", (LIST, LIST), LIST, needs_graph=True)(lambda g, a, b: g.sizes.broadcast(a, b))
 define("epsilon", (DTYPE,), NUMBER)(lambda dtype: torch.finfo(dtype).eps)
@@ -56,12 +56,6 @@ def _default(value_of: ValueOf, first: Term, otherwise: Term) -> Any:
         if (found := value_of(first)) is not None:
             return found
     return value_of(otherwise)
-
-
-@define("range", (NUMBER,), LIST)
-def _range(count: int) -> list[int]:
-    check_length(count)
-    return list(range(count))
 
 
 @define("holds", (DTYPE, DTYPE), Kind.FLAG)

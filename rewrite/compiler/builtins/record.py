@@ -43,12 +43,16 @@ class Builtin:
     """The body's first argument is a `Graph`."""
     takes_none: bool = False
     """Otherwise an argument that is None makes the result absent, which `default` can catch."""
-    reads_constants: bool = False
-    """The result depends on which tensors are constants, which only a real graph can say."""
+    reads_graph: bool = False
+    """The result depends on what only a real graph can say, such as which tensors are constants."""
 
 
 BUILTINS: dict[str, Builtin] = {}
-"""By name. That of an attribute starts with a dot."""
+"""By name. That of an attribute starts with a dot.
+
+`sum/1` is `sum` with one argument. It is meant only if the text shows that its arguments fit, so it
+may share its name with an operator.
+"""
 
 
 def define(name: str, *signature: Any, **traits: Any) -> Callable[[_Body], _Body]:
@@ -65,7 +69,8 @@ def define(name: str, *signature: Any, **traits: Any) -> Callable[[_Body], _Body
 
 
 def function_names() -> list[str]:
-    return [name for name, known in BUILTINS.items() if known.takes is not None and name[0] != "."]
+    names = (name for name, known in BUILTINS.items() if known.takes is not None and name[0] != ".")
+    return list(dict.fromkeys(name.partition("/")[0] for name in names))
 
 
 class Graph(Protocol):
@@ -75,7 +80,9 @@ class Graph(Protocol):
     memo: dict[Any, Any]
 
     def tensor(self, value: Any, what: str) -> torch.Tensor: ...
-    def call(self, target: Any, *args: Any) -> Value: ...
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Value: ...
+    def listed(self, value: Any) -> Any: ...
+    def users(self, value: Any) -> list[Value]: ...
     def permute(self, value: Value, axes: list[int]) -> Value: ...
     def fold(self, value: Any) -> Value: ...
     def is_frozen(self, value: Any) -> bool: ...

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rewrite.compiler.builtins.classes import Function
 from rewrite.compiler.terms import Kind
 from rewrite.values import Value
 
@@ -37,6 +38,8 @@ VALUE_TYPES = {
     "Dims": ValueType(Kind.LIST, (int, torch.SymInt)),
     "DType": ValueType(Kind.DTYPE, torch.dtype),
     "Device": ValueType(Kind.DEVICE, torch.device),
+    "Scalars": ValueType(Kind.LIST, (int, float)),
+    **dict.fromkeys(("Op", "Pointwise", "Chain", "Region"), ValueType(Kind.FUNCTION, Function)),
 }
 
 DTYPE_FAMILIES: dict[str, Callable[[torch.dtype], bool]] = {
@@ -64,6 +67,7 @@ _SCHEMA_TYPES = {
     "str": SchemaType((Kind.STRING,), str, "Str"),
     "ScalarType": SchemaType((Kind.DTYPE,), torch.dtype, "DType"),
     "Device": SchemaType((Kind.DEVICE, Kind.STRING), (torch.device, str), "Device"),
+    "Any": SchemaType(tuple(Kind), object, "Str"),  # the name of a process group
     "List[int]": SchemaType((Kind.LIST,), (list, int), "Ints"),
 }
 

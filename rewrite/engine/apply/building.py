@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from rewrite.compiler.builtins.operators import truth
 from rewrite.compiler.terms import TensorType, post_order
+from rewrite.engine.graph import statements
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator
 from rewrite.engine.graph.facts import GraphFacts
@@ -29,7 +30,12 @@ class Replacement:
 
 
 def evaluator_for(match: Match, facts: GraphFacts) -> Evaluator:
-    return Evaluator(Builder(facts), match.bindings.get)
+    rule, builder = match.rule, Builder(facts)
+    if rule.new_writes.calls or rule.waivers.keys() - {"shared"}:
+        builder.shares, builder.wrapper = False, statements.form_for(facts, match.statements)
+    return Evaluator(
+        builder, lambda term: match.bindings.get(term, match.steps.get(term)), match.ask
+    )
 
 
 def check_conditions(match: Match, evaluator: Evaluator) -> None:
@@ -46,8 +52,9 @@ def check_conditions(match: Match, evaluator: Evaluator) -> None:
 def check_frozen(match: Match, facts: GraphFacts) -> None:
     unknown = [
         (var, value)
-        for var, value in match.bindings.items()
+        for var in match.rule.variables
         if isinstance(var.declared.type, TensorType) and var.declared.type.frozen
+        for value in leaves(match.bindings.get(var))
         if value is not None and not (facts.constants.freeze and facts.constants.is_known(value))
     ]
     if unknown:
@@ -57,8 +64,15 @@ def check_frozen(match: Match, facts: GraphFacts) -> None:
 
 
 def build(match: Match, evaluator: Evaluator, facts: GraphFacts) -> Replacement:
-    evaluator.prepare(match.rule.steps)
-    results = tuple(map(evaluator.value, match.rule.results))
+    rule, builder = match.rule, evaluator.builder
+    evaluator.prepare(rule.steps)
+    written = list(map(evaluator.value, rule.new_writes.calls))
+    given = leaves([builder.listed(evaluator.value(result)) for result in rule.results])
+    if len(given) != match.count:
+        raise Declined(
+            "result", f"the match has {match.count} results, the replacement {len(given)}"
+        )
+    results = tuple(given[at] for at in match.places)
     if not all(isinstance(result, Value) for result in results):
         raise Declined("build", "the replacement does not return a tensor")
     if match.finish:
@@ -73,6 +87,8 @@ def build(match: Match, evaluator: Evaluator, facts: GraphFacts) -> Replacement:
             found.append(sizes.setdefault(size.node.expr, facts.size_nodes.computing(size)))
         return [leaf for leaf in found if isinstance(leaf, Value)]
 
-    order = list(post_order(results, arguments))
+    order = list(post_order([*written, *results], arguments))
+    if written:  # what a statement overwrites must be read before it
+        order = list(post_order([*evaluator.known(rule.steps, set(order)), *order], arguments))
     calls = tuple(value for value in order if isinstance(value, Built))
     return Replacement(results, calls, tuple(v for v in order if isinstance(v, Node)), sizes)

@@ -6,6 +6,7 @@ They hold for every rule, whoever wrote it. Each raises `Declined`, and none tou
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -13,8 +14,10 @@ import torch
 from torch.fx import Node
 
 from rewrite.compat.fakes import storage_of
-from rewrite.compat.operators import OpOverload
+from rewrite.compiler.terms import post_order
+from rewrite.engine.apply import waivers, writes
 from rewrite.engine.apply.building import Replacement
+from rewrite.engine.graph import layouts
 from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.matcher import Match
@@ -32,11 +35,12 @@ class Plan:
     before: Node  # where the replacement goes
     copied: frozenset[Node]  # roots whose result needs storage or strides of its own
     queries: Mapping[Node, Value | int]  # what now answers each size query on an erased node
+    waivers: tuple[str, ...]  # that it needs
 
 
 def check_match(match: Match, facts: GraphFacts) -> set[Node]:
     """The checks that need no replacement. Returns the matched nodes that have to stay."""
-    check_effects(match)
+    waivers.check_match(match)
     kept = _kept(match, (), facts)
     check_shared(match, kept, facts)
     return kept
@@ -51,13 +55,17 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
     users = [
         u for root in match.roots for u in root.users if u not in erased and u not in facts.dead
     ]
-    before = min([max(match.roots), *users])
+    before = min([max((*match.roots, *match.statements)), *users])
     check_order(match, replacement, before)
-    check_replacement_effects(replacement)
+    waivers.check_replacement(match, replacement)
+    needed = waivers.used(match, replacement, erased, before) if match.rule.waivers else []
+    needed += ["shared"] * ("shared" in match.rule.waivers and bool(_costly(kept, facts)))
     check_devices(replacement, facts)
     check_results(match, replacement, facts)
     check_separate_roots(match, inputs, facts)
     check_own_writes(match, erased, inputs, facts)
+    if match.statements or match.rule.new_writes.calls:
+        writes.check(match, replacement, erased, before, facts)
     check_moved_reads(match, erased, before, facts)
     check_barriers(erased, before, facts)
     copied = frozenset(
@@ -71,7 +79,7 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
         for user in node.users
         if node not in match.roots and _is_query(user, node) and user.users and user not in erased
     }
-    return Plan(match, replacement, erased, before, copied, queries)
+    return Plan(match, replacement, erased, before, copied, queries, tuple(needed))
 
 
 def _is_query(user: Node, node: Node) -> bool:
@@ -113,31 +121,26 @@ def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[No
 
 def check_shared(match: Match, kept: set[Node], facts: GraphFacts) -> None:
     """What the rest of the program also uses has to stay, and only cheap calls may run twice."""
-    for node in sorted(kept, reverse=True):
+    for node in _costly(kept, facts):
+        if (
+            "shared" not in match.rule.waivers
+            or effects.written_by(node)
+            or node in match.statements
+        ):
+            reason = f"the result of `{title(node)}` is also used outside the match"
+            raise Declined("shared", reason)
+
+
+def _costly(kept: set[Node], facts: GraphFacts) -> list[Node]:
+    def is_cheap(node: Node) -> bool:
         call = facts.calls.of(node)
-        is_cheap = (
-            call and (call.view or traits.viewed_arguments(call.op)) and call.op is node.target
+        views = call and (call.view or traits.viewed_arguments(call.op)) and call.op is node.target
+        is_part = node.target is operator.getitem and node.args[0] in kept
+        return bool(views or is_part or facts.constants.is_known(node)) and not effects.written_by(
+            node
         )
-        if not (is_cheap or facts.constants.is_known(node)) or effects.written_by(node):
-            raise Declined(
-                "shared", f"the result of `{title(node)}` is also used outside the match"
-            )
 
-
-def check_effects(match: Match) -> None:
-    for node in match.covered:
-        if effects.effect_of(node) is effects.Effect.EFFECT:
-            raise Declined("effect", f"`{title(node)}` has an effect, or draws random numbers")
-        if node.meta.get("unbacked_bindings"):
-            raise Declined("effect", f"`{title(node)}` gives a size that depends on the data")
-
-
-def check_replacement_effects(replacement: Replacement) -> None:
-    for call in replacement.calls:
-        if not isinstance(call.target, OpOverload):
-            continue
-        if effects.effect_of(call) is effects.Effect.EFFECT or effects.written_by(call):
-            raise Declined("effect", f"the replacement's `{title(call)}` has an effect")
+    return [node for node in sorted(kept, reverse=True) if not is_cheap(node)]
 
 
 def check_order(match: Match, replacement: Replacement, before: Node) -> None:
@@ -186,7 +189,7 @@ def check_own_writes(
     """A matched in-place call disappears, so nothing outside may be able to see its write."""
     aliases = facts.aliases
     for node in erased:
-        for target in effects.written_by(node):
+        for target in () if node in match.statements else effects.written_by(node):
             visible = aliases.storages(*inputs, *(root for root in match.roots if root < node))
             is_inside = aliases.storages(target).isdisjoint(visible)
             if not (is_inside or aliases.updates_privately(node)):
@@ -205,7 +208,11 @@ def check_moved_reads(
             between = list(aliases.writers_between(arg, min(node, before), max(node, before)))
             writers = [writer for writer in between if writer not in gone]
             if arg in inside:
-                writers += [w for w in aliases.writers_between(arg, arg, node) if w is not arg]
+                writers += [
+                    w
+                    for w in aliases.writers_between(arg, arg, node)
+                    if w is not arg and w not in match.statements
+                ]
             if writers:
                 what = f"`{title(writers[0])}` may write to what `{title(node)}` reads"
                 raise Declined("write", f"{what}, in the middle of the match")
@@ -227,9 +234,22 @@ def _needs_copy(
         raise Declined("alias", "the original is part of a storage that `as_strided` reads")
     if not (shares_storage(replacement, at, facts) or changes_strides(root, result, facts)):
         return False
-    if facts.sizes.dense_order(facts.fakes.of(root)) is None:
+    if facts.sizes.dense_order(facts.fakes.of(root)) is None and _gaps_can_be_seen(root, facts):
         raise Declined("strides", "the replacement cannot be given the strides of the original")
     return True
+
+
+def _gaps_can_be_seen(root: Node, facts: GraphFacts) -> bool:
+    """Whether the program could tell a result with gaps, such as a slice, from a dense one."""
+    if facts.sizes.order_with_gaps(facts.fakes.of(root)) is None or facts.aliases.is_written(root):
+        return True
+    storages = facts.aliases.storages
+
+    def views(node: Node) -> list[Node]:
+        return [user for user in node.users if not storages(user).isdisjoint(storages(root))]
+
+    users = (user for node in post_order([root], views) for user in node.users)
+    return not all(layouts.ignores_layout(user, facts) for user in users)
 
 
 def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:

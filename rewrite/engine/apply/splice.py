@@ -13,7 +13,7 @@ from rewrite.compat.graphs import is_erased
 from rewrite.compiler.terms import post_order
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.values import FOLD, Built, Value, mapped
+from rewrite.values import AFTER, FOLD, Built, Value, mapped
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,20 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
 
     def emit(calls: Iterable[Built], like: Node) -> None:
         for call in calls:
+            if call.op == AFTER:
+                nodes[call] = argument(call.args[0])
+                continue
             if call in folded:
                 node = facts.constants.store(folded[call])
             else:
                 args, kwargs = mapped((call.args, call.kwargs), argument)
                 node = facts.add_call(call.target, args, kwargs, call.meta["val"], like)
+                facts.aliases.note_writes(node)
             nodes[call] = node
             made.append(node)
 
     with facts.graph.inserting_before(plan.before):
-        emit(replacement.calls, match.roots[0])
+        emit(replacement.calls, match.anchor)
         for root, result in zip(match.roots, replacement.results, strict=True):
             new = argument(result)
             if root in plan.copied:

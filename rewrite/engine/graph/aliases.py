@@ -13,9 +13,10 @@ from torch.fx import Graph, Node
 from rewrite.compat.fakes import storage_of
 from rewrite.compat.graphs import is_erased
 from rewrite.compat.operators import OpOverload
+from rewrite.compiler.terms import post_order
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import effects, schemas, traits
-from rewrite.values import FOLD, Value, tensors_in, values_in
+from rewrite.values import AFTER, FOLD, Value, tensors_in, values_in
 
 Storages = frozenset[Hashable]
 
@@ -43,9 +44,28 @@ class Aliases:
         for node in graph.nodes:
             if effects.is_opaque(node):
                 self._barriers.append(node)
-            if written := effects.written_by(node):
-                for storage in self.storages(*written):
-                    self._writers[storage].append(node)
+            self.note_writes(node)
+
+    def note_writes(self, node: Node) -> None:
+        if written := effects.written_by(node):
+            for storage in self.storages(*written):
+                bisect.insort(self._writers[storage], node)
+
+    def lineage(self, value: Value) -> list[Value]:
+        """A value, and all that it may be a view of."""
+        return list(post_order([value], self._sources))
+
+    def bases(self, value: Value) -> list[Value]:
+        return [source for source in self.lineage(value) if not self._sources(source)]
+
+    def surely_views(self, node: Node) -> bool:
+        """Whether a call gives a view here, and so reads nothing. A `reshape` may or may not."""
+        held = [storage_of(x) for s in self._sources(node) for x in tensors_in(self._fakes.of(s))]
+        own = [storage_of(x) for x in tensors_in(self._fakes.of(node))]
+        is_known = (
+            node.target is operator.getitem or getattr(node.target, "namespace", "") == "aten"
+        )
+        return is_known and bool(own) and set(own) <= set(held)
 
     def storages(self, *values: Value) -> Storages:
         """Every storage that the values may have. A storage is named after its first holder."""
@@ -59,7 +79,9 @@ class Aliases:
                 continue
             own = self._own(value)
             inherited = [known[source] for source in sources]
-            is_view = len(inherited) == 1 and isinstance(value.target, OpOverload)
+            is_view = len(inherited) == 1 and (
+                isinstance(value.target, OpOverload) or value.op == AFTER
+            )
             known[stack.pop()] = inherited[0] if is_view else frozenset(own).union(*inherited)
         if len(values) == 1:
             return known[values[0]]
@@ -78,13 +100,23 @@ class Aliases:
     def _is_separate_result(self, value: Value) -> bool:
         """Whether a value is one of several results of a call, each with storage of its own."""
         parent = value.args[0] if value.target is operator.getitem else None
-        if not isinstance(parent, Value) or not isinstance(parent.target, OpOverload):
+        if not isinstance(parent, Value):
             return False
-        return parent.target.namespace in traits.DOCUMENTED_NAMESPACES and not self._sources(parent)
+        if not isinstance(parent.target, OpOverload):
+            return bool(effects.functionalized(parent))
+        if parent.target.namespace not in traits.DOCUMENTED_NAMESPACES:
+            held = [storage_of(result) for result in tensors_in(self._fakes.of(parent))]
+            if len(set(held)) < len(held):
+                return False
+        return not self._sources(parent)
 
     def _sources(self, value: Value) -> Sequence[Value]:
         """The arguments that a call may return, or return a view of."""
         op = value.target
+        if value.op == AFTER:
+            return value.all_input_nodes[:1]
+        if effects.functionalized(value):
+            return ()
         if not isinstance(op, OpOverload):
             is_number = op is not operator.getitem and effects.is_size_arithmetic(value)
             is_new = is_number or value.op == FOLD or self._is_separate_result(value)

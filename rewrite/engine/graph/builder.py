@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
+from rewrite.compat import functional
 from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler.builtins.types import NUMBERS, schema_type
+from rewrite.engine.graph import statements
+from rewrite.engine.graph.aliases import real_users
 from rewrite.engine.graph.constants import MAX_READ_BYTES
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.ops import schemas, traits
+from rewrite.ops import effects, schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
 from rewrite.ops.views import View
 from rewrite.shapes import simplest
-from rewrite.values import FOLD, Absent, Built, Declined, Value, call_key, mapped
+from rewrite.values import AFTER, FOLD, Absent, Built, Declined, Value, call_key, mapped
 
 aten = torch.ops.aten
+
+MAX_LOOPED = 100_000
 
 
 class Builder:
@@ -29,6 +36,9 @@ class Builder:
         self._made: dict[Any, Built] = {}  # backtracking builds the same calls again and again
         # Why an answer may be incomplete. It is reported only if the rule then does not fire.
         self.limit: str | None = None
+        self._items = 0
+        self.shares = True  # whether two calls that read alike are one
+        self.wrapper: Any = None  # the `auto_functionalized` that takes the place of each write
 
     def tensor(self, value: Any, what: str) -> torch.Tensor:
         if value is None:
@@ -41,7 +51,7 @@ class Builder:
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Built:
         args, kwargs = mapped((args, kwargs), _plain)
         key = target, call_key(args), call_key(kwargs)
-        if key not in self._made:
+        if key not in self._made or not self.shares:
             held = self.facts.fakes.run(target, args, kwargs)
             self._made[key] = Built(target, args, kwargs, {"val": held})
         return self._made[key]
@@ -49,6 +59,7 @@ class Builder:
     def overloaded(self, forms: Sequence[tuple[OpOverload, dict[str, Any]]]) -> Any:
         """A call of the first overload that takes these values."""
         for op, args in forms:
+            args.update({name: self.listed(args[name]) for name in _lists_of_tensors(op)})
             if all(_accepts(p, args[p.name]) for p in schemas.parameters(op)):
                 return self._named(op, args)
         for op, args in forms:
@@ -76,8 +87,51 @@ class Builder:
     def _named(self, op: OpOverload, args: Mapping[str, Any]) -> Built:
         floats = {p.name for p in schemas.parameters(op) if p.type == "float"}
         typed = {n: float(v) if n in floats and v is not None else v for n, v in args.items()}
+        if self.wrapper and statements.writes(op):
+            if not schemas.computes_in_place(op):
+                return self.call(self.wrapper, op, **functional.wrapped(self.wrapper, op, typed))
+            return self._twin(op, typed)
         positional, keywords = schemas.as_written(op, typed)
         return self.call(op, *positional, **keywords)
+
+    def _twin(self, op: OpOverload, args: dict[str, Any]) -> Built:
+        """What an in-place operator would store."""
+        result, target = self._named(*schemas.respell(op, args)), next(iter(args.values()))
+        old, new = self.tensor(target, "a write"), self.tensor(result, "a write")
+        if old.dtype != new.dtype or not self.sizes.same_shape(old.shape, new.shape):
+            raise Declined("build", f"the result of `{short_name(op)}` does not fit its argument")
+        return result
+
+    def after(self, call: Built, slot: str | int) -> Any:
+        """A result of a statement, or what it leaves in an argument."""
+        if op := effects.functionalized(call):
+            at = slot if isinstance(slot, int) else functional.place_of(op, call.kwargs, slot)
+            return None if at is None else self.item(call, at)
+        if isinstance(slot, int):
+            return call if self.facts.fakes.tensor(call) is not None else self.item(call, slot)
+        if call.target.namespace == "aten" and self.facts.fakes.tensor(call) is not None:
+            return call
+        buffer = schemas.by_name(call.target, call.args, call.kwargs)[slot]
+        return buffer and Built(
+            AFTER, (buffer, call), {}, {"val": self.facts.fakes.of(buffer)}, AFTER
+        )
+
+    def spend(self, items: int) -> None:
+        """Comprehensions nest, so their items are counted together."""
+        self._items += items
+        if self._items > MAX_LOOPED:
+            raise Declined("limit", f"comprehensions have run over {MAX_LOOPED:,} items")
+
+    def listed(self, value: Any) -> Any:
+        """For a call with several results, the list of them. Any other value stays as it is."""
+        held = self.facts.fakes.of(value) if isinstance(value, Value) else None
+        is_several = isinstance(held, list | tuple)
+        return [self.item(value, at) for at in range(len(held or ()))] if is_several else value
+
+    def users(self, value: Any) -> list[Value]:
+        self.tensor(value, "`users`")
+        found = real_users(value) if isinstance(value, Node) else []
+        return [user for user in found if user not in self.facts.dead]
 
     def _reflected(self, op: OpOverload, args: dict[str, Any]) -> Built:
         """`2 - x` and its kind, with the tensor first, as tracing would write them."""
@@ -158,6 +212,11 @@ class Builder:
 
 def _plain(leaf: Any) -> Any:
     return int(leaf) if isinstance(leaf, Axis) else simplest(leaf)
+
+
+@functools.cache
+def _lists_of_tensors(op: OpOverload) -> list[str]:
+    return [p.name for p in schemas.parameters(op) if p.type == "List[Tensor]"]
 
 
 def _has_none(value: Any) -> bool:

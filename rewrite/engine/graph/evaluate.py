@@ -2,30 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections import ChainMap
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler import axes, terms
-from rewrite.compiler.builtins.operators import COMPARISONS, definite
+from rewrite.compiler.builtins import operators
+from rewrite.compiler.builtins.operators import COMPARISONS, UNKNOWN
 from rewrite.compiler.builtins.record import BUILTINS, Builtin
 from rewrite.compiler.terms import Term, Var
 from rewrite.engine.graph.builder import Builder
 from rewrite.ops.schemas import Axis
 from rewrite.shapes import simplest
-from rewrite.values import Absent, Declined, Value, first_line
+from rewrite.values import Absent, Declined, Value, first_line, values_in
 
 _FAILURES = (ArithmeticError, TypeError, ValueError, LookupError, AttributeError, RuntimeError)
 
 
-class Evaluator:
-    """Evaluates each term once. `read` gives the value of a variable."""
+class Unbound(Exception):
+    """A variable is read before anything has given it a value."""
 
-    def __init__(self, builder: Builder, read: Callable[[Var], Any]) -> None:
-        self.builder, self._read = builder, read
-        self._known: dict[Term, Any] = {}
+
+Ask = Callable[[terms.Use, Any, list[Any]], bool]
+
+
+class Evaluator:
+    """Evaluates each term once. `read` gives a variable's value, and `ask` answers `matches`."""
+
+    def __init__(
+        self, builder: Builder, read: Callable[[Any], Any], ask: Ask | None = None
+    ) -> None:
+        self.builder, self._read, self._ask = builder, read, ask
+        self._known: MutableMapping[Term, Any] = {}
+
+    def within(self, items: Mapping[Term, Any]) -> Evaluator:
+        """For the body of a comprehension, in which these variables have these values."""
+        inner = Evaluator(
+            self.builder, lambda v: items[v] if v in items else self._read(v), self._ask
+        )
+        inner._known = ChainMap({}, self._known)
+        return inner
+
+    def reading(self, change: Callable[[Any], Any]) -> Evaluator:
+        return Evaluator(self.builder, lambda var: change(self._read(var)), self._ask)
 
     def prepare(self, steps: Iterable[Term]) -> None:
         """Evaluate steps in their order, so that a long block needs no deep recursion."""
@@ -34,6 +57,10 @@ class Evaluator:
                 self.value(step)
             except Declined as failure:  # it matters only if the result needs this step
                 self._known[step] = failure
+
+    def known(self, steps: Iterable[Term], among: Container[Value]) -> list[Value]:
+        """The values of prepared steps, in order."""
+        return [v for v in values_in([self._known.get(step) for step in steps]) if v in among]
 
     def value(self, term: Term) -> Any:
         if isinstance(term, terms.Const):
@@ -55,43 +82,75 @@ class Evaluator:
                 return [item for part in term.args for item in self._items(part)]
             case terms.Call():
                 forms = [
-                    (op, {name: self._definite(arg) for name, arg in form.items()})
+                    (op, {name: self.definite(arg) for name, arg in form.items()})
                     for op, form in term.forms.items()
                 ]
                 return builder.simplified(builder.overloaded(forms))
             case terms.Item():
-                results, index = map(self._definite, term.args)
+                results, index = map(self.definite, term.args)
                 if index is None:
                     raise Absent("an index")
                 return builder.item(results, index, term.count)
+            case terms.After():
+                return builder.after(self.value(term.args[0]), term.slot)
+            case terms.Loop():
+                return self._loop(term)
+            case terms.Matched():
+                return self._read(term.args[0])
+            case terms.Matches():
+                return self._matches(*term.args)
         makers: dict[type, Callable[[Any, Any], Any]] = {
             terms.Reshape: builder.reshape,
             terms.Expand: builder.expand,
             terms.Cast: builder.cast,
         }
-        first, second = map(self._definite, term.parts)
+        first, second = map(self.definite, term.parts)
         if second is None:
             raise Absent("a shape or a dtype")
         return makers[type(term)](first, second)
 
-    def _definite(self, term: Term) -> Any:
-        return definite(self.value, term)
+    def _loop(self, term: terms.Loop) -> list[Any]:
+        body, test, *sources = term.args
+        lists = [self._list(source, "`for`") for source in sources]
+        if len(set(map(len, lists))) > 1:
+            raise Declined("build", f"the lists of `zip` at {term.span} differ in length")
+        self.builder.spend(len(lists[0]))
+        rows = (
+            self.within(dict(zip(term.items, row, strict=True))) for row in zip(*lists, strict=True)
+        )
+        return [row.value(body) for row in rows if row.definite(test)]
+
+    def _matches(self, value: Term, use: Any) -> Any:
+        given: list[Any] = [None] * len(use.args)
+        for at, arg in enumerate(use.args):
+            with contextlib.suppress(Unbound):  # the fragment may bind it for itself
+                given[at] = self.value(arg)
+        return self._ask(use, self.value(value), given) if self._ask else UNKNOWN
+
+    def definite(self, term: Term) -> Any:
+        return operators.definite(self.value, term)
 
     def _items(self, part: Term) -> list[Any]:
         if not isinstance(part, terms.Star):
             return [self.value(part)]
-        items = self.value(part.args[0])
+        return self._list(part.args[0], "`*`")
+
+    def _list(self, term: Term, what: str) -> list[Any]:
+        items = self.builder.listed(self.value(term))
         if items is None:
             raise Absent("a list")
         if not isinstance(items, list):
-            raise Declined("build", f"`*` at {part.span} needs a list")
+            raise Declined("build", f"{what} at {term.span} needs a list")
         return items
 
     def _apply(self, term: terms.Apply) -> Any:
         name, builtin = term.function, BUILTINS[term.function]
         if builtin.is_lazy:
             return builtin.body(self.value, *term.args)
-        args = [self.value(arg) for arg in term.args]
+        if name == "[:]":
+            args = [self.value(term.args[0]), *(from_the_front(self, a) for a in term.args[1:])]
+        else:
+            args = [self.value(arg) for arg in term.args]
         if Axis in map(type, args) and self._counts_from_the_end(term):
             args = [int(arg) if isinstance(arg, Axis) else arg for arg in args]
         try:
@@ -125,3 +184,12 @@ class Evaluator:
 
         is_comparison = test.function in COMPARISONS
         return is_comparison and (axes.asks_for_sign(test) or any(map(shifts_an_axis, test.args)))
+
+
+def from_the_front(evaluator: Evaluator, bound: Term) -> Any:
+    """A bound of a slice. There an axis counts from the front, so that `S[d + 1:]` works."""
+
+    def counted(value: Any) -> Any:
+        return value.counted_like(0) if isinstance(value, Axis) else value
+
+    return counted(evaluator.reading(counted).value(bound))

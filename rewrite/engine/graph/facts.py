@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from rewrite.compat import functional
 from rewrite.compat.fakes import is_inside_compile
 from rewrite.compat.graphs import is_erased
 from rewrite.engine.graph.aliases import Aliases
@@ -40,6 +41,7 @@ class Context:
     autocast: bool = False  # the graph may be called under autocast
     is_lowered: bool = False  # a compiler takes the graph next, so PyTorch's kernels never run it
     is_body: bool = False  # the body of a `cond` or the like, which can store no tensor
+    is_functional: bool = False  # a call that writes must be wrapped in `auto_functionalized`
     is_region: bool = False  # a body that always runs under one setting of autocast
     read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
 
@@ -47,7 +49,12 @@ class Context:
         same: dict[str, Any] = dict(
             ranges=self.ranges, autocast=self.autocast, is_lowered=self.is_lowered
         )
-        return Context(**same, is_body=True, is_region=is_region or self.is_region)
+        return Context(
+            **same,
+            is_body=True,
+            is_functional=self.is_functional,
+            is_region=is_region or self.is_region,
+        )
 
 
 class GraphFacts:
@@ -61,6 +68,13 @@ class GraphFacts:
         self.module, self.graph = module, module.graph
         self.fakes, self.sizes = fakes, fakes.sizes
         self.is_body, self.is_lowered = context.is_body, context.is_lowered
+        wrappers = [
+            v for v in functional.VERSIONS if self.graph.find_nodes(op="call_function", target=v)
+        ]
+        # The version of `auto_functionalized` for new calls, or None if they may write.
+        self.functional = (
+            wrappers[0] if wrappers else functional.SECOND if context.is_functional else None
+        )
         self.calls = Calls(fakes)
         self.aliases = Aliases(self.graph, fakes)
         self.size_nodes = SizeNodes(self.graph, fakes)

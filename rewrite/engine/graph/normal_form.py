@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from rewrite.compat import functional
 from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.ops import schemas, traits
+from rewrite.ops import effects, schemas, traits
 from rewrite.ops.views import View, permutation, view_kind
 from rewrite.shapes import simplest
 from rewrite.values import Declined, Value, leaves
@@ -52,6 +53,8 @@ class Calls:
     def name(self, value: Value) -> str | None:
         if isinstance(value.target, OpOverload):
             return schemas.respelled_name(value.target)
+        if inner := effects.functionalized(value):
+            return schemas.name_of(inner)
         return GETITEM if value.target is operator.getitem else None
 
     def view(self, value: Any) -> View | None:
@@ -87,9 +90,15 @@ class Calls:
 
     def _read(self, value: Value) -> NormalCall | None:
         written = value.target
-        if not isinstance(written, OpOverload):
+        if isinstance(written, OpOverload):
+            named = schemas.by_name(written, value.args, value.kwargs)
+        elif (inner := effects.functionalized(value)) and (
+            given := functional.unwrapped(inner, value.kwargs)
+        ):
+            written, named = inner, schemas.by_name(inner, (), given)
+        else:
             return None
-        op, args = schemas.respell(written, schemas.by_name(written, value.args, value.kwargs))
+        op, args = schemas.respell(written, named)
         result = self._fakes.tensor(value)
         in_place = op is not written and schemas.computes_in_place(written)
         if in_place and (result is None or self._functional_dtype(op, args) != result.dtype):

@@ -126,7 +126,7 @@ class Automaton:
                 return self._shared(inner[:1], [(view, {"self": inner[0]})])
             case terms.Either():
                 return self._shared(inner, [])
-            case terms.Typed():
+            case terms.Typed() | terms.Each():
                 return inner[0]
             case terms.Const() if term.kind is Kind.NUMBER and term.value == term.value:
                 return self._numbers[term.value]

@@ -5,12 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewrite.compiler.terms import Apply, Const, Seq, Term, Use
+from rewrite.compiler.terms import Apply, Const, Loop, Seq, Term, Use
+from rewrite.engine.graph.evaluate import Unbound
 from rewrite.engine.match.automaton import Context
-
-
-class Unbound(Exception):
-    """A variable is read before anything has given it a value."""
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +34,7 @@ class Frame:
         A parameter that is not bound yet has the value of the caller's argument.
         """
         frame = self
-        while term not in frame.values and type(term) not in (Const, Apply, Seq):
+        while term not in frame.values and type(term) not in (Const, Apply, Seq, Loop):
             argument = frame.argument(term)
             if argument is None or frame.caller is None:
                 raise Unbound

@@ -63,6 +63,8 @@ class Index:
     def state(self, value: Any) -> State:
         if isinstance(value, Value):  # a call that a `with` clause has built is not in the graph
             return self._states.get(value, self.automaton.unknown)  # type: ignore[arg-type]
+        if type(value) is list and value and isinstance(value[0], Value):
+            return self.automaton.unknown  # it may be a call's results, or matches of a loop
         if type(value) in (int, float):
             return self.automaton.numbers.get(value, self.automaton.plain)
         return self.automaton.any_number

@@ -13,6 +13,9 @@ from rewrite.ops import schemas, traits
 
 _T = TypeVar("_T")
 
+ANY = "any operator"
+_ITEMS = (terms.Item, terms.After, terms.Some, terms.Each)
+
 _OWN_ROOTS: dict[type, frozenset[str]] = {
     terms.Reshape: traits.MAYBE_RESHAPES,
     terms.Expand: traits.EXPANDS,
@@ -48,7 +51,10 @@ def repeated_operators(output: Term) -> frozenset[str]:
     """Those of the operators that a match can contain any number of times."""
     used = terms.patterns_used(output)
     bodies = (case.body for pattern in used for case in pattern.cases)
-    return _names(_reachable(*(body for body in bodies if any(map(recurses, _uses(body))))))
+    names = _names(_reachable(*(body for body in bodies if any(map(recurses, _uses(body))))))
+    functions = (term.args[0] for term in _reachable(output) if isinstance(term, terms.Invoke))
+    kinds = {var.declared.type for var in functions if isinstance(var, Var)}
+    return names | {ANY} if kinds & {"Chain", "Region"} else names
 
 
 @_remembered
@@ -64,7 +70,7 @@ def height(output: Term) -> int:
             max((heights.get(part, 0) for part in group), default=0)
             for group in (terms.operands(term), bodies(term))
         )
-        heights[term] = below + inside + isinstance(term, Call | terms.Item)
+        heights[term] = below + inside + isinstance(term, (Call, terms.Invoke, *_ITEMS))
     return heights[output]
 
 
@@ -79,7 +85,8 @@ def _reachable(*starts: Term) -> list[Term]:
 
 def _names(among: list[Term]) -> frozenset[str]:
     names = {schemas.name_of(op) for term in among if isinstance(term, Call) for op in term.forms}
-    return frozenset(names | {GETITEM for term in among if isinstance(term, terms.Item)})
+    names |= {ANY for term in among if isinstance(term, terms.Invoke)}
+    return frozenset(names | {GETITEM for term in among if isinstance(term, _ITEMS)})
 
 
 @_remembered
@@ -89,7 +96,7 @@ def roots(output: Term) -> frozenset[str] | None:
     while True:
         before = sum(map(len, passed.values())) + len(passed)
         names: set[str | None] = set()
-        _collect_roots(output, None, names, passed)
+        _collect_roots(terms.element(output), None, names, passed)
         for pattern in list(passed):
             for case in pattern.cases:
                 _collect_roots(case.body, pattern, names, passed)
@@ -119,6 +126,8 @@ def _collect_roots(
             names.update(map(schemas.name_of, term.forms))
         elif isinstance(term, terms.Item):
             names.add(GETITEM)
+        elif isinstance(term, terms.Invoke):
+            names.add(None)
         elif isinstance(term, Var) and owner:
             # A local variable reaches the caller through `with`, by any parameter.
             passed[owner].update([term] if term in owner.params else owner.params)

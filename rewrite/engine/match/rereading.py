@@ -47,7 +47,9 @@ class Rereader(Recomposer):
 
     def matches(self, root: Node) -> Iterator[Match]:
         yield from self._computable(super().matches(root))
-        options = roots.options(self.builder, root) if len(self.rule.outputs) == 1 else ()
+        output, *others = self.rule.outputs
+        is_single = not (others or isinstance(output, terms.Each) or self.rule.old_writes.calls)
+        options = roots.options(self.builder, root) if is_single else ()
         for arrangement, read in options:
             self.restart()
             try:
@@ -71,6 +73,8 @@ class Rereader(Recomposer):
 
     def _call(self, term: terms.Call, value: Any, frame: Frame, rest: Goal) -> Outcome:
         *copies, inner = self.through_identities(value)
+        if term in self.rule.old_writes.calls:
+            return super()._call(term, value, frame, rest)
         others = [r for r in self._readings(term, inner) if self._is_call(term, r.value)]
         if not others:
             return super()._call(term, value, frame, rest)

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rewrite.compiler.terms import Term
-from rewrite.engine.match.frames import Frame, Unbound
+from rewrite.engine.graph.evaluate import Unbound
+from rewrite.engine.match.frames import Frame
 from rewrite.values import Declined
 
 _T = TypeVar("_T")
@@ -60,6 +61,7 @@ class Search:
         self.cause = 0  # of the running step, with that of all it has read
         self.waiting: tuple[Goal, ...] = ()  # for a variable that nothing has bound yet
         self._trail: list[dict[Any, Any]] = []
+        self._choices: list[_Choice] = []
 
     def then(
         self,
@@ -85,6 +87,15 @@ class Search:
         self.cause |= frame.causes[term]
         return frame.values[term]
 
+    @property
+    def depth(self) -> int:
+        return len(self._choices)
+
+    def cut(self, depth: int) -> None:
+        """Keep what the choices above `depth` have chosen: their other ways are never tried."""
+        for choice in self._choices[depth:]:
+            choice.alternatives, choice.cause = iter(()), EVERY_CHOICE
+
     def restart(self) -> None:
         """Take back all that the last search has recorded. Its steps still count."""
         while self._trail:
@@ -93,7 +104,7 @@ class Search:
 
     def solutions(self, goal: Goal | None) -> Iterator[None]:
         """Yield each time that every goal holds. To reject that, the caller may narrow `cause`."""
-        choices: list[_Choice] = []
+        choices = self._choices = []
         most = int(MAX_STEPS * self.share)
         while self.steps < most:
             self.steps += 1

@@ -16,10 +16,11 @@ from torch.fx import Node
 
 from rewrite.compat.fakes import is_symbolic, storage_of
 from rewrite.compat.operators import OpOverload
+from rewrite.engine.graph import layouts
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.eager_strides import is_row_major
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.ops import effects, schemas, traits
+from rewrite.ops import traits
 from rewrite.values import Declined, mapped, tensors_in
 
 aten = torch.ops.aten
@@ -99,24 +100,9 @@ def pinned_storages(facts: GraphFacts) -> set[Hashable]:
     """The storages that some node could tell from a copy, or from one with other strides."""
     pinned: set[Hashable] = set()
     for node in facts.graph.nodes:
-        if not _ignores_layout(node, facts):
+        if not layouts.ignores_layout(node, facts):
             pinned |= facts.aliases.storages(*node.all_input_nodes)
     return pinned - {OUTSIDE}
-
-
-def _ignores_layout(node: Node, facts: GraphFacts) -> bool:
-    if not isinstance(node.target, OpOverload):
-        return effects.effect_of(node) is effects.Effect.PURE
-    if reads_metadata(node):
-        return schemas.by_name(node.target, node.args, node.kwargs).get("stride") is None
-    call = facts.calls.of(node)
-    if call is None or (call.name == "aten.view" and call.view is None):
-        return False
-    if effects.effect_of(node) is not effects.Effect.PURE or not traits.ignores_layout(
-        call.op, call.args
-    ):
-        return False
-    return not effects.written_by(node) or facts.aliases.updates_privately(node)
 
 
 class _Attempt:
@@ -230,7 +216,11 @@ def _shapes(held: Any) -> list[torch.Size]:
 def _complete(copy: Node, source: Node, wanted: torch.Tensor, facts: GraphFacts) -> None:
     """Make a copy give the strides that it stands for."""
     order = facts.sizes.dense_order(wanted)
-    assert order is not None
+    if order is None:  # nothing can see the gaps
+        order = facts.sizes.order_with_gaps(wanted)
+        assert order is not None
+        wanted = facts.fakes.run(aten.clone.default, (wanted,), {})
+        facts.fakes.update(copy, wanted)
     copy.kwargs = {"memory_format": torch.contiguous_format}
     facts.calls.forget(copy)
     if order == sorted(order):

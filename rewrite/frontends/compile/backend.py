@@ -13,6 +13,7 @@ from rewrite.compat import dynamo
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import did_you_mean
 from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.graph.facts import Context
 from rewrite.frontends.compile import history, training
 from rewrite.frontends.compile.refreeze import FrozenGraph
 from rewrite.patterns.loader import rule_set
@@ -56,7 +57,7 @@ def backend(
 
 
 def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:
-    history.record(rewrite_graph(graph, rules))
+    history.record(rewrite_graph(graph, rules, Context(is_functional=True)))
     graph.recompile()
     return dynamo.make_boxed_func(graph)
 

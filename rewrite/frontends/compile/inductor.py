@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -18,33 +19,33 @@ from rewrite.compiler.ruleset import RuleSet, texts
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.report import Report
 from rewrite.files import source_hash
 from rewrite.frontends.compile import history
 from rewrite.frontends.subgraphs import inline
 from rewrite.patterns.loader import builtin, rule_set
 from rewrite.replacements.operators import OPERATORS
 
+_POSITIONS = {"joint": "joint_custom_pre_pass", "post_grad": "post_grad_custom_post_pass"}
+
 
 class InductorPass(CustomGraphPass):
     """Runs the passes that were there before it, and then the rules."""
 
-    def __init__(self, rules: RuleSet, previous: Any) -> None:
-        self.rules, self.previous = rules, previous
+    def __init__(self, rules: RuleSet, previous: Any, position: str = "joint") -> None:
+        self.rules, self.previous, self.position = rules, previous, position
 
     def __call__(self, graph: Graph) -> None:
-        dynamo.specialize_settings()
+        if self.position == "joint":
+            dynamo.specialize_settings()
         for earlier in self._earlier():
             earlier(graph)
         module = graph.owning_module
         assert module is not None
-        weights = inductor.frozen_by_inductor(module)
-        context = Context(freeze=weights is not None, weights=weights or {}, is_lowered=True)
-        graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
-        before = {node for part in graphs for node in part.graph.nodes}
-        history.record(rewrite_graph(module, list(self.rules), context))
-        for part in graphs:
-            _decompose(part, (node for node in part.graph.nodes if node not in before))
-        if context.freeze:
+        # After autograd, Inductor has made its frozen weights attributes of the graph.
+        weights = inductor.frozen_by_inductor(module) if self.position == "joint" else None
+        history.record(rewrite_lowered(module, self.rules, weights))
+        if weights is not None:
             inductor.mark_frozen(module)
 
     def _earlier(self) -> list[Callable[[Graph], None]]:
@@ -62,8 +63,8 @@ class InductorPass(CustomGraphPass):
 
     def remove(self) -> None:
         """Put back the pass that was there before."""
-        if config.joint_custom_pre_pass is self:
-            _set_pass(self.previous)
+        if getattr(config, _POSITIONS[self.position]) is self:
+            _set_pass(self.position, self.previous)
 
     def __enter__(self) -> Self:
         return self
@@ -75,12 +76,28 @@ class InductorPass(CustomGraphPass):
         return self  # Inductor copies its configuration for each graph
 
 
-def install_inductor_pass(rules: RuleSet | None = None) -> InductorPass:
+def rewrite_lowered(
+    module: GraphModule, rules: RuleSet, weights: Mapping[Node, Tensor] | None = None
+) -> Report:
+    """Rewrite a graph that Inductor takes next. With `weights`, those are frozen."""
+    context = Context(weights is not None, weights or {}, is_lowered=True, is_functional=True)
+    graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
+    before = {node for part in graphs for node in part.graph.nodes}
+    report = rewrite_graph(module, list(rules), context)
+    for part in graphs:
+        _decompose(part, (node for node in part.graph.nodes if node not in before))
+    return report
+
+
+def install_inductor_pass(rules: RuleSet | None = None, position: str = "joint") -> InductorPass:
     """Make every later `torch.compile` with Inductor apply `rules` first.
 
     The default is the built-in rules, less those for what Inductor fuses better itself. Weights
     are constants when Inductor's own `config.freezing` is on. A second call replaces the rules.
     The result has `remove()`, and is a context manager.
+
+    The pass sees the joint graph, before autograd splits it. With `position="post_grad"` it sees
+    the forward and the backward graph, after Inductor's own patterns. Each has its own rules.
 
     >>> import rewrite, torch
     >>> def attention(q, k, v):
@@ -91,18 +108,20 @@ def install_inductor_pass(rules: RuleSet | None = None) -> InductorPass:
     >>> [call.operator for call in calls]
     ['attention']
     """
+    if position not in _POSITIONS:
+        raise ValueError(f"no position {position!r}; there are: {', '.join(_POSITIONS)}")
     left = (n for n in builtin().names if n in OPERATORS and OPERATORS[n].left_to_inductor)
     chosen = builtin().without(*left) if rules is None else rule_set(rules)
-    previous = config.joint_custom_pre_pass
+    previous = getattr(config, _POSITIONS[position])
     if isinstance(previous, InductorPass):
         previous = previous.previous
-    installed = InductorPass(chosen, previous)
-    _set_pass(installed)
+    installed = InductorPass(chosen, previous, position)
+    _set_pass(position, installed)
     return installed
 
 
-def _set_pass(graph_pass: Any) -> None:
-    config.joint_custom_pre_pass = graph_pass
+def _set_pass(position: str, graph_pass: Any) -> None:
+    setattr(config, _POSITIONS[position], graph_pass)
     # Dynamo does not look at Inductor's configuration before it reuses compiled code.
     torch.compiler.reset()
 

@@ -119,7 +119,7 @@ class FrozenGraph:
         weights = {inputs[at]: weight for at, weight in given.items() if not weight.is_inference()}
         if len(weights) < len(given):
             warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
-        context = Context(True, weights)
+        context = Context(True, weights, is_functional=True)
         history.record(rewrite_graph(module, self._rules, context))
         # The graph reads the others at each call, and a packed copy has a stamp of its own.
         return module, Stamps({at: w for at, w in given.items() if inputs[at] in context.read})

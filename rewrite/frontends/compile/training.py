@@ -19,7 +19,7 @@ from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import Rule, post_order
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer, rewrite_graph
-from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.ops import effects
 from rewrite.values import tensors_in
 
@@ -35,7 +35,7 @@ def partition(
     hidden = _Hidden()
     forward = _forward_half(joint, num_fwd_outputs)
     kept = _reads_of_written_inputs(joint).intersection(node.name for node in forward.graph.nodes)
-    rewrite_graph(forward, rules, observer=hidden)
+    rewrite_graph(forward, rules, Context(is_functional=True), hidden)
     for node in joint.graph.nodes:
         if hidden.names and node.name in kept:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)

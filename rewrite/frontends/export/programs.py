@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from rewrite.compat.export import copy_guards
 from rewrite.compat.fakes import storage_of
+from rewrite.compat.functional import is_functional
 from rewrite.compat.graphs import copy_graph
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import Observer, rewrite_graph
@@ -58,7 +59,15 @@ def rewrite_program(
     written = frozenset(n for n, t in stored.items() if storage_of(t) in updated)
     if freeze:
         freezing.inline_gradless_regions(module, stored)
-    context = Context(freeze, stored, literals, written, program.range_constraints, autocast=True)
+    context = Context(
+        freeze,
+        stored,
+        literals,
+        written,
+        program.range_constraints,
+        autocast=True,
+        is_functional=is_functional(program),
+    )
     report = rewrite_graph(module, rules, context, observer)
     if read is not None:
         read.update(str(inputs[node].target) for node in context.read if node in stored)

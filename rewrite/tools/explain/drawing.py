@@ -42,7 +42,7 @@ class Fragment:
     def of(plan: Plan, facts: GraphFacts) -> Fragment:
         rule, replacement = plan.match.rule, plan.replacement
         return Fragment(
-            f"{rule.name} at {Place.of(plan.match.roots[0])}",
+            f"{rule.name} at {Place.of(plan.match.anchor)}",
             (rule.doc or "").partition("\n")[0],
             _boxes(sorted(plan.match.covered), facts),
             _boxes([*replacement.calls], facts, replacement.results),

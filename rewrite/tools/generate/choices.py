@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rewrite.tools.generate.recipes import SCALARS, Recipe
@@ -40,6 +40,8 @@ class Choices:
         self._used: Counter[str] = Counter()
         self.asked: dict[Hashable, str] = {}
         self.values: dict[Hashable, Any] = {}
+        self.discrete: dict[Hashable, Sequence[Any]] = {}
+        """Arguments with so few values that all can be tried, and those values."""
 
     def case(self, key: Hashable, options: Sequence[_T]) -> _T:
         self._thin(key)
@@ -91,7 +93,12 @@ class Choices:
     def _copy(self) -> Choices:
         other = copy.copy(self)
         other.taken, other.pinned = dict(self.taken), dict(self.pinned)
-        other.asked, other.values = {}, {}
+        other.asked, other.values, other.discrete = {}, {}, {}
+        return other
+
+    def with_values(self, values: Mapping[Hashable, Any]) -> Choices:
+        other = self._copy()
+        other.pinned.update(values)
         return other
 
     def changed(self) -> Choices:

@@ -14,9 +14,9 @@ from rewrite.compiler.builtins.record import BUILTINS
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
 from rewrite.compiler.terms import Apply, Condition, Const, Seq, Star, TensorType, Term, Var
 from rewrite.engine.graph.builder import Builder
-from rewrite.engine.graph.evaluate import Evaluator
+from rewrite.engine.graph.evaluate import Evaluator, Unbound
 from rewrite.engine.match.equality import same_plain
-from rewrite.engine.match.frames import Frame, Unbound
+from rewrite.engine.match.frames import Frame
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.guesses import Open, Template
 from rewrite.tools.generate.programs import inputs_of
@@ -39,9 +39,12 @@ class Bindings:
         self.waiting: list[Callable[[], None]] = []
 
     def evaluate(self, term: Term, frame: Frame) -> Any:
-        return Evaluator(self.builder, lambda var: self._read(var, frame)).value(term)
+        return self.evaluator(frame).value(term)
 
-    def _read(self, var: Var, frame: Frame) -> Any:
+    def evaluator(self, frame: Frame) -> Evaluator:
+        return Evaluator(self.builder, lambda var: self._read(var, frame))
+
+    def _read(self, var: Term, frame: Frame) -> Any:
         source, home = frame.resolve(var)
         return home.values[source] if source in home.values else self.evaluate(source, home)
 
@@ -85,7 +88,7 @@ class Bindings:
             self._check_declared(term, value, frame)
         elif isinstance(term, Seq):
             self._give_items(term, value, frame)
-        elif isinstance(term, Var | Const | Apply):
+        elif isinstance(term, Var | Const | Apply | terms.Loop):
             self.when_ready(lambda: self._agree(self.evaluate(term, frame), value, term))
 
     def _agree(self, wanted: Any, found: Any, term: Term) -> None:
@@ -118,7 +121,9 @@ class Bindings:
         if declared is None or (value is None and var.declared.default):
             return
         if isinstance(declared, TensorType):
-            self.check_type(declared, value, frame)
+            for item in value if declared.many and isinstance(value, list) else [value]:
+                if item is not None or not var.declared.default:
+                    self.check_type(declared, item, frame)
         elif not VALUE_TYPES[declared].accepts(value):
             raise Stuck(f"`{var.name}` is not of type {declared}")
 
@@ -140,7 +145,7 @@ class Bindings:
     def require(self, condition: Condition, frame: Frame) -> None:
         for test in terms.conjuncts(condition.test):
             self.position[-1] += 1
-            if not asks_about_constants(test) and not truth(self.evaluate(test, frame)):
+            if not asks_about_graph(test) and not truth(self.evaluate(test, frame)):
                 raise self._unmet(condition, test, frame)
 
     def _unmet(self, condition: Condition, test: Term, frame: Frame) -> Stuck:
@@ -160,7 +165,9 @@ class Bindings:
 
 
 @functools.lru_cache(maxsize=4096)
-def asks_about_constants(term: Term) -> bool:
+def asks_about_graph(term: Term) -> bool:
+    """Whether only a real graph can say: about constants, users, or what matches."""
     return any(
-        isinstance(t, Apply) and BUILTINS[t.function].reads_constants for t in terms.walk(term)
+        isinstance(t, terms.Matches) or (isinstance(t, Apply) and BUILTINS[t.function].reads_graph)
+        for t in terms.walk(term)
     )

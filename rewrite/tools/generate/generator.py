@@ -16,21 +16,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rewrite.compat.operators import short_name
+from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler import binding, terms
 from rewrite.compiler.builtins.functions import About
 from rewrite.compiler.builtins.types import schema_type
+from rewrite.compiler.expressions import holds_tensors
 from rewrite.compiler.terms import Kind, Pattern, Rule, TensorType, Term, Var
+from rewrite.engine.graph import statements
 from rewrite.engine.graph.builder import Builder
-from rewrite.engine.match.frames import Unbound
+from rewrite.engine.graph.evaluate import Unbound
 from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Parameter
 from rewrite.tools.generate import cases, guesses
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Choices, Stuck
-from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_constants
+from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_graph
 from rewrite.tools.generate.programs import Input, Program, inputs_of
-from rewrite.values import Declined, Value
+from rewrite.values import Declined, Value, leaves, values_in
 
 _MAX_RECURSION = 2
 _MAX_DEPTH = 150
@@ -53,6 +55,8 @@ class Expected(NamedTuple):
     def typed(self, declared: TensorType | str | None, frame: CaseFrame) -> Expected:
         if not isinstance(declared, TensorType):
             return self._replace(kind=declared) if declared else self
+        if declared.many:
+            return self
         shapes, dtypes = (declared.shape, frame), (declared.dtype, frame)
         return self._replace(shapes=(*self.shapes, shapes), dtypes=(*self.dtypes, dtypes))
 
@@ -87,7 +91,11 @@ class Generator:
 
     def _program(self) -> Program:
         top = CaseFrame()
-        outputs = [self.make(output, top, Expected()) for output in self.rule.outputs]
+        rule, writes = self.rule, self.rule.old_writes
+        self.builder.shares = not (writes.calls or len(rule.outputs) > 1 or rule.waivers)
+        steps = [self.make(step, top, Expected()) for step in writes.order if writes.calls]
+        returned = [term for term in rule.replaced if term not in writes.finals.values()]
+        outputs = leaves([self.builder.listed(self.make(t, top, Expected())) for t in returned])
         if self.aim or not all(isinstance(v, Value) and type(v) is not Input for v in outputs):
             raise Stuck("the path misses its aim, or has no operator")
         for var in self.rule.variables:
@@ -95,9 +103,17 @@ class Generator:
                 top.values.setdefault(var, var.declared.default.value)
         self.position[-1] += 1
         self.bindings.settle()
-        for condition in self.rule.requires:
+        for condition in terms.conditions(rule):
             self.bindings.require(condition, top)
-        return Program(tuple(outputs), self.choices.recipe)
+        calls = tuple(top.values[call] for call in writes.calls)
+        for var in writes.finals.keys() ^ rule.new_writes.finals.keys():
+            for leaf in inputs_of(values_in(top.values.get(var))):
+                leaf.private = True
+        # Some rules ask who reads their result, and some fire only if the caller does not.
+        if _wants_readers(rule) and self.choices.variant("readers", (True, True, False)):
+            outputs = [self.builder.call(torch.ops.aten.mul.Tensor, y, 1) for y in outputs]
+        recipe = self.choices.recipe
+        return Program(tuple(outputs), recipe, calls, tuple(values_in(steps)))
 
     def make(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
         if isinstance(term, terms.Const):
@@ -129,10 +145,31 @@ class Generator:
         if argument is not None and frame.caller:
             frame.borrowed.add(var)
             value = self.make(argument, frame.caller, want)
+        elif holds_tensors(var):
+            value = self._tensors(var, frame, want)
         else:
             value = self._local(var, frame, want)
+            is_frozen = getattr(var.declared.type, "frozen", False) and isinstance(value, Input)
+            if is_frozen and any(asks_about_graph(c.test) for c in self.rule.requires):
+                value.triangular = self.choices.variant(
+                    (frame.key, var, "even"), (True, True, False)
+                )
         self.bindings.give(var, value, frame)
         return value
+
+    def _tensors(self, var: Var, frame: CaseFrame, want: Expected) -> list[Any]:
+        """The items of a typed list. Each binds the names in the type for the next."""
+        assert isinstance(var.declared.type, TensorType)
+        declared, items = replace(var.declared.type, many=False), []
+        want = Expected(like=want.like, name=var.name, optional=bool(var.declared.default))
+        # A list that is only part of another is often empty.
+        counts = (1, 0, 2, 0) if var in _spread(self.rule) else (2, 1, 3)
+        for at in range(self.choices.variant((frame.key, var, "count"), counts)):
+            items.append(item := self._draw((frame.key, var, at), want.typed(declared, frame)))
+            if item is not None:
+                self.bindings.check_type(declared, item, frame)
+                want = want._replace(like=item.meta["val"])
+        return items
 
     def _local(self, var: Var, frame: CaseFrame, want: Expected) -> Any:
         """A variable of a case. `with` may compute from it what the caller's argument matches."""
@@ -183,7 +220,7 @@ class Generator:
             first = self._draw((key, 0), want)
             return [first, self._draw((key, 1), want._replace(like=first.meta["val"]))]
         if kind:
-            return self.guesses.value(key, kind, want.parameter, want.like)
+            return self.guesses.value(key, kind, want.parameter, want.like, _is_own(key))
         templates = [self.bindings.template(*pair) for pair in want.shapes]
         like = None if want.like is None else want.like.shape
         shape = self.guesses.shape(key, templates, like, want.place)
@@ -191,7 +228,7 @@ class Generator:
             raise Stuck(f"an input of shape {shape} is too large to test")
         leaf = Input.of(want.name, shape, self._dtype(key, want))
         leaf.positive = bool(want.parameter and want.parameter.name.endswith("_var"))
-        if any(map(asks_about_constants, _computed(self.rule))) and self.guesses.shapes:
+        if any(map(asks_about_graph, _computed(self.rule))) and self.guesses.shapes:
             leaf.frozen = leaf.triangular = self.choices.variant(
                 (key, "frozen"), (False, False, True)
             )
@@ -208,11 +245,13 @@ class Generator:
         known = (self.bindings.peek(t, frame) for t, frame in want.dtypes if isinstance(t, Term))
         return next((dtype for dtype in known if isinstance(dtype, torch.dtype)), None)
 
-    def _apply(self, term: terms.Apply, frame: CaseFrame, want: Expected) -> Any:
+    def _apply(self, term: terms.Apply | terms.Loop, frame: CaseFrame, want: Expected) -> Any:
         for var in binding.read_by(term):
             self.make(var, frame, Expected(like=want.like))
         value = self.bindings.evaluate(term, frame)
         return value.value if isinstance(value, About) else value
+
+    _loop = _apply
 
     def _seq(self, term: terms.Seq, frame: CaseFrame, want: Expected) -> list[Any]:
         parameter, items = want.parameter, []
@@ -221,30 +260,35 @@ class Generator:
         inner = Expected(like=want.like, place=want.place, parameter=parameter)
         for part in term.args:
             if isinstance(part, terms.Star):
-                items += self.make(part.args[0], frame, inner._replace(parameter=want.parameter))
+                more = self.make(part.args[0], frame, inner._replace(parameter=want.parameter))
+                items += self.builder.listed(more)
             else:
                 items.append(self.make(part, frame, inner))
-                if isinstance(items[-1], Value):
-                    inner = inner._replace(like=items[-1].meta["val"])
+            if items and isinstance(items[-1], Value):
+                inner = inner._replace(like=items[-1].meta["val"])
         return items
 
     # Calls
 
     def _call(self, term: terms.Call, frame: CaseFrame, want: Expected) -> Any:
         op, form = next(iter(term.forms.items()))
+        is_statement = term in self.rule.old_writes.calls
         like = want.like if traits.is_pointwise(op) else None
         first = None
         for p in sorted(schemas.parameters(op), key=lambda p: _turn(p, form[p.name], frame)):
             inner = Expected(
                 like=like, place=f"{short_name(op)}.{p.name}", parameter=p, optional=p.optional
             )
-            tensor = self.builder.facts.fakes.tensor(self.make(form[p.name], frame, inner))
+            made = leaves([self.builder.listed(self.make(form[p.name], frame, inner))])
+            tensor = self.builder.facts.fakes.tensor(made[0] if made else None)
             if first is None and tensor is not None:
                 first = like = tensor
         forms = [
             (op, {name: self.make(arg, frame, Expected()) for name, arg in form.items()})
             for op, form in term.forms.items()
         ]
+        if is_statement:
+            forms = [(_in_place(op), args) for op, args in forms]
         if frame.caller:
             self.choices.recall((frame.caller.key, frame.use))
         try:
@@ -276,7 +320,13 @@ class Generator:
         ]
         shape = self.guesses.reshaped((frame.key, term), old, templates)
         self.bindings.give(term.args[1], shape, frame)
-        return self.builder.reshape(inner, shape)
+        result = self.builder.reshape(inner, shape)
+        is_nothing = isinstance(result, Input) and term in self.rule.outputs
+        return (
+            self.builder.call(torch.ops.aten.reshape.default, inner, shape)
+            if is_nothing
+            else result
+        )
 
     def _expand(self, term: terms.Expand, frame: CaseFrame, want: Expected) -> Any:
         inner = self.make(term.args[0], frame, Expected(dtypes=want.dtypes, name=want.name))
@@ -349,6 +399,13 @@ class Generator:
         return value
 
 
+def _in_place(op: OpOverload) -> OpOverload:
+    """The operator that a statement names, which a match has in its normal form."""
+    packet = None if statements.writes(op) else schemas.find(op.namespace, f"{short_name(op)}_")
+    twins = (other for other in (schemas.overloads(packet) if packet else ()))
+    return next((other for other in twins if schemas.normal_operator(other) is op), op)
+
+
 def _recursion(pattern: Pattern, frame: CaseFrame | None) -> int:
     count = 0
     while frame and frame.use:
@@ -373,6 +430,23 @@ def _turn(parameter: Parameter, term: Term, frame: CaseFrame) -> int:
             return 0 if is_main else 1 if named else 2
         term, frame = argument, frame.caller
     return 2 if isinstance(term, terms.Anything) else 0
+
+
+@functools.lru_cache(maxsize=64)
+def _wants_readers(rule: Rule) -> bool:
+    asks = any(getattr(term, "function", "") == "users/1" for term in terms.walk(*_computed(rule)))
+    return asks or any(term.kind is Kind.LIST for term in rule.results)
+
+
+@functools.lru_cache(maxsize=64)
+def _spread(rule: Rule) -> set[Term]:
+    lists = (t for t in terms.walk(*rule.outputs) if isinstance(t, terms.Seq) and len(t.args) > 1)
+    return {part.args[0] for seq in lists for part in seq.args if isinstance(part, terms.Star)}
+
+
+def _is_own(key: Any) -> bool:
+    """Whether a choice is that of one of the rule's own variables."""
+    return key[0] == 0 and isinstance(key[1], Var)
 
 
 def _is_number(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -169,11 +170,21 @@ class Guesses:
         return self.choices.quirk(key, [usual] * 4 + [*FLOATS, torch.int64, torch.bool])
 
     def value(
-        self, key: Hashable, kind: str, parameter: Parameter | None, like: torch.Tensor | None
+        self,
+        key: Hashable,
+        kind: str,
+        parameter: Parameter | None,
+        like: torch.Tensor | None,
+        is_own: bool,
     ) -> Any:
-        """An argument that is not a tensor. `like` is the first tensor of the call."""
+        """An argument that is not a tensor. `like` is the first tensor of the call.
+
+        `is_own` says that it is the rule's, and not that of a pattern.
+        """
         if kind == "Scalar":
             return self.choices.scalar(key)
+        if kind == "Scalars":
+            return [self.choices.scalar((key, at)) for at in range(2)]
         shape = list(like.shape) if like is not None else []
         name = parameter.name if parameter else ""
         options: Sequence[Any]
@@ -190,6 +201,8 @@ class Guesses:
             options = (False, True) if kind == "Flag" else (torch.device("cpu"),)
         else:
             raise Stuck(f"no value of type {kind} can be drawn for `{name}`")
+        if is_own and (every := _every_value(kind, parameter, len(shape))):
+            self.choices.discrete[key] = every
         if kind in ("Int", "Ints", "Flag") and name not in ("groups", "training", "train"):
             # No axis, stride or flag is plainer than another, so these vary as cases do.
             first = self.choices.variant((key, "first"), range(len(options)))
@@ -208,7 +221,39 @@ class Guesses:
             return [[1] * spatial, [2] * spatial, [*[1] * (spatial - 1), 2]]
         last = shape[-1] if shape else 1
         fresh = self.choices.size((key, "item"))
+        if name == "split_sizes":
+            cuts = ([1, size - 1] for size in reversed(shape) if size > 1)
+            finer = (
+                [*([2] * (size > 4)), size - 2 - 2 * (size > 4), 2] for size in shape if size > 2
+            )
+            return [*cuts, *finer, *([1] * size for size in shape), [last]]
+        if name == "pad":
+            return [
+                [1, 1],
+                [1, 1, 2, 2],
+                [0, 1],
+                [2, 2, 0, 0],
+                [2, 1, 0, 1],
+                [1, 1, 0, 0, 2, 2],
+                [-1, -1],
+            ]
         return [[last], shape, shape[-2:], [1, last - 1], [1, 2], [fresh] * len(shape), shape[::-1]]
+
+
+def _every_value(kind: str, parameter: Parameter | None, rank: int) -> Sequence[Any]:
+    if kind == "DType":
+        return (*FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
+    if kind == "Flag":
+        return False, True
+    if not (parameter and parameter.is_axis):
+        return ()
+    if kind == "Int":
+        return range(rank + 1)  # some operators add an axis
+    subsets = (itertools.combinations(range(rank), count + 1) for count in range(rank))
+    is_order = parameter.name == "dims" and rank <= 4
+    return list(
+        map(list, itertools.permutations(range(rank)) if is_order else itertools.chain(*subsets))
+    )
 
 
 def _halves(sizes: Sequence[int]) -> list[int]:

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,11 +15,11 @@ from torch import Tensor
 
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
-from rewrite.ops import schemas, traits
+from rewrite.ops import effects, schemas, traits
 from rewrite.tools.generate import careful
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.recipes import Recipe
-from rewrite.values import Built, Value, mapped
+from rewrite.values import AFTER, Built, Value, mapped
 
 # Names that a script about a program has other uses for.
 _RESERVED = ("aten", "inf", "nan", "rewrite", "self", "torch")
@@ -30,6 +30,8 @@ class Input(Built):
     frozen: bool = False
     positive: bool = False
     triangular: bool = False
+    private: bool = False
+    """The program works on a copy, which a rule may leave with any contents."""
 
     @staticmethod
     def of(name: str, shape: list[int], dtype: torch.dtype, frozen: bool = False) -> Input:
@@ -61,14 +63,21 @@ def inputs_of(values: Iterable[Any], by_value: bool = False) -> list[Input]:
 class Program:
     outputs: tuple[Built, ...]
     recipe: Recipe
+    statements: tuple[Built, ...] = ()
+    order: tuple[Value, ...] = ()
+    """Where there are statements, the steps as they are written."""
+    origin: Any = None
+    """The choices that have made it."""
 
     @cached_property
     def inputs(self) -> list[Input]:
-        return inputs_of(self.outputs)
+        return inputs_of([*self.statements, *self.outputs])
 
     @cached_property
     def calls(self) -> list[Built]:
-        order: Iterator[Any] = post_order(self.outputs, operator.attrgetter("all_input_nodes"))
+        parts = operator.attrgetter("all_input_nodes")
+        needed = dict.fromkeys(post_order([*self.statements, *self.outputs], parts))
+        order: Iterator[Any] = post_order([*(v for v in self.order if v in needed), *needed], parts)
         return [value for value in order if not isinstance(value, Input)]
 
     @cached_property
@@ -87,28 +96,52 @@ class Program:
         self, tensors: Sequence[Tensor], adjust: Callable[[Any], Any] = lambda leaf: leaf
     ) -> list[Tensor]:
         """The outputs. `adjust` sees every argument of every call, and may change it."""
-        held: dict[Any, Any] = dict(zip(self.inputs, tensors, strict=True))
+        pairs = zip(self.inputs, tensors, strict=True)
+        held: dict[Any, Any] = {leaf: x.clone() if leaf.private else x for leaf, x in pairs}
 
-        def argument(leaf: Any) -> Any:
+        def read(call: Built, leaf: Any) -> Any:
+            if isinstance(leaf, Built) and self.statements and leaf in effects.written_by(call):
+                return held[leaf]
             return adjust(held[leaf] if isinstance(leaf, Built) else leaf)
 
         for call in self.calls:
-            held[call] = careful.call(call.target, *mapped((call.args, call.kwargs), argument))
-        return [held[output] for output in self.outputs]
+            if call.op == AFTER:
+                held[call] = held[call.args[0]]
+                continue
+            held[call] = careful.call(
+                call.target, *mapped((call.args, call.kwargs), partial(read, call))
+            )
+        return [held[output] for output in self.outputs] + [held[leaf] for leaf in self.written]
+
+    @cached_property
+    def written(self) -> list[Input]:
+        """The inputs whose new contents the caller sees. They count as further results."""
+        targets: list[Value] = [
+            target for call in self.statements for target in effects.written_by(call)
+        ]
+        reached = set(post_order(targets, _viewed))
+        return [leaf for leaf in self.inputs if leaf in reached and not leaf.private]
+
+    @property
+    def draws(self) -> bool:
+        return any(effects.waiver_for(call) == "random" for call in self.calls)
 
     def lines(self) -> list[str]:
         """The program as the body of a Python function."""
-        lines = []
+        lines = [f"{self.names[x]} = {self.names[x]}.clone()" for x in self.inputs if x.private]
         for call in self.calls:
             args = [self._text(arg) for arg in call.args]
             args += [f"{name}={self._text(arg)}" for name, arg in call.kwargs.items()]
-            if call.target is operator.getitem:
+            if call.op == AFTER:
+                text = args[0]
+            elif call.target is operator.getitem:
                 text = f"{args[0]}[{args[1]}]"
             else:
                 prefix = "" if call.target.namespace == "aten" else "torch.ops."
                 text = f"{prefix}{call.target}({', '.join(args)})"
             lines.append(f"{self.names[call]} = {text}")
-        return [*lines, f"return {', '.join(self.names[output] for output in self.outputs)}"]
+        results = (self.names[value] for value in (*self.outputs, *self.written))
+        return [*lines, f"return {', '.join(results)}"]
 
     def _text(self, value: Any) -> str:
         if isinstance(value, list | tuple):
@@ -141,10 +174,20 @@ class Program:
         return tensors
 
 
+def _viewed(value: Value) -> Sequence[Value]:
+    op = value.target
+    is_view = isinstance(op, OpOverload) and traits.viewed_arguments(op)
+    return (
+        value.all_input_nodes[:1] if is_view or value.op == AFTER or op is operator.getitem else []
+    )
+
+
 def _data(leaf: Input, kind: str, positive: bool, generator: torch.Generator) -> Tensor:
     shape, dtype = leaf.meta["val"].shape, leaf.meta["val"].dtype
     data = torch.randn(shape, generator=generator, dtype=torch.float64)
     chance = torch.rand(shape, generator=generator)
+    if leaf.triangular and len(shape) < 2 and not positive and chance.numel():
+        return data.new_full(shape, int(chance.flatten()[0] > 0.7)).to(dtype)
     if leaf.triangular and len(shape) >= 2 and not positive and chance.numel():
         below = torch.ones(shape, dtype=torch.bool).tril()
         if chance.flatten()[0] < 0.5:

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+import itertools
+import math
+import random
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,7 +16,7 @@ from rewrite.compiler.terms import Rule
 from rewrite.tools.generate.cases import Alternative, alternatives
 from rewrite.tools.generate.choices import Choices, Stuck
 from rewrite.tools.generate.eager import eager_builder
-from rewrite.tools.generate.generator import Generator
+from rewrite.tools.generate.families import Families
 from rewrite.tools.generate.programs import Program
 from rewrite.tools.generate.recipes import Recipe
 
@@ -29,7 +34,9 @@ def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Prog
     for attempt in range(_MAX_ATTEMPTS):
         try:
             with torch.no_grad():
-                return Generator(rule, aim, trial, builder, keys).program()
+                return replace(
+                    Families(rule, aim, trial, builder, keys).program(), origin=(trial, keys)
+                )
         except Stuck as error:
             found = error.with_traceback(None)
         if furthest is None or found.position > furthest.position:
@@ -51,6 +58,27 @@ def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Prog
             trial = choices.simplified() if rng.random() < 0.2 else choices.changed()
     assert furthest is not None
     raise furthest
+
+
+def variations(rule: Rule, program: Program, most: int) -> Iterator[Program]:
+    """The program with each choice of axes, permutations and dtypes for the rule's variables.
+
+    If there are more than `most` combinations, that many are drawn.
+    """
+    choices, keys = program.origin
+    every = choices.discrete
+    combinations: Iterable[Sequence[Any]] = itertools.product(*every.values()) if every else ()
+    if math.prod(map(len, every.values())) > most:
+        rng = random.Random(program.recipe.seed)
+        combinations = ([rng.choice(options) for options in every.values()] for _ in range(most))
+    for values in combinations:
+        trial = choices.with_values(dict(zip(every, values, strict=True)))
+        try:
+            with torch.no_grad():
+                found = Families(rule, None, trial, eager_builder(), keys).program()
+        except Stuck:
+            continue
+        yield found
 
 
 @functools.lru_cache(maxsize=64)

@@ -43,7 +43,7 @@ class _Coverage(Observer):
 def traced(program: Program, tensors: Sequence[Tensor]) -> GraphModule:
     """Operators are recorded as they are called, as `torch.export` records them."""
     trace = make_fx(lambda *args: program.run(args), tracing_mode="fake", pre_dispatch=True)
-    return trace(*tensors)
+    return trace(*(tensor.clone() if program.statements else tensor for tensor in tensors))
 
 
 def rewritten(

@@ -14,6 +14,7 @@ _Find = TypeVar("_Find", bound=Callable[[Any], Iterable[Diagnostic]])
 FAULTS = (
     "ambiguous-axis",
     "bad-import",
+    "bad-param",
     "duplicate-name",
     "empty-match",
     "encoding",

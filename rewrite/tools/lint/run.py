@@ -15,12 +15,12 @@ from rewrite.tools.lint.checks.comments import silenced_places
 from rewrite.tools.lint.codes import CHECKS, RuleOrder
 
 
-def lint(paths: Sequence[Path]) -> list[Diagnostic]:
+def lint(paths: Sequence[Path], params: loader.Params = None) -> list[Diagnostic]:
     """Every finding, in order. A file that cannot be opened is an `OSError`."""
     findings: list[Diagnostic] = []
     silenced: set[tuple[str, int, str]] = set()
     rules: list[Rule] = []
-    files = loader.Loader()
+    files = loader.Loader(params=params)
     for path in paths:
         try:
             text = source.from_file(path)
@@ -34,6 +34,8 @@ def lint(paths: Sequence[Path]) -> list[Diagnostic]:
             (text.name, line, code) for line, code, _ in silenced_places(text) if code in CHECKS
         )
         rules += analysis.rules
+    if not findings:
+        files.check_params()
     # Where the built-in files are themselves being checked, their rules keep their own places.
     own = {_origin(rule): rule for rule in rules}
     together = [own.pop(_origin(rule), rule) for rule in loader.builtin()] + list(own.values())

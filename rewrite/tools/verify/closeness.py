@@ -42,6 +42,7 @@ class Reference:
         want = self.results[at]
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             return Difference(f"is {type_text(got)}, and should be {type_text(want)}")
+        got, want = comparable(got), comparable(want)
         agrees = same(got, want)
         tolerance = 0.0
         if numerics == "exact" and want.is_floating_point():
@@ -87,9 +88,14 @@ class Reference:
 
     def _run(self, adjust: Callable[[Any], Any]) -> list[Tensor]:
         try:
-            return self.program.run(self.tensors, adjust)
+            return self.program.run([tensor.clone() for tensor in self.tensors], adjust)
         except (RuntimeError, TypeError, ValueError, AssertionError):  # no float64 kernel
             return self.results
+
+
+def comparable(tensor: Tensor) -> Tensor:
+    """PyTorch has few operators for float8."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
 def _wide(leaf: Any) -> Any:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import hypothesis
+import torch
 from hypothesis import configuration, strategies
 
 from rewrite.compiler.analysis import SPELLINGS
@@ -21,8 +22,9 @@ from rewrite.tools.generate import cases, recipes
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.eager import quietly
+from rewrite.tools.generate.programs import Program
 from rewrite.tools.generate.recipes import Recipe, Theme
-from rewrite.tools.generate.search import generate
+from rewrite.tools.generate.search import generate, variations
 from rewrite.tools.verify.script import script
 from rewrite.tools.verify.trial import Outcome, Trial, try_program
 from rewrite.tools.verify.verdicts import Verdict
@@ -30,6 +32,7 @@ from rewrite.tools.verify.verdicts import Verdict
 EXAMPLES = 100
 _MAX_SHRINKS = 120
 _MAX_EMPTY_HANDED = 3
+_VARIED = 2
 
 
 class _Wrong(Exception):
@@ -58,7 +61,9 @@ def verify_rule(
     own = [a for a in every if not (isinstance(a.owner, Pattern) and a.owner.name in SPELLINGS)]
     with contextlib.suppress(_Wrong):
         for theme in recipes.THEMES:
-            run.draw(theme, math.ceil(examples * theme.share))
+            if not (rule.assumes_finite and "non-finite" in theme.values):
+                run.draw(theme, math.ceil(examples * theme.share))
+        run.vary(examples)
         for aim in every:
             if aim in own:
                 run.cover(aim, max(2, examples // 25))
@@ -94,6 +99,7 @@ class _Run:
         self.obstacles: Counter[str] = Counter()
         self.failure: Trial | None = None
         self._trials: dict[Hashable, Trial] = {}
+        self._agreed: list[Program] = []
         self._shrinks = self._rounds = self._empty_handed = 0
 
     def cover(self, aim: Alternative, times: int) -> None:
@@ -108,6 +114,31 @@ class _Run:
             self._empty_handed = min(self._empty_handed, _MAX_EMPTY_HANDED - 1)
             if not is_done():
                 self.draw(theme, 2 * times, aim, is_done)
+
+    def vary(self, most: int) -> None:
+        """Try the small discrete choices in full, on a few programs that have agreed."""
+
+        def size(program: Program) -> tuple[bool, bool, int, bool]:
+            """Three axes are the fewest on which two permutations differ in their order."""
+            first = program.inputs[0].meta["val"] if program.inputs else torch.empty(0)
+            return (
+                min(first.shape, default=0) < 2,
+                first.dim() != 3,
+                -len(program.origin[0].discrete),
+                first.dtype != torch.float32,
+            )
+
+        agreed = [p for p in self._agreed if p.origin[0].discrete and p.recipe.values == "ordinary"]
+        by_dtype = {
+            str([x.meta["val"].dtype for x in p.inputs]): p
+            for p in sorted(agreed, key=size, reverse=True)
+        }
+        for program in sorted(by_dtype.values(), key=size)[:_VARIED]:
+            for other in quietly(lambda: list(variations(self.rule, program, most))):  # noqa: B023
+                trial = quietly(functools.partial(self._tried, other))
+                if trial.outcome is Outcome.FAILED:
+                    self.failure = trial
+                    raise _Wrong
 
     def draw(
         self,
@@ -166,6 +197,11 @@ class _Run:
             self._empty_handed += 1
             self._shrinks += bool(self.failure)
             return self._counted(Trial(Outcome.SKIPPED, f"no program was found: {stuck.reason}"))
+        trial = self._tried(program)
+        self._agreed += [program] * (trial.outcome is Outcome.AGREED and aim is None)
+        return trial
+
+    def _tried(self, program: Program) -> Trial:
         if (key := program.identity()) not in self._trials:
             self._shrinks += bool(self.failure)
             self._trials[key] = self._counted(try_program(self.rule, program))

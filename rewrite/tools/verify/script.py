@@ -11,6 +11,16 @@ from rewrite.compiler.terms import Rule
 from rewrite.tools.verify.trial import Trial
 
 _MOST_LISTED = 4096
+_GRADIENTS = (
+    "leaves = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]",
+    "found = []",
+    "for module in (result.module, Original()):",
+    "    ys = ys if isinstance(ys := module(*inputs), tuple) else (ys,)",
+    "    terms = (y.flatten() * torch.arange(1, y.numel() + 1).cos() for y in ys)",
+    "    loss = sum(term.sum() for term in terms) + 0 * leaves[0].sum()",
+    "    found.append(torch.autograd.grad(loss, leaves, materialize_grads=True))",
+    "torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)",
+)
 
 
 def script(rule: Rule, trial: Trial, imports: Sequence[str] = ()) -> str:
@@ -38,14 +48,20 @@ def script(rule: Rule, trial: Trial, imports: Sequence[str] = ()) -> str:
         f"rules = {_loading(rule)}.only({rule.name!r})",
         f"result = rewrite.optimize(Original(), inputs, rules=rules, freeze={bool(frozen)})",
         "assert result.report.applied, result.report",
-        "copies = [tensor.clone() for tensor in inputs]",
-        "want, got = Original()(*inputs), result.module(*inputs)",
-        "torch.testing.assert_close(inputs, copies, rtol=0, atol=0, equal_nan=True)",
+    ]
+    if trial.of_gradients:
+        return "\n".join([*lines, *_GRADIENTS]) + "\n"
+    lines += [
+        "ours, theirs = ([tensor.clone() for tensor in inputs] for _ in range(2))",
+        "got, want = result.module(*ours), Original()(*theirs)",
         f"rounding = {trial.tolerance:.3g}",
+        "torch.testing.assert_close(ours, theirs, rtol=0, atol=rounding, equal_nan=True)",
         "torch.testing.assert_close(got, want, rtol=0, atol=rounding, equal_nan=True)",
     ]
     if rule.numerics == "exact":
-        pairs = "zip(got, want)" if len(program.outputs) > 1 else "[(got, want)]"
+        pairs = (
+            "zip(got, want)" if len(program.outputs) + len(program.written) > 1 else "[(got, want)]"
+        )
         lines.append(f"for a, b in {pairs}:")
         lines.append("    assert (a.signbit() == b.signbit())[b == 0].all(), 'a zero changes sign'")
     return "\n".join(lines) + "\n"
@@ -53,9 +69,10 @@ def script(rule: Rule, trial: Trial, imports: Sequence[str] = ()) -> str:
 
 def _loading(rule: Rule) -> str:
     source = rule.span.source
+    params = f", params={dict(rule.settings)!r}" if rule.settings else ""
     if os.path.isfile(source.name):
-        return f"rewrite.load({source.name!r})"
-    return f"rewrite.parse({source.text!r})"
+        return f"rewrite.load({source.name!r}{params})"
+    return f"rewrite.parse({source.text!r}{params})"
 
 
 def _literal(tensor: Tensor) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from rewrite.diagnostics import RuleError
 from rewrite.tools.generate import trace
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.programs import Program
-from rewrite.tools.verify.closeness import Reference
+from rewrite.tools.verify import gradients
+from rewrite.tools.verify.closeness import Reference, comparable
 from rewrite.values import first_line
 
 
@@ -39,6 +40,7 @@ class Trial:
     program: Program | None = None
     tensors: Sequence[Tensor] = ()
     tolerance: float = 0.0
+    of_gradients: bool = False
 
 
 @torch.no_grad()
@@ -47,6 +49,9 @@ def try_program(rule: Rule, program: Program) -> Trial:
         tensors, wanted = _original(program)
     except Exception as error:
         return Trial(Outcome.SKIPPED, f"the original fails: {first_line(error)}")
+
+    if rule.assumes_finite and not all(comparable(x).isfinite().all() for x in (*tensors, *wanted)):
+        return Trial(Outcome.SKIPPED, "the example is not finite")
 
     def failed(reason: str, tolerance: float = 0.0) -> Trial:
         return Trial(Outcome.FAILED, reason, frozenset(), program, tensors, tolerance)
@@ -66,20 +71,25 @@ def try_program(rule: Rule, program: Program) -> Trial:
         return Trial(Outcome.SKIPPED, [*reasons, "the rule does not match its own example"][0])
     copies = [_copy(tensor) for tensor in tensors]
     try:
-        got = done.module(*copies)
+        with torch.random.fork_rng([], enabled="random" in rule.waivers):
+            got = done.module(*copies)
     except Exception as error:
         return failed(f"the replacement raises {type(error).__name__}: {first_line(error)}")
     for leaf, before, after in zip(program.inputs, tensors, copies, strict=True):
-        if not same(after, before).all():
+        if leaf not in program.written and not same(comparable(after), comparable(before)).all():
             return failed(f"the replacement writes to `{program.names[leaf]}`")
     reference = Reference(program, tensors, wanted)
     for at, result in enumerate(got):
         if difference := reference.difference(at, result, rule.numerics):
-            which = f"result {at + 1}" if len(got) > 1 else "the result"
+            which = f"result {at + 1}" if len(program.outputs) > 1 else "the result"
+            if at >= len(program.outputs):
+                which = f"`{program.names[program.written[at - len(program.outputs)]]}` afterwards"
             return failed(f"{which} {difference.text}", difference.tolerance)
-    if not all(result.numel() for result in wanted):
+    if lost := gradients.difference(program, tensors, done.module):
+        return replace(failed(lost), of_gradients=True)
+    if not wanted or not all(result.numel() for result in wanted):
         return Trial(Outcome.EMPTY)
-    if any(result.isnan().all() for result in wanted):
+    if any(comparable(result).isnan().all() for result in wanted):
         return Trial(Outcome.ALL_NAN)
     return Trial(Outcome.AGREED, taken=done.taken)
 
@@ -89,7 +99,9 @@ def _original(program: Program) -> tuple[list[Tensor], list[Tensor]]:
     tensors = program.tensors()
     try:
         results = program.run([_copy(tensor) for tensor in tensors])
-        if program.recipe.values != "ordinary" or not any(r.isnan().any() for r in results):
+        if program.recipe.values != "ordinary" or not any(
+            comparable(r).isnan().any() for r in results
+        ):
             return tensors, results
     except (RuntimeError, IndexError):
         pass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from rewrite.diagnostics import Diagnostic, RuleError
 from rewrite.tools.generate import recipes, trace
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.eager import quietly
+from rewrite.tools.generate.frames import asks_about_graph
 from rewrite.tools.generate.programs import Program
 from rewrite.tools.generate.search import generate
 from rewrite.tools.lint.codes import RuleOrder, check
@@ -21,7 +23,7 @@ _SAMPLES = 4
 _CHANCES = 32
 
 
-@check(RuleOrder, "dtype-mismatch", "shape-mismatch", "endless-rewrite", "shadowed")
+@check(RuleOrder, "dtype-mismatch", "shape-mismatch", "endless-rewrite", "shadowed", "never-fires")
 def misbehaviour(order: RuleOrder) -> list[Diagnostic]:
     together = [group[0] for group in by_match(order.together)]
     own = [rule for rule in together if rule in order.checked]
@@ -31,8 +33,9 @@ def misbehaviour(order: RuleOrder) -> list[Diagnostic]:
 def _misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
     rivals: dict[Rule, None] = {}
     is_shadowed = True
+    obstacles: Counter[str] | None = Counter()  # None once it has fired
     for count, program in enumerate(_samples(rule)):
-        if count >= _SAMPLES and not (is_shadowed and rivals):
+        if count >= _SAMPLES and not (is_shadowed and rivals) and not obstacles:
             break
         try:
             alone = _run(program, [rule])
@@ -44,14 +47,28 @@ def _misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
             code = "dtype-mismatch" if refusal.check == "dtype" else "shape-mismatch"
             yield Diagnostic(code, refusal.reason, rule.returned, f"for {program.signature()}")
             return
+        if alone and obstacles is not None:
+            obstacles = None if alone.fired else obstacles + Counter([_obstacle(alone)])
         if among:
             is_shadowed = rule not in among.fired
             rivals.update(dict.fromkeys(among.fired[:1]))
+    if obstacles and not any(map(asks_about_graph, (c.test for c in rule.requires))):
+        message = f"`{rule.name}` never fires on programs made from its own match"
+        yield Diagnostic(
+            "never-fires", message, rule.span, obstacles.most_common(1)[0][0], "warning"
+        )
     if is_shadowed and rivals:
         named = " or ".join(f"`{rival.name}`" for rival in rivals)
         message = f"`{rule.name}` never fires in its examples, because {named} fires first"
         hint = "put it before that rule, or at an earlier `@stage`"
         yield Diagnostic("shadowed", message, rule.span, hint, "warning")
+
+
+def _obstacle(done: trace.Rewritten) -> str:
+    unmatched = (
+        "it does not match them; is one call written as two results, or a result only a view?"
+    )
+    return next((refusal.reason for refusal in done.report.declined), unmatched)
 
 
 def _samples(rule: Rule) -> Iterator[Program]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from rewrite.compiler import terms, typos
+from rewrite.compiler.expressions import holds_tensors
 from rewrite.compiler.ruleset import by_match, texts
 from rewrite.compiler.terms import Apply, Kind, Pattern, Rule, TensorType, Term, Use, Var
 from rewrite.diagnostics import Diagnostic, short_place
@@ -62,13 +63,17 @@ def unfrozen_folds(rule: Rule) -> Iterator[Diagnostic]:
     computed = list(terms.walk(*rule.results, *(c.test for c in rule.requires)))
     frozen = {arg for term in _calls_of("is_frozen", computed) for arg in term.args}
     frozen.update(var for var in rule.variables if _is_frozen(var))
+    for loop in (term for term in computed if isinstance(term, terms.Loop)):
+        frozen.update(loop.items)  # what they run over is looked at in its turn
     for term in terms.walk(*rule.outputs):
         if isinstance(term, Use):
             pairs = zip(term.pattern.params, term.args, strict=True)
             frozen.update(arg for param, arg in pairs if _is_frozen(param))
     for fold in _calls_of("fold", computed):
         for var in terms.post_order(fold.args, _read_by_value):
-            is_tensor = isinstance(var, Var) and var.kind in (Kind.TENSOR, Kind.ANY)
+            is_tensor = isinstance(var, Var) and (
+                var.kind in (Kind.TENSOR, Kind.ANY) or holds_tensors(var)
+            )
             if isinstance(var, Var) and is_tensor and var not in frozen:
                 message = f"`fold` needs the values of `{var.name}`, which is not frozen"
                 hint = f"declare it as `{var.name}: frozen ...`"
@@ -84,8 +89,15 @@ def _is_frozen(var: Var) -> bool:
 
 
 def _read_by_value(term: Term) -> tuple[Term, ...]:
+    if term.kind is Kind.NUMBER:
+        return ()
     if isinstance(term, terms.Call) and term.op in traits.IGNORES_VALUES:
         return term.args[1:]
+    if isinstance(term, terms.Loop):
+        read = set(terms.post_order(term.args[:1], _read_by_value))
+        return term.args[0], *(
+            s for i, s in zip(term.items, term.args[2:], strict=True) if i in read
+        )
     if isinstance(term, Apply) and (term.function.startswith(".") or term.kind is Kind.FLAG):
         return ()
     return terms.operands(term)

@@ -14,6 +14,8 @@ from rewrite.ops import traits
 from rewrite.ops.views import View
 
 MAX_CANDIDATES = 256
+FURTHEST = 4096
+"""Nodes between two matches that share no tensor."""
 
 
 def candidates(
@@ -28,6 +30,20 @@ def candidates(
         views = facts.calls.chain(node, View.IDENTITY, View.RESHAPE)
         if not any(value in covered for value in views) and form in index.state(node):
             yield node
+
+
+def before(output: Term, root: Node, index: Index) -> Iterator[Node]:
+    """The same for matches that share nothing. Those after `root` have had their turn."""
+    facts, roots, form = index.facts, outlines.roots(output), index.automaton.top.forms[output]
+    node = root.prev
+    for _ in range(FURTHEST):
+        if node.op == "root":
+            return
+        is_call = node.op == "call_function" and node not in facts.dead and node not in facts.copies
+        may_be_root = roots is None or facts.calls.name(node) in roots or node in index.wholes
+        if is_call and may_be_root and form in index.state(node):
+            yield node
+        node = node.prev
 
 
 def _downstream(
@@ -47,9 +63,11 @@ def _downstream(
             for user in node.users:
                 name = facts.calls.name(user)
                 is_inside = user in index.parts and user not in index.wholes
+                if outlines.ANY in free and (call := facts.calls.of(user)):
+                    is_inside |= traits.is_elementwise(call.op)
                 depth = depths[node] + (name not in free and not is_inside)
                 if (
-                    (name in allowed or user in index.parts)
+                    (name in allowed or outlines.ANY in allowed or user in index.parts)
                     and user not in facts.dead
                     and depth < depths.get(user, height + 1)
                 ):

@@ -1,0 +1,150 @@
+"""The checks for a rule with statements, where those really write.
+
+The rule vouches that its two blocks do the same. It is left to show that the graph does what the
+match does, in that order, and that nothing else can tell when the writes happen, or which.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Collection, Iterator
+
+from torch.fx import Node
+
+from rewrite.compiler import terms
+from rewrite.engine.apply.building import Replacement
+from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.match.matcher import Match
+from rewrite.ops import effects, traits
+from rewrite.values import FOLD, Declined, Value, title, values_in
+
+
+def check(
+    match: Match,
+    replacement: Replacement,
+    erased: Collection[Node],
+    before: Node,
+    facts: GraphFacts,
+) -> None:
+    old = [(call, target) for call in match.statements for target in effects.written_by(call)]
+    new = [target for call in replacement.calls for target in effects.written_by(call)]
+    if not (old or new):
+        return
+    _check_variables(match, [*(target for _, target in old), *new], facts)
+    kept: set[Value] = set()
+    for call, target in old:
+        _check_order(match, call, target, facts)
+        if same := [other for other in new if _overlap(target, other, facts)]:
+            kept.update(same)
+            _check_moved(call, target, erased, before, facts)
+        else:
+            _check_unseen(match, target, call, erased, f"what `{title(call)}` writes", facts)
+    for target in new:
+        for base in () if target in kept else facts.aliases.bases(target):
+            if isinstance(base, Node):
+                what = f"`{base.name}`, which the replacement overwrites,"
+                _check_unseen(match, base, before, erased, what, facts)
+            elif base.op == FOLD:
+                raise Declined("write", "the replacement writes to a folded constant")
+
+
+def _overlap(a: Value, b: Value, facts: GraphFacts) -> bool:
+    """Two inputs are taken not to. The parts of a split do not."""
+    aliases = facts.aliases
+    if (aliases.storages(a) - {OUTSIDE}).isdisjoint(aliases.storages(b)):
+        return False
+    parts = [
+        {v.args[0]: v.args[1] for v in aliases.lineage(x) if v.target is operator.getitem}
+        for x in (a, b)
+    ]
+    splits = (call for call in parts[0].keys() & parts[1].keys() if isinstance(call, Value))
+    return not any(
+        facts.calls.name(s) in traits.SPLITS and parts[0][s] != parts[1][s] for s in splits
+    )
+
+
+def _check_variables(match: Match, targets: list[Value], facts: GraphFacts) -> None:
+    """A rule takes its variables for separate tensors."""
+    named = [
+        (getattr(var, "name", ""), value)
+        for var, held in match.bindings.items()
+        for value in values_in(held)
+        if facts.fakes.tensor(value) is not None
+    ]
+    for (one, a), (other, b) in itertools.combinations(named, 2):
+        if _overlap(a, b, facts) and any(_overlap(t, a, facts) for t in targets):
+            raise Declined("write", f"`{one}` and `{other}` share a storage that is written")
+
+
+def _check_order(match: Match, call: Node, target: Node, facts: GraphFacts) -> None:
+    """Each matched call must read before the write, or after it, as it does in the rule."""
+    statement = match.rule.old_writes.calls[match.statements.index(call)]
+    steps: dict[Node, list[terms.Term]] = {}
+    for term, value in match.steps.items():
+        if isinstance(term, terms.Call | terms.Use | terms.Invoke) and isinstance(value, Node):
+            steps.setdefault(value, []).append(term)
+
+    def later(node: Node) -> list[Node]:
+        return [] if node in steps else [user for user in node.users if user in match.covered]
+
+    for reader in match.covered:
+        reads = any(_overlap(arg, target, facts) for arg in reader.all_input_nodes)
+        if reader is call or not reads or _is_view(reader, facts):
+            continue
+        for step in (t for node in terms.post_order([reader], later) for t in steps.get(node, ())):
+            if (statement in terms.walk(step)) != (call < reader):
+                when = "after" if call < reader else "before"
+                raise Declined("write", f"`{title(reader)}` reads {when} `{title(call)}` writes")
+
+
+def _is_view(node: Node, facts: GraphFacts) -> bool:
+    """Whether a call surely reads no element. A `reshape` may copy, and then it does."""
+    if reads_metadata(node):
+        return True
+    return not effects.written_by(node) and facts.aliases.surely_views(node)
+
+
+def _check_moved(
+    call: Node, target: Node, erased: Collection[Node], before: Node, facts: GraphFacts
+) -> None:
+    storages = facts.aliases.storages
+    for node in between(call, before):
+        touches = not storages(target).isdisjoint(storages(*node.all_input_nodes))
+        if touches and node not in erased and node not in facts.dead and not _is_view(node, facts):
+            what = f"`{title(node)}` may read what `{title(call)}` writes"
+            raise Declined("write", f"{what}, in the middle of the match")
+
+
+def between(a: Node, b: Node) -> Iterator[Node]:
+    """From the earlier of two nodes, up to but not including the later."""
+    node, last = min(a, b), max(a, b)
+    while node is not last:
+        yield node
+        node = node.next
+
+
+def _check_unseen(
+    match: Match, target: Node, place: Node, erased: Collection[Node], what: str, facts: GraphFacts
+) -> None:
+    """From `place` on, the two sides leave different contents in `target`.
+
+    Only the users of a result may read it. They get the replacement's, so they must come later.
+    """
+    aliases = facts.aliases
+    if OUTSIDE in aliases.storages(target):
+        raise Declined("write", f"{what} can be seen by the caller")
+    queue = [base for base in aliases.bases(target) if isinstance(base, Node)]
+    for node in queue:
+        for user in node.users:
+            is_inside = user in erased or user in facts.dead
+            is_view = not aliases.storages(node).isdisjoint(aliases.storages(user))
+            if node in match.roots and not is_inside:
+                if user < place and place in match.statements:
+                    raise Declined("write", f"`{title(user)}` reads a result before it is written")
+                continue
+            if is_view and user not in queue:
+                queue.append(user)
+            if not (is_inside or _is_view(user, facts) or user < place) or user.op == "output":
+                raise Declined("write", f"{what} is also read by `{title(user)}`")
