@@ -257,14 +257,14 @@ class _Checker:
             old_writes=matching.writes,
             new_writes=building.writes,
             waivers=said.waivers,
-            assumes_finite=said.assumes_finite,
+            assumptions=frozenset(said.assumptions),
             selects=_none_of([test for _, test in variants]),
             settings=self.params,
         )
         if found := [*binding.check_rule(rule), *axes.check_conditions(requires, *rule.outputs)]:
             raise RuleError(*found)
         tests = [condition.test for condition in terms.conditions(rule)]
-        if self.faulty.isdisjoint(terms.patterns_used(*rule.outputs, *tests)):
+        if self.faulty.isdisjoint(terms.patterns_used(*rule.outputs, *tests, asked=True)):
             others = (replace(rule, name=n.text, span=n.span, selects=c) for n, c in variants)
             self.analysis.rules += [rule, *others]
 
@@ -316,7 +316,14 @@ def _outputs(
             raise fault("empty-match", message, scope.place(term), "this would match every tensor")
     outputs = [term for term in replaced if not isinstance(term, terms.After | terms.Some)]
     runs = [term.args[0] for term in replaced if isinstance(term, terms.Some)]
-    outputs += [*reversed(statements), *dict.fromkeys(runs)]
+    # The search starts at the last call, as it does where nothing is written.
+    late = [term for term in outputs if statements and statements[-1] in terms.walk(term)]
+    outputs = [
+        *late,
+        *reversed(statements),
+        *(t for t in outputs if t not in late),
+        *dict.fromkeys(runs),
+    ]
     if not outputs:
         message = "a match must return a result, or have a call that writes"
         raise fault("empty-match", message, node.match.span)

@@ -45,7 +45,7 @@ def _head(rule: Rule) -> list[_Line]:
 def _digest(pattern: Pattern) -> str:
     """A name that depends only on what a pattern, and those that it uses, match."""
     if pattern not in _DIGESTS:
-        used = terms.patterns_used(*(case.body for case in pattern.cases))
+        used = terms.patterns_used(*(t for case in pattern.cases for t in case.terms), asked=True)
         numbers = {p: f"pattern{at}" for at, p in enumerate(dict.fromkeys([pattern, *used]))}
         text = "\n".join(_print(_lines(p), numbers.__getitem__) for p in numbers)
         _DIGESTS[pattern] = f"pattern_{hashlib.sha256(text.encode()).hexdigest()[:16]}"

@@ -30,6 +30,7 @@ class Kind(enum.Enum):
 
 
 NUMERICS = ("exact", "signed_zero", "rounding")
+ASSUMPTIONS = ("finite", "no_grad")
 WAIVERS = ("collectives", "random", "shared")
 
 
@@ -309,7 +310,7 @@ class Rule:
     old_writes: Writes
     new_writes: Writes
     waivers: Mapping[str, str]  # each with its reason
-    assumes_finite: bool
+    assumptions: frozenset[str]  # what `verify` may take for granted
     selects: Condition | None  # which matches are this rule's, if it shares its definition
     settings: Mapping[str, Any]  # what the caller gave for the file's `param` lines
 
@@ -351,15 +352,19 @@ def walk(*roots: Term) -> Iterator[Term]:
     return post_order(roots, lambda term: term.parts)
 
 
-def patterns_used(*roots: Term) -> list[Pattern]:
-    """Every pattern that the terms can reach, in the order of first use."""
+def patterns_used(*roots: Term, asked: bool = False) -> list[Pattern]:
+    """Every pattern that the terms can reach, in the order of first use.
+
+    With `asked`, also those that only a condition asks about.
+    """
     found: dict[Pattern, None] = {}
     queue = [roots]
     for terms in queue:
         for term in walk(*terms):
             if isinstance(term, Use) and term.pattern not in found:
                 found[term.pattern] = None
-                queue.append(tuple(case.body for case in term.pattern.cases))
+                cases = term.pattern.cases
+                queue.append(tuple(t for case in cases for t in case.terms[: None if asked else 1]))
     return list(found)
 
 

@@ -118,7 +118,7 @@ def _declare_implicit(scope: Scope, node: syntax.Type, shape: syntax.List) -> No
         pair = (item.operand, Kind.LIST) if isinstance(item, syntax.Star) else (item, Kind.NUMBER)
         named.append(pair)
     named.append((node.device, Kind.DEVICE))
-    reserved = ("_", *constants.RESERVED, *DTYPE_FAMILIES, *_FIRST_TYPES)
+    reserved = ("_", *constants.RESERVED, *DTYPE_FAMILIES, *_FIRST_TYPES, *scope.settings)
     for name, kind in named:
         if isinstance(name, syntax.Name) and name.text not in (*reserved, *_NAMED.get(kind, ())):
             declared = Declaration(_IMPLICIT_TYPES[kind])

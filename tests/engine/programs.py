@@ -41,6 +41,7 @@ CURVES = [
     *("_ * F.relu6(_ + 3) / 6", "_ * F.relu6(_ + 3) / 5", "_.relu().clamp(max=6)", "_.tanh_()"),
     *("_ * (1.702 * _).sigmoid()", "(_ + _.abs()) / 2", "F.leaky_relu(_)", "F.hardsigmoid(_)"),
 ]
+BUFFERS = ["a * 2", "torch.zeros_like(a)", "a.clone()", "b.clone().mT", "a", "c.cos()[...]"]
 FRAGMENTS = [
     [
         [
@@ -123,6 +124,20 @@ FRAGMENTS = [
     [["-a", "a.neg_()"], ["-_", "_.neg_()"]],
     [["a * 1", "a.mT.mT", "a.clone()", "a.mT.contiguous().mT"], ["_", "_ * 1", "_.add_(b)"]],
     [["a.sin()"], ["_ * b", "_.mT"], ["a.cos()"], ["_ + _2"]],
+    [["a.mT"], ["_.abs()", "_.tanh_()", "_ * 3"], ["_.exp()", "_", "_ + b"], ["_.mT"]],
+    [["a.atan()"], ["b.atan()", "(_ + b).atan()"], ["c.atan()", "_1.atan()"], ["_1 * _2 - _"]],
+    [["torch.cat([a, b, c], 1)"], ["_[:, n : 2 * n]", "_[:, :n]"], ["_.cos()", "_", "_.mul_(2)"]],
+    *[
+        [
+            *(BUFFERS, ["into(double, _, b)", "into(double, _, a)", "into(gather, _, b)"]),
+            [*BUFFERS, "c", "_1", "_1.mT"],
+            ["into(bend, _, _2)", "into(bend, _, _2)", "into(bend, _, _1.mT)", "into(bend, _, b)"],
+        ]
+    ]
+    * 3,
+    [BUFFERS, ["_.cos()", "_"], ["into(gather, _1, b)"], ["_2 - _", "_ - _.cos()", "_ - _1.cos()"]],
+    [BUFFERS, ["_.mul_(4)", "_ * 4"], ["_.sub_(b)", "_1.sub_(c)", "_.sub_(_1)", "_ - b"]],
+    [BUFFERS, ["_.asinh()"], ["_", "_ + _1", "_.mT"]],
 ]
 
 # Each of these is right about values, and careless about storage, strides or order.
@@ -141,6 +156,48 @@ rule sine_and_cosine(x: T[...]):
     replace:
         s, c = unbind(sin(stack([x, x + pi / 2], -1)), -1)
         return c, s
+rule turned_twice(f: Chain, x: T[...]):
+    match: return f(x.mT).mT
+    replace: return f(x)
+rule every_atan(xs: [T[*S]]):
+    match: return [atan(x) for x in xs]
+    replace: return unbind(atan(stack(xs)))
+rule one_of_cat(left: [T[B, N, N]], x: T[B, N, N], right: [T[B, N, N]], start: Int, stop: Int):
+    match: return cat([*left, x, *right], 1)[:, start:stop]
+    require start == len(left) * N and stop == start + N
+    replace: return x
+rule drops_a_write(dest: T[*S], tmp: T[*S], x: T[*S]):
+    match:
+        programs.double(tmp, x)
+        programs.bend(dest, tmp)
+    replace: programs.bend(dest, x * 2)
+rule keeps_both_writes(dest: T[*S], total: T[*S], x: T[*S]):
+    match:
+        programs.gather(total, x)
+        programs.bend(dest, total)
+    replace: programs.gather_and_bend(dest, total, x)
+rule reads_before_the_write(total: T[*S], x: T[*S]):
+    match:
+        old = cos(total)
+        programs.gather(total, x)
+        return old - total
+    replace:
+        old = -cos(total)
+        programs.gather(total, x)
+        return -(old + total)
+rule in_place(x: T[*S], y: T[*S]):
+    match:
+        x.mul_(4)
+        x.sub_(y)
+    replace:
+        x.mul_(-4)
+        x.neg_()
+        x.add_(y, alpha=-1)
+rule overwrites(x: T[...]):
+    match: return asinh(x)
+    replace:
+        programs.unbend(x)
+        return x
 """
 
 DISTURBANCES = [
@@ -151,12 +208,46 @@ DISTURBANCES = [
     *("out.append({old})", "out.append({old}.view(-1))", "out.append({old}.sum())"),
     *("out.append({old}.cumsum(-1))", "out.append(torch.rand(2))", "{new} = {old} * {old}.size(0)"),
 ]
-WRITES = re.compile(r"\w_\(|out=|bump")
+WRITES = re.compile(r"\w_\(|out=|bump|into|asinh")
 
 
 @torch.library.custom_op("programs::bump", mutates_args=("target",))
 def bump(target: torch.Tensor) -> None:
     target.add_(1)
+
+
+def writer(*names):
+    return lambda f: torch.library.custom_op(f"programs::{f.__name__}", f, mutates_args=names)
+
+
+@writer("dest")
+def double(dest: torch.Tensor, x: torch.Tensor) -> None:
+    dest.copy_(x * 2)
+
+
+@writer("dest")
+def bend(dest: torch.Tensor, x: torch.Tensor) -> None:
+    dest.copy_(x.tanh())
+
+
+@writer("total")
+def gather(total: torch.Tensor, x: torch.Tensor) -> None:
+    total.copy_(total + x)
+
+
+@writer("dest", "total")
+def gather_and_bend(dest: torch.Tensor, total: torch.Tensor, x: torch.Tensor) -> None:
+    dest.copy_(total.copy_(total + x).tanh())
+
+
+@writer("x")
+def unbend(x: torch.Tensor) -> None:
+    x.asinh_()
+
+
+def into(op, dest, *args):
+    op(dest, *args)
+    return dest
 
 
 @dataclass(frozen=True)
@@ -172,7 +263,8 @@ class Program:
     dynamic: bool = False
 
     def module(self, dtype=None):
-        scope = {"torch": torch, "F": F, "inf": torch.inf, "bump": bump, "n": self.n}
+        scope = {"torch": torch, "F": F, "inf": torch.inf, "n": self.n}
+        scope |= {"bump": bump, "into": into, "double": double, "bend": bend, "gather": gather}
         body = "".join(f"    {line}\n" for line in self.text.splitlines())
         exec(f"def forward(m, x0, x1, x2, hide):\n    out = []\n{body}    return out", scope)
         module = type("Random", (torch.nn.Module,), {"forward": scope["forward"]})().eval()
@@ -223,7 +315,7 @@ def programs(draw):
     dtype = draw(
         st.sampled_from([torch.float64] * 4 + [torch.float32] * 2 + [torch.bfloat16, torch.float16])
     )
-    tracer = draw(st.sampled_from([*["aten", "pre_dispatch"] * 17, *["export"] * 5, "core"]))
+    tracer = draw(st.sampled_from([*["aten", "pre_dispatch"] * 17, *["export"] * 5, *["core"] * 2]))
     dynamic = tracer in ("export", "core") and draw(st.booleans())
     return Program(
         text=draw(texts(3 if dtype.itemsize > 2 else 1)),

@@ -15,7 +15,8 @@ from rewrite.compiler.builtins.record import function_names
 from rewrite.dsl import parser, source
 from rewrite.engine import driver
 from rewrite.engine.graph import constants
-from rewrite.engine.match import equality, search, siblings
+from rewrite.engine.match import equality, search
+from rewrite.engine.match.steps import siblings
 from rewrite.patterns import loader
 from rewrite.tools.lint import checks, codes  # noqa: F401  (importing the checks lists their codes)
 

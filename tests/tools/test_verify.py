@@ -204,3 +204,38 @@ given(strategies.text())(lambda text: None)()
 assert pathlib.Path(".hypothesis").is_dir()
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("params", "match", "replace", "complaint"),
+    [
+        (
+            "x: T[N, N, N], p: Ints, q: Ints",
+            "x.permute(p).permute(q)",
+            "x.permute([q[i] for i in p])",
+            "should be",
+        ),
+        ("x: Float[...], a: DType", "sin(x.to(a).to(x.dtype))", "cos(x - pi / 2)", "should be"),
+        ("x: Float[...]", "x * sigmoid(x)", "silu(detach(x))", "the gradient of `x`"),
+    ],
+    ids=["permutations", "dtypes", "gradient"],
+)
+def test_faults_that_few_examples_show_are_found(params, match, replace, complaint):
+    rules = rewrite.parse(
+        f"rule r({params}):\n    match: return {match}\n    replace: return {replace}"
+    )
+    with pytest.raises(AssertionError, match=complaint) as error:
+        rewrite.verify(rules)
+    with pytest.raises(AssertionError, match=r"not (close|equal)"):
+        exec(error.value.verification.failures[0].script, {})
+
+
+@pytest.mark.parametrize(
+    ("assumption", "match", "replace"),
+    [("finite", "x - x", "zeros_like(x)"), ("no_grad", "x * sigmoid(x)", "silu(detach(x))")],
+)
+def test_an_assumption_leaves_out_what_it_says(assumption, match, replace):
+    text = f"rule r(x: Float[...]):\n    match: return {match}\n    replace: return {replace}"
+    rewrite.verify(rewrite.parse(f"@assume({assumption})\n{text}"), examples=40)
+    with pytest.raises(AssertionError):
+        rewrite.verify(rewrite.parse(text), examples=40)

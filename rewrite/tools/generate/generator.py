@@ -109,11 +109,9 @@ class Generator:
         for var in writes.finals.keys() ^ rule.new_writes.finals.keys():
             for leaf in inputs_of(values_in(top.values.get(var))):
                 leaf.private = True
-        # Some rules ask who reads their result, and some fire only if the caller does not.
-        if _wants_readers(rule) and self.choices.variant("readers", (True, True, False)):
-            outputs = [self.builder.call(torch.ops.aten.mul.Tensor, y, 1) for y in outputs]
-        recipe = self.choices.recipe
-        return Program(tuple(outputs), recipe, calls, tuple(values_in(steps)))
+        program = Program(tuple(outputs), self.choices.recipe, calls, tuple(values_in(steps)))
+        is_read = _asks_for_users(rule) and self.choices.variant("readers", (True, True, False))
+        return program.with_readers() if is_read else program
 
     def make(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
         if isinstance(term, terms.Const):
@@ -433,9 +431,8 @@ def _turn(parameter: Parameter, term: Term, frame: CaseFrame) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _wants_readers(rule: Rule) -> bool:
-    asks = any(getattr(term, "function", "") == "users/1" for term in terms.walk(*_computed(rule)))
-    return asks or any(term.kind is Kind.LIST for term in rule.results)
+def _asks_for_users(rule: Rule) -> bool:
+    return any(getattr(term, "function", "") == "users/1" for term in terms.walk(*_computed(rule)))
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,7 +6,7 @@ import keyword
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -66,6 +66,7 @@ class Program:
     statements: tuple[Built, ...] = ()
     order: tuple[Value, ...] = ()
     """Where there are statements, the steps as they are written."""
+    has_readers: bool = False
     origin: Any = None
     """The choices that have made it."""
 
@@ -121,6 +122,15 @@ class Program:
         ]
         reached = set(post_order(targets, _viewed))
         return [leaf for leaf in self.inputs if leaf in reached and not leaf.private]
+
+    def with_readers(self) -> Program:
+        """The same, with a pointwise call between each result and the caller."""
+
+        def read(y: Built) -> Built:
+            flags = Built(torch.ops.aten.eq.Tensor, (y, y), {}, {"val": y.meta["val"] != 0})
+            return Built(torch.ops.aten.where.self, (flags, y, y), {}, dict(y.meta))
+
+        return replace(self, outputs=tuple(map(read, self.outputs)), has_readers=True)
 
     @property
     def draws(self) -> bool:

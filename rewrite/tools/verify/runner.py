@@ -61,7 +61,7 @@ def verify_rule(
     own = [a for a in every if not (isinstance(a.owner, Pattern) and a.owner.name in SPELLINGS)]
     with contextlib.suppress(_Wrong):
         for theme in recipes.THEMES:
-            if not (rule.assumes_finite and "non-finite" in theme.values):
+            if not ("finite" in rule.assumptions and "non-finite" in theme.values):
                 run.draw(theme, math.ceil(examples * theme.share))
         run.vary(examples)
         for aim in every:

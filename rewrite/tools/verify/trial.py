@@ -19,6 +19,8 @@ from rewrite.tools.verify import gradients
 from rewrite.tools.verify.closeness import Reference, comparable
 from rewrite.values import first_line
 
+_OF_LAYOUT = ("alias", "strides")
+
 
 class Outcome(enum.Enum):
     """How a trial ended. Only `AGREED` counts as an example tested."""
@@ -50,7 +52,9 @@ def try_program(rule: Rule, program: Program) -> Trial:
     except Exception as error:
         return Trial(Outcome.SKIPPED, f"the original fails: {first_line(error)}")
 
-    if rule.assumes_finite and not all(comparable(x).isfinite().all() for x in (*tensors, *wanted)):
+    if "finite" in rule.assumptions and not all(
+        comparable(x).isfinite().all() for x in (*tensors, *wanted)
+    ):
         return Trial(Outcome.SKIPPED, "the example is not finite")
 
     def failed(reason: str, tolerance: float = 0.0) -> Trial:
@@ -67,6 +71,9 @@ def try_program(rule: Rule, program: Program) -> Trial:
     if not done.fired:
         if refusal := trace.disagreement(program, done.report):
             return failed(refusal.reason)
+        # The caller could tell a view from a copy. That must not hide a wrong value.
+        if not program.has_readers and any(r.check in _OF_LAYOUT for r in done.report.declined):
+            return try_program(rule, program.with_readers())
         reasons = [refusal.reason for refusal in done.report.declined]
         return Trial(Outcome.SKIPPED, [*reasons, "the rule does not match its own example"][0])
     copies = [_copy(tensor) for tensor in tensors]
@@ -85,7 +92,8 @@ def try_program(rule: Rule, program: Program) -> Trial:
             if at >= len(program.outputs):
                 which = f"`{program.names[program.written[at - len(program.outputs)]]}` afterwards"
             return failed(f"{which} {difference.text}", difference.tolerance)
-    if lost := gradients.difference(program, tensors, done.module):
+    is_checked = "no_grad" not in rule.assumptions
+    if is_checked and (lost := gradients.difference(program, tensors, done.module)):
         return replace(failed(lost), of_gradients=True)
     if not wanted or not all(result.numel() for result in wanted):
         return Trial(Outcome.EMPTY)

@@ -8,8 +8,9 @@ import rewrite
 from rewrite.compiler.builtins import operators
 from rewrite.engine import driver
 from rewrite.engine.graph import constants
-from rewrite.engine.match import effort, equality, search, siblings
+from rewrite.engine.match import effort, equality, search
 from rewrite.engine.match.index import Index
+from rewrite.engine.match.steps import siblings
 from tests.engine.support import optimized, refusals, rule, traced
 
 LINKS = {
