@@ -1,4 +1,4 @@
-"""Change one operator, constant, axis or condition of a rule at a time, and count what `verify` finds.
+"""Change one operator, constant, axis or condition at a time, and count what `verify` finds.
 
     python benchmarks/mutants.py [--per-rule N] [--jobs N] [--match TEXT]
 

@@ -223,6 +223,10 @@ class _Checker:
         matching = Block(scope, Mode.MATCH, may_write=True)
         replaced = self._block(matching, node.match)
         requires, variants = [], []
+        outputs: tuple[Term, ...] = ()
+        with self._collecting():
+            if self.failures == before:
+                outputs = _outputs(node, replaced, matching.statements, scope)
         for require in node.requires:
             with self._collecting():
                 requires.append(matching.condition(require.test, require.message))
@@ -248,7 +252,7 @@ class _Checker:
             stage=said.stage,
             params=tuple(scope.variables[param.name.text] for param in node.params),
             variables=tuple(scope.variables.values()),
-            outputs=_outputs(node, replaced, matching.statements, scope),
+            outputs=outputs,
             requires=tuple(requires),
             steps=tuple(step for step in building.order if step in used),
             results=(*results, *(building.finals[var] for var in both)),

@@ -1,6 +1,6 @@
 """Feed damaged rule files to the parser, formatter, compiler and static checks.
 
-Nothing but a `RuleError` may come out. For a long run: python -m tests.language.fuzz SECONDS
+Nothing but a `RuleError` may come out. For a long run: python -m tests.dsl.fuzz SECONDS
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 
 import rewrite
+from examples.passes import ports  # noqa: F401  (registers the operators that the passes call)
 from rewrite.dsl import source
 from rewrite.dsl.formatter import format_source
 from rewrite.dsl.parser import comments, parse_source
@@ -22,7 +23,8 @@ from rewrite.patterns import loader
 from rewrite.tools.lint.checks import conditions, structure, unused
 from tests.dsl.printing import print_file
 
-FILES = [*loader.library_files(), Path(__file__).with_name("small.rules")]
+PASSES = sorted((Path(__file__).parents[2] / "examples" / "passes").glob("*.rules"))
+FILES = [*loader.library_files(), Path(__file__).with_name("small.rules"), *PASSES]
 ITEMS = [item for file in FILES for item in file.read_text().split("\n\n")]
 TOKEN = re.compile(r'"[^"\n]*"|[\w.]*\d\w*|\w+|\*\*|[=!<>]=|->|\.\.\.|\s+|.')
 ODD = [

@@ -15,12 +15,16 @@ def print_file(file: syntax.File) -> str:
 def print_type(node: syntax.Type) -> str:
     shape = print_expression(node.shape) if node.shape else ""
     device = f" on {print_expression(node.device, _ATOM)}" if node.device else ""
-    return f"{'frozen ' * node.frozen}{node.name.text}{shape}{device}"
+    text = f"{'frozen ' * node.frozen}{node.name.text}{shape}{device}"
+    return f"[{text}]" if node.many else text
 
 
 def _item(item: syntax.Import | syntax.Pattern | syntax.Rule) -> Iterator[str]:
     if isinstance(item, syntax.Import):
         yield f"from {_names(item.module, '.')} import {_names(item.names)}"
+    elif isinstance(item, syntax.Setting):
+        param = syntax.Param(item.span, False, item.name, item.type, item.default)
+        yield f"param {_params([param])}"
     elif isinstance(item, syntax.Pattern):
         result = f" -> {print_type(item.result)}" if item.result else ""
         yield f"pattern {item.name.text}({_params(item.params)}){result}:"
@@ -63,11 +67,16 @@ def _preamble(item: syntax.Pattern | syntax.Rule) -> Iterator[str]:
 
 
 def _step(step: syntax.Step) -> str:
+    if not step.names:
+        return print_expression(step.value)
     typed = f": {print_type(step.type)}" if step.type else ""
     return f"{'maybe ' * step.maybe}{_names(step.names)}{typed} = {print_expression(step.value)}"
 
 
 def _block(keyword: str, block: syntax.Block) -> Iterator[str]:
+    if block.result is None:
+        yield from (f"{keyword}:", *_indented(map(_step, block.steps)))
+        return
     result = f"return {', '.join(map(print_expression, block.result.values))}"
     if block.steps:
         yield f"{keyword}:"

@@ -89,6 +89,10 @@ PROGRAMS = [
     ("linear_scale", lambda m, x: apart(m.fc, x) / 4),
     ("conv", lambda m, x: (m.conv(x) + x).relu()),
     ("conv", lambda m, x: m.conv(x).add_(x).relu_()),
+    (
+        "branches_bn",
+        lambda m, x: m.bn(torch.cat([F.conv1d(x, w[..., None]) for w in m.w.chunk(2)], 1)),
+    ),
     ("conv_transpose", lambda m, x: m.up(x).relu()),
     ("group_norm", lambda m, x: F.silu(F.group_norm(m.conv(x), 2, m.b, m.b))),
     ("gated_unit", lambda m, x: F.silu(m.q(x)) * m.k(x)),
@@ -114,6 +118,7 @@ PROGRAMS = [
 NEED_FREEZE = {
     *("conv_bn", "conv_transpose_bn", "linear_bn", "linear_scale", "conv", "gated_unit"),
     *("merge_qkv", "merge_pair", "pack_linear", "frozen_layer_norm", "bn_linear", "conv_transpose"),
+    "branches_bn",
 }
 every_program = pytest.mark.parametrize("name, program", PROGRAMS, ids=[n for n, _ in PROGRAMS])
 

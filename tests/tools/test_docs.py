@@ -97,3 +97,10 @@ def test_every_link_between_the_pages_leads_somewhere():
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]
     assert broken == []
+
+
+def test_each_recipe_is_its_example_file():
+    blocks = BLOCK.findall((DOCS / "recipes.md").read_text("utf-8"))
+    recipes = {title: text for _, title, text in blocks if title}
+    folder = DOCS.parent / "examples" / "passes"
+    assert recipes and recipes == {name: (folder / name).read_text("utf-8") for name in recipes}

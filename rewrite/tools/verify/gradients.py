@@ -24,7 +24,8 @@ def difference(program: Program, tensors: Sequence[Tensor], module: Callable[...
     held = tensors_in([value.meta["val"] for value in (*program.inputs, *program.calls)])
     if program.recipe.values != "ordinary" or program.statements:
         return ""
-    if any(x.is_floating_point() and x.itemsize < 4 for x in held):
+    # Some backward kernels divide by the size of an empty tensor.
+    if any(not x.numel() or (x.is_floating_point() and x.itemsize < 4) for x in held):
         return ""
     try:
         wanted = _gradients(program, tensors, lambda *given: program.run(given))

@@ -143,7 +143,7 @@ class Outputs(Lists):
                 return False
         users = [u for root in self.roots for u in root.users if u not in facts.dead]
         read = (arg for node in covered for arg in node.all_input_nodes if arg not in covered)
-        late = [arg for arg in read if users and not arg < min(users)]
+        late = [arg for arg in read if users and not siblings.earliest(arg, covered) < min(users)]
         return all(facts.constants.origin(arg) is not Origin.INPUT for arg in late)
 
     def _close(self, term: Each, order: Sequence[int], frame: Frame, rest: Goal) -> Outcome:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rewrite.compiler.ruleset import by_match
-from rewrite.compiler.terms import Rule
+from rewrite.compiler.terms import Rule, patterns_used
 from rewrite.diagnostics import Diagnostic, RuleError
 from rewrite.tools.generate import recipes, trace
 from rewrite.tools.generate.choices import Stuck
@@ -48,11 +48,12 @@ def _misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
             yield Diagnostic(code, refusal.reason, rule.returned, f"for {program.signature()}")
             return
         if alone and obstacles is not None:
-            obstacles = None if alone.fired else obstacles + Counter([_obstacle(alone)])
+            is_told = any(refusal.check in ("frozen", "fold") for refusal in alone.report.declined)
+            obstacles = None if alone.fired or is_told else obstacles + Counter([_obstacle(alone)])
         if among:
             is_shadowed = rule not in among.fired
             rivals.update(dict.fromkeys(among.fired[:1]))
-    if obstacles and not any(map(asks_about_graph, (c.test for c in rule.requires))):
+    if obstacles and not _depends_on_the_graph(rule):
         message = f"`{rule.name}` never fires on programs made from its own match"
         yield Diagnostic(
             "never-fires", message, rule.span, obstacles.most_common(1)[0][0], "warning"
@@ -62,6 +63,13 @@ def _misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
         message = f"`{rule.name}` never fires in its examples, because {named} fires first"
         hint = "put it before that rule, or at an earlier `@stage`"
         yield Diagnostic("shadowed", message, rule.span, hint, "warning")
+
+
+def _depends_on_the_graph(rule: Rule) -> bool:
+    """Examples seldom have the constants or the neighbours that such a rule asks for."""
+    cases = (case for pattern in patterns_used(*rule.outputs) for case in pattern.cases)
+    conditions = (*rule.requires, *(case.condition for case in cases))
+    return any(asks_about_graph(condition.test) for condition in conditions if condition)
 
 
 def _obstacle(done: trace.Rewritten) -> str:
