@@ -75,7 +75,10 @@ def rewrite_program(
     state, constants = dict(program.state_dict), dict(program.constants)
     if freeze:
         positions = [at for at, s in enumerate(signature.output_specs) if s.kind in _USER_OUTPUTS]
-        freezing.refuse_gradients(module, positions)
+        # A result that is also an input's new value stands for that input, and must stay one node.
+        returned: Any = module.graph.output_node().args[0]
+        updates = [value for at, value in enumerate(returned) if at not in positions]
+        freezing.refuse_gradients(module, [at for at in positions if returned[at] not in updates])
         state = {name: freezing.detached(tensor) for name, tensor in state.items()}
         for node in stored:
             if not node.users and node not in written:
