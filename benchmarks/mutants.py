@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import shutil
 import sys
@@ -114,6 +115,7 @@ def mutants(path: Path, per_rule: int) -> Iterator[Mutant]:
 
 def verdict(mutant: Mutant) -> str:
     torch.set_num_threads(1)
+    os.environ["REWRITE_KERNELS"] = "library"  # most of the time would go to building kernels
     path = Path(mutant.file)
     with tempfile.TemporaryDirectory() as folder:
         copies = [Path(shutil.copy(file, folder)) for file in path.parent.glob("*.rules")]

@@ -6,6 +6,9 @@ from tests.engine.differential import check
 from tests.engine.programs import Program
 
 FOUND = {
+    "a_frozen_result_that_is_an_updated_input_stays_that_input": Program(
+        "out.append(into(bend, x2, into(double, x2 * 2, x2)))", tracer="core", freeze=True
+    ),
     "two_rewrites_to_an_input_keep_one_copy": Program("out.append(x1 * 1 * 1)", tracer="aten"),
     "two_double_negations_keep_one_copy": Program(
         "out.append(-(-(-x1).neg_()))", tracer="pre_dispatch"
