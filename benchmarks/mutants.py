@@ -3,8 +3,9 @@
     python benchmarks/mutants.py [--per-rule N] [--jobs N] [--match TEXT]
 
 The rules are the built-in ones and those of examples/passes. A mutant of a pattern is tested with
-the smallest rule that uses it. One that `verify` lets pass may still be right, since a rule can be
-made narrower, or say the same in another way. Those are listed in mutants_right.txt, each with its
+the smallest rule that uses it. To save time, `verify` draws half its usual examples, and aims only
+at the cases of what was changed. A mutant that passes may still be right, since a rule can be made
+narrower, or say the same in another way. Those are listed in mutants_right.txt, each with its
 reason. The exit status is 1 unless 95% of the others fail.
 """
 
@@ -32,7 +33,7 @@ from rewrite.dsl import parser, source, syntax
 from rewrite.dsl.printer import print_expression
 from rewrite.patterns import loader
 from rewrite.tools.generate.cases import alternatives
-from rewrite.tools.verify.runner import verify_rule
+from rewrite.tools.verify import runner
 
 HERE = Path(__file__).parent
 PASSES = HERE.parent / "examples" / "passes"
@@ -40,6 +41,7 @@ sys.path.insert(0, str(PASSES))
 import ports  # noqa: E402, F401  (registers the operators that the passes call)
 
 TARGET = 0.95
+EXAMPLES = 50
 # `verify` has no ranks to try these on, and one file repeats another.
 LEFT_OUT = ("micro_pipeline_tp", "sequence_parallel", "rms_norm_quant_functionalized")
 SIGNS = {"+": "-", "-": "+", "*": "/", "/": "*", "//": "*", "%": "//", "**": "*"}
@@ -128,15 +130,20 @@ def verdict(mutant: Mutant) -> str:
         except RuleError:
             return "does not load"
 
-    def is_affected(rule: terms.Rule) -> bool:
+    def changed_in(rule: terms.Rule) -> list[Any]:
         owners = (rule, *terms.patterns_used(*rule.outputs))
-        return any(
-            o.name == mutant.owner and Path(o.span.source.name).name == path.name for o in owners
-        )
+        named = (owner for owner in owners if owner.name == mutant.owner)
+        return [owner for owner in named if Path(owner.span.source.name).name == path.name]
 
-    if not (affected := list(filter(is_affected, rules))):
+    if not (affected := list(filter(changed_in, rules))):
         return "does not load"
-    return verify_rule(min(affected, key=lambda rule: len(alternatives(rule)))).status
+    rule = min(affected, key=lambda rule: len(alternatives(rule)))
+    owner = changed_in(rule)[0]
+    bodies = rule.outputs if owner is rule else [case.body for case in owner.cases]
+    inside = {owner, *terms.walk(*bodies)}
+    runner._MAX_SHRINKS = 1  # any failure will do
+    aims = [aim for aim in alternatives(rule) if aim.owner in inside]
+    return runner.verify_rule(rule, examples=EXAMPLES, aims=aims).status
 
 
 def judged_right() -> dict[str, str]:
@@ -149,7 +156,7 @@ def judged_right() -> dict[str, str]:
 
 def main() -> int:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--per-rule", type=int, default=3, help="mutants of each rule or pattern")
+    options.add_argument("--per-rule", type=int, default=2, help="mutants of each rule or pattern")
     options.add_argument("--jobs", type=int, default=1)
     options.add_argument("--match", default="", help="only the mutants whose title holds this")
     options.add_argument("--json", type=Path, default=HERE / "results/mutants.json")

@@ -150,6 +150,18 @@ class Sizes:
         ordered = iter(sorted(axes, key=places.__getitem__))
         return [next(ordered) if axis in axes else axis for axis in range(len(shape))]
 
+    def has_own_places(self, tensor: torch.Tensor) -> bool:
+        """Whether provably no two elements lie in the same place."""
+        if self.dense_order(tensor) is not None:
+            return True
+        order, reach = self.order_with_gaps(tensor), 0
+        for axis in reversed(order or ()):
+            size, stride = tensor.shape[axis], tensor.stride(axis)
+            if not (self.equal(size, 1) or self.less(reach, stride)):
+                return False
+            reach = reach + (size - 1) * stride
+        return order is not None
+
     def _find_bounds(self, value: sympy.Expr) -> tuple[Any, Any]:
         if value.is_number:
             return value, value

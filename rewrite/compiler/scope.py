@@ -43,6 +43,10 @@ class Scope:
         either = frozenset(term.parts[at] for at in free)
         return self._shared.setdefault((type(term), label(term), fixed, either), term)
 
+    def stop_sharing(self, term: Term) -> None:
+        """This value is overwritten, so the same words mean a new one from here on."""
+        self._shared = {key: other for key, other in self._shared.items() if other is not term}
+
 
 def label(term: Term) -> Any:
     """What tells a term from others of its class that have the same parts."""

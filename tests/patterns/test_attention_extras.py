@@ -9,6 +9,7 @@ from torch import randn
 import rewrite
 from tests.acceptance.cases import Plain
 from tests.acceptance.check import compare, count_ops
+from tests.engine.support import optimized
 
 
 def sink(s, m, keep):
@@ -107,3 +108,17 @@ def test_a_scale_may_come_from_a_dynamic_size():
     result = rewrite.optimize(model, tuple(randn(3, 2, 3, 5, 8)), dynamic_shapes=(sizes,))
     assert result.report.counts["attention"] == 1
     assert compare(model, result.module, tuple(randn(3, 2, 3, 5, 20))) == []
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda s, sink: torch.cat([sink, s], -1).softmax(-1)[..., 1:],
+        lambda s, sink: torch.nn.functional.pad(s, (0, 1)).softmax(-1)[..., :-1],
+        lambda s, sink: torch.nn.functional.pad(s, (0, 1), value=2.0).softmax(-1)[..., :-1],
+    ],
+)
+def test_a_sink_may_come_first_or_be_padding(weights):
+    q, sink = torch.randn(2, 2, 5, 4), torch.randn(2, 2, 5, 1)
+    result = optimized(lambda q, sink: weights(q @ q.mT, sink) @ q, q, sink)
+    assert result.report.counts == {"attention": 1}

@@ -192,3 +192,22 @@ def test_a_layer_takes_a_leaky_relu_of_any_slope(layer, shape, name, kernels, mo
             torch.testing.assert_close(
                 result.module(x := randn(shape)), model(x), atol=1e-4, rtol=1e-4
             )
+
+
+@pytest.mark.parametrize(("mean", "var", "fires"), [(0.5, 1, 1), (1000, 1, 0), (0, 1e10, 0)])
+def test_a_batch_norm_stays_before_a_layer_that_could_not_take_its_input(mean, var, fires):
+    model = nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 8)).eval()
+    model[0].running_mean.fill_(mean)
+    model[0].running_var.fill_(var)
+    x = torch.randn(32, 16) * var**0.5 + mean
+    result = rewrite.optimize(model, (x,), freeze=True)
+    assert result.report.counts["bn_linear"] == fires
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(result.module(x), model(x), atol=1e-2, rtol=1e-2)
+
+
+def test_a_decomposed_norm_is_found_under_an_activation_that_a_rule_has_made():
+    model, x = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()), torch.randn(2, 4, 5, 5)
+    result = rewrite.optimize(torch.export.export(model, (x,)).run_decompositions())
+    assert result.report.counts == {"group_norm": 1, "silu": 1}
+    torch.testing.assert_close(result.module(x), model(x))

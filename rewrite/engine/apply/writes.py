@@ -9,15 +9,18 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Collection, Iterator
+from typing import Any, cast
 
 from torch.fx import Node
 
+from rewrite.compat import functional
 from rewrite.compiler import terms
 from rewrite.engine.apply.building import Replacement
+from rewrite.engine.graph import saving
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.matcher import Match
-from rewrite.ops import effects, traits
+from rewrite.ops import effects, schemas, traits
 from rewrite.values import FOLD, Declined, Value, title, values_in
 
 
@@ -30,6 +33,9 @@ def check(
 ) -> None:
     old = [(call, target) for call in match.statements for target in effects.written_by(call)]
     new = [target for call in replacement.calls for target in effects.written_by(call)]
+    for target in _targets(replacement, [target for _, target in old]):
+        if not facts.sizes.has_own_places(facts.fakes.of(target)):
+            raise Declined("write", "the replacement writes to a tensor whose elements may overlap")
     if not (old or new):
         return
     _check_variables(match, [*(target for _, target in old), *new], facts)
@@ -46,8 +52,38 @@ def check(
             if isinstance(base, Node):
                 what = f"`{base.name}`, which the replacement overwrites,"
                 _check_unseen(match, base, before, erased, what, facts)
+                if not (facts.constants.freeze or "no_grad" in match.rule.assumptions):
+                    _check_unsaved(base, before, erased, what, facts)
             elif base.op == FOLD:
                 raise Declined("write", "the replacement writes to a folded constant")
+
+
+def _targets(replacement: Replacement, old: Collection[Value]) -> Iterator[Value]:
+    """What the replacement's statements write to, or to a copy of, and the match's do not."""
+    for call in replacement.calls:
+        targets: list[Any] = list(effects.written_by(call))
+        if op := effects.functionalized(call):
+            args = functional.unwrapped(op, call.kwargs) or {}
+            targets += values_in([args.get(p.name) for p in schemas.parameters(op) if p.written])
+        yield from (target for target in targets if target not in old)
+
+
+def _check_unsaved(
+    base: Node, place: Node, erased: Collection[Node], what: str, facts: GraphFacts
+) -> None:
+    """The way back reads too: what the calls so far have kept of their arguments and results."""
+    aliases, views = facts.aliases, [base]
+    pairs = [(base.args[0], base.args[0])] if base.target is operator.getitem else [(base, base)]
+    for view in views:
+        for user in view.users:
+            if user not in views and not aliases.storages(view).isdisjoint(aliases.storages(user)):
+                views.append(user)
+            if user < place and user not in facts.dead and not _is_view(user, facts):
+                pairs.append((user, view))
+    for call, value in cast(list[tuple[Node, Node]], pairs):
+        if call not in erased and saving.may_save(facts.fakes, call, value):
+            hint = "freeze=True or `@assume(no_grad)` allows it"
+            raise Declined("write", f"{what} is kept for the gradient of `{title(call)}`; {hint}")
 
 
 def _overlap(a: Value, b: Value, facts: GraphFacts) -> bool:
@@ -66,12 +102,18 @@ def _overlap(a: Value, b: Value, facts: GraphFacts) -> bool:
 
 
 def _check_variables(match: Match, targets: list[Value], facts: GraphFacts) -> None:
-    """A rule takes its variables for separate tensors."""
+    """A rule takes its variables, and the results of its calls, for separate tensors."""
     named = [
         (getattr(var, "name", ""), value)
         for var, held in match.bindings.items()
         for value in values_in(held)
         if facts.fakes.tensor(value) is not None
+    ]
+    named += [
+        (title(value), value)
+        for term, value in match.steps.items()
+        if isinstance(term, terms.Call | terms.Use) and facts.fakes.tensor(value) is not None
+        if list(facts.aliases.bases(value)) == [value]
     ]
     for (one, a), (other, b) in itertools.combinations(named, 2):
         if _overlap(a, b, facts) and any(_overlap(t, a, facts) for t in targets):

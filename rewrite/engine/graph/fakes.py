@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from rewrite.compat import process
 from rewrite.compat.fakes import (
@@ -40,6 +41,7 @@ class Fakes:
         self._adopted: dict[Value, Any] = {}
         self._dense: dict[Value, torch.Tensor | None] = {}
         self._layouts: dict[tuple[Any, str], _Layout] = {}
+        self._numbers: dict[Any, int] = {}
         self._eager = eager_strides.EagerStrides()
 
     def of(self, value: Value) -> Any:
@@ -107,18 +109,25 @@ class Fakes:
                 raise Declined("build", f"there is no result {args[1]} among {len(args[0])}")
             return args[0][args[1]]
         flat = list(leaves((args, kwargs)))
-        if any(map(is_symbolic, flat)):
-            result = self.dispatch(target, args, kwargs, symbolic=True)
-            return self.as_in_eager_mode(target, args, kwargs, result)
+        symbolic = any(map(is_symbolic, flat))
         # Layers repeat, and a fake call costs ten times as much as a fake tensor.
-        key = target, repr(mapped((args, kwargs), _signature))
+        key = target, repr(mapped((args, kwargs), self._described if symbolic else _signature))
         if key in self._layouts:
-            return self._new(self._layouts[key])
-        result = self.dispatch(target, args, kwargs, symbolic=False)
+            return self._new(self._layouts[key], symbolic)
+        result = self.dispatch(target, args, kwargs, symbolic)
         result = self.as_in_eager_mode(target, args, kwargs, result)
         if _is_new(result, tensors_in(flat)):
             self._layouts[key] = _layout_of(result)
         return result
+
+    def _described(self, leaf: Any) -> Any:
+        """A signature with a short name for each symbolic size, since printing one is slow."""
+        if isinstance(leaf, torch.Tensor):
+            sizes = [*map(self._described, (*leaf.shape, *leaf.stride()))]
+            return leaf.layout, sizes, leaf.dtype, leaf.device
+        if is_symbolic(leaf):
+            return type(leaf), self._numbers.setdefault(leaf.node.expr, len(self._numbers))
+        return leaf
 
     def as_in_eager_mode(self, target: Any, args: Any, kwargs: Any, result: Any) -> Any:
         """The fake `result` of a call on fake tensors; or another, with eager mode's strides."""
@@ -166,9 +175,12 @@ def _signature(leaf: Any) -> Any:
 
 
 def _is_new(result: Any, inputs: list[torch.Tensor]) -> bool:
-    if type(result) is not FakeTensor or is_symbolic(result) or result.layout is not torch.strided:
+    if type(result) is not FakeTensor or result.layout is not torch.strided:
         return False
-    return not result.storage_offset() and storage_of(result) not in map(storage_of, inputs)
+    if is_symbolic(result) and has_free_unbacked_symbols(result):  # another call has other sizes
+        return False
+    starts = type(offset := result.storage_offset()) is int and not offset
+    return starts and storage_of(result) not in map(storage_of, inputs)
 
 
 def _mode_of(module: GraphModule) -> FakeTensorMode:

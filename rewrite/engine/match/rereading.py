@@ -24,12 +24,12 @@ from rewrite.values import Built, Declined, Value
 def after(first: Matcher, root: Node) -> Matcher | None:
     """The second search, if the first has met a value with another reading.
 
-    What a rewrite has made is never read again, so two rules cannot feed each other that way.
+    What a rewrite has made is not rearranged, so two rules cannot feed each other that way.
     """
     index, met = first.index, (root, *first.seen)
-    if root in index.facts.made or index.facts.calls.view(root) is View.IDENTITY:
+    if index.facts.calls.view(root) is View.IDENTITY:
         return None  # at a copy, the rule has its turn at the source
-    may_round = first.rule.numerics == "rounding"
+    may_round = first.rule.numerics == "rounding" and root not in index.facts.made
     if may_round and (not index.ambiguous.isdisjoint(met) or Built in map(type, met)):
         second: Matcher = Rereader(first.rule, index)
     elif not index.wholes.keys().isdisjoint(met):

@@ -53,10 +53,15 @@ def _scratch_home() -> Iterator[None]:
 
 @_scratch_home()
 def verify_rule(
-    rule: Rule, examples: int = EXAMPLES, seed: int = 0, imports: Sequence[str] = ()
+    rule: Rule,
+    examples: int = EXAMPLES,
+    seed: int = 0,
+    imports: Sequence[str] = (),
+    aims: Sequence[Alternative] | None = None,
 ) -> Verdict:
+    """`aims` are the alternatives to cover, by default all that the rule has."""
     run = _Run(rule, seed)
-    every = cases.alternatives(rule)
+    every = cases.alternatives(rule) if aims is None else aims
     # What `@` and `.mT` match is tried too, but most of it is beside the point of any one rule.
     own = [a for a in every if not (isinstance(a.owner, Pattern) and a.owner.name in SPELLINGS)]
     with contextlib.suppress(_Wrong):

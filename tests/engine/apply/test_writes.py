@@ -185,3 +185,108 @@ def test_a_write_that_would_mean_two_things_is_an_error(lines, code):
     with pytest.raises(rewrite.RuleError) as error:
         rewrite.parse(f"rule r(x, y):\n    match: programs.double(x, y)\n    replace:\n{body}")
     assert error.value.diagnostics[0].code == code
+
+
+BUFFERS = rewrite.parse("""
+rule two_buffers(x: T[...]):
+    match:
+        tmp = empty_like(x)
+        dest = empty_like(x)
+        programs.double(tmp, x)
+        programs.bend(dest, tmp)
+        return dest
+    replace: return tanh(x * 2)
+
+rule the_other(x: T[...], y: T[...]):
+    match:
+        a = zeros_like(x)
+        b = zeros_like(x)
+        a.add_(x)
+        b.add_(y)
+        return b
+    replace: return y + 0
+
+rule less_zeros(x: T[...]):
+    match:
+        a = zeros_like(x)
+        a.add_(x)
+        return a - zeros_like(x)
+    replace: return x + 0
+""")
+IN_PLACE = rewrite.parse("""
+@numerics(rounding)
+rule in_place(t: T[*S], x: T[*S]):
+    match: return t + 2 * x
+    replace:
+        t.add_(x, alpha=2)
+        return t
+""")
+
+
+def test_steps_that_read_alike_are_separate_buffers():
+    def two(x):
+        tmp, dest = torch.empty_like(x), torch.empty_like(x)
+        double(tmp, x)
+        bend(dest, tmp)
+        return dest
+
+    def one(x, y):
+        a = torch.zeros_like(x)
+        a += x
+        a += y
+        return a
+
+    def itself(x):
+        a = torch.zeros_like(x)
+        a += x
+        return a - a
+
+    assert optimized(two, randn(3), rules=BUFFERS).report.counts == {"two_buffers": 1}
+    assert not optimized(one, randn(3), randn(3), rules=BUFFERS).report.counts
+    assert not optimized(itself, randn(3), rules=BUFFERS).report.counts
+
+
+@pytest.mark.parametrize(
+    ("view", "fires"),
+    [
+        (lambda t: t[:5].unfold(0, 3, 1), False),
+        (lambda t: t[:7].unfold(0, 3, 2), False),
+        (lambda t: t[:3].expand(3, 3), False),
+        (lambda t: t.view(3, 4)[:, :3], True),
+    ],
+)
+def test_nothing_is_written_to_elements_that_overlap(view, fires):
+    def program(v, y):
+        return (view(v * 3) + 2 * y).cos()
+
+    assert optimized(program, randn(12), randn(3, 3), rules=IN_PLACE).report.counts["in_place"] == fires
+
+
+def test_a_functional_graph_copies_no_overlapping_tensor_to_write_to():
+    rules = rewrite.parse(
+        "rule k(t: T[*S], x: T[*S]):\n    match: t.add_(x)\n    replace: programs.gather(t, x)"
+    )
+
+    def program(v):
+        return (v.sin().unfold(0, 3, 1) + v.cos().unfold(0, 3, 1)).sin()
+
+    v = randn(5)
+    assert_close(torch.compile(program, backend="rewrite", options={"rules": rules})(v), program(v))
+
+
+@pytest.mark.parametrize(
+    ("program", "fires"),
+    [
+        (lambda x, y: (x.sigmoid() + 2 * y).sin(), False),
+        (lambda x, y: (t := x * 3).sin() * (t + 2 * y), False),
+        (lambda x, y: (t := x * 3).sum() * (t + 2 * y), True),
+    ],
+)
+def test_nothing_is_overwritten_that_a_gradient_needs(program, fires):
+    inputs = randn(3, requires_grad=True), randn(3, requires_grad=True)
+    result = rewrite.optimize(Plain(program), inputs, rules=IN_PLACE)
+    assert result.report.counts["in_place"] == fires
+    got, want = (torch.autograd.grad(f(*inputs).sum(), inputs) for f in (result.module, program))
+    assert_close(got, want)
+    frozen = rewrite.optimize(Plain(program), inputs, rules=IN_PLACE, freeze=True)
+    assert frozen.report.counts == {"in_place": 1}
