@@ -3,10 +3,12 @@
     python benchmarks/mutants.py [--per-rule N] [--jobs N] [--match TEXT]
 
 The rules are the built-in ones and those of examples/passes. A mutant of a pattern is tested with
-the smallest rule that uses it. To save time, `verify` draws half its usual examples, and aims only
-at the cases of what was changed. A mutant that passes may still be right, since a rule can be made
-narrower, or say the same in another way. Those are listed in mutants_right.txt, each with its
-reason. The exit status is 1 unless 95% of the others fail.
+the smallest rule that uses it. To save time, `verify` aims only at the cases of what was changed;
+a rule that passes is then verified whole, unless it is as large as `attention`.
+
+A mutant may be right, since a rule can be made narrower, or say the same in another way. Those are
+listed in mutants_right.txt with their reasons, and left out. The exit status is 1 unless 95% of the
+others fail.
 """
 
 from __future__ import annotations
@@ -41,7 +43,7 @@ sys.path.insert(0, str(PASSES))
 import ports  # noqa: E402, F401  (registers the operators that the passes call)
 
 TARGET = 0.95
-EXAMPLES = 50
+MOST_CASES = 60
 # `verify` has no ranks to try these on, and one file repeats another.
 LEFT_OUT = ("micro_pipeline_tp", "sequence_parallel", "rms_norm_quant_functionalized")
 SIGNS = {"+": "-", "-": "+", "*": "/", "/": "*", "//": "*", "%": "//", "**": "*"}
@@ -60,6 +62,7 @@ NAMES = {a: b for pair in PAIRS.split() for a, b in (pair.split(":"), pair.split
 class Mutant:
     file: str
     owner: str
+    is_rule: bool
     kind: str
     line: str
     """As it is after the change."""
@@ -112,10 +115,13 @@ def mutants(path: Path, per_rule: int) -> Iterator[Mutant]:
                 line = lines[span.line - 1][: span.column - 1] + new
                 line += lines[span.end_line - 1][span.end_column - 1 :]
                 lines[span.line - 1 : span.end_line] = [line]
-                yield Mutant(str(path), item.name.text, kind, line.strip(), "\n".join(lines))
+                owner = item.name.text, isinstance(item, syntax.Rule)
+                yield Mutant(str(path), *owner, kind, line.strip(), "\n".join(lines))
 
 
 def verdict(mutant: Mutant) -> str:
+    if mutant.title in judged_right():
+        return "right"
     torch.set_num_threads(1)
     os.environ["REWRITE_KERNELS"] = "library"  # most of the time would go to building kernels
     path = Path(mutant.file)
@@ -131,19 +137,21 @@ def verdict(mutant: Mutant) -> str:
             return "does not load"
 
     def changed_in(rule: terms.Rule) -> list[Any]:
-        owners = (rule, *terms.patterns_used(*rule.outputs))
+        owners = [rule] if mutant.is_rule else terms.patterns_used(*rule.outputs)
         named = (owner for owner in owners if owner.name == mutant.owner)
         return [owner for owner in named if Path(owner.span.source.name).name == path.name]
 
     if not (affected := list(filter(changed_in, rules))):
         return "does not load"
+    runner._MAX_SHRINKS = 1  # any failure will do
     rule = min(affected, key=lambda rule: len(alternatives(rule)))
     owner = changed_in(rule)[0]
     bodies = rule.outputs if owner is rule else [case.body for case in owner.cases]
     inside = {owner, *terms.walk(*bodies)}
-    runner._MAX_SHRINKS = 1  # any failure will do
     aims = [aim for aim in alternatives(rule) if aim.owner in inside]
-    return runner.verify_rule(rule, examples=EXAMPLES, aims=aims).status
+    status = runner.verify_rule(rule, aims=aims).status
+    is_whole = status == "tested" and mutant.is_rule and len(alternatives(rule)) <= MOST_CASES
+    return runner.verify_rule(rule).status if is_whole else status
 
 
 def judged_right() -> dict[str, str]:
@@ -166,12 +174,11 @@ def main() -> int:
     every = [
         m for path in paths if path.stem not in LEFT_OUT for m in mutants(path, given.per_rule)
     ]
-    chosen, right = [mutant for mutant in every if given.match in mutant.title], judged_right()
+    chosen = [mutant for mutant in every if given.match in mutant.title]
     tally, missed = Counter[str](), []
     with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
         for mutant, status in zip(chosen, pool.imap(verdict, chosen), strict=True):
-            if status == "tested":
-                status = "right" if mutant.title in right else "missed"
+            status = "missed" if status == "tested" else status
             tally[status] += 1
             missed += [mutant.title] * (status == "missed")
             print(f"{status:14}{mutant.kind:10}{mutant.title}", flush=True)

@@ -1,4 +1,4 @@
-"""Run `generate()` of a pretrained model through the back end, and compare with eager mode.
+"""Run `generate()` of a pretrained model after `rewrite.accelerate`, and compare with eager mode.
 
     python examples/generate.py smollm2
     python examples/generate.py whisper [--audio FILE.wav]
@@ -31,7 +31,6 @@ SPEECH = Path(__file__).with_name("speech.wav")  # a sentence, synthesised by eS
 @dataclass(frozen=True)
 class Task:
     model: Any
-    parts: list[torch.nn.Module]  # the modules that `generate` calls
     inputs: dict[str, Any]
     decode: Callable[..., str]
 
@@ -43,7 +42,7 @@ def smollm2(prompt: str) -> Task:
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
     )
-    return Task(model, [model], dict(inputs), tokenizer.decode)
+    return Task(model, dict(inputs), tokenizer.decode)
 
 
 def whisper(path: str) -> Task:
@@ -52,7 +51,7 @@ def whisper(path: str) -> Task:
     processor = transformers.WhisperProcessor.from_pretrained(name)
     features = processor(read(path), sampling_rate=RATE, return_tensors="pt")
     inputs = {**features, "language": "en"}
-    return Task(model, [model.get_encoder(), model], inputs, processor.decode)
+    return Task(model, inputs, processor.decode)
 
 
 def read(path: str) -> np.ndarray:
@@ -78,8 +77,7 @@ def main() -> int:
         return task.model.generate(**task.inputs, **options)[0].tolist()
 
     eager = generate()
-    for part in task.parts:
-        part.compile(backend="rewrite", options={"freeze": True})
+    rewrite.accelerate(task.model, freeze=True)
     rewritten = generate()
 
     print(task.decode(rewritten, skip_special_tokens=True).strip(), end="\n\n")

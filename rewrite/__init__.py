@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rewrite.api import Result, apply, explain, optimize
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.engine.report import Report
+    from rewrite.frontends.compile.accelerate import accelerate, restore
     from rewrite.frontends.compile.history import compile_reports
     from rewrite.frontends.compile.inductor import install_inductor_pass
     from rewrite.frontends.export.programs import ExportError
@@ -27,6 +28,7 @@ _HOMES = {
     "Report": "engine.report",
     "Result": "api",
     "RuleSet": "compiler.ruleset",
+    "accelerate": "frontends.compile.accelerate",
     "apply": "api",
     "builtin": "patterns.loader",
     "compile_reports": "frontends.compile.history",
@@ -37,6 +39,7 @@ _HOMES = {
     "optimize": "api",
     "parse": "patterns.loader",
     "record_kernels": "replacements.runtime.records",
+    "restore": "frontends.compile.accelerate",
     "verify": "tools.verify.api",
 }
 _importing = threading.RLock()
@@ -47,6 +50,7 @@ __all__ = [
     "Result",
     "RuleError",
     "RuleSet",
+    "accelerate",
     "apply",
     "builtin",
     "compile_reports",
@@ -57,6 +61,7 @@ __all__ = [
     "optimize",
     "parse",
     "record_kernels",
+    "restore",
     "verify",
 ]
 

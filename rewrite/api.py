@@ -18,7 +18,7 @@ from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
-from rewrite.frontends.export import losses, owners, programs, tracing
+from rewrite.frontends.export import losses, owners, portable, programs, tracing
 from rewrite.frontends.live import module
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
@@ -31,6 +31,20 @@ class Result:
     module: GraphModule
     program: ExportedProgram
     report: Report
+
+    @exclusively()
+    def portable(self) -> ExportedProgram:
+        """`program` in PyTorch's own operators: for ONNX, AOTInductor, or a machine without this.
+
+        Your own rewrites and the folded weights stay. Each fused operator becomes its definition.
+
+        >>> import rewrite, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
+        >>> program = rewrite.optimize(model, (torch.randn(2, 8),)).portable()
+        >>> [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+        ['aten.linear.default', 'aten.relu.default']
+        """
+        return portable.in_standard_operators(self.program)
 
 
 @exclusively()

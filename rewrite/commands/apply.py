@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 _FREEZE = "Treat the weights as constants: more is fused, and there are no gradients."
+_PORTABLE = "Write only PyTorch's own operators, so that the file loads without this package."
 _CHECK = "Compare the outputs on the example inputs before writing."
 _TOLERANCE = "The relative difference that the check allows.  [default: by dtype]"
 
@@ -37,12 +38,14 @@ def command(
     imports: Imports = None,
     params: Params = None,
     freeze: Annotated[bool, typer.Option("--freeze", help=_FREEZE)] = False,
+    portable: Annotated[bool, typer.Option("--portable", help=_PORTABLE)] = False,
     check: Annotated[bool, typer.Option(help=_CHECK)] = True,
     tolerance: Annotated[float | None, typer.Option(min=0, help=_TOLERANCE)] = None,
 ) -> None:
     """Rewrite a model, check it, and save it as an exported program."""
     import_all(imports)
     from rewrite.frontends.export import programs
+    from rewrite.frontends.export.portable import in_standard_operators
     from rewrite.frontends.io import archive, sources
 
     with reading(), _output.failing(output):
@@ -61,6 +64,7 @@ def command(
             rewritten, report = programs.rewrite_program(
                 program, list(chosen), freeze, _counter(say)
             )
+            rewritten = in_standard_operators(rewritten) if portable else rewritten
         typer.echo(f"{report}\n")
         with _output.replacing(output) as draft:
             with progress(f"saving {output}"):

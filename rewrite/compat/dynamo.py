@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -25,6 +27,25 @@ __all__ = ["aot_autograd", "make_boxed_func", "partitioners"]
 
 # Each wrapper tensor, such as a DTensor, with the version that it had when it was last looked at.
 _versions = WeakIdKeyDictionary()
+
+
+def for_serving(most_graphs: int, has_floats: bool) -> contextlib.AbstractContextManager[Any]:
+    """Inside, a function that fails to compile runs as it is, and one may have this many graphs.
+
+    Equal sizes stay one symbol: otherwise each tensor of a cache gets its own, which is slow. And
+    unless the call `has_floats`, `specialize_settings` need not have it traced twice.
+    """
+    return torch._dynamo.config.patch(
+        suppress_errors=True,
+        recompile_limit=most_graphs,
+        automatic_dynamic_shapes=False,
+        specialize_float=not has_floats,
+    )
+
+
+def forget(function: Callable[..., Any]) -> None:
+    """Drop the graphs of a compiled function."""
+    reset_code(function.__code__)
 
 
 def specialize_settings() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, active_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
 from rewrite.compat import process
@@ -36,6 +36,19 @@ def is_symbolic(held: Any) -> bool:
 
 def storage_of(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else None
+
+
+def laid_out(
+    mode: FakeTensorMode, layout: tuple[Any, ...], base: torch.Tensor | None = None, offset: Any = 0
+) -> torch.Tensor:
+    """A fake of this shape, strides, dtype and device, perhaps a view, without a slow dispatch."""
+    shape, strides, dtype, device = layout
+    unguarded = mode.shape_env.suppress_guards if mode.shape_env else contextlib.nullcontext
+    with in_kernel_invocation_manager(mode), unguarded():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if base is not None:
+            meta.set_(base.untyped_storage(), offset, shape, strides)
+    return FakeTensor(mode, meta, device)
 
 
 def is_inside_compile() -> bool:

@@ -17,6 +17,17 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 layers_of = operator.attrgetter("_modules")
 weight_tables = operator.attrgetter(*WEIGHT_TABLES)
 call_with_hooks = nn.Module._call_impl
+compiled_call = operator.attrgetter("_compiled_call_impl")
+"""What `module.compile()` sets. A copy or a pickle of the module leaves it out."""
+
+
+def own_call(module: nn.Module) -> Callable[..., Any]:
+    """The call of a module with its hooks, whether or not it is compiled."""
+    return module._call_impl
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    module._compiled_call_impl = call
 
 
 def replace_call(kind: type[nn.Module], call: Callable[..., Any]) -> None:

@@ -49,10 +49,14 @@ class Builder:
         return fake
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Built:
+        return self.built(target, args, kwargs, is_imagined=False)
+
+    def built(self, target: Any, args: Any, kwargs: Any, is_imagined: bool) -> Built:
+        """An imagined call is only matched against, and never enters the graph."""
         args, kwargs = mapped((args, kwargs), _plain)
-        key = target, call_key(args), call_key(kwargs)
+        key = target, call_key(args), call_key(kwargs), is_imagined
         if key not in self._made or not self.shares:
-            held = self.facts.fakes.run(target, args, kwargs)
+            held = self.facts.fakes.recalled(target, args, kwargs, is_imagined)
             self._made[key] = Built(target, args, kwargs, {"val": held})
         return self._made[key]
 

@@ -23,6 +23,8 @@ from rewrite.values import FOLD, Built, Declined, Value, first_line, leaves, map
 # Nothing larger is computed merely to look at it.
 MAX_READ_BYTES = 1 << 28
 _MAX_CACHED_BYTES = 1 << 20
+# A weight of fewer integers is more likely a table of positions.
+LEAST_QUANTISED = 1 << 14
 
 
 class Origin(enum.IntEnum):
@@ -53,6 +55,7 @@ class Constants:
         self.stored: dict[Node, Tensor] = {**weights, **literals}
         self._cache: dict[Value, Any] = {}
         self.on_read: Callable[[Node], None] = lambda node: None
+        self.share: Callable[[Tensor], Tensor] = lambda tensor: tensor
         written = {
             storage_of(t)
             for node, t in self.stored.items()
@@ -123,7 +126,20 @@ class Constants:
         if any(map(is_symbolic, leaves([value.args, value.kwargs]))):
             return None
         inputs = value.all_input_nodes
-        return inputs[1:] if schemas.name_of(op) in traits.IGNORES_VALUES else inputs
+        needed = inputs[1:] if schemas.name_of(op) in traits.IGNORES_VALUES else inputs
+        return None if any(self._is_unpacked(weight, held) for weight in needed) else needed
+
+    def _is_unpacked(self, value: Value, result: Any) -> bool:
+        """Whether `result` makes floats of a quantised weight. They are never stored."""
+        fake = self._fakes.tensor(value)
+        if fake is None or fake.dtype is torch.bool or is_symbolic(fake):
+            return False
+        is_quantised = not fake.is_complex() and (
+            not fake.is_floating_point() or fake.itemsize == 1
+        )
+        is_wide = any(t.is_floating_point() and t.itemsize > 1 for t in tensors_in(result))
+        is_large = fake.numel() >= LEAST_QUANTISED and size_in_bytes(result) >= fake.numel()
+        return is_quantised and is_wide and is_large and self.origin(value) is Origin.WEIGHT
 
     def is_written(self, node: Node) -> bool:
         return any(self._aliases.writers(self._aliases.storages(node) - {OUTSIDE}))
@@ -219,7 +235,7 @@ class Constants:
     def store(self, tensor: Tensor) -> Node:
         """A new node, at the graph's insertion point, that holds a tensor."""
         name = next(name for name in self._names if not hasattr(self._module, name))
-        self._module.register_buffer(name, tensor)
+        self._module.register_buffer(name, tensor := self.share(tensor))
         node = self._module.graph.create_node("get_attr", name)
         node.meta["val"] = self._fakes.like(tensor)
         node.meta["folded"] = True

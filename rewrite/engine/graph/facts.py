@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,7 @@ class Context:
     is_functional: bool = False  # a call that writes must be wrapped in `auto_functionalized`
     is_region: bool = False  # a body that always runs under one setting of autocast
     read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
+    share: Callable[[Tensor], Tensor] = lambda tensor: tensor  # an equal constant to store instead
 
     def of_body(self, is_region: bool) -> Context:
         same: dict[str, Any] = dict(
@@ -86,7 +87,7 @@ class GraphFacts:
         self.constants = Constants(
             module, fakes, self.aliases, weights, literals, context.written, context.freeze
         )
-        self.constants.on_read = context.read.add
+        self.constants.on_read, self.constants.share = context.read.add, context.share
         # Copies that stand for an old layout until `layout.settle` drops or completes them.
         self.copies: set[Node] = set()
         self.made: set[Node] = set()

@@ -17,6 +17,7 @@ from rewrite.compat.fakes import (
     FakeTensorMode,
     for_any_size,
     is_symbolic,
+    laid_out,
     storage_of,
     undisturbed,
 )
@@ -26,7 +27,11 @@ from rewrite.engine.graph import eager_strides
 from rewrite.shapes import Sizes
 from rewrite.values import Declined, Value, first_line, leaves, mapped, tensors_in
 
+aten = torch.ops.aten
+
 _UNSET = object()
+# The views that readings make. Each starts where its argument does.
+_REARRANGING = (aten.permute.default, aten.reshape.default, aten.expand.default)
 
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
@@ -41,6 +46,8 @@ class Fakes:
         self._adopted: dict[Value, Any] = {}
         self._dense: dict[Value, torch.Tensor | None] = {}
         self._layouts: dict[tuple[Any, str], _Layout] = {}
+        self._views: dict[tuple[Any, str], _Layout] = {}
+        self._recalled: dict[tuple[Any, str, bool], tuple[Any, Any]] = {}
         self._numbers: dict[Any, int] = {}
         self._eager = eager_strides.EagerStrides()
 
@@ -86,10 +93,9 @@ class Fakes:
         return FakeTensor(self.mode, torch.empty(shape, dtype=dtype, device="meta"), device)
 
     def _new(self, layout: _Layout, symbolic: bool = False) -> torch.Tensor:
-        shape, strides, dtype, device = layout
         if symbolic:
-            with self.mode:
-                return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            return laid_out(self.mode, layout)
+        shape, strides, dtype, device = layout
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         return FakeTensor(self.mode, meta, device)
 
@@ -114,10 +120,32 @@ class Fakes:
         key = target, repr(mapped((args, kwargs), self._described if symbolic else _signature))
         if key in self._layouts:
             return self._new(self._layouts[key], symbolic)
+        if key in self._views:
+            return laid_out(self.mode, self._views[key], args[0], args[0].storage_offset())
         result = self.dispatch(target, args, kwargs, symbolic)
         result = self.as_in_eager_mode(target, args, kwargs, result)
         if _is_new(result, tensors_in(flat)):
             self._layouts[key] = _layout_of(result)
+        elif symbolic and target in _REARRANGING and storage_of(result) == storage_of(args[0]):
+            self._views[key] = _layout_of(result)
+        return result
+
+    def recalled(self, target: Any, args: Any, kwargs: Any, is_imagined: bool) -> Any:
+        """As `run`, but the same object again for the same view, or for a call that is never made.
+
+        Each rule at a node asks for the same readings of it.
+        """
+        if not (is_imagined or target in _REARRANGING):
+            return self.run(target, args, kwargs)
+        given = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
+        names = mapped(
+            given, lambda a: (id(a),) if isinstance(a, torch.Tensor) else self._described(a)
+        )
+        if known := self._recalled.get(key := (target, repr(names), is_imagined)):
+            return known[0]
+        result = self.run(target, *given)
+        if is_imagined or storage_of(result) == storage_of(given[0][0]):
+            self._recalled[key] = result, given  # which keeps the ids apart
         return result
 
     def _described(self, leaf: Any) -> Any:

@@ -14,7 +14,7 @@ from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import did_you_mean
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
-from rewrite.frontends.compile import history, training
+from rewrite.frontends.compile import history, layers, training
 from rewrite.frontends.compile.refreeze import FrozenGraph
 from rewrite.patterns.loader import rule_set
 
@@ -32,7 +32,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """The `torch_dynamo_backends` entry point."""
-    rules, freeze = _read(options or {}, mode)
+    rules, freeze = read_options(options or {}, mode)
     dynamo.specialize_settings()
     dynamo.guard_hooks()
 
@@ -51,6 +51,7 @@ def backend(
         fw_compiler=forward,
         bw_compiler=lambda graph, _inputs: dynamo.make_boxed_func(graph.forward),
         partition_fn=functools.partial(training.partition, rules),
+        decompositions=layers.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
     return dynamo.passing_on_writes(compiled, example_inputs) if freeze else compiled
@@ -62,7 +63,7 @@ def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:
     return dynamo.make_boxed_func(graph)
 
 
-def _read(options: Mapping[str, Any], mode: str | None) -> tuple[list[Rule], bool]:
+def read_options(options: Mapping[str, Any], mode: str | None = None) -> tuple[list[Rule], bool]:
     if mode is not None:
         raise ValueError(
             f"mode={mode!r} is Inductor's; to use both, see rewrite.install_inductor_pass"

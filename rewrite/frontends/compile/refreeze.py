@@ -6,23 +6,25 @@ So the graph is frozen when it is called, once for each set of weights.
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule
 
-from rewrite.compat.fakes import active_fake_mode
+from rewrite.compat.fakes import active_fake_mode, storage_of
 from rewrite.compat.graphs import copy_graph
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
-from rewrite.frontends.compile import history
+from rewrite.frontends.compile import history, sharing
+from rewrite.frontends.live import direct
 from rewrite.replacements.runtime.stamps import Stamps
 
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
@@ -38,7 +40,7 @@ class _Model:
         self.positions = list(positions)
         self.changes: Counter[int] = Counter()
         self.weights: dict[int, weakref.ref[Tensor]] = {}
-        self.frozen: tuple[GraphModule, Stamps[int]] | None = None
+        self.frozen: tuple[Callable[..., Any], Stamps[int]] | None = None
         self.calls = 0
 
     def replaced(self, args: Sequence[Any]) -> set[int]:
@@ -77,7 +79,7 @@ class FrozenGraph:
             module = self._module_for(args)
         return module(*args)
 
-    def _module_for(self, args: Sequence[Any]) -> GraphModule:
+    def _module_for(self, args: Sequence[Any]) -> Callable[..., Any]:
         known = next((model for model in self._models if model.is_given(args)), None)
         model = known or self._changed_or_new(args)
         model.calls += 1
@@ -112,17 +114,19 @@ class FrozenGraph:
         self._models.append(_Model(self._positions))
         return self._models[-1]
 
-    def _frozen(self, given: dict[int, Tensor]) -> tuple[GraphModule, Stamps[int]]:
+    def _frozen(self, given: dict[int, Tensor]) -> tuple[Callable[..., Any], Stamps[int]]:
         module = copy_graph(self._graph)
         inputs = module.graph.find_nodes(op="placeholder")
         # An inference tensor has no version, so a write to a part of it could not be seen.
         weights = {inputs[at]: weight for at, weight in given.items() if not weight.is_inference()}
         if len(weights) < len(given):
             warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
-        context = Context(True, weights, is_functional=True)
+        share = functools.partial(sharing.shared, set(map(storage_of, weights.values())))
+        context = Context(True, weights, is_functional=True, share=share)
         history.record(rewrite_graph(module, self._rules, context))
         # The graph reads the others at each call, and a packed copy has a stamp of its own.
-        return module, Stamps({at: w for at, w in given.items() if inputs[at] in context.read})
+        stamps = Stamps({at: w for at, w in given.items() if inputs[at] in context.read})
+        return direct.of_graph(module, weights), stamps
 
 
 def _thaw(model: _Model) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -87,19 +87,30 @@ def rewrite_program(
                 module.graph.erase_node(node)
     _lift_folded(module, inputs, state if freeze else constants, freeze)
     module.recompile()
+    return like(program, module, inputs, state, constants), report
+
+
+def like(
+    program: ExportedProgram,
+    module: GraphModule,
+    inputs: dict[Node, InputSpec],
+    state: Mapping[str, Any],
+    constants: Mapping[str, Any],
+) -> ExportedProgram:
+    """A program with another graph and other tensors, which is called in the same way."""
     rewritten = ExportedProgram(
         root=module,
         graph=module.graph,
-        graph_signature=_signature(module, inputs, signature),
-        state_dict=state,
+        graph_signature=_signature(module, inputs, program.graph_signature),
+        state_dict=dict(state),
         range_constraints=copy.deepcopy(program.range_constraints),
         module_call_graph=_call_graph(program, module),
         example_inputs=program.example_inputs,
-        constants=constants,
+        constants=dict(constants),
         verifiers=program.verifiers,
     )
     copy_guards(program, rewritten)
-    return rewritten, report
+    return rewritten
 
 
 def _lift_folded(

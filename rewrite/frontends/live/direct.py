@@ -8,12 +8,13 @@ mode, autocast, a tracer or the profiler could tell the difference, the module's
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from rewrite.compat import export
 from rewrite.compat.dispatch import is_watched
@@ -55,6 +56,20 @@ def install(module: GraphModule, update: Callable[[GraphModule], None] = lambda 
         return outputs[0] if out_spec.is_leaf() else pytree.tree_unflatten(outputs, out_spec)
 
     type(module).__call__ = call  # type: ignore[method-assign]
+
+
+def of_graph(module: GraphModule, weights: Collection[Node]) -> Callable[..., Any]:
+    """The same for a graph from `torch.compile`, whose `weights` are among its inputs."""
+    if any(map(effects.is_opaque, module.graph.nodes)):
+        return module
+    nodes = module.graph.find_nodes(op="get_attr")
+    attributes = [operator.attrgetter(node.target)(module) for node in nodes]
+    run = plain_code.function(module.graph, weights)
+
+    def call(*inputs: Any) -> Any:
+        return module(*inputs) if is_watched() else run(selector.settings(), *inputs, *attributes)
+
+    return call
 
 
 def _flattener(spec: Any) -> Callable[[tuple[Any, ...], dict[str, Any]], list[Any] | None]:

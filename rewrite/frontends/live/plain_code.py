@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from rewrite.compat.graphs import pytree
 from rewrite.compat.operators import short_name
@@ -18,6 +19,7 @@ from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.operators.record import Operator
 from rewrite.replacements.runtime import selector
 from rewrite.replacements.runtime.replay import Stretch
+from rewrite.values import tensors_in
 
 aten = torch.ops.aten
 
@@ -35,17 +37,25 @@ _VIEWS = {
     *_METHODS,
     *(aten.slice.Tensor, aten.split.Tensor, aten.chunk.default, aten.unbind.int, aten.squeeze.dim),
     *(aten.flatten.using_ints, aten.unflatten.int, aten.mT.default, operator.getitem),
+    *(aten.t.default, aten._unsafe_view.default),
 }
 
 
-def function(source: Graph) -> Callable[..., Any]:
-    """It takes `selector.settings()`, the graph's inputs and then its attributes."""
-    code = _Code([*source.find_nodes(op="placeholder"), *source.find_nodes(op="get_attr")])
+def function(source: Graph, weights: Collection[Node] = ()) -> Callable[..., Any]:
+    """It takes `selector.settings()`, the graph's inputs and then its attributes.
+
+    `weights` are the inputs that, like the attributes, seldom change their layout.
+    """
+    attributes = source.find_nodes(op="get_attr")
+    code, steady = (
+        _Code([*source.find_nodes(op="placeholder"), *attributes]),
+        {*weights, *attributes},
+    )
     for step in _steps(source):
         if isinstance(step, Node):
             code.add(step)
         else:
-            code.add_stretch(step)
+            code.add_stretch(step, steady)
     return code.finish(pytree.tree_leaves(source.output_node().args))
 
 
@@ -56,7 +66,7 @@ def _steps(source: Graph) -> Iterator[Node | list[Node]]:
     for node in source.nodes:
         if node.op not in ("call_function", "output"):
             continue
-        is_fused = _fused_call(node) is not None
+        is_fused = _fused_call(node) is not None and not _reads_a_growing_axis(node)
         if not is_fused and _reads_layouts_only(node):
             if any(used in stretch for used in node.all_input_nodes):
                 stretch[node] = None
@@ -70,6 +80,16 @@ def _steps(source: Graph) -> Iterator[Node | list[Node]]:
             stretch[node], calls = None, calls + 1
         elif node.op != "output":
             yield node
+
+
+def _reads_a_growing_axis(node: Node) -> bool:
+    """Like attention to a cache. Its stretch would need a new tape for each token."""
+    return bool(_symbols(node.all_input_nodes) - _symbols([node]))
+
+
+def _symbols(nodes: Sequence[Node]) -> set[Any]:
+    tensors = tensors_in([node.meta.get("val") for node in nodes])
+    return set(free_symbols([size for tensor in tensors for size in tensor.shape]))
 
 
 def _reads_layouts_only(node: Node) -> bool:
@@ -119,15 +139,15 @@ class _Code:
         elif node.target in _FUNCTIONS:
             copy.target = _FUNCTIONS[node.target]
 
-    def add_stretch(self, nodes: Sequence[Node]) -> None:
+    def add_stretch(self, nodes: Sequence[Node], weights: Collection[Node]) -> None:
         inside = set(nodes)
         used = {given: None for n in nodes for given in n.all_input_nodes if given not in inside}
-        given = sorted(used, key=lambda node: node.op == "get_attr")
+        given = sorted(used, key=weights.__contains__)
         results = [node for node in nodes if not inside.issuperset(node.users)]
         body = _Code(given)
         for node in nodes:
             body.add(node)
-        stretch = Stretch(body.finish(results), sum(node.op == "get_attr" for node in given))
+        stretch = Stretch(body.finish(results), sum(node in weights for node in given))
         arguments = self._settings, *map(self._copies.__getitem__, given)
         call = self._graph.call_function(stretch.run, arguments)
         for at, node in enumerate(results):

@@ -15,6 +15,8 @@ from rewrite.tools.generate.recipes import SCALARS, Recipe
 _T = TypeVar("_T")
 _MAX_REPAIRS = 14
 _MAX_SIZE = 1 << 16
+# One number on each side of 0 and of 1, where conditions draw their lines, and those two.
+_TELLING = (-2.0, 3, 0.3, 0, 1)
 
 
 class Stuck(Exception):
@@ -42,6 +44,9 @@ class Choices:
         self.values: dict[Hashable, Any] = {}
         self.discrete: dict[Hashable, Sequence[Any]] = {}
         """Arguments with so few values that all can be tried, and those values."""
+        self.focus = 0
+        """The number of the use of a case that was aimed at; 0 is the rule itself."""
+        self._counts: dict[Hashable, int] = {}
 
     def case(self, key: Hashable, options: Sequence[_T]) -> _T:
         self._thin(key)
@@ -76,6 +81,7 @@ class Choices:
             self.taken[key] = 0
 
     def _pick(self, stream: str, key: Hashable, options: Sequence[_T]) -> _T:
+        self._counts[key] = len(options)
         return options[self._take(stream, key) % len(options) if len(options) > 1 else 0]
 
     def _value(self, key: Hashable, drawn: Any) -> Any:
@@ -100,6 +106,25 @@ class Choices:
         other = self._copy()
         other.pinned.update(values)
         return other
+
+    def neighbours(self) -> list[Choices]:
+        """These choices with one other answer, to a question that the case in focus has asked.
+
+        Each question gets its first other answer before any gets its second.
+        """
+        rounds: list[tuple[int, Choices]] = []
+        for key, stream in self.asked.items():
+            if stream == "rank" or _owner(key) != self.focus:
+                continue
+            count = self._counts.get(key, 1)
+            others = [(self.taken[key] + step) % count for step in range(1, min(count, 8))]
+            answers = {"scalars": _TELLING, "sizes": (1,)}.get(stream, others)
+            for turn, answer in enumerate(a for a in answers if a != self.taken[key]):
+                other = self._copy()
+                other.pinned.pop(key, None)
+                other.taken[key] = answer
+                rounds.append((turn, other))
+        return [other for _, other in sorted(rounds, key=lambda pair: pair[0])]
 
     def changed(self) -> Choices:
         """These choices with one or two drawn again, most likely ones made just before the end."""
@@ -168,3 +193,8 @@ class Choices:
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < math.inf
+
+
+def _owner(key: Any) -> Any:
+    """A key starts with the number of the use that asks."""
+    return _owner(key[0]) if isinstance(key, tuple) else key

@@ -8,7 +8,6 @@ right: the real matcher says afterwards whether the program matches, and by whic
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -27,7 +26,7 @@ from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Unbound
 from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Parameter
-from rewrite.tools.generate import cases, guesses
+from rewrite.tools.generate import cases, guesses, survey
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Choices, Stuck
 from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_graph
@@ -77,7 +76,7 @@ class Generator:
         # How far the run has come: a count of steps for each term that is being made.
         self.position, self.steps = [0], 0
         self.bindings = Bindings(builder, self.position)
-        self.guesses = guesses.Guesses(choices, _strings(rule))
+        self.guesses = guesses.Guesses(choices, survey.strings(rule))
 
     def program(self) -> Program:
         try:
@@ -110,7 +109,9 @@ class Generator:
             for leaf in inputs_of(values_in(top.values.get(var))):
                 leaf.private = True
         program = Program(tuple(outputs), self.choices.recipe, calls, tuple(values_in(steps)))
-        is_read = _asks_for_users(rule) and self.choices.variant("readers", (True, True, False))
+        is_read = survey.asks_for_users(rule) and self.choices.variant(
+            "readers", (True, True, False)
+        )
         return program.with_readers() if is_read else program
 
     def make(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
@@ -161,7 +162,7 @@ class Generator:
         declared, items = replace(var.declared.type, many=False), []
         want = Expected(like=want.like, name=var.name, optional=bool(var.declared.default))
         # A list that is only part of another is often empty.
-        counts = (1, 0, 2, 0) if var in _spread(self.rule) else (2, 1, 3)
+        counts = (1, 0, 2, 0) if var in survey.spread(self.rule) else (2, 1, 3)
         for at in range(self.choices.variant((frame.key, var, "count"), counts)):
             items.append(item := self._draw((frame.key, var, at), want.typed(declared, frame)))
             if item is not None:
@@ -226,7 +227,7 @@ class Generator:
             raise Stuck(f"an input of shape {shape} is too large to test")
         leaf = Input.of(want.name, shape, self._dtype(key, want))
         leaf.positive = bool(want.parameter and want.parameter.name.endswith("_var"))
-        if any(map(asks_about_graph, _computed(self.rule))) and self.guesses.shapes:
+        if any(map(asks_about_graph, survey.computed(self.rule))) and self.guesses.shapes:
             leaf.frozen = leaf.triangular = self.choices.variant(
                 (key, "frozen"), (False, False, True)
             )
@@ -256,6 +257,14 @@ class Generator:
         if parameter and parameter.type.startswith("List["):
             parameter = replace(parameter, type=parameter.type[5:-1], optional=False)
         inner = Expected(like=want.like, place=want.place, parameter=parameter)
+        # An input follows the computed item beside it, even if it comes first.
+        if len(term.args) == 2 and [_is_input(part, frame) for part in term.args] == [True, False]:
+            second = (
+                None
+                if isinstance(term.args[1], terms.Star)
+                else self.make(term.args[1], frame, inner)
+            )
+            inner = inner._replace(like=self.builder.facts.fakes.tensor(second))
         for part in term.args:
             if isinstance(part, terms.Star):
                 more = self.make(part.args[0], frame, inner._replace(parameter=want.parameter))
@@ -373,8 +382,11 @@ class Generator:
         if _recursion(pattern, caller) >= _MAX_RECURSION:
             order = order[:1]
         bodies = [case.body for case in pattern.cases]
+        aim = self.aim
         case = pattern.cases[self._choose((caller.key, use), pattern, order, bodies)]
         key = self.keys.setdefault((caller.key, use, case), len(self.keys) + 1)
+        if aim and not self.aim:
+            self.choices.focus = key
         frame, bindings = CaseFrame(use, caller, key=key, case=case), self.bindings
         value = self.make(case.body, frame, want.typed(pattern.result, frame))
         self.choices.recall((caller.key, use))
@@ -430,15 +442,10 @@ def _turn(parameter: Parameter, term: Term, frame: CaseFrame) -> int:
     return 2 if isinstance(term, terms.Anything) else 0
 
 
-@functools.lru_cache(maxsize=64)
-def _asks_for_users(rule: Rule) -> bool:
-    return any(getattr(term, "function", "") == "users/1" for term in terms.walk(*_computed(rule)))
-
-
-@functools.lru_cache(maxsize=64)
-def _spread(rule: Rule) -> set[Term]:
-    lists = (t for t in terms.walk(*rule.outputs) if isinstance(t, terms.Seq) and len(t.args) > 1)
-    return {part.args[0] for seq in lists for part in seq.args if isinstance(part, terms.Star)}
+def _is_input(term: Term, frame: CaseFrame) -> bool:
+    while (argument := frame.argument(term) if isinstance(term, Var) else None) and frame.caller:
+        term, frame = argument, frame.caller
+    return isinstance(term, Var) and term.kind in (Kind.TENSOR, Kind.ANY)
 
 
 def _is_own(key: Any) -> bool:
@@ -448,14 +455,3 @@ def _is_own(key: Any) -> bool:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
-
-
-def _computed(rule: Rule) -> list[Term]:
-    return [*rule.results, *(condition.test for condition in rule.requires)]
-
-
-@functools.lru_cache(maxsize=64)
-def _strings(rule: Rule) -> list[str]:
-    used = (case.terms for p in terms.patterns_used(*rule.outputs) for case in p.cases)
-    found = terms.walk(*rule.outputs, *_computed(rule), *itertools.chain(*used))
-    return [t.value for t in found if isinstance(t, terms.Const) and isinstance(t.value, str)]

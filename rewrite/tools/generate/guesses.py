@@ -196,7 +196,7 @@ class Guesses:
             options = [*_STRINGS.get(name, ()), *self.strings, ""]
         elif kind == "DType":
             wider = like is not None and like.dtype == torch.float32
-            options = [FLOATS[wider], self.choices.recipe.dtype, *FLOATS]
+            options = [FLOATS[wider], self.choices.recipe.dtype, *FLOATS, torch.int64]
         elif kind in ("Flag", "Device"):
             options = (False, True) if kind == "Flag" else (torch.device("cpu"),)
         else:
@@ -214,7 +214,7 @@ class Guesses:
         if is_axis and name == "dims":
             return [[*axes[:-2], *axes[:-3:-1]], [*axes[1:], *axes[:1]], axes[::-1], axes, [0]]
         if is_axis:
-            return [[-1], [0], axes[-2:], axes, axes[1:2]]
+            return [[-1], [0], axes[-2:], axes, axes[1:2], []]
         if "padding" in name:
             return [[0] * spatial, [1] * spatial, [*[0] * (spatial - 1), 1]]
         if name in ("stride", "dilation", "kernel_size"):
@@ -237,6 +237,8 @@ class Guesses:
                 [1, 1, 0, 0, 2, 2],
                 [-1, -1],
             ]
+        if not shape:  # a shape to be made, as for `full`
+            return [[last], [], [1, last - 1], [fresh] * 2, [fresh] * 3, [1, 2]]
         return [[last], shape, shape[-2:], [1, last - 1], [1, 2], [fresh] * len(shape), shape[::-1]]
 
 
@@ -249,7 +251,7 @@ def _every_value(kind: str, parameter: Parameter | None, rank: int) -> Sequence[
         return ()
     if kind == "Int":
         return range(rank + 1)  # some operators add an axis
-    subsets = (itertools.combinations(range(rank), count + 1) for count in range(rank))
+    subsets = (itertools.combinations(range(rank), count) for count in range(rank + 1))
     is_order = parameter.name == "dims" and rank <= 4
     return list(
         map(list, itertools.permutations(range(rank)) if is_order else itertools.chain(*subsets))
@@ -267,4 +269,4 @@ def _ints(name: str, is_axis: bool, shape: list[int]) -> list[int]:
         return [1, 2, 3, *shape[1:2]]
     last = shape[-1] if shape else 4
     first = {"start": 0, "end": last, "step": 1}.get(name, 2)
-    return [first, last // 2, 1, 0, 2, 3, last, -1, *shape[:-1]]
+    return [first, last // 2, 1, 0, 2, 3, last, -1, -2, *shape[:-1]]

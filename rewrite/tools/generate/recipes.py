@@ -44,11 +44,12 @@ class Theme:
     dtypes: tuple[torch.dtype, ...] = (torch.float32, *FLOATS)
     scalars: tuple[float, ...] = SCALARS
     values: tuple[str, ...] = ("ordinary",)
+    paths: tuple[int, ...] = _PATHS
 
     def recipe(self, choose: Callable[[Sequence[Any], int], Sequence[Any]]) -> Recipe:
         """A recipe from `choose`, which picks a number of items out of some options."""
         return Recipe(
-            path=tuple(choose(_PATHS, 19)),
+            path=tuple(choose(self.paths, 19)),
             quirks=tuple(choose(self.quirks, 23)),
             rank=choose((1, 2, 2, 0, 3), 1)[0],
             sizes=self._spread(tuple(choose(self.sizes, 7))),
@@ -71,6 +72,11 @@ class Theme:
 DISTINCT = Theme("distinct sizes", 0.15, spread="distinct")
 EQUAL = Theme("equal sizes", 0.1, spread="equal")
 QUIRKY = Theme("broadcasts and mixed dtypes", 0.15, quirks=_MANY_QUIRKS)
+# Nothing else is going on, so that no mask and no rounding hides what one case does.
+PLAIN = tuple(
+    Theme("plain", 0, (3, 2, 4), spread, quirks=(0,), dtypes=FLOATS[:1], paths=(0,))
+    for spread in ("distinct", "equal")
+)
 THEMES = (
     DISTINCT,
     EQUAL,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -21,17 +22,32 @@ from rewrite.tools.generate.programs import Program
 from rewrite.tools.generate.recipes import Recipe
 
 _PATIENCE = 60  # attempts without getting further
-_MAX_ATTEMPTS = 400
+_MAX_ATTEMPTS, _NEAR_ATTEMPTS = 400, 6
 
 
 def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Program:
     """A program that should match, by way of `aim`. Raises `Stuck` if none is found."""
-    builder, choices = eager_builder(), Choices(recipe, _density(rule))
-    keys: dict[Hashable, int] = {}
+    return _search(rule, aim, Choices(recipe, _density(rule)), {}, _MAX_ATTEMPTS)
+
+
+def neighbours(rule: Rule, program: Program, aim: Alternative | None) -> Iterator[Program]:
+    """This program on other data, and then with one other choice in the case that it aims at."""
+    for values in ("small", "whole"):
+        yield replace(program, recipe=replace(program.recipe, values=values))
+    choices, keys = program.origin
+    for other in choices.neighbours():
+        with contextlib.suppress(Stuck):
+            yield _search(rule, aim, other, keys, _NEAR_ATTEMPTS)
+
+
+def _search(
+    rule: Rule, aim: Alternative | None, choices: Choices, keys: dict[Hashable, int], attempts: int
+) -> Program:
+    builder = eager_builder()
     stuck = furthest = None
     repairs: list[Choices] = []
     trial, deadline, rng = choices, _PATIENCE, choices.random
-    for attempt in range(_MAX_ATTEMPTS):
+    for attempt in range(attempts):
         try:
             with torch.no_grad():
                 return replace(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import tempfile
 from collections import Counter
@@ -24,7 +25,7 @@ from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.eager import quietly
 from rewrite.tools.generate.programs import Program
 from rewrite.tools.generate.recipes import Recipe, Theme
-from rewrite.tools.generate.search import generate, variations
+from rewrite.tools.generate.search import generate, neighbours, variations
 from rewrite.tools.verify.script import script
 from rewrite.tools.verify.trial import Outcome, Trial, try_program
 from rewrite.tools.verify.verdicts import Verdict
@@ -69,9 +70,11 @@ def verify_rule(
             if not ("finite" in rule.assumptions and "non-finite" in theme.values):
                 run.draw(theme, math.ceil(examples * theme.share))
         run.vary(examples)
+        run.explore(None, examples // 4)
         for aim in every:
             if aim in own:
                 run.cover(aim, max(2, examples // 25))
+                run.explore(aim, examples // 8 * isinstance(aim.owner, Pattern))
             elif not run.taken[aim]:
                 run.draw(recipes.DISTINCT, 1, aim)
         # Where programs are hard to find, most draws are skipped. Make up for some of them.
@@ -105,6 +108,7 @@ class _Run:
         self.failure: Trial | None = None
         self._trials: dict[Hashable, Trial] = {}
         self._agreed: list[Program] = []
+        self._examples: dict[Alternative | None, Program] = {}
         self._shrinks = self._rounds = self._empty_handed = 0
 
     def cover(self, aim: Alternative, times: int) -> None:
@@ -119,6 +123,22 @@ class _Run:
             self._empty_handed = min(self._empty_handed, _MAX_EMPTY_HANDED - 1)
             if not is_done():
                 self.draw(theme, 2 * times, aim, is_done)
+
+    def explore(self, aim: Alternative | None, most: int) -> None:
+        """Take a plain program by way of `aim`, and change that case's choices one at a time."""
+        for theme in recipes.PLAIN if most else ():
+            usual = self._examples.pop(aim, None)
+            self.draw(theme, 3, aim, lambda: aim in self._examples)
+            if program := self._examples.pop(aim, usual):
+                near = itertools.islice(neighbours(self.rule, program, aim), most)
+                self._try_all(quietly(lambda: list(near)))  # noqa: B023
+
+    def _try_all(self, programs: Sequence[Program]) -> None:
+        for program in programs:
+            trial = quietly(functools.partial(self._tried, program))
+            if trial.outcome is Outcome.FAILED:
+                self.failure = trial
+                raise _Wrong
 
     def vary(self, most: int) -> None:
         """Try the small discrete choices in full, on a few programs that have agreed."""
@@ -139,11 +159,7 @@ class _Run:
             for p in sorted(agreed, key=size, reverse=True)
         }
         for program in sorted(by_dtype.values(), key=size)[:_VARIED]:
-            for other in quietly(lambda: list(variations(self.rule, program, most))):  # noqa: B023
-                trial = quietly(functools.partial(self._tried, other))
-                if trial.outcome is Outcome.FAILED:
-                    self.failure = trial
-                    raise _Wrong
+            self._try_all(quietly(lambda: list(variations(self.rule, program, most))))  # noqa: B023
 
     def draw(
         self,
@@ -204,6 +220,8 @@ class _Run:
             return self._counted(Trial(Outcome.SKIPPED, f"no program was found: {stuck.reason}"))
         trial = self._tried(program)
         self._agreed += [program] * (trial.outcome is Outcome.AGREED and aim is None)
+        if trial.outcome is Outcome.AGREED and (aim is None or aim in trial.taken):
+            self._examples[aim] = program
         return trial
 
     def _tried(self, program: Program) -> Trial:

@@ -259,7 +259,10 @@ def test_nothing_is_written_to_elements_that_overlap(view, fires):
     def program(v, y):
         return (view(v * 3) + 2 * y).cos()
 
-    assert optimized(program, randn(12), randn(3, 3), rules=IN_PLACE).report.counts["in_place"] == fires
+    assert (
+        optimized(program, randn(12), randn(3, 3), rules=IN_PLACE).report.counts["in_place"]
+        == fires
+    )
 
 
 def test_a_functional_graph_copies_no_overlapping_tensor_to_write_to():

@@ -272,3 +272,21 @@ def test_a_copy_that_restores_strides_is_not_taken_for_a_constant():
 
     model = Net(program, conv=nn.Conv1d(4, 4, 1))
     assert optimized(model, randn(2, 4, 5), freeze=True).report.counts["conv"] == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn])
+def test_a_quantised_weight_stays_quantised(dtype):
+    class Quantised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("weight", torch.randint(16, (128, 128)).to(dtype))
+            self.register_buffer("scale", torch.rand(128, 1) / 64)
+
+        def forward(self, x):
+            return (x @ (self.weight.float() * self.scale).T).relu()
+
+    model, x = Quantised(), torch.randn(3, 128)
+    result = rewrite.optimize(model, (x,), freeze=True)
+    stored = result.program.state_dict.values()
+    assert [t.dtype for t in stored if t.numel() > 128] == [dtype]
+    torch.testing.assert_close(result.module(x), model(x))

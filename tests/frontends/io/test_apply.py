@@ -320,3 +320,13 @@ def test_the_narrowest_dtype_sets_the_tolerance():
             return x.half().relu().float()
 
     assert compare.tolerance_for(torch.export.export(Narrow(), (tokens(),))) == 3e-2
+
+
+def test_a_portable_file_has_no_fused_operator():
+    model, x = Block(), tokens()
+    saved(model, x)
+    result = apply("in.pt2", "--freeze", "--portable")
+    assert result.exit_code == 0 and "attention" in result.stdout
+    program = torch.export.load("out.pt2")
+    assert not [node for node in program.graph.nodes if str(node.target).startswith("rewrite.")]
+    assert_close(program.module()(x), model(x))

@@ -24,7 +24,7 @@ class Reading:
 
     def call(self, op: OpOverload, args: dict[str, Any]) -> Built:
         positional, named = schemas.as_written(op, args)
-        return imagined(self.builder.call(op, *positional, **named))
+        return imagined(self.builder.built(op, tuple(positional), dict(named), is_imagined=True))
 
 
 def imagined(value: Any) -> Any:

@@ -1,0 +1,187 @@
+"""`rewrite.accelerate`, and what the graphs of one model share."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import transformers
+from torch import nn, randn
+from torch.testing import assert_close
+
+import rewrite
+from rewrite.frontends.compile import accelerate, sharing
+from rewrite.replacements.runtime import weights
+from tests.frontends.support import RELU_TO_TANH, total
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    rewrite.compile_reports(clear=True)
+    with torch.no_grad():
+        yield
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return self.down(self.gate(x).relu() * self.up(x))
+
+
+def language_model(kind):
+    sizes = dict(vocab_size=99, num_hidden_layers=1, num_attention_heads=4, pad_token_id=0)
+    sizes |= {} if kind == "decoder" else dict(num_decoder_layers=1)
+    if kind == "decoder":
+        config = transformers.LlamaConfig(hidden_size=48, intermediate_size=40, **sizes)
+        return transformers.LlamaForCausalLM(config).eval()
+    config = transformers.T5Config(d_model=32, d_kv=8, d_ff=40, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("kind", "requests", "most"),
+    [
+        ("decoder", [(1, 5), (1, 9), (2, 7), (3, 8), (5, 4)], 4),
+        ("encoder and decoder", [(2, 7), (3, 9)], 4),
+    ],
+)
+def test_generate_takes_few_graphs_for_any_request(kind, requests, most):
+    plain = language_model(kind)
+    fast = rewrite.accelerate(copy.deepcopy(plain), freeze=True)
+    options = dict(min_new_tokens=4, max_new_tokens=4, output_logits=True)
+    for shape in requests:
+        ids = torch.randint(3, 99, shape)
+        ids[1:, :2] = 0
+        got, want = (
+            m.generate(ids, attention_mask=ids.sign(), return_dict_in_generate=True, **options)
+            for m in (fast, plain)
+        )
+        assert_close(got.logits, want.logits, atol=1e-4, rtol=1e-4)
+    reports = rewrite.compile_reports()
+    assert 2 <= len(reports) <= most
+    assert all(report.counts["sdpa_call"] + report.counts["attention"] for report in reports)
+
+
+def test_it_works_in_place_on_parts_too_and_can_be_undone():
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.ReLU())), randn(3, 8)
+    before, layer = model(x), model[0][0]
+    assert rewrite.accelerate(model, rewrite.parse(RELU_TO_TANH)) is model
+    assert_close([model(x), model[0](x)], [layer(x).tanh()] * 2)
+    assert_close([copy.deepcopy(model)(x), pickle.loads(pickle.dumps(model))(x)], [before] * 2)
+    assert_close(torch.export.export(model, (x,)).module()(x), before)
+    assert_close(torch.vmap(model)(x), before)
+    assert_close(rewrite.accelerate(model, freeze=True)(x), before)
+    count = len(rewrite.compile_reports())
+    assert_close(rewrite.restore(model)(x[None]), before[None])
+    assert len(rewrite.compile_reports()) == count == 3
+
+
+def test_hooks_gradients_and_changed_weights_are_followed():
+    plain, x, seen = Gated(), randn(3, 8), []
+    fast = rewrite.accelerate(copy.deepcopy(plain), freeze=True)
+    fast(x)
+    for model in (plain, fast):
+        model.gate.weight.mul_(2)
+        model.register_forward_hook(lambda module, args, y: y + 1)
+    assert_close(fast(x), plain(x))
+    with torch.enable_grad(), pytest.warns(UserWarning, match="records gradients"):
+        seen += [torch.autograd.grad(m(x).sum(), list(m.parameters())) for m in (plain, fast)]
+    assert_close(*seen)
+
+
+def test_what_cannot_be_traced_or_compiled_runs_as_before(monkeypatch):
+    class Branching(Gated):
+        def forward(self, x):
+            self.calls.append(len(x))
+            if x.sum().item() > 0:
+                return super().forward(x)
+            raise KeyError("its own")
+
+    def broken(*_):
+        raise RuntimeError("the back end fails")
+
+    model, x = Branching(), randn(3, 8).abs()
+    model.calls = []
+    want = model(x)
+    assert_close(rewrite.accelerate(model)(x), want)
+    with pytest.raises(KeyError, match="its own"):
+        model(-x)
+    monkeypatch.setattr(accelerate, "backend", broken)
+    assert_close(model(x[None]), want[None])
+    assert model.calls == [3, 3, 3, 1]
+
+
+def test_bad_arguments_are_refused_at_once():
+    with pytest.raises(TypeError, match="Module, not function"):
+        rewrite.accelerate(lambda x: x)
+    with pytest.raises(TypeError, match="True or False"):
+        rewrite.accelerate(Gated(), freeze="yes")
+
+
+def test_a_long_wait_is_shown_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(accelerate, "QUIET_SECONDS", 0)
+    rewrite.accelerate(Gated())(randn(3, 8))
+    assert "preparing" not in capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    rewrite.accelerate(Gated())(randn(3, 8))
+    assert "preparing Gated" in capsys.readouterr().err
+
+
+def test_graphs_share_their_constants_and_free_them_with_the_model():
+    def held():
+        gc.collect()
+        return [weakref.ref(t) for tensors in sharing._known.values() for t in tensors.values()]
+
+    before, model = len(held()), rewrite.accelerate(Gated(), freeze=True)
+    model(randn(3, 8))
+    first, packed = held(), len(weights._entries)
+    model(randn(2, 3, 8))
+    assert len(rewrite.compile_reports()) == 2
+    assert len(held()) == len(first) > before and len(weights._entries) == packed
+    del model
+    gc.collect()
+    assert len(held()) == before
+
+
+def test_equal_models_do_not_follow_each_others_weights():
+    class Turned(nn.Linear):
+        def forward(self, x):
+            return (x @ self.weight).relu()
+
+    one, x = Turned(8, 8), randn(3, 8)
+    other, want = copy.deepcopy(one), one(x)
+    for model in (one, other):
+        rewrite.accelerate(model, freeze=True)(x)
+    one.weight.zero_()
+    assert_close([other(x), one(x)], [want, want * 0])
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("masks", [(), ("padding",), ("padding", "causal")])
+def test_pytorchs_own_encoder_layer_is_fused(norm_first, masks):
+    activation = "gelu" if norm_first else "relu"
+    model = nn.TransformerEncoderLayer(
+        16, 2, 24, activation=activation, batch_first=True, norm_first=norm_first
+    ).eval()
+    x, padding = randn(3, 5, 16), torch.arange(5) > torch.tensor([[4], [1], [2]])
+    causal = torch.ones(5, 5, dtype=torch.bool).triu(1)
+    args = x, causal if "causal" in masks else None, padding if "padding" in masks else None
+    want = model(*args)
+    assert_close(rewrite.accelerate(model, freeze=True)(*args), want)
+    counts = total().counts
+    assert counts["attention"] + counts["sdpa_call"] == 1 and counts["linear"]
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_pytorchs_own_attention_layer(need_weights):
+    model, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), randn(3, 5, 16)
+    options = dict(key_padding_mask=randn(3, 5).cummax(1)[1] > 2, need_weights=need_weights)
+    want = model(x, x, x, **options)
+    assert_close(rewrite.accelerate(model, freeze=True)(x, x, x, **options), want)
+    counts = total().counts
+    assert counts["attention"] + counts["sdpa_call"] == (not need_weights)
