@@ -12,7 +12,18 @@ from rewrite.compiler.builtins.functions import About
 from rewrite.compiler.builtins.operators import truth
 from rewrite.compiler.builtins.record import BUILTINS
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
-from rewrite.compiler.terms import Apply, Condition, Const, Seq, Star, TensorType, Term, Var
+from rewrite.compiler.terms import (
+    Apply,
+    Condition,
+    Const,
+    Kind,
+    Pattern,
+    Seq,
+    Star,
+    TensorType,
+    Term,
+    Var,
+)
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator, Unbound
 from rewrite.engine.match.equality import same_plain
@@ -171,3 +182,17 @@ def asks_about_graph(term: Term) -> bool:
         isinstance(t, terms.Matches) or (isinstance(t, Apply) and BUILTINS[t.function].reads_graph)
         for t in terms.walk(term)
     )
+
+
+def recursion(pattern: Pattern, frame: CaseFrame | None) -> int:
+    count = 0
+    while frame and frame.use:
+        count += frame.use.pattern is pattern
+        frame = frame.caller
+    return count
+
+
+def is_input(term: Term, frame: CaseFrame) -> bool:
+    while (argument := frame.argument(term) if isinstance(term, Var) else None) and frame.caller:
+        term, frame = argument, frame.caller
+    return isinstance(term, Var) and term.kind in (Kind.TENSOR, Kind.ANY)

@@ -29,7 +29,7 @@ from rewrite.ops.schemas import Parameter
 from rewrite.tools.generate import cases, guesses, survey
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Choices, Stuck
-from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_graph
+from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_graph, is_input, recursion
 from rewrite.tools.generate.programs import Input, Program, inputs_of
 from rewrite.values import Declined, Value, leaves, values_in
 
@@ -258,7 +258,7 @@ class Generator:
             parameter = replace(parameter, type=parameter.type[5:-1], optional=False)
         inner = Expected(like=want.like, place=want.place, parameter=parameter)
         # An input follows the computed item beside it, even if it comes first.
-        if len(term.args) == 2 and [_is_input(part, frame) for part in term.args] == [True, False]:
+        if len(term.args) == 2 and [is_input(part, frame) for part in term.args] == [True, False]:
             second = (
                 None
                 if isinstance(term.args[1], terms.Star)
@@ -379,7 +379,7 @@ class Generator:
 
     def _use(self, use: terms.Use, caller: CaseFrame, want: Expected) -> Any:
         pattern, order = use.pattern, cases.plainest_first(use.pattern)
-        if _recursion(pattern, caller) >= _MAX_RECURSION:
+        if recursion(pattern, caller) >= _MAX_RECURSION:
             order = order[:1]
         bodies = [case.body for case in pattern.cases]
         aim = self.aim
@@ -416,14 +416,6 @@ def _in_place(op: OpOverload) -> OpOverload:
     return next((other for other in twins if schemas.normal_operator(other) is op), op)
 
 
-def _recursion(pattern: Pattern, frame: CaseFrame | None) -> int:
-    count = 0
-    while frame and frame.use:
-        count += frame.use.pattern is pattern
-        frame = frame.caller
-    return count
-
-
 def _turn(parameter: Parameter, term: Term, frame: CaseFrame) -> int:
     """Arguments whose shape is settled come first, so that the open ones can follow them."""
     if "Tensor" not in parameter.type:
@@ -440,12 +432,6 @@ def _turn(parameter: Parameter, term: Term, frame: CaseFrame) -> int:
             return 0 if is_main else 1 if named else 2
         term, frame = argument, frame.caller
     return 2 if isinstance(term, terms.Anything) else 0
-
-
-def _is_input(term: Term, frame: CaseFrame) -> bool:
-    while (argument := frame.argument(term) if isinstance(term, Var) else None) and frame.caller:
-        term, frame = argument, frame.caller
-    return isinstance(term, Var) and term.kind in (Kind.TENSOR, Kind.ANY)
 
 
 def _is_own(key: Any) -> bool:
