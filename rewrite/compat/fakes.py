@@ -38,16 +38,12 @@ def storage_of(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else None
 
 
-def laid_out(
-    mode: FakeTensorMode, layout: tuple[Any, ...], base: torch.Tensor | None = None, offset: Any = 0
-) -> torch.Tensor:
-    """A fake of this shape, strides, dtype and device, perhaps a view, without a slow dispatch."""
+def laid_out(mode: FakeTensorMode, layout: tuple[Any, ...]) -> torch.Tensor:
+    """A fake tensor of this shape, strides, dtype and device, without a slow dispatch."""
     shape, strides, dtype, device = layout
     unguarded = mode.shape_env.suppress_guards if mode.shape_env else contextlib.nullcontext
     with in_kernel_invocation_manager(mode), unguarded():
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        if base is not None:
-            meta.set_(base.untyped_storage(), offset, shape, strides)
     return FakeTensor(mode, meta, device)
 
 

@@ -29,6 +29,15 @@ FOUND = {
         aliased=True,
         tracer="aten",
     ),
+    "a_repeated_view_of_dynamic_size_needs_no_guard": Program(
+        "a = x1 * x2 + torch.cat([-x1[..., n // 2 :], x1[..., : n // 2]], -1) * x1\n"
+        "s = (((x0 * 0.5) @ a).reshape(a.shape).mul_(0.7) + m.causal).add_(x1)\n"
+        "s.double().softmax(-1).to(x0.dtype).bmm(x0)\nout.append(x2[..., :1] @ x1[:, :1])",
+        batch=3,
+        transposed=True,
+        freeze=True,
+        dynamic=True,
+    ),
 }
 
 

@@ -52,7 +52,7 @@ def check(
             if isinstance(base, Node):
                 what = f"`{base.name}`, which the replacement overwrites,"
                 _check_unseen(match, base, before, erased, what, facts)
-                if not (facts.constants.freeze or "no_grad" in match.rule.assumptions):
+                if _has_gradients(match, facts):
                     _check_unsaved(base, before, erased, what, facts)
             elif base.op == FOLD:
                 raise Declined("write", "the replacement writes to a folded constant")
@@ -66,6 +66,12 @@ def _targets(replacement: Replacement, old: Collection[Value]) -> Iterator[Value
             args = functional.unwrapped(op, call.kwargs) or {}
             targets += values_in([args.get(p.name) for p in schemas.parameters(op) if p.written])
         yield from (target for target in targets if target not in old)
+
+
+def _has_gradients(match: Match, facts: GraphFacts) -> bool:
+    """A custom operator that writes has none, so neither has a match with one."""
+    is_custom = any(getattr(call.target, "namespace", "") != "aten" for call in match.statements)
+    return not (is_custom or facts.constants.freeze or "no_grad" in match.rule.assumptions)
 
 
 def _check_unsaved(

@@ -30,7 +30,7 @@ from rewrite.values import Declined, Value, first_line, leaves, mapped, tensors_
 aten = torch.ops.aten
 
 _UNSET = object()
-# The views that readings make. Each starts where its argument does.
+# The views that readings make.
 _REARRANGING = (aten.permute.default, aten.reshape.default, aten.expand.default)
 
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -46,7 +46,6 @@ class Fakes:
         self._adopted: dict[Value, Any] = {}
         self._dense: dict[Value, torch.Tensor | None] = {}
         self._layouts: dict[tuple[Any, str], _Layout] = {}
-        self._views: dict[tuple[Any, str], _Layout] = {}
         self._recalled: dict[tuple[Any, str, bool], tuple[Any, Any]] = {}
         self._numbers: dict[Any, int] = {}
         self._eager = eager_strides.EagerStrides()
@@ -119,15 +118,12 @@ class Fakes:
         # Layers repeat, and a fake call costs ten times as much as a fake tensor.
         key = target, repr(mapped((args, kwargs), self._described if symbolic else _signature))
         if key in self._layouts:
-            return self._new(self._layouts[key], symbolic)
-        if key in self._views:
-            return laid_out(self.mode, self._views[key], args[0], args[0].storage_offset())
+            with contextlib.suppress(NeedsGuard):
+                return self._new(self._layouts[key], symbolic)
         result = self.dispatch(target, args, kwargs, symbolic)
         result = self.as_in_eager_mode(target, args, kwargs, result)
         if _is_new(result, tensors_in(flat)):
             self._layouts[key] = _layout_of(result)
-        elif symbolic and target in _REARRANGING and storage_of(result) == storage_of(args[0]):
-            self._views[key] = _layout_of(result)
         return result
 
     def recalled(self, target: Any, args: Any, kwargs: Any, is_imagined: bool) -> Any:

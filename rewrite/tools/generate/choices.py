@@ -102,6 +102,11 @@ class Choices:
         other.asked, other.values, other.discrete = {}, {}, {}
         return other
 
+    def with_recipe(self, recipe: Recipe) -> Choices:
+        other = self._copy()
+        other.recipe = recipe
+        return other
+
     def with_values(self, values: Mapping[Hashable, Any]) -> Choices:
         other = self._copy()
         other.pinned.update(values)
@@ -117,7 +122,9 @@ class Choices:
             if stream == "rank" or _owner(key) != self.focus:
                 continue
             count = self._counts.get(key, 1)
-            others = [(self.taken[key] + step) % count for step in range(1, min(count, 8))]
+            # The oddest options are the last.
+            steps = dict.fromkeys(sign * step % count for step in range(1, 5) for sign in (1, -1))
+            others = [(self.taken[key] + step) % count for step in steps if step]
             answers = {"scalars": _TELLING, "sizes": (1,)}.get(stream, others)
             for turn, answer in enumerate(a for a in answers if a != self.taken[key]):
                 other = self._copy()

@@ -32,10 +32,10 @@ def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Prog
 
 def neighbours(rule: Rule, program: Program, aim: Alternative | None) -> Iterator[Program]:
     """This program on other data, and then with one other choice in the case that it aims at."""
-    for values in ("small", "whole"):
-        yield replace(program, recipe=replace(program.recipe, values=values))
+    yield replace(program, recipe=replace(program.recipe, values="whole"))
     choices, keys = program.origin
-    for other in choices.neighbours():
+    coarse = choices.with_recipe(replace(program.recipe, dtype=torch.bfloat16, values="small"))
+    for other in (coarse, *choices.neighbours()):
         with contextlib.suppress(Stuck):
             yield _search(rule, aim, other, keys, _NEAR_ATTEMPTS)
 
