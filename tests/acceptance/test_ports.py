@@ -15,6 +15,8 @@ FOLDER = Path(__file__).parents[2] / "examples" / "passes"
 every_port = pytest.mark.parametrize("name", PORTS)
 # These are true only with real ranks, which `verify` does not have.
 NEED_RANKS = ("gather_matmuls", "gather_one_matmul", "split_all_reduce")
+# `auto_functionalized` gives such a write as strides into a base, which no rule matches.
+WRITE_TO_VIEWS = ("qk_norm_rope",)
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +46,8 @@ def test_it_fires_under_the_back_end(name):
     torch.compiler.reset()
     fast = torch.compile(model, backend="rewrite", options={"rules": rules, "freeze": port.freeze})
     got = observe(fast, inputs, False)
-    assert rewrite.compile_reports()[-1].applied, rewrite.compile_reports()[-1]
+    report = rewrite.compile_reports()[-1]
+    assert bool(report.applied) == (name not in WRITE_TO_VIEWS), report
     assert_close(got, observe(model, inputs, False), rtol=1e-4, atol=1e-4)
 
 

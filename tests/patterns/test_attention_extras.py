@@ -122,3 +122,16 @@ def test_a_sink_may_come_first_or_be_padding(weights):
     q, sink = torch.randn(2, 2, 5, 4), torch.randn(2, 2, 5, 1)
     result = optimized(lambda q, sink: weights(q @ q.mT, sink) @ q, q, sink)
     assert result.report.counts == {"attention": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_mask_swallows_the_scores_of_queries_that_were_wider(dtype):
+    def attend(q, v, mask):
+        return (q.to(dtype) @ q.to(dtype).mT / 4 + mask).float().softmax(-1).to(dtype) @ v
+
+    mask = torch.full((5, 5), torch.finfo(dtype).min, dtype=dtype).triu()
+    inputs = randn(2, 2, 5, 16), randn(2, 2, 5, 16, dtype=dtype), mask
+    program = torch.export.export(Plain(attend), inputs).run_decompositions()
+    result = rewrite.optimize(program)
+    assert result.report.counts["attention"] == 1
+    torch.testing.assert_close(result.module(*inputs), attend(*inputs), atol=0.05, rtol=0.05)
