@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.nn import Parameter
 
 from rewrite.compat.fakes import active_fake_mode, storage_of
 from rewrite.compat.graphs import copy_graph
@@ -118,7 +119,7 @@ class FrozenGraph:
         module = copy_graph(self._graph)
         inputs = module.graph.find_nodes(op="placeholder")
         # An inference tensor has no version, so a write to a part of it could not be seen.
-        weights = {inputs[at]: weight for at, weight in given.items() if not weight.is_inference()}
+        weights = {inputs[at]: _alias(w) for at, w in given.items() if not w.is_inference()}
         if len(weights) < len(given):
             warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
         share = functools.partial(sharing.shared, set(map(storage_of, weights.values())))
@@ -127,6 +128,11 @@ class FrozenGraph:
         # The graph reads the others at each call, and a packed copy has a stamp of its own.
         stamps = Stamps({at: w for at, w in given.items() if inputs[at] in context.read})
         return direct.of_graph(module, weights), stamps
+
+
+def _alias(weight: Tensor) -> Tensor:
+    """What a search leaves for the garbage collector must not keep the weight itself alive."""
+    return weight.detach() if type(weight) in (Tensor, Parameter) else weight
 
 
 def _thaw(model: _Model) -> None:

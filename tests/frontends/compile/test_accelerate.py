@@ -47,7 +47,8 @@ def language_model(kind):
     ("kind", "requests", "most"),
     [
         ("decoder", [(1, 5), (1, 9), (2, 7), (3, 8), (5, 4)], 4),
-        ("encoder and decoder", [(2, 7), (3, 9)], 4),
+        # The encoder; a cache that is empty, of one token, as long as the batch, and of any length.
+        ("encoder and decoder", [(2, 7), (3, 9)], 5),
     ],
 )
 def test_generate_takes_few_graphs_for_any_request(kind, requests, most):
