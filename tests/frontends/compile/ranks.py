@@ -73,9 +73,9 @@ def compiled(module, *inputs):
     """Watch the graph on its way through the back end."""
     found, rewrite_graph = {}, backend.rewrite_graph
 
-    def watched(graph, rules):
+    def watched(graph, rules, *rest):
         found["before"] = calls(graph.graph)
-        report = rewrite_graph(graph, rules)
+        report = rewrite_graph(graph, rules, *rest)
         found.update(after=calls(graph.graph), code=graph.code, counts=dict(report.counts))
         return report
 
