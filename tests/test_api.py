@@ -157,9 +157,10 @@ def test_every_built_in_rule_is_documented():
 
 
 def test_the_readme_example_runs():
-    (example, *_) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     scope = {}
-    exec(example, scope)
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S):
+        exec(example, scope)
+    assert rewrite.compile_reports(clear=True)[-1].counts["attention"]
     assert scope["result"].report.counts["attention"]
 
 
