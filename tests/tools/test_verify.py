@@ -239,3 +239,18 @@ def test_an_assumption_leaves_out_what_it_says(assumption, match, replace):
     rewrite.verify(rewrite.parse(f"@assume({assumption})\n{text}"), examples=40)
     with pytest.raises(AssertionError):
         rewrite.verify(rewrite.parse(text), examples=40)
+
+
+def test_a_case_that_is_wrong_only_for_equal_sizes_is_found():
+    rules = rewrite.parse("""
+pattern centred(x):
+    case x - mean(x, [-1], keepdim=True)
+    case x - var_mean(x, [-1], correction=_, keepdim=False)[1]
+
+@numerics(rounding)
+rule centre(x: float32[M, N]):
+    match: return centred(x) * 2
+    replace: return 2 * x - mean(x, [-1], keepdim=True) * 2
+""")
+    with pytest.raises(AssertionError, match="centre"):
+        rewrite.verify(rules)

@@ -34,6 +34,7 @@ EXAMPLES = 100
 _MAX_SHRINKS = 120
 _MAX_EMPTY_HANDED = 3
 _VARIED = 2
+_EXPLORED_FROM = 50  # examples; fewer ask for a quick answer
 
 
 class _Wrong(Exception):
@@ -70,11 +71,11 @@ def verify_rule(
             if not ("finite" in rule.assumptions and "non-finite" in theme.values):
                 run.draw(theme, math.ceil(examples * theme.share))
         run.vary(examples)
-        run.explore(None, examples // 4)
+        run.explore(None, examples // _EXPLORED_FROM * 25 // 2)
         for aim in every:
             if aim in own:
                 run.cover(aim, max(2, examples // 25))
-                run.explore(aim, examples // 8 * isinstance(aim.owner, Pattern))
+                run.explore(aim, examples // _EXPLORED_FROM * 6 * isinstance(aim.owner, Pattern))
             elif not run.taken[aim]:
                 run.draw(recipes.DISTINCT, 1, aim)
         # Where programs are hard to find, most draws are skipped. Make up for some of them.

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import weakref
 
@@ -15,6 +16,8 @@ import rewrite
 from rewrite.frontends.compile import accelerate, sharing
 from rewrite.replacements.runtime import weights
 from tests.frontends.support import RELU_TO_TANH, total
+
+long = pytest.mark.skipif(os.environ.get("REWRITE_TEST_ZOO") != "all", reason="takes a minute")
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +51,7 @@ def language_model(kind):
     [
         ("decoder", [(1, 5), (1, 9), (2, 7), (3, 8), (5, 4)], 4),
         # The encoder; a cache that is empty, of one token, as long as the batch, and of any length.
-        ("encoder and decoder", [(2, 7), (3, 9)], 5),
+        pytest.param("encoder and decoder", [(2, 7), (3, 9)], 5, marks=long),
     ],
 )
 def test_generate_takes_few_graphs_for_any_request(kind, requests, most):
