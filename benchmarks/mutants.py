@@ -43,7 +43,7 @@ sys.path.insert(0, str(PASSES))
 import ports  # noqa: E402, F401  (registers the operators that the passes call)
 
 TARGET = 0.95
-MOST_CASES = 60
+MOST_CASES, MOST_SECONDS = 60, 300
 # `verify` has no ranks to try these on, and one file repeats another.
 LEFT_OUT = ("micro_pipeline_tp", "sequence_parallel", "rms_norm_quant_functionalized")
 SIGNS = {"+": "-", "-": "+", "*": "/", "/": "*", "//": "*", "%": "//", "**": "*"}
@@ -177,8 +177,9 @@ def main() -> int:
     chosen = [mutant for mutant in every if given.match in mutant.title]
     tally, missed = Counter[str](), []
     with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
-        for mutant, status in zip(chosen, pool.imap(verdict, chosen), strict=True):
-            status = "missed" if status == "tested" else status
+        for mutant, job in [(m, pool.apply_async(verdict, (m,))) for m in chosen]:
+            job.wait(MOST_SECONDS)  # a kernel that is given a wrong size may kill its process
+            status = job.get() if job.ready() and job.get() != "tested" else "missed"
             tally[status] += 1
             missed += [mutant.title] * (status == "missed")
             print(f"{status:14}{mutant.kind:10}{mutant.title}", flush=True)
