@@ -11,6 +11,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import typer
+
 from rewrite.commands._rule_files import fail
 from rewrite.files import Draft
 
@@ -20,6 +22,16 @@ _FATAL = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGUSR1", "SIGU
 
 class OutputError(Exception):
     """A file cannot be written. The message reads on from the file's name."""
+
+
+def print_rules(text: str) -> None:
+    """Print rule text, and end its last line. On a terminal it is coloured, unless NO_COLOR."""
+    ending = "" if text.endswith("\n") else "\n"
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        from rewrite.dsl.highlighting import coloured
+
+        text = coloured(text)
+    typer.echo(text + ending, nl=False, color=True)
 
 
 @contextlib.contextmanager
