@@ -15,11 +15,12 @@ from rewrite.compiler.builtins.record import Mode
 from rewrite.compiler.builtins.types import VALUE_TYPES
 from rewrite.compiler.decorators import Decorators
 from rewrite.compiler.expressions import COMPUTED, AlreadyReported, expect
+from rewrite.compiler.links import Links
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Case, Condition, Kind, Pattern, Rule, Term
 from rewrite.diagnostics import Diagnostic, RuleError, Source, Span, did_you_mean, fault
 from rewrite.dsl import syntax
-from rewrite.dsl.recovery import parse_leniently
+from rewrite.dsl.recovery import Trees, parse_leniently
 
 Importer = Callable[[syntax.Import], Mapping[str, Pattern]]
 
@@ -43,6 +44,9 @@ class Analysis:
     settings: dict[str, Any] = field(default_factory=dict)
     uses: list[tuple[Span, Term]] = field(default_factory=list)
     """Each expression that is written, with what it stands for. A name's term is its definition."""
+    links: Links = field(default_factory=Links)
+    imported: dict[Diagnostic, Span] = field(default_factory=dict)
+    """The faults that an import has brought, each with that import."""
 
 
 def analyse(
@@ -51,9 +55,10 @@ def analyse(
     importer: Importer,
     most_errors: int,
     params: Mapping[str, Any],
+    trees: Trees | None = None,
 ) -> Analysis:
     """Parse and check rule text. After `most_errors` syntax errors, the rest goes unchecked."""
-    tree, faults, lost = parse_leniently(source, most_errors)
+    tree, faults, lost = parse_leniently(source, most_errors, trees)
     return _Checker(Analysis(source, tree, faults), spellings, importer, lost, params).check(tree)
 
 
@@ -128,9 +133,15 @@ class _Checker:
         if first is not name.span:
             message = f"there is already a {sort} `{name.text}`, on line {first.line}"
             raise fault("duplicate-name", message, name.span)
+        if sort != "pattern":
+            self.analysis.links.add(name.span, name.span)
 
     def _import(self, node: syntax.Import) -> None:
-        offered = self.importer(node)
+        try:
+            offered = self.importer(node)
+        except RuleError as error:
+            self.analysis.imported.update(dict.fromkeys(error.diagnostics, node.span))
+            raise
         for name in node.names:
             with self._collecting():
                 if name.text not in offered:
@@ -141,10 +152,12 @@ class _Checker:
                     )
                 self._define("pattern", name)
                 self.visible[name.text] = offered[name.text]
+                self.analysis.links.add(name.span, offered[name.text])
 
     def _setting(self, node: syntax.Setting) -> None:
         name, settings = node.name.text, self.analysis.settings
         self._define("param", node.name)
+        self.analysis.links.settings[name] = node.name.span
         kind, declared = variables.kind_of(node.type), node.type.name.text
         if node.type.many or kind in (Kind.TENSOR, Kind.FUNCTION) or name in constants.RESERVED:
             message = "a `param` has a name of its own, and a type such as `Int`, `Str` or `Ints`"
@@ -168,7 +181,9 @@ class _Checker:
 
     def _empty_scope(self) -> Scope:
         found = self.analysis
-        return Scope(self.visible, self.spellings, self.broken, found.uses, found.settings)
+        return Scope(
+            self.visible, self.spellings, self.broken, found.uses, found.settings, found.links
+        )
 
     def _scope(self, node: syntax.Pattern | syntax.Rule, types: list[syntax.Type | None]) -> Scope:
         scope = self._empty_scope()
@@ -193,6 +208,7 @@ class _Checker:
             result=variables.tensor_type(scope, node.result) if node.result else None,
         )
         self.visible[pattern.name] = self.analysis.patterns[pattern.name] = pattern
+        self.analysis.links.add(pattern.span, pattern)
         return pattern, scope
 
     def _cases(self, node: syntax.Pattern, pattern: Pattern, scope: Scope) -> Iterator[Case]:
@@ -293,6 +309,10 @@ class _Checker:
             with self._collecting():
                 values = compiler.step(step)
             compiler.steps.update(zip((name.text for name in step.names), values, strict=True))
+            for name in step.names:
+                var = compiler.scope.variables.get(name.text)
+                first = compiler.named.setdefault(name.text, (var or name).span)
+                compiler.scope.links.add(name.span, first)
 
 
 def _has_statements(block: syntax.Block) -> bool:

@@ -32,12 +32,19 @@ class Expressions:
     mode: Mode
     steps: dict[str, Term] = field(default_factory=dict)
     matched: frozenset[str] = frozenset()  # steps of the match, which are out of reach here
+    named: dict[str, Span] = field(default_factory=dict)  # where each step is first assigned
 
     def compile(self, node: syntax.Expression) -> Term:
+        if isinstance(node, syntax.Name):
+            self.scope.links.add(node.span, self.definition(node.text))
         term = self._term(node)
         self.scope.uses.append((node.span, term))
         self.scope.places[term] = node.span
         return term
+
+    def definition(self, name: str) -> Span | None:
+        var = self.scope.variables.get(name)
+        return self.named.get(name) or (var.span if var else self.scope.links.settings.get(name))
 
     def _operands(self, nodes: Sequence[syntax.Expression]) -> list[Term]:
         """A fault in an operand is shown at the operand, and not where another one repeats it."""
@@ -230,6 +237,7 @@ class Expressions:
         """A call by a bare name: a pattern, a function of the language, or an ATen operator."""
         pattern = self.scope.patterns.get(name)
         if pattern and self.mode is Mode.MATCH:
+            self.scope.links.add(at, pattern, at is not span)
             return self._use(pattern, args, keywords, span)
         if not keywords and _fits(BUILTINS.get(f"{name}/{len(args)}"), args):
             return self._function(f"{name}/{len(args)}", args, keywords, span)
@@ -255,6 +263,7 @@ class Expressions:
             hint = did_you_mean(name, known) if known else unloaded
             full = f"{space}.{name}" if space else name
             raise fault("unknown-operator", f"no operator `{full}`", at, hint)
+        self.scope.links.add(at, packet, at is not span)
         if self.mode is Mode.TEST:
             hint = "conditions are about sizes, scalars, dtypes and devices"
             raise fault("misplaced", "a condition cannot compute with tensors", span, hint)
@@ -319,6 +328,7 @@ class Expressions:
             if key in given:
                 raise fault("wrong-arity", f"`{key}` is given twice", at)
             given[key] = term
+            self.scope.links.add(at, pattern.params[names.index(key)].span)
         full = []
         for param in pattern.params:
             default = param.declared.default

@@ -169,7 +169,10 @@ class Lists(Expressions):
             expect(term, Kind.LIST, "`for`", part.span)
         items = tuple(map(_item_of, sources, node.names))
         names = {var.name: var for var in items if var.name != "_"}
-        inside = replace(self, steps=self.steps | names)
+        places = {name: var.span for name, var in names.items()}
+        for place in places.values():
+            self.scope.links.add(place, place)
+        inside = replace(self, steps=self.steps | names, named=self.named | places)
         if self.mode is Mode.MATCH:
             use = inside.fragment(node.body, node.test, node.span)
             body = terms.post_order([use.pattern.cases[0].body], terms.operands)

@@ -7,6 +7,7 @@ from typing import Any
 
 from rewrite.compiler import terms
 from rewrite.compiler.builtins.record import BUILTINS
+from rewrite.compiler.links import Links
 from rewrite.compiler.terms import Apply, Call, Const, Pattern, Term, Use, Var
 from rewrite.diagnostics import Span
 from rewrite.ops import traits
@@ -21,6 +22,7 @@ class Scope:
     broken: set[str]  # patterns that are missing because of a fault that has been reported
     uses: list[tuple[Span, Term]]
     settings: dict[str, Any]
+    links: Links = field(default_factory=Links)
     variables: dict[str, Var] = field(default_factory=dict)
     places: dict[Term, Span] = field(default_factory=dict)
     _shared: dict[tuple[Any, ...], Term] = field(default_factory=dict)

@@ -51,6 +51,7 @@ def declare(
         if name.text in constants.RESERVED or name.text == "_":
             raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
         scope.variables[name.text] = Var(name.span, kind_of(param.type), name.text, param.out)
+        scope.links.add(name.span, name.span)
     for node in [*(param.type for param in params), *types]:
         if node and node.shape:
             _declare_implicit(scope, node, node.shape)

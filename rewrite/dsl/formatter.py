@@ -17,6 +17,11 @@ _STEP = 4
 def format_source(source: Source) -> str:
     """The formatted text. Text that does not parse is a `RuleError`."""
     parser.parse_source(source)
+    return format_parsed(source)
+
+
+def format_parsed(source: Source) -> str:
+    """The formatted text of a source that is known to parse."""
     page = _Page(source)
     for level, line in _logical_lines(source):
         page.statement(level, line)

@@ -14,11 +14,13 @@ _CONTINUATIONS = {"if", "with", "else", "->"}
 _LINE_KEYWORDS = {"PATTERN", "RULE", "CASE", "GIVEN", "MATCH", "REQUIRE", "REPLACE", "MAYBE"}
 
 
-def span_of(source: Source, token: Token) -> Span:
-    line, column = token.line or 1, token.column or 1
+def span_of(source: Source, token: Token, shift: int = 0) -> Span:
+    """`shift` is how many lines down the token has moved since it was read."""
+    line, column = (token.line or 1) + shift, token.column or 1
     if token.type in ("_NL", "_INDENT", "_DEDENT"):
         return Span(source, line, column, line, column + 1)
-    return Span(source, line, column, token.end_line or line, token.end_column or column + 1)
+    end_line = token.end_line + shift if token.end_line else line
+    return Span(source, line, column, end_line, token.end_column or column + 1)
 
 
 def lay_out(source: Source, tokens: Iterable[Token]) -> Iterator[Token]:

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 from functools import cache
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from lark import Lark, Token, Tree
 from lark.exceptions import UnexpectedCharacters, UnexpectedToken
@@ -76,33 +76,56 @@ def comments(source: Source) -> dict[int, Token]:
     return found
 
 
+class Parsed(NamedTuple):
+    """Lark's tree for some lines, and where they began. It serves for that text at any place."""
+
+    tree: Tree[Token]
+    first: int
+
+    def items(self, source: Source, first: int) -> tuple[Any, ...]:
+        return tuple(_build(source, self.tree, 0, first - self.first))
+
+
 def parse_source(source: Source) -> syntax.File:
+    return syntax.File(source, parse_lines(source, range(len(source.lines))).items(source, 0))
+
+
+def parse_lines(source: Source, lines: range) -> Parsed:
+    """Parse some lines, counted from 0, as if there were no others."""
+
+    def placed() -> Iterator[Token]:
+        for token in _lark().lex("\n".join(source.lines[lines.start : lines.stop])):
+            token.line = (token.line or 1) + lines.start
+            token.end_line = (token.end_line or 1) + lines.start
+            yield token
+
     parser = _lark().parse_interactive("")
     token = None
     try:
-        for token in tokens(source):
+        for token in lay_out(source, placed()):
             parser.feed_token(token)
-        tree = parser.feed_eof(token)
+        return Parsed(parser.feed_eof(token), lines.start)
     except UnexpectedCharacters as error:
+        error.line += lines.start
         raise _stray_character(source, error) from None
     except UnexpectedToken as error:
-        raise _unexpected(source, error.token, parser.accepts()) from None
-    return syntax.File(source, _build(source, tree, 0))
+        is_last = lines.stop == len(source.lines)
+        raise _unexpected(source, error.token, parser.accepts(), is_last) from None
 
 
-def _build(source: Source, tree: Tree[Token] | Token | None, depth: int) -> Any:
+def _build(source: Source, tree: Tree[Token] | Token | None, depth: int, shift: int) -> Any:
     if tree is None:
         return None
     if isinstance(tree, Token):
-        return _leaf(source, tree)
+        return _leaf(source, tree, shift)
     meta = tree.meta
     if meta.empty:
         return ()
-    span = Span(source, meta.line, meta.column, meta.end_line, meta.end_column)
+    span = Span(source, meta.line + shift, meta.column, meta.end_line + shift, meta.end_column)
     if depth > MAX_NESTING:
         message = f"an expression may nest {MAX_NESTING} deep"
         raise fault("too-deep", message, span, "name its parts as steps")
-    parts = [_build(source, child, depth + 1) for child in tree.children]
+    parts = [_build(source, child, depth + 1, shift) for child in tree.children]
     return _node(str(tree.data), span, parts)
 
 
@@ -115,6 +138,8 @@ def _node(kind: str, span: Span, parts: list[Any]) -> Any:
         return _SEQUENCES[kind](span, tuple(parts))
     match kind:
         case "name" | "number" | "doc" | "comparator":
+            return parts[0]
+        case "group" if isinstance(parts[0], syntax.Name):  # a name's span is what a rename edits
             return parts[0]
         case "group":
             return dataclasses.replace(parts[0], span=span)
@@ -150,14 +175,15 @@ def _call(span: Span, callee: syntax.Expression, parts: list[Any]) -> syntax.Cal
     return syntax.Call(span, callee, tuple(args), tuple(parts[len(args) :]))
 
 
-def _leaf(source: Source, token: Token) -> Any:
+def _leaf(source: Source, token: Token, shift: int) -> Any:
     match token.type:
         case "NAME":
-            return syntax.Name(span_of(source, token), str(token))
+            return syntax.Name(span_of(source, token, shift), str(token))
         case "NUMBER":
+            span = span_of(source, token, shift)
             if len(token) > _MAX_DIGITS:
-                raise fault("too-large", "this number has too many digits", span_of(source, token))
-            return syntax.Number(span_of(source, token), str(token))
+                raise fault("too-large", "this number has too many digits", span)
+            return syntax.Number(span, str(token))
         case "STRING":
             return token[1:-1]
         case "DOC":
@@ -184,8 +210,10 @@ def _stray_character(source: Source, error: UnexpectedCharacters) -> RuleError:
     return fault("syntax", f"unexpected character U+{ord(char):04X} ({name})", span, hint)
 
 
-def _unexpected(source: Source, token: Token, accepted: set[str]) -> RuleError:
+def _unexpected(source: Source, token: Token, accepted: set[str], is_last: bool) -> RuleError:
     def describe(kind: str) -> str:
+        if kind == "$END" and not is_last:
+            return "the next definition"
         if kind in _WORDS:
             return _WORDS[kind]
         return f"`{_lark().get_terminal(kind).pattern.value}`"

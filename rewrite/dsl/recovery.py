@@ -1,43 +1,42 @@
-"""Read past syntax errors, so that one run can report those of every rule in a file."""
+"""Parse each item of a file alone, so that a syntax error in one hides no other."""
 
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from rewrite.diagnostics import Diagnostic, RuleError, Source
 from rewrite.dsl import syntax
-from rewrite.dsl.parser import parse_source
+from rewrite.dsl.parser import Parsed, parse_lines
+from rewrite.dsl.sections import sections
 
 MAX_ERRORS = 20
 
-_START = re.compile(r"@|(?:rule|pattern|from|param)[ \t]+(\w+)")
+Trees = dict[str, Parsed]
+"""The items of one file, by their text. An editor keeps them, and parses only what has changed."""
 
 
 def parse_leniently(
-    source: Source, most: int = MAX_ERRORS
+    source: Source, most: int = MAX_ERRORS, trees: Trees | None = None
 ) -> tuple[syntax.File, list[Diagnostic], set[str]]:
     """The items that parse, the faults of the others, and the names that those would define."""
+    items: list[Any] = []
     faults: list[Diagnostic] = []
     lost: set[str] = set()
-    lines = list(source.lines)
-    starts = [
-        at
-        for at, line in enumerate(lines)
-        if _START.match(line) and not (at and lines[at - 1].startswith("@"))
-    ]
-    remaining = source
-    while len(faults) < most:
+    trees = {} if trees is None else trees
+    earlier = dict(trees)
+    trees.clear()
+    for section in sections(source):
+        lines = source.lines[section.start : section.stop]
+        text = "\n".join(lines)
         try:
-            return parse_source(remaining), faults, lost
+            trees[text] = earlier.get(text) or parse_lines(source, section)
+            items += trees[text].items(source, section.start)
         except RuleError as error:
-            if faults and str(faults[-1].span) == str(error.diagnostics[0].span):
-                break
             faults += error.diagnostics
-            first = max((at for at in starts if at < error.line), default=0)
-            end = min((at for at in starts if at >= error.line), default=len(lines))
-        for line in lines[first:end]:
-            if line.startswith(("pattern", "from")):
-                lost.update(re.findall(r"\w+", line.partition("(")[0]))
-        lines[first:end] = [""] * (end - first)
-        remaining = Source(source.name, "\n".join(lines))
-    return syntax.File(source, ()), faults, lost
+            if len(faults) >= most:
+                return syntax.File(source, ()), faults, lost
+            for line in lines:
+                if line.startswith(("pattern", "from")):
+                    lost.update(re.findall(r"\w+", line.partition("(")[0]))
+    return syntax.File(source, tuple(items)), faults, lost

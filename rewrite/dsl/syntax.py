@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
 
 from rewrite.diagnostics import Source, Span
@@ -216,16 +217,22 @@ class File:
 
 def mentions(node: Any, methods: bool = False) -> Iterator[str]:
     """The names that a part of the tree reads or binds, but not those that it declares."""
-    if isinstance(node, Name):
-        yield node.text
-    elif isinstance(node, tuple):
-        for part in node:
-            yield from mentions(part, methods)
-    elif isinstance(node, Call):
-        yield from mentions((node.callee, node.args, *(k.value for k in node.keywords)), methods)
-    elif isinstance(node, Syntax):
-        is_read = isinstance(node, Type | Binding)
-        is_read |= methods and isinstance(node, Attribute)
-        for part in fields(node):
-            if is_read or part.name not in ("name", "names"):
-                yield from mentions(getattr(node, part.name), methods)
+    stack = [node]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Name):
+            yield node.text
+        elif isinstance(node, tuple):
+            stack += reversed(node)
+        elif isinstance(node, Call):
+            stack.append((node.callee, node.args, *(keyword.value for keyword in node.keywords)))
+        elif isinstance(node, Syntax):
+            stack += [getattr(node, name) for name in _read_fields(node.__class__, methods)]
+
+
+@cache
+def _read_fields(kind: Any, methods: bool) -> list[str]:
+    """Last to first."""
+    is_read = kind in (Type, Binding) or (methods and kind is Attribute)
+    skipped = ("span",) if is_read else ("span", "name", "names")
+    return [part.name for part in reversed(fields(kind)) if part.name not in skipped]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from rewrite.compiler.ruleset import RuleSet
 from rewrite.compiler.terms import Pattern
 from rewrite.diagnostics import RuleError, Source, UnknownParam, did_you_mean, fault
 from rewrite.dsl import source, syntax
+from rewrite.dsl.recovery import Trees
 
 Params = Mapping[str, Any] | None
 
@@ -25,11 +26,15 @@ _FILES = ("spellings", "fragments", "attention", "activations", "norms", "rotary
 
 
 class Loader:
-    """Checks files, each once, with the files that they import."""
+    """Checks files, each once, with the files that they import. `read` gives a file's text."""
 
     def __init__(
-        self, spellings: Mapping[str, Pattern] | None = None, params: Params = None
+        self,
+        spellings: Mapping[str, Pattern] | None = None,
+        params: Params = None,
+        read: Callable[[Path], Source] = source.from_file,
     ) -> None:
+        self._read = read
         self._params = dict(params or {})
         self._declared: set[str] = set()
         self._spellings = _spellings() if spellings is None else spellings
@@ -49,15 +54,17 @@ class Loader:
         if key not in self._modules:
             self._open.append(key)
             try:
-                self._modules[key] = self.analyse(source.from_file(path), path.parent)
+                self._modules[key] = self.analyse(self._read(path), path.parent)
             finally:
                 self._open.pop()
         return self._modules[key]
 
-    def analyse(self, text: Source, folder: Path, most_errors: int = 1) -> Analysis:
+    def analyse(
+        self, text: Source, folder: Path, most_errors: int = 1, trees: Trees | None = None
+    ) -> Analysis:
         """Check text, saved or not, whose imports are in `folder`. No fault is raised."""
         importer = partial(self._import, folder=folder)
-        found = analyse(text, self._spellings, importer, most_errors, self._params)
+        found = analyse(text, self._spellings, importer, most_errors, self._params, trees)
         self._declared.update(found.settings)
         return found
 
@@ -77,7 +84,7 @@ class Loader:
         names, span = [part.text for part in node.module], node.module[0].span
         if names == ["builtin"]:
             return {name: p for module in library() for name, p in module.patterns.items()}
-        path = folder.joinpath(*names).with_suffix(".rules")
+        path = imported_path(folder, names)
         if path.resolve() in self._open:
             raise fault("bad-import", f"{path} ends up importing itself", span)
         if len(self._open) >= MAX_IMPORT_DEPTH:
@@ -87,6 +94,10 @@ class Loader:
         except OSError as error:
             hint = "name a .rules file beside this one, or `builtin`"
             raise fault("bad-import", f"cannot read {path}: {error.strerror}", span, hint) from None
+
+
+def imported_path(folder: Path, module: Sequence[str]) -> Path:
+    return folder.joinpath(*module).with_suffix(".rules")
 
 
 def _whole(module: Analysis) -> Analysis:

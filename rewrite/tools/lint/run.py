@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rewrite.compiler.analysis import Analysis
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import Diagnostic, RuleError
 from rewrite.dsl import recovery, source
@@ -18,8 +19,7 @@ from rewrite.tools.lint.codes import CHECKS, RuleOrder
 def lint(paths: Sequence[Path], params: loader.Params = None) -> list[Diagnostic]:
     """Every finding, in order. A file that cannot be opened is an `OSError`."""
     findings: list[Diagnostic] = []
-    silenced: set[tuple[str, int, str]] = set()
-    rules: list[Rule] = []
+    analyses: list[Analysis] = []
     files = loader.Loader(params=params)
     for path in paths:
         try:
@@ -27,19 +27,40 @@ def lint(paths: Sequence[Path], params: loader.Params = None) -> list[Diagnostic
         except RuleError as error:
             findings += error.diagnostics
             continue
-        analysis = files.analyse(text, path.parent, recovery.MAX_ERRORS)
-        findings += analysis.faults
-        findings += _checked(analysis, *analysis.patterns.values(), *analysis.rules)
-        silenced.update(
-            (text.name, line, code) for line, code, _ in silenced_places(text) if code in CHECKS
-        )
-        rules += analysis.rules
+        analyses.append(files.analyse(text, path.parent, recovery.MAX_ERRORS))
+        findings += _alone(analyses[-1])
     if not findings:
         files.check_params()
+    return _reported([*findings, *_together(analyses)], analyses)
+
+
+def lint_analysis(analysis: Analysis, run_examples: bool) -> list[Diagnostic]:
+    """What `lint` finds in one file, which need not be saved."""
+    findings = [*_alone(analysis, run_examples), *_together([analysis], run_examples)]
+    return _reported(findings, [analysis])
+
+
+def _alone(analysis: Analysis, run_examples: bool = True) -> list[Diagnostic]:
+    subjects = (analysis, *analysis.patterns.values(), *analysis.rules)
+    return [*analysis.faults, *_checked(subjects, run_examples)]
+
+
+def _together(analyses: Sequence[Analysis], run_examples: bool = True) -> Iterator[Diagnostic]:
+    rules = [rule for analysis in analyses for rule in analysis.rules]
     # Where the built-in files are themselves being checked, their rules keep their own places.
     own = {_origin(rule): rule for rule in rules}
     together = [own.pop(_origin(rule), rule) for rule in loader.builtin()] + list(own.values())
-    findings += _checked(RuleOrder(set(rules), together))
+    return _checked([RuleOrder(set(rules), together)], run_examples)
+
+
+def _reported(findings: Sequence[Diagnostic], analyses: Sequence[Analysis]) -> list[Diagnostic]:
+    """In order, each once, and without those that a comment silences."""
+    silenced = {
+        (analysis.source.name, line, code)
+        for analysis in analyses
+        for line, code, _ in silenced_places(analysis.source)
+        if code in CHECKS
+    }
     unique = {
         (f.span.source.name, f.span.line, f.span.column, f.code, f.message): f for f in findings
     }
@@ -50,9 +71,9 @@ def lint(paths: Sequence[Path], params: loader.Params = None) -> list[Diagnostic
     ]
 
 
-def _checked(*subjects: object) -> Iterator[Diagnostic]:
+def _checked(subjects: Sequence[object], run_examples: bool) -> Iterator[Diagnostic]:
     for subject, check in itertools.product(subjects, dict.fromkeys(CHECKS.values())):
-        if isinstance(subject, check.subject):
+        if isinstance(subject, check.subject) and (run_examples or not check.runs_examples):
             yield from check.find(subject)
 
 

@@ -18,6 +18,8 @@ def silenced_places(text: Source) -> Iterator[tuple[int, str, Span]]:
 
     A comment speaks for its own line or, if it stands alone, for the next line of code.
     """
+    if not _IGNORE.search(text.text):
+        return
     for number, comment in parser.comments(text).items():
         if found := _IGNORE.search(comment):
             line = number

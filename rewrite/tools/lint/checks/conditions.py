@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -160,6 +161,7 @@ class _Reader:
         return self._unknowns[key]
 
 
+@lru_cache(maxsize=4096)  # an editor asks again after each key. No caller changes a result.
 def _compared(sign: str, a: sympy.Expr, b: sympy.Expr) -> _Ways:
     if sign == "!=":
         return _compared("<", a, b) + _compared(">", a, b)
