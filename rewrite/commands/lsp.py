@@ -16,24 +16,27 @@ def command(
     imports: Imports = None,
     params: Params = None,
     stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = True,  # some editors pass it
+    is_worker: Annotated[bool, typer.Option("--worker", hidden=True)] = False,
 ) -> None:
     """Serve an editor over standard input and output, as a language server for rule files."""
-    _leave_the_workspace()
-    if importlib.util.find_spec("pygls") is None:
-        fail('the language server needs pygls; run `pip install ".[lsp]"` in a clone of rewrite')
-    values, channel = settings(params), _private_stdout()
-    # Only now, so that no file of the workspace can stand in for a module that the server needs.
-    from rewrite.tools.lsp.server import serve
-
-    import_all(imports)
-    _leave_the_workspace()
-    raise typer.Exit(serve(sys.stdin.buffer, channel, values))
-
-
-def _leave_the_workspace() -> None:
-    """Editors start a server in the workspace, which `python -m` and `--import` put on the path."""
+    # Editors start a server in the workspace, which `python -m` puts on the path.
     here = os.path.realpath(os.getcwd())
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    if importlib.util.find_spec("pygls") is None:
+        fail('the language server needs pygls; run `pip install ".[lsp]"` in a clone of rewrite')
+    values, replies = settings(params), _private_stdout()
+    if imports:  # last, so that no file there can stand in for a module that the server needs
+        sys.path.append(os.getcwd())
+    import_all(imports)
+    from rewrite.tools.lsp import examples, server
+
+    if is_worker:
+        examples.work(sys.stdin.buffer, replies, values)
+        return
+    worker = [sys.executable, "-P", "-m", "rewrite", "lsp", "--worker"]
+    worker += [f"--import={name}" for name in imports or ()]
+    worker += [f"--param={param}" for param in params or ()]
+    raise typer.Exit(server.serve(sys.stdin.buffer, replies, values, worker))
 
 
 def _private_stdout() -> BinaryIO:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewrite.compat.operators import schema_of
+from rewrite.compat.operators import OpOverloadPacket, schema_of
 from rewrite.compiler import calls, terms
 from rewrite.compiler.builtins import constants
 from rewrite.compiler.builtins.record import BUILTINS, Builtin, Mode, function_names
@@ -18,6 +18,7 @@ from rewrite.ops import schemas, traits
 
 COMPUTED = (terms.Var, Const, Apply, terms.Seq, terms.Star, terms.Loop)
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
+NAMESPACES = {"": "aten", "torch": "aten", "fused": "rewrite"}
 
 
 class AlreadyReported(Exception):
@@ -251,8 +252,7 @@ class Expressions:
     def _operator(
         self, space: str, name: str, at: Span, args: list[Term], keys: calls.Keywords, span: Span
     ) -> Term:
-        namespace = {"": "aten", "torch": "aten", "fused": "rewrite"}.get(space, space)
-        packet = schemas.find(namespace, name)
+        namespace, packet = NAMESPACES.get(space, space), operator_named(space, name)
         if packet is None:
             if not space and name in self.scope.broken:
                 raise AlreadyReported
@@ -341,6 +341,10 @@ class Expressions:
         # A pattern may also name a family of constants, but an untyped one stands for tensors.
         kind = Kind.TENSOR if pattern.result else Kind.ANY
         return self.scope.share(terms.Use(span, kind, tuple(full), pattern))
+
+
+def operator_named(space: str, name: str) -> OpOverloadPacket | None:
+    return schemas.find(NAMESPACES.get(space, space), name)
 
 
 def expect(term: Term, kind: Kind, what: str, span: Span) -> None:

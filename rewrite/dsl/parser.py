@@ -191,7 +191,7 @@ def _leaf(source: Source, token: Token, shift: int) -> Any:
     return " ".join(token.split())
 
 
-def docstring(token: Token) -> str:
+def docstring(token: str) -> str:
     lines = (line.rstrip() for line in token[3:-3].split("\n"))
     return inspect.cleandoc("\n".join(lines)).strip()
 

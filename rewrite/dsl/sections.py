@@ -13,6 +13,7 @@ _MARKS = re.compile(
     | (?P<open>[(\[]) | (?P<close>[)\]]) | (?P<decorator>^@)
     | (?P<item>^(?:rule|pattern|from|param)
         [ \t]+(?!(?:if|else|for|and|or|not|in|is|with)\b)[A-Za-z_])
+    | (?P<unnamed>^(?:rule|pattern|from|param)[ \t]*$)
     """,
     re.MULTILINE | re.VERBOSE,
 )
@@ -25,7 +26,7 @@ def sections(source: Source) -> list[range]:
         kind = mark.lastgroup
         if kind in ("open", "close"):
             depth = depth + 1 if kind == "open" else max(0, depth - 1)
-        elif kind == "item" or (kind == "decorator" and not depth):
+        elif kind == "item" or (kind and not depth):
             line += source.text.count("\n", read, mark.start())
             read, first = mark.start(), line
             # A bracket that was left open above has hidden this rule's decorators.

@@ -227,7 +227,8 @@ def mentions(node: Any, methods: bool = False) -> Iterator[str]:
         elif isinstance(node, Call):
             stack.append((node.callee, node.args, *(keyword.value for keyword in node.keywords)))
         elif isinstance(node, Syntax):
-            stack += [getattr(node, name) for name in _read_fields(node.__class__, methods)]
+            kind: type = type(node)
+            stack += [getattr(node, name) for name in _read_fields(kind, methods)]
 
 
 @cache

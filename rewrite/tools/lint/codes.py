@@ -49,18 +49,16 @@ class Check(NamedTuple):
 
     subject: Any
     find: Callable[[Any], Iterable[Diagnostic]]
-    runs_examples: bool = False
-    """Such a check takes seconds, so an editor shows the findings of the others first."""
 
 
 CHECKS: dict[str, Check] = {}
 
 
-def check(subject: Any, *codes: str, runs_examples: bool = False) -> Callable[[_Find], _Find]:
+def check(subject: Any, *codes: str) -> Callable[[_Find], _Find]:
     """A decorator that adds a check to `lint`, with the codes that its findings have."""
 
     def register(find: _Find) -> _Find:
-        CHECKS.update(dict.fromkeys(codes, Check(subject, find, runs_examples)))
+        CHECKS.update(dict.fromkeys(codes, Check(subject, find)))
         return find
 
     return register

@@ -34,23 +34,26 @@ def lint(paths: Sequence[Path], params: loader.Params = None) -> list[Diagnostic
     return _reported([*findings, *_together(analyses)], analyses)
 
 
-def lint_analysis(analysis: Analysis, run_examples: bool) -> list[Diagnostic]:
-    """What `lint` finds in one file, which need not be saved."""
-    findings = [*_alone(analysis, run_examples), *_together([analysis], run_examples)]
+def lint_analysis(analysis: Analysis, as_set: bool) -> list[Diagnostic]:
+    """What `lint` finds in one file, which need not be saved.
+
+    The checks of its rules `as_set`, after the built-in ones, run examples and take seconds.
+    """
+    findings = [*_alone(analysis), *(_together([analysis]) if as_set else ())]
     return _reported(findings, [analysis])
 
 
-def _alone(analysis: Analysis, run_examples: bool = True) -> list[Diagnostic]:
+def _alone(analysis: Analysis) -> list[Diagnostic]:
     subjects = (analysis, *analysis.patterns.values(), *analysis.rules)
-    return [*analysis.faults, *_checked(subjects, run_examples)]
+    return [*analysis.faults, *_checked(subjects)]
 
 
-def _together(analyses: Sequence[Analysis], run_examples: bool = True) -> Iterator[Diagnostic]:
+def _together(analyses: Sequence[Analysis]) -> Iterator[Diagnostic]:
     rules = [rule for analysis in analyses for rule in analysis.rules]
     # Where the built-in files are themselves being checked, their rules keep their own places.
     own = {_origin(rule): rule for rule in rules}
     together = [own.pop(_origin(rule), rule) for rule in loader.builtin()] + list(own.values())
-    return _checked([RuleOrder(set(rules), together)], run_examples)
+    return _checked([RuleOrder(set(rules), together)])
 
 
 def _reported(findings: Sequence[Diagnostic], analyses: Sequence[Analysis]) -> list[Diagnostic]:
@@ -71,9 +74,9 @@ def _reported(findings: Sequence[Diagnostic], analyses: Sequence[Analysis]) -> l
     ]
 
 
-def _checked(subjects: Sequence[object], run_examples: bool) -> Iterator[Diagnostic]:
+def _checked(subjects: Sequence[object]) -> Iterator[Diagnostic]:
     for subject, check in itertools.product(subjects, dict.fromkeys(CHECKS.values())):
-        if isinstance(subject, check.subject) and (run_examples or not check.runs_examples):
+        if isinstance(subject, check.subject):
             yield from check.find(subject)
 
 

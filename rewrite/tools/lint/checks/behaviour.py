@@ -21,10 +21,9 @@ from rewrite.tools.lint.codes import RuleOrder, check
 _SAMPLES = 4
 # Before a rule is called shadowed, it gets this many chances to fire.
 _CHANCES = 32
-_CODES = ("dtype-mismatch", "shape-mismatch", "endless-rewrite", "shadowed", "never-fires")
 
 
-@check(RuleOrder, *_CODES, runs_examples=True)
+@check(RuleOrder, "dtype-mismatch", "shape-mismatch", "endless-rewrite", "shadowed", "never-fires")
 def misbehaviour(order: RuleOrder) -> list[Diagnostic]:
     together = [group[0] for group in by_match(order.together)]
     own = [rule for rule in together if rule in order.checked]

@@ -1,0 +1,121 @@
+"""The files that an editor has open, in front of those on disk, and the analysis of each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from lsprotocol import types
+from pygls import uris
+from pygls.workspace import PositionCodec
+
+from rewrite.compiler.analysis import Analysis
+from rewrite.diagnostics import Diagnostic, RuleError, Source, Span
+from rewrite.dsl import source, syntax
+from rewrite.dsl.recovery import MAX_ERRORS, Trees, parse_leniently
+from rewrite.patterns.loader import Loader, Params
+from rewrite.tools.lsp.text import Text
+
+Unsaved = Mapping[str, Source]
+"""Text that stands in for files, by their real paths."""
+
+
+def read(path: Path, unsaved: Unsaved) -> Source:
+    found = unsaved.get(os.path.realpath(path))
+    return source.from_text(found.text, found.name) if found else source.from_file(path)
+
+
+class Document:
+    """One file. Its imports are checked again only when their text has changed."""
+
+    def __init__(self, uri: str, text: Text, folder: Path, params: Params) -> None:
+        self.uri, self.text, self.folder = uri, text, folder
+        self.key = os.path.realpath(text.source.name)
+        self.version: int | None = None
+        self._params = params
+        self._trees: Trees = {}
+        self._imports: dict[Path, Source | None] = {}
+        self._unsaved: Unsaved = {}
+        self._loader = Loader(params=params, read=self._read)
+        self._analysis: Analysis | None = None
+
+    @property
+    def source(self) -> Source:
+        return self.text.source
+
+    def analysis(self, unsaved: Unsaved) -> Analysis:
+        """The same object for as long as the file and its imports stay the same."""
+        if self._analysis is None or self._analysis.source != self.source or self._stale(unsaved):
+            self._analysis = self._analyse(self.source, unsaved, self._trees)
+        return self._analysis
+
+    def syntax_errors(self) -> list[Diagnostic]:
+        return parse_leniently(self.source, MAX_ERRORS, self._trees)[1]
+
+    def trial(self, changed: Source, unsaved: Unsaved) -> Analysis:
+        """The analysis that the file would have after an edit."""
+        if self._stale(unsaved):
+            self._analysis = None
+        return self._analyse(changed, unsaved, dict(self._trees))
+
+    def _analyse(self, text: Source, unsaved: Unsaved, trees: Trees) -> Analysis:
+        if self._stale(unsaved):
+            self._loader, self._imports = Loader(params=self._params, read=self._read), {}
+        self._unsaved = unsaved
+        try:
+            source.from_text(text.text, text.name)
+        except RuleError as error:  # it is too large
+            return Analysis(text, syntax.File(text, ()), list(error.diagnostics))
+        return self._loader.analyse(text, self.folder, MAX_ERRORS, trees)
+
+    def _read(self, path: Path) -> Source:
+        self._imports[path] = None  # so that a missing file is noticed when it appears
+        self._imports[path] = found = read(path, self._unsaved)
+        return found
+
+    def _stale(self, unsaved: Unsaved) -> bool:
+        return any(readable(path, unsaved) != text for path, text in self._imports.items())
+
+
+def readable(path: Path, unsaved: Unsaved) -> Source | None:
+    try:
+        return read(path, unsaved)
+    except (OSError, RuleError):
+        return None
+
+
+class Project:
+    def __init__(self, codec: PositionCodec, roots: list[Path], params: Params) -> None:
+        self.roots = roots
+        self.documents: dict[str, Document] = {}
+        """The open ones, by URI. The one that was edited last is last."""
+        self._codec, self._params = codec, params
+
+    @property
+    def unsaved(self) -> Unsaved:
+        return {document.key: document.source for document in self.documents.values()}
+
+    def put(self, uri: str, raw: str, version: int) -> None:
+        document = self.documents.pop(uri, None) or self._document(uri, raw)
+        document.text, document.version = Text(document.source.name, raw, self._codec), version
+        self.documents[uri] = document
+
+    def analysis(self, document: Document) -> Analysis:
+        return document.analysis(self.unsaved)
+
+    def document_of(self, text: Source) -> Document:
+        """The open document with this text's file, or else a new one that is not open."""
+        key = os.path.realpath(text.name)
+        same = (document for document in self.documents.values() if document.key == key)
+        return next(same, None) or self._document(Path(text.name).absolute().as_uri(), text.text)
+
+    def location(self, span: Span) -> types.Location:
+        document = self.document_of(span.source)
+        return types.Location(document.uri, document.text.range(span))
+
+    def _document(self, uri: str, raw: str) -> Document:
+        """A buffer that has no file yet imports from the workspace's folder."""
+        path = uris.to_fs_path(uri)
+        folder = Path(path).parent if path else next(iter(self.roots), Path.cwd())
+        return Document(uri, Text(path or uri, raw, self._codec), folder, self._params)
