@@ -4,7 +4,7 @@ PYTEST_ARGS ?= -m "not pretrained"
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test check gpu-wheels
+.PHONY: demo test check extension gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/rewrite demo
@@ -17,6 +17,12 @@ check: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The VS Code extension, as dist/rewrite-rules.vsix. It needs Node.js 20 or later.
+extension:
+	mkdir -p dist
+	cp LICENSE editors/vscode/
+	cd editors/vscode && npm install --no-package-lock --no-audit --no-fund && npm run package
 
 # What benchmarks/gpu.py needs beside PyTorch and its Triton, for a machine with no network.
 gpu-wheels:

@@ -13,19 +13,20 @@ ROOT = Path(__file__).parent.parent
 
 SCRIPT = """
 import importlib.util, pathlib, sys
-import transformers
+import pygments.lexers, transformers
 import rewrite
 from rewrite.cli import app
 assert pathlib.Path(rewrite.__file__).is_relative_to(sys.argv[1])
 assert (pathlib.Path(rewrite.__file__).parent / "kernels/gpu/device/attention.py").is_file()
 assert not (pathlib.Path(sys.argv[1]) / "kernels").exists()
+assert pygments.lexers.get_lexer_for_filename("mine.rules").name == "Rewrite rules"
 app(["demo", "--frames", "32", "--runs", "1"])
 """
 
 
 def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests")
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests", "editors")
     shutil.copytree(ROOT, source, symlinks=True, ignore=skipped)
     install = ["pip", "install", "--quiet", "--no-deps", "--target", site, source]
     subprocess.run([sys.executable, "-m", *install], check=True)
