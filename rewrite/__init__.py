@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
     from rewrite.replacements.runtime.records import record_kernels
+    from rewrite.tools.draft.drafting import draft
     from rewrite.tools.verify.api import verify
 
 # Each name is imported on first use, so that `rewrite fmt` and `--help` need no torch.
@@ -33,6 +34,7 @@ _HOMES = {
     "builtin": "patterns.loader",
     "compile_reports": "frontends.compile.history",
     "declare_effects": "ops.effects",
+    "draft": "tools.draft.drafting",
     "explain": "api",
     "install_inductor_pass": "frontends.compile.inductor",
     "load": "patterns.loader",
@@ -55,6 +57,7 @@ __all__ = [
     "builtin",
     "compile_reports",
     "declare_effects",
+    "draft",
     "explain",
     "install_inductor_pass",
     "load",

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from rewrite.commands import _output
+from rewrite.commands._models import Form, FormOption, load_model
 from rewrite.commands._progress import progress
 from rewrite.commands._rule_files import (
     Imports,
@@ -31,6 +32,7 @@ def command(
     rules: Rules = None,
     imports: Imports = None,
     params: Params = None,
+    form: FormOption = Form.export,
     freeze: Annotated[bool, typer.Option("--freeze", help="Treat weights as constants.")] = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help=_SVG)] = None,
     expect: Annotated[list[str] | None, typer.Option(metavar="RULE=COUNT", help=_EXPECT)] = None,
@@ -41,10 +43,8 @@ def command(
         fail(f"--svg would overwrite the model, {source}")
     import_all(imports)
     from rewrite import api
-    from rewrite.frontends.io.sources import load_source
 
-    with _output.failing(svg), progress(f"loading {source}"):
-        program = load_source(source)
+    program = load_model(source, form)
     with reading():
         # After the model, which may register operators.
         chosen, files = load_rules(rules, params)

@@ -27,6 +27,13 @@ def is_composite(op: OpOverload) -> bool:
     return bool(op._can_decompose())
 
 
+def composites() -> dict[Any, Callable[..., Any]]:
+    """A table with which export takes every composite operator apart, as AOTAutograd does."""
+    from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia  # slow
+
+    return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
+
+
 def may_decompose(op: OpOverload) -> bool:
     return is_composite(op) or any(op in table for table in tables())
 

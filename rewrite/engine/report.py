@@ -14,6 +14,18 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _IN_TORCH = f"{os.sep}torch{os.sep}"
 
 
+def modules_of(node: Node) -> dict[str, str]:
+    """The paths of the modules that a call was made in, outermost first. Each visit has a key."""
+    stack = node.meta.get("nn_module_stack") or {}
+    return {key: re.sub(r"^L\['self'\]\.?", "", str(entry[0])) for key, entry in stack.items()}
+
+
+def frames_of(node: Node, own: bool = False) -> list[tuple[str, int]]:
+    """The files and lines that led to a call. With `own`, not PyTorch's, if there are others."""
+    frames = [(file, int(n)) for file, n in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    return [frame for frame in frames if own and _IN_TORCH not in frame[0]] or frames
+
+
 @dataclass(frozen=True)
 class Place:
     """Where in the user's model a node comes from. Either part may be empty."""
@@ -23,11 +35,9 @@ class Place:
 
     @staticmethod
     def of(node: Node) -> Place:
-        stack = list((node.meta.get("nn_module_stack") or {}).values())
-        module = re.sub(r"^L\['self'\]\.?", "", str(stack[-1][0])) if stack else ""
-        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-        own = [frame for frame in frames if _IN_TORCH not in frame[0]] or frames
-        return Place(module, f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else "")
+        modules, frames = ["", *modules_of(node).values()], frames_of(node, own=True)
+        source = f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
+        return Place(modules[-1], source)
 
     def __str__(self) -> str:
         if self.module and self.source:

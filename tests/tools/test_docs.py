@@ -29,8 +29,10 @@ def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkey
     monkeypatch.syspath_prepend(tmp_path)
     blocks = BLOCK.findall((DOCS / f"{page}.md").read_text("utf-8"))
     assert blocks
+    written = {}  # by a command, to the file that the page shows next
     for language, title, text in blocks:
         if title:
+            assert written.pop(title, text) == text
             saved(text, title)
             monkeypatch.delitem(sys.modules, title.removesuffix(".py"), raising=False)
             importlib.invalidate_caches()
@@ -45,10 +47,14 @@ def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkey
         elif language == "console":
             for session in text.split("$ rewrite ")[1:]:
                 line, _, shown = session.partition("\n")
+                line, _, file = line.partition(" > ")
                 printed = command(*shlex.split(line)).stdout
+                if file:
+                    written[file], printed = printed, ""
                 pattern = ".*".join(map(re.escape, shown.split("...")))
                 assert re.fullmatch(pattern, printed, re.DOTALL), f"{line}\n{printed}"
     sys.modules.pop("model", None)
+    assert not written
 
 
 def test_the_lint_page_lists_every_code():

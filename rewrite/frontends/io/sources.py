@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,7 @@ def load_source(text: str) -> ExportedProgram:
     try:
         if text.startswith("hf:"):
             return _trace(*hub.load(text.removeprefix("hf:")))
-        file, _, name = text.rpartition(":")
-        if _SCRIPT.fullmatch(text) and os.path.isfile(file):
-            module = ".".join(Path(os.path.relpath(file)).with_suffix("").parts).lstrip(".")
-            raise SourceError(f"{text}: name the module and not its file, as in {module}:{name}")
+        _refuse_script(text)
         if _FACTORY.fullmatch(text) and not (text.endswith(".pt2") or os.path.exists(text)):
             return _from_factory(text)
         return archive.load(Path(text))
@@ -47,11 +45,10 @@ def load_source(text: str) -> ExportedProgram:
 
 
 def _from_factory(text: str) -> ExportedProgram:
-    factory = _find(text)
-    try:
-        made = factory()
-    except (Exception, SystemExit) as error:
-        raise SourceError(f"{text} raised {_described(error)}") from error
+    factory = find(text)
+    if not callable(factory) or isinstance(factory, torch.nn.Module):
+        raise SourceError(f"{text} is not a function; name one that returns (model, args)")
+    made = called(factory, text)
     if isinstance(made, ExportedProgram):
         return made
     if not (isinstance(made, tuple) and 2 <= len(made) <= 4 and tracing.is_model(made[0])):
@@ -75,7 +72,18 @@ def _trace(model: Any, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
     return program
 
 
-def _find(text: str) -> Any:
+def _refuse_script(text: str) -> None:
+    file, _, name = text.rpartition(":")
+    if _SCRIPT.fullmatch(text) and os.path.isfile(file):
+        module = ".".join(Path(os.path.relpath(file)).with_suffix("").parts).lstrip(".")
+        raise SourceError(f"{text}: name the module and not its file, as in {module}:{name}")
+
+
+def find(text: str) -> Any:
+    """The object that `package.module:name` names."""
+    _refuse_script(text)
+    if not _FACTORY.fullmatch(text):
+        raise SourceError(f"{text}: name it with its module, as in package.module:name")
     module, _, name = text.partition(":")
     # An installed command does not look in the working directory, as `python -m` does.
     if not {"", os.getcwd()} & set(sys.path):
@@ -88,9 +96,14 @@ def _find(text: str) -> Any:
         if not hasattr(found, part):
             raise SourceError(f"{module} has no `{name}`")
         found = getattr(found, part)
-    if not callable(found) or isinstance(found, torch.nn.Module):
-        raise SourceError(f"{text} is not a function; name one that returns (model, args)")
     return found
+
+
+def called(factory: Callable[[], Any], text: str) -> Any:
+    try:
+        return factory()
+    except (Exception, SystemExit) as error:
+        raise SourceError(f"{text} raised {_described(error)}") from error
 
 
 def _described(error: BaseException) -> str:

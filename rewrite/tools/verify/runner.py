@@ -60,8 +60,12 @@ def verify_rule(
     seed: int = 0,
     imports: Sequence[str] = (),
     aims: Sequence[Alternative] | None = None,
+    on_failure: Callable[[Trial], object] = bool,
 ) -> Verdict:
-    """`aims` are the alternatives to cover, by default all that the rule has."""
+    """`aims` are the alternatives to cover, by default all that the rule has.
+
+    `on_failure` gets the smallest trial that has failed, if one has.
+    """
     run = _Run(rule, seed)
     every = cases.alternatives(rule) if aims is None else aims
     # What `@` and `.mT` match is tried too, but most of it is beside the point of any one rule.
@@ -83,6 +87,8 @@ def verify_rule(
             enough = examples // 3
             run.draw(recipes.DISTINCT, examples, None, lambda: run.counts[Outcome.AGREED] >= enough)
     counts, failure = run.counts, run.failure
+    if failure:
+        on_failure(failure)
     return Verdict(
         rule=rule.name,
         span=rule.span,
