@@ -49,6 +49,7 @@ def check_call(
 
     needed = {name: pair for name, pair in keywords.items() if matters(name, pair[1])}
     forms: list[tuple[int, OpOverload, _Form]] = []
+    # Without their tracebacks, which would tie this frame and the whole analysis into a cycle.
     faults: list[RuleError] = []
     for op in candidates:
         own = {p.name for p in schemas.parameters(op)}
@@ -56,12 +57,13 @@ def check_call(
         try:
             form = binder.bind(op, args, given)
         except RuleError as error:
-            faults.append(error)
+            faults.append(error.with_traceback(None))
             continue
         try:
             forms.append((binder.looseness(op, form), op, form))
         except RuleError as error:
-            faults.insert(len(faults) if schemas.takes_named_axes(op) else 0, error)
+            at = len(faults) if schemas.takes_named_axes(op) else 0
+            faults.insert(at, error.with_traceback(None))
             if matching:  # in a graph a number may be a constant tensor, or the reverse
                 forms.append((2, op, form))
     if all(looseness == 2 for looseness, _, _ in forms):
