@@ -39,9 +39,19 @@ def measure(root: Path, runs: int) -> dict[str, list[float]]:
     started = time.perf_counter()
     editor = Editor(root)
     print(f"start-up: {time.perf_counter() - started:.1f} s")
-    started = time.perf_counter()
+
+    def opening(text: str) -> float:
+        started = time.perf_counter()
+        editor.diagnostics(editor.put(uri, text))
+        seconds = time.perf_counter() - started
+        editor.close(uri)
+        return seconds
+
+    seconds = {"opening": [opening(text) for _ in range(runs)]}
+    # The server keeps the library's items parsed. With these spaces it knows none of them.
+    unseen = statistics.median(opening(text.replace("\n", " \n")) for _ in range(runs))
+    print(f"opening another file of that size: {1e3 * unseen:.0f} ms")
     editor.diagnostics(editor.put(uri, text))
-    print(f"first diagnostics after opening: {1e3 * (time.perf_counter() - started):.0f} ms")
 
     def fix() -> object:
         return editor.actions(uri, editor.diagnostics(uri)[0])
@@ -57,7 +67,7 @@ def measure(root: Path, runs: int) -> dict[str, list[float]]:
         "diagnostics, then a quick fix": ("hodls(W, T) and", fix),
         "formatting": (" L>0 and", lambda: editor.format(uri)),
     }
-    seconds: dict[str, list[float]] = {name: [] for name in [*jobs, "rename"]}
+    seconds |= {name: [] for name in [*jobs, "rename"]}
     for run in range(runs):
         for at, (name, (typed, ask)) in enumerate(jobs.items()):
             changed = text.replace(EDITED, f"require {run}.{at} < 1e9 and {typed} holds(W, T)")

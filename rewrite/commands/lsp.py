@@ -25,11 +25,12 @@ def command(
     if importlib.util.find_spec("pygls") is None:
         fail('the language server needs pygls; run `pip install ".[lsp]"` in a clone of rewrite')
     values, replies = settings(params), _private_stdout()
-    if imports:  # last, so that no file there can stand in for a module that the server needs
-        sys.path.append(os.getcwd())
-    import_all(imports)
     from rewrite.tools.lsp import examples, server
 
+    # Last, and only for now: PyTorch tries optional modules, for which a file here could stand in.
+    sys.path.append(os.getcwd())
+    import_all(imports)
+    sys.path.remove(os.getcwd())
     if is_worker:
         examples.work(sys.stdin.buffer, replies, values)
         return

@@ -57,6 +57,7 @@ class Editor:
         @client.feature(types.WINDOW_SHOW_MESSAGE)
         def shown(params):
             self.messages.append(params.message)
+            self._news.set()
 
         command = shutil.which("rewrite", path=sysconfig.get_path("scripts"))
         self._run(client.start_io(command, "lsp", *options, cwd=root))
@@ -130,6 +131,13 @@ class Editor:
         except TimeoutError:
             raise AssertionError(f"wanted {codes}; got {self._published[uri][-1:]}") from None
 
+    def message(self):
+        """Wait for the next message to the user."""
+        while not self.messages:
+            self._news.clear()
+            self._run(self._news.wait())
+        return self.messages.pop(0)
+
     def at(self, uri, place):
         """A document and a position. `place` is some of its text, with `|` for the cursor."""
         text = self.texts[uri]
@@ -183,3 +191,18 @@ class Editor:
             assert change.text_document.version == self.versions.get(uri)
             texts[uri] = applied(self.text(uri), change.edits)
         return texts
+
+
+class Folder:
+    """A scene's own part of the workspace."""
+
+    def __init__(self, editor, path):
+        self.editor, self.path = editor, path
+
+    def save(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return (self.path / name).as_uri()
+
+    def open(self, text, name="mine.rules"):
+        return self.editor.put((self.path / name).as_uri(), text)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import cache, partial
 from pathlib import Path
 
 from lsprotocol import types
@@ -14,7 +15,7 @@ from rewrite.compiler.analysis import Analysis
 from rewrite.diagnostics import Diagnostic, RuleError, Source, Span
 from rewrite.dsl import source, syntax
 from rewrite.dsl.recovery import MAX_ERRORS, Trees, parse_leniently
-from rewrite.patterns.loader import Loader, Params
+from rewrite.patterns.loader import Loader, Params, library
 from rewrite.tools.lsp.text import Text
 
 Unsaved = Mapping[str, Source]
@@ -26,6 +27,33 @@ def read(path: Path, unsaved: Unsaved) -> Source:
     return source.from_text(found.text, found.name) if found else source.from_file(path)
 
 
+@cache
+def library_trees() -> Trees:
+    """Definitions lead into the library, whose files then open without being parsed."""
+    found: Trees = {}
+    for analysis in library():
+        trees: Trees = {}
+        parse_leniently(analysis.source, trees=trees)
+        found |= trees
+    return found
+
+
+class _Imports:
+    """Reads files for a loader, and remembers what each held."""
+
+    def __init__(self) -> None:
+        self.unsaved: Unsaved = {}
+        self._seen: dict[Path, Source | None] = {}
+
+    def read(self, path: Path) -> Source:
+        self._seen[path] = None  # so that a missing file is noticed when it appears
+        self._seen[path] = found = read(path, self.unsaved)
+        return found
+
+    def are_stale(self, unsaved: Unsaved) -> bool:
+        return any(readable(path, unsaved) != text for path, text in self._seen.items())
+
+
 class Document:
     """One file. Its imports are checked again only when their text has changed."""
 
@@ -34,10 +62,9 @@ class Document:
         self.key = os.path.realpath(text.source.name)
         self.version: int | None = None
         self._params = params
-        self._trees: Trees = {}
-        self._imports: dict[Path, Source | None] = {}
-        self._unsaved: Unsaved = {}
-        self._loader = Loader(params=params, read=self._read)
+        self._trees = dict(library_trees())
+        self._imports = _Imports()
+        self._loader = Loader(params=params, read=self._imports.read)
         self._analysis: Analysis | None = None
 
     @property
@@ -46,7 +73,11 @@ class Document:
 
     def analysis(self, unsaved: Unsaved) -> Analysis:
         """The same object for as long as the file and its imports stay the same."""
-        if self._analysis is None or self._analysis.source != self.source or self._stale(unsaved):
+        if (
+            self._analysis is None
+            or self._analysis.source != self.source
+            or self._imports.are_stale(unsaved)
+        ):
             self._analysis = self._analyse(self.source, unsaved, self._trees)
         return self._analysis
 
@@ -55,27 +86,21 @@ class Document:
 
     def trial(self, changed: Source, unsaved: Unsaved) -> Analysis:
         """The analysis that the file would have after an edit."""
-        if self._stale(unsaved):
-            self._analysis = None
-        return self._analyse(changed, unsaved, dict(self._trees))
+        if not self._imports.are_stale(unsaved):
+            return self._analyse(changed, unsaved, dict(self._trees))
+        loader = Loader(params=self._params, read=partial(read, unsaved=unsaved))
+        return loader.analyse(changed, self.folder, MAX_ERRORS, dict(self._trees))
 
     def _analyse(self, text: Source, unsaved: Unsaved, trees: Trees) -> Analysis:
-        if self._stale(unsaved):
-            self._loader, self._imports = Loader(params=self._params, read=self._read), {}
-        self._unsaved = unsaved
+        if self._imports.are_stale(unsaved):
+            self._imports = _Imports()
+            self._loader = Loader(params=self._params, read=self._imports.read)
+        self._imports.unsaved = unsaved
         try:
             source.from_text(text.text, text.name)
         except RuleError as error:  # it is too large
             return Analysis(text, syntax.File(text, ()), list(error.diagnostics))
         return self._loader.analyse(text, self.folder, MAX_ERRORS, trees)
-
-    def _read(self, path: Path) -> Source:
-        self._imports[path] = None  # so that a missing file is noticed when it appears
-        self._imports[path] = found = read(path, self._unsaved)
-        return found
-
-    def _stale(self, unsaved: Unsaved) -> bool:
-        return any(readable(path, unsaved) != text for path, text in self._imports.items())
 
 
 def readable(path: Path, unsaved: Unsaved) -> Source | None:

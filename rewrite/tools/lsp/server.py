@@ -20,7 +20,7 @@ from rewrite.tools.lint.run import lint_analysis
 from rewrite.tools.lsp import completion, fixes, hover, rename, symbols
 from rewrite.tools.lsp.examples import Worker
 from rewrite.tools.lsp.findings import Publisher
-from rewrite.tools.lsp.project import Document, Project
+from rewrite.tools.lsp.project import Document, Project, library_trees
 from rewrite.tools.lsp.rename import Refused
 from rewrite.tools.lsp.text import Edit
 
@@ -75,8 +75,9 @@ def serve(
     """Run until the editor leaves, and give the exit status. `worker` runs `examples.work`."""
     for analysis in loader.library():  # fills the caches that a first request would wait for
         lint_analysis(analysis, as_set=False)
+    library_trees()
     gc.freeze()  # a full collection that walked PyTorch's objects would stall a request
-    gc.set_threshold(50_000)  # about the objects of one analysis, few of which are garbage
+    gc.set_threshold(10_000)  # an analysis makes more objects than that, and few cycles
     # A refusal is an answer, which needs no traceback in the editor's log.
     logging.getLogger("pygls.protocol.json_rpc").addFilter(
         lambda record: not (record.exc_info and isinstance(record.exc_info[1], Refused))
