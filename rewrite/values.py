@@ -92,6 +92,12 @@ def mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
     return items if isinstance(nested, list) else tuple(items)
 
 
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """For comparisons in which a NaN equals itself, and a zero differs from its negative."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
 def call_key(arg: Any) -> Hashable:
     """Equal for arguments that are the same values and the same literals."""
     if isinstance(arg, list | tuple):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu import product
@@ -18,13 +19,18 @@ from rewrite.kernels.cpu.tile import copy_row
 
 
 def write(k: Builder, form: Form) -> None:
-    x, (stride,) = k.tensor(form.dtype), k.integers("row_stride")
+    multiply(k, form.dtype, lambda: Product(k, form))
+
+
+def multiply(k: Builder, dtype: torch.dtype, declare: Callable[[], Product]) -> None:
+    """Declares x, and writes its product with the rows of a weight."""
+    x, (stride,) = k.tensor(dtype), k.integers("row_stride")
 
     def gather(top: Int, height: Int, front: Int, size: Int, rows: Callable[[Int], Memory]) -> None:
         with k.loop(0, height) as row:
             copy_row(k, x + ((top + row) * stride + front), size, rows(row))
 
-    Product(k, form).write(gather, lambda row, front: x + (row * stride + front))
+    declare().write(gather, lambda row, front: x + (row * stride + front))
 
 
 def prepare(
@@ -52,16 +58,26 @@ def prepare(
         *(tensor is not None for tensor in (bias, factor, residual)),
     )._replace(slope=slope)
     stored = weight.T if by_columns else weight
-    weight_stride, fix_weight = (0, None) if packed else operands.as_rows(stored, stored.shape)
-    x_stride, fix_x = operands.as_rows(x, x.shape)
-    factor_stride, fix_factor = operands.as_rows(factor, shape)
-    residual_stride, fix_residual = operands.as_rows(residual, shape)
+    numbers, fixes = arranged(x, None if packed else stored, bias, factor, residual, shape)
     launch = machine.compiled(write, target, form).bound(
-        **product.blocking(target, math.prod(batch), shape[-1], depth, gated),
-        row_stride=x_stride,
-        weight_stride=weight_stride,
-        factor_stride=factor_stride,
-        residual_stride=residual_stride,
+        **product.blocking(target, math.prod(batch), shape[-1], depth, gated), **numbers
     )
-    fixes = fix_x, fix_weight, operands.as_vector(bias), fix_factor, fix_residual
     return operands.returning(operands.fixing(launch, *fixes), operands.allocator(shape, x.dtype))
+
+
+def arranged(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    factor: Tensor | None,
+    residual: Tensor | None,
+    shape: Sequence[int],
+) -> tuple[dict[str, int], Sequence[operands.Fix | None]]:
+    """The strides that a kernel takes, and the copy that each tensor needs first."""
+    row, fix_x = operands.as_rows(x, x.shape)
+    weight_row, fix_weight = operands.as_rows(weight, () if weight is None else weight.shape)
+    factor_row, fix_factor = operands.as_rows(factor, shape)
+    residual_row, fix_residual = operands.as_rows(residual, shape)
+    strides = dict(row_stride=row, weight_stride=weight_row)
+    strides |= dict(factor_stride=factor_row, residual_stride=residual_row)
+    return strides, (fix_x, fix_weight, operands.as_vector(bias), fix_factor, fix_residual)

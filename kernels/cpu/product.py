@@ -8,7 +8,8 @@ the weight. The two kernels differ only in how they gather.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, activation
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.targets import Target
-from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
 
 MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 96, 512, 768
@@ -64,6 +65,12 @@ def pack(weight: Tensor, gated: bool, target: Target) -> Tensor:
     return panels
 
 
+def unpack(panels: Tensor, features: int, gated: bool) -> Tensor:
+    """The matrix of this many rows that was packed."""
+    parts = panels.chunk(1 + gated, 2)
+    return torch.cat([part.mT.flatten(0, 1)[: features // len(parts)] for part in parts])
+
+
 def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) -> dict[str, int]:
     """The numbers that `Product` takes for these sizes, less the strides."""
     tiles, panels = -(-rows // ROWS), -(-features * (1 + gated) // target.width)
@@ -86,7 +93,7 @@ def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) 
     return dict(sizes, down=down, across=across, tasks=down * across, threads=team)
 
 
-class _Sweep(NamedTuple):
+class Sweep(NamedTuple):
     """The gathered rows of a block, times one panel."""
 
     gathered: Memory
@@ -105,11 +112,14 @@ class _Sweep(NamedTuple):
 class Product:
     """Declares the tensors weight, bias, factor, residual and result, and writes the kernel."""
 
-    def __init__(self, k: Builder, form: Form) -> None:
+    def __init__(
+        self, k: Builder, form: Form, stored: torch.dtype | None = None, packed_row: int = 0
+    ) -> None:
         self.k, self.form = k, form
-        self.weight, self.bias, self.factor, self.residual, self.out = (
-            k.tensor(form.dtype) for _ in range(5)
-        )
+        self.weight = k.tensor(stored or form.dtype)
+        self.packed_row = packed_row or k.width
+        """Elements of the weight in one row of a panel."""
+        self.bias, self.factor, self.residual, self.out = (k.tensor(form.dtype) for _ in range(4))
         self.rows, self.features, self.depth = k.integers("rows features depth")
         self.weight_stride, self.factor_stride, self.residual_stride = k.integers(
             "weight_stride factor_stride residual_stride"
@@ -154,19 +164,19 @@ class Product:
                         (panel + 1) * depth + front, next_first * depth + next_front
                     )
                     place = sums + (panel - first) * height * kept
-                    sweep = _Sweep(gathered, top, height, panel, front, size, place, kept, after)
+                    sweep = Sweep(gathered, top, height, panel, front, size, place, kept, after)
                     self._sweep(sweep, fetch_rows)
             held.set(top)
 
-    def _sweep(self, sweep: _Sweep, fetch_rows: Callable[[Int, Int], None]) -> None:
+    def _sweep(self, sweep: Sweep, fetch_rows: Callable[[Int, Int], None]) -> None:
         gathered, top, height, panel, front, size, sums, kept, after = sweep
         k, column = self.k, panel * self.span
         weights, start = self._panel(panel, front, size), self._bias(column)
         is_first, is_last = front.equals(0), (front + size).equals(self.depth)
         # Each tile asks for its share of the next panel, so that memory works while the sums do.
-        hints = -(-k.width * self.form.dtype.itemsize // (2 * LINE))
-        share = k.integer(k.width).ceil_div(height.ceil_div(ROWS) * hints)
-        ahead = k.cell(after * k.width)
+        hints = -(-self.packed_row * self.weight.dtype.itemsize // (2 * LINE))
+        share = k.integer(self.packed_row).ceil_div(height.ceil_div(ROWS) * hints)
+        ahead = k.cell(after * self.packed_row)
 
         def fetch_weights() -> None:
             for _ in range(hints):
@@ -175,22 +185,30 @@ class Product:
 
         with k.loop(0, height, ROWS) as row:
             count, here = (height - row).min(ROWS), sums + row * kept
-            before, pitch = here.unless(is_first, start), is_first.choose(k.integer(0), k.width)
             fetch_rows(panel, row)
             with k.when(is_last), k.loop(0, count) as r:
                 self._prefetch(top + row + r, column)
 
-            def multiply(rows: int) -> None:
-                left = gathered + row * _PITCH
+            def add(rows: int, skip: Int | int, depth: Int, part: Any, is_new: Test) -> None:
+                left = gathered + (row * _PITCH + skip)
+                before, pitch = here.unless(is_new, start), is_new.choose(k.integer(0), k.width)
                 beside = fetch_weights if self.form.weight == "packed" else None
                 for r, c, total in tile(
-                    k, rows, size, lambda r, i: left.scalar(i + r * _PITCH), weights, beside
+                    k, rows, depth, lambda r, i: left.scalar(i + r * _PITCH), part, beside
                 ):
                     here.store(r * k.width + c, total + before.vector(pitch * r + c))
 
-            for_each_height(k, count, multiply)
+            for_each_height(
+                k, count, lambda rows: self.accumulate(sweep, weights, partial(add, rows), is_first)
+            )
             with k.when(is_last):
                 self._finish(here, top + row, count, column)
+
+    def accumulate(
+        self, sweep: Sweep, panel: Memory, add: Callable[..., None], is_first: Test
+    ) -> None:
+        """`add(skip, depth, weights, is_new)` adds a stretch of the sweep to the sums of a tile."""
+        add(0, sweep.size, panel, is_first)
 
     def _source(self, column: Int, place: Int | int) -> tuple[Int, Int]:
         """The result's column for a place in a panel, and where that half of the weight starts."""
@@ -200,7 +218,7 @@ class Product:
     def _panel(self, panel: Int, front: Int, size: Int) -> Memory:
         k, column = self.k, panel * self.span
         if self.form.weight == "packed":
-            return self.weight + (panel * self.depth + front) * k.width
+            return self.weight + (panel * self.depth + front) * self.packed_row
         staged = k.scratch(MOST_DEPTH * k.width)
 
         def row(place: Int) -> Memory:

@@ -19,18 +19,21 @@ def tile(
     rows: int,
     depth: Int | int,
     scalar: Callable[[int, Int], Real],
-    panel: Memory,
+    panel: Memory | Callable[[Int, int], Real],
     beside: Callable[[], None] | None = None,
 ) -> Iterator[tuple[int, int, Real]]:
     """The sums over i of `scalar(row, i) * panel[i]`, as (row, column, vector).
 
-    `panel` is `depth` rows of `k.width` elements. `beside()` may prefetch at each step.
+    `panel` is `depth` rows of `k.width` elements, or gives the vector at a row and column.
+    `beside()` may prefetch at each step.
     """
     columns = range(0, k.width, k.lanes)
     sums = {(r, c): k.cell(k.vector(0.0)) for r in range(rows) for c in columns}
 
     def step(i: Int) -> None:
-        vectors = {c: panel.vector(i * k.width + c) for c in columns}
+        vectors = {
+            c: panel(i, c) if callable(panel) else panel.vector(i * k.width + c) for c in columns
+        }
         if beside:
             beside()
         for r in range(rows):

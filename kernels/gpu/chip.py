@@ -139,6 +139,9 @@ def _examine(device: torch.device) -> Chip | str:
     return Chip(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
+_OTHERS = (torch.bool, torch.int8, torch.uint8)  # masks, and the codes of a quantised weight
+
+
 def require_supported(*operands: Tensor | None) -> None:
     """Raise `Unsupported` unless a kernel can address all of these tensors together."""
     tensors = [tensor for tensor in operands if tensor is not None]
@@ -146,7 +149,7 @@ def require_supported(*operands: Tensor | None) -> None:
     for tensor in tensors:
         if tensor.device != device:
             raise Unsupported(f"the tensors are on both {device} and {tensor.device}")
-        if tensor.dtype not in DTYPES and (tensor is first or tensor.dtype != torch.bool):
+        if tensor.dtype not in DTYPES and (tensor is first or tensor.dtype not in _OTHERS):
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
         count = tensor.numel()
         if count == 0 or (count > LONGEST_AXIS and max(tensor.shape) > LONGEST_AXIS):

@@ -156,6 +156,15 @@ def linear_configs(family: str, itemsize: int, skinny: bool) -> tuple[LinearConf
 
 
 @cache
+def quantized_configs(family: str, skinny: bool) -> tuple[LinearConfig, ...]:
+    """A tile of the weight passes through registers to become floats, so tiles stay small."""
+    stages = 2 if family == "amd" else 3
+    if skinny:
+        return LinearConfig(16, 64, 64, 4, stages, split=True), LinearConfig(16, 64, 32, 4, stages)
+    return LinearConfig(64, 64, 32, 4, stages), LinearConfig(128, 64, 32, 8, stages)
+
+
+@cache
 def rows_configs(width: int) -> tuple[RowsConfig, ...]:
     elements = min(max(1 << (width - 1).bit_length(), 2048), 8192)
     return RowsConfig(elements, elements // 512), RowsConfig(elements, elements // 1024)

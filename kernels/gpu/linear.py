@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from rewrite.kernels import samples
 from rewrite.kernels.gpu import layout
 from rewrite.kernels.gpu.chip import Chip, Unsupported
 from rewrite.kernels.gpu.configs import LinearConfig, linear_configs
-from rewrite.kernels.gpu.device.linear import multiply, sum_splits
+from rewrite.kernels.gpu.device.linear import multiply, multiply_codes, sum_splits
 from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div
 from rewrite.kernels.gpu.planner import Planner
@@ -58,6 +58,11 @@ class Form(BaseForm):
     bias: bool
     factor: bool
     residual: bool
+    bits: int = 0
+    """Of each code of a quantised weight."""
+    zeros: bool = False
+    whole_groups: bool = False
+    """Whether each step along k lies in one group."""
 
 
 def linear(
@@ -72,10 +77,12 @@ def linear(
     gated: bool,
     slope: float = 0.01,
     config: LinearConfig | None = None,
+    tables: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * factor + residual`, for x `[M, K]` and weight `[N, K]`.
 
     If `gated`, the weight is `[2N, K]`, and the second half multiplies the activated first half.
+    `tables` are the scales and zeros of a quantised weight.
     """
     if activation not in ACTIVATIONS:
         raise Unsupported(f"no activation {activation!r}")
@@ -85,10 +92,10 @@ def linear(
     if max(n, k) > layout.WIDEST_STRIDE:
         raise Unsupported(f"rows may be up to {layout.WIDEST_STRIDE} long, not {max(n, k)}")
     unit = layout.row_unit(math.gcd(n, k), x.dtype)
-    transposed = weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
+    transposed = not tables and weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
     if not transposed:
         unit = layout.row_unit(k, x.dtype)
-        weight = layout.as_rows(planner, weight, unit)
+        weight = layout.dense(planner, weight) if tables else layout.as_rows(planner, weight, unit)
     x = layout.as_rows(planner, x, unit)
     halves = (weight[:n], weight[n:]) if gated else (weight,)
     operands: list[Any] = [x, *(half.T if transposed else half for half in halves)]
@@ -119,6 +126,15 @@ def linear(
     out = target = planner.empty((m, n), x.dtype)
     extras = [out if e is None else layout.dense(planner, e) for e in (bias, factor, residual)]
 
+    kernel: Any = multiply
+    weights: tuple[Any, ...] = operands[1], operands[2] if gated else out, *strides
+    if tables:
+        scales, zeros = (out if t is None else layout.dense(planner, t) for t in tables)
+        group, bits = k // scales.shape[1], 4 if weight.dtype == torch.uint8 else 8
+        whole = group == k or group % config.block_k == 0
+        form = replace(form, bits=bits, zeros=tables[1] is not None, whole_groups=whole)
+        kernel, weights = multiply_codes, (weight, scales, zeros, group, strides[0])
+
     tiles = ceil_div(m, form.block_m) * ceil_div(n, form.block_n)
     span, splits = k, 1
     if form.split:
@@ -127,9 +143,9 @@ def linear(
         splits = ceil_div(k, span)
         target = planner.empty((splits, m, weight.shape[0]), torch.float32)
     planner.launch(
-        multiply,
+        kernel,
         min(tiles, chip.processors) if form.persistent else tiles * splits,
-        *(operands[0], operands[1], operands[2] if gated else out, *strides),
+        *(operands[0], *weights),
         *(tiles, m, n, k, span, *extras, target, form),
         num_warps=config.warps,
         num_stages=config.stages,

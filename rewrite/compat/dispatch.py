@@ -5,6 +5,7 @@ Every call of a fused operator reads some of these, so they are aliases and not 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -61,6 +62,13 @@ def is_watched() -> bool:
 def redispatch_below_autograd(overload: Any, keys: DispatchKeySet, *args: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return overload.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+
+def with_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Inside a kernel, which the dispatcher has called with autograd switched off."""
+    excluded = torch._C._dispatch_tls_local_exclude_set() & _AUTOCAST
+    included = torch._C._dispatch_tls_local_include_set()
+    return torch._C._ForceDispatchKeyGuard(included, excluded)
 
 
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,16 +17,11 @@ from torch._functorch import partitioners
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.symbol import SymT, symbol_is_type
-from torch.utils.weak import WeakIdKeyDictionary
 
 from rewrite.compat.fakes import is_symbolic
 
 __all__ = ["aot_autograd", "make_boxed_func", "partitioners"]
-
-# Each wrapper tensor, such as a DTensor, with the version that it had when it was last looked at.
-_versions = WeakIdKeyDictionary()
 
 
 def for_serving(most_graphs: int, has_floats: bool) -> contextlib.AbstractContextManager[Any]:
@@ -101,26 +96,3 @@ def weight_positions(graph: GraphModule) -> list[int]:
 def written_inputs(metadata: Any) -> set[int]:
     infos = enumerate(metadata.input_info)
     return {at for at, info in infos if info.mutates_data or info.mutates_metadata}
-
-
-def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
-    """A write to a wrapper leaves the versions of the tensors inside it as they were. Those are
-    what the graph takes, so pass the change on before each call."""
-    positions = [at for at, value in enumerate(inputs) if is_traceable_wrapper_subclass(value)]
-    if not positions:
-        return compiled
-
-    def call(*args: Any) -> Any:
-        for wrapper in (args[at] for at in positions if not args[at].is_inference()):
-            if _versions.setdefault(wrapper, wrapper._version) != wrapper._version:
-                _versions[wrapper] = wrapper._version
-                torch.autograd.graph.increment_version(_inside(wrapper))
-        return compiled(*args)
-
-    return call
-
-
-def _inside(value: Any) -> list[torch.Tensor]:
-    if not is_traceable_wrapper_subclass(value):
-        return [value] if isinstance(value, torch.Tensor) else []
-    return [t for name in value.__tensor_flatten__()[0] for t in _inside(getattr(value, name))]

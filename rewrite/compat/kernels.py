@@ -25,6 +25,10 @@ def flash_attention() -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
+def flash_attention_backward() -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
 def has_fused_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, grouped: bool
 ) -> bool:

@@ -131,6 +131,11 @@ def _draws(op: OpOverload, args: dict[str, Any]) -> bool:
     return not (traits.is_idle_dropout(name.removesuffix("_"), args) or args.get("dropout_p") == 0)
 
 
+def declared() -> str:
+    """All that `declare_effects` has been told."""
+    return repr(sorted(_DECLARED.items()))
+
+
 def is_size_arithmetic(node: Any) -> bool:
     """Whether a node is Python arithmetic on numbers, as tracing records for symbolic sizes."""
     return node.target in _SIZE_ARITHMETIC and not isinstance(node.meta.get("val"), torch.Tensor)

@@ -22,7 +22,10 @@ LIBRARY = Path(__file__).parent
 MAX_IMPORT_DEPTH = 32
 
 # In the order in which their rules are tried. The first defines `@` and `.mT` for the rest.
-_FILES = ("spellings", "fragments", "attention", "activations", "norms", "rotary", "conv", "linear")
+_FILES = (
+    *("spellings", "fragments", "attention", "activations", "norms", "rotary"),
+    *("quantized", "conv", "linear"),
+)
 
 
 class Loader:

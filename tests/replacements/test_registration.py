@@ -36,6 +36,10 @@ def unfused(name):
         gate, up = nn.functional.linear(x, weight, bias).chunk(2, -1)
         return nn.functional.gelu(gate) * up * factor + residual
 
+    def quantized_linear(x, codes, scales, zeros, bias, activation, factor, residual, *options):
+        weight = (codes.to(scales.dtype) - zeros.repeat_interleave(2, 1)) * scales[:, [0, 0, 1, 1]]
+        return nn.functional.gelu(nn.functional.linear(x, weight, bias)) * factor + residual
+
     def rotary(x, cos, sin, interleaved):
         return x * cos + x[..., [1, 0, 3, 2]] * x.new_tensor([-1, 1, -1, 1]) * sin
 
@@ -79,6 +83,10 @@ class Call(nn.Module):
 
 def tensors_of(args):
     return tuple(arg for arg in args if isinstance(arg, torch.Tensor))
+
+
+def floats_of(args):
+    return tuple(arg for arg in tensors_of(args) if arg.is_floating_point())
 
 
 RELEASED = [
@@ -141,8 +149,8 @@ def test_results_and_gradients_agree_with_an_independent_formula(name):
     args = sample(name, requires_grad=True)
     got, want = listed(getattr(ops, name)(*args)), listed(unfused(name)(*args))
     upstream = [torch.randn_like(y) for y in want]
-    got += torch.autograd.grad(got, tensors_of(args), upstream)
-    want += torch.autograd.grad(want, tensors_of(args), upstream)
+    got += torch.autograd.grad(got, floats_of(args), upstream)
+    want += torch.autograd.grad(want, floats_of(args), upstream)
     for a, b in zip(got, want, strict=True):
         assert_close(a, b)
 
@@ -158,7 +166,7 @@ def test_first_second_and_forward_derivatives(name):
 @every_operator
 def test_each_gradient_alone_and_through_a_write_to_the_result(name):
     args = sample(name)
-    for tensor in tensors_of(args):
+    for tensor in floats_of(args):
         tensor.requires_grad_()
         got = sum(y.mul_(2).sin().sum() for y in listed(getattr(ops, name)(*args)))
         want = sum((y * 2).sin().sum() for y in listed(OPERATORS[name].reference(args)))

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
+import llvmlite
 import llvmlite.binding as llvm
 from torch import Tensor
 
+from rewrite import cache as disk
+from rewrite.files import source_hash
 from rewrite.kernels.cpu.jit import builder, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.targets import Target
@@ -57,14 +60,23 @@ class Kernel:
 @cache
 def compiled(write: Callable[[Builder, Form], None], target: Target, form: Form) -> Kernel:
     """The kernel that `write` builds for `form`, which holds all that it is specialised on."""
-    k, machine, module = _optimized(write, target, form)
+    _initialize()
+    versions = source_hash("kernels"), llvmlite.__version__
+    key = repr((versions, write.__module__, write.__qualname__, target, form))
+    if (built := disk.load(key)) is None:
+        k, machine, module = _optimized(write, target, form)
+        built = machine.emit_object(module), tuple(k.numbers), k.tensors, k.share
+        disk.store(key, built)
+    code, numbers, tensors, share = built
     for name, address in zip((builder.PARALLEL, builder.THREAD), threads.runtime(), strict=True):
         llvm.add_symbol(name, address)
     llvm.check_jit_execution()
-    engine = llvm.create_mcjit_compiler(module, machine)
+    empty = llvm.parse_assembly("", llvm.create_context())
+    engine = llvm.create_mcjit_compiler(empty, _machine(target))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = _ENTRY(engine.get_function_address(builder.ENTRY))
-    return Kernel(entry, tuple(k.numbers), k.tensors, k.share, engine)
+    return Kernel(entry, numbers, tensors, share, engine)
 
 
 def assembly(write: Callable[[Builder, Form], None], target: Target, form: Form) -> str:
@@ -79,15 +91,19 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
+def _machine(target: Target) -> Any:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.processor, target.features, opt=3, jit=True
+    )
+
+
 def _optimized(
     write: Callable[[Builder, Form], None], target: Target, form: Form
 ) -> tuple[Builder, Any, Any]:
     _initialize()
     k = Builder(target, write.__name__)
     write(k, form)
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        target.processor, target.features, opt=3, jit=True
-    )
+    machine = _machine(target)
     # A context of its own, since other users of llvmlite may be working in the shared one.
     module = llvm.parse_assembly(k.finish(), llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)

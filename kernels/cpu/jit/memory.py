@@ -14,6 +14,7 @@ LINE = 64
 """Bytes in a cache line."""
 
 _STORED = {torch.float32: F32, torch.float16: I16, torch.bfloat16: I16, torch.bool: I8}
+_STORED |= {torch.int8: I8, torch.uint8: I8}
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,13 @@ class Memory:
 
     def vector(self, column: Int | int = 0, count: Int | None = None) -> Real:
         return _widened(self.code, self._lanes(column, count), self.dtype)
+
+    def nibbles(self, column: Int | int, high: bool) -> Real:
+        """One half of each byte of a vector."""
+        raw = self._lanes(column, None)
+        words = Int(self.code, self.code.zext(raw, shaped(I32, raw.type)))
+        half = words // 16 if high else words % 16
+        return Real(self.code, self.code.sitofp(half.ir, shaped(F32, raw.type)))
 
     def flags(self, column: Int | int, count: int) -> Test:
         """`count` booleans that lie side by side."""
@@ -116,6 +124,8 @@ def _widened(code: ir.IRBuilder, raw: ir.Value, dtype: torch.dtype) -> Real:
         raw = code.fpext(code.bitcast(raw, shaped(ir.HalfType(), raw.type)), floats)
     elif dtype == torch.bfloat16:
         raw = code.bitcast(code.shl(code.zext(raw, words), values.constant(words, 16)), floats)
+    elif dtype == torch.int8:
+        raw = code.sitofp(code.sext(raw, words), floats)
     elif dtype == torch.bool:
         raw = code.sitofp(code.zext(raw, words), floats)
     return Real(code, raw)

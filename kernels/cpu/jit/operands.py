@@ -37,7 +37,7 @@ def require_supported(*tensors: Tensor) -> None:
             raise Unsupported(f"the native kernels are for a CPU, not {tensor.device}")
         if tensor.layout != torch.strided:
             raise Unsupported(f"the kernels take dense tensors, not {tensor.layout}")
-        if tensor.dtype not in (*DTYPES, torch.bool):
+        if tensor.dtype not in (*DTYPES, torch.bool, torch.int8, torch.uint8):
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
 
 

@@ -43,6 +43,40 @@ def _load_tile(
 
 
 @triton.jit
+def _dequantized_tile(
+    weight: tl.tuple,
+    first: tl.tensor,
+    n: tl.tensor,
+    start: tl.tensor,
+    k: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """A tile of `(codes - zeros) * scales`, in the dtype of the scales."""
+    codes, scales, zeros, group = weight
+    lanes = tl.arange(0, FORM.block_n)[:, None]
+    steps = start + tl.arange(0, FORM.block_k)[None, :]
+    inside, corner = (lanes < n - first) & (steps < k), first.to(tl.int64)
+    if FORM.bits == 4:
+        pairs = start // 2 + tl.arange(0, FORM.block_k // 2)[None, :]
+        places = corner * (k // 2) + (lanes * (k // 2) + pairs)
+        both = tl.load(codes + places, (lanes < n - first) & (pairs < k // 2), other=0)
+        tile = tl.interleave(both & 15, both >> 4).to(tl.float32)
+    else:
+        tile = tl.load(codes + corner * k + (lanes * k + steps), inside, other=0).to(tl.float32)
+    entries = (corner + lanes) * (k // group)
+    if FORM.whole_groups:
+        entries, listed = entries + start // group, lanes < n - first
+    else:
+        entries, listed = entries + steps // group, inside
+    if FORM.zeros:
+        tile -= tl.load(zeros + entries, listed, other=0).to(tl.float32)
+    tile *= tl.load(scales + entries, listed, other=0.0).to(tl.float32)
+    if not FORM.whole_steps:  # past the edge, an infinite scale would make a NaN
+        tile = tl.where(inside, tile, 0.0)
+    return narrow(tile, scales.dtype.element_ty)
+
+
+@triton.jit
 def _finish(
     total: tl.tensor,
     up: tl.tensor,
@@ -100,9 +134,12 @@ def _multiply_tile(
     up = zero_tile(FORM.block_m, FORM.block_n)
     for start in range(first, last, FORM.block_k):
         a = _load_tile(x, x_stride, top, m, start, k, FORM.block_m, False, FORM)
-        b = _load_tile(
-            weight, weight_stride, left, n, start, k, FORM.block_n, FORM.transposed, FORM
-        )
+        if FORM.bits:
+            b = _dequantized_tile(weight, left, n, start, k, FORM)
+        else:
+            b = _load_tile(
+                weight, weight_stride, left, n, start, k, FORM.block_n, FORM.transposed, FORM
+            )
         total = dot(a, b if FORM.transposed else b.T, total, FORM)
         if FORM.gated:
             b = _load_tile(
@@ -156,6 +193,30 @@ def multiply(
             _multiply_tile(tl.cast(index, tl.int32), operands, sizes, epilogue, FORM)
     else:
         _multiply_tile(tl.program_id(0), operands, sizes, epilogue, FORM)
+
+
+@triton.jit(do_not_specialize=["x_stride", "tiles", "m"])
+def multiply_codes(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    group: tl.tensor,
+    x_stride: tl.int32,
+    tiles: tl.int32,
+    m: tl.int32,
+    n: tl.tensor,
+    k: tl.tensor,
+    span: tl.tensor,
+    bias: tl.tensor,
+    factor: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """The same for a dense quantised weight, which has one scale for each `group` codes."""
+    operands = (x, (codes, scales, zeros, group), out, x_stride, x_stride)
+    _multiply_tile(tl.program_id(0), operands, (m, n, k, span), (bias, factor, residual, out), FORM)
 
 
 @triton.jit(do_not_specialize=["splits", "m"])

@@ -17,6 +17,7 @@ from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
 from rewrite.engine.graph.aliases import OUTSIDE, Aliases
 from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.graph.journal import Journal
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import FOLD, Built, Declined, Value, first_line, leaves, mapped, tensors_in
 
@@ -56,6 +57,7 @@ class Constants:
         self._cache: dict[Value, Any] = {}
         self.on_read: Callable[[Node], None] = lambda node: None
         self.share: Callable[[Tensor], Tensor] = lambda tensor: tensor
+        self.journal: Journal | None = None
         written = {
             storage_of(t)
             for node, t in self.stored.items()
@@ -152,8 +154,21 @@ class Constants:
         tensor = self.read(value)
         return value if tensor is None else tensor.item()
 
-    def read(self, value: Value, limit: int = MAX_READ_BYTES) -> Tensor | None:
-        """The tensor of a constant, unless it would cost too much."""
+    def read(self, value: Value) -> Tensor | None:
+        """The tensor of a constant, to decide something by, unless it would cost too much."""
+        tensor = self.within(value, MAX_READ_BYTES)
+        if self.journal and tensor is not None:
+            self.journal.saw(tensor)
+        return tensor
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Every call on real tensors goes through this."""
+        if self.journal:
+            return self.journal.call(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    def within(self, value: Value, limit: int) -> Tensor | None:
+        """The tensor of a constant, if no step on the way takes more bytes than this."""
         if not self.is_known(value):
             return None
         if any(size_in_bytes(self._fakes.of(part)) > limit for part in self._steps(value)):
@@ -170,7 +185,7 @@ class Constants:
 
     def compute(self, value: Value) -> Any:
         """A constant, exactly as the program would compute it."""
-        return self._run(value, self._steps(value), lambda leaf: leaf)
+        return self._run(value, self._steps(value), _detached)
 
     def fold(self, value: Built) -> Tensor:
         """A `fold`. Its arithmetic is done in float64, and rounded once."""
@@ -180,14 +195,8 @@ class Constants:
         if not any(
             isinstance(v.target, OpOverload) and traits.is_pointwise(v.target) for v in steps
         ):
-            return _row_major(self.compute(value.args[0]))
-        wide = self._run(value.args[0], steps, _widened)
-        result = _row_major(wide.to(fake.dtype))
-        if not result.isfinite().all():
-            raise Declined("fold", f"the folded constant would not be finite in {fake.dtype}")
-        if _underflows(wide, result):
-            raise Declined("fold", f"the folded constant would be too small for {fake.dtype}")
-        return result
+            return self.call(_row_major, self.compute(value.args[0]))
+        return self.call(_rounded, self._run(value.args[0], steps, _widened), fake.dtype)
 
     def _steps(self, value: Value) -> list[Value]:
         steps = post_order([value], lambda v: () if v in self._cache else self._needs(v) or ())
@@ -197,6 +206,9 @@ class Constants:
         done: dict[Value, Any] = {}
         last_use = {arg: step for step in steps for arg in step.all_input_nodes}
 
+        def prepared(held: Any) -> Any:
+            return self.call(prepare, held) if isinstance(held, Tensor) else held
+
         def get(arg: Any) -> Any:
             if not isinstance(arg, Value):
                 return arg
@@ -204,20 +216,20 @@ class Constants:
                 self.on_read(arg)
             for table in (done, self.stored, self._cache):
                 if arg in table:
-                    found = table[arg]
-                    return prepare(found.detach() if isinstance(found, Tensor) else found)
+                    return prepared(table[arg])
             if self.is_known(arg):
-                return prepare(self.compute(arg))
+                return prepared(self.compute(arg))
             fake = self._fakes.of(arg)  # only its layout counts, as for `ones_like`
             layout = ((0,), (1,)) if is_symbolic(fake) else (fake.shape, fake.stride())
-            return prepare(torch.empty_strided(*layout, dtype=fake.dtype, device=fake.device))
+            return prepared(self.call(_blank, *layout, fake.dtype, fake.device))
 
         for step in steps:
             try:
                 if isinstance(step, Built) and step.op == FOLD:
                     done[step] = self.fold(step)
                 else:
-                    done[step] = step.target(*mapped(step.args, get), **mapped(step.kwargs, get))  # type: ignore[operator]
+                    args, kwargs = mapped((step.args, step.kwargs), get)
+                    done[step] = self.call(step.target, *args, **kwargs)  # type: ignore[arg-type]
             except (RuntimeError, AssertionError, IndexError, ValueError) as error:
                 raise Declined(
                     "fold", f"a constant cannot be computed: {first_line(error)}"
@@ -235,7 +247,10 @@ class Constants:
     def store(self, tensor: Tensor) -> Node:
         """A new node, at the graph's insertion point, that holds a tensor."""
         name = next(name for name in self._names if not hasattr(self._module, name))
-        self._module.register_buffer(name, tensor := self.share(tensor))
+        given, tensor = tensor, self.share(tensor)
+        if self.journal:
+            self.journal.stored(name, given, tensor)
+        self._module.register_buffer(name, tensor)
         node = self._module.graph.create_node("get_attr", name)
         node.meta["val"] = self._fakes.like(tensor)
         node.meta["folded"] = True
@@ -277,7 +292,24 @@ def _underflows(wide: Tensor, rounded: Tensor) -> bool:
     return bool(is_small) and not torch.equal(wide, rounded.to(wide.dtype))
 
 
-def _widened(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor) and leaf.is_floating_point():
-        return leaf.to(torch.float32 if leaf.is_mps else torch.float64)
-    return leaf
+def _rounded(wide: Tensor, dtype: torch.dtype) -> Tensor:
+    result = _row_major(wide.to(dtype))
+    if not result.isfinite().all():
+        raise Declined("fold", f"the folded constant would not be finite in {dtype}")
+    if _underflows(wide, result):
+        raise Declined("fold", f"the folded constant would be too small for {dtype}")
+    return result
+
+
+def _blank(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point():
+        return tensor.detach().to(torch.float32 if tensor.is_mps else torch.float64)
+    return tensor.detach()

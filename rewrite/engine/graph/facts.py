@@ -17,6 +17,7 @@ from rewrite.engine.graph.aliases import Aliases
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.constants import Constants
 from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.graph.journal import Journal
 from rewrite.engine.graph.normal_form import Calls
 from rewrite.engine.graph.size_nodes import SizeNodes
 from rewrite.ops import effects
@@ -45,6 +46,7 @@ class Context:
     is_region: bool = False  # a body that always runs under one setting of autocast
     read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
     share: Callable[[Tensor], Tensor] = lambda tensor: tensor  # an equal constant to store instead
+    journal: Journal | None = None  # is told what is done with the weights
 
     def of_body(self, is_region: bool) -> Context:
         same: dict[str, Any] = dict(
@@ -88,6 +90,7 @@ class GraphFacts:
             module, fakes, self.aliases, weights, literals, context.written, context.freeze
         )
         self.constants.on_read, self.constants.share = context.read.add, context.share
+        self.constants.journal = context.journal
         # Copies that stand for an old layout until `layout.settle` drops or completes them.
         self.copies: set[Node] = set()
         self.made: set[Node] = set()

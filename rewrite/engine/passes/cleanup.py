@@ -92,10 +92,15 @@ def _folded(node: Node, facts: GraphFacts) -> torch.Tensor | None:
         return None
     if facts.aliases.is_addressed(node) and not facts.sizes.fills_storage(fake):
         return None
-    tensor = constants.read(node, max(size, MAX_FOLDED_BYTES) * 16)
+    tensor = constants.within(node, max(size, MAX_FOLDED_BYTES) * 16)
     if tensor is None or not facts.sizes.same_strides(fake, tensor):
         return None
-    return tensor if tensor.untyped_storage().nbytes() == size else tensor.clone()
+    return constants.call(_alone, tensor)
+
+
+def _alone(tensor: torch.Tensor) -> torch.Tensor:
+    """A part must not keep a whole alive."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
 def merge_repeats(facts: GraphFacts) -> None:

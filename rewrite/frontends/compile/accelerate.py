@@ -88,8 +88,9 @@ def _restore(module: nn.Module) -> None:
         dynamo.forget(call.entry)
 
 
-def _enter(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return own_call(module)(*args, **kwargs)
+def _enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Reports give a module's path from the argument of this name."""
+    return own_call(self)(*args, **kwargs)
 
 
 class _Accelerated:

@@ -7,15 +7,28 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from rewrite.compat import dynamo
+from rewrite.compat.fakes import active_fake_mode
+from rewrite.compat.graphs import copy_graph
+from rewrite.compiler.ruleset import RuleSet
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import did_you_mean
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
-from rewrite.frontends.compile import history, layers, training
-from rewrite.frontends.compile.refreeze import FrozenGraph
+from rewrite.frontends.compile import (
+    before_autograd,
+    history,
+    inference,
+    layers,
+    sharing,
+    training,
+    wrappers,
+)
+from rewrite.frontends.compile.refreeze import Frozen, FrozenGraph
+from rewrite.frontends.live import direct
 from rewrite.patterns.loader import rule_set
 
 _OPTIONS = ("rules", "freeze")
@@ -35,11 +48,38 @@ def backend(
     rules, freeze = read_options(options or {}, mode)
     dynamo.specialize_settings()
     dynamo.guard_hooks()
+    plain = inference.compiled(module, example_inputs, rules, freeze)
+    if plain:
+        return plain
+    chosen = list(rule_set(rules))
+    if not before_autograd.suits(module, chosen):
+        return _through_autograd(module, example_inputs, chosen, freeze)
+    if freeze:
+        warnings.warn(_NOT_FROZEN, stacklevel=1)
+    history.record(before_autograd.rewrite(module, chosen))
+    return dynamo.aot_autograd(
+        fw_compiler=_as_it_is,
+        partition_fn=dynamo.partitioners.default_partition,
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
 
-    def inference(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        if freeze:
-            return dynamo.make_boxed_func(FrozenGraph(graph, rules, dynamo.weight_positions(graph)))
-        return _rewritten(graph, rules)
+
+def _as_it_is(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+    return dynamo.make_boxed_func(graph.forward)
+
+
+def _through_autograd(
+    module: GraphModule, example_inputs: Sequence[Any], rules: Sequence[Rule], freeze: bool
+) -> Callable[..., Any]:
+    """For any graph. The rules see it as AOTAutograd has traced it."""
+
+    def without_gradients(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        if not freeze:
+            return _rewritten(graph, rules)
+        weights = dynamo.weight_positions(graph)
+        frozen = FrozenGraph(functools.partial(_frozen, graph, rules), weights)
+        # DistributedDataParallel asks for the shapes of the results.
+        return dynamo.make_boxed_func(lambda *a: (graph if active_fake_mode() else frozen)(*a))
 
     def forward(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         if freeze:
@@ -47,14 +87,14 @@ def backend(
         return _rewritten(graph, rules)
 
     compiled = dynamo.aot_autograd(
-        inference_compiler=inference,
+        inference_compiler=without_gradients,
         fw_compiler=forward,
-        bw_compiler=lambda graph, _inputs: dynamo.make_boxed_func(graph.forward),
+        bw_compiler=_as_it_is,
         partition_fn=functools.partial(training.partition, rules),
         decompositions=layers.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return dynamo.passing_on_writes(compiled, example_inputs) if freeze else compiled
+    return wrappers.passing_on_writes(compiled, example_inputs) if freeze else compiled
 
 
 def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:
@@ -63,7 +103,21 @@ def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:
     return dynamo.make_boxed_func(graph)
 
 
-def read_options(options: Mapping[str, Any], mode: str | None = None) -> tuple[list[Rule], bool]:
+def _frozen(graph: GraphModule, rules: Sequence[Rule], given: Mapping[int, Tensor]) -> Frozen:
+    module = copy_graph(graph)
+    inputs = module.graph.find_nodes(op="placeholder")
+    weights = {inputs[at]: weight for at, weight in given.items()}
+    context = Context(True, weights, is_functional=True, share=sharing.among(given.values()))
+    history.record(rewrite_graph(module, rules, context))
+    folded = [n for n in module.graph.find_nodes(op="get_attr") if n.meta.get("folded")]
+    sharing.lighten(module, folded, given.values())
+    read = [at for at in given if inputs[at] in context.read]
+    return Frozen(direct.of_graph(module, weights), read)
+
+
+def read_options(
+    options: Mapping[str, Any], mode: str | None = None
+) -> tuple[RuleSet | None, bool]:
     if mode is not None:
         raise ValueError(
             f"mode={mode!r} is Inductor's; to use both, see rewrite.install_inductor_pass"
@@ -75,4 +129,5 @@ def read_options(options: Mapping[str, Any], mode: str | None = None) -> tuple[l
     freeze = options.get("freeze", False)
     if not isinstance(freeze, bool):
         raise TypeError(f"`freeze` must be True or False, not {freeze!r}")
-    return list(rule_set(options.get("rules"))), freeze
+    rules = options.get("rules")
+    return None if rules is None else rule_set(rules), freeze

@@ -6,26 +6,17 @@ So the graph is frozen when it is called, once for each set of weights.
 
 from __future__ import annotations
 
-import functools
 import gc
 import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import GraphModule
 from torch.nn import Parameter
 
-from rewrite.compat.fakes import active_fake_mode, storage_of
-from rewrite.compat.graphs import copy_graph
-from rewrite.compiler.terms import Rule
-from rewrite.engine.driver import rewrite_graph
-from rewrite.engine.graph.facts import Context
-from rewrite.frontends.compile import history, sharing
-from rewrite.frontends.live import direct
 from rewrite.replacements.runtime.stamps import Stamps
 
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
@@ -64,18 +55,26 @@ class _Model:
         self.weights = {at: weakref.ref(args[at], forget) for at in self.positions}
 
 
-class FrozenGraph:
-    """Calls a graph as it is frozen for the weights among its arguments, at positions `weights`."""
+class Frozen(NamedTuple):
+    """A graph's function for one set of weights."""
 
-    def __init__(self, graph: GraphModule, rules: Sequence[Rule], weights: Sequence[int]) -> None:
-        self._graph, self._rules, self._positions = graph, rules, list(weights)
+    call: Callable[..., Any]
+    read: Collection[int]
+    """The positions of the weights whose elements have gone into it."""
+
+
+class FrozenGraph:
+    """Calls what `freeze` has made of the weights among its arguments, at positions `weights`."""
+
+    def __init__(
+        self, freeze: Callable[[Mapping[int, Tensor]], Frozen], weights: Sequence[int]
+    ) -> None:
+        self._freeze, self._positions = freeze, list(weights)
         self._models: list[_Model] = []
         self._single_uses = 0
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
-        if active_fake_mode():  # DistributedDataParallel asks for the shapes of the results
-            return self._graph(*args)
         with self._lock:
             module = self._module_for(args)
         return module(*args)
@@ -116,18 +115,13 @@ class FrozenGraph:
         return self._models[-1]
 
     def _frozen(self, given: dict[int, Tensor]) -> tuple[Callable[..., Any], Stamps[int]]:
-        module = copy_graph(self._graph)
-        inputs = module.graph.find_nodes(op="placeholder")
         # An inference tensor has no version, so a write to a part of it could not be seen.
-        weights = {inputs[at]: _alias(w) for at, w in given.items() if not w.is_inference()}
+        weights = {at: _alias(w) for at, w in given.items() if not w.is_inference()}
         if len(weights) < len(given):
             warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
-        share = functools.partial(sharing.shared, set(map(storage_of, weights.values())))
-        context = Context(True, weights, is_functional=True, share=share)
-        history.record(rewrite_graph(module, self._rules, context))
+        call, read = self._freeze(weights)
         # The graph reads the others at each call, and a packed copy has a stamp of its own.
-        stamps = Stamps({at: w for at, w in given.items() if inputs[at] in context.read})
-        return direct.of_graph(module, weights), stamps
+        return call, Stamps({at: given[at] for at in read})
 
 
 def _alias(weight: Tensor) -> Tensor:

@@ -26,6 +26,9 @@ aten = torch.ops.aten
 MOST_CALLS = 64
 """Fused calls in one stretch. One call that needs a copy or the library keeps it from a tape."""
 
+GROWS = "grows"
+"""In the `meta` of a node that has no fake tensor, what `grows` is to say."""
+
 # Their methods take the operator's own arguments, in a third of the time.
 _METHODS = {
     *(aten.view.default, aten.reshape.default, aten.expand.default, aten.transpose.int),
@@ -66,7 +69,7 @@ def _steps(source: Graph) -> Iterator[Node | list[Node]]:
     for node in source.nodes:
         if node.op not in ("call_function", "output"):
             continue
-        is_fused = _fused_call(node) is not None and not _reads_a_growing_axis(node)
+        is_fused = _fused_call(node) is not None and not grows(node)
         if not is_fused and _reads_layouts_only(node):
             if any(used in stretch for used in node.all_input_nodes):
                 stretch[node] = None
@@ -82,8 +85,10 @@ def _steps(source: Graph) -> Iterator[Node | list[Node]]:
             yield node
 
 
-def _reads_a_growing_axis(node: Node) -> bool:
-    """Like attention to a cache. Its stretch would need a new tape for each token."""
+def grows(node: Node) -> bool:
+    """Whether it reads a growing axis, like attention to a cache, and would need ever new tapes."""
+    if GROWS in node.meta:
+        return bool(node.meta[GROWS])
     return bool(_symbols(node.all_input_nodes) - _symbols([node]))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from rewrite.kernels.cpu import (
     linear,
     norms,
     product,
+    quantized,
     rotary,
     transposed,
 )
@@ -35,6 +36,7 @@ from rewrite.replacements.operators.conv import Conv
 from rewrite.replacements.operators.group_norm import GroupNorm
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.norms import Norm
+from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 from rewrite.replacements.operators.record import Plan, Trial
 from rewrite.replacements.operators.rotary import Rotary
 from rewrite.replacements.runtime import weights
@@ -64,6 +66,8 @@ def prepare(call: Any, target: Target) -> Plan:
     match call:
         case Linear():
             return _linear(call, target)
+        case QuantizedLinear():
+            return _quantized(call, target)
         case Conv():
             return _conv(call, target)
         case Attention():
@@ -86,15 +90,46 @@ def _linear(call: Linear, target: Target) -> Plan:
     launch = linear.prepare(target, *tensors, **options, packed=True)
     use = _use(call.weight, target, call.gated)
     pack = partial(product.pack, gated=call.gated, target=target)
-    unpacked: list[Plan] = []
+    unpack = partial(product.unpack, features=len(call.weight), gated=call.gated)
+    unpacked: dict[tuple[int, ...], Plan] = {}
 
     def run(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        packed = weights.packed(weight, use, pack)
+        packed = weights.packed(weight, use, pack, unpack)
         if packed is not None:
             return launch(x, packed, *rest)
-        if not unpacked:
-            unpacked.append(linear.prepare(target, x, weight, *rest, **options, packed=False))
-        return unpacked[0](x, weight, *rest)
+        weight, _ = weights.whole(weight)
+        if (strides := weight.stride()) not in unpacked:
+            unpacked[strides] = linear.prepare(target, x, weight, *rest, **options, packed=False)
+        return unpacked[strides](x, weight, *rest)
+
+    return run
+
+
+def _quantized(call: QuantizedLinear, target: Target) -> Plan:
+    options: dict[str, Any] = dict(activation=call.activation, slope=call.slope)
+    use, frozen = _use(call.weight, target, call.scales.shape), call.frozen
+    as_panels = partial(product.pack, gated=False, target=target)
+    as_codes = partial(quantized.pack, target=target)
+    launches: dict[quantized.Codes | None, Plan] = {}
+
+    def kept(tensor: Tensor, pack: Callable[[Tensor], Tensor]) -> Tensor | None:
+        return weights.packed(tensor, (use, pack is as_codes), pack) if frozen else None
+
+    def table(tensor: Tensor | None) -> Tensor | None:
+        packed = None if tensor is None else kept(tensor, as_panels)
+        return as_panels(tensor) if packed is None and tensor is not None else packed
+
+    def run(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, *rest: Any) -> Tensor:
+        packed = kept(weight, as_codes)
+        if packed is None and weight.dtype == torch.uint8:
+            packed = as_codes(weight)
+        # Whether the codes fit in 4 bits is no part of a call's signature.
+        codes = None if packed is None else quantized.codes_of(weight, packed)
+        if codes not in launches:
+            tensors = x, weight, scales, zeros, *rest
+            launches[codes] = quantized.prepare(target, *tensors, **options, codes=codes)
+        stored = weight if packed is None else packed
+        return launches[codes](x, table(scales), table(zeros), stored, *rest)
 
     return run
 

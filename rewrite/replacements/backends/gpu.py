@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from rewrite.kernels.gpu import attention, layout, linear, norm, planner, rotary
+from rewrite.kernels.gpu import attention, layout, linear, norm, planner, quantized, rotary
 from rewrite.kernels.gpu.chip import INTERPRETED, chip_of, require_supported
 from rewrite.kernels.gpu.planner import Launcher, Planner
 from rewrite.kernels.unsupported import Unsupported
@@ -22,6 +22,7 @@ from rewrite.replacements.operators.attention import Attention, lifted
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.linear import shape as linear_shape
 from rewrite.replacements.operators.norms import Norm
+from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 from rewrite.replacements.operators.record import Plan, Trial
 from rewrite.replacements.operators.rotary import Rotary
 from rewrite.replacements.runtime.tuning_cache import versions
@@ -99,8 +100,8 @@ class _Direct:
 
 
 def _bind(call: Any) -> _Binding:
-    binder: Any = {Attention: _attention, Linear: _linear, Rotary: _rotary}.get(type(call), _norm)
-    return binder(call)
+    binders: Any = {Attention: _attention, Linear: _linear, Rotary: _rotary}
+    return (binders | {QuantizedLinear: _quantized}).get(type(call), _norm)(call)
 
 
 def _attention(call: Attention) -> _Binding:
@@ -133,6 +134,18 @@ def _linear(call: Linear) -> _Binding:
     given = call.x, call.weight, call.bias, call.factor, call.residual
     options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
     return _Binding(linear.linear, linear, given, operands, options, shape)
+
+
+def _quantized(call: QuantizedLinear) -> _Binding:
+    shape = *call.x.shape[:-1], len(call.weight)
+
+    def operands(steps: Planner, x: Tensor, *others: Any) -> Any:
+        factor, residual = (_matrix(steps, extra, shape) for extra in others[4:])
+        stored = dict(zip(("weight", "scales", "zeros", "bias"), others, strict=False))
+        return dict(x=layout.as_matrix(steps, x), **stored, factor=factor, residual=residual)
+
+    given, options = (*call[:5], *call[6:8]), dict(activation=call.activation, slope=call.slope)
+    return _Binding(quantized.quantized_linear, quantized, given, operands, options, shape)
 
 
 def _norm(given: Any) -> _Binding:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.kernels.options import Extras, Options
+from rewrite.kernels.options import NO_EXTRAS, Extras, Options
 from rewrite.replacements.operators import checks, scores
 from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator, lowered, zeros_from
@@ -59,12 +59,26 @@ def reference(call: Attention) -> Tensor:
         return laid_out(zeros_from(shape(call), *call[:3]), call.token_major)
     if call.sdpa:
         return laid_out(_standard(call), call.token_major)
-    q, options = call.q, call.options
+    rows = scores.positions(call.q, call.options)
+    return laid_out(chain(*call[:5], rows, call.options, call.extras), call.token_major)
+
+
+def chain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    rows: Tensor | None,
+    options: Options,
+    extras: Extras = NO_EXTRAS,
+) -> Tensor:
+    """`rows` gives each query's position, if that matters."""
     wide = torch.promote_types(q.dtype, torch.float32)
-    k, v = _per_query_head(call.k.to(wide), q), _per_query_head(call.v.to(wide), q)
-    products, rows = scores.products(q.to(wide), k, options.scale), scores.positions(q, options)
-    share = scores.weights(products, call.bias, call.keep, rows, q.dtype, options, call.extras)
-    return laid_out((share.to(wide) @ v).to(q.dtype), call.token_major)
+    k, v = _per_query_head(k.to(wide), q), _per_query_head(v.to(wide), q)
+    products = scores.products(q.to(wide), k, options.scale)
+    share = scores.weights(products, bias, keep, rows, q.dtype, options, extras)
+    return (share.to(wide) @ v).to(q.dtype)
 
 
 def _is_zeros(call: Attention) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,10 +33,10 @@ class Linear(NamedTuple):
 
 
 def reference(call: Linear) -> Tensor:
-    return _activate(F.linear(call.x, call.weight, call.bias), call)
+    return after_product(F.linear(call.x, call.weight, call.bias), call)
 
 
-def _activate(y: Tensor, call: Linear) -> Tensor:
+def after_product(y: Tensor, call: Linear) -> Tensor:
     act, half = activations.chosen(call), call.weight.shape[0] // 2
     return _finish(act(y[..., :half]) * y[..., half:] if call.gated else act(y), call)
 
@@ -49,28 +50,33 @@ def _finish(y: Tensor, call: Linear) -> Tensor:
 
 
 def shape(call: Linear) -> tuple[int, ...]:
-    x, weight = call.x, call.weight
-    checks.floating("linear", "x", x, 1)
-    checks.alike("linear", "weight", weight, x)
-    activations.check("linear", call.activation)
+    checks.floating("linear", "x", call.x, 1)
+    checks.alike("linear", "weight", call.weight, call.x)
+    return shape_with(call, call.weight.shape, "linear")
+
+
+def shape_with(call: Linear, weight: Sequence[int], name: str) -> tuple[int, ...]:
+    """For a weight of this shape. Errors are those of the operator `name`."""
+    x = call.x
+    activations.check(name, call.activation)
     *batch, width = x.shape
-    if weight.dim() != 2 or surely(weight.shape[1] != width):
-        raise fault("linear", f"weight has shape {list(weight.shape)}, but must be [N, {width}]")
-    features = weight.shape[0]
-    checks.bias("linear", call.bias, x, features)
+    if len(weight) != 2 or surely(weight[1] != width):
+        raise fault(name, f"weight has shape {list(weight)}, but must be [N, {width}]")
+    features = weight[0]
+    checks.bias(name, call.bias, x, features)
     if call.gated and surely(features % 2 != 0):
-        raise fault("linear", f"a gated weight needs an even number of rows, not {features}")
+        raise fault(name, f"a gated weight needs an even number of rows, not {features}")
     sizes = (*batch, features // 2 if call.gated else features)
-    checks.elementwise("linear", x, sizes, factor=call.factor, residual=call.residual)
+    checks.elementwise(name, x, sizes, factor=call.factor, residual=call.residual)
     return sizes
 
 
-def _autocast(device: str, call: Linear) -> Tensor:
+def under_autocast(device: str, call: Linear) -> Tensor:
     x, weight, bias = lowered(device, *call[:3])
     frozen = call.frozen and weight is call.weight  # a copy for one call is not worth packing
     if call.promote:
         y = promoted(torch.ops.rewrite.linear(x, weight, frozen=frozen), call.weight, call.bias)
-        return _activate(y if call.bias is None else y + call.bias, call)
+        return after_product(y if call.bias is None else y + call.bias, call)
     low = call._replace(x=x, weight=weight, bias=bias, frozen=frozen)
     if all(operand is None or operand.dtype == x.dtype for operand in (low.factor, low.residual)):
         return torch.ops.rewrite.linear(*low)
@@ -84,7 +90,6 @@ OPERATOR = Operator(
     reference=reference,
     shape=shape,
     sample=lambda t, b, n: Linear(t(b, n, 4), t(6, 4), t(6), "gelu", t(3), t(b, n, 3), True),
-    autocast=_autocast,
-    addend="residual",
+    autocast=under_autocast,
     kernels=("native", "triton"),
 )

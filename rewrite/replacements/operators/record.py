@@ -85,8 +85,6 @@ class Operator(Generic[Call]):
     results: int = 1
     autocast: Callable[[str, Call], Any] | None = None
     """Takes the device type, and runs with autocast off. Without it, autocast is ignored."""
-    addend: str | None = None
-    """An argument that is only added to the result, so that no gradient needs its value."""
     split: Callable[[Call], Callable[[Call], Any] | None] = lambda call: None
     """For a call that no implementation need know, a function that makes simpler calls."""
     hints: Sequence[str] = ()

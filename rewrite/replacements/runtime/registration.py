@@ -26,7 +26,7 @@ class _Operator:
     overload: OpOverload
     kernel: Callable[..., Any]
     reference: Callable[..., Any]
-    addend: int | None
+    recorded: Callable[..., Any] | None
 
     def below_autograd(self, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
         # A second trip through the dispatcher would double the cost of a call.
@@ -41,6 +41,8 @@ class _Operator:
             return self.below_autograd(keys, args)
         if dispatch.is_transformed():
             return self.reference(*args)  # torch.func cannot enter a Function from a kernel
+        if self.recorded:
+            return self.recorded(*args)
         return _Recompute.apply(self, keys, *args)
 
 
@@ -53,14 +55,7 @@ class _Recompute(torch.autograd.Function):
         ctx.set_materialize_grads(False)  # an unused result gives no gradient, not zeros
         ctx.places = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
-        # No gradient depends on an addend's value, so the program may still overwrite it.
-        ctx.addend = operator.addend
-        ctx.save_for_backward(
-            *(
-                args[i].new_zeros(()).expand(args[i].shape) if i == ctx.addend else args[i]
-                for i in ctx.places
-            )
-        )
+        ctx.save_for_backward(*(args[i] for i in ctx.places))
         result = operator.below_autograd(keys, args)
         # Autograd forbids writing to a view made inside a Function, and kernels reshape freely.
         if isinstance(result, tuple):
@@ -98,12 +93,15 @@ def _not_a_view(tensor: Tensor) -> Tensor:
     return tensor.detach() if dispatch.is_view(tensor) else tensor
 
 
-def register(record: Operator[Any]) -> None:
-    """Make ``torch.ops.rewrite.<name>``."""
+def register(record: Operator[Any], recorded: Callable[[Any], Any] | None = None) -> None:
+    """Make ``torch.ops.rewrite.<name>``. `recorded` computes the calls that record gradients."""
     name = LIBRARY.define(record.schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload, kernel = getattr(torch.ops.rewrite, name).default, selector.kernel_of(record)
-    addend = list(record.types).index(record.addend) if record.addend else None
-    operator = _Operator(overload, kernel, lambda *a: record.reference(record.call(*a)), addend)
+
+    def spread(function: Callable[[Any], Any]) -> Callable[..., Any]:
+        return lambda *args: function(record.call(*args))
+
+    operator = _Operator(overload, kernel, spread(record.reference), recorded and spread(recorded))
 
     def fake(*args: Any) -> Any:
         call = record.call(*args)

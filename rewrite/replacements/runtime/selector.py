@@ -205,13 +205,30 @@ def _with_kernel(
         choice = tuner.TUNER.choose(operator, kernel, call)
     if choice.config is None:
         return _library(operator, call, choice.reason)._replace(lasts=choice.lasts)
+    if kernel.backend != "native" and (other := _with_whole_weight(operator, call)):
+        return other
     record = KernelCall(operator.recorded_as or operator.name, kernel.backend, str(choice.config))
     return _Chosen(kernel.prepare(call, choice.config), record, kernel)
 
 
 def _library(operator: Operator[Any], call: Any, reason: str) -> _Chosen:
     record = KernelCall(operator.recorded_as or operator.name, "library", reason)
-    return _Chosen(operator.implementations[-1].prepare(call, None), record)
+    other = _with_whole_weight(operator, call)
+    return other or _Chosen(operator.implementations[-1].prepare(call, None), record)
+
+
+def _with_whole_weight(operator: Operator[Any], call: Any) -> _Chosen | None:
+    """Only the native kernels know a stand-in. For the others, call again with its weight."""
+    if not (getattr(call, "frozen", False) and weights.may_stand_in(call.weight)):
+        return None
+
+    def again(call: Any) -> Any:
+        weight, lasts = weights.whole(call.weight)
+        dense = weight.contiguous()
+        call = call._replace(weight=dense, frozen=lasts and dense is weight)
+        return getattr(torch.ops.rewrite, operator.name).default(*call)
+
+    return _Chosen(operator.plan_of(call, again))
 
 
 def _recover(

@@ -20,6 +20,8 @@ import torch
 from torch import Tensor
 
 from rewrite.compat.dispatch import version_of
+from rewrite.kernels.strides import unexpanded
+from rewrite.values import bytes_of
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -126,6 +128,7 @@ def _runs(weight: Tensor) -> list[int] | None:
     """The addresses of the runs to sample. None for a tensor on a CPU that is not read that way."""
     if _is_remote(weight) or not (weight.numel() and weight.untyped_storage().nbytes()):
         return []
+    weight = unexpanded(weight)
     axes = sorted(range(weight.dim()), key=weight.stride, reverse=True)
     if not weight.detach().permute(axes).is_contiguous():
         return None
@@ -170,5 +173,4 @@ def _probed(weight: Tensor) -> bytes:
 
 
 def _bytes(probes: list[Tensor]) -> Tensor:
-    """Bytes, so that a NaN equals itself."""
-    return torch.cat(probes).view(torch.uint8)
+    return bytes_of(torch.cat(probes))

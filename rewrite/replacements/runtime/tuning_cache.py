@@ -7,20 +7,14 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from contextlib import closing, suppress
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
+from rewrite.cache import directory
 from rewrite.files import Draft, source_hash
-
-
-def directory() -> Path:
-    if chosen := os.environ.get("REWRITE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rewrite"
 
 
 def versions(compiler: ModuleType) -> str:

@@ -139,7 +139,7 @@ def test_a_long_wait_is_shown_on_a_terminal(monkeypatch, capsys):
 def test_graphs_share_their_constants_and_free_them_with_the_model():
     def held():
         gc.collect()
-        return [weakref.ref(t) for tensors in sharing._known.values() for t in tensors.values()]
+        return [weakref.ref(t) for t in sharing._known.values()]
 
     before, model = len(held()), rewrite.accelerate(Gated(), freeze=True)
     model(randn(3, 8))

@@ -117,7 +117,7 @@ def test_the_widest_head_and_huge_values(queries):
 
 
 @pytest.mark.parametrize("spelling", ["causal", "causal_bias", "keep", "bias", "sdpa"])
-def test_blocks_above_the_diagonal_are_skipped(spelling, monkeypatch):
+def test_blocks_above_the_diagonal_are_skipped(spelling, monkeypatch, tmp_path):
     """A kernel that spoils each block whose keys all lie ahead must still be right."""
     apply = Block.apply
 
@@ -128,6 +128,7 @@ def test_blocks_above_the_diagonal_are_skipped(spelling, monkeypatch):
 
     monkeypatch.setattr(Block, "apply", spoiling)
     monkeypatch.setattr(machine, "compiled", machine.compiled.__wrapped__)
+    monkeypatch.setenv("REWRITE_CACHE_DIR", str(tmp_path))
     (q, k, v), keep = torch.randn(3, 1, 2, 320, 16), torch.ones(320, 320, dtype=torch.bool).tril()
     options = {
         "causal": dict(causal=True),

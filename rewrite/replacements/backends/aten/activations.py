@@ -48,6 +48,8 @@ def in_range(operator: Operator[Any], call: Any, plan: Plan) -> Plan:
         y = plan(*tensors)
         if y.sum(dtype=torch.promote_types(y.dtype, torch.float32)).isfinite():
             return y
-        return exact(*(t if t is None else t.double() for t in tensors)).to(y.dtype)
+        return exact(
+            *(t.double() if t is not None and t.is_floating_point() else t for t in tensors)
+        ).to(y.dtype)
 
     return run

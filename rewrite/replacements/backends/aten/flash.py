@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ def attempt(given: Heads, options: Options) -> Tensor | None:
         return None
     # The kernel needs a unit last stride and copies q's layout to its result. It also runs enough
     # faster on dense keys and values to pay for their copies.
-    q = _row_major(q)
+    q = row_major(q)
     (k, k_peak), (v, v_peak) = _dense(k), _dense(v)
     unscaled = _peak(q) * k_peak * q.shape[3]
     products = _Products(q, k, options.scale, unscaled * abs(options.scale))
@@ -80,16 +81,7 @@ def attempt(given: Heads, options: Options) -> Tensor | None:
     top = 0.0 if bias is None else float(bias.amax())
     if not top < _HUGE:
         return None
-    ceiling = -math.inf if options.floor is None else options.floor
-    if rounds_masks(q.dtype, bias, options):
-        ceiling = max(ceiling, SWALLOWS)
-    if keep is not None or options.causal:
-        ceiling = max(ceiling, options.fill + max(options.causal_bias, 0) + top)
-    future = -math.inf if options.causal else options.causal_bias
-    if not options.causal and future < _HIDES:
-        highest = future + products.bound(_HIDES - future)
-        if highest < _HIDES:
-            future, ceiling = -math.inf, max(ceiling, highest + top)
+    ceiling, future = _hidden(Heads(q, k, v, bias, keep), options, products, top)
 
     added, kept, skips = bias, keep, future == -math.inf
     if q.numel() // q.shape[3] * k.shape[2] >= _WORTH_A_LOOK:
@@ -109,6 +101,53 @@ def attempt(given: Heads, options: Options) -> Tensor | None:
     if added is not None or kept is not None or -products.rough < _clear_of(ceiling):
         _redo_rows(out, totals, _clear_of(ceiling), Heads(q, k, v, bias, keep), options)
     return out
+
+
+class OneMask(NamedTuple):
+    """What one call of the kernel is to be given."""
+
+    added: Tensor | None
+    causal: bool
+    least: float
+    """A row is exact if its logsumexp is above this."""
+
+
+def as_one_mask(given: Heads, options: Options) -> OneMask | None:
+    """For options with no cap or bounds. None if the kernel does not suit these tensors."""
+    q, k, v, bias, keep = given
+    if not (all(x.numel() for x in (q, k, v)) and _suits(given, options)):
+        return None
+    unscaled = _peak(q) * _peak(k) * q.shape[3]
+    products = _Products(q, k, options.scale, unscaled * abs(options.scale))
+    bias, keep = (None if mask is None else unexpanded(mask) for mask in (bias, keep))
+    top = 0.0 if bias is None else float(bias.amax())
+    if not all(size < _HUGE for size in (unscaled, products.rough, _peak(v), top)):
+        return None
+    ceiling, future = _hidden(Heads(q, k, v, bias, keep), options, products, top)
+    causal, rows, keys = future == -math.inf, slice(0, q.shape[2]), k.shape[2]
+    if not causal and bias is not None and bias.shape[2:] == (rows.stop, keys):
+        later = torch.ones_like(bias[0, 0], dtype=torch.bool).triu_(1)
+        highest = float(bias.amax((0, 1)).where(later, -math.inf).amax()) + max(future, 0)
+        if highest < _HIDES and (highest := highest + products.bound(_HIDES - highest)) < _HIDES:
+            causal, ceiling = True, max(ceiling, highest)
+    added = _added_mask(q, bias, keep, 0 if causal else future, rows, keys)
+    return OneMask(added, causal, _clear_of(ceiling))
+
+
+def _hidden(given: Heads, options: Options, products: _Products, top: float) -> tuple[float, float]:
+    """The ceiling, and what to add to the scores of later keys. `top` is the highest bias."""
+    q, _, _, bias, keep = given
+    ceiling = -math.inf if options.floor is None else options.floor
+    if rounds_masks(q.dtype, bias, options):
+        ceiling = max(ceiling, SWALLOWS)
+    if keep is not None or options.causal:
+        ceiling = max(ceiling, options.fill + max(options.causal_bias, 0) + top)
+    future = -math.inf if options.causal else options.causal_bias
+    if not options.causal and future < _HIDES:
+        highest = future + products.bound(_HIDES - future)
+        if highest < _HIDES:
+            future, ceiling = -math.inf, max(ceiling, highest + top)
+    return ceiling, future
 
 
 def _suits(given: Heads, options: Options) -> bool:
@@ -139,7 +178,7 @@ def _peak(x: Tensor) -> float:
     return max(-float(low), float(high))
 
 
-def _row_major(x: Tensor) -> Tensor:
+def row_major(x: Tensor) -> Tensor:
     """Contiguous, and with the usual strides even on axes of size 1, which BLAS is handed too."""
     x = x.contiguous()
     return x if x.stride()[2:] == (x.shape[3], 1) else x.view(-1).view(x.shape)
@@ -149,9 +188,9 @@ def _dense(x: Tensor) -> tuple[Tensor, float]:
     """Keys or values with each head contiguous, and their peak. Shared heads stay shared."""
     per_batch, per_head, _, _ = x.stride()
     if per_batch and per_head:
-        x = _row_major(x)
+        x = row_major(x)
         return x, _peak(x)
-    own = _row_major(x[: None if per_batch else 1, : None if per_head else 1])
+    own = row_major(x[: None if per_batch else 1, : None if per_head else 1])
     return own.expand(x.shape), _peak(own)
 
 

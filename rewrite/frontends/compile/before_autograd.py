@@ -1,0 +1,95 @@
+"""Rewrite a graph that records gradients before its backward pass is derived.
+
+The fused operators then bring their own gradients. What only Dynamo understands, such as a
+checkpoint, a custom gradient or a change of mode, stays as it is, and the calls in between are
+traced and rewritten one stretch at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch.fx import GraphModule, Node
+
+from rewrite.compat import aot
+from rewrite.compat.fakes import FakeTensor
+from rewrite.compat.operators import short_name
+from rewrite.compiler.terms import Rule
+from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.graph.facts import Context
+from rewrite.engine.report import Report
+from rewrite.frontends.compile import pieces
+from rewrite.frontends.compile.pieces import Piece, value_of
+from rewrite.patterns.loader import builtin
+from rewrite.values import leaves, tensors_in
+
+_ABOUT_GRADIENTS = ("requires_grad_", "retain_grad", "register_hook", "detach_", "getattr")
+
+
+def suits(module: GraphModule, rules: Sequence[Rule]) -> bool:
+    """A user's replacement may have no gradient, and the steps of a wrapper tensor are hidden."""
+    values = [value_of(node) for node in module.graph.nodes]
+    results = [value_of(node) for node in module.graph.output_node().all_input_nodes]
+    records = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(results))
+    return records and set(rules) <= set(builtin()) and not any(map(aot.is_wrapper, values))
+
+
+def rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
+    """Change one of Dynamo's graphs in place."""
+    graph, report, number = module.graph, Report(), itertools.count()
+    sizes = [n for n in graph.find_nodes(op="placeholder") if type(value_of(n)) is torch.SymInt]
+    opened: dict[Node, object] = {}
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: [aot.CLOSES_AUTOCAST(mode) for mode in reversed(opened.values())])
+        for is_plain, group in itertools.groupby(pieces.calls_of(graph), _is_plain):
+            calls = list(group)
+            if is_plain and len(calls) > 1:
+                report += _replace(module, Piece(calls, sizes, []), rules, next(number))
+            for node in () if is_plain else calls:
+                if node.target is aot.OPENS_AUTOCAST:
+                    opened[node] = aot.OPENS_AUTOCAST(*node.args)
+                elif node.target is aot.CLOSES_AUTOCAST and node.args[0] in opened:
+                    aot.CLOSES_AUTOCAST(opened.pop(node.all_input_nodes[0]))
+                elif node.target is aot.CHECKPOINT:
+                    report += rewrite(getattr(module, str(node.all_input_nodes[0].target)), rules)
+    module.recompile()
+    return report
+
+
+def _is_plain(node: Node) -> bool:
+    name = node.target if isinstance(node.target, str) else short_name(node.target)
+    is_switch = node.target in (aot.OPENS_AUTOCAST, aot.CLOSES_AUTOCAST)
+    if is_switch or name in _ABOUT_GRADIENTS or "requires_grad" in node.kwargs:
+        return False
+    if node.target is operator.getitem and not isinstance(value_of(node.args[0]), torch.Tensor):
+        return _is_plain(node.all_input_nodes[0])  # one of several results stays with its call
+    operands = leaves([value_of(given) for given in node.all_input_nodes])
+    return pieces.is_plain_call(node) and all(map(pieces.is_plain_value, operands))
+
+
+def _replace(module: GraphModule, piece: Piece, rules: Sequence[Rule], number: int) -> Report:
+    given, results = list(map(value_of, piece.inputs)), list(map(value_of, piece.outputs))
+    fakes = [value for value in given if type(value) is FakeTensor]
+    if not (fakes and results and all(map(pieces.is_plain_value, (*given, *results)))):
+        return Report()
+    is_autocast = aot.is_autocast_on()
+    with aot.outside_compile():
+        body = aot.traced_above_autograd(piece.module(), given, fakes[0].fake_mode)
+        context = Context(autocast=is_autocast, is_region=is_autocast, is_body=True)
+        report = rewrite_graph(body, rules, context)
+    if report.applied:
+        graph = module.graph
+        module.add_submodule(name := f"rewritten_{number}", body)
+        with graph.inserting_before(piece.calls[-1].next):
+            call = graph.call_module(name, tuple(piece.inputs))
+            for at, node in enumerate(piece.outputs):
+                result = graph.call_function(operator.getitem, (call, at))
+                result.meta["example_value"] = value_of(node)
+                node.replace_all_uses_with(result, lambda user: user not in piece.calls)
+        for node in reversed(piece.calls):
+            graph.erase_node(node)
+    return report
