@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
@@ -109,14 +110,19 @@ def unshared(value: Any, mode: Any) -> Any:
     return tensor
 
 
+def forget_fake_results(mode: Any) -> None:
+    mode.shape_env.fake_tensor_cache.clear()
+
+
 def traced(
-    module: GraphModule,
+    graph: Graph,
     fakes: Sequence[Any],
     mode: Any,
     decompositions: Mapping[Any, Callable[..., Any]],
     is_inference_mode: bool,
 ) -> GraphModule | None:
     """The functional ATen graph; None if it needs AOTAutograd's wrappers around it to run."""
+    module = GraphModule(torch.nn.Module(), copy.deepcopy(graph))
     found: list[GraphModule] = []
 
     def keep(graph: GraphModule, _inputs: Any) -> Any:
@@ -143,12 +149,12 @@ def outside_compile() -> contextlib.AbstractContextManager[Any]:
     return tracing(None)
 
 
-def traced_above_autograd(module: GraphModule, values: Sequence[Any], mode: Any) -> GraphModule:
+def traced_above_autograd(graph: Graph, values: Sequence[Any], mode: Any) -> GraphModule:
     """The calls as ATen's operators, as export gives them: whole, and with their writes."""
 
     def run(*args: Any) -> Any:
         with preserve_node_meta():
-            return Interpreter(module).run(*args)
+            return Interpreter(torch.nn.Module(), graph=graph).run(*args)
 
     fakes = [unshared(value, mode) for value in values]
     with process.tracing(), mode, enable_python_dispatcher():

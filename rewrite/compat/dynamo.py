@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from rewrite.compat.fakes import is_symbolic
+from rewrite.compat.graphs import copy_graph
 
 __all__ = ["aot_autograd", "make_boxed_func", "partitioners"]
 
@@ -36,6 +37,22 @@ def for_serving(most_graphs: int, has_floats: bool) -> contextlib.AbstractContex
         automatic_dynamic_shapes=False,
         specialize_float=not has_floats,
     )
+
+
+def as_it_is(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A compiler for AOTAutograd that only runs the graph."""
+    return make_boxed_func(graph.forward)
+
+
+def copy_with_sources(module: GraphModule) -> GraphModule:
+    """A copy of Dynamo's graph that still tells AOTAutograd where each input comes from."""
+    duplicate = copy_graph(module)
+    inputs = (graph.find_nodes(op="placeholder") for graph in (module.graph, duplicate.graph))
+    for old, new in ((module, duplicate), *zip(*inputs, strict=True)):
+        for name in ("_param_name_to_source", "_source_to_user_stacks", "_dynamo_source"):
+            if hasattr(old, name):
+                setattr(new, name, getattr(old, name))
+    return duplicate
 
 
 def forget(function: Callable[..., Any]) -> None:

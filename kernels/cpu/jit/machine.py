@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import secrets
 import struct
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from rewrite import cache as disk
 from rewrite.files import source_hash
+from rewrite.garbage import collected_afterwards
 from rewrite.kernels.cpu.jit import builder, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.targets import Target
@@ -25,6 +28,7 @@ Launch = Callable[..., None]
 """Takes a kernel's tensors in the order in which it declared them, and None for an unused one."""
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
+_building = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,6 @@ class Kernel:
     numbers: tuple[tuple[str, type], ...]
     tensors: int
     share: int
-    engine: Any  # owns the code
 
     def bound(self, **given: float) -> Launch:
         """A launch with these numbers, which include `tasks` and `threads`."""
@@ -60,23 +63,41 @@ class Kernel:
 @cache
 def compiled(write: Callable[[Builder, Form], None], target: Target, form: Form) -> Kernel:
     """The kernel that `write` builds for `form`, which holds all that it is specialised on."""
-    _initialize()
     versions = source_hash("kernels"), llvmlite.__version__
     key = repr((versions, write.__module__, write.__qualname__, target, form))
-    if (built := disk.load(key)) is None:
-        k, machine, module = _optimized(write, target, form)
-        built = machine.emit_object(module), tuple(k.numbers), k.tensors, k.share
-        disk.store(key, built)
-    code, numbers, tensors, share = built
+    with _building:
+        if (built := disk.load(key)) is None:
+            built = _built(write, target, form)
+            disk.store(key, built)
+        code, name, *arguments = built
+        return Kernel(_linked(code, name), *arguments)
+
+
+@collected_afterwards()
+def _built(write: Callable[[Builder, Form], None], target: Target, form: Form) -> tuple[Any, ...]:
+    k, machine, module = _optimized(write, target, form)
+    # All kernels are linked by one engine, so each needs a name of its own.
+    name = module.get_function(builder.ENTRY).name = f"launch_{secrets.token_hex(12)}"
+    return machine.emit_object(module), name, tuple(k.numbers), k.tensors, k.share
+
+
+@cache
+def _linked(code: bytes, name: str) -> Entry:
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return _ENTRY(engine.get_function_address(name))
+
+
+@cache
+def _engine() -> Any:
+    """It owns the code of every kernel."""
+    _initialize()
     for name, address in zip((builder.PARALLEL, builder.THREAD), threads.runtime(), strict=True):
         llvm.add_symbol(name, address)
     llvm.check_jit_execution()
-    empty = llvm.parse_assembly("", llvm.create_context())
-    engine = llvm.create_mcjit_compiler(empty, _machine(target))
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    entry = _ENTRY(engine.get_function_address(builder.ENTRY))
-    return Kernel(entry, numbers, tensors, share, engine)
+    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
 
 
 def assembly(write: Callable[[Builder, Form], None], target: Target, form: Form) -> str:
@@ -91,6 +112,7 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
+@cache
 def _machine(target: Target) -> Any:
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.processor, target.features, opt=3, jit=True

@@ -52,20 +52,10 @@ def backend(
     if plain:
         return plain
     chosen = list(rule_set(rules))
-    if not before_autograd.suits(module, chosen):
-        return _through_autograd(module, example_inputs, chosen, freeze)
-    if freeze:
+    early = before_autograd.compiled(module, example_inputs, chosen)
+    if early and freeze:
         warnings.warn(_NOT_FROZEN, stacklevel=1)
-    history.record(before_autograd.rewrite(module, chosen))
-    return dynamo.aot_autograd(
-        fw_compiler=_as_it_is,
-        partition_fn=dynamo.partitioners.default_partition,
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
-
-
-def _as_it_is(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-    return dynamo.make_boxed_func(graph.forward)
+    return early or _through_autograd(module, example_inputs, chosen, freeze)
 
 
 def _through_autograd(
@@ -89,7 +79,7 @@ def _through_autograd(
     compiled = dynamo.aot_autograd(
         inference_compiler=without_gradients,
         fw_compiler=forward,
-        bw_compiler=_as_it_is,
+        bw_compiler=dynamo.as_it_is,
         partition_fn=functools.partial(training.partition, rules),
         decompositions=layers.DECOMPOSITIONS,
         keep_inference_input_mutations=True,

@@ -10,19 +10,20 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from rewrite.compat import aot
+from rewrite.compat import aot, dynamo
 from rewrite.compat.fakes import FakeTensor
 from rewrite.compat.operators import short_name
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
-from rewrite.frontends.compile import pieces
+from rewrite.frontends.compile import history, pieces
 from rewrite.frontends.compile.pieces import Piece, value_of
 from rewrite.patterns.loader import builtin
 from rewrite.values import leaves, tensors_in
@@ -30,7 +31,30 @@ from rewrite.values import leaves, tensors_in
 _ABOUT_GRADIENTS = ("requires_grad_", "retain_grad", "register_hook", "detach_", "getattr")
 
 
-def suits(module: GraphModule, rules: Sequence[Rule]) -> bool:
+def compiled(
+    module: GraphModule, inputs: Sequence[Any], rules: Sequence[Rule]
+) -> Callable[..., Any] | None:
+    """The function for one of Dynamo's graphs, or None if it is not that kind."""
+    if not _suits(module, rules):
+        return None
+    module = dynamo.copy_with_sources(module)
+    report = _rewrite(module, rules)
+    try:
+        call = dynamo.aot_autograd(
+            fw_compiler=dynamo.as_it_is,
+            partition_fn=dynamo.partitioners.default_partition,
+            keep_inference_input_mutations=True,
+        )(module, inputs)
+    except RuntimeError as error:
+        # A fused operator keeps a tensor for the way back that the program then overwrites.
+        if "modified by an inplace operation" not in str(error):
+            raise
+        return None
+    history.record(report)
+    return call
+
+
+def _suits(module: GraphModule, rules: Sequence[Rule]) -> bool:
     """A user's replacement may have no gradient, and the steps of a wrapper tensor are hidden."""
     values = [value_of(node) for node in module.graph.nodes]
     results = [value_of(node) for node in module.graph.output_node().all_input_nodes]
@@ -38,7 +62,7 @@ def suits(module: GraphModule, rules: Sequence[Rule]) -> bool:
     return records and set(rules) <= set(builtin()) and not any(map(aot.is_wrapper, values))
 
 
-def rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
+def _rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
     """Change one of Dynamo's graphs in place."""
     graph, report, number = module.graph, Report(), itertools.count()
     sizes = [n for n in graph.find_nodes(op="placeholder") if type(value_of(n)) is torch.SymInt]
@@ -55,7 +79,7 @@ def rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
                 elif node.target is aot.CLOSES_AUTOCAST and node.args[0] in opened:
                     aot.CLOSES_AUTOCAST(opened.pop(node.all_input_nodes[0]))
                 elif node.target is aot.CHECKPOINT:
-                    report += rewrite(getattr(module, str(node.all_input_nodes[0].target)), rules)
+                    report += _rewrite(getattr(module, str(node.all_input_nodes[0].target)), rules)
     module.recompile()
     return report
 
@@ -78,7 +102,7 @@ def _replace(module: GraphModule, piece: Piece, rules: Sequence[Rule], number: i
         return Report()
     is_autocast = aot.is_autocast_on()
     with aot.outside_compile():
-        body = aot.traced_above_autograd(piece.module(), given, fakes[0].fake_mode)
+        body = aot.traced_above_autograd(piece.graph(), given, fakes[0].fake_mode)
         context = Context(autocast=is_autocast, is_region=is_autocast, is_body=True)
         report = rewrite_graph(body, rules, context)
     if report.applied:

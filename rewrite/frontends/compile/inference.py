@@ -30,6 +30,7 @@ from rewrite.frontends.compile.pieces import Piece, value_of
 from rewrite.frontends.compile.refreeze import Frozen, FrozenGraph
 from rewrite.frontends.compile.stencils import Stencil
 from rewrite.frontends.live import direct
+from rewrite.garbage import collected_afterwards
 from rewrite.ops import effects
 from rewrite.patterns.loader import rule_set
 from rewrite.shapes import Sizes
@@ -40,6 +41,7 @@ MOST_TRIES = 4
 _CONTIGUOUS = torch.ops.aten.contiguous.default
 
 
+@collected_afterwards()
 def compiled(
     module: GraphModule, inputs: Sequence[Any], rules: RuleSet | None, freeze: bool
 ) -> Callable[..., Any] | None:
@@ -67,7 +69,7 @@ def compiled(
 class _Kind:
     """What the pieces with one text share."""
 
-    module: GraphModule
+    graph: Graph
     fakes: Sequence[Any]
     path: str
     traced: GraphModule | None = None
@@ -106,7 +108,7 @@ class _Program:
         for piece in found:
             if piece.text not in kinds:
                 fakes = [aot.unshared(value_of(node), mode) for node in piece.inputs]
-                kinds[piece.text] = _Kind(piece.module(), fakes, piece.path)
+                kinds[piece.text] = _Kind(piece.graph(), fakes, piece.path)
             ends = (
                 [at for n in nodes for at in numbers[n]] for nodes in (piece.inputs, piece.outputs)
             )
@@ -146,11 +148,12 @@ class _Program:
     def _trace(self, kind: _Kind) -> GraphModule | None:
         if kind.traced is None:
             options = self._mode, layers.DECOMPOSITIONS, self._is_inference_mode
-            traced = aot.traced(kind.module, kind.fakes, *options)
-            if traced and _takes_and_gives(traced) == _takes_and_gives(kind.module, kind.fakes):
-                kind.traced = traced
+            traced = aot.traced(kind.graph, kind.fakes, *options)
+            wanted = len(wrappers.unwrapped(kind.fakes)), _ends(kind.graph)[1]
+            kind.traced = traced if traced and _ends(traced.graph) == wanted else None
         return kind.traced
 
+    @collected_afterwards()
     def frozen(self, weights: Mapping[int, Tensor]) -> Frozen:
         root, graph, report = torch.nn.Module(), Graph(), Report()
         inputs = [graph.placeholder(f"given_{at}") for at in range(self._inputs)]
@@ -175,6 +178,7 @@ class _Program:
         history.record(report)
         for kind in self._kinds:
             kind.traced = None  # it is large, and seldom needed again
+        aot.forget_fake_results(self._mode)
         if any(before.get(at) is not stencil for at, stencil in self._chosen.items()):
             self._store()
         steady = [inputs[at] for at in self.weights]
@@ -226,9 +230,8 @@ def _is_dense(value: Any, sizes: Sizes) -> bool:
     return isinstance(value, Tensor) and sizes.dense_order(value) == list(range(value.dim()))
 
 
-def _takes_and_gives(module: GraphModule, fakes: Sequence[Any] | None = None) -> tuple[int, int]:
-    inputs = wrappers.unwrapped(fakes) if fakes else module.graph.find_nodes(op="placeholder")
-    return len(inputs), len(leaves(module.graph.output_node().args))
+def _ends(graph: Graph) -> tuple[int, int]:
+    return len(graph.find_nodes(op="placeholder")), len(leaves(graph.output_node().args))
 
 
 def _named(rules: RuleSet | None) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
 from rewrite.compat import aot
@@ -109,7 +109,7 @@ class Piece:
         paths = zip(*(modules_of(node).values() for node in self.calls), strict=False)
         return ["", *(same[0] for same in paths if len(set(same)) == 1)][-1]
 
-    def module(self) -> GraphModule:
+    def graph(self) -> Graph:
         """A graph of its own, which refers to no real tensor."""
         graph = Graph()
         copies = {node: graph.placeholder(f"given_{at}") for at, node in enumerate(self.inputs)}
@@ -117,7 +117,7 @@ class Piece:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta = {key: node.meta[key] for key in ORIGIN if key in node.meta}
         graph.output(tuple(copies[node] for node in self.outputs))
-        return GraphModule(torch.nn.Module(), graph)
+        return graph
 
 
 class _Name(int):
