@@ -82,6 +82,11 @@ def test_a_size_that_broadcasts_or_that_the_functions_need_stays():
     assert "(x: T[*B, 4], b: T[1, 4])" in text
 
 
+def test_a_product_and_a_transpose_match_in_other_spellings():
+    text = rewrite.draft(lambda a, b: torch.mm(a.t(), b.T), lambda a, b: (b @ a).T, (X, X.T))
+    assert fires(text, lambda a, b: a.permute(1, 0) @ b.mT, randn(2, 5), randn(6, 2))
+
+
 def test_a_branch_on_a_size_or_a_number_is_a_condition():
     def before(x, s):
         return x.relu().relu() * s if x.shape[0] > 2 and s < 8 else x

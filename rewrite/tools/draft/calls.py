@@ -20,6 +20,7 @@ from rewrite.dsl.syntax import Expression
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
+from rewrite.ops.views import permutation
 from rewrite.tools.draft import words
 from rewrite.tools.draft.words import NOWHERE, Numbers, Unspellable
 from rewrite.values import mapped, title
@@ -109,7 +110,10 @@ class Calls:
             return words.binary(written(params[0]), _SIGNS[name], written(params[1]))
         if name == "aten.neg":
             return words.negative(written(params[0]))
-        if name == "aten.mT":
+        # These signs match every spelling, so a draft fires on other forms of a graph too.
+        if name in ("aten.mm", "aten.bmm") and self._style.is_general and self._style.is_match:
+            return words.binary(written(params[0]), "@", written(params[1]))
+        if name == "aten.mT" or (self._style.is_general and self._swaps_the_last_axes(node)):
             return words.attribute(written(params[0]), "mT")
         if name in ("aten.slice", "aten.select") and not self._is_variable(node, "dim"):
             return self._subscript(name, args, shown, written)
@@ -154,6 +158,14 @@ class Calls:
         keeps_layout = args.get("memory_format") in (None, torch.preserve_format)
         is_plain = self._style.is_match or (keeps_layout and not args.get("copy"))
         return bool(normal and normal.view and is_plain)
+
+    def _swaps_the_last_axes(self, node: Node) -> bool:
+        call, result = self._facts.calls.of(node), self._facts.fakes.tensor(node)
+        if call is None or result is None or call.name not in traits.PERMUTES:
+            return False
+        rank = result.dim()
+        swapped = [*range(rank - 2), rank - 1, rank - 2]
+        return VARIABLES not in node.meta and permutation(call.name, call.args, rank) == swapped
 
     def _is_variable(self, node: Node, argument: str) -> bool:
         return (argument, None) in node.meta.get(VARIABLES, ())

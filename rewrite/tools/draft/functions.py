@@ -84,7 +84,7 @@ class Pair:
         names = [*_positional_names(before, args, kwargs), *kwargs]
         self._keywords = list(kwargs)
         self._by_position = _wants_positions(after, args, kwargs, before)
-        paths: list[tuple[Any, Any]]
+        paths: Any
         paths, self._layout = pytree.tree_flatten_with_path([*args, *kwargs.values()])
         self.inputs = tuple(
             Input.of(

@@ -33,6 +33,7 @@ from rewrite.values import Declined
 DEPTH = 3
 PLACEHOLDER = "# replace: return ..."
 _LONGEST_QUOTE = 120
+_MOST_TRIED = 400  # steps; the time to compile a rule grows with the square of its length
 
 
 def listing(
@@ -112,7 +113,9 @@ class _Listing:
         typed = ((name, self._type(node)) for node, name in self._inputs.items())
         lines = page.head(title, [f"{name}: {text or 'Tensor'}" for name, text in typed])
         lines += page.block("match", body, self._type_of_step, self._notes)
-        note = self._why_unmatched(lines, len(body.results))
+        note = "This is too long to have been tried as a match. See --module and --at."
+        if len(body.lines) <= _MOST_TRIED:
+            note = self._why_unmatched(lines, len(body.results))
         return [*page.comment(note), *lines, page.INDENT + PLACEHOLDER]
 
     def _type(self, node: Node) -> str:

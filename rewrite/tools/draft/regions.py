@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from rewrite.compiler.terms import post_order
 from rewrite.diagnostics import did_you_mean
+from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.report import frames_of, modules_of
 from rewrite.tools.draft import blocks
@@ -131,9 +132,9 @@ def _visit(node: Node, module: str | None) -> str:
 
 def _readers(node: Node, facts: GraphFacts) -> list[Node]:
     def reads(user: Node) -> bool:
-        return user.op == "output" or (
-            blocks.is_step(user, facts) and node in blocks.operands(user, facts)
-        )
+        if blocks.is_step(user, facts):
+            return node in blocks.operands(user, facts)
+        return user not in facts.dead and not reads_metadata(user)
 
     return [user for user in node.users if reads(user)]
 

@@ -178,8 +178,12 @@ def _reach(trace: Trace) -> int:
     return max((-int(leaf) for leaf in leaves if isinstance(leaf, schemas.Axis)), default=0)
 
 
-def _following(trace: Trace, other: Trace | None, old: Any, new: Any) -> set[Place] | None:
-    """The arguments that have changed from `old` to `new`. None if anything else has changed."""
+def _following(pair: Pair, trace: Trace, inputs: Inputs, old: Any, new: Any) -> set[Place] | None:
+    """The arguments that these inputs change from `old` to `new`. None if more changes."""
+    if (plain := _tried(pair, inputs, is_symbolic=False)) is None:
+        return None
+    # A trace with plain sizes is much faster, but may leave out a call, such as an idle slice.
+    other = plain if _operators(plain) == _operators(trace) else _tried(pair, inputs)
     ours, theirs = trace.arguments(), other.arguments() if other else []
     if len(ours) != len(theirs):
         return None
@@ -201,8 +205,8 @@ def _with_whole_numbers(pair: Pair, sketch: Sketch) -> Sketch:
         if type(old := given.example) is not int or given.role != "fixed" or given.pinned:
             continue
         for new in dict.fromkeys(n for n in (old + 1, old - 1, 0, old * 2) if n != old):
-            other = _tried(pair, changed(trace.inputs, at, example=new))
-            places = _following(trace, other, old, new) or set()
+            other = changed(trace.inputs, at, example=new)
+            places = _following(pair, trace, other, old, new) or set()
             if any(node in trace.before.nodes for node, _, _ in places):
                 if all(isinstance(node.target, OpOverload) for node, _, _ in places):
                     _mark(places, given.name)
@@ -218,7 +222,7 @@ def _with_dtype(pair: Pair, sketch: Sketch) -> Sketch:
     found: dict[torch.dtype, set[Place]] = {}
     for dtype in (d for d in (FLOATS if own in FLOATS else _INTEGERS) if own and d != own):
         inputs = tuple(replace(x, dtype=dtype) if x.dtype == own else x for x in trace.inputs)
-        places = _following(trace, _tried(pair, inputs), own, dtype)
+        places = _following(pair, trace, inputs, own, dtype)
         if places is not None and places == next(iter(found.values()), places):
             found[dtype] = places
     if not found:
