@@ -25,7 +25,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rewrite.kernels.gpu import attention, linear, norm, rotary
+from rewrite.kernels.gpu import attention, linear, norm, quantized, rotary
 from rewrite.kernels.gpu.chip import CHIPS, INTERPRETED, Chip
 from rewrite.kernels.gpu.planner import run_once
 
@@ -125,6 +125,14 @@ def linear_call(dtype: torch.dtype, rows: int, form: str, **more: Any) -> Call:
     return Call(f"m{rows} {form}", linear.linear, args, options, **more)
 
 
+def quantized_call(dtype: torch.dtype, rows: int, bits: int, group: int, **more: Any) -> Call:
+    x, scales = torch.empty(rows, 1024, dtype=dtype), torch.empty(1024, 1024 // group, dtype=dtype)
+    weight = torch.empty(1024, 128 * bits, dtype=torch.int8 if bits == 8 else torch.uint8)
+    args = (x, weight, scales, scales.char() if bits == 4 else None, None, None, x)
+    label, options = f"m{rows} int{bits} groups of {group}", dict(activation="silu")
+    return Call(label, quantized.quantized_linear, args, options, **more)
+
+
 def calls() -> Iterator[Call]:
     """Each tier of head width and each class of shape, from the lightest form to the heaviest."""
     yield attention_call(HALF, 64, "plain", sampled=("sm_90", "gfx90a"))
@@ -163,6 +171,8 @@ def calls() -> Iterator[Call]:
     yield linear_call(FLOAT, 1000, "gelu residual")
     yield linear_call(FLOAT, 1000, "silu gated transposed", tf32=True)
     yield linear_call(FLOAT, 8, "none")
+    yield quantized_call(HALF, 1000, 8, 1024, sampled=("sm_80",))
+    yield quantized_call(BRAIN, 8, 4, 32, sampled=("sm_90",))
 
     for dtype, width in ((HALF, 384), (BRAIN, 2048), (FLOAT, 4096), (BRAIN, 8192), (HALF, 20000)):
         x, w = torch.empty(100, width, dtype=dtype), torch.empty(width, dtype=dtype)

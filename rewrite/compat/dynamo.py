@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import partitioners
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch.fx import GraphModule
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
@@ -25,18 +26,28 @@ from rewrite.compat.graphs import copy_graph
 __all__ = ["aot_autograd", "make_boxed_func", "partitioners"]
 
 
-def for_serving(most_graphs: int, has_floats: bool) -> contextlib.AbstractContextManager[Any]:
-    """Inside, a function that fails to compile runs as it is, and one may have this many graphs.
+@functools.cache
+def for_serving(most_graphs: int, has_floats: bool) -> Callable[[], Callable[[], Any]]:
+    """A function that changes Dynamo's settings, and returns the one that puts them back.
 
+    With them, a function that fails to compile runs as it is, and one may have this many graphs.
     Equal sizes stay one symbol: otherwise each tensor of a cache gets its own, which is slow. And
     unless the call `has_floats`, `specialize_settings` need not have it traced twice.
+    Inductor's `freezing` would have Dynamo build the weights into its graph.
     """
-    return torch._dynamo.config.patch(
+    unfrozen = inductor_config._make_closure_patcher(freezing=False)
+    serving = torch._dynamo.config._make_closure_patcher(
         suppress_errors=True,
         recompile_limit=most_graphs,
         automatic_dynamic_shapes=False,
         specialize_float=not has_floats,
     )
+
+    def change() -> Callable[[], Any]:
+        first, second = unfrozen(), serving()
+        return lambda: (second(), first())
+
+    return change
 
 
 def as_it_is(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:

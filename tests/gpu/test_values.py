@@ -12,9 +12,10 @@ HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 
 
 def results(name, args, options):
-    from rewrite.kernels.gpu import attention, chip, linear, norm, planner, rotary
+    from rewrite.kernels.gpu import attention, chip, linear, norm, planner, quantized, rotary
 
     module = {"attention": attention, "linear": linear, "rotary": rotary}.get(name, norm)
+    module = quantized if name == "quantized_linear" else module
     configs = module.configs(chip.chip_of(args[0].device), *args, **options)
     for config in configs if args[0].is_cuda else configs[:1]:
         print("configuration", config)
@@ -119,3 +120,13 @@ def test_rotary(device, dtype, width, interleaved):
 @pytest.mark.parametrize("name", fallback.CASES)
 def test_the_library_path(gpu, monkeypatch, name, dtype):
     fallback.check(monkeypatch, name, dtype, gpu)
+
+
+@pytest.mark.parametrize(("rows", "codes", "groups"), [(3, "pairs", 10), (70, "int8", 1)])
+def test_quantized_linear(device, rows, codes, groups):
+    x, stored = torch.randn(rows, 320).half(), oracle.quantized(40, 320, groups, codes, HALF, HALF)
+    weight = oracle.dequantized(*stored).half()
+    want = oracle.linear(x, weight, None, None, None, activation="silu", gated=False)
+    args = (*(tensor.to(device) for tensor in (x, *stored)), None, None, None)
+    for got in results("quantized_linear", args, dict(activation="silu")):
+        oracle.assert_matches(got, want, HALF)

@@ -110,3 +110,22 @@ def rotary(x, cos, sin, *, interleaved):
     places = np.arange(2 * half)
     partners = places ^ 1 if interleaved else (places + half) % (2 * half)
     return x * wide(cos) + x[..., partners] * np.where(partners > places, -1, 1) * wide(sin)
+
+
+def quantized(features, depth, groups, codes, dtype, zero):
+    """Random codes, scales and zeros of a weight whose sums are about 1."""
+    top = 128 if codes == "int8" else 8
+    weight = torch.randint(-top, top, (features, depth), dtype=torch.int8)
+    if codes == "pairs":
+        weight = torch.randint(256, (features, depth // 2), dtype=torch.uint8)
+    scales = (torch.randn(features, groups) / top / depth**0.5).to(dtype)
+    return weight, scales, zero and torch.randint(-top, top, (features, groups)).to(zero)
+
+
+def dequantized(weight, scales, zeros):
+    codes = weight.long()
+    if weight.dtype == torch.uint8:
+        codes = codes.repeat_interleave(2, 1)
+        codes[:, ::2], codes[:, 1::2] = codes[:, ::2] % 16, codes[:, 1::2] // 16
+    of = torch.arange(codes.shape[1]) * scales.shape[1] // codes.shape[1]
+    return (codes - (0 if zeros is None else zeros.double()[:, of])) * scales.double()[:, of]

@@ -110,10 +110,11 @@ class _Accelerated:
                 self.entry, backend=_announced, options=self._options, dynamic=True
             )
         _OUTERMOST.call = type(self._module).__name__, time.monotonic()
+        undo = dynamo.for_serving(MOST_GRAPHS, float in map(type, (*args, *kwargs.values())))()
         try:
-            with dynamo.for_serving(MOST_GRAPHS, float in map(type, (*args, *kwargs.values()))):
-                return self._compiled(self._module, *args, **kwargs)
+            return self._compiled(self._module, *args, **kwargs)
         finally:
+            undo()
             _OUTERMOST.call = None
 
 
