@@ -7,7 +7,7 @@ another process has left in the cache.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,7 +38,6 @@ from rewrite.values import leaves, tensors_in
 
 MOST_TRIES = 4
 """Stencils that are tried on a layer: the one that it had before, and the latest others."""
-_CONTIGUOUS = torch.ops.aten.contiguous.default
 
 
 @collected_afterwards()
@@ -117,12 +116,8 @@ class _Program:
         self._results = [numbers[node][0] for node in leaves(graph.output_node().args)]
         sizes = Sizes(mode.shape_env)
         # The next piece was traced for the strides that Dynamo expects, and may take a view.
-        self._dense = {
-            numbers[node][0]
-            for piece in found
-            for node in piece.outputs
-            if any(user.op != "output" for user in node.users) and _is_dense(value_of(node), sizes)
-        }
+        passed_on = {node for piece in found for node in piece.inputs if node.op != "placeholder"}
+        self._dense = {numbers[n][0] for n in passed_on if _is_dense(value_of(n), sizes)}
         self._chosen: dict[int, Stencil] = {}
         self._guards: list[Any] = []
         self._key: str | None = None
@@ -160,6 +155,7 @@ class _Program:
         values: dict[int, Any] = dict(enumerate(inputs))
         share = sharing.among(weights.values())
         read: set[int] = set()
+        views: dict[Hashable, Node] = {}
         before = dict(self._chosen)
         for number, part in enumerate(self._parts):
             own = {at: weights[given] for at, given in enumerate(part.inputs) if given in weights}
@@ -168,9 +164,8 @@ class _Program:
             for constant in constants:
                 root.register_buffer(name := f"folded_{number}_{len(given)}", constant)
                 given.append(graph.get_attr(name))
-            for at, value in zip(part.outputs, stencil.write(graph, given), strict=True):
-                is_dense = at in self._dense
-                values[at] = graph.call_function(_CONTIGUOUS, (value,)) if is_dense else value
+            for at, value in zip(part.outputs, stencil.write(graph, given, views), strict=True):
+                values[at] = _contiguous(value) if at in self._dense else value
             sharing.lighten(root, given[len(part.inputs) :], own.values())
             read.update(part.inputs[at] for at in stencil.read)
             report += stencil.report_for(part.path)
@@ -224,6 +219,12 @@ class _Program:
         # Another process may give a user's operator another meaning, or have none of that name.
         if self._key and all(aot.name_of(op) for stencil in used for op in stencil.operators()):
             cache.store(self._key, (self._guards, self._chosen))
+
+
+def _contiguous(value: Node) -> Node:
+    node = value.graph.call_function(torch.ops.aten.contiguous.default, (value,))
+    node.meta.update(value.meta)
+    return node
 
 
 def _is_dense(value: Any, sizes: Sizes) -> bool:

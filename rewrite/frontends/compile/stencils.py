@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.journal import Recipe, Slot
 from rewrite.engine.report import Place, Report
 from rewrite.frontends.live import plain_code
-from rewrite.values import mapped
+from rewrite.values import call_key, mapped
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class Stencil:
         if recipe:
             steps = [step._replace(function=_storable(step.function)) for step in recipe.steps]
             recipe = replace(recipe, steps=steps)
+        growing = plain_code.growing(graph)
         written = [
-            _Call(_storable(n.target), plain(n.args), plain(n.kwargs), plain_code.grows(n))
-            for n in calls
+            _Call(_storable(n.target), plain(n.args), plain(n.kwargs), n in growing) for n in calls
         ]
         return Stencil(written, plain(graph.output_node().args[0]), recipe, **rest)
 
@@ -85,8 +85,11 @@ class Stencil:
         steps = (*self.calls, *(self.recipe.steps if self.recipe else ()))
         return [step.function.overload for step in steps if type(step.function) is _Named]
 
-    def write(self, graph: Graph, given: Sequence[Any]) -> list[Any]:
-        """Add the calls to a graph, on these inputs and constants. Returns the outputs."""
+    def write(self, graph: Graph, given: Sequence[Any], views: dict[Hashable, Node]) -> list[Any]:
+        """Add the calls to a graph, on these inputs and constants. Returns the outputs.
+
+        `views` has those that the graph takes already: every layer takes the same ones of a mask.
+        """
         values = list(given)
 
         def filled(nested: Any) -> Any:
@@ -94,8 +97,14 @@ class Stencil:
 
         for function, args, kwargs, grows in self.calls:
             target = function.overload if type(function) is _Named else function
-            values.append(node := graph.call_function(target, filled(args), filled(kwargs)))
-            node.meta[plain_code.GROWS] = grows
+            args, kwargs = filled(args), filled(kwargs)
+            is_view = getattr(target, "is_view", False) and Slot(len(values)) not in self.outputs
+            key = (target, call_key(args), call_key(kwargs)) if is_view else None
+            if not (node := views.get(key)):
+                node = graph.call_function(target, args, kwargs)
+                node.meta[plain_code.GROWS] = grows
+                views.update({key: node} if is_view else {})
+            values.append(node)
         return list(filled(self.outputs))
 
     def report_for(self, path: str) -> Report:

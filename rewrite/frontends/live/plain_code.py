@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -18,8 +19,9 @@ from rewrite.ops import effects, schemas
 from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.operators.record import Operator
 from rewrite.replacements.runtime import selector
-from rewrite.replacements.runtime.replay import Stretch
-from rewrite.values import tensors_in
+from rewrite.replacements.runtime.replay import Stretch, crossing
+from rewrite.replacements.runtime.tape import Gap
+from rewrite.values import leaves
 
 aten = torch.ops.aten
 
@@ -27,7 +29,7 @@ MOST_CALLS = 64
 """Fused calls in one stretch. One call that needs a copy or the library keeps it from a tape."""
 
 GROWS = "grows"
-"""In the `meta` of a node that has no fake tensor, what `grows` is to say."""
+"""In the `meta` of a node that has no fake tensor, whether `growing` is to include it."""
 
 # Their methods take the operator's own arguments, in a third of the time.
 _METHODS = {
@@ -54,30 +56,37 @@ def function(source: Graph, weights: Collection[Node] = ()) -> Callable[..., Any
         _Code([*source.find_nodes(op="placeholder"), *attributes]),
         {*weights, *attributes},
     )
-    for step in _steps(source):
+    gaps = growing(source)
+    for step in _steps(source, gaps):
         if isinstance(step, Node):
             code.add(step)
         else:
-            code.add_stretch(step, steady)
+            code.add_stretch(step, steady, gaps)
     return code.finish(pytree.tree_leaves(source.output_node().args))
 
 
-def _steps(source: Graph) -> Iterator[Node | list[Node]]:
+def _steps(source: Graph, gaps: Collection[Node]) -> Iterator[Node | list[Node]]:
     """The calls in an order in which they can run, with stretches of fused calls and views."""
     stretch: dict[Node, None] = {}
     calls = 0
     for node in source.nodes:
         if node.op not in ("call_function", "output"):
             continue
-        is_fused = _fused_call(node) is not None and not grows(node)
+        is_fused, grows = _fused_call(node) is not None, node in gaps
+        inside = [used for used in node.all_input_nodes if used in stretch]
         if not is_fused and _reads_layouts_only(node):
-            if any(used in stretch for used in node.all_input_nodes):
-                stretch[node] = None
-            else:
+            if not inside:
                 yield node  # a stretch writes nothing, so this may go first
+                continue
+            # A gap must give no view of a tape's own memory.
+            if not grows or all(used in gaps for used in inside):
+                stretch[node] = None
+                continue
+        elif grows and (is_fused or node.target is aten.cat.default):
+            stretch[node] = None
             continue
         if not is_fused or calls == MOST_CALLS:
-            yield from [list(stretch)] if calls > 1 else stretch
+            yield from _closed(list(stretch), gaps) if calls > 1 else stretch
             stretch, calls = {}, 0
         if is_fused:
             stretch[node], calls = None, calls + 1
@@ -85,16 +94,37 @@ def _steps(source: Graph) -> Iterator[Node | list[Node]]:
             yield node
 
 
-def grows(node: Node) -> bool:
-    """Whether it reads a growing axis, like attention to a cache, and would need ever new tapes."""
-    if GROWS in node.meta:
-        return bool(node.meta[GROWS])
-    return bool(_symbols(node.all_input_nodes) - _symbols([node]))
+def _closed(stretch: list[Node], gaps: Collection[Node]) -> Iterator[Node | list[Node]]:
+    """A tape can give no view of what a gap has made, so views at its end come after it."""
+    end = len(stretch)
+    if any(node in gaps for node in stretch):
+        while stretch[end - 1] not in gaps and not _fused_call(stretch[end - 1]):
+            end -= 1
+    yield stretch[:end]
+    yield from stretch[end:]
+
+
+def growing(graph: Graph) -> set[Node]:
+    """The calls with an axis like that of a cache, which would need a new tape for each token.
+
+    That is a dynamic size which some fused call reads, and which its result does not have.
+    """
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    fused = (node for node in calls if "val" in node.meta and _fused_call(node))
+    axes = {axis for node in fused for axis in _symbols(node.all_input_nodes) - _symbols([node])}
+    return {
+        node
+        for node in calls
+        if node.meta.get(GROWS) or (axes and axes & _symbols([node, *node.all_input_nodes]))
+    }
 
 
 def _symbols(nodes: Sequence[Node]) -> set[Any]:
-    tensors = tensors_in([node.meta.get("val") for node in nodes])
-    return set(free_symbols([size for tensor in tensors for size in tensor.shape]))
+    held = leaves([node.meta.get("val") for node in nodes])
+    sizes = [value.shape if isinstance(value, Tensor) else [value] for value in held]
+    return set(
+        free_symbols([size for some in sizes for size in some if type(size) is torch.SymInt])
+    )
 
 
 def _reads_layouts_only(node: Node) -> bool:
@@ -144,23 +174,51 @@ class _Code:
         elif node.target in _FUNCTIONS:
             copy.target = _FUNCTIONS[node.target]
 
-    def add_stretch(self, nodes: Sequence[Node], weights: Collection[Node]) -> None:
-        inside = set(nodes)
-        used = {given: None for n in nodes for given in n.all_input_nodes if given not in inside}
-        given = sorted(used, key=weights.__contains__)
-        results = [node for node in nodes if not inside.issuperset(node.users)]
+    def add_stretch(
+        self, nodes: Sequence[Node], weights: Collection[Node], gaps: Collection[Node]
+    ) -> None:
+        given, results = _ends(nodes)
+        read = {used for node in nodes if node not in gaps for used in node.all_input_nodes}
+        varying = [node for node in given if node in read and node not in weights]
+        steady = [node for node in given if node in read and node in weights]
+        given = [*varying, *steady, *(node for node in given if node not in read)]
+        body, values = _Code(given), {node: 1 + at for at, node in enumerate(given)}
+        for grows, group in itertools.groupby(nodes, gaps.__contains__):
+            if grows:
+                body.add_gap(list(group), values, read)
+            for node in () if grows else group:
+                body.add(node)
+        sources = list(map(values.get, results))
+        stretch = Stretch(body.finish(results), len(varying), len(steady), sources)
+        self._call(stretch.run, given, results)
+
+    def add_gap(self, nodes: Sequence[Node], values: dict[Node, int], read: set[Node]) -> None:
+        """`values` numbers what no tape computes, after the settings. It gets the results."""
+        given, results = _ends(nodes)
         body = _Code(given)
         for node in nodes:
             body.add(node)
-        stretch = Stretch(body.finish(results), sum(node in weights for node in given))
+        used = [at for at, node in enumerate(results) if node in read]
+        gap = Gap(body.finish(results), [0, *map(values.get, given)], used)
+        values.update({node: 1 + len(values) + at for at, node in enumerate(results)})
+        self._call(crossing(gap), given, results)
+
+    def _call(self, function: Any, given: Sequence[Node], results: Sequence[Node]) -> None:
         arguments = self._settings, *map(self._copies.__getitem__, given)
-        call = self._graph.call_function(stretch.run, arguments)
+        call = self._graph.call_function(function, arguments)
         for at, node in enumerate(results):
             self._copies[node] = self._graph.call_function(operator.getitem, (call, at))
 
     def finish(self, results: Sequence[Any]) -> Callable[..., Any]:
         self._graph.output(torch.fx.map_arg(list(results), self._copies.__getitem__))
         return GraphModule(torch.nn.Module(), self._graph).forward
+
+
+def _ends(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """What some calls take from outside, and those of them that are used outside."""
+    inside = set(nodes)
+    used = {given: None for n in nodes for given in n.all_input_nodes if given not in inside}
+    return list(used), [node for node in nodes if not inside.issuperset(node.users)]
 
 
 def _no_gradient(x: Tensor) -> Tensor:
@@ -170,6 +228,7 @@ def _no_gradient(x: Tensor) -> Tensor:
 # Quicker ways to call these, with the same arguments.
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.rewrite.no_gradient.default: _no_gradient,
+    aten.cat.default: torch.cat,
     aten.layer_norm.default: torch.layer_norm,
     aten.linear.default: torch.nn.functional.linear,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from operator import itemgetter
@@ -41,6 +42,8 @@ class _Chosen(NamedTuple):
 
 
 _plans: dict[Hashable, _Chosen] = {}
+# What sites with the same scalars have last looked up. In a step, every layer has a new signature.
+_recent: dict[str, deque[Any]] = {}
 _last_mode = ["auto"]
 _generation = [0]
 
@@ -121,17 +124,22 @@ def site(operator: Operator[Any], call: Any) -> Callable[..., Any]:
     filled = operator.plan_of(call, lambda whole: whole)
     is_given = [tensor is not None for tensor in operator.tensors(call)]
     label = repr((operator.name, filled(*is_given)))
+    recent = _recent.setdefault(label, deque(maxlen=2))
     last: tuple[Settings | None, Callable[..., bool], _Chosen] = None, bool, _Chosen(dispatched)
 
     def look_up(now: Settings, tensors: tuple[Any, ...], chosen: _Chosen | None = None) -> _Chosen:
         nonlocal last
         given = list(compress(tensors, is_given))
+        for known in () if chosen else tuple(recent):
+            if known[0] == now and known[1](*given):
+                last = known
+                return known[2]
         if not all(map(_is_dense, given)):
             return _Chosen(dispatched)
         signature = label, now, *[(t.shape, t.stride(), t.dtype, t.device) for t in given]
         chosen = chosen or _plans.get(signature) or _choose(operator, filled(*tensors), now[0])
         if _kept(signature, chosen).lasts:
-            last = now, layout_check(given), chosen
+            recent.appendleft(last := (now, layout_check(given), chosen))
         return chosen
 
     def fused(now: Settings, *tensors: Any) -> Any:

@@ -14,7 +14,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import rewrite
-from rewrite.replacements.runtime import replay, selector, tape, tuner, weights
+from rewrite.replacements.runtime import recorder, replay, selector, tape, tuner, weights
 from tests.acceptance.cases import Net
 
 ops = torch.ops.rewrite
@@ -25,8 +25,8 @@ def played(monkeypatch):
     """The tapes that have been played to their end."""
     found, play = [], tape.Tape.play
 
-    def counted(self, tensors):
-        results = play(self, tensors)
+    def counted(self, *args):
+        results = play(self, *args)
         found.extend([] if results is None else [self])
         return results
 
@@ -192,7 +192,7 @@ def test_the_number_of_tapes_and_the_size_of_an_arena_are_limited(played, monkey
     module = warmed(network(), randn(2, 5, 16), dynamic_shapes={"args": ({1: Dim.DYNAMIC},)})
     for length in (6, 7, 5):
         module(randn(2, length, 16))
-    monkeypatch.setattr(tape, "MOST_ARENA_BYTES", 64)
+    monkeypatch.setattr(recorder, "MOST_ARENA_BYTES", 64)
     for _ in range(3):
         module(randn(2, 9, 16))
     assert not played
@@ -200,9 +200,50 @@ def test_the_number_of_tapes_and_the_size_of_an_arena_are_limited(played, monkey
 
 @given(st.lists(st.tuples(*(st.integers(0, most) for most in (500, 6, 3))), min_size=1))
 def test_blocks_that_are_in_use_together_never_overlap(wanted):
-    blocks = [tape._Block(0, size=n + 1, first=at, last=at + more) for n, at, more in wanted]
-    total = tape._arrange(blocks)
+    blocks = [recorder._Block(0, size=n + 1, first=at, last=at + more) for n, at, more in wanted]
+    total = recorder._arrange(blocks)
     for now in range(10):
         spans = sorted((b.offset, b.offset + b.size) for b in blocks if b.first <= now <= b.last)
         edges = [0, *(edge for span in spans for edge in span), total]
         assert edges == sorted(edges)
+
+
+def step(m, x, past):
+    """Two layers of a decoding step. The last key also reaches the result by itself."""
+    caches = []
+    for _ in range(2):
+        q, k = (f(m.ln(x)).unflatten(-1, (2, 8)).transpose(1, 2) for f in (m.q, m.k))
+        caches.append(keys := torch.cat([past, k], 2))
+        y = F.scaled_dot_product_attention(q, keys, keys).transpose(1, 2).flatten(2)
+        x = m.out(y) + x
+    return x, k, *caches
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_one_tape_serves_a_cache_of_any_length(played, batch):
+    model, x = network(step), randn(batch, 1, 16)
+    shapes = ((None, {2: Dim.DYNAMIC}),)
+    module = rewrite.optimize(
+        model, (x, randn(batch, 2, 5, 8)), dynamic_shapes=shapes, freeze=True
+    ).module
+    calls = [(randn(batch, 1, 16), randn(batch, 2, length, 8)) for length in (3, 4, 5, 9, 300, 2)]
+    results = [module(*call) for call in calls]
+    assert_close(results, [model(*call) for call in calls])
+    assert len(played) == len(calls) - 2 and len(set(map(id, played))) == 1
+    assert len(played[0].segments) == 3
+
+
+def test_a_gap_whose_result_changes_its_strides_ends_the_tape(played):
+    def newest(m, x, past):
+        x, _, _, keys = step(m, x, past)
+        return ops.rms_norm(ops.rms_norm(keys[:, :, -1])), x
+
+    model, x = network(newest), randn(2, 1, 16)
+    shapes = ((None, {2: Dim.DYNAMIC}),)
+    module = rewrite.optimize(
+        model, (x, randn(2, 2, 5, 8)), dynamic_shapes=shapes, freeze=True
+    ).module
+    for length in (3, 4, 4, 5, 6, 7):
+        past = randn(2, 2, length, 8)
+        assert_close(module(x, past), model(x, past))
+    assert len(played) == 1
