@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.callback import callback_handler
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import FloatTensorSource, LocalSource
@@ -35,7 +36,7 @@ def for_serving(most_graphs: int, has_floats: bool) -> Callable[[], Callable[[],
     unless the call `has_floats`, `specialize_settings` need not have it traced twice.
     Inductor's `freezing` would have Dynamo build the weights into its graph.
     """
-    unfrozen = inductor_config._make_closure_patcher(freezing=False)
+    unfrozen = inductor_config._make_closure_patcher(freezing=False)  # type: ignore[attr-defined]
     serving = torch._dynamo.config._make_closure_patcher(
         suppress_errors=True,
         recompile_limit=most_graphs,
@@ -48,6 +49,13 @@ def for_serving(most_graphs: int, has_floats: bool) -> Callable[[], Callable[[],
         return lambda: (second(), first())
 
     return change
+
+
+def around_each_compile(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
+    """Have Dynamo call these, until `torch.compiler.reset()`. A second request changes nothing."""
+    if start not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(start)
+        callback_handler.register_end_callback(end)
 
 
 def as_it_is(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:

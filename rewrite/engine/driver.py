@@ -160,7 +160,7 @@ class _Run:
         """Try the rules at a node. Returns the nodes at which something may match now."""
         seen: set[Any] = set()
         for rule in self.index.rules_at(node):
-            if first <= rule.stage <= last:
+            if first <= rule.stage <= last and self.index.has_dtypes_for(rule):
                 matcher = self.observer.matcher(rule, self.index)
                 matcher.share = self.effort.share(rule, node)
                 try:

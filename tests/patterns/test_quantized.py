@@ -7,6 +7,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import rewrite
+from rewrite.engine.match import narrow
 
 N, K, G = 24, 64, 4
 
@@ -113,3 +114,22 @@ def test_torchao(bits, group, dtype, freeze):
     assert [call.operator for call in calls] == ["quantized_linear"] * 6
     assert rewrite.compile_reports(clear=True)[-1].counts == {"quantized_linear": 3}
     assert_close(got, want, **(dict(atol=0.04, rtol=0.02) if dtype == torch.bfloat16 else {}))
+
+
+def test_a_rule_for_narrow_tensors_waits_until_a_graph_has_one():
+    rules = rewrite.parse("""
+rule narrowed(x: float32[N]):
+    match: return trunc(x)
+    replace: return x.to(int8).to(float32)
+
+rule of_codes(q: int8[N]):
+    match: return abs(relu(q.to(float32)))
+    replace: return relu(q.to(float32))
+""")
+    needs = {rule.name: narrow.need_of(rule) for rule in (*rules, *rewrite.builtin())}
+    assert {name: need for name, need in needs.items() if need} == {
+        "of_codes": {torch.int8},
+        "quantized_linear": {torch.int8, torch.uint8},
+    }
+    result = rewrite.optimize(lambda x: x.trunc().relu().abs(), (randn(4),), rules=rules)
+    assert result.report.counts == {"narrowed": 1, "of_codes": 1}

@@ -116,7 +116,7 @@ class Fakes:
         flat = list(leaves((args, kwargs)))
         symbolic = any(map(is_symbolic, flat))
         # Layers repeat, and a fake call costs ten times as much as a fake tensor.
-        key = target, repr(mapped((args, kwargs), self._described if symbolic else _signature))
+        key = target, repr(mapped((args, kwargs), self._described))
         if key in self._layouts:
             with contextlib.suppress(NeedsGuard):
                 return self._new(self._layouts[key], symbolic)
@@ -147,7 +147,8 @@ class Fakes:
     def _described(self, leaf: Any) -> Any:
         """A signature with a short name for each symbolic size, since printing one is slow."""
         if isinstance(leaf, torch.Tensor):
-            sizes = [*map(self._described, (*leaf.shape, *leaf.stride()))]
+            sizes = [*leaf.shape, *leaf.stride()]
+            sizes = [*map(self._described, sizes)] if is_symbolic(leaf) else sizes
             return leaf.layout, sizes, leaf.dtype, leaf.device
         if is_symbolic(leaf):
             return type(leaf), self._numbers.setdefault(leaf.node.expr, len(self._numbers))
@@ -192,10 +193,6 @@ class Fakes:
 
 def _layout_of(tensor: torch.Tensor) -> _Layout:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _signature(leaf: Any) -> Any:
-    return (leaf.layout, *_layout_of(leaf)) if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _is_new(result: Any, inputs: list[torch.Tensor]) -> bool:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from rewrite.compat.graphs import is_erased
@@ -14,6 +15,7 @@ from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import Rule, Term
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.graph.normal_form import NormalCall
+from rewrite.engine.match import narrow
 from rewrite.engine.match.automaton import State, compiled
 from rewrite.engine.match.readings import axes, brackets, curves, roots, symbols
 from rewrite.engine.match.wholes import origins
@@ -31,6 +33,7 @@ class Index:
         self._as_roots: dict[Node, State] = {}  # a view is looked through only from its users
         self._bent: set[Node] = set()  # elementwise calls that come after a function such as tanh
         self._algebraic: set[Node] = set()  # with other brackets, or another formula
+        self._narrow: set[torch.dtype] = set()
         self.ambiguous: set[Node] = set()
         """The nodes that may have another reading."""
         self.parts: set[Node] = set()
@@ -52,6 +55,11 @@ class Index:
         is_reread = node in self._algebraic or node in self.wholes
         return self.automaton.rules_at(self.facts.calls.name(node), state, is_reread)
 
+    def has_dtypes_for(self, rule: Rule) -> bool:
+        """False if a rule needs an 8-bit tensor of a kind that the graph has never had."""
+        need = narrow.need_of(rule)
+        return need is None or not need.isdisjoint(self._narrow)
+
     def curves(self, value: Any) -> dict[Term, list[curves.Curve]]:
         """For each of the rules' terms, the ways in which a value is that function of a tensor."""
         found: dict[Term, list[curves.Curve]] = {}
@@ -71,7 +79,7 @@ class Index:
 
     def update(self, nodes: Iterable[Node]) -> list[Node]:
         """Take in new nodes, and nodes with new arguments. Returns those with a new state."""
-        changed, worklist = [], deque(nodes)
+        changed, worklist, kinds = [], deque(nodes), len(self._narrow)
         while worklist:
             node = worklist.popleft()
             state = None if is_erased(node) else self._computed(node)
@@ -79,10 +87,12 @@ class Index:
                 self._states[node] = state
                 changed.append(node)
                 worklist += node.users
-        return changed
+        return changed if len(self._narrow) == kinds else list(self.facts.graph.nodes)
 
     def _computed(self, node: Node) -> State:
         automaton, fake = self.automaton, self.facts.fakes.tensor(node)
+        if fake is not None and narrow.is_narrow(fake.dtype):
+            self._narrow.add(fake.dtype)
         # A tensor of rank 0 may be a constant, and so stand for a number.
         own = automaton.tensor if fake is not None and fake.dim() else automaton.any_number
         if node in self.wholes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from rewrite.compat.dispatch import count_dispatch_modes, is_transformed
 from rewrite.compat.modules import compiled_call, own_call, set_compiled_call
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.frontends.compile.backend import backend, read_options
+from rewrite.garbage import collected_afterwards
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,6 +36,7 @@ class _Outermost(threading.local):
 
 
 _OUTERMOST = _Outermost()
+_PAUSE = contextlib.ExitStack()  # Dynamo compiles in one thread at a time
 
 
 def accelerate(model: Model, rules: RuleSet | None = None, freeze: bool = False) -> Model:
@@ -106,6 +109,7 @@ class _Accelerated:
         if torch.compiler.is_compiling() or _OUTERMOST.call or _is_traced():
             return own_call(self._module)(*args, **kwargs)
         if self._compiled is None:
+            dynamo.around_each_compile(_pause_collector, _resume_collector)
             self._compiled = torch.compile(
                 self.entry, backend=_announced, options=self._options, dynamic=True
             )
@@ -116,6 +120,15 @@ class _Accelerated:
         finally:
             undo()
             _OUTERMOST.call = None
+
+
+def _pause_collector(_: Any) -> None:
+    if _OUTERMOST.call:
+        _PAUSE.enter_context(collected_afterwards())
+
+
+def _resume_collector(_: Any) -> None:
+    _PAUSE.close()
 
 
 def _is_traced() -> bool:

@@ -89,7 +89,9 @@ def _is_plain(node: Node) -> bool:
     is_switch = node.target in (aot.OPENS_AUTOCAST, aot.CLOSES_AUTOCAST)
     if is_switch or name in _ABOUT_GRADIENTS or "requires_grad" in node.kwargs:
         return False
-    if node.target is operator.getitem and not isinstance(value_of(node.args[0]), torch.Tensor):
+    if node.target is operator.getitem and isinstance(
+        value_of(node.all_input_nodes[0]), tuple | list
+    ):
         return _is_plain(node.all_input_nodes[0])  # one of several results stays with its call
     operands = leaves([value_of(given) for given in node.all_input_nodes])
     return pieces.is_plain_call(node) and all(map(pieces.is_plain_value, operands))

@@ -82,7 +82,7 @@ class Stencil:
         return Stencil(written, plain(graph.output_node().args[0]), recipe, **rest)
 
     def operators(self) -> list[Any]:
-        steps = (*self.calls, *(self.recipe.steps if self.recipe else ()))
+        steps: Any = (*self.calls, *(self.recipe.steps if self.recipe else ()))
         return [step.function.overload for step in steps if type(step.function) is _Named]
 
     def write(self, graph: Graph, given: Sequence[Any], views: dict[Hashable, Node]) -> list[Any]:

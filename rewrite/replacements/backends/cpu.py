@@ -126,7 +126,7 @@ def _quantized(call: QuantizedLinear, target: Target) -> Plan:
         # Whether the codes fit in 4 bits is no part of a call's signature.
         codes = None if packed is None else quantized.codes_of(weight, packed)
         if codes not in launches:
-            tensors = x, weight, scales, zeros, *rest
+            tensors: Any = x, weight, scales, zeros, *rest
             launches[codes] = quantized.prepare(target, *tensors, **options, codes=codes)
         stored = weight if packed is None else packed
         return launches[codes](x, table(scales), table(zeros), stored, *rest)

@@ -137,7 +137,7 @@ def _through_the_chain(
             x.view_as(x) if again and x.requires_grad else x.detach().requires_grad_()
             for x in given[:3]
         ]
-        y = _chain(Heads(*leaves, *given[3:]), positions, options)
+        y = _chain(Heads._make((*leaves, *given[3:])), positions, options)
         return torch.autograd.grad(y, leaves, grad, create_graph=again)
 
 

@@ -143,21 +143,22 @@ class Recorder:
             block.base = given + len(seen)
         for at, block in enumerate(self._from_gaps):
             block.base = given + len(seen) + 1 + at
-        shown: list[Any] = []
+        shown: dict[str, tuple[int, Any]] = {}
         segments = list(self._segments(seen, shown))
         stamp = Stamp(*map(self._tensors.__getitem__, self._weights))
         weights, layouts = (self._weights, stamp, self._copies), [block.layout for block in seen]
-        return Tape(self._aliases, *weights, layouts, arena, segments, shown, described)
+        views = [view for _, view in shown.values()]
+        return Tape(self._aliases, *weights, layouts, arena, segments, views, described)
 
-    def _segments(self, seen: Sequence[_Block], shown: list[Any]) -> Iterator[Segment]:
+    def _segments(
+        self, seen: Sequence[_Block], shown: dict[str, tuple[int, Any]]
+    ) -> Iterator[Segment]:
         def place(argument: Any) -> tuple[bool, int]:
             if type(argument) is Value:
                 return True, argument.number
             if type(argument) is _Shown:
                 argument = _view(argument, seen)
-            if (type(argument), argument) not in [(type(item), item) for item in shown]:
-                shown.append(argument)
-            return False, [(type(item), item) for item in shown].index((type(argument), argument))
+            return False, shown.setdefault(repr(argument), (len(shown), argument))[0]
 
         done = 0
         for count, gap, given, checks in (*self._gaps, (len(self._launches), None, [], ())):
@@ -170,9 +171,9 @@ class Recorder:
                 [block.offset + offset for block, offset in places],
                 struct.Struct(f"{len(places)}Q").pack,
                 [
-                    (*call, slice(8 * (at.start - first), 8 * (at.stop - first)))
-                    for *call, at in launches
-                ],  # type: ignore[misc]
+                    (entry, numbers, slice(8 * (at.start - first), 8 * (at.stop - first)))
+                    for entry, numbers, at in launches
+                ],
                 gap and Crossing(gap.function, list(map(place, given)), *checks),
             )
 

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -58,7 +58,7 @@ def may_stand_in(weight: Tensor) -> bool:
 def whole(weight: Tensor) -> tuple[Tensor, bool]:
     """The tensor with a weight's elements, and whether it is the same one each time."""
     known, unpack = _sources.get(weight) or _Source(weight)
-    return (unpack(), False) if known is None else (known, True)
+    return (unpack(), False) if unpack else (cast(Tensor, known), True)
 
 
 def packed(
