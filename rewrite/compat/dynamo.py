@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop as as_it_is
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -24,7 +25,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from rewrite.compat.fakes import is_symbolic
 from rewrite.compat.graphs import copy_graph
 
-__all__ = ["aot_autograd", "make_boxed_func", "partitioners"]
+__all__ = ["aot_autograd", "as_it_is", "make_boxed_func", "partitioners"]
 
 
 @functools.cache
@@ -56,11 +57,6 @@ def around_each_compile(start: Callable[[Any], None], end: Callable[[Any], None]
     if start not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(start)
         callback_handler.register_end_callback(end)
-
-
-def as_it_is(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-    """A compiler for AOTAutograd that only runs the graph."""
-    return make_boxed_func(graph.forward)
 
 
 def copy_with_sources(module: GraphModule) -> GraphModule:

@@ -32,6 +32,8 @@ MASKS = {
     "left padding, filled": dict(keep=PADDED, fill=LOWEST),
     "left padding, safe": dict(keep=PADDED, safe=True),
     "left padding, to NaN": dict(bias=added(PADDED, -INF)),
+    "sdpa": dict(keep=SEEN, sdpa=True),
+    "sdpa, left padding": dict(keep=PADDED, sdpa=True),
     "a small fill": dict(keep=SEEN, fill=-3.0),
 }
 

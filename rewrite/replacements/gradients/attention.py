@@ -36,6 +36,9 @@ def recorded(call: Attention) -> Tensor:
         return in_parts(call)
     if not _suits(call):
         return attention.reference(call)
+    if call.sdpa and call.keep is not None:  # PyTorch's function adds such a mask
+        added = torch.where(call.keep, call.q.new_zeros(()), -math.inf)
+        call = call._replace(bias=added, keep=None)
     options = [getattr(call.options, name) for name in _NAMES]
     out, _ = _forward(*heads.rank_four(*call[:5]), *options)
     # A copy, since the way back needs the result, and the program is free to overwrite it.
@@ -44,9 +47,11 @@ def recorded(call: Attention) -> Tensor:
 
 
 def _suits(call: Attention) -> bool:
-    """With `sdpa`, the reference is PyTorch's function, which has a fused backward pass itself."""
+    """With `sdpa` the reference is fused too, but does not see that a mask is causal."""
+    is_empty = any(surely(x.numel() == 0) for x in call[:3])
+    is_plain = call.sdpa and call.bias is None and call.keep is None
     others = call.cap, call.low, call.high, call.floor, *call.extras
-    if call.sdpa or not call.q.is_cpu or any(other is not None for other in others):
+    if is_empty or is_plain or not call.q.is_cpu or any(other is not None for other in others):
         return False
     is_learnt = call.bias is not None and call.bias.requires_grad
     return not is_learnt and surely(call.q.shape[-1] == call.v.shape[-1]) and call.scale > 1e-30

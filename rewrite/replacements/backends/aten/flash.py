@@ -126,10 +126,13 @@ def as_one_mask(given: Heads, options: Options) -> OneMask | None:
     ceiling, future = _hidden(Heads(q, k, v, bias, keep), options, products, top)
     causal, rows, keys = future == -math.inf, slice(0, q.shape[2]), k.shape[2]
     if not causal and bias is not None and bias.shape[2:] == (rows.stop, keys):
-        later = torch.ones_like(bias[0, 0], dtype=torch.bool).triu_(1)
-        highest = float(bias.amax((0, 1)).where(later, -math.inf).amax()) + max(future, 0)
+        later = torch.arange(keys) > torch.arange(rows.stop)[:, None]
+        most = bias.amax((0, 1)) if bias.shape[0] * bias.shape[1] > 1 else bias[0, 0]
+        highest = float(most.where(later, -math.inf).amax()) + max(future, 0)
         if highest < _HIDES and (highest := highest + products.bound(_HIDES - highest)) < _HIDES:
             causal, ceiling = True, max(ceiling, highest)
+            adds = (bias.bool() & ~later).view(torch.uint8).amax()
+            bias = bias if adds else None
     added = _added_mask(q, bias, keep, 0 if causal else future, rows, keys)
     return OneMask(added, causal, _clear_of(ceiling))
 
