@@ -344,6 +344,10 @@ def each_quick_fix_removes_its_finding(editor, folder):
 
     steps = "rule r(x):\n    match:\n{}        return abs(-x)\n    replace: return abs(x)\n"
     folded = {"match": "x @ w.mT", "replace": "x @ fold(w.mT)"}
+    why = rule().replace(
+        "    replace", "    require x.ndim > 1 else {}  # \u201cso\u201d\n    replace"
+    )
+    deep = rule().replace("    ", " " * 8)
     scaled, gelu = rule("scaled(x, 2)"), rule('gelu(x, approximate="tanh")')
     for before, title, after in [
         (rule("sofmax(x, -1)"), "Change to `softmax`", rule("softmax(x, -1)")),
@@ -367,6 +371,10 @@ def each_quick_fix_removes_its_finding(editor, folder):
         ("from builtin import upcast\n\n" + rule(), "Remove `upcast`", "\n" + rule()),
         ("param n: Int = 1\n# Kept.\n" + rule(), "Remove `n`", "# Kept.\n" + rule()),
         (rule(params="x, spare: Int = 1"), "Remove `spare`", rule(params="x")),
+        (rule(params="\n  x,  # in\n  y,  # spare\n"), "Remove `y`", rule(params="\n  x,  # in\n")),
+        (rule(params="\n  y,\n  # in\n  x\n"), "Remove `y`", rule(params="\n  # in\n  x\n")),
+        (rule(params="x,  # in\n  y"), "Remove `y`", rule(params="x,  # in\n  ")),
+        (given("x", params="y,"), "Remove `y`", given("x", params="")),
         (given("spare"), "Remove `spare`", rule()),
         (steps.format("        y = -x\n"), "Remove `y`", steps.format("")),
         (
@@ -375,7 +383,9 @@ def each_quick_fix_removes_its_finding(editor, folder):
             rule(params="x, w: frozen T[N, K]", **folded),
         ),
         (gelu.replace('"tanh"', "\u201ctanh\u201d"), "Use plain quotes", gelu),
+        (why.format("\u2018isn\u2019t\u2019"), "Use plain quotes", why.format('"isn\u2019t"')),
         (rule().replace("    replace", "\treplace"), "Indent with spaces", rule()),
+        (deep.replace(" " * 8, "\t", 1), "Indent with spaces", deep),
         (
             rule(params="x, y"),
             "Silence `unused-variable` on this line",

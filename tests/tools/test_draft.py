@@ -102,6 +102,25 @@ def test_numbers_that_cannot_be_variables_are_named_and_unused_parameters_droppe
     assert text.startswith("# Drafted only for where `p` is 2.\nrule sq(x: Float[*B]):\n")
 
 
+@pytest.mark.parametrize("whole", [round, int, lambda s: s // 1])
+def test_a_number_that_is_rounded_stays(whole):
+    text = rewrite.draft(lambda x, s: x * s * 3, lambda x, s: x * (whole(s) * 3), (X, 2.0))
+    assert text.startswith("# Drafted only for where `s` is 2.0.\n") and "x * 6" in text
+
+
+def test_a_rule_that_only_an_output_of_the_graph_declines_is_no_failure():
+    def before(x, n):
+        b, h, d = x.shape
+        return x[:, :, None].expand(b, h, n, d).reshape(b, h * n, d)
+
+    text = rewrite.draft(before, lambda x, n: x.repeat_interleave(n, 1), (randn(2, 3, 4), 5))
+    assert text.startswith("# This rule is declined where its result is an output of the graph")
+    assert "unsqueeze(x, 2)" in text
+    assert fires(text, lambda x: before(x, 3).sin(), randn(4, 2, 6))
+    graph = make_fx(lambda x: before(x, 3).sin(), tracing_mode="symbolic")(randn(4, 2, 6))
+    assert rewrite.apply(graph, rewrite.parse(text)).applied
+
+
 def test_a_dtype_that_the_functions_ask_about_stays():
     def before(x):
         return (-x).neg() + torch.finfo(x.dtype).eps

@@ -10,7 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
 
 from rewrite.compat.process import exclusively
 from rewrite.compiler.builtins import constants
@@ -85,8 +88,10 @@ def drafted(pair: Pair, name: str | None) -> Draft:
     names = Names({*spaces, "Float", *_constants_in(plain)})
     inputs = tuple(replace(given, name=names.fresh(given.name)) for given in pair.inputs)
     best = _best(pair, widening.with_larger_sizes(pair, inputs), name or _title(pair, plain))
-    fault = best.fault or _why_idle(_rule(best.sketch), plain)
-    comments = [f"{fault}."] * bool(fault) + _fixed_numbers(best.sketch)
+    fault, note = (best.fault, "") if best.fault else _tried_on_before(_rule(best.sketch), plain)
+    comments = [f"{remark}." for remark in (fault, note) if remark] + _fixed_numbers(best.sketch)
+    if note:  # `lint` tries a rule on programs that end with its match
+        comments.append("lint: ignore[never-fires]")
     text = text_of(best.sketch, comments)
     return Draft(text, fault) if fault else _linted(text)
 
@@ -175,13 +180,37 @@ def _verified(sketch: Sketch) -> _Checked:
     return _Checked(sketch, f"This rule fails `verify` {where}: {verdict.reason}", failures[0])
 
 
-def _why_idle(rule: Rule, plain: traces.Trace) -> str:
+def _tried_on_before(rule: Rule, plain: traces.Trace) -> tuple[str, str]:
+    """A fault, or a note. A caller can tell a view from a copy, where a next call cannot."""
     try:
-        report = rewrite_graph(plain.before.module, [rule])
+        if not (why := _why_idle(rule, plain.before)):
+            return "", ""
+        _read_results(plain.before)
+        if _why_idle(rule, plain.before):
+            return f"This rule does not fire on `before` itself: {why}", ""
     except RuleError as error:
-        return f"This rule cannot be applied: {error.message}"
+        return f"This rule cannot be applied: {error.message}", ""
+    return "", f"This rule is declined where its result is an output of the graph: {why}"
+
+
+def _why_idle(rule: Rule, side: traces.Side) -> str:
+    report = rewrite_graph(side.module, [rule])
     reasons = [*(refusal.reason for refusal in report.declined), "it does not match there"]
-    return "" if report.applied else f"This rule does not fire on `before` itself: {reasons[0]}"
+    return "" if report.applied else reasons[0]
+
+
+def _read_results(side: traces.Side) -> None:
+    """Have the graph go on with its results, as a model would, and not return them."""
+    graph, compare = side.module.graph, torch.ops.aten.eq.Scalar
+
+    def reader(result: Node) -> Node:
+        node = graph.call_function(compare, (result, 0))
+        node.meta["val"] = compare(side.facts.fakes.of(result), 0)
+        return node
+
+    output = graph.output_node()
+    with side.facts.fakes.session(), graph.inserting_before(output):
+        output.args = map_arg(output.args, reader)
 
 
 def _fixed_numbers(sketch: Sketch) -> list[str]:

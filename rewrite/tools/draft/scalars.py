@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -19,9 +19,11 @@ from rewrite.compat import process
 from rewrite.dsl import syntax
 from rewrite.dsl.syntax import Expression
 from rewrite.tools.draft import words
+from rewrite.tools.draft.functions import DraftError
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_STEPWISE = ("int", "round", "trunc", "floor", "ceil", "floordiv", "rfloordiv", "divmod", "rdivmod")
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
 
@@ -99,6 +101,13 @@ def _comparison(name: str) -> Any:
     return method
 
 
+def _stepwise(self: Scalar, *_: Any) -> NoReturn:
+    """Two traced values would round alike, so the result would pass for a constant."""
+    raise DraftError("a number that is rounded cannot be followed")
+
+
+for _name in _STEPWISE:
+    setattr(Scalar, f"__{_name}__", _stepwise)
 for _name in _ARITHMETIC:
     setattr(Scalar, f"__{_name}__", _arithmetic(_name, False))
     setattr(Scalar, f"__r{_name}__", _arithmetic(_name, True))

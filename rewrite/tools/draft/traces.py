@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -200,7 +201,7 @@ def _tidy(module: GraphModule, side: str) -> None:
     for node in list(module.graph.nodes):
         if node.target is tracing.SET_GRAD_ENABLED:
             module.graph.erase_node(node)
-        elif node.target is torch.ops.aten.alias.default:
+        elif node.target is torch.ops.aten.alias.default or _is_whole_slice(node):
             node.replace_all_uses_with(node.args[0])
             module.graph.erase_node(node)
         elif node.target is torch.ops.aten.type_as.default:  # so that its dtype can be a variable
@@ -215,6 +216,11 @@ def _tidy(module: GraphModule, side: str) -> None:
             raise DraftError(f"`{side}` has control flow, `{title(node)}`. {_HINT}")
         elif effects.is_opaque(node):
             raise DraftError(f"`{side}` calls `{title(node)}`, which no rule can")
+
+
+def _is_whole_slice(node: Node) -> bool:
+    """Indexing makes one for each `:` on a symbolic size."""
+    return node.target is torch.ops.aten.slice.Tensor and node.args[2:] == (0, sys.maxsize)
 
 
 def _where(error: BaseException) -> str:

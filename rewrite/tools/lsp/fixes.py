@@ -11,12 +11,18 @@ from rewrite.compiler.analysis import Analysis
 from rewrite.diagnostics import Diagnostic, Source, Span
 from rewrite.dsl import syntax
 from rewrite.dsl.outline import item_at, outline
+from rewrite.dsl.recovery import parse_leniently
 from rewrite.patterns.loader import library
 from rewrite.tools.lint.codes import CHECKS
 from rewrite.tools.lsp.text import Edit, point
 
 _QUOTED = re.compile(r"`([^`]+)`")
-_SMART_QUOTES = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')
+# A comment, a plain string, or a string in smart quotes, which may hold an apostrophe.
+_PROSE = re.compile(
+    r"""#.*|"[^"]*"|'[^']*'|[\u201c\u201d\u201e"]([^\u201c\u201d"]*)[\u201c\u201d"]"""
+    r"""|[\u2018\u2019']((?:[^\u2018\u2019'"]|(?<=\w)['\u2019](?=\w))*)[\u2018\u2019']"""
+)
+_TAB_WIDTHS = (4, 8, 2)
 
 
 class Fix(NamedTuple):
@@ -41,11 +47,12 @@ def fixes(finding: Diagnostic, analysis: Analysis) -> Iterator[Fix]:
         yield from (Fix(f"Remove `{name}`", Edit(part, "")) for part in _removable(analysis, span))
     if code == "fold-not-frozen":
         yield from _frozen(analysis, span, _QUOTED.findall(finding.message)[-1])
-    if "plain quote" in hint and (plain := line.translate(_SMART_QUOTES)) != line:
+    if "plain quote" in hint and (plain := _PROSE.sub(_in_plain_quotes, line)) != line:
         whole = Span(source, span.line, 1, span.line, len(line) + 1)
         yield Fix("Use plain quotes", Edit(whole, plain))
     if hint == "indent with spaces throughout":
-        spaced = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), source.text)
+        options = (_with_spaces(source, width) for width in _TAB_WIDTHS)
+        spaced = min(options, key=lambda text: len(parse_leniently(text)[1])).text
         yield Fix("Indent with spaces", Edit(_lines(source, 1, len(source.lines)), spaced))
     if code in CHECKS:
         yield Fix(f"Silence `{code}` on this line", _silencing(span, code))
@@ -65,6 +72,15 @@ def importing(source: Source, name: str) -> Edit:
         line -= 1
     gap = "" if first and first.keyword == "from" else "\n"
     return Edit(point(source, line, 1), f"from builtin import {name}\n{gap}")
+
+
+def _in_plain_quotes(prose: re.Match[str]) -> str:
+    return f'"{prose[prose.lastindex]}"' if prose.lastindex else prose[0]
+
+
+def _with_spaces(source: Source, width: int) -> Source:
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(width), source.text)
+    return Source(source.name, text)
 
 
 def _respelt(finding: Diagnostic, meant: str) -> Iterator[Fix]:
@@ -134,13 +150,21 @@ def _one_of(
     for at, (part, span) in enumerate(zip(parts, spans, strict=True)):
         if (part.name if isinstance(part, syntax.Param) else part).span != name:
             continue
-        if at:
+        lines = span.source.lines
+        comma = re.match(r"\s*,", lines[span.end_line - 1][span.end_column - 1 :])
+        end = span.end_column + (comma.end() if comma else 0)
+        around = lines[span.line - 1][: span.column - 1] + lines[span.end_line - 1][end - 1 :]
+        if not around.partition("#")[0].strip():  # so that the comments of the others stay
+            yield _lines(span.source, span.line, span.end_line)
+        elif at and spans[at - 1].end_line == span.line:
             last = spans[at - 1]
             yield Span(span.source, last.end_line, last.end_column, span.end_line, span.end_column)
-        elif len(spans) > 1:
-            yield Span(span.source, span.line, span.column, spans[1].line, spans[1].column)
+        elif at + 1 < len(spans) and spans[at + 1].line == span.end_line:
+            yield Span(span.source, span.line, span.column, span.end_line, spans[at + 1].column)
+        elif line and len(spans) == 1:
+            yield _whole_lines(line)
         else:
-            yield _whole_lines(line) if line else span
+            yield Span(span.source, span.line, span.column, span.end_line, end)
 
 
 def _whole_lines(node: syntax.Syntax) -> Span:
