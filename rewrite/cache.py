@@ -39,7 +39,10 @@ def load(key: str) -> Any:
 
 def store(key: str, value: Any) -> None:
     """`key` must hold all that `value` depends on, the version of the code that reads it too."""
-    data = pickle.dumps(value)
+    try:
+        data = pickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return
     if len(data) > MOST_BYTES // 4:
         return
     # Processes that share the directory must never read half a file.

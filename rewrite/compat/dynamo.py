@@ -11,7 +11,7 @@ from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop as as_it_is
 from torch._dynamo.callback import callback_handler
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
@@ -25,7 +25,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from rewrite.compat.fakes import is_symbolic
 from rewrite.compat.graphs import copy_graph
 
-__all__ = ["aot_autograd", "as_it_is", "make_boxed_func", "partitioners"]
+__all__ = ["RestartAnalysis", "aot_autograd", "as_it_is", "make_boxed_func", "partitioners"]
 
 
 @functools.cache

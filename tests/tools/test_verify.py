@@ -254,3 +254,8 @@ rule centre(x: float32[M, N]):
 """)
     with pytest.raises(AssertionError, match="centre"):
         rewrite.verify(rules)
+
+
+def test_a_gradient_that_only_the_replacement_has_is_a_fault():
+    text = "rule twice(x: Float[N]):\n    match: return detach(x) * 2\n    replace: return x + x"
+    assert "the gradient of `x`" in str(rewrite.verify(rewrite.parse(text)))

@@ -247,10 +247,11 @@ class Constants:
     def store(self, tensor: Tensor) -> Node:
         """A new node, at the graph's insertion point, that holds a tensor."""
         name = next(name for name in self._names if not hasattr(self._module, name))
-        given, tensor = tensor, self.share(tensor)
+        self._module.register_buffer(name, kept := self.share(tensor))
+        # Constants that are equal now need not be with other weights, so each is its own object.
+        given, tensor = tensor, kept.detach()
         if self.journal:
             self.journal.stored(name, given, tensor)
-        self._module.register_buffer(name, tensor)
         node = self._module.graph.create_node("get_attr", name)
         node.meta["val"] = self._fakes.like(tensor)
         node.meta["folded"] = True

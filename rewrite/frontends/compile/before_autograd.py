@@ -17,7 +17,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from rewrite.compat import aot, dynamo
-from rewrite.compat.fakes import FakeTensor
+from rewrite.compat.fakes import FakeTensor, storage_of
 from rewrite.compat.operators import short_name
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
@@ -25,6 +25,7 @@ from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
 from rewrite.frontends.compile import history, pieces
 from rewrite.frontends.compile.pieces import Piece, value_of
+from rewrite.ops import schemas, traits
 from rewrite.patterns.loader import builtin
 from rewrite.values import leaves, tensors_in
 
@@ -38,17 +39,18 @@ def compiled(
     if not _suits(module, rules):
         return None
     module = dynamo.copy_with_sources(module)
-    report = _rewrite(module, rules)
     try:
+        report = _rewrite(module, rules)
         call = dynamo.aot_autograd(
             fw_compiler=dynamo.as_it_is,
             partition_fn=dynamo.partitioners.default_partition,
             keep_inference_input_mutations=True,
         )(module, inputs)
-    except RuntimeError as error:
-        # A fused operator keeps a tensor for the way back that the program then overwrites.
-        if "modified by an inplace operation" not in str(error):
-            raise
+    except dynamo.RestartAnalysis:
+        raise
+    except (RuntimeError, AssertionError):
+        # As when a fused operator keeps a mask for the way back, and the program overwrites it.
+        # If the fault is the graph's own, the other way reports it.
         return None
     history.record(report)
     return call
@@ -59,6 +61,8 @@ def _suits(module: GraphModule, rules: Sequence[Rule]) -> bool:
     values = [value_of(node) for node in module.graph.nodes]
     results = [value_of(node) for node in module.graph.output_node().all_input_nodes]
     records = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(results))
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    records = records and not any(map(pieces.changes_shapes, graphs))
     return records and set(rules) <= set(builtin()) and not any(map(aot.is_wrapper, values))
 
 
@@ -108,6 +112,10 @@ def _replace(module: GraphModule, piece: Piece, rules: Sequence[Rule], number: i
         context = Context(autocast=is_autocast, is_region=is_autocast, is_body=True)
         report = rewrite_graph(body, rules, context)
     if report.applied:
+        _copy_what_is_kept(body)
+        for name, literal in list(body.named_buffers()):  # AOTAutograd takes a buffer for an input
+            delattr(body, name)
+            setattr(body, name, literal)
         graph = module.graph
         module.add_submodule(name := f"rewritten_{number}", body)
         with graph.inserting_before(piece.calls[-1].next):
@@ -119,3 +127,23 @@ def _replace(module: GraphModule, piece: Piece, rules: Sequence[Rule], number: i
         for node in reversed(piece.calls):
             graph.erase_node(node)
     return report
+
+
+def _copy_what_is_kept(body: GraphModule) -> None:
+    """A fused operator keeps its operands, where the original may have kept only their sum.
+
+    What comes in or goes out may be overwritten elsewhere before the way back, so it gets a copy.
+    """
+    graph = body.graph
+    ends = *graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes
+    shared = {storage_of(tensor) for node in ends for tensor in tensors_in(node.meta.get("val"))}
+    for call in [node for node in graph.nodes if traits.is_fused(node.target)]:
+        named = schemas.by_name(call.target, call.args, call.kwargs)  # type: ignore[arg-type]
+        # The original of a layer keeps its input too.
+        kept = () if "frozen" in named else map(named.get, ("x", "residual", "q", "k", "v"))
+        for operand in dict.fromkeys(node for node in kept if isinstance(node, Node)):
+            if not shared.isdisjoint(map(storage_of, tensors_in(operand.meta.get("val")))):
+                with graph.inserting_before(call):
+                    copy = graph.call_function(torch.ops.aten.clone.default, (operand,))
+                call.replace_input_with(operand, copy)
+    body.recompile()

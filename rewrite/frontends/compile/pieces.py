@@ -24,6 +24,8 @@ LEAST_REPEATS, LEAST_CALLS = 6, 24
 """No rule matches across a cut. Only so many layers, of so many calls, are worth that."""
 
 _IN_PLACE = {"setitem", *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "and", "or"))}
+_RESHAPING = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "set_"}
+_RESHAPING |= {"resize_", "resize_as_", "as_strided_"}
 
 
 def value_of(node: Node) -> Any:
@@ -79,6 +81,12 @@ def _storages_written(node: Node) -> list[int | None]:
     writes = name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_"))
     first = [value_of(arg) for arg in node.args[:1] if writes and isinstance(arg, Node)]
     return [storage_of(tensor) for tensor in first if type(tensor) is FakeTensor]
+
+
+def changes_shapes(graph: Graph) -> bool:
+    """Dynamo's fake tensor of a value shows only its last shape, which a piece may not be given."""
+    names = (n.target if isinstance(n.target, str) else short_name(n.target) for n in graph.nodes)
+    return not _RESHAPING.isdisjoint(names) or any("out" in node.kwargs for node in graph.nodes)
 
 
 def _is_closed(calls: Sequence[Node]) -> bool:
@@ -160,7 +168,7 @@ def at_layers(graph: Graph) -> list[Piece] | None:
         for node in run
     }
     runs = [list(run) for _, run in itertools.groupby(calls, numbers.get)]
-    if not (numbers and all(map(_is_closed, runs))):
+    if not (numbers and all(map(_is_closed, runs))) or changes_shapes(graph):
         return None
     pieces = _pieces(graph, runs)
     # A constant must stay with its users, so that it is folded.

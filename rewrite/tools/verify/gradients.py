@@ -57,7 +57,9 @@ def _gradients(
     }
     with torch.random.fork_rng([], enabled=program.draws):
         results = [y for y in tensors_in(run(*given)) if y.requires_grad and y.is_floating_point()]
-    if not results or not all(y.isfinite().all() for y in results):
+    if not results:
+        return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
+    if not all(y.isfinite().all() for y in results):
         return {}
     loss = sum((y.flatten() * torch.arange(1, y.numel() + 1).cos()).sum() for y in results)
     found = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)  # type: ignore[arg-type]

@@ -180,3 +180,20 @@ def test_a_cache_that_cannot_be_written_costs_only_time(monkeypatch, tmp_path):
     model, x = Layer(), randn(2, 8)
     assert_close(afresh(model, x, freeze=True), model(x))
     assert rewrite.compile_reports()[-1].applied
+
+
+def test_constants_that_are_equal_for_one_set_of_weights_stay_apart_for_another():
+    class Heads(nn.ModuleList):
+        def forward(self, x):
+            q, k, v = (head(x) for head in self)
+            return q * k.sin() - v.cos()
+
+    def head():
+        return nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8))
+
+    model, x = Heads(head() for _ in range(3)).eval(), randn(3, 8)
+    assert_close(afresh(model, x, freeze=True), model(x))
+    for _, norm in model:
+        norm.bias.normal_()
+    assert_close(afresh(model, x, freeze=True), model(x))
+    assert {"merge_qkv", "merge_pair"} & set(rewrite.compile_reports()[-1].counts)

@@ -53,6 +53,7 @@ def is_pure(op: OpOverload) -> bool:
         op.namespace == "aten"
         and traits.is_elementwise(op)
         and schemas.name_of(op) not in traits.CASTS
+        and schemas.name_of(op) != "aten.detach"  # it has the same values, but other gradients
     )
 
 
