@@ -138,7 +138,7 @@ def _copy_what_is_kept(body: GraphModule) -> None:
     ends = *graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes
     shared = {storage_of(tensor) for node in ends for tensor in tensors_in(node.meta.get("val"))}
     for call in [node for node in graph.nodes if traits.is_fused(node.target)]:
-        named = schemas.by_name(call.target, call.args, call.kwargs)  # type: ignore[arg-type]
+        named = schemas.by_name(call.target, call.args, call.kwargs)
         # The original of a layer keeps its input too.
         kept = () if "frozen" in named else map(named.get, ("x", "residual", "q", "k", "v"))
         for operand in dict.fromkeys(node for node in kept if isinstance(node, Node)):
