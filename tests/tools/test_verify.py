@@ -258,4 +258,5 @@ rule centre(x: float32[M, N]):
 
 def test_a_gradient_that_only_the_replacement_has_is_a_fault():
     text = "rule twice(x: Float[N]):\n    match: return detach(x) * 2\n    replace: return x + x"
-    assert "the gradient of `x`" in str(rewrite.verify(rewrite.parse(text)))
+    with pytest.raises(rewrite.VerificationError, match=r"the gradient of `x` .* should be 0"):
+        rewrite.verify(rewrite.parse(text))

@@ -11,13 +11,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
-import llvmlite
 import llvmlite.binding as llvm
 from torch import Tensor
 
-from rewrite import cache as disk
-from rewrite.files import source_hash
-from rewrite.garbage import collected_afterwards
 from rewrite.kernels.cpu.jit import builder, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.targets import Target
@@ -29,6 +25,9 @@ Launch = Callable[..., None]
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _building = threading.RLock()
+
+keeper: Callable[[str, Callable[[], Any]], Any] = lambda key, build: build()  # noqa: E731
+"""Whoever sets this may answer with what a build for the same key and source has given before."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +62,12 @@ class Kernel:
 @cache
 def compiled(write: Callable[[Builder, Form], None], target: Target, form: Form) -> Kernel:
     """The kernel that `write` builds for `form`, which holds all that it is specialised on."""
-    versions = source_hash("kernels"), llvmlite.__version__
-    key = repr((versions, write.__module__, write.__qualname__, target, form))
+    key = repr((write.__module__, write.__qualname__, target, form))
     with _building:
-        if (built := disk.load(key)) is None:
-            built = _built(write, target, form)
-            disk.store(key, built)
-        code, name, *arguments = built
+        code, name, *arguments = keeper(key, lambda: _built(write, target, form))
         return Kernel(_linked(code, name), *arguments)
 
 
-@collected_afterwards()
 def _built(write: Callable[[Builder, Form], None], target: Target, form: Form) -> tuple[Any, ...]:
     k, machine, module = _optimized(write, target, form)
     # All kernels are linked by one engine, so each needs a name of its own.

@@ -11,6 +11,9 @@ import llvmlite
 import torch
 from torch import Tensor
 
+from rewrite import cache
+from rewrite.files import source_hash
+from rewrite.garbage import collected_afterwards
 from rewrite.kernels.cpu import (
     attention,
     conv,
@@ -22,7 +25,7 @@ from rewrite.kernels.cpu import (
     rotary,
     transposed,
 )
-from rewrite.kernels.cpu.jit import targets, threads
+from rewrite.kernels.cpu.jit import machine, targets, threads
 from rewrite.kernels.cpu.jit.operands import require_supported
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.scores import Steps
@@ -54,6 +57,17 @@ _DOTS = {
     torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"),
     torch.float16: ("amx-fp16", "avx512fp16", "fullfp16"),
 }
+
+
+def _kept(key: str, build: Callable[[], Any]) -> Any:
+    key = f"{source_hash('kernels')} {llvmlite.__version__} {key}"
+    if (built := cache.load(key)) is None:
+        with collected_afterwards():
+            cache.store(key, built := build())
+    return built
+
+
+machine.keeper = _kept
 
 
 def supports(call: Any) -> tuple[Target]:

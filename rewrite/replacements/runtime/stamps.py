@@ -19,9 +19,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from rewrite import values
 from rewrite.compat.dispatch import version_of
 from rewrite.kernels.strides import unexpanded
-from rewrite.values import bytes_of
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -173,4 +173,4 @@ def _probed(weight: Tensor) -> bytes:
 
 
 def _bytes(probes: list[Tensor]) -> Tensor:
-    return bytes_of(torch.cat(probes))
+    return values.bytes_of(torch.cat(probes))
