@@ -29,6 +29,7 @@ def network(program):
         ln=trained(nn.LayerNorm(8)),
     )
     model.w, model.b, model.c = (nn.Parameter(randn(*s) / 2) for s in ((8, 8), (8,), (8, 1)))
+    model.register_buffer("codes", torch.randint(-2, 3, (8, 8), dtype=torch.int8))
     return model
 
 
@@ -106,6 +107,8 @@ PROGRAMS = [
     ("merge_pair", lambda m, x: (m.k(x), x @ m.w)),
     ("pack_linear", lambda m, x: F.linear(x, m.w) + m.b),
     ("linear_bias", lambda m, x: torch.zeros(2, 8, 8).index_add(0, torch.arange(2), x @ m.w + m.b)),
+    ("quantized_linear", lambda m, x: F.linear(x, m.codes.float() * m.c, m.b).relu()),
+    ("quantized_linear", lambda m, x: x @ m.codes.float().T * m.b + x),
     ("wide_linear", lambda m, x: m.wide(x)),
     ("add_layer_norm", lambda m, x: (m.ln(y := m.fc(x).cos() + x), y)),
     ("add_layer_norm", lambda m, x: (m.ln(y := m.fc(x).cos().add_(x)), y)),

@@ -38,6 +38,8 @@ from rewrite.values import leaves, tensors_in
 
 MOST_TRIES = 4
 """Stencils that are tried on a layer: the one that it had before, and the latest others."""
+LEAST_CACHED = 4
+"""Calls in a graph. Graph breaks leave many shorter ones, and a file for each is not worth it."""
 
 
 @collected_afterwards()
@@ -121,7 +123,8 @@ class _Program:
         self._chosen: dict[int, Stencil] = {}
         self._guards: list[Any] = []
         self._key: str | None = None
-        if not any(aot.is_wrapper(value_of(node)) for node in numbers):  # whose code we cannot name
+        has_wrappers = any(aot.is_wrapper(value_of(n)) for n in numbers)  # no key names their code
+        if not has_wrappers and sum(len(piece.calls) for piece in found) >= LEAST_CACHED:
             wiring = [(p.text, *part[1:]) for p, part in zip(found, self._parts, strict=True)]
             places = [Place.of(node) for piece in found for node in piece.calls]
             self._key = repr((wiring, places, self._results, self.weights, freeze, _named(rules)))
@@ -203,10 +206,8 @@ class _Program:
         assert traced, "it was traced with the same settings before"
         module = copy_graph(traced)
         inputs = module.graph.find_nodes(op="placeholder")
-        journal, frozen = (
-            Journal(weights, len(inputs)),
-            {inputs[at]: w for at, w in weights.items()},
-        )
+        journal = Journal(weights, len(inputs))
+        frozen = {inputs[at]: weight for at, weight in weights.items()}
         context = Context(self._freeze, frozen, is_functional=True, share=share, journal=journal)
         report = rewrite_graph(module, list(rule_set(self._rules)), context)
         constants = stencils.attributes(module)

@@ -23,6 +23,7 @@ from rewrite.replacements.runtime.stamps import Stamps
 MAX_CHANGES = 8
 # Weights that are all new at each call look like so many models, each dropped after one call.
 MAX_SINGLE_USES = 64
+_WORTH_COLLECTING = 16 << 20  # bytes
 
 
 class _Model:
@@ -120,6 +121,8 @@ class FrozenGraph:
         if len(weights) < len(given):
             warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
         call, read = self._freeze(weights)
+        if sum(w.numel() * w.itemsize for w in weights.values()) >= _WORTH_COLLECTING:
+            gc.collect()  # what a rewrite leaves in cycles may hold copies of weights
         # The graph reads the others at each call, and a packed copy has a stamp of its own.
         return call, Stamps({at: given[at] for at in read})
 

@@ -29,6 +29,7 @@ def work(monkeypatch, tmp_path):
     for owner, name in ((aot, "traced"), (inference, "rewrite_graph")):
         monkeypatch.setattr(owner, name, counted(name, getattr(owner, name)))
     monkeypatch.setattr(inference, "source_hash", lambda: str(tmp_path))
+    monkeypatch.setattr(inference, "LEAST_CACHED", 1)
     monkeypatch.setattr(pieces, "LEAST_CALLS", 3)
     with torch.no_grad():
         yield counts
