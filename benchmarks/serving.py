@@ -1,9 +1,9 @@
 """What `accelerate(model, freeze=True)` costs and gains in `generate()`, and in fine-tuning.
 
-    python benchmarks/serving.py [--parts start speed training] [--out FILE]
+    python benchmarks/serving.py [--parts start speed int8 training] [--out FILE]
 
 `start` runs each contender in a fresh process with empty caches, and ours once more with the
-caches that the first left. `speed` and `training` take turns within one process. The int8 job needs
+caches that the first left. In the other parts they take turns within one process. `int8` needs
 torchao, and Inductor a C++ compiler.
 """
 
@@ -30,6 +30,7 @@ import rewrite
 
 SMOL, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 JOBS, TOKENS = ("chat", "chat-bf16", "transcribe"), 48
+PEERS = ("eager", "inductor", "rewrite")
 
 
 def loaded(job: str) -> tuple[Any, dict[str, Any]]:
@@ -83,15 +84,18 @@ def start() -> dict[str, Any]:
     return found
 
 
-def race(job: str, rounds: int) -> dict[str, Any]:
+def race(job: str, names: tuple[str, ...], rounds: int) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.compiler.reset()
     model, given = loaded(job)
-    names = ["eager", "inductor", "rewrite", *["rewrite int8"] * (job == "chat")]
     runs = {name: contender(name, copy.deepcopy(model), given) for name in names}
     tokens = {name: run() for name, run in runs.items()}
     # In bf16, rounding alone can change a greedy choice.
-    if job != "chat-bf16" and not torch.equal(tokens["rewrite"], tokens["eager"]):
+    if (
+        job != "chat-bf16"
+        and "eager" in names
+        and not torch.equal(tokens["rewrite"], tokens["eager"])
+    ):
         raise SystemExit(f"{job}: the tokens are not eager mode's")
     return compared(timing.interleaved(runs, rounds))
 
@@ -122,7 +126,7 @@ def training(attention: str, rounds: int) -> dict[str, Any]:
 
 @torch.no_grad()
 def main() -> None:
-    parts = ("start", "speed", "training")
+    parts = ("start", "speed", "int8", "training")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
@@ -138,7 +142,8 @@ def main() -> None:
     found = json.loads(args.out.read_text()) if args.out and args.out.exists() else {}
     measures = dict(
         start=start,
-        speed=lambda: {job: race(job, args.rounds) for job in JOBS},
+        speed=lambda: {job: race(job, PEERS, args.rounds) for job in JOBS},
+        int8=lambda: race("chat", ("rewrite", "rewrite int8"), args.rounds),
         training=lambda: {kind: training(kind, args.rounds) for kind in ("eager", "sdpa")},
     )
     for part in args.parts:

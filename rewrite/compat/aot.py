@@ -26,6 +26,7 @@ from rewrite.compat.operators import OpOverload, OpOverloadPacket, full_name
 __all__ = ["is_wrapper"]
 
 is_autocast_on = torch._C._is_any_autocast_enabled
+without_subclass_code = torch._C.DisableTorchFunctionSubclass
 LOGS_USE = torch._C._log_api_usage_once
 """Dynamo leaves calls of this in its graphs."""
 OPENS_AUTOCAST = torch.amp.autocast_mode._enter_autocast

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -61,12 +62,20 @@ def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Ca
     if not positions:
         return compiled
 
+    last: tuple[list[weakref.ref[Any]], list[int]] = [], []
+
     def call(*args: Any) -> Any:
-        for wrapper in (args[at] for at in positions if not args[at].is_inference()):
-            if _versions.setdefault(wrapper, now := version_of(wrapper)) != now:
-                _versions[wrapper] = now
-                inside = [t for t in unwrapped([wrapper]) if isinstance(t, torch.Tensor)]
-                torch.autograd.graph.increment_version(inside)
+        nonlocal last
+        with aot.without_subclass_code():
+            given = [args[at] for at in positions if not args[at].is_inference()]
+            versions = list(map(version_of, given))
+        if versions != last[1] or not all(map(operator.is_, given, map(operator.call, last[0]))):
+            for wrapper, now in zip(given, versions, strict=True):
+                if _versions.setdefault(wrapper, now) != now:
+                    _versions[wrapper] = now
+                    inside = [t for t in unwrapped([wrapper]) if isinstance(t, torch.Tensor)]
+                    torch.autograd.graph.increment_version(inside)
+            last = list(map(weakref.ref, given)), versions
         return compiled(*args)
 
     return call
