@@ -10,6 +10,7 @@ import torch
 import rewrite
 from rewrite.tools.verify import runner
 from rewrite.tools.verify.runner import verify_rule
+from rewrite.tools.verify.verdicts import VerificationError
 
 HERE = Path(__file__).parent
 WRONG = {rule.name: rule for rule in rewrite.load(HERE / "wrong.rules")}
@@ -258,5 +259,5 @@ rule centre(x: float32[M, N]):
 
 def test_a_gradient_that_only_the_replacement_has_is_a_fault():
     text = "rule twice(x: Float[N]):\n    match: return detach(x) * 2\n    replace: return x + x"
-    with pytest.raises(rewrite.VerificationError, match=r"the gradient of `x` .* should be 0"):
+    with pytest.raises(VerificationError, match=r"the gradient of `x` .* should be 0"):
         rewrite.verify(rewrite.parse(text))
