@@ -59,12 +59,6 @@ def is_static(node: Node) -> bool:
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
-def shape_env() -> Any:
-    """Of the graph being compiled; None outside `torch.compile`."""
-    context = TracingContext.try_get()
-    return context.fake_mode.shape_env if context and context.fake_mode else None
-
-
 def settings() -> str:
     """The switches that may change what a call turns into."""
     attention = ("flash", "mem_efficient", "math", "cudnn")
@@ -134,12 +128,11 @@ def traced(
         raise _Traced
 
     with (
-        process.exclusively(),
+        process.tracing(),
         undisturbed(),
         torch.inference_mode(is_inference_mode),
         torch.no_grad(),
         tracing(TracingContext(mode)),
-        process.replaced(torch.compiler, "_is_compiling_flag", True),
         contextlib.suppress(_Traced),
     ):
         aot_autograd(fw_compiler=keep, decompositions=decompositions)(module, list(fakes))

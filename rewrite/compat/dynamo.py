@@ -75,6 +75,12 @@ def forget(function: Callable[..., Any]) -> None:
     reset_code(function.__code__)
 
 
+def shape_env() -> Any:
+    """Of the graph being compiled; None outside `torch.compile`."""
+    context = TracingContext.try_get()
+    return context.fake_mode.shape_env if context and context.fake_mode else None
+
+
 def specialize_settings() -> None:
     """Have Dynamo trace again, with the floats that a model stores as constants.
 
@@ -83,8 +89,7 @@ def specialize_settings() -> None:
     """
     if torch._dynamo.config.assume_static_by_default:
         return
-    context = TracingContext.try_get()
-    shapes = context.fake_mode.shape_env if context and context.fake_mode else None
+    shapes = shape_env()
     names = [
         str(symbol)
         for symbol, sources in (shapes.var_to_sources if shapes else {}).items()

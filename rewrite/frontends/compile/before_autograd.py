@@ -69,7 +69,7 @@ def _suits(module: GraphModule, rules: Sequence[Rule]) -> bool:
 def _rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
     """Change one of Dynamo's graphs in place."""
     graph, report, number = module.graph, Report(), itertools.count()
-    sizes = [n for n in graph.find_nodes(op="placeholder") if type(value_of(n)) is torch.SymInt]
+    sizes = pieces.sizes_of(graph)
     opened: dict[Node, object] = {}
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [aot.CLOSES_AUTOCAST(mode) for mode in reversed(opened.values())])
@@ -89,7 +89,7 @@ def _rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
 
 
 def _is_plain(node: Node) -> bool:
-    name = node.target if isinstance(node.target, str) else short_name(node.target)
+    name = short_name(node.target)
     is_switch = node.target in (aot.OPENS_AUTOCAST, aot.CLOSES_AUTOCAST)
     if is_switch or name in _ABOUT_GRADIENTS or "requires_grad" in node.kwargs:
         return False

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from rewrite import cache
-from rewrite.compat import aot
+from rewrite.compat import aot, dynamo
 from rewrite.compat.fakes import FakeTensor, is_symbolic, undisturbed
 from rewrite.compat.graphs import copy_graph
 from rewrite.compiler.ruleset import RuleSet, texts
@@ -47,7 +47,7 @@ def compiled(
     module: GraphModule, inputs: Sequence[Any], rules: RuleSet | None, freeze: bool
 ) -> Callable[..., Any] | None:
     """The function for one of Dynamo's graphs, or None if it is not that kind."""
-    env, graph = aot.shape_env(), module.graph
+    env, graph = dynamo.shape_env(), module.graph
     if env is None or torch.is_grad_enabled() or aot.is_autocast_on():
         return None
     given = graph.find_nodes(op="placeholder")

@@ -37,6 +37,11 @@ def calls_of(graph: Graph) -> list[Node]:
     return [node for node in calls if node.target is not aot.LOGS_USE]
 
 
+def sizes_of(graph: Graph) -> list[Node]:
+    """The inputs that give the dynamic sizes."""
+    return [n for n in graph.find_nodes(op="placeholder") if type(value_of(n)) is torch.SymInt]
+
+
 def is_plain(graph: Graph) -> bool:
     """Whether it only calls PyTorch's own functions, and seems to write to none of its inputs."""
     inputs, calls = graph.find_nodes(op="placeholder"), calls_of(graph)
@@ -77,7 +82,7 @@ def is_plain_value(value: Any) -> bool:
 
 def _storages_written(node: Node) -> list[int | None]:
     """A guess that saves a trace. Only the trace is relied on."""
-    name = node.target if isinstance(node.target, str) else short_name(node.target)
+    name = short_name(node.target)
     writes = name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_"))
     first = [value_of(arg) for arg in node.args[:1] if writes and isinstance(arg, Node)]
     return [storage_of(tensor) for tensor in first if type(tensor) is FakeTensor]
@@ -85,7 +90,7 @@ def _storages_written(node: Node) -> list[int | None]:
 
 def changes_shapes(graph: Graph) -> bool:
     """Dynamo's fake tensor of a value shows only its last shape, which a piece may not be given."""
-    names = (n.target if isinstance(n.target, str) else short_name(n.target) for n in graph.nodes)
+    names = (short_name(node.target) for node in graph.nodes)
     return not _RESHAPING.isdisjoint(names) or any("out" in node.kwargs for node in graph.nodes)
 
 
@@ -184,7 +189,7 @@ def at_layers(graph: Graph) -> list[Piece] | None:
 
 
 def _pieces(graph: Graph, runs: Sequence[Sequence[Node]]) -> list[Piece]:
-    sizes = [n for n in graph.find_nodes(op="placeholder") if type(value_of(n)) is torch.SymInt]
+    sizes = sizes_of(graph)
     contexts: list[Any] = []
     return [Piece(run, sizes, contexts) for run in runs]
 
