@@ -1,16 +1,19 @@
 # Each target sets up what it needs in .venv. All it takes is Python 3.11 or later.
 PYTHON ?= python3
-PYTEST_ARGS ?= -m "not pretrained"
+PYTEST_ARGS ?= -m "not pretrained and not long"
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test check extension gpu-wheels
+.PHONY: demo test test-long check extension gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/rewrite demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+
+test-long:
+	$(MAKE) test PYTEST_ARGS='-m "long and not pretrained"'
 
 check: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -13,6 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A failed check or an internal error raises, where a user would get the original and a warning.
+os.environ["REWRITE_STRICT"] = "1"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
