@@ -1,80 +1,128 @@
 """Files that an earlier release wrote. They are never written again: a release adds its own.
 
-`python -m tests.frontends.test_formats FILE.pt2` writes one. Run it on the oldest supported torch.
+`write_fixtures.py` saves the programs.
 """
 
 import json
-import sys
+import re
+import zipfile
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
+from torch import nn, randn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 import rewrite
-from tests.frontends.support import ConvNet
+from rewrite.compiler import terms
+from rewrite.compiler.builtins.record import BUILTINS, function_names
+from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
+from rewrite.diagnostics import Source
+from rewrite.dsl import parser
 
 FIXTURES = Path(__file__).parent / "fixtures"
-OPERATORS = {
-    *("attention", "linear", "conv", "rotary", "no_gradient"),
-    *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"),
-}
+PROGRAMS = sorted(FIXTURES.glob("*.pt2"))
 
 
-def rms_norm(x):
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
-
-
-class EveryOperator(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem, self.gate, self.up = ConvNet(), nn.Linear(4, 4), nn.Linear(4, 4)
-
-    def forward(self, image, angle, hide):
-        x = rms_norm(self.stem(image).flatten(2).transpose(1, 2))
-        q = x * angle.cos() + torch.cat([-x[..., 2:], x[..., :2]], -1) * angle.sin()
-        x = rms_norm(x + (q @ q.mT / 2).masked_fill(hide, -torch.inf).softmax(-1) @ x)
-        y = F.layer_norm(x + x.tanh(), [4])
-        y = F.silu(self.gate(y)) * self.up(y)
-        y = y - y.mean(-1, keepdim=True) * 0.5
-        centered = y - y.mean(-1, keepdim=True)
-        return centered * torch.rsqrt(centered.pow(2).mean(-1, keepdim=True) + 1e-5)
-
-
-@torch.no_grad()
-def write_program(path):
-    torch.manual_seed(0)
-    model = EveryOperator()
-    inputs = torch.randn(1, 3, 4, 4), torch.randn(4, 4), torch.ones(4, 4).triu(1).bool()
-    program = rewrite.optimize(model, inputs, freeze=True).program
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds local paths
-    torch.export.save(program, path, extra_files={"eager": json.dumps(model(*inputs).tolist())})
-
-
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.pt2")), ids=lambda path: path.name)
-def test_a_program_saved_by_an_earlier_release_gives_its_outputs(path):
+@cache
+def loaded(path):
     extra = {"eager": ""}
-    program = torch.export.load(path, extra_files=extra)
-    targets = (str(node.target).split(".") for node in program.graph.nodes)
-    assert {parts[1] for parts in targets if parts[0] == "rewrite"} == OPERATORS
-    output = program.module()(*program.example_inputs[0])
-    assert_close(output, torch.tensor(json.loads(extra["eager"])), atol=1e-4, rtol=1e-4)
+    return torch.export.load(path, extra_files=extra), torch.tensor(json.loads(extra["eager"]))
+
+
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.name)
+def test_a_program_saved_by_an_earlier_release_gives_its_outputs(path):
+    program, expected = loaded(path)
+    assert_close(program.module()(*program.example_inputs[0]), expected, atol=1e-4, rtol=1e-4)
+    with zipfile.ZipFile(path) as archive:
+        assert not [
+            name for name in archive.namelist() if re.search(rb"\.py\b", archive.read(name))
+        ]
+
+
+def test_the_programs_pass_every_argument_of_every_operator():
+    passed = {
+        (node.target.name(), argument.name)
+        for path in PROGRAMS
+        for part in loaded(path)[0].graph_module.modules()
+        for node in part.graph.nodes
+        if getattr(node.target, "namespace", None) == "rewrite"
+        for at, argument in enumerate(node.target._schema.arguments)
+        if at < len(node.args) or argument.name in node.kwargs
+    }
+    assert passed >= {
+        (schema.name, argument.name)
+        for schema in torch._C._jit_get_all_schemas()
+        if re.match("rewrite::[a-z]", schema.name)
+        for argument in schema.arguments
+    }
+
+
+class Layer(nn.Linear):
+    def forward(self, a, b):
+        return (F.linear((a * a + b**2).sqrt(), self.weight) / 4 + self.bias).relu()
 
 
 def test_a_rule_file_of_an_earlier_release_still_fires():
-    class Model(nn.Linear):
-        def forward(self, a, b):
-            return (F.linear((a * a + b**2).sqrt(), self.weight) / 4 + self.bias).relu()
-
-    model, inputs = Model(3, 5), tuple(torch.randn(2, 4, 3))
+    model, inputs = Layer(3, 5), tuple(torch.randn(2, 4, 3))
     rules = rewrite.load(FIXTURES / "0.1.rules")
     result = rewrite.optimize(model, inputs, rules=rules, freeze=True)
     assert result.report.counts == {"length": 1, "scaled_layer": 1}
     assert_close(result.module(*inputs), model(*inputs))
 
 
-if __name__ == "__main__":
-    write_program(sys.argv[1])
+class EveryRule(Layer):
+    def forward(self, a, b, c, u, v, n, keep):
+        total, negated = u.exp(), -n
+        total.add_(v * 3)
+        return (
+            super().forward(a, b),
+            (a**2 + b * b).sqrt(),
+            (a + 1 + 2).softmax(-1),
+            *(a.amin(1), a.amax(1)),
+            torch.cat([a.floor(), b.floor()]),
+            *(a @ b.mT, a @ c.mT),
+            u.repeat(2).sin().cos(),
+            (u.cumsum(0) * v - v).flip(0).tanh().flip(0),
+            total,
+            *(negated, negated.abs()),
+            torch.rand_like(a) < 0,
+            torch.where(keep, a, 0.0)[:, :2][..., 0][None].exp(),
+            torch.einsum("ik,kj->ij", c, self.weight.mT).double(),
+            (b.reshape(3, 2) * 0.017453293).sin(),
+        )
+
+
+@torch.no_grad()
+def test_each_construct_of_release_0_2_keeps_its_meaning():
+    model, rules = EveryRule(3, 5), rewrite.load(FIXTURES / "0.2.rules", params={"widest": 8})
+    inputs = *(randn(2, 3) for _ in range(3)), randn(4), randn(4), torch.arange(3), randn(2, 3) > 0
+    result = rewrite.optimize(model, inputs, rules=rules, freeze=True)
+    # `length` fires as its variant, and a collective would take several ranks.
+    fired = {*rules.names, "length_of_powers"} - {"length", "one_all_reduce"}
+    assert result.report.counts == dict.fromkeys(fired, 1)
+    assert_close(result.module(*inputs), model(*inputs), atol=1e-5, rtol=1e-5)
+
+
+def test_the_rule_files_use_the_whole_language():
+    sources = [Source(path.name, path.read_text()) for path in FIXTURES.rglob("*.rules")]
+    trees = [parser.parse_lines(source, range(len(source.lines))).tree for source in sources]
+    tokens = [token for source in sources for token in parser.tokens(source)]
+    grammar = parser._lark()
+    named = {rule.alias or rule.origin.name for rule in grammar.rules if not rule.options.expand1}
+    named |= {rule.alias for rule in grammar.rules if rule.alias}
+    used = {part.data for tree in trees for part in tree.iter_subtrees()}
+    assert {name for name in named if name[0] != "_"} <= used
+    assert {t.name for t in grammar.terminals} - {*grammar.ignore_tokens} <= {
+        t.type for t in tokens
+    }
+    words = {
+        *function_names(),
+        *(name[1:] for name in BUILTINS if name[0] == "."),
+        *(*VALUE_TYPES.keys() - {"Scalars"}, *DTYPE_FAMILIES),  # which is spelt `[Scalar]`
+        *("numerics", "stage", "waive", "assume", "variant"),
+        *(*terms.NUMERICS, *terms.WAIVERS, *terms.ASSUMPTIONS),
+    }
+    assert words <= set(map(str, tokens))

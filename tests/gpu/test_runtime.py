@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import rewrite
 from rewrite.demo import Encoder
-from rewrite.replacements.dispatch import record_kernels
+from rewrite.replacements.runtime.records import record_kernels
 from tests.kernels.precision import fp32_precision
 
 ops = torch.ops.rewrite
@@ -39,7 +39,7 @@ def test_forcing_triton_runs_our_kernels(device):
     assert [call.backend for call in calls] == ["triton"] * 3
 
 
-@pytest.mark.filterwarnings("error::rewrite.replacements.dispatch.KernelWarning")
+@pytest.mark.filterwarnings("error::rewrite.replacements.runtime.records.KernelWarning")
 def test_auto_tunes_once_for_like_lengths(gpu, monkeypatch, tmp_path):
     from rewrite.replacements.runtime import selector, tuner
 

@@ -20,8 +20,8 @@ from benchmarks.gpu_parts.work import Work
 from rewrite.demo import Encoder
 from rewrite.kernels.gpu import layout
 from rewrite.kernels.gpu.chip import Chip
-from rewrite.replacements.dispatch import KernelWarning, record_kernels
 from rewrite.replacements.runtime import tuner
+from rewrite.replacements.runtime.records import KernelWarning, record_kernels
 from tests.kernels import fallback
 
 ops = torch.ops.rewrite

@@ -5,9 +5,9 @@ import torch
 
 import rewrite
 from rewrite.kernels.cpu.jit.targets import host
-from rewrite.replacements.dispatch import KernelCall, KernelError, record_kernels
 from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.runtime import selector
+from rewrite.replacements.runtime.records import KernelCall, KernelError, record_kernels
 from tests.kernels.processes import python
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
@@ -110,7 +110,7 @@ def test_forcing_triton_where_it_cannot_run_is_an_error(monkeypatch, dtype, mess
 WITHOUT_TRITON = """
 import dataclasses, os, sys, warnings
 import pytest, torch
-from rewrite.replacements import dispatch
+from rewrite.replacements.runtime import records
 from rewrite.replacements.operators import OPERATORS
 
 warnings.simplefilter("error")
@@ -120,13 +120,13 @@ assert "triton" not in sys.modules
 sys.modules["triton"] = None
 ways = OPERATORS["rms_norm"].implementations
 ways[:2] = [dataclasses.replace(ways[1], device="cpu")]  # as on a GPU
-with dispatch.record_kernels() as calls, pytest.warns(match="gets no kernel.*not installed"):
+with records.record_kernels() as calls, pytest.warns(match="gets no kernel.*not installed"):
     torch.ops.rewrite.rms_norm(torch.ones(5))
-assert calls == [dispatch.KernelCall("rms_norm", "library", "triton is not installed")]
+assert calls == [records.KernelCall("rms_norm", "library", "triton is not installed")]
 torch.ops.rewrite.rms_norm(torch.ones(6))  # it warns once
 
 os.environ["REWRITE_KERNELS"] = "triton"
-with pytest.raises(dispatch.KernelError, match="triton is not installed"):
+with pytest.raises(records.KernelError, match="triton is not installed"):
     torch.ops.rewrite.rms_norm(torch.ones(4))
 """
 
