@@ -101,8 +101,8 @@ def test_each_construct_of_release_0_2_keeps_its_meaning():
     inputs = *(randn(2, 3) for _ in range(3)), randn(4), randn(4), torch.arange(3), randn(2, 3) > 0
     result = rewrite.optimize(model, inputs, rules=rules, freeze=True)
     # `length` fires as its variant, and a collective would take several ranks.
-    fired = {*rules.names, "length_of_powers"} - {"length", "one_all_reduce"}
-    assert result.report.counts == dict.fromkeys(fired, 1)
+    fired = {*rules.names} - {"length", "one_all_reduce"}
+    assert result.report.counts == dict.fromkeys(fired, 1) | {"length_of_powers": 2}
     assert_close(result.module(*inputs), model(*inputs), atol=1e-5, rtol=1e-5)
 
 
