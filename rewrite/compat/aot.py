@@ -12,7 +12,6 @@ import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext, tracing
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
@@ -31,7 +30,6 @@ LOGS_USE = torch._C._log_api_usage_once
 """Dynamo leaves calls of this in its graphs."""
 OPENS_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 CLOSES_AUTOCAST = torch.amp.autocast_mode._exit_autocast
-CHECKPOINT = tag_activation_checkpoint
 
 _OWN_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "_operator", "math"),

@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import boxed_nop as as_it_is
 from torch._dynamo.callback import callback_handler
-from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch import partitioners
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
@@ -23,9 +21,8 @@ from torch.fx import GraphModule
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from rewrite.compat.fakes import is_symbolic
-from rewrite.compat.graphs import copy_graph
 
-__all__ = ["RestartAnalysis", "aot_autograd", "as_it_is", "make_boxed_func", "partitioners"]
+__all__ = ["aot_autograd", "make_boxed_func"]
 
 
 @functools.cache
@@ -57,17 +54,6 @@ def around_each_compile(start: Callable[[Any], None], end: Callable[[Any], None]
     if start not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(start)
         callback_handler.register_end_callback(end)
-
-
-def copy_with_sources(module: GraphModule) -> GraphModule:
-    """A copy of Dynamo's graph that still tells AOTAutograd where each input comes from."""
-    duplicate = copy_graph(module)
-    inputs = (graph.find_nodes(op="placeholder") for graph in (module.graph, duplicate.graph))
-    for old, new in ((module, duplicate), *zip(*inputs, strict=True)):
-        for name in ("_param_name_to_source", "_source_to_user_stacks", "_dynamo_source"):
-            if hasattr(old, name):
-                setattr(new, name, getattr(old, name))
-    return duplicate
 
 
 def forget(function: Callable[..., Any]) -> None:

@@ -44,6 +44,9 @@ class Observer:
     def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
         """A plan has passed every check, and the graph is still as it was."""
 
+    def after_rewrite(self, plan: Plan, change: Change) -> None:
+        """The plan has been carried out."""
+
     def after_stage(self, stage: int, index: Index) -> None:
         """No rule of this stage, or of an earlier one, fires any more."""
 
@@ -180,6 +183,7 @@ class _Run:
         return ()
 
     def _after(self, plan: Plan, change: Change) -> list[Node]:
+        self.observer.after_rewrite(plan, change)
         rule, root = plan.match.rule, plan.match.anchor
         waivers = tuple((kind, rule.waivers[kind]) for kind in plan.waivers)
         self.applied.append((root, Rewrite(rule.name, Place.of(root), waivers)))

@@ -23,6 +23,7 @@ class Change:
     made: list[Node]
     rewired: list[Node]  # they have a new argument
     touched: list[Node]  # they are gone, or their users have changed
+    results: list[Node]  # what has taken the place of each root
 
 
 def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts], None]) -> Change:
@@ -83,4 +84,5 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
         touched += [node, *node.all_input_nodes]
         facts.erase(node)
     touched += facts.sweep(touched)
-    return Change(made, [node for node in rewired if not is_erased(node)], touched)
+    rewired = [node for node in rewired if not is_erased(node)]
+    return Change(made, rewired, touched, [nodes[root] for root in match.roots])

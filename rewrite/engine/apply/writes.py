@@ -71,7 +71,7 @@ def _targets(replacement: Replacement, old: Collection[Value]) -> Iterator[Value
 def _has_gradients(match: Match, facts: GraphFacts) -> bool:
     """A custom operator that writes has none, so neither has a match with one."""
     is_custom = any(getattr(call.target, "namespace", "") != "aten" for call in match.statements)
-    return not (is_custom or facts.constants.freeze or "no_grad" in match.rule.assumptions)
+    return facts.has_gradients and not (is_custom or "no_grad" in match.rule.assumptions)
 
 
 def _check_unsaved(

@@ -44,6 +44,7 @@ class Context:
     is_body: bool = False  # the body of a `cond` or the like, which can store no tensor
     is_functional: bool = False  # a call that writes must be wrapped in `auto_functionalized`
     is_region: bool = False  # a body that always runs under one setting of autocast
+    no_grad: bool = False  # no gradient will be taken through the graph, even without `freeze`
     read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
     share: Callable[[Tensor], Tensor] = lambda tensor: tensor  # an equal constant to store instead
     journal: Journal | None = None  # is told what is done with the weights
@@ -55,6 +56,7 @@ class Context:
         return Context(
             **same,
             is_body=True,
+            no_grad=self.no_grad or self.freeze,
             is_functional=self.is_functional,
             is_region=is_region or self.is_region,
         )
@@ -71,6 +73,7 @@ class GraphFacts:
         self.module, self.graph = module, module.graph
         self.fakes, self.sizes = fakes, fakes.sizes
         self.is_body, self.is_lowered = context.is_body, context.is_lowered
+        self.has_gradients = not (context.no_grad or context.freeze or context.is_lowered)
         wrappers = [
             v for v in functional.VERSIONS if self.graph.find_nodes(op="call_function", target=v)
         ]

@@ -18,15 +18,7 @@ from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import did_you_mean
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
-from rewrite.frontends.compile import (
-    before_autograd,
-    history,
-    inference,
-    layers,
-    sharing,
-    training,
-    wrappers,
-)
+from rewrite.frontends.compile import before_autograd, history, inference, layers, sharing, wrappers
 from rewrite.frontends.compile.refreeze import Frozen, FrozenGraph
 from rewrite.frontends.live import direct
 from rewrite.patterns.loader import rule_set
@@ -48,20 +40,21 @@ def backend(
     rules, freeze = read_options(options or {}, mode)
     dynamo.specialize_settings()
     dynamo.guard_hooks()
+    if before_autograd.records_gradients(module):
+        before_autograd.break_at_custom_gradients(module)
+        call, report = before_autograd.compiled(module, list(rule_set(rules)))
+        history.record(report)
+        if freeze:
+            warnings.warn(_NOT_FROZEN, stacklevel=1)
+        return call
     plain = inference.compiled(module, example_inputs, rules, freeze)
-    if plain:
-        return plain
-    chosen = list(rule_set(rules))
-    early = before_autograd.compiled(module, example_inputs, chosen)
-    if early and freeze:
-        warnings.warn(_NOT_FROZEN, stacklevel=1)
-    return early or _through_autograd(module, example_inputs, chosen, freeze)
+    return plain or _through_autograd(module, example_inputs, list(rule_set(rules)), freeze)
 
 
 def _through_autograd(
     module: GraphModule, example_inputs: Sequence[Any], rules: Sequence[Rule], freeze: bool
 ) -> Callable[..., Any]:
-    """For any graph. The rules see it as AOTAutograd has traced it."""
+    """For any graph that records no gradients. The rules see it as AOTAutograd has traced it."""
 
     def without_gradients(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         if not freeze:
@@ -71,16 +64,8 @@ def _through_autograd(
         # DistributedDataParallel asks for the shapes of the results.
         return dynamo.make_boxed_func(lambda *a: (graph if active_fake_mode() else frozen)(*a))
 
-    def forward(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        if freeze:
-            warnings.warn(_NOT_FROZEN, stacklevel=1)
-        return _rewritten(graph, rules)
-
     compiled = dynamo.aot_autograd(
-        inference_compiler=without_gradients,
-        fw_compiler=forward,
-        bw_compiler=dynamo.as_it_is,
-        partition_fn=functools.partial(training.partition, rules),
+        fw_compiler=without_gradients,
         decompositions=layers.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
@@ -88,7 +73,7 @@ def _through_autograd(
 
 
 def _rewritten(graph: GraphModule, rules: Sequence[Rule]) -> Callable[..., Any]:
-    history.record(rewrite_graph(graph, rules, Context(is_functional=True)))
+    history.record(rewrite_graph(graph, rules, Context(is_functional=True, no_grad=True)))
     graph.recompile()
     return dynamo.make_boxed_func(graph)
 

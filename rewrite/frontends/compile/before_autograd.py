@@ -1,8 +1,8 @@
-"""Rewrite a graph that records gradients before its backward pass is derived.
+"""Rewrite a graph that records gradients, and leave its backward pass to eager mode's autograd.
 
-The fused operators then bring their own gradients. What only Dynamo understands, such as a
-checkpoint, a custom gradient or a change of mode, stays as it is, and the calls in between are
-traced and rewritten one stretch at a time.
+The fused operators bring their own gradients. What only Dynamo understands, such as a checkpoint,
+a tensor subclass or a change of mode, stays as it is, and the calls in between are traced and
+rewritten one stretch at a time.
 """
 
 from __future__ import annotations
@@ -10,116 +10,158 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from rewrite.compat import aot, dynamo
+from rewrite.compat import aot, autograd
 from rewrite.compat.fakes import FakeTensor, storage_of
-from rewrite.compat.operators import short_name
+from rewrite.compat.graphs import copy_graph
+from rewrite.compat.operators import OpOverload, OpOverloadPacket, short_name
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
-from rewrite.frontends.compile import history, pieces
+from rewrite.frontends.compile import pieces
 from rewrite.frontends.compile.pieces import Piece, value_of
-from rewrite.ops import schemas, traits
+from rewrite.frontends.compile.recomputation import Recomputation
+from rewrite.frontends.subgraphs import all_nodes
+from rewrite.ops import effects
 from rewrite.patterns.loader import builtin
 from rewrite.values import leaves, tensors_in
 
-_ABOUT_GRADIENTS = ("requires_grad_", "retain_grad", "register_hook", "detach_", "getattr")
+_ABOUT_GRADIENTS = ("requires_grad_", "retain_grad", "register_hook", "detach_")
+_VIEW_ATTRIBUTES = ("T", "mT", "real", "imag")
+_CUSTOM_GRADIENT = "autograd_function_apply"
+_NO_SECOND_ORDER = (
+    "with fullgraph=True, the backward of a custom autograd.Function is traced without its own "
+    "gradient, so create_graph=True cannot go through it. Compile without fullgraph"
+)
 
 
-def compiled(
-    module: GraphModule, inputs: Sequence[Any], rules: Sequence[Rule]
-) -> Callable[..., Any] | None:
-    """The function for one of Dynamo's graphs, or None if it is not that kind."""
-    if not _suits(module, rules):
-        return None
-    module = dynamo.copy_with_sources(module)
-    try:
-        report = _rewrite(module, rules)
-        call = dynamo.aot_autograd(
-            fw_compiler=dynamo.as_it_is,
-            partition_fn=dynamo.partitioners.default_partition,
-            keep_inference_input_mutations=True,
-        )(module, inputs)
-    except dynamo.RestartAnalysis:
-        raise
-    except (RuntimeError, AssertionError):
-        # As when a fused operator keeps a mask for the way back, and the program overwrites it.
-        # If the fault is the graph's own, the other way reports it.
-        return None
-    history.record(report)
-    return call
+def records_gradients(module: GraphModule) -> bool:
+    """Whether autograd would record any call of one of Dynamo's graphs."""
+    is_on = torch.is_grad_enabled()
+    for node in pieces.calls_of(module.graph):
+        if node.target is autograd.SETS_GRAD_MODE:
+            is_on = bool(node.args[0])
+        # A call without a result, such as `x[i] = y`, may write a history into an operand.
+        held = [*map(value_of, node.all_input_nodes)] if value_of(node) is None else value_of(node)
+        if is_on and any(tensor.requires_grad for tensor in tensors_in(held)):
+            return True
+    return False
 
 
-def _suits(module: GraphModule, rules: Sequence[Rule]) -> bool:
-    """A user's replacement may have no gradient, and the steps of a wrapper tensor are hidden."""
-    values = [value_of(node) for node in module.graph.nodes]
-    results = [value_of(node) for node in module.graph.output_node().all_input_nodes]
-    records = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(results))
-    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    records = records and not any(map(pieces.changes_shapes, graphs))
-    return records and set(rules) <= set(builtin()) and not any(map(aot.is_wrapper, values))
+def break_at_custom_gradients(module: GraphModule) -> None:
+    """Have Dynamo trace again, if it has taken in Python that belongs to the backward pass."""
+    if any(map(_changes_gradients, all_nodes(module))):
+        autograd.trace_again_with_breaks()
+
+
+def _changes_gradients(node: Node) -> bool:
+    if node.target is autograd.CHECKPOINT and node.kwargs.get("use_reentrant") is not False:
+        # The weights have become arguments, and would get gradients where eager mode gives none.
+        given = [value_of(arg) for arg in node.all_input_nodes if not aot.is_static(arg)]
+        return not any(tensor.requires_grad for tensor in tensors_in(given))
+    return effects.higher_order_name(node) in (_CUSTOM_GRADIENT, "register_hook")
+
+
+def compiled(module: GraphModule, rules: Sequence[Rule]) -> tuple[Callable[..., Any], Report]:
+    """The function for one of Dynamo's graphs, which stays as it is.
+
+    Without rules, this is the graph as it was traced. The graph itself must not be run in its
+    place, since its checkpoints would give wrong gradients.
+    """
+    module = copy_graph(module)
+    report = _rewrite(module, rules)
+    switches = autograd.SETS_GRAD_MODE, aot.OPENS_AUTOCAST
+    if any(node.target in switches for node in all_nodes(module)):
+        return autograd.modes_restored_on_error()(module.forward), report
+    return module.forward, report
 
 
 def _rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
     """Change one of Dynamo's graphs in place."""
-    graph, report, number = module.graph, Report(), itertools.count()
-    sizes = pieces.sizes_of(graph)
+    graph, report = module.graph, Report()
+    sizes, reshaped = pieces.sizes_of(graph), _reshaped(module)
     opened: dict[Node, object] = {}
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [aot.CLOSES_AUTOCAST(mode) for mode in reversed(opened.values())])
-        for is_plain, group in itertools.groupby(pieces.calls_of(graph), _is_plain):
-            calls = list(group)
-            if is_plain and len(calls) > 1:
-                report += _replace(module, Piece(calls, sizes, []), rules, next(number))
+        groups = itertools.groupby(pieces.calls_of(graph), lambda node: _is_plain(node, reshaped))
+        for is_plain, calls in [(is_plain, list(group)) for is_plain, group in groups]:
+            if is_plain and rules:
+                report += _replace(module, Piece(calls, sizes, []), rules)
             for node in () if is_plain else calls:
                 if node.target is aot.OPENS_AUTOCAST:
                     opened[node] = aot.OPENS_AUTOCAST(*node.args)
                 elif node.target is aot.CLOSES_AUTOCAST and node.args[0] in opened:
                     aot.CLOSES_AUTOCAST(opened.pop(node.all_input_nodes[0]))
-                elif node.target is aot.CHECKPOINT:
-                    report += _rewrite(getattr(module, str(node.all_input_nodes[0].target)), rules)
+                elif node.target is autograd.CHECKPOINT:
+                    node.target = autograd.checkpointed
+                    report += _rewrite(next(effects.subgraphs(node)), rules)
+                elif effects.higher_order_name(node) == _CUSTOM_GRADIENT:
+                    _, backward = effects.subgraphs(node)
+                    with backward.graph.inserting_before(pieces.calls_of(backward.graph)[0]):
+                        backward.graph.call_function(_refuse_second_order)
     module.recompile()
     return report
 
 
-def _is_plain(node: Node) -> bool:
-    name = short_name(node.target)
+def _refuse_second_order() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(_NO_SECOND_ORDER)
+
+
+def _reshaped(module: GraphModule) -> set[int | None]:
+    """The storages of tensors whose shape changes in place. Dynamo's fakes show only the last."""
+    calls = filter(pieces.changes_shape, module.graph.nodes)
+    return {storage for node in calls for storage in _storages([node])}
+
+
+def _storages(nodes: Sequence[Node]) -> list[int | None]:
+    return [storage_of(t) for t in leaves(list(map(value_of, nodes))) if type(t) is FakeTensor]
+
+
+def _is_plain(node: Node, reshaped: Collection[int | None]) -> bool:
+    name, nodes = short_name(node.target), [node, *node.all_input_nodes]
     is_switch = node.target in (aot.OPENS_AUTOCAST, aot.CLOSES_AUTOCAST)
     if is_switch or name in _ABOUT_GRADIENTS or "requires_grad" in node.kwargs:
         return False
-    if node.target is operator.getitem and isinstance(
-        value_of(node.all_input_nodes[0]), tuple | list
-    ):
-        return _is_plain(node.all_input_nodes[0])  # one of several results stays with its call
-    operands = leaves([value_of(given) for given in node.all_input_nodes])
-    return pieces.is_plain_call(node) and all(map(pieces.is_plain_value, operands))
+    if node.target is getattr and node.args[1] not in _VIEW_ATTRIBUTES:
+        return False
+    if node.target is operator.getitem and isinstance(value_of(nodes[1]), tuple | list):
+        return _is_plain(nodes[1], reshaped)  # one of several results stays with its call
+    held = [*leaves(list(map(value_of, nodes[1:]))), *tensors_in(value_of(node))]
+    keeps_shape = not any(storage in reshaped for storage in _storages(nodes))
+    is_operator = isinstance(node.target, OpOverload | OpOverloadPacket)  # a user's own, too
+    is_traced = pieces.is_known(node) if is_operator else pieces.is_plain_call(node)
+    return is_traced and all(map(pieces.is_plain_value, held)) and keeps_shape
 
 
-def _replace(module: GraphModule, piece: Piece, rules: Sequence[Rule], number: int) -> Report:
+def _replace(module: GraphModule, piece: Piece, rules: Sequence[Rule]) -> Report:
     given, results = list(map(value_of, piece.inputs)), list(map(value_of, piece.outputs))
     fakes = [value for value in given if type(value) is FakeTensor]
     if not (fakes and results and all(map(pieces.is_plain_value, (*given, *results)))):
         return Report()
-    is_autocast = aot.is_autocast_on()
+    is_autocast, is_builtin = aot.is_autocast_on(), set(rules) <= set(builtin())
     with aot.outside_compile():
         body = aot.traced_above_autograd(piece.graph(), given, fakes[0].fake_mode)
-        context = Context(autocast=is_autocast, is_region=is_autocast, is_body=True)
-        report = rewrite_graph(body, rules, context)
+        # In a functional graph no replacement overwrites what the way back may need.
+        context = Context(
+            autocast=is_autocast, is_region=is_autocast, is_body=True, is_functional=not is_builtin
+        )
+        recomputation = None if is_builtin else Recomputation(body)
+        report = rewrite_graph(body, rules, context, recomputation)
     if report.applied:
-        _copy_what_is_kept(body)
-        for name, literal in list(body.named_buffers()):  # AOTAutograd takes a buffer for an input
-            delattr(body, name)
-            setattr(body, name, literal)
+        if recomputation:
+            recomputation.attach()
         graph = module.graph
-        module.add_submodule(name := f"rewritten_{number}", body)
+        module.add_submodule(name := f"rewritten_{piece.calls[0].name}", body)
         with graph.inserting_before(piece.calls[-1].next):
-            call = graph.call_module(name, tuple(piece.inputs))
+            # Not as a module, which global hooks would see.
+            call = graph.call_method("forward", (graph.get_attr(name), *piece.inputs))
             for at, node in enumerate(piece.outputs):
                 result = graph.call_function(operator.getitem, (call, at))
                 result.meta["example_value"] = value_of(node)
@@ -127,23 +169,3 @@ def _replace(module: GraphModule, piece: Piece, rules: Sequence[Rule], number: i
         for node in reversed(piece.calls):
             graph.erase_node(node)
     return report
-
-
-def _copy_what_is_kept(body: GraphModule) -> None:
-    """A fused operator keeps its operands, where the original may have kept only their sum.
-
-    What comes in or goes out may be overwritten elsewhere before the way back, so it gets a copy.
-    """
-    graph = body.graph
-    ends = *graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes
-    shared = {storage_of(tensor) for node in ends for tensor in tensors_in(node.meta.get("val"))}
-    for call in [node for node in graph.nodes if traits.is_fused(node.target)]:
-        named = schemas.by_name(call.target, call.args, call.kwargs)
-        # The original of a layer keeps its input too.
-        kept = () if "frozen" in named else map(named.get, ("x", "residual", "q", "k", "v"))
-        for operand in dict.fromkeys(node for node in kept if isinstance(node, Node)):
-            if not shared.isdisjoint(map(storage_of, tensors_in(operand.meta.get("val")))):
-                with graph.inserting_before(call):
-                    copy = graph.call_function(torch.ops.aten.clone.default, (operand,))
-                call.replace_input_with(operand, copy)
-    body.recompile()

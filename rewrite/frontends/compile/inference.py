@@ -208,7 +208,9 @@ class _Program:
         inputs = module.graph.find_nodes(op="placeholder")
         journal = Journal(weights, len(inputs))
         frozen = {inputs[at]: weight for at, weight in weights.items()}
-        context = Context(self._freeze, frozen, is_functional=True, share=share, journal=journal)
+        context = Context(
+            self._freeze, frozen, is_functional=True, share=share, journal=journal, no_grad=True
+        )
         report = rewrite_graph(module, list(rule_set(self._rules)), context)
         constants = stencils.attributes(module)
         read = frozenset(at for at in weights if inputs[at] in context.read)

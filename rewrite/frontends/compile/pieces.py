@@ -56,8 +56,11 @@ def is_plain(graph: Graph) -> bool:
 
 
 def is_plain_call(node: Node) -> bool:
-    if node.op not in ("call_function", "call_method") or not _name(node):
-        return False
+    return node.op in ("call_function", "call_method") and bool(_name(node)) and is_known(node)
+
+
+def is_known(node: Node) -> bool:
+    """Whether a call's sizes and numbers do not depend on data."""
     unknown = (is_symbolic(v) and has_free_unbacked_symbols(v) for v in leaves(value_of(node)))
     return node.target != "item" and not any(unknown)  # Dynamo passes a float as a tensor
 
@@ -88,10 +91,9 @@ def _storages_written(node: Node) -> list[int | None]:
     return [storage_of(tensor) for tensor in first if type(tensor) is FakeTensor]
 
 
-def changes_shapes(graph: Graph) -> bool:
+def changes_shape(node: Node) -> bool:
     """Dynamo's fake tensor of a value shows only its last shape, which a piece may not be given."""
-    names = (short_name(node.target) for node in graph.nodes)
-    return not _RESHAPING.isdisjoint(names) or any("out" in node.kwargs for node in graph.nodes)
+    return short_name(node.target) in _RESHAPING or "out" in node.kwargs
 
 
 def _is_closed(calls: Sequence[Node]) -> bool:
@@ -173,7 +175,7 @@ def at_layers(graph: Graph) -> list[Piece] | None:
         for node in run
     }
     runs = [list(run) for _, run in itertools.groupby(calls, numbers.get)]
-    if not (numbers and all(map(_is_closed, runs))) or changes_shapes(graph):
+    if not (numbers and all(map(_is_closed, runs))) or any(map(changes_shape, calls)):
         return None
     pieces = _pieces(graph, runs)
     # A constant must stay with its users, so that it is folded.

@@ -1,16 +1,19 @@
-"""How the operators with a matrix product run when they record gradients.
+"""How the operators with a matrix product, or with two results, run when they record gradients.
 
-The others are cheap, and are computed again on the way back. These keep what they need instead.
+The others are cheap, and are computed again on the way back.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from rewrite.replacements.gradients import attention, layers
+from rewrite.replacements.gradients import attention, layers, norms
 
 RECORDING: dict[str, Callable[[Any], Any]] = {
     "attention": attention.recorded,
     "linear": layers.recorded_linear,
     "quantized_linear": layers.recorded_quantized,
     "conv": layers.recorded_conv,
+    "add_rms_norm": partial(norms.after_sum, "rms_norm"),
+    "add_layer_norm": partial(norms.after_sum, "layer_norm"),
 }

@@ -7,13 +7,20 @@ for finite data, and for rows that are not hidden throughout. The chain does all
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rewrite.compat import kernels
-from rewrite.compat.dispatch import with_autograd, without_autocast
+from rewrite.compat.dispatch import (
+    count_dispatch_modes,
+    forward_ad_level,
+    is_transformed,
+    with_autograd,
+    without_autocast,
+)
 from rewrite.kernels.options import Options
 from rewrite.replacements.backends import heads
 from rewrite.replacements.backends.aten import flash
@@ -22,28 +29,44 @@ from rewrite.replacements.backends.heads import Heads
 from rewrite.replacements.operators import attention, scores
 from rewrite.replacements.operators.attention import Attention
 from rewrite.replacements.operators.checks import surely
+from rewrite.replacements.runtime.recompute import gradients, kept
 
 _OPTIONS = "float fill, float scale, bool safe, bool causal, float causal_bias"
 _HEADS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep"
+_THREE = "Tensor, Tensor, Tensor"  # not a list, which PyTorch could not run on batched gradients
 _DENSE = torch.contiguous_format
 _MOST = 500.0  # a larger logsumexp, of either sign, has too few digits left to give weights
 _NAMES = [option.split()[1] for option in _OPTIONS.split(", ")]
+_MASK_COPIES: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
 def recorded(call: Attention) -> Tensor:
     shape = attention.shape(call)
     if in_parts := attention.OPERATOR.split(call):
         return in_parts(call)
+    call = call._replace(q=kept(call.q), k=kept(call.k), v=kept(call.v))
     if not _suits(call):
         return attention.reference(call)
     if call.sdpa and call.keep is not None:  # PyTorch's function adds such a mask
         added = torch.where(call.keep, call.q.new_zeros(()), -math.inf)
         call = call._replace(bias=added, keep=None)
+    elif call.bias is not None and not call.sdpa:  # an addition keeps nothing
+        call = call._replace(bias=_kept_mask(call.bias))
     options = [getattr(call.options, name) for name in _NAMES]
     out, _ = _forward(*heads.rank_four(*call[:5]), *options)
     # A copy, since the way back needs the result, and the program is free to overwrite it.
     order = attention.order(call, len(shape))
     return out.reshape(shape).permute(*order).clone(memory_format=_DENSE).permute(*order)
+
+
+def _kept_mask(mask: Tensor) -> Tensor:
+    """One copy serves all the layers that are given the same mask."""
+    if type(mask) is not Tensor or count_dispatch_modes():
+        return kept(mask)
+    copy = _MASK_COPIES.get(key := (mask.shape, mask.dtype))
+    if copy is None or not torch.equal(copy, mask):
+        copy = _MASK_COPIES[key] = kept(mask)
+    return copy
 
 
 def _suits(call: Attention) -> bool:
@@ -91,9 +114,9 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "rewrite::_attention_backward",
     mutates_args=(),
-    schema=f"(Tensor grad, Tensor out, Tensor totals, {_HEADS}, {_OPTIONS}) -> Tensor[]",
+    schema=f"(Tensor grad, Tensor out, Tensor totals, {_HEADS}, {_OPTIONS}) -> ({_THREE})",
 )
-def _backward(grad: Tensor, out: Tensor, totals: Tensor, *args: Any) -> list[Tensor]:
+def _backward(grad: Tensor, out: Tensor, totals: Tensor, *args: Any) -> tuple[Tensor, ...]:
     given, options = Heads(*args[:5]), _options(*args[5:])
     rows = _doubtful(totals)
     if len(rows) < totals.shape[2] and (masks := flash.as_one_mask(given, options)):
@@ -107,11 +130,12 @@ def _backward(grad: Tensor, out: Tensor, totals: Tensor, *args: Any) -> list[Ten
         grads = [x.new_zeros(x.shape) for x in given[:3]]
     if len(rows):
         few, positions = _only(given, rows, options)
-        with with_autograd():
-            more = _through_the_chain(few, positions, options, grad[:, :, rows])
+        with with_autograd(), torch.no_grad():
+            leaves = [x.detach().requires_grad_() for x in few[:3]]
+            more = _through_the_chain((*leaves, *few[3:]), positions, options, grad[:, :, rows])
         grads[0][:, :, rows] = more[0]
-        grads[1:] = (x.add_(extra) for x, extra in zip(grads[1:], more[1:], strict=True))
-    return grads
+        grads[1:] = (x.add_(extra) for x, extra in zip(grads[1:], more[1:3], strict=True))
+    return tuple(grads)
 
 
 def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -135,36 +159,32 @@ def _chain(given: Heads, positions: Tensor | None, options: Options) -> Tensor:
 
 
 def _through_the_chain(
-    given: Heads, positions: Tensor | None, options: Options, grad: Tensor, again: bool = False
-) -> tuple[Tensor, ...]:
-    with torch.enable_grad():
-        leaves = [
-            x.view_as(x) if again and x.requires_grad else x.detach().requires_grad_()
-            for x in given[:3]
-        ]
-        y = _chain(Heads._make((*leaves, *given[3:])), positions, options)
-        return torch.autograd.grad(y, leaves, grad, create_graph=again)
+    given: tuple[Any, ...], positions: Tensor | None, options: Options, grad: Tensor
+) -> list[Any]:
+    return gradients(lambda *args: _chain(Heads(*args), positions, options), given, [grad])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:5])
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     ctx.options = inputs[5:]
 
 
-def _gradients(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    with without_autocast():
-        if torch.is_grad_enabled():  # the kernel has no gradient of its own
-            given, options = Heads(*saved[2:]), _options(*ctx.options)
-            found = _through_the_chain(
-                given, scores.positions(given.q, options), options, grad, True
-            )
-        else:
+def _gradients(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    saved, found = ctx.saved_tensors, [None] * 3
+    # The kernel has no derivative of its own, and no batching rule.
+    if grad is not None and (
+        torch.is_grad_enabled() or is_transformed() or forward_ad_level() >= 0
+    ):
+        options = _options(*ctx.options)
+        found = _through_the_chain(saved[2:], scores.positions(saved[2], options), options, grad)
+    elif grad is not None:
+        with without_autocast():
             found = _backward(grad, *saved, *ctx.options)
-    return *found, *[None] * (2 + len(_NAMES))
+    return *found[:3], *[None] * (2 + len(_NAMES))
 
 
 _forward.register_fake(_results)
-_backward.register_fake(lambda *args: [x.new_empty(x.shape) for x in args[3:6]])
+_backward.register_fake(lambda *args: tuple(x.new_empty(x.shape) for x in args[3:6]))
 _forward.register_autograd(_gradients, setup_context=_remember)

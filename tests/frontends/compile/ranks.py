@@ -116,7 +116,10 @@ def run(rank):
         (report,) = rewrite.compile_reports()
         found["dtensor, frozen"] = {"output": output, "counts": dict(report.counts)}
     model = parallel(block, mesh)
-    trained = found["dtensor, training"] = compiled(model, x)
+    rewrite.compile_reports(clear=True)
+    output = torch.compile(model, backend="rewrite", fullgraph=True)(x)
+    (report,) = rewrite.compile_reports()
+    trained = found["dtensor, training"] = {"output": output, "counts": dict(report.counts)}
     trained["output"].sum().backward()
     trained["gradient"] = model.v.weight.grad.full_tensor()
     for result in found.values():

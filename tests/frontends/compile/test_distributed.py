@@ -14,7 +14,7 @@ if not (torch.distributed.is_available() and torch.distributed.is_gloo_available
 
 from tests.frontends.compile.ranks import WORLD, problem
 
-EVEN = ["export", "export, frozen", "compile", "dtensor", "dtensor, training"]
+EVEN = ["export", "export, frozen", "compile", "dtensor"]
 EMPTY = ["empty shard", "empty shard, frozen"]
 
 
@@ -37,7 +37,7 @@ def communication(calls):
     return [call for call in calls if "c10d" in call]
 
 
-@pytest.mark.parametrize("way", [*EVEN, *EMPTY, "dtensor, frozen"])
+@pytest.mark.parametrize("way", [*EVEN, *EMPTY, "dtensor, frozen", "dtensor, training"])
 def test_each_rank_gets_the_single_process_result(ranks, way):
     block, x = problem()
     for rank in ranks:
