@@ -18,6 +18,7 @@ from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
+from rewrite.frontends.check.first_use import is_wanted
 from rewrite.frontends.export import losses, owners, portable, programs, tracing
 from rewrite.frontends.live import module
 from rewrite.patterns.loader import rule_set
@@ -55,12 +56,16 @@ def optimize(
     rules: RuleSet | None = None,
     dynamic_shapes: Any = None,
     freeze: bool = False,
+    check: bool | None = None,
 ) -> Result:
     """Export a model, or take an exported program, and rewrite a copy of its graph.
 
     `args`, `kwargs` and `dynamic_shapes` go to `torch.export.export`. With `freeze`, the weights
     count as constants: more is fused, and the result has no gradients. Either way the module
     follows later changes to the model's weights, and warns of other changes to the model.
+
+    With `check`, the result is compared with the traced graph on the example inputs, and goes on
+    without what makes it differ. That is the default unless there are rules of your own.
 
     A method of a module keeps that module's weights. Tensors that any other function captures
     are constants, and get no gradients.
@@ -75,6 +80,7 @@ def optimize(
     True
     """
     chosen = rule_set(rules)
+    check = is_wanted(check, chosen)
     modules = owners.modules_of(model)
     lost = losses.of_hooks(modules, freeze) if modules else []
     watcher = losses.Watcher()
@@ -82,7 +88,7 @@ def optimize(
         source = exported(model, args, kwargs, dynamic_shapes)
     for message in lost if freeze else lost + losses.of_gradients(source, watcher):
         warnings.warn(message, stacklevel=3)  # past the decorator
-    return Result(*module.rewritten(source, model, modules, list(chosen), freeze))
+    return Result(*module.rewritten(source, model, modules, list(chosen), freeze, check))
 
 
 @exclusively()

@@ -113,5 +113,9 @@ def title(value: Value) -> str:
     return short_name(value.args[0] if wraps else value.target)
 
 
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -90,21 +90,22 @@ def _counter(say: Callable[[str], None]) -> Any:
 
 def _check(original: ExportedProgram, draft: Path, tolerance: float | None) -> None:
     """Compare with the file itself, so that a fault in saving is found too."""
-    from rewrite.frontends.io import archive, compare
+    from rewrite.frontends.check.compare import tolerance_for
+    from rewrite.frontends.io import archive, examples
     from rewrite.values import first_line
 
     with progress("comparing the outputs"):
         example = original.example_inputs
         try:
-            want = compare.observe(original, example)
+            want = examples.observe(original, example)
         except Exception as error:
             fail(f"the original fails on its example inputs: {first_line(error)}; see --no-check")
         try:
-            got = compare.observe(archive.load(draft), example)
+            got = examples.observe(archive.load(draft), example)
         except Exception as error:
             _reject(f"the rewritten program fails: {first_line(error)}")
-        worst = compare.largest_difference(got, want)
-    allowed = compare.tolerance_for(original) if tolerance is None else tolerance
+        worst = examples.largest_difference(got, want)
+    allowed = tolerance_for(original.graph_module) if tolerance is None else tolerance
     if not worst.size <= allowed:
         _reject(f"{worst.where} differs by {worst.size:.1e}, and {allowed:.1e} is allowed")
     typer.echo(f"outputs agree: relative difference {worst.size:.1e}, allowed {allowed:.1e}")

@@ -16,7 +16,13 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.nn.modules.module import _has_any_global_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import _StopRecomputationError
 
+__all__ = ["TorchDispatchMode"]
+
+ENDS_RECOMPUTATION = _StopRecomputationError
+"""A checkpoint raises this inside a call, once it has all that the backward pass needs."""
 any_requires_grad = torch._C._any_requires_grad
 set_grad_enabled = torch._C._set_grad_enabled
 is_transformed = torch._C._are_functorch_transforms_active

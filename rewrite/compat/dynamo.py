@@ -10,7 +10,12 @@ import torch
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.callback import callback_handler
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import (
+    RestartAnalysis,
+    SkipFrame,
+    TensorifyScalarRestartAnalysis,
+    exceptions_allowed_to_be_fallback,
+)
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
@@ -23,6 +28,9 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from rewrite.compat.fakes import is_symbolic
 
 __all__ = ["aot_autograd", "make_boxed_func"]
+
+FOR_DYNAMO = (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback)
+"""If a back end raises one of these, Dynamo traces again or breaks the graph."""
 
 
 @functools.cache

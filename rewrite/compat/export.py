@@ -30,6 +30,11 @@ def input_check(module: GraphModule) -> Callable[..., None] | None:
     return None if guards is None else inspect.unwrap(guards.forward)
 
 
+def flat_inputs(program: ExportedProgram) -> tuple[Any, ...]:
+    """What a program's graph takes for its example inputs: its stored tensors, and then those."""
+    return program._graph_module_flat_inputs(*program.example_inputs)
+
+
 def copy_guards(source: ExportedProgram, target: ExportedProgram) -> None:
     target._guards_code = list(source._guards_code)
 

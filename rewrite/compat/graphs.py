@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
@@ -12,6 +16,12 @@ __all__ = ["pytree"]
 
 def is_erased(node: Node) -> bool:
     return node._erased
+
+
+def code_of(module: GraphModule) -> Callable[..., Any]:
+    """The function of a graph that has no attributes. It does not keep the graph alive."""
+    _LazyGraphModule.force_recompile(module)
+    return functools.partial(type(module).forward, None)
 
 
 def copy_graph(module: GraphModule) -> GraphModule:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from rewrite.compat.graphs import is_erased
+from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import fault
 from rewrite.engine.apply import building, legality
@@ -23,6 +24,7 @@ from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Match, Matcher
 from rewrite.engine.match.search import MAX_STEPS
 from rewrite.engine.passes import cleanup, strides
+from rewrite.engine.passes.verifier import verified
 from rewrite.engine.report import Place, Refusal, Report, Rewrite
 from rewrite.ops import effects
 from rewrite.values import Declined
@@ -76,7 +78,8 @@ def rewrite_graph(
         explicit = Explicit(module.graph, fakes, context.is_region) if is_open else None
         run = _Run(GraphFacts(module, fakes, context), rules, observer or Observer())
         try:
-            run.rewrite()
+            with verified(run.facts, "the rules", builds_on_fakes=True):
+                run.rewrite()
         finally:
             if explicit and not (run.applied or context.freeze):
                 explicit.undo()
@@ -93,6 +96,8 @@ def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Ch
             break
         try:
             plan = plan_rewrite(match, matcher.facts)
+            if not matcher.facts.admits(_step_of(match.rule), match.anchor):
+                return None
             return plan, splice(plan, matcher.facts, observer.before_rewrite)
         except Declined as declined:
             matcher.refused += 1
@@ -109,6 +114,10 @@ def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Ch
     if refusal:
         raise refusal
     return None
+
+
+def _step_of(rule: Rule) -> str:
+    return f"the rule `{rule.name}`"
 
 
 def _cut_short(limit: str, first: Declined | None) -> Declined:
@@ -146,11 +155,12 @@ class _Run:
         self.lineage: dict[Node, tuple[Rule, ...]] = {}
 
     def rewrite(self) -> None:
+        gate = self.facts.gate
         for stage in self.stages:
             # A stack, so that consumers come first and the largest match wins. With each node
             # goes the first stage that has yet to be tried there.
             stack = dict.fromkeys(self.facts.graph.nodes, stage)
-            while stack:
+            while stack and not (gate and gate.is_shut):
                 node, first = stack.popitem()
                 if is_erased(node) or node in self.facts.dead or node in self.facts.copies:
                     continue
@@ -174,6 +184,8 @@ class _Run:
                         return self._after(*done)
                 except Declined as declined:
                     self.declined[node][rule] = declined.with_traceback(None)
+                except NeedsGuard as error:
+                    self.declined[node][rule] = Declined("size", str(error))
                 seen |= matcher.seen
                 used = max(matcher.steps / MAX_STEPS, matcher.refused / MAX_MATCHES)
                 self.effort.waste(rule, node, matcher.seen, used)
@@ -211,16 +223,28 @@ class _Run:
             if self.erased[rule].isdisjoint(declined.covered)
         ]
         if self.applied or facts.constants.freeze:
-            cleanup.remove_dead_code(facts)
-            strides.settle(facts)
-            cleanup.remove_idle_copies(facts)
-            cleanup.remove_copies_for_fused(facts)
-            folded = cleanup.fold_constants(facts) if facts.constants.freeze else 0
-            cleanup.merge_repeats(facts)
-            cleanup.keep_range_and_dtypes(facts)
-            facts.module.recompile()
+            folded = _clean_up(facts)
         applied = [rewrite for _, rewrite in sorted(self.applied, key=lambda pair: pair[0])]
         return Report(tuple(applied), tuple(refusals), folded)
+
+
+def _clean_up(facts: GraphFacts) -> int:
+    """Run the passes. Returns how many constants they have folded."""
+
+    def run(name: str, change: Callable[[GraphFacts], Any], is_optional: bool = True) -> Any:
+        if not is_optional or facts.admits(name):
+            with verified(facts, name):
+                return change(facts)
+
+    run("the removal of dead code", cleanup.remove_dead_code)
+    run("the repair of strides", strides.settle, is_optional=False)
+    run("the removal of idle copies", cleanup.remove_idle_copies)
+    run("the removal of copies for fused operators", cleanup.remove_copies_for_fused)
+    folded = facts.constants.freeze and run("constant folding", cleanup.fold_constants)
+    run("the merging of repeated calls", cleanup.merge_repeats)
+    run("the repair of dtypes", cleanup.keep_range_and_dtypes, is_optional=False)
+    facts.module.recompile()
+    return folded or 0
 
 
 def _endless(history: Sequence[Rule]) -> Exception:

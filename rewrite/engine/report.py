@@ -66,6 +66,18 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Check:
+    """How one graph's first-use check went: why it was `skipped`, and what it has `left_out`."""
+
+    skipped: str = ""
+    left_out: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        done = f"not checked: {self.skipped}" if self.skipped else "checked on its first input"
+        return "; left out: ".join([done, *self.left_out])
+
+
+@dataclass(frozen=True)
 class Report:
     """Each rewrite that was made, each that was declined, and how many constants were folded.
 
@@ -75,6 +87,12 @@ class Report:
     applied: tuple[Rewrite, ...] = ()
     declined: tuple[Refusal, ...] = ()
     folded: int = 0
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def checked(self) -> bool:
+        """Whether each graph was compared with the traced one on real inputs."""
+        return bool(self.checks) and not any(check.skipped for check in self.checks)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -83,7 +101,7 @@ class Report:
 
     def __add__(self, other: Report) -> Report:
         applied, declined = self.applied + other.applied, self.declined + other.declined
-        return Report(applied, declined, self.folded + other.folded)
+        return Report(applied, declined, self.folded + other.folded, self.checks + other.checks)
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -97,6 +115,8 @@ class Report:
             yield f"{rule:<{width}}  {count:>8}  {first}"
         if self.folded:
             yield f"constants folded: {self.folded}"
+        for check, count in Counter(self.checks).items():
+            yield f"{count} of {len(self.checks)} graphs {check}" if self.checks[1:] else str(check)
         waived = Counter((r.rule, *waiver) for r in self.applied for waiver in r.waivers)
         if waived:
             yield "\nwaived"

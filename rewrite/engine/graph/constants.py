@@ -219,9 +219,11 @@ class Constants:
                     return prepared(table[arg])
             if self.is_known(arg):
                 return prepared(self.compute(arg))
-            fake = self._fakes.of(arg)  # only its layout counts, as for `ones_like`
-            layout = ((0,), (1,)) if is_symbolic(fake) else (fake.shape, fake.stride())
-            return prepared(self.call(_blank, *layout, fake.dtype, fake.device))
+            # The call ignores its values, as `ones_like` does. Its sizes may be dynamic, but those
+            # of the result are not, and they are the only ones that matter.
+            fake, result = self._fakes.of(arg), self._fakes.of(step)
+            blank = result.shape, result.stride(), fake.dtype, fake.device
+            return prepared(self.call(_blank, *blank))
 
         for step in steps:
             try:
@@ -235,8 +237,8 @@ class Constants:
                     "fold", f"a constant cannot be computed: {first_line(error)}"
                 ) from error
             if isinstance(step, Node):
-                if _dtypes(done[step]) != _dtypes(self._fakes.of(step)):
-                    raise Declined("fold", "a constant's dtype depends on autocast")
+                if _types(done[step]) != _types(self._fakes.of(step)):  # as under autocast
+                    raise Declined("fold", "a constant's shape or dtype is not the traced one")
                 if size_in_bytes(done[step]) <= _MAX_CACHED_BYTES:
                     self._cache[step] = done[step]
             for arg in step.all_input_nodes:
@@ -271,8 +273,8 @@ def size_in_bytes(held: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(held))
 
 
-def _dtypes(held: Any) -> list[torch.dtype]:
-    return [tensor.dtype for tensor in tensors_in(held)]
+def _types(held: Any) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors_in(held)]
 
 
 def _has_data(tensor: Tensor) -> bool:

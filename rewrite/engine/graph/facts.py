@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from rewrite.compat import functional
 from rewrite.compat.fakes import is_inside_compile
 from rewrite.compat.graphs import is_erased
+from rewrite.engine.gate import Gate
 from rewrite.engine.graph.aliases import Aliases
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.constants import Constants
@@ -20,6 +21,7 @@ from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.graph.journal import Journal
 from rewrite.engine.graph.normal_form import Calls
 from rewrite.engine.graph.size_nodes import SizeNodes
+from rewrite.engine.report import Place
 from rewrite.ops import effects
 
 # What tells where in the user's model a node comes from.
@@ -48,6 +50,7 @@ class Context:
     read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
     share: Callable[[Tensor], Tensor] = lambda tensor: tensor  # an equal constant to store instead
     journal: Journal | None = None  # is told what is done with the weights
+    gate: Gate | None = None  # is asked before each rewrite, fold and pass
 
     def of_body(self, is_region: bool) -> Context:
         same: dict[str, Any] = dict(
@@ -57,6 +60,7 @@ class Context:
             **same,
             is_body=True,
             no_grad=self.no_grad or self.freeze,
+            gate=self.gate,
             is_functional=self.is_functional,
             is_region=is_region or self.is_region,
         )
@@ -74,6 +78,7 @@ class GraphFacts:
         self.fakes, self.sizes = fakes, fakes.sizes
         self.is_body, self.is_lowered = context.is_body, context.is_lowered
         self.has_gradients = not (context.no_grad or context.freeze or context.is_lowered)
+        self.gate = context.gate
         wrappers = [
             v for v in functional.VERSIONS if self.graph.find_nodes(op="call_function", target=v)
         ]
@@ -113,6 +118,10 @@ class GraphFacts:
         node.meta.update({key: like.meta[key] for key in ORIGIN if key in like.meta}, val=held)
         self.made.add(node)
         return node
+
+    def admits(self, step: str, node: Node | None = None) -> bool:
+        """Whether to take a step that the graph is right without."""
+        return self.gate is None or self.gate.admits(step, node and Place.of(node))
 
     def sweep(self, nodes: Iterable[Node]) -> list[Node]:
         """Erase those of the nodes that are dead, and what dies with them. Returns their inputs."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from rewrite.compat import functional
 from rewrite.compat.operators import OpOverload
+from rewrite.compat.symbols import NeedsGuard
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.views import View, permutation, view_kind
@@ -47,8 +49,10 @@ class Calls:
         try:
             return self._known[value]
         except KeyError:
-            call = self._known[value] = self._read(value)
-            return call
+            self._known[value] = None
+            with contextlib.suppress(NeedsGuard):  # what the call is depends on a size
+                self._known[value] = self._read(value)
+            return self._known[value]
 
     def name(self, value: Value) -> str | None:
         if isinstance(value.target, OpOverload):

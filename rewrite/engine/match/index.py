@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from torch.fx import Node
 
 from rewrite.compat.graphs import is_erased
 from rewrite.compat.operators import OpOverload
+from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler.terms import Rule, Term
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.graph.normal_form import NormalCall
@@ -101,7 +103,9 @@ class Index:
             return automaton.transition(node.target, None, own, self.state(node.args[0]))
         if call := self.facts.calls.of(node):
             states = map(self.state, call.args.values())
-            return self._reread(node, call, automaton.transition(call.op, call.view, own, *states))
+            own = automaton.transition(call.op, call.view, own, *states)
+            with contextlib.suppress(NeedsGuard):  # a reading that holds only for some sizes
+                return self._reread(node, call, own)
         return own
 
     def _reread(self, node: Node, call: NormalCall, state: State) -> State:

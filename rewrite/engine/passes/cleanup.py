@@ -15,7 +15,7 @@ from rewrite.engine.graph.facts import GraphFacts, is_removable
 from rewrite.engine.passes.strides import pinned_storages
 from rewrite.ops import effects, traits
 from rewrite.replacements.operators import composites
-from rewrite.values import call_key
+from rewrite.values import call_key, title
 
 # A constant is stored if it is this small, or no larger than a weight that it is made from.
 MAX_FOLDED_BYTES = 1 << 24
@@ -91,6 +91,8 @@ def _folded(node: Node, facts: GraphFacts) -> torch.Tensor | None:
     if facts.aliases.escapes(node) or constants.is_written(node):  # callers may write, too
         return None
     if facts.aliases.is_addressed(node) and not facts.sizes.fills_storage(fake):
+        return None
+    if not facts.admits(f"the folding of `{title(node)}`", node):
         return None
     tensor = constants.within(node, max(size, MAX_FOLDED_BYTES) * 16)
     if tensor is None or not facts.sizes.same_strides(fake, tensor):

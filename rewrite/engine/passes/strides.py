@@ -85,7 +85,7 @@ def settle(facts: GraphFacts) -> None:
     if not facts.copies:
         return
     pinned = pinned_storages(facts)
-    for _ in range(_MAX_ATTEMPTS):
+    for _ in range(_MAX_ATTEMPTS if facts.admits("the choice of layouts") else 0):
         attempt = _Attempt(facts, pinned)
         if not attempt.trouble:
             attempt.commit()

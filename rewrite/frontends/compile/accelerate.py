@@ -18,7 +18,8 @@ from rewrite.compat import dynamo
 from rewrite.compat.dispatch import count_dispatch_modes, is_transformed
 from rewrite.compat.modules import compiled_call, own_call, set_compiled_call
 from rewrite.compiler.ruleset import RuleSet
-from rewrite.frontends.compile.backend import backend, read_options
+from rewrite.frontends.compile.backend import backend
+from rewrite.frontends.compile.options import read_options
 from rewrite.garbage import collected_afterwards
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,12 +40,17 @@ _OUTERMOST = _Outermost()
 _PAUSE = contextlib.ExitStack()  # Dynamo compiles in one thread at a time
 
 
-def accelerate(model: Model, rules: RuleSet | None = None, freeze: bool = False) -> Model:
+def accelerate(
+    model: Model, rules: RuleSet | None = None, freeze: bool = False, check: bool | None = None
+) -> Model:
     """Change a module in place so that its calls are rewritten, at any size, and return it.
 
     That includes the calls which `generate()` or a pipeline makes of it or of its parts. Each is
     traced when it is first needed, and what cannot be traced runs as before. With `freeze`, the
     weights count as constants in calls that record no gradients. `restore` undoes it.
+
+    With `check`, each graph is compared with the traced one on its first input, and goes on
+    without what makes it differ. That is the default unless there are rules of your own.
 
     >>> import rewrite, torch
     >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).eval()
@@ -53,7 +59,7 @@ def accelerate(model: Model, rules: RuleSet | None = None, freeze: bool = False)
     >>> rewrite.compile_reports(clear=True)[-1].counts["linear"]
     1
     """
-    options = dict(rules=rules, freeze=freeze)
+    options = dict(rules=rules, freeze=freeze, check=check)
     read_options(options)  # now, and not in the middle of a call
     for module in _checked(model, "accelerate").modules():
         if isinstance(module, torch.jit.ScriptModule):

@@ -8,9 +8,11 @@ rewritten one stretch at a time.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,11 +24,15 @@ from rewrite.compat.graphs import copy_graph
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, short_name
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
-from rewrite.frontends.compile import pieces
+from rewrite.frontends.check.first_use import Candidate
+from rewrite.frontends.check.reference import Reference
+from rewrite.frontends.compile import history, pieces
 from rewrite.frontends.compile.pieces import Piece, value_of
 from rewrite.frontends.compile.recomputation import Recomputation
+from rewrite.frontends.compile.supervised import supervised
 from rewrite.frontends.subgraphs import all_nodes
 from rewrite.ops import effects
 from rewrite.patterns.loader import builtin
@@ -68,31 +74,40 @@ def _changes_gradients(node: Node) -> bool:
     return effects.higher_order_name(node) in (_CUSTOM_GRADIENT, "register_hook")
 
 
-def compiled(module: GraphModule, rules: Sequence[Rule]) -> tuple[Callable[..., Any], Report]:
+def compiled(module: GraphModule, rules: Sequence[Rule], check: bool) -> Callable[..., Any]:
     """The function for one of Dynamo's graphs, which stays as it is.
 
     Without rules, this is the graph as it was traced. The graph itself must not be run in its
     place, since its checkpoints would give wrong gradients.
     """
-    module = copy_graph(module)
-    report = _rewrite(module, rules)
-    switches = autograd.SETS_GRAD_MODE, aot.OPENS_AUTOCAST
+    module, reports = copy_graph(module), list[Report]()
+    _rewrite(module, functools.partial(_replace, rules, check, reports.append) if rules else None)
+    run, switches = module.forward, (autograd.SETS_GRAD_MODE, aot.OPENS_AUTOCAST)
     if any(node.target in switches for node in all_nodes(module)):
-        return autograd.modes_restored_on_error()(module.forward), report
-    return module.forward, report
+        run = autograd.modes_restored_on_error()(run)
+
+    def call(*inputs: Any) -> Any:
+        results = run(*inputs)
+        if reports:  # the first call has checked each stretch
+            whole, reports[:] = sum(reports, Report()), []
+            history.record(replace(whole, checks=tuple(dict.fromkeys(whole.checks))))
+        return results
+
+    reports += [Report()] * bool(rules)
+    return call
 
 
-def _rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
+def _rewrite(module: GraphModule, change: Callable[[GraphModule, Piece], None] | None) -> None:
     """Change one of Dynamo's graphs in place."""
-    graph, report = module.graph, Report()
+    graph = module.graph
     sizes, reshaped = pieces.sizes_of(graph), _reshaped(module)
     opened: dict[Node, object] = {}
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [aot.CLOSES_AUTOCAST(mode) for mode in reversed(opened.values())])
         groups = itertools.groupby(pieces.calls_of(graph), lambda node: _is_plain(node, reshaped))
         for is_plain, calls in [(is_plain, list(group)) for is_plain, group in groups]:
-            if is_plain and rules:
-                report += _replace(module, Piece(calls, sizes, []), rules)
+            if is_plain and change:
+                change(module, Piece(calls, sizes, []))
             for node in () if is_plain else calls:
                 if node.target is aot.OPENS_AUTOCAST:
                     opened[node] = aot.OPENS_AUTOCAST(*node.args)
@@ -100,13 +115,12 @@ def _rewrite(module: GraphModule, rules: Sequence[Rule]) -> Report:
                     aot.CLOSES_AUTOCAST(opened.pop(node.all_input_nodes[0]))
                 elif node.target is autograd.CHECKPOINT:
                     node.target = autograd.checkpointed
-                    report += _rewrite(next(effects.subgraphs(node)), rules)
+                    _rewrite(next(effects.subgraphs(node)), change)
                 elif effects.higher_order_name(node) == _CUSTOM_GRADIENT:
                     _, backward = effects.subgraphs(node)
                     with backward.graph.inserting_before(pieces.calls_of(backward.graph)[0]):
                         backward.graph.call_function(_refuse_second_order)
     module.recompile()
-    return report
 
 
 def _refuse_second_order() -> None:
@@ -140,32 +154,50 @@ def _is_plain(node: Node, reshaped: Collection[int | None]) -> bool:
     return is_traced and all(map(pieces.is_plain_value, held)) and keeps_shape
 
 
-def _replace(module: GraphModule, piece: Piece, rules: Sequence[Rule]) -> Report:
+def _replace(
+    rules: Sequence[Rule],
+    check: bool,
+    record: Callable[[Report], None],
+    module: GraphModule,
+    piece: Piece,
+) -> None:
     given, results = list(map(value_of, piece.inputs)), list(map(value_of, piece.outputs))
     fakes = [value for value in given if type(value) is FakeTensor]
     if not (fakes and results and all(map(pieces.is_plain_value, (*given, *results)))):
-        return Report()
-    is_autocast, is_builtin = aot.is_autocast_on(), set(rules) <= set(builtin())
+        return
     with aot.outside_compile():
-        body = aot.traced_above_autograd(piece.graph(), given, fakes[0].fake_mode)
-        # In a functional graph no replacement overwrites what the way back may need.
-        context = Context(
-            autocast=is_autocast, is_region=is_autocast, is_body=True, is_functional=not is_builtin
-        )
-        recomputation = None if is_builtin else Recomputation(body)
-        report = rewrite_graph(body, rules, context, recomputation)
-    if report.applied:
-        if recomputation:
-            recomputation.attach()
-        graph = module.graph
-        module.add_submodule(name := f"rewritten_{piece.calls[0].name}", body)
-        with graph.inserting_before(piece.calls[-1].next):
-            # Not as a module, which global hooks would see.
-            call = graph.call_method("forward", (graph.get_attr(name), *piece.inputs))
-            for at, node in enumerate(piece.outputs):
-                result = graph.call_function(operator.getitem, (call, at))
-                result.meta["example_value"] = value_of(node)
-                node.replace_all_uses_with(result, lambda user: user not in piece.calls)
-        for node in reversed(piece.calls):
-            graph.erase_node(node)
-    return report
+        traced = aot.traced_above_autograd(piece.graph(), given, fakes[0].fake_mode)
+        build = functools.partial(_candidate, traced, rules, aot.is_autocast_on())
+        first = build(None)
+    if not first.report.applied:
+        return record(first.report)
+    reference = Reference.of(traced, rules)
+    run = supervised(reference, lambda _, gate: build(gate) if gate else first, (), check, record)
+    graph = module.graph
+    with graph.inserting_before(piece.calls[-1].next):
+        call = graph.call_function(run, tuple(piece.inputs))
+        for at, node in enumerate(piece.outputs):
+            result = graph.call_function(operator.getitem, (call, at))
+            result.meta["example_value"] = value_of(node)
+            node.replace_all_uses_with(result, lambda user: user not in piece.calls)
+    for node in reversed(piece.calls):
+        graph.erase_node(node)
+
+
+def _candidate(
+    traced: GraphModule, rules: Sequence[Rule], is_autocast: bool, gate: Gate | None
+) -> Candidate:
+    body, is_builtin = copy_graph(traced), set(rules) <= set(builtin())
+    # In a functional graph no replacement overwrites what the way back may need.
+    context = Context(
+        autocast=is_autocast,
+        is_region=is_autocast,
+        is_body=True,
+        is_functional=not is_builtin,
+        gate=gate,
+    )
+    recomputation = None if is_builtin else Recomputation(body)
+    report = rewrite_graph(body, rules, context, recomputation)
+    if recomputation and report.applied:
+        recomputation.attach()
+    return Candidate(body.forward, report)  # not the module, which global hooks would see

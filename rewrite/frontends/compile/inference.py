@@ -18,17 +18,23 @@ from torch.fx import Graph, GraphModule, Node
 from rewrite import cache
 from rewrite.compat import aot, dynamo
 from rewrite.compat.fakes import FakeTensor, is_symbolic, undisturbed
-from rewrite.compat.graphs import copy_graph
+from rewrite.compat.graphs import code_of, copy_graph
 from rewrite.compiler.ruleset import RuleSet, texts
 from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.journal import Journal
 from rewrite.engine.report import Place, Report
 from rewrite.files import source_hash
-from rewrite.frontends.compile import history, layers, pieces, sharing, stencils, wrappers
+from rewrite.frontends.check import compare
+from rewrite.frontends.check.first_use import Candidate
+from rewrite.frontends.check.memory import Footprint
+from rewrite.frontends.check.reference import Effects, Reference
+from rewrite.frontends.compile import layers, pieces, sharing, stencils, wrappers
+from rewrite.frontends.compile.options import Options
 from rewrite.frontends.compile.pieces import Piece, value_of
-from rewrite.frontends.compile.refreeze import Frozen, FrozenGraph
 from rewrite.frontends.compile.stencils import Stencil
+from rewrite.frontends.compile.supervised import supervised
 from rewrite.frontends.live import direct
 from rewrite.garbage import collected_afterwards
 from rewrite.ops import effects
@@ -41,10 +47,12 @@ MOST_TRIES = 4
 LEAST_CACHED = 4
 """Calls in a graph. Graph breaks leave many shorter ones, and a file for each is not worth it."""
 
+_Share = Callable[[Tensor], Tensor]
+
 
 @collected_afterwards()
 def compiled(
-    module: GraphModule, inputs: Sequence[Any], rules: RuleSet | None, freeze: bool
+    module: GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any] | None:
     """The function for one of Dynamo's graphs, or None if it is not that kind."""
     env, graph = dynamo.shape_env(), module.graph
@@ -56,14 +64,24 @@ def compiled(
     if not fakes or any(type(t) is FakeTensor for t in inputs) or not pieces.is_plain(graph):
         return None
     # Tracing for fixed sizes is quick enough, and a user's rule may well reach across layers.
-    may_cut = rules is None and any(map(is_symbolic, map(value_of, given)))
+    may_cut = options.rules is None and any(map(is_symbolic, map(value_of, given)))
     for cut in (pieces.at_layers, pieces.whole)[not may_cut :]:
         if found := cut(graph):
-            program = _Program(graph, found, rules, freeze, fakes[0].fake_mode)
+            program = _Program(graph, found, options.rules, options.freeze, fakes[0].fake_mode)
             if program.prepare(env):
-                run = FrozenGraph(program.frozen, program.weights) if freeze else None
-                return wrappers.unwrapping(run or program.frozen({}).call, inputs)
+                reference = _reference(module, program.effects)
+                weights = program.weights if options.freeze else ()
+                run = supervised(reference, program.built, weights, options.check)
+                return wrappers.unwrapping(run, inputs)
     return None
+
+
+def _reference(module: GraphModule, known: Effects) -> Reference:
+    """Dynamo's own graph, so that a check covers the tracing to ATen and the cache too."""
+    fakes = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
+    footprint = Footprint(module.graph, wrappers.unwrapped(fakes))
+    call = wrappers.rewrapping(code_of(module), fakes)
+    return Reference(call, known, compare.tolerance_for(module), footprint)
 
 
 @dataclass
@@ -122,6 +140,7 @@ class _Program:
         self._dense = {numbers[n][0] for n in passed_on if _is_dense(value_of(n), sizes)}
         self._chosen: dict[int, Stencil] = {}
         self._guards: list[Any] = []
+        self.effects = Effects()
         self._key: str | None = None
         has_wrappers = any(aot.is_wrapper(value_of(n)) for n in numbers)  # no key names their code
         if not has_wrappers and sum(len(piece.calls) for piece in found) >= LEAST_CACHED:
@@ -135,11 +154,15 @@ class _Program:
             about = source_hash(), aot.settings(), aot.assumptions(env), effects.declared()
             self._key = hashlib.sha256(repr((self._key, about)).encode()).hexdigest()
             if (stored := cache.load(self._key)) and aot.assume(env, stored[0]):
-                self._guards, self._chosen = stored
+                self._guards, self._chosen, self.effects = stored
                 return True
         before = len(aot.guards(env))
-        if not all(map(self._trace, self._kinds)):
-            return False
+        for kind in self._kinds:
+            if not (traced := self._trace(kind)):
+                return False
+            _, draws, obstacle = Effects.of(traced)  # such a trace writes to no input
+            draws, obstacle = draws or self.effects.draws, obstacle or self.effects.obstacle
+            self.effects = Effects(draws=draws, obstacle=obstacle)
         self._guards = aot.guards(env)[before:]
         return True
 
@@ -152,7 +175,11 @@ class _Program:
         return kind.traced
 
     @collected_afterwards()
-    def frozen(self, weights: Mapping[int, Tensor]) -> Frozen:
+    def built(self, weights: Mapping[int, Tensor], gate: Gate | None) -> Candidate:
+        if gate:  # no earlier stencil may serve, and none of these is for the cache
+            self._chosen, self._key = {}, None
+            for kind in self._kinds:
+                kind.stencils = []
         root, graph, report = torch.nn.Module(), Graph(), Report()
         inputs = [graph.placeholder(f"given_{at}") for at in range(self._inputs)]
         values: dict[int, Any] = dict(enumerate(inputs))
@@ -162,7 +189,7 @@ class _Program:
         before = dict(self._chosen)
         for number, part in enumerate(self._parts):
             own = {at: weights[given] for at, given in enumerate(part.inputs) if given in weights}
-            stencil, constants = self._fitted(number, own, share)
+            stencil, constants = self._fitted(number, own, share, gate)
             given = [values[at] for at in part.inputs]
             for constant in constants:
                 root.register_buffer(name := f"folded_{number}_{len(given)}", constant)
@@ -173,17 +200,16 @@ class _Program:
             read.update(part.inputs[at] for at in stencil.read)
             report += stencil.report_for(part.path)
         graph.output([values[at] for at in self._results])
-        history.record(report)
-        for kind in self._kinds:
+        for kind in () if gate else self._kinds:
             kind.traced = None  # it is large, and seldom needed again
         aot.forget_fake_results(self._mode)
         if any(before.get(at) is not stencil for at, stencil in self._chosen.items()):
             self._store()
         steady = [inputs[at] for at in self.weights]
-        return Frozen(direct.of_graph(GraphModule(root, graph), steady), read)
+        return Candidate(direct.of_graph(GraphModule(root, graph), steady), report, read)
 
     def _fitted(
-        self, number: int, weights: Mapping[int, Tensor], share: Callable[[Tensor], Tensor]
+        self, number: int, weights: Mapping[int, Tensor], share: _Share, gate: Gate | None
     ) -> tuple[Stencil, Sequence[Tensor]]:
         kind = self._parts[number].kind
         known = [self._chosen.get(number), *reversed(kind.stencils)]
@@ -194,13 +220,13 @@ class _Program:
                 if constants is not None:
                     break
         else:
-            stencil, constants = self._rewritten(kind, weights, share)
+            stencil, constants = self._rewritten(kind, weights, share, gate)
         kind.stencils = [*(s for s in kind.stencils if s is not stencil), stencil][-MOST_TRIES:]
         self._chosen[number] = stencil
         return stencil, constants
 
     def _rewritten(
-        self, kind: _Kind, weights: Mapping[int, Tensor], share: Callable[[Tensor], Tensor]
+        self, kind: _Kind, weights: Mapping[int, Tensor], share: _Share, gate: Gate | None
     ) -> tuple[Stencil, list[Tensor]]:
         traced = self._trace(kind)
         assert traced, "it was traced with the same settings before"
@@ -209,7 +235,13 @@ class _Program:
         journal = Journal(weights, len(inputs))
         frozen = {inputs[at]: weight for at, weight in weights.items()}
         context = Context(
-            self._freeze, frozen, is_functional=True, share=share, journal=journal, no_grad=True
+            self._freeze,
+            frozen,
+            is_functional=True,
+            share=share,
+            journal=journal,
+            no_grad=True,
+            gate=gate,
         )
         report = rewrite_graph(module, list(rule_set(self._rules)), context)
         constants = stencils.attributes(module)
@@ -221,7 +253,7 @@ class _Program:
         used = {id(stencil): stencil for stencil in self._chosen.values()}.values()
         # Another process may give a user's operator another meaning, or have none of that name.
         if self._key and all(aot.name_of(op) for stencil in used for op in stencil.operators()):
-            cache.store(self._key, (self._guards, self._chosen))
+            cache.store(self._key, (self._guards, self._chosen, self.effects))
 
 
 def _contiguous(value: Node) -> Node:

@@ -65,20 +65,21 @@ class Frozen(NamedTuple):
 
 
 class FrozenGraph:
-    """Calls what `freeze` has made of the weights among its arguments, at positions `weights`."""
+    """Keeps what `freeze` makes of the weights, at positions `weights`, and all the arguments."""
 
     def __init__(
-        self, freeze: Callable[[Mapping[int, Tensor]], Frozen], weights: Sequence[int]
+        self,
+        freeze: Callable[[Mapping[int, Tensor], Sequence[Any]], Frozen],
+        weights: Sequence[int],
     ) -> None:
         self._freeze, self._positions = freeze, list(weights)
         self._models: list[_Model] = []
         self._single_uses = 0
         self._lock = threading.Lock()
 
-    def __call__(self, *args: Any) -> Any:
+    def function_for(self, args: Sequence[Any]) -> Callable[..., Any]:
         with self._lock:
-            module = self._module_for(args)
-        return module(*args)
+            return self._module_for(args)
 
     def _module_for(self, args: Sequence[Any]) -> Callable[..., Any]:
         known = next((model for model in self._models if model.is_given(args)), None)
@@ -91,7 +92,7 @@ class FrozenGraph:
             model.changes.update(changed)
         _thaw(model)
         model.watch(args)
-        model.frozen = frozen = self._frozen({at: args[at] for at in model.positions})
+        model.frozen = frozen = self._frozen({at: args[at] for at in model.positions}, args)
         return frozen[0]
 
     def _changed_or_new(self, args: Sequence[Any]) -> _Model:
@@ -115,12 +116,14 @@ class FrozenGraph:
         self._models.append(_Model(self._positions))
         return self._models[-1]
 
-    def _frozen(self, given: dict[int, Tensor]) -> tuple[Callable[..., Any], Stamps[int]]:
+    def _frozen(
+        self, given: dict[int, Tensor], args: Sequence[Any]
+    ) -> tuple[Callable[..., Any], Stamps[int]]:
         # An inference tensor has no version, so a write to a part of it could not be seen.
         weights = {at: _alias(w) for at, w in given.items() if not w.is_inference()}
         if len(weights) < len(given):
             warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
-        call, read = self._freeze(weights)
+        call, read = self._freeze(weights, args)
         if sum(w.numel() * w.itemsize for w in weights.values()) >= _WORTH_COLLECTING:
             gc.collect()  # what a rewrite leaves in cycles may hold copies of weights
         # The graph reads the others at each call, and a packed copy has a stamp of its own.

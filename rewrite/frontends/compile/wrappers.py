@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,23 @@ def unwrapping(run: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., 
         return run(*flat)
 
     return passing_on_writes(call, inputs) if wrappers else run
+
+
+def rewrapping(run: Callable[..., Any], fakes: Sequence[Any]) -> Callable[..., Any]:
+    """From a function of arguments like `fakes`, one of `unwrapped(fakes)`."""
+
+    def wrapped(fake: Any, given: Iterator[Any]) -> Any:
+        if not aot.is_wrapper(fake):
+            return next(given)
+        names, context = aot.inner_tensors(fake)
+        inner = {name: wrapped(getattr(fake, name), given) for name in names}
+        return type(fake).__tensor_unflatten__(inner, context, fake.shape, fake.stride())
+
+    def call(*args: Any) -> Any:
+        given = iter(args)
+        return run(*[wrapped(fake, given) for fake in fakes])
+
+    return call if any(map(aot.is_wrapper, fakes)) else run
 
 
 def _getter(wrapper: Any) -> Callable[[Any], tuple[Any, ...]]:

@@ -23,6 +23,7 @@ from rewrite.compat.functional import is_functional
 from rewrite.compat.graphs import copy_graph
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import Observer, rewrite_graph
+from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context, is_literal
 from rewrite.engine.report import Report
 from rewrite.frontends.export import freezing
@@ -42,6 +43,7 @@ def rewrite_program(
     freeze: bool,
     observer: Observer | None = None,
     read: set[str] | None = None,
+    gate: Gate | None = None,
 ) -> tuple[ExportedProgram, Report]:
     """`read`, if given, gets the names of the stored tensors whose values the result depends on."""
     module = copy_graph(program.graph_module)
@@ -67,6 +69,7 @@ def rewrite_program(
         program.range_constraints,
         autocast=True,
         is_functional=is_functional(program),
+        gate=gate,
     )
     report = rewrite_graph(module, rules, context, observer)
     if read is not None:

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from rewrite.compat.export import after_deepcopy
 from rewrite.compiler.terms import Rule
 from rewrite.engine.report import Report
-from rewrite.frontends.export import programs
+from rewrite.frontends.export import checked
 from rewrite.frontends.live import direct
 from rewrite.frontends.live.link import FrozenLink, Link
 from rewrite.frontends.live.modes import Mode
@@ -25,20 +25,22 @@ def rewritten(
     modules: Mapping[str, nn.Module],
     rules: Sequence[Rule],
     freeze: bool,
+    check: bool,
 ) -> tuple[GraphModule, ExportedProgram, Report]:
-    read: set[str] = set()
-    program, report = programs.rewrite_program(source, rules, freeze, read=read)
+    program, report, read = checked.rewritten(source, rules, freeze, check)
     module, mode = program.module(), Mode.of(model, modules.values(), source)
     mode.fix(module)
     after_deepcopy(module, functools.partial(_finish_copy, mode))
-    again = functools.partial(_frozen, rules)
+    again = functools.partial(_frozen, rules, check)
     (FrozenLink(source, modules, read, again) if freeze else Link(source, modules)).install(module)
     return module, program, report
 
 
-def _frozen(rules: Sequence[Rule], source: ExportedProgram) -> tuple[ExportedProgram, set[str]]:
-    read: set[str] = set()
-    return programs.rewrite_program(source, rules, True, read=read)[0], read
+def _frozen(
+    rules: Sequence[Rule], check: bool, source: ExportedProgram
+) -> tuple[ExportedProgram, set[str]]:
+    program, _, read = checked.rewritten(source, rules, True, check)
+    return program, read
 
 
 def _finish_copy(mode: Mode, module: GraphModule) -> None:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
 
 class KernelError(RuntimeError):
     """`REWRITE_KERNELS` asked for a kernel that cannot run here."""
+
+
+class ModeError(KernelError, ValueError):
+    """`REWRITE_KERNELS` has no such value."""
 
 
 class KernelWarning(RuntimeWarning):
@@ -26,12 +31,28 @@ class KernelCall:
     """The kernel's configuration, or the reason for the library path."""
 
 
-LOGS: list[list[KernelCall]] = []
+LOGS: dict[int, list[KernelCall]] = {}
+_apart: ContextVar[list[KernelCall] | None] = ContextVar("apart", default=None)
 
 
 def note(call: KernelCall) -> None:
-    for log in LOGS:
+    if (own := _apart.get()) is not None:
+        own.append(call)
+        return
+    for log in list(LOGS.values()):
         log.append(call)
+
+
+@contextmanager
+def set_apart() -> Iterator[list[KernelCall]]:
+    """Collect this thread's calls, and keep them out of what a user is recording."""
+    own: list[KernelCall] = []
+    token = _apart.set(own)
+    try:
+        with record_kernels():  # calls are noted only while there is a log
+            yield own
+    finally:
+        _apart.reset(token)
 
 
 @contextmanager
@@ -45,9 +66,8 @@ def record_kernels() -> Iterator[list[KernelCall]]:
     [('rms_norm', 'library')]
     """
     log: list[KernelCall] = []
-    LOGS.append(log)
+    LOGS[id(log)] = log
     try:
         yield log
     finally:
-        # By identity: nested logs often hold equal calls.
-        LOGS[:] = [other for other in LOGS if other is not log]
+        del LOGS[id(log)]

@@ -22,7 +22,13 @@ from rewrite.kernels.recording import CURRENT
 from rewrite.kernels.unsupported import Unavailable, Unsupported, Unwritten
 from rewrite.replacements.operators.record import Implementation, Operator, Plan
 from rewrite.replacements.runtime import records, tuner, weights
-from rewrite.replacements.runtime.records import LOGS, KernelCall, KernelError, KernelWarning
+from rewrite.replacements.runtime.records import (
+    LOGS,
+    KernelCall,
+    KernelError,
+    KernelWarning,
+    ModeError,
+)
 
 MODES = ("auto", "native", "triton", "library")
 MOST_PLANS = 4096
@@ -46,6 +52,7 @@ _plans: dict[Hashable, _Chosen] = {}
 _recent: dict[str, deque[Any]] = {}
 _last_mode = ["auto"]
 _generation = [0]
+_disabled: set[tuple[str, str]] = set()
 
 
 def _drop_plans() -> None:
@@ -61,6 +68,12 @@ def forget() -> None:
     """Drop every plan and every packed weight."""
     _drop_plans()
     weights.clear()
+
+
+def set_disabled(operator: str, backend: str, is_disabled: bool) -> None:
+    """Keep an operator off a back end. Without the library, its definition runs."""
+    (_disabled.add if is_disabled else _disabled.discard)((operator, backend))
+    forget()
 
 
 def settings() -> Settings:
@@ -185,7 +198,7 @@ def _kept(signature: Hashable, chosen: _Chosen) -> _Chosen:
 
 def _choose(operator: Operator[Any], call: Any, mode: str) -> _Chosen:
     if mode not in MODES:
-        raise ValueError(f"REWRITE_KERNELS is {mode!r}; it must be one of {', '.join(MODES)}")
+        raise ModeError(f"REWRITE_KERNELS is {mode!r}; it must be one of {', '.join(MODES)}")
     operator.shape(call)
     if any(tensor is not None and not tensor.numel() for tensor in operator.tensors(call)):
         return _Chosen(operator.plan_of(call, operator.reference))
@@ -196,7 +209,9 @@ def _choose(operator: Operator[Any], call: Any, mode: str) -> _Chosen:
     device = "cuda" if call[0].is_cuda else call[0].device.type
     reason = f"no kernel on {device}" if mode == "auto" else f"no {mode} kernel"
     for kernel in operator.implementations[:-1]:
-        if kernel.backend == mode or (mode == "auto" and kernel.device == device):
+        if (operator.name, kernel.backend) in _disabled:
+            reason = f"the {kernel.backend} kernel has given a wrong result"
+        elif kernel.backend == mode or (mode == "auto" and kernel.device == device):
             try:
                 return _with_kernel(operator, kernel, call, is_forced=mode != "auto")
             except Exception as error:
@@ -221,8 +236,11 @@ def _with_kernel(
 
 def _library(operator: Operator[Any], call: Any, reason: str) -> _Chosen:
     record = KernelCall(operator.recorded_as or operator.name, "library", reason)
-    other = _with_whole_weight(operator, call)
-    return other or _Chosen(operator.implementations[-1].prepare(call, None), record)
+    if other := _with_whole_weight(operator, call):
+        return other
+    if (operator.name, "library") in _disabled:
+        return _Chosen(operator.plan_of(call, operator.reference))
+    return _Chosen(operator.implementations[-1].prepare(call, None), record)
 
 
 def _with_whole_weight(operator: Operator[Any], call: Any) -> _Chosen | None:

@@ -135,7 +135,9 @@ def test_a_guard_that_tracing_added_comes_back_from_the_cache(monkeypatch, work)
     monkeypatch.setattr(inference.layers, "DECOMPOSITIONS", branching)
     for traces, sizes in ((1, [6]), (2, [7, 3]), (3, [8])):
         torch.compiler.reset()
-        fast = torch.compile(lambda x: x.sin(), backend="rewrite", dynamic=True)
+        fast = torch.compile(
+            lambda x: x.sin(), backend="rewrite", dynamic=True, options={"check": False}
+        )
         for size in sizes:
             assert fast(torch.zeros(size)).tolist() == [1 if size > 4 else -1] * size
         assert work["traced"] <= traces

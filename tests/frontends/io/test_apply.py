@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 
 from rewrite.cli import app
 from rewrite.commands import _progress
-from rewrite.frontends.io import compare
+from rewrite.frontends.check import compare
+from rewrite.frontends.io import examples
 from tests.frontends.io.test_saved import Counting
 from tests.frontends.support import RELU_TO_TANH, Block, ConvNet, attend, tokens
 
@@ -311,7 +312,7 @@ NAN, INF = float("nan"), float("inf")
 )
 def test_the_size_of_a_difference(got, want, size):
     sides = ({"output": torch.tensor(values)} for values in (got, want))
-    assert compare.largest_difference(*sides).size == size
+    assert examples.largest_difference(*sides).size == size
 
 
 def test_the_narrowest_dtype_sets_the_tolerance():
@@ -319,7 +320,7 @@ def test_the_narrowest_dtype_sets_the_tolerance():
         def forward(self, x):
             return x.half().relu().float()
 
-    assert compare.tolerance_for(torch.export.export(Narrow(), (tokens(),))) == 3e-2
+    assert compare.tolerance_for(torch.export.export(Narrow(), (tokens(),)).graph_module) == 3e-2
 
 
 def test_a_portable_file_has_no_fused_operator():

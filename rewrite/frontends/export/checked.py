@@ -1,0 +1,55 @@
+"""Rewrite an exported program, and check the result on the program's example inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from rewrite.compat.export import flat_inputs
+from rewrite.compiler.terms import Rule
+from rewrite.engine.gate import Gate
+from rewrite.engine.report import Report
+from rewrite.frontends.check.first_use import Candidate, FirstUse
+from rewrite.frontends.check.reference import Reference
+from rewrite.frontends.export.programs import rewrite_program
+
+
+class Rewritten(NamedTuple):
+    program: ExportedProgram
+    report: Report
+    read: set[str]
+    """The stored tensors whose values went into it."""
+
+
+def rewritten(
+    source: ExportedProgram, rules: Sequence[Rule], freeze: bool, check: bool
+) -> Rewritten:
+    def build(gate: Gate | None) -> Candidate:
+        read: set[str] = set()
+        program, report = rewrite_program(source, rules, freeze, read=read, gate=gate)
+        return Candidate(lambda *given: _run(program, source, given), report, (program, read))
+
+    inputs = None
+    with contextlib.suppress(TypeError, ValueError):  # there are none, or they no longer fit
+        inputs = [x.detach() if isinstance(x, Tensor) else x for x in flat_inputs(source)]
+    first_use = FirstUse(Reference.of(source.graph_module, rules), check)
+    candidate, report, _ = first_use.build(build, inputs)
+    program, read = candidate.rest if candidate else (rewrite_program(source, (), False)[0], set())
+    return Rewritten(program, report, read)
+
+
+def _run(program: ExportedProgram, source: ExportedProgram, given: Sequence[Any]) -> Any:
+    """Call a program's graph with the inputs of the source's graph, and its own folded ones."""
+    names = (spec.arg.name for spec in source.graph_signature.input_specs)
+    known, stored = (
+        dict(zip(names, given, strict=True)),
+        {**program.constants, **program.state_dict},
+    )
+    specs = program.graph_signature.input_specs
+    return program.graph_module.forward(
+        *(known[s.arg.name] if s.arg.name in known else stored[str(s.target)] for s in specs)
+    )
