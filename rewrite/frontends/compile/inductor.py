@@ -19,7 +19,7 @@ from rewrite.compiler.ruleset import RuleSet, texts
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.engine.report import Report
+from rewrite.engine.report import Check, Report
 from rewrite.files import source_hash
 from rewrite.frontends.compile import history
 from rewrite.frontends.subgraphs import inline
@@ -86,7 +86,7 @@ def rewrite_lowered(
     report = rewrite_graph(module, list(rules), context)
     for part in graphs:
         _decompose(part, (node for node in part.graph.nodes if node not in before))
-    return report
+    return report + Report(checks=(Check("Inductor gives its passes no real inputs"),))
 
 
 def install_inductor_pass(rules: RuleSet | None = None, position: str = "joint") -> InductorPass:

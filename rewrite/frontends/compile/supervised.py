@@ -11,6 +11,7 @@ from torch import Tensor
 from rewrite import strict
 from rewrite.compat.dispatch import ENDS_RECOMPUTATION, version_of
 from rewrite.compat.fakes import active_fake_mode
+from rewrite.diagnostics import RuleError
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Report
 from rewrite.frontends.check.first_use import Candidate, FirstUse
@@ -53,15 +54,15 @@ def supervised(
         # DistributedDataParallel calls a graph with fake tensors, for the shapes of its results.
         if first_use.is_abandoned or active_fake_mode():
             return reference.call(*inputs)
-        run = rewritten.function_for(inputs)
-        state = RandomState(inputs) if effects.draws else None
+        run, state = None, RandomState(inputs) if effects.draws else None
         before = effects.written and versions(inputs)
         try:
+            run = rewritten.function_for(inputs)
             return run(*inputs)
-        except (*NOT_OURS, ENDS_RECOMPUTATION):
+        except (*NOT_OURS, ENDS_RECOMPUTATION, RuleError, strict.InternalError):
             raise
         except Exception as error:
-            if effects.obstacle or (before and before != versions(inputs)):
+            if (run and effects.obstacle) or (before and before != versions(inputs)):
                 raise  # to start again would repeat an effect
             cause = error
         if state:
