@@ -17,18 +17,39 @@ from rewrite.files import Draft
 MOST_BYTES = 256 << 20
 """Beyond this, the entries that have gone unused the longest are deleted."""
 _SEAL = 32
+_SUFFIX = ".rewrite-cache"
 
 
 def directory() -> Path:
+    """Raises `OSError` if the user has no home."""
     if chosen := os.environ.get("REWRITE_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rewrite"
+    # A relative path would put pickles under whatever the working directory is.
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "rewrite")
+    raise FileNotFoundError("there is no home directory to keep a cache in")
+
+
+def path_of(folder: str, key: str, suffix: str) -> Path:
+    return directory() / folder / (hashlib.sha256(key.encode()).hexdigest()[:32] + suffix)
+
+
+def write(path: Path, data: bytes) -> None:
+    """In one step, since processes that share the directory must never read half a file."""
+    if path.is_symlink():  # it leads to a file that is not the cache's
+        return
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with closing(Draft(path)) as draft:
+        draft.create()
+        draft.path.write_bytes(data)
+        draft.commit()
 
 
 def load(key: str) -> Any:
     """What was stored under `key`, or None."""
-    path = _path(key)
     with suppress(OSError):
+        path = path_of("built", key, _SUFFIX)
         data = path.read_bytes()
         if data[:_SEAL] == _seal(key, data[_SEAL:]):
             with suppress(OSError):  # the directory may be read-only
@@ -45,17 +66,9 @@ def store(key: str, value: Any) -> None:
         return
     if len(data) > MOST_BYTES // 4:
         return
-    # Processes that share the directory must never read half a file.
-    with suppress(OSError), closing(Draft(_path(key))) as draft:
-        draft.target.parent.mkdir(0o700, parents=True, exist_ok=True)
-        draft.create()
-        draft.path.write_bytes(_seal(key, data) + data)
-        draft.commit()
-        _trim(draft.target.parent)
-
-
-def _path(key: str) -> Path:
-    return directory() / "built" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    with suppress(OSError):
+        write(path := path_of("built", key, _SUFFIX), _seal(key, data) + data)
+        _trim(path.parent)
 
 
 def _seal(key: str, data: bytes) -> bytes:
@@ -63,8 +76,10 @@ def _seal(key: str, data: bytes) -> bytes:
 
 
 def _trim(folder: Path) -> None:
+    """The folder may hold a user's files too. Those neither count nor go."""
+    own = (path for path in folder.glob("[0-9a-f]" * 32 + _SUFFIX) if not path.is_symlink())
     room = MOST_BYTES
-    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
-        room -= entry.stat().st_size
+    for path in sorted(own, key=lambda path: -path.stat().st_mtime):
+        room -= path.stat().st_size
         if room < 0:
-            Path(entry).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)

@@ -38,6 +38,8 @@ class Draft:
 @functools.cache
 def source_hash(*folders: str) -> str:
     """Stands for the code and rules in these folders of the package, or else in all of it."""
-    roots = [Path(__file__).parent / folder for folder in folders or (".",)]
-    paths = (path for root in roots for kind in ("*.py", "*.rules") for path in root.rglob(kind))
+    # In a checkout `kernels` is a link, which `rglob` does not follow.
+    roots = [Path(__file__).parent / folder for folder in folders or (".", "kernels")]
+    kinds = "*.py", "*.rules", "*.lark"
+    paths = {path for root in roots for kind in kinds for path in root.rglob(kind)}
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(paths)))).hexdigest()[:16]

@@ -5,16 +5,15 @@ A cache that cannot be read or written only costs another tuning.
 
 from __future__ import annotations
 
-import hashlib
 import json
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
-from rewrite.cache import directory
-from rewrite.files import Draft, source_hash
+from rewrite import cache
+from rewrite.files import source_hash
 
 
 def versions(compiler: ModuleType) -> str:
@@ -24,7 +23,7 @@ def versions(compiler: ModuleType) -> str:
 
 
 def _path(key: str) -> Path:
-    return directory() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    return cache.path_of("kernels", key, ".json")
 
 
 def load(key: str) -> dict[str, float]:
@@ -37,9 +36,5 @@ def load(key: str) -> dict[str, float]:
 
 
 def store(key: str, seconds: dict[str, float]) -> None:
-    # Processes that share the directory must never read half a file.
-    with suppress(OSError), closing(Draft(_path(key))) as draft:
-        draft.target.parent.mkdir(parents=True, exist_ok=True)
-        draft.create()
-        draft.path.write_text(json.dumps({"key": key, "seconds": seconds}, indent=1))
-        draft.commit()
+    with suppress(OSError):
+        cache.write(_path(key), json.dumps({"key": key, "seconds": seconds}, indent=1).encode())

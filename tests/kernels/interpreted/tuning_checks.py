@@ -98,7 +98,7 @@ def test_timings_from_another_gpu_or_version_are_not_used(monkeypatch):
 )
 def test_a_damaged_cache_is_tuned_again(text):
     run(scripted(3, 1, 2))
-    (path,) = tuning_cache.directory().rglob("*.json")
+    (path,) = tuning_cache.cache.directory().rglob("*.json")
     path.write_text(text)
     assert run(scripted(3, 2, 1)) == SECOND
 
