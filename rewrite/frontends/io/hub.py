@@ -14,7 +14,7 @@ from rewrite.values import first_line
 
 # Export takes a size of 1 for a constant, and equal sizes for one and the same.
 _BATCH, _TOKENS, _DECODER_TOKENS = 2, 16, 7
-_SAMPLES, _PIXELS = 16000, 224
+_SAMPLES, _PIXELS, _CHARACTERS = 16000, 224, 128
 # The inputs whose second axis is a length that may vary.
 _SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids", "input_values")
 
@@ -51,7 +51,10 @@ def load(model_id: str) -> tuple[nn.Module, tuple[()], dict[str, Tensor], Any]:
     It is in eval mode, and has no key-value cache.
     """
     model = _pretrained(model_id)
-    inputs = _example_inputs(model)
+    try:
+        inputs = _example_inputs(model)
+    except AttributeError as error:  # its configuration has other names for the sizes
+        raise _no_example(model) from error
     dynamic = {
         name: dict.fromkeys((0, 1) if name in _SEQUENCES else (0,), Dim.AUTO) for name in inputs
     }
@@ -72,8 +75,11 @@ def _pretrained(model_id: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(model_id, trust_remote_code=False)
         config.use_cache, config.return_dict = False, True
         named = (getattr(transformers, name, None) for name in config.architectures or ())
-        kind = next(filter(None, named), transformers.AutoModel)
-        return kind.from_pretrained(model_id, config=config, attn_implementation="eager")
+        models = (k for k in named if isinstance(k, type) and issubclass(k, nn.Module))
+        kind: Any = next(models, transformers.AutoModel)
+        return kind.from_pretrained(
+            model_id, config=config, attn_implementation="eager", trust_remote_code=False
+        )
     except Exception as error:
         raise HubError(f"transformers cannot load it: {first_line(error)}") from error
 
@@ -83,7 +89,8 @@ def _example_inputs(model: Any) -> dict[str, Tensor]:
     parameters = inspect.signature(model.forward).parameters
 
     def tokens(length: int) -> Tensor:
-        vocabulary = config.get_text_config().vocab_size
+        # A model of characters has no vocabulary.
+        vocabulary = getattr(config.get_text_config(), "vocab_size", _CHARACTERS)
         return torch.randint(vocabulary, (_BATCH, length), generator=random)
 
     def noise(*shape: int) -> Tensor:
@@ -104,12 +111,19 @@ def _example_inputs(model: Any) -> dict[str, Tensor]:
             inputs["pixel_values"] = image(config.vision_config)
     elif main == "pixel_values":
         inputs = {main: image(getattr(config, "encoder", config))}
+    elif main == "input_values" and {"num_mel_bins", "max_length"} <= vars(config).keys():
+        inputs = {main: noise(config.max_length, config.num_mel_bins)}  # a spectrogram
     elif main == "input_values":
         inputs = {main: noise(_SAMPLES)}
-    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+    elif main == "input_features":
         inputs = {main: noise(config.num_mel_bins, 2 * config.max_source_positions)}
     else:
-        raise HubError(f"cannot make up an example of `{main}`; use package.module:factory")
+        raise _no_example(model)
     if config.is_encoder_decoder and "decoder_input_ids" in parameters:
         inputs["decoder_input_ids"] = tokens(_DECODER_TOKENS)
     return inputs
+
+
+def _no_example(model: Any) -> HubError:
+    name = model.main_input_name
+    return HubError(f"cannot make up an example of `{name}`; use package.module:factory")

@@ -1,5 +1,6 @@
 """`hf:` sources, from folders that hold tiny models."""
 
+import json
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import rewrite
+from rewrite.frontends.io import hub
 from rewrite.frontends.io.sources import SourceError, load_source
 
 transformers = pytest.importorskip("transformers")
@@ -69,3 +71,39 @@ def test_without_transformers_the_error_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(SourceError, match="`hf` extra"):
         load_source(f"hf:{tmp_path}")
+
+
+def test_a_repository_s_code_is_not_run_even_if_the_user_would_agree(monkeypatch, tmp_path):
+    asked, code = [], {"AutoModel": "own.Model"}
+    monkeypatch.setattr("builtins.input", lambda prompt: asked.append(prompt) or "y")
+    config = {"model_type": "trocr", "architectures": ["Model"], "auto_map": code}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(SourceError, match="custom code"):
+        load_source(f"hf:{tmp_path}")
+    assert not asked and not (tmp_path / "ran").exists()
+
+
+def saved(folder, name, **sizes):
+    small = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    config = transformers.AutoConfig.for_model(name, **small, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+@torch.no_grad()
+def test_a_model_of_spectrograms(tmp_path):
+    folder = saved(tmp_path, "audio-spectrogram-transformer", max_length=36, num_mel_bins=26)
+    module, x = load_source(f"hf:{folder}").module(), torch.randn(3, 36, 26)
+    assert_close(module(input_values=x), hub.load(folder)[0](input_values=x))
+
+
+@torch.no_grad()
+def test_a_model_without_a_vocabulary_gets_characters(tmp_path):
+    model, _, inputs, _ = hub.load(saved(tmp_path, "canine"))
+    assert model(**inputs)["last_hidden_state"].shape == (*inputs["input_ids"].shape, 16)
+
+
+def test_features_of_an_unknown_shape_ask_for_a_factory(tmp_path):
+    with pytest.raises(SourceError, match=r"`input_features`; use package\.module:factory"):
+        load_source(f"hf:{saved(tmp_path, 'parakeet_encoder')}")
