@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
 import torch
 from torch._functorch._aot_autograd.descriptors import AOTInput
 from torch._guards import TracingContext
@@ -15,6 +19,24 @@ from torch.fx import GraphModule, Node
 from rewrite.compat.dynamo import written_inputs
 
 __all__ = ["CustomGraphPass", "config", "lowerings", "select_decomp_table"]
+
+
+def set_in_every_thread(name: str, value: Any) -> Callable[[], None]:
+    """Change a setting for the whole process. Later versions of PyTorch keep one for each thread.
+
+    The result puts back what each thread had, but keeps what its caller has set in between.
+    """
+    entry: Any = config._config[name]  # type: ignore[attr-defined]
+    before = entry.user_override
+    if isinstance(before, ContextVar):
+        entry.user_override = ContextVar(name, default=value)
+    setattr(config, name, value)
+
+    def undo() -> None:
+        latest, entry.user_override = getattr(config, name), before
+        setattr(config, name, getattr(config, name) if latest is value else latest)
+
+    return undo
 
 
 def frozen_by_inductor(graph: GraphModule) -> dict[Node, torch.Tensor] | None:

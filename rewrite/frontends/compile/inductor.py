@@ -27,6 +27,8 @@ from rewrite.patterns.loader import builtin, rule_set
 from rewrite.replacements.operators import OPERATORS
 
 _POSITIONS = {"joint": "joint_custom_pre_pass", "post_grad": "post_grad_custom_post_pass"}
+# For each position, the pass and what takes it out again.
+_installed: dict[str, tuple[InductorPass, Callable[[], None]]] = {}
 
 
 class InductorPass(CustomGraphPass):
@@ -63,8 +65,9 @@ class InductorPass(CustomGraphPass):
 
     def remove(self) -> None:
         """Put back the pass that was there before."""
-        if getattr(config, _POSITIONS[self.position]) is self:
-            _set_pass(self.position, self.previous)
+        if self.position in _installed and _installed[self.position][0] is self:
+            _installed.pop(self.position)[1]()
+            torch.compiler.reset()
 
     def __enter__(self) -> Self:
         return self
@@ -90,7 +93,7 @@ def rewrite_lowered(
 
 
 def install_inductor_pass(rules: RuleSet | None = None, position: str = "joint") -> InductorPass:
-    """Make every later `torch.compile` with Inductor apply `rules` first.
+    """Make every later `torch.compile` with Inductor, in any thread, apply `rules` first.
 
     The default is the built-in rules, less those for what Inductor fuses better itself. Weights
     are constants when Inductor's own `config.freezing` is on. A second call replaces the rules.
@@ -112,18 +115,17 @@ def install_inductor_pass(rules: RuleSet | None = None, position: str = "joint")
         raise ValueError(f"no position {position!r}; there are: {', '.join(_POSITIONS)}")
     left = (n for n in builtin().names if n in OPERATORS and OPERATORS[n].left_to_inductor)
     chosen = builtin().without(*left) if rules is None else rule_set(rules)
-    previous = getattr(config, _POSITIONS[position])
-    if isinstance(previous, InductorPass):
+    if position in _installed:
+        _installed[position][0].remove()
+    name = _POSITIONS[position]
+    previous = getattr(config, name)
+    if isinstance(previous, InductorPass):  # `config.patch` has put back one that was removed
         previous = previous.previous
     installed = InductorPass(chosen, previous, position)
-    _set_pass(position, installed)
-    return installed
-
-
-def _set_pass(position: str, graph_pass: Any) -> None:
-    setattr(config, _POSITIONS[position], graph_pass)
+    _installed[position] = installed, inductor.set_in_every_thread(name, installed)
     # Dynamo does not look at Inductor's configuration before it reuses compiled code.
     torch.compiler.reset()
+    return installed
 
 
 def _decompose(module: GraphModule, nodes: Iterable[Node]) -> None:

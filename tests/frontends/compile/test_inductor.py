@@ -1,6 +1,7 @@
 """The Inductor pass. Only the tests of `generated_code` need a C++ compiler."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -123,6 +124,25 @@ def test_it_runs_after_the_users_pass_and_puts_it_back():
         assert config.joint_custom_pre_pass is mine
     assert len(mine.seen) == 1 and "rewrite.attention" not in mine.seen[0]
     assert [report.counts["attention"] for report in rewrite.compile_reports()] == [1]
+
+
+def test_it_reaches_every_thread_and_leaves_every_thread():
+    model, x = Block(), tokens()
+
+    @torch.no_grad()
+    def fused():
+        assert_close(torch.compile(model, backend=inductor_passes_only)(x), model(x))
+        return [report.counts["attention"] for report in rewrite.compile_reports(clear=True)]
+
+    with ThreadPoolExecutor(1) as older, ThreadPoolExecutor(1) as newer:
+        older.submit(setattr, config, "joint_custom_pre_pass", None).result()
+        installed = rewrite.install_inductor_pass()
+        try:
+            assert older.submit(fused).result() == [1]
+            assert newer.submit(getattr, config, "joint_custom_pre_pass").result() is installed
+        finally:
+            newer.submit(installed.remove).result()
+        assert older.submit(fused).result() == [] and config.joint_custom_pre_pass is None
 
 
 def test_training_is_not_frozen_even_after_frozen_inference():
