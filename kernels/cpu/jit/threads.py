@@ -9,6 +9,7 @@ import ctypes
 import inspect
 import os
 import threading
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -18,19 +19,35 @@ from rewrite.kernels.unsupported import Unsupported
 
 # Waking the other threads takes about as long as this many multiply-adds.
 _WORTH_SHARING = 1 << 16
+_PAUSE_SOFT = 1  # OpenMP keeps its settings
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    # The extension module that defines the base of `Tensor` is linked to the runtime.
+    return ctypes.CDLL(inspect.getfile(Tensor.__bases__[0]))
 
 
 @cache
 def runtime() -> tuple[int, int]:
     """The addresses of `GOMP_parallel` and `omp_get_thread_num` in the runtime that torch uses."""
     try:
-        # The extension module that defines the base of `Tensor` is linked to the runtime.
-        library = ctypes.CDLL(inspect.getfile(Tensor.__bases__[0]))
-        functions = library.GOMP_parallel, library.omp_get_thread_num
+        functions = _library().GOMP_parallel, _library().omp_get_thread_num
     except (OSError, AttributeError):
         raise Unsupported("this build of PyTorch has no GNU-compatible OpenMP runtime") from None
     parallel, thread = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions)
     return parallel, thread
+
+
+def release() -> None:
+    """End the calling thread's idle workers, which OpenMP starts again when it needs them.
+
+    A fork leaves them behind, and the child would wait for them forever.
+    """
+    if torch.get_num_threads() == 1:  # as in a child whose workers are gone, and cannot be ended
+        return
+    with suppress(OSError, AttributeError):
+        _library().omp_pause_resource_all(_PAUSE_SOFT)
 
 
 _shared_in: list[int] = []  # the process that first shared work
@@ -42,7 +59,7 @@ def team(work: int) -> int:
         return 1
     if not _shared_in:
         _shared_in.append(os.getpid())
-    # A fork leaves OpenMP's threads behind, and the child would wait for them forever.
+    # A fork from C code does not call `release`.
     return torch.get_num_threads() if _shared_in[0] == os.getpid() else 1
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal
 
+from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.unsupported import Unavailable, Unsupported
 from rewrite.replacements.backends import aten
 from rewrite.replacements.operators.record import Implementation, Operator
@@ -15,6 +17,10 @@ from rewrite.replacements.runtime.records import KernelWarning
 
 # For each back end: its type of device, its module here, and the compiler that this imports.
 _BACKENDS = {"native": ("cpu", "cpu", "llvmlite"), "triton": ("cuda", "gpu", "triton")}
+
+# Not at the first kernel, since PyTorch alone may have started the threads by the time of a fork.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=threads.release)
 
 
 def implementations(operator: Operator[Any]) -> list[Implementation[Any]]:

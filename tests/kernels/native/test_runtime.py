@@ -141,6 +141,11 @@ FORK = """
 import os, signal, torch, rewrite
 torch.set_num_threads(2)
 x, weight = torch.randn(8, 128), torch.randn(128, 128)
+torch.ones(1 << 20).exp()  # so far only PyTorch has used the threads
+if not os.fork():
+    signal.alarm(30)
+    os._exit(not torch.allclose(torch.ops.rewrite.linear(x, weight), x @ weight.T, atol=1e-4))
+assert os.wait()[1] == 0
 want = torch.ops.rewrite.linear(x, weight).tolist()
 if not os.fork():
     signal.alarm(30)
