@@ -4,10 +4,14 @@ Starting it imports torch twice, so one test runs every scene against one server
 start a server in each of pytest's workers.
 """
 
+import io
 import json
+import re
 import sys
 from pathlib import Path
 
+from rewrite.tools.lsp.examples import Worker
+from rewrite.tools.lsp.server import Server
 from tests.tools.editor import Editor, Folder
 from tests.tools.lsp_scenes import SCENES
 
@@ -48,6 +52,47 @@ def test_a_client_drives_the_server_through_each_feature(tmp_path, subtests):
     assert status == 0 and editor.messages == []
     assert "a module may print" in log and "Traceback" not in log, log
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_client_with_no_capabilities_that_asks_out_of_turn(tmp_path):
+    class Replies(io.BytesIO):
+        def close(self):
+            pass
+
+    text = "rule r(x: Float[N]):\n    match: return sigmiod(x)\n    replace: return relu(x)\n"
+    document, place = {"uri": (tmp_path / "a.rules").as_uri()}, {"line": 2, "character": 21}
+    opened = {"textDocument": document | {"languageId": "rewrite", "version": 1, "text": text}}
+    hover = "textDocument/hover", {"textDocument": document, "position": place}
+    whole = {"start": {"line": 0, "character": 0}, "end": place}
+    fixes = {"textDocument": document, "range": whole, "context": {"diagnostics": []}}
+    messages = [
+        (None, "textDocument/didOpen", opened),
+        ("early", *hover),
+        ("first", "initialize", {"capabilities": {}}),
+        ("second", "initialize", {"capabilities": {}}),
+        (None, "textDocument/didOpen", opened),
+        ("hover", *hover),
+        ("fixes", "textDocument/codeAction", fixes),
+        ("last", "shutdown", None),
+        ("late", *hover),
+    ]
+    requests, replies = b"", Replies()
+    for name, method, params in messages:
+        fields = {"jsonrpc": "2.0", "method": method, "params": params}
+        body = json.dumps(fields | ({"id": name} if name else {})).encode()
+        requests += b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
+    server = Server({}, Worker([sys.executable, "-c", ""]))
+    server.start_io(io.BytesIO(requests), replies)
+    server.worker.stop()
+    bodies = re.split(rb"Content-Length.*?\r\n\r\n", replies.getvalue(), flags=re.S)[1:]
+    answers = {answer.get("id"): answer for answer in map(json.loads, bodies)}
+    errors = {
+        name: answer["error"]["code"] for name, answer in answers.items() if "error" in answer
+    }
+    assert errors == {"early": -32002, "second": -32600, "late": -32600}
+    contents = answers["hover"]["result"]["contents"]
+    assert contents["kind"] == "plaintext" and contents["value"].startswith("aten::relu(")
+    assert answers["fixes"]["result"] == []
 
 
 def test_without_pygls_the_command_says_how_to_get_it(command, monkeypatch):

@@ -24,6 +24,10 @@ class Description(NamedTuple):
     language: str = "rewrite"
 
     @property
+    def plain(self) -> str:
+        return f"{self.code}\n\n{self.doc}".rstrip()
+
+    @property
     def markdown(self) -> str:
         return f"```{self.language}\n{self.code}\n```\n\n{self.doc}".rstrip()
 

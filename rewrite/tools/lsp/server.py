@@ -11,7 +11,10 @@ from typing import Any, BinaryIO
 
 from lsprotocol import types
 from pygls import uris
+from pygls.capabilities import get_capability
+from pygls.exceptions import JsonRpcInvalidRequest, JsonRpcServerNotInitialized
 from pygls.lsp.server import LanguageServer
+from pygls.protocol import LanguageServerProtocol
 
 from rewrite.diagnostics import Span, short_place
 from rewrite.dsl.formatter import format_parsed
@@ -27,13 +30,27 @@ from rewrite.tools.lsp.text import Edit
 _QUICK_FIX = types.CodeActionKind.QuickFix
 
 
+class _Protocol(LanguageServerProtocol):
+    """Before `initialize` and after `shutdown`, refuses requests and drops notifications."""
+
+    def handle_message(self, message: Any) -> None:
+        method, is_ready = getattr(message, "method", None), self._workspace is not None
+        is_in_turn = is_ready != (method == types.INITIALIZE) and not self._shutdown
+        if is_in_turn or method in (None, types.EXIT):
+            super().handle_message(message)
+        elif hasattr(message, "id"):
+            error = JsonRpcInvalidRequest() if is_ready else JsonRpcServerNotInitialized()
+            self._send_response(message.id, None, error.to_response_error())
+
+
 class Server(LanguageServer):
     project: Project
     publisher: Publisher
 
     def __init__(self, params: loader.Params, worker: Worker) -> None:
         # With partial changes pygls would end lines at form feeds too, which editors do not.
-        super().__init__("rewrite", metadata.version("fx-rewrite"), types.TextDocumentSyncKind.Full)
+        version, whole = metadata.version("fx-rewrite"), types.TextDocumentSyncKind.Full
+        super().__init__("rewrite", version, whole, protocol_cls=_Protocol)
         self.params, self.worker, self.was_shut_down = params, worker, False
         for method, (handler, options) in _HANDLERS.items():
             self.feature(method, options)(handler)
@@ -139,7 +156,11 @@ def _hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
     document, symbol = ls.symbol(params)
     if symbol is None or (found := hover.hover(ls.project, document, symbol)) is None:
         return None
-    contents = types.MarkupContent(types.MarkupKind.Markdown, found.markdown)
+    kinds = get_capability(ls.client_capabilities, "text_document.hover.content_format")
+    if kinds and kinds[0] == types.MarkupKind.Markdown:
+        contents = types.MarkupContent(types.MarkupKind.Markdown, found.markdown)
+    else:
+        contents = types.MarkupContent(types.MarkupKind.PlainText, found.plain)
     return types.Hover(contents, document.text.range(symbol.word.span))
 
 
@@ -174,6 +195,9 @@ def _rename(ls: Server, params: types.RenameParams) -> types.WorkspaceEdit:
 
 
 def _code_actions(ls: Server, params: types.CodeActionParams) -> list[types.CodeAction]:
+    literals = "text_document.code_action.code_action_literal_support"
+    if not get_capability(ls.client_capabilities, literals):
+        return []  # such an editor takes only commands, and no edits
     document = ls.document(params)
     shown, asked = ls.publisher.current(document), params.range
     return [
