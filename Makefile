@@ -1,10 +1,13 @@
 # Each target sets up what it needs in .venv. All it takes is Python 3.11 or later.
 PYTHON ?= python3
 PYTEST_ARGS ?= -m "not pretrained and not long"
+# Where `test-versions` keeps its two environments, of about 6 GB each.
+VERSIONS ?= .versions
+VERSION_TESTS ?= tests/frontends tests/compat
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-long check extension gpu-wheels
+.PHONY: demo test test-long test-versions test-oldest test-newest check extension gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/rewrite demo
@@ -14,6 +17,19 @@ test: .venv/.installed-dev
 
 test-long:
 	$(MAKE) test PYTEST_ARGS='-m "long and not pretrained"'
+
+test-versions: test-oldest test-newest
+
+# The oldest are the lower bounds in pyproject.toml, each taken exactly.
+test-oldest: CHOICE = --constraint $(VERSIONS)/oldest.txt
+test-newest: CHOICE = --upgrade --upgrade-strategy eager
+test-oldest test-newest: test-%:
+	test -d $(VERSIONS)/$* || $(PYTHON) -m venv $(VERSIONS)/$*
+	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed '/setuptools/d; s/>=/==/' > $(VERSIONS)/oldest.txt
+	$(VERSIONS)/$*/bin/pip install --quiet --disable-pip-version-check $(CHOICE) \
+		--editable '.[hf,lsp,triton]' pytest pytest-xdist torchao
+	$(VERSIONS)/$*/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal \
+		$(PYTEST_ARGS) $(VERSION_TESTS)
 
 check: .venv/.installed-dev
 	$(BIN)/ruff check .
