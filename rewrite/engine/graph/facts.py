@@ -121,7 +121,7 @@ class GraphFacts:
 
     def admits(self, step: str, node: Node | None = None) -> bool:
         """Whether to take a step that the graph is right without."""
-        return self.gate is None or self.gate.admits(step, node and Place.of(node))
+        return self.gate is None or self.gate.admits(step, Place.of(node) if node else None)
 
     def sweep(self, nodes: Iterable[Node]) -> list[Node]:
         """Erase those of the nodes that are dead, and what dies with them. Returns their inputs."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ class Footprint:
         """`inputs` are the fake values of what will be given, if not those of the placeholders."""
         given = [held_by(node) for node in graph.find_nodes(op="placeholder")]
         self._symbols = {
-            size.node.expr: (at, axis)
+            expression(size): (at, axis)
             for at, fake in enumerate(given if inputs is None else inputs)
             for axis, size in enumerate(fake.shape if type(fake) is FakeTensor else ())
             if isinstance(size, torch.SymInt)
@@ -54,8 +55,9 @@ class Footprint:
                 if (storage := storage_of(fake)) and storage not in outside:
                     first, _, size = spans.get(storage) or (now, now, _bytes(fake))
                     spans[storage] = first, now, size
-            if short_name(node.target) == "scaled_dot_product_attention":
-                spans[node] = now, now, _scores(*map(held_by, node.all_input_nodes))
+            is_attention = short_name(node.target) == "scaled_dot_product_attention"
+            if is_attention and not held_by(node).is_nested:
+                spans[node] = now, now, _scores(node)
         self._spans, self._length = list(spans.values()), len(graph.nodes)
 
     def peak(self, inputs: Sequence[Any]) -> int:
@@ -76,10 +78,11 @@ def _bytes(fake: Tensor) -> Any:
     return expression(fake.untyped_storage().nbytes())
 
 
-def _scores(query: Tensor, *others: Any) -> Any:
+def _scores(call: Node) -> Any:
     """For arguments that PyTorch has no fused kernel for, it holds the scores twice, in fp32."""
-    key = next(iter(others), query)
-    return expression(query.shape[:-1].numel() * key.shape[-2] * 8)
+    given: Any = dict(zip(("query", "key"), call.args, strict=False)) | call.kwargs
+    query, key = held_by(given["query"]), held_by(given["key"])
+    return math.prod(map(expression, (8, *query.shape[:-1], key.shape[-2])))
 
 
 def allowance(inputs: Sequence[Any]) -> int:
