@@ -107,6 +107,20 @@ def forget_fake_results(mode: Any) -> None:
     mode.shape_env.fake_tensor_cache.clear()
 
 
+def is_random(op: Any) -> bool:
+    return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
+
+
+def keeping_draws() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd deletes a draw whose result is unused, which changes all later ones."""
+    is_impure = Node.is_impure
+
+    def is_kept(node: Node, *args: Any, **kwargs: Any) -> bool:
+        return is_random(node.target) or is_impure(node, *args, **kwargs)
+
+    return process.replaced(Node, "is_impure", is_kept)
+
+
 def traced(
     graph: Graph,
     fakes: Sequence[Any],
@@ -131,6 +145,7 @@ def traced(
         torch.inference_mode(is_inference_mode),
         torch.no_grad(),
         tracing(TracingContext(mode)),
+        keeping_draws(),
         contextlib.suppress(_Traced),
     ):
         aot_autograd(fw_compiler=keep, decompositions=decompositions)(module, list(fakes))

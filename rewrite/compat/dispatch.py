@@ -65,6 +65,13 @@ def is_watched() -> bool:
     )
 
 
+def has_subclass_code(values: Sequence[Any]) -> bool:
+    """As `has_torch_function`, which is also true of any value while a mode is on."""
+    plain = torch._C._disabled_torch_function_impl
+    kinds = set(map(type, values)) - {torch.Tensor}
+    return any(getattr(kind, "__torch_function__", plain) is not plain for kind in kinds)
+
+
 def redispatch_below_autograd(overload: Any, keys: DispatchKeySet, *args: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return overload.redispatch(keys & torch._C._after_autograd_keyset, *args)

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.callback import callback_handler
 from torch._dynamo.exc import (
     RestartAnalysis,
     SkipFrame,
     TensorifyScalarRestartAnalysis,
     exceptions_allowed_to_be_fallback,
 )
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
-from torch._inductor import config as inductor_config
 from torch.fx import GraphModule
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
@@ -31,37 +27,6 @@ __all__ = ["aot_autograd", "make_boxed_func"]
 
 FOR_DYNAMO = (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback)
 """If a back end raises one of these, Dynamo traces again or breaks the graph."""
-
-
-@functools.cache
-def for_serving(most_graphs: int, has_floats: bool) -> Callable[[], Callable[[], Any]]:
-    """A function that changes Dynamo's settings, and returns the one that puts them back.
-
-    With them, a function that fails to compile runs as it is, and one may have this many graphs.
-    Equal sizes stay one symbol: otherwise each tensor of a cache gets its own, which is slow. And
-    unless the call `has_floats`, `specialize_settings` need not have it traced twice.
-    Inductor's `freezing` would have Dynamo build the weights into its graph.
-    """
-    unfrozen = inductor_config._make_closure_patcher(freezing=False)  # type: ignore[attr-defined]
-    serving = torch._dynamo.config._make_closure_patcher(
-        suppress_errors=True,
-        recompile_limit=most_graphs,
-        automatic_dynamic_shapes=False,
-        specialize_float=not has_floats,
-    )
-
-    def change() -> Callable[[], Any]:
-        first, second = unfrozen(), serving()
-        return lambda: (second(), first())
-
-    return change
-
-
-def around_each_compile(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
-    """Have Dynamo call these, until `torch.compiler.reset()`. A second request changes nothing."""
-    if start not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(start)
-        callback_handler.register_end_callback(end)
 
 
 def forget(function: Callable[..., Any]) -> None:
@@ -99,14 +64,6 @@ def specialize_settings() -> None:
 
 def _is_argument(source: Any) -> bool:
     return isinstance(source.base if isinstance(source, FloatTensorSource) else source, LocalSource)
-
-
-def guard_hooks() -> None:
-    """Have Dynamo trace again when a module gets its first hook, which by default it ignores."""
-    context = TracingContext.try_get()
-    for guard in list(context.guards_context.dynamo_guards) if context else ():
-        if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
-            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def weight_positions(graph: GraphModule) -> list[int]:

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import time
 import types
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from rewrite.compat import dynamo
+from rewrite.compat import dynamo, frames
 from rewrite.compat.dispatch import count_dispatch_modes, is_transformed
-from rewrite.compat.modules import compiled_call, own_call, set_compiled_call
+from rewrite.compat.modules import compiled_call, global_hook_tables, own_call, set_compiled_call
 from rewrite.compiler.ruleset import RuleSet
+from rewrite.frontends.compile import eager, patches
 from rewrite.frontends.compile.backend import backend
 from rewrite.frontends.compile.options import read_options
 from rewrite.garbage import collected_afterwards
+from rewrite.strict import InternalError, give_up
+from rewrite.values import described
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,14 +33,23 @@ QUIET_SECONDS = 3.0
 """A call that has waited longer says so on a terminal."""
 
 
-class _Outermost(threading.local):
-    """The class of the module whose call is under way in this thread, and when that began."""
+@dataclass(slots=True)
+class _Call:
+    """A call of a module, and what came of compiling it."""
 
-    call: tuple[str, float] | None = None
+    module: nn.Module
+    start: float
+    has_floats: bool
+    graphs: int = 0
+    errors: dict[types.CodeType, BaseException] = field(default_factory=dict)
+
+
+class _Outermost(threading.local):
+    call: _Call | None = None
 
 
 _OUTERMOST = _Outermost()
-_PAUSE = contextlib.ExitStack()  # Dynamo compiles in one thread at a time
+_GLOBAL_HOOKS = global_hook_tables()
 
 
 def accelerate(
@@ -110,40 +122,63 @@ class _Accelerated:
         # Dynamo keeps and counts graphs by code object, so each module gets one of its own.
         self.entry = types.FunctionType(_enter.__code__.replace(), globals())
         self._compiled: Callable[..., Any] | None = None
+        self._has_failed = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _OUTERMOST.call or _is_traced():
+        if torch.compiler.is_compiling() or _OUTERMOST.call or _is_watched():
             return own_call(self._module)(*args, **kwargs)
         if self._compiled is None:
-            dynamo.around_each_compile(_pause_collector, _resume_collector)
-            self._compiled = torch.compile(
-                self.entry, backend=_announced, options=self._options, dynamic=True
-            )
-        _OUTERMOST.call = type(self._module).__name__, time.monotonic()
-        undo = dynamo.for_serving(MOST_GRAPHS, float in map(type, (*args, *kwargs.values())))()
+            self._compiled = frames.compiled(self.entry, _Backend(self._options), _compile_frame)
+        call = _Call(self._module, time.monotonic(), float in map(type, (*args, *kwargs.values())))
         try:
-            return self._compiled(self._module, *args, **kwargs)
+            _OUTERMOST.call = call
+            result = self._compiled(self._module, *args, **kwargs)
         finally:
-            undo()
             _OUTERMOST.call = None
+        # Only now, since a call that is itself at fault has raised its own error.
+        for code, error in call.errors.items():
+            if not self._has_failed:
+                what = f"a part of {type(self._module).__name__} does not compile"
+                give_up(f"{what}, and runs as before. {described(error)}", error)
+            self._has_failed = True
+            frames.skip_code(code)
+        return result
 
 
-def _pause_collector(_: Any) -> None:
-    if _OUTERMOST.call:
-        _PAUSE.enter_context(collected_afterwards())
+def _compile_frame(code: types.CodeType, compile_: Callable[[], Any]) -> Any:
+    call = _OUTERMOST.call
+    if not call or code in call.errors:
+        return None
+    graphs, settings = call.graphs, frames.for_serving(MOST_GRAPHS, call.has_floats)
+    try:
+        with collected_afterwards(), settings, eager.with_eager_layers():
+            result = compile_()
+    except Exception as error:
+        if isinstance(cause := frames.cause_of(error), InternalError):
+            raise cause from cause.__cause__
+        call.errors[code] = cause
+        return None
+    if call.graphs == graphs and result.guarded_code:  # no back end has completed its guards
+        frames.add_guard(result, patches.Unpatched(map(type, call.module.modules())))
+    return result
 
 
-def _resume_collector(_: Any) -> None:
-    _PAUSE.close()
+def _is_watched() -> bool:
+    """Whether another tool is watching, and must see the model's own modules and calls."""
+    is_traced = torch.jit.is_tracing() or count_dispatch_modes() or is_transformed()
+    return bool(is_traced or any(_GLOBAL_HOOKS))
 
 
-def _is_traced() -> bool:
-    """Whether another tool is looking at the call, and must see the model's own operators."""
-    return bool(torch.jit.is_tracing() or count_dispatch_modes() or is_transformed())
+@dataclass
+class _Backend:
+    """Dynamo shares the graphs of a function among back ends that are equal."""
 
+    options: dict[str, Any]
 
-def _announced(graph: GraphModule, inputs: Sequence[Any], options: Any) -> Callable[..., Any]:
-    name, start = _OUTERMOST.call or ("", time.monotonic())
-    if (waited := time.monotonic() - start) > QUIET_SECONDS and sys.stderr.isatty():
-        print(f"rewrite: preparing {name} for new inputs ({waited:.0f} s so far)", file=sys.stderr)
-    return backend(graph, inputs, options)
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if call := _OUTERMOST.call:
+            call.graphs += 1
+            if (waited := time.monotonic() - call.start) > QUIET_SECONDS and sys.stderr.isatty():
+                news = f"preparing {type(call.module).__name__} for new inputs"
+                print(f"rewrite: {news} ({waited:.0f} s so far)", file=sys.stderr)
+        return backend(graph, inputs, self.options)

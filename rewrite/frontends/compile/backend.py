@@ -11,20 +11,21 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from rewrite import strict
-from rewrite.compat import dynamo
+from rewrite.compat import aot, dynamo
 from rewrite.compat.graphs import copy_graph
 from rewrite.diagnostics import RuleError
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
+from rewrite.frontends import layers
 from rewrite.frontends.check.first_use import AS_TRACED, Candidate
 from rewrite.frontends.check.reference import Reference
 from rewrite.frontends.compile import (
     before_autograd,
+    eager,
     history,
     inference,
-    layers,
     sharing,
     wrappers,
 )
@@ -48,24 +49,33 @@ def backend(
 ) -> Callable[..., Any]:
     """The `torch_dynamo_backends` entry point."""
     chosen = read_options(options or {}, mode)
+    eager.vet(module)
     dynamo.specialize_settings()
-    dynamo.guard_hooks()
     trains = before_autograd.records_gradients(module)
     if trains:
         before_autograd.break_at_custom_gradients(module)
         if chosen.freeze:
             warnings.warn(_NOT_FROZEN, stacklevel=1)
     try:
+        if eager.must_run_as_traced(module, example_inputs):
+            return _as_traced(module, trains)
         if trains:
             return before_autograd.compiled(module, list(rule_set(chosen.rules)), chosen.check)
         plain = inference.compiled(module, example_inputs, chosen)
-        return plain or _through_autograd(module, example_inputs, chosen)
+        with aot.keeping_draws():
+            return plain or eager.unless_overlapping(
+                _through_autograd(module, example_inputs, chosen), module
+            )
     except (*dynamo.FOR_DYNAMO, strict.InternalError, RuleError, Warning):
         raise
     except Exception as error:
         strict.give_up(f"a graph does not compile, and runs as traced. {described(error)}", error)
         history.record(Report(checks=(AS_TRACED,)))
-        return before_autograd.compiled(module, (), False) if trains else module.forward
+        return _as_traced(module, trains)
+
+
+def _as_traced(module: GraphModule, trains: bool) -> Callable[..., Any]:
+    return before_autograd.compiled(module, (), False) if trains else module.forward
 
 
 def _through_autograd(

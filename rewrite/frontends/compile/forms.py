@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from rewrite.compat import process
 from rewrite.compat.decompositions import composites
-from rewrite.frontends.compile import layers
+from rewrite.frontends import layers
 from rewrite.frontends.export.programs import ExportError
 from rewrite.values import first_line
 

@@ -26,11 +26,12 @@ from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.journal import Journal
 from rewrite.engine.report import Place, Report
 from rewrite.files import source_hash
+from rewrite.frontends import layers
 from rewrite.frontends.check import compare
 from rewrite.frontends.check.first_use import Candidate
 from rewrite.frontends.check.memory import Footprint
 from rewrite.frontends.check.reference import Effects, Reference
-from rewrite.frontends.compile import layers, pieces, sharing, stencils, wrappers
+from rewrite.frontends.compile import pieces, sharing, stencils, wrappers
 from rewrite.frontends.compile.options import Options
 from rewrite.frontends.compile.pieces import Piece, value_of
 from rewrite.frontends.compile.stencils import Stencil

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram, ShapesCollection
 from rewrite.compat.export import isolated, stand_in
 from rewrite.compat.graphs import pytree
 from rewrite.compat.modules import STATE
+from rewrite.frontends import layers
 from rewrite.frontends.export.programs import ExportError
 from rewrite.values import first_line
 
@@ -35,7 +36,7 @@ def trace(
             dynamic = dynamic.dynamic_shapes(module, args, kwargs)
         args, kwargs = pytree.tree_map_only(Tensor, stand_in, (args, kwargs))
     try:
-        with isolated(module):
+        with isolated(module), layers.exported_as_in_eager():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
     except Exception as error:
         raise ExportError(

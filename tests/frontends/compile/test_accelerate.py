@@ -15,8 +15,10 @@ from torch.testing import assert_close
 import rewrite
 from rewrite.frontends.compile import accelerate, sharing
 from rewrite.replacements.runtime import weights
+from rewrite.strict import FallbackWarning, InternalError, give_up
 from tests.frontends.support import RELU_TO_TANH, total
 
+GUARDS = "torch._dynamo.guards.CheckFunctionManager.build_guards"
 long = pytest.mark.skipif(os.environ.get("REWRITE_TEST_ZOO") != "all", reason="takes a minute")
 
 
@@ -98,7 +100,7 @@ def test_hooks_gradients_and_changed_weights_are_followed():
     assert_close(*seen)
 
 
-def test_what_cannot_be_traced_or_compiled_runs_as_before(monkeypatch):
+def test_what_cannot_be_traced_runs_as_before():
     class Branching(Gated):
         def forward(self, x):
             self.calls.append(len(x))
@@ -106,18 +108,55 @@ def test_what_cannot_be_traced_or_compiled_runs_as_before(monkeypatch):
                 return super().forward(x)
             raise KeyError("its own")
 
-    def broken(*_):
-        raise RuntimeError("the back end fails")
-
     model, x = Branching(), randn(3, 8).abs()
     model.calls = []
     want = model(x)
     assert_close(rewrite.accelerate(model)(x), want)
     with pytest.raises(KeyError, match="its own"):
         model(-x)
-    monkeypatch.setattr(accelerate, "backend", broken)
-    assert_close(model(x[None]), want[None])
-    assert model.calls == [3, 3, 3, 1]
+    assert model.calls == [3, 3, 3]
+
+
+@pytest.mark.parametrize("place", ["rewrite.frontends.compile.accelerate.backend", GUARDS])
+def test_a_failed_compile_runs_the_original_and_says_so_once(monkeypatch, place):
+    def broken(*_, **__):
+        raise RuntimeError("it fails")
+
+    model, x = nn.Sequential(Gated(), Gated()), randn(3, 8)
+    want = model(x)
+    monkeypatch.setattr(place, broken)
+    with pytest.raises(InternalError, match="it fails"):
+        rewrite.accelerate(model)(x)
+    monkeypatch.delenv("REWRITE_STRICT")
+    with pytest.warns(FallbackWarning, match="Sequential.*it fails") as said:
+        rewrite.accelerate(model)
+        assert_close([model(x), model(x[None])], [want, want[None]])
+    assert len(said) == 1
+
+
+def test_a_strict_failure_of_the_back_end_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(accelerate, "backend", lambda *_: give_up("a planted fault"))
+    with pytest.raises(InternalError, match=r"^a planted fault$"):
+        rewrite.accelerate(Gated())(randn(3, 8))
+
+
+def test_a_bad_input_gets_eager_modes_error_and_costs_no_later_call():
+    model = rewrite.accelerate(Gated())
+    with pytest.raises(RuntimeError, match=r"^mat1 and mat2 shapes"):
+        model(randn(3, 5))
+    model(randn(3, 8))
+    assert total().counts["linear"]
+
+
+def test_dynamos_settings_are_unchanged_during_a_call():
+    def settings():
+        config = torch._dynamo.config
+        return config.recompile_limit, config.assume_static_by_default, config.specialize_float
+
+    model, seen = rewrite.accelerate(Gated()), []
+    model.up.register_forward_hook(torch.compiler.disable(lambda *_: seen.append(settings())))
+    model(randn(3, 8))
+    assert seen == [settings()]
 
 
 def test_bad_arguments_are_refused_at_once():

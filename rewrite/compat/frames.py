@@ -1,0 +1,189 @@
+"""How Dynamo compiles one frame: its settings, its guards, and what it puts in place of code.
+
+Nothing is changed for longer than that compile, during which Dynamo holds its lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType
+from typing import Any, NoReturn
+
+import torch
+from torch._C._dynamo.guards import dict_version
+from torch._dynamo import config, utils
+from torch._dynamo.callback import callback_handler
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, TensorifyScalarRestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables import UserFunctionVariable
+from torch._dynamo.variables import torch as torch_calls
+from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
+
+from rewrite.compat.process import exclusively, replaced
+
+__all__ = ["dict_version", "skip_code"]
+
+OPERATOR_NAMESPACES = torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn
+_ANSWERS = torch_calls.tracing_state_functions()
+_NUMPY = utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper
+
+_changes: dict[object, contextlib.ExitStack] = {}
+
+
+def compiled(
+    function: Callable[..., Any], backend: Any, around: Callable[[CodeType, Any], Any]
+) -> Callable[..., Any]:
+    """As `torch.compile`, but each frame is compiled by `around(code, compile)`.
+
+    If that returns None, the frame runs as it is this once.
+    """
+    context: Any = torch._dynamo.optimize(backend)
+    if convert := getattr(context, "callback", None):  # there is none if Dynamo is switched off
+
+        def callback(frame: Any, *args: Any) -> Any:
+            with exclusively():
+                result = around(frame.f_code, functools.partial(convert, frame, *args))
+            return result or ConvertFrameReturn(apply_to_code=False)
+
+        callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+        context.callback = callback
+    return context(function)
+
+
+def cause_of(error: Exception) -> BaseException:
+    """The back end's own error, if that is why a compile failed."""
+    return error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+
+
+@contextlib.contextmanager
+def for_serving(most_graphs: int, has_floats: bool) -> Iterator[None]:
+    """Sizes are dynamic, and a function may have this many graphs.
+
+    Equal sizes stay one symbol: otherwise each tensor of a cache gets its own, which is slow. And
+    unless the call `has_floats`, `specialize_settings` need not have it traced twice.
+    Inductor's `freezing` would have Dynamo build the weights into its graph.
+    """
+    serving = config.patch(
+        suppress_errors=False,
+        recompile_limit=most_graphs,
+        assume_static_by_default=False,
+        automatic_dynamic_shapes=False,
+        specialize_float=not has_floats,
+    )
+    with inductor_config.patch(freezing=False), serving, every_guard():
+        yield
+
+
+def every_guard() -> contextlib.AbstractContextManager[Any]:
+    """By default Dynamo misses a module's first hook, and a weight's new shape or dtype."""
+    return config.patch(
+        skip_nnmodule_hook_guards=False,
+        skip_tensor_guards_with_matching_dict_tags=False,
+        use_recursive_dict_tags_for_guards=False,
+    )
+
+
+def without_numpy() -> contextlib.AbstractContextManager[Any]:
+    """Leave NumPy's calls to NumPy, with a graph break."""
+    return config.patch(trace_numpy=False)
+
+
+@contextlib.contextmanager
+def inlining(substitutes: Mapping[CodeType, Any]) -> Iterator[None]:
+    """Trace other functions in place of some code. Each may call the code that it stands for.
+
+    `nn.MultiheadAttention` is not told that it is being traced, and so takes eager mode's path.
+    """
+    inline = InstructionTranslatorBase.inline_user_function_return
+
+    def substitute(tracer: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        other = substitutes.get(function.get_code())
+        if other and tracer.f_code is not other.__code__:
+            function = UserFunctionVariable(other)
+        return inline(tracer, function, *args, **kwargs)
+
+    answers = {torch.nn.modules.activation._is_make_fx_tracing: False}
+    with (
+        replaced(InstructionTranslatorBase, "inline_user_function_return", substitute),
+        replaced(torch_calls, "tracing_state_functions", (_ANSWERS | answers).copy),
+    ):
+        yield
+
+
+def is_under_way() -> bool:
+    """Whether this thread's caller is Dynamo. Compiled autograd, for one, calls back ends too."""
+    return bool(getattr(tls, "current_tx", None) and TracingContext.try_get())
+
+
+def until_compiled(change: Callable[[], contextlib.AbstractContextManager[Any]]) -> bool:
+    """From a back end, make a change for the rest of the compile. False if it has been made."""
+    if change in _changes:
+        return False
+    if _undo not in callback_handler.end_callbacks:
+        callback_handler.register_end_callback(_undo)
+    _changes.setdefault(change, contextlib.ExitStack()).enter_context(change())
+    return True
+
+
+def _undo(_: Any) -> None:
+    while _changes:
+        _changes.popitem()[1].close()
+
+
+def trace_again(change: Callable[[], contextlib.AbstractContextManager[Any]]) -> NoReturn:
+    """Start the frame again with a change. If that has not helped, leave it to Python."""
+    if not until_compiled(change):
+        skip()
+    tls.current_tx.speculation_log.clear()  # the graph may now break elsewhere
+    raise TensorifyScalarRestartAnalysis  # the only restart that a back end may ask for
+
+
+def skip() -> NoReturn:
+    """Leave the frame to Python. The functions that it calls are still compiled."""
+    raise SkipFrame("its graph would not give eager mode's result")
+
+
+def traced_code() -> list[CodeType]:
+    """The frame's own code, and then all that was inlined."""
+    return TracingContext.get().traced_code
+
+
+def copies_a_generator() -> bool:
+    """Dynamo builds the present state of a `random.Random` into its code."""
+    return any(
+        call.__name__ == "call_random_meth" for call, *_ in tls.current_tx.output.random_calls
+    )
+
+
+def emulated_by(target: Any) -> Any:
+    """If a node stands for a call of NumPy, what computes it."""
+    return getattr(target, "f", target) if isinstance(target, _NUMPY) else None
+
+
+def guard_classes(check_for: Callable[[Iterable[type]], Callable[[Any], bool]]) -> None:
+    """Add a guard that is made from the classes of all the objects that the frame has read."""
+    guards = TracingContext.get().guards_context.dynamo_guards
+    kinds = GuardBuilder.TYPE_MATCH, GuardBuilder.CLASS_MATCH
+    read = [guard.originating_source for guard in guards if guard.create_fn in kinds]
+
+    def add(builder: Any, _guard: Any) -> None:
+        classes = (v if isinstance(v, type) else type(v) for v in map(builder.get, read))
+        _add(builder.guard_manager, check_for(classes))
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+def add_guard(result: Any, check: Callable[[Any], bool]) -> None:
+    """To the result of compiling a frame."""
+    _add(result.guarded_code.guard_manager, check)
+
+
+def _add(manager: Any, check: Callable[[Any], bool]) -> None:
+    manager.root.add_lambda_guard(check, ["a class, a function or a global hook changed"], None)

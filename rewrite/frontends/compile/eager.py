@@ -1,0 +1,129 @@
+"""Eager mode's result, where Dynamo or AOTAutograd would give another."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import warnings
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from rewrite.compat import aot, frames
+from rewrite.compat.dispatch import version_of
+from rewrite.compat.fakes import FakeTensor, active_fake_mode, storage_of
+from rewrite.compat.modules import global_hook_tables
+from rewrite.compat.operators import short_name
+from rewrite.frontends import layers
+from rewrite.frontends.compile import patches
+from rewrite.frontends.compile.pieces import value_of
+from rewrite.frontends.compile.wrappers import unwrapped
+from rewrite.values import tensors_in
+
+_Storage = torch.UntypedStorage
+
+
+def with_eager_layers() -> contextlib.AbstractContextManager[Any]:
+    return frames.inlining(layers.SUBSTITUTES)
+
+
+def vet(module: GraphModule) -> None:
+    """Have Dynamo trace again if it has changed the frame's meaning, and complete its guards."""
+    if not frames.is_under_way():
+        return
+    if frames.copies_a_generator():
+        frames.skip()
+    if any(map(_differs_from_numpy, module.graph.nodes)):
+        frames.trace_again(frames.without_numpy)
+    traced = frames.traced_code()
+    if any(old in traced and new.__code__ not in traced for old, new in layers.SUBSTITUTES.items()):
+        frames.trace_again(with_eager_layers)
+    frames.until_compiled(frames.every_guard)
+    frames.guard_classes(patches.Unpatched)
+
+
+def _differs_from_numpy(node: Node) -> bool:
+    """The emulation has its own dtypes and random numbers. `np.sqrt(width)` may stay."""
+    if not (emulation := frames.emulated_by(node.target)):
+        return False
+    values = tensors_in([value_of(each) for each in (node, *node.all_input_nodes)])
+    is_number = all(v.dim() == 0 and v.dtype in (torch.float64, torch.int64) for v in values)
+    return not is_number or emulation.__module__.endswith("random")
+
+
+def must_run_as_traced(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether only Dynamo's own graph, which makes eager mode's calls, is sure to be right."""
+    if patched := next(patches.patched_operators(), None):
+        # Cached graphs and fused operators both rely on what such a name means.
+        warnings.warn(f"rewrite: nothing is rewritten while {patched} is patched", stacklevel=1)
+        return True
+    # A global hook would take a rewritten graph for one of the model's modules.
+    if any(global_hook_tables()) or any(map(_draws_into_a_view, module.graph.nodes)):
+        return True
+    overlap = _overlap_check(module)
+    return bool(overlap and overlap(inputs))
+
+
+def _draws_into_a_view(node: Node) -> bool:
+    """Without its write, a draw fills a tensor that is not contiguous in another order."""
+    name, value = short_name(node.target), value_of(node)
+    if node.op == "placeholder" or type(value) is not FakeTensor:
+        return False
+    if "dropout" in name:
+        given = dict(zip(("input", "p", "training", "inplace"), node.args, strict=False))
+        given |= node.kwargs
+        writes = given.get("inplace") or name.endswith("_") or name == "alpha_dropout"
+        draws = writes and given.get("training", given.get("train", True))
+    else:
+        op = getattr(torch.ops.aten, name, None) if name.endswith("_") and name[0] != "_" else None
+        draws = op and any(aot.is_random(getattr(op, overload)) for overload in op.overloads())
+    return bool(draws) and not value.is_contiguous()
+
+
+def unless_overlapping(compiled: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
+    """A functional graph takes a written input to be apart from the others, so check each call."""
+    overlap, as_traced = _overlap_check(module), module.forward
+    return (
+        (lambda *args: (as_traced if overlap(args) else compiled)(*args)) if overlap else compiled
+    )
+
+
+def _overlap_check(module: GraphModule) -> Callable[[Sequence[Any]], bool] | None:
+    """If the graph writes to inputs, a test of whether one may share memory with another."""
+    given = list(map(value_of, module.graph.find_nodes(op="placeholder")))
+    values = unwrapped(given)
+    every = tensors_in(unwrapped(tensors_in([value_of(node) for node in module.graph.nodes])))
+    changed = {storage_of(tensor) for tensor in every if version_of(tensor)} - {None}
+    is_dense = [isinstance(v, Tensor) and v.layout is torch.strided for v in values]
+    is_written = [storage_of(t) in changed for t in itertools.compress(values, is_dense)]
+    has_wrappers = any(map(aot.is_wrapper, given))
+
+    def overlap(args: Sequence[Any]) -> bool:
+        if active_fake_mode():  # DistributedDataParallel asks for the shapes of the results
+            return False
+        tensors = list(itertools.compress(unwrapped(args) if has_wrappers else args, is_dense))
+        storages = list(map(Tensor.untyped_storage, tensors))
+        if not _meet(map(_Storage.data_ptr, storages), map(_Storage.nbytes, storages), is_written):
+            return False
+        return _meet(map(Tensor.data_ptr, tensors), map(_bytes_spanned, tensors), is_written)
+
+    return overlap if any(is_written) else None
+
+
+def _meet(starts: Iterable[int], sizes: Iterable[int], chosen: Sequence[bool]) -> bool:
+    """Whether one of the chosen ranges meets another range."""
+    starts = list(starts)
+    ends = list(map(operator.add, starts, sizes))
+    own = list(itertools.compress(zip(starts, ends, strict=True), chosen))
+    starts, ends = sorted(starts), sorted(ends)
+    return any(bisect_left(starts, end) - bisect_right(ends, start) > 1 for start, end in own)
+
+
+def _bytes_spanned(tensor: Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
