@@ -8,12 +8,14 @@ every operand shows how large.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rewrite.compat.dispatch import TorchDispatchMode
+from rewrite.compat.fakes import storage_of
 from rewrite.compat.operators import OpOverload, short_name
 from rewrite.ops import schemas, traits
 from rewrite.values import leaves, mapped, tensors_in
@@ -31,8 +33,10 @@ class Noise(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, run: int) -> None:
+    def __init__(self, run: int, inputs: Sequence[Any]) -> None:
         super().__init__()
+        # Noise on one side of a product is enough, and the weights are by far the larger side.
+        self._weights = {storage_of(x) for x in inputs if type(x) is torch.nn.Parameter}
         self._generator, self._sign = torch.Generator().manual_seed(run // 2), (-1) ** run
         self.has_overflowed = False
 
@@ -45,7 +49,7 @@ class Noise(TorchDispatchMode):
             return op(*args, **kwargs)
         named = schemas.by_name(op, args, kwargs)
         kept = set(map(id, tensors_in([named[name] for name in written])))
-        was_finite = all(map(_is_finite, leaves((args, kwargs))))
+        was_finite = all(map(_is_finite, filter(self._varies, leaves((args, kwargs)))))
         args, kwargs = mapped((args, kwargs), lambda a: a if id(a) in kept else self._noisy(a))
         result = op(*args, **kwargs)
         for tensor in filter(_is_float, tensors_in(result)):
@@ -55,8 +59,11 @@ class Noise(TorchDispatchMode):
                 self.has_overflowed = True
         return result
 
+    def _varies(self, x: Any) -> bool:
+        return not (_is_float(x) and storage_of(x) in self._weights)
+
     def _noisy(self, x: Any) -> Any:
-        if not _is_float(x) or x.numel() > _MAX_ELEMENTS or 0 in x.stride():
+        if not (_is_float(x) and self._varies(x)) or x.numel() > _MAX_ELEMENTS or 0 in x.stride():
             return x
         if torch.equal(x, x.round()):  # a mask or a count, which nothing has rounded
             return x

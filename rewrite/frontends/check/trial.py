@@ -130,7 +130,7 @@ class Trial:
         """Run the traced graph with noise once more. False if it has run often enough."""
         if self._noisy_runs == NOISY_RUNS:
             return False
-        noise = Noise(self._noisy_runs)
+        noise = Noise(self._noisy_runs, self._inputs)
         self._noisy_runs += 1
         with contextlib.suppress(Exception), process.without_warnings():  # an assert may now fail
             for new in compare.differences(self._observe(self._reference.call, noise), want):

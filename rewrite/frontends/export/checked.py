@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.nn import Parameter
 
 from rewrite.compat.export import flat_inputs
 from rewrite.compiler.terms import Rule
@@ -35,11 +36,18 @@ def rewritten(
 
     inputs = None
     with contextlib.suppress(TypeError, ValueError):  # there are none, or they no longer fit
-        inputs = [x.detach() if isinstance(x, Tensor) else x for x in flat_inputs(source)]
+        inputs = list(map(_alias, flat_inputs(source)))
     first_use = FirstUse(Reference.of(source.graph_module, rules), check)
     candidate, report, _ = first_use.build(build, inputs)
     program, read = candidate.rest if candidate else (rewrite_program(source, (), False)[0], set())
     return Rewritten(program, report, read)
+
+
+def _alias(value: Any) -> Any:
+    """The graph may change an input's flags, which must not reach the caller's tensor."""
+    if type(value) is Parameter:
+        return Parameter(value.detach(), requires_grad=False)
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _run(program: ExportedProgram, source: ExportedProgram, given: Sequence[Any]) -> Any:
