@@ -2,15 +2,16 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import settings
 
 import rewrite.replacements  # noqa: F401  (registers the operators)
-from rewrite.kernels.cpu.jit import operands, targets, threads
+from rewrite.kernels.cpu.jit import machine, operands, targets, threads
 from rewrite.replacements.runtime import selector
-from tests.kernels.native import guards
+from tests.kernels.native import emulator, guards
 
 HOST = targets.host()
 examples = settings(max_examples=int(os.environ.get("REWRITE_TEST_EXAMPLES", 40)))
@@ -42,11 +43,18 @@ def native(monkeypatch):
     selector.forget()
 
 
-@pytest.fixture(params=targets.TARGETS, ids=str)
+EMULATED = [pytest.param(kind, marks=pytest.mark.long) for kind in emulator.TARGETS]
+
+
+@pytest.fixture(params=[*targets.TARGETS, *EMULATED], ids=str)
 def target(request, monkeypatch):
     """Each kind of processor. A test may ask for one by its name instead."""
-    kind = {str(kind): kind for kind in targets.TARGETS}[str(request.param)]
-    monkeypatch.setattr(targets, "host", lambda: runnable(kind))
+    kind = {str(kind): kind for kind in (*targets.TARGETS, *emulator.TARGETS)}[str(request.param)]
+    if kind in emulator.TARGETS:
+        monkeypatch.setattr(machine, "_linked", partial(emulator.linked, kind))
+    monkeypatch.setattr(
+        targets, "host", lambda: kind if kind in emulator.TARGETS else runnable(kind)
+    )
     return kind
 
 
@@ -59,4 +67,6 @@ def on_targets(names, *cases):
         for at, case in enumerate(cases)
         for kind in (kinds if every else [kinds[at % len(kinds)]])
     ]
+    for at, case in enumerate(cases):
+        rows.append(pytest.param(str(emulator.TARGETS[at % 2]), *case, marks=pytest.mark.long))
     return pytest.mark.parametrize(f"target,{names}", rows, indirect=["target"], ids=str)

@@ -1,0 +1,94 @@
+"""Each kernel's machine code for Arm, emulated. `make test-long` runs this folder's searches so."""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rewrite.kernels import cpu
+from rewrite.kernels.cpu.jit import machine, threads
+from tests.kernels import oracle
+from tests.kernels.hard_cases import CASES
+from tests.kernels.native import emulator, test_attention, test_layers, test_linear
+from tests.kernels.native.guards import guarded
+
+ops = torch.ops.rewrite
+FLOAT, BRAIN, HALF = torch.float32, torch.bfloat16, torch.float16
+LINUX, MAC = map(str, emulator.TARGETS)
+SLOW = [pytest.param(name, marks=pytest.mark.long) for name in (LINUX, MAC)]
+
+
+def noise(*shape, dtype=FLOAT):
+    return guarded((torch.randn(shape) / 2).to(dtype))
+
+
+def products():
+    x, weight, bias, residual = noise(13, 37), noise(19, 37), noise(19), noise(13, 19)
+    test_linear.check(x, weight, bias, "gelu", None, residual, False, True)
+    x, weight = noise(7, 21, dtype=BRAIN), noise(38, 21, dtype=BRAIN)
+    test_linear.check(x, weight, None, "silu", None, None, True, False)
+    for codes, dtype in (("int8", HALF), ("pairs", FLOAT)):
+        stored, x = oracle.quantized(19, 36, 2, codes, dtype, None), noise(7, 36, dtype=dtype)
+        floats = oracle.dequantized(*stored)
+        want = oracle.linear(x, floats, None, None, None, activation="none", gated=False)
+        oracle.assert_matches(ops.quantized_linear(x, *stored, frozen=True), want, dtype)
+
+
+def convolutions():
+    x = noise(2, 5, 6, 7).movedim(-1, 1)
+    for groups in (1, 7):
+        weight, geometry = noise(7, 7 // groups, 3, 3), ([1], [1], [1], groups)
+        test_layers.check_conv(x, weight, noise(7), geometry, x, "relu")
+    weight = noise(7, 5, 4, 4)
+    got = ops.conv(x, weight, None, [2, 2], [1, 1], [1], 1, transposed=True)
+    want = F.conv_transpose2d(x.double(), weight.double(), None, 2, 1)
+    oracle.assert_matches(got.movedim(1, -1), oracle.wide(want.movedim(1, -1)), FLOAT)
+
+
+def attention():
+    for queries in (1, 21):  # decoding, in two spans, and then blocks
+        q, k, v = (noise(1, 2, length, 9) for length in (queries, 300, 300))
+        bias, keep = noise(queries, 300), guarded(torch.rand(queries, 300) > 0.2)
+        test_attention.check(q, k, v, bias, keep, scale=0.3, causal=queries > 1)
+
+
+def rows():
+    for centred, dtype in ((True, HALF), (False, BRAIN)):
+        x, residual, weight = (noise(*shape, dtype=dtype) for shape in ((3, 37), (3, 37), (37,)))
+        test_layers.check_norm(centred, x, residual, weight, weight if centred else None)
+    for interleaved in (False, True):
+        test_layers.check_rotary(noise(3, 22), noise(3, 22), noise(3, 22), interleaved)
+    x = noise(2, 10, 7)
+    want = F.silu(F.group_norm(x.double(), 2))
+    for axis in (1, -1):
+        got = ops.group_norm(x, 2, activation="silu", channels_last=axis == -1)
+        oracle.assert_matches(got.movedim(1, axis), oracle.wide(want.movedim(1, axis)), FLOAT)
+
+
+@pytest.mark.parametrize("target", [MAC, SLOW[0]], indirect=True)
+def test_every_kernel_agrees_with_the_oracle(target, monkeypatch):
+    built, compiled = set(), machine.compiled
+    monkeypatch.setattr(machine, "compiled", lambda w, *rest: built.add(w) or compiled(w, *rest))
+    monkeypatch.setattr(threads, "team", lambda work: 3)
+    for check in (products, convolutions, attention, rows):
+        check()
+    paths = Path(cpu.__file__).parent.glob("[a-z]*.py")
+    modules = [vars(import_module(f"{cpu.__name__}.{path.stem}")) for path in paths]
+    assert built >= {names[n] for names in modules for n in names if n.startswith("write")}
+
+
+@pytest.mark.parametrize("target", SLOW, indirect=True)
+def test_the_hard_cases_of_attention(target):
+    for name in CASES:
+        for queries in (2, 70):
+            test_attention.test_hard_cases(name, queries)
+
+
+@pytest.mark.parametrize("target", SLOW, indirect=True)
+def test_activations_and_rounding(target):
+    for name in oracle.ACTIVATIONS:
+        test_linear.test_activations_are_as_accurate_as_pytorch_s_from_tiny_to_infinite(name)
+    for dtype in (BRAIN, HALF):
+        test_linear.test_results_are_rounded_as_pytorch_rounds(dtype)
