@@ -1,5 +1,6 @@
-"""The options of attention, as the operator and the kernels' launchers share them."""
+"""Options and numbers that the operators and the kernels of every device share."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -32,3 +33,12 @@ class Extras(NamedTuple):
 
 
 NO_EXTRAS = Extras()
+
+SHRINK = 2.0**-80
+"""A norm takes a row whose variance overflows float32 again, times this and with `TINY` for eps."""
+TINY = 2.0**-126
+
+
+def query_scale(scale: float) -> float:
+    """The power of two that queries take of `scale`, so that only a score's own size overflows."""
+    return 2.0 ** max(min(math.frexp(scale)[1] - 1, 0), -126)

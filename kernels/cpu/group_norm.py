@@ -19,6 +19,7 @@ from rewrite.kernels.cpu.jit.functions import activation
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.options import SHRINK, TINY
 from rewrite.kernels.unsupported import Unwritten
 
 MOST_CHANNELS = 2048
@@ -44,13 +45,14 @@ def write(k: Builder, form: Form) -> None:
     channels, pixels, members, step = k.integers("channels pixels members step")
     eps, size = k.reals("eps size")
     sums, part, means, scales, shifts = (k.scratch(MOST_CHANNELS + k.lanes) for _ in range(5))
+    factors = k.scratch(MOST_CHANNELS + k.lanes)
     activate = activation(form.activation, form.slope)
     with k.tasks() as task:
         image, first = divmod(task, channels.ceil_div(step))
         first *= step
         count = (channels - first).min(step)
         start = image * channels * pixels + (first if form.channels_last else first * pixels)
-        x, out = xs + start, outs + start
+        given, out = xs + start, outs + start
 
         def sum_across(term: Callable[[Real], Real]) -> None:
             k.along(count, lambda c, _: sums.store(c, k.vector(0.0)))
@@ -92,7 +94,10 @@ def write(k: Builder, form: Form) -> None:
                     keep(c, total.get() / size)
 
         def keep_scale(c: Int, variance: Real) -> None:
-            scale = 1.0 / (variance + eps).sqrt()
+            scale = 1.0 / (variance + (factors.scalar(c) < 1.0).choose(eps.like(TINY), eps)).sqrt()
+            fits = variance < math.inf
+            factors.store(c, fits.choose(size.like(1.0), SHRINK))
+            is_due.set(is_due.get() | (~fits & turn.equals(0)))
             scale = scale * weight.scalar(first + c) if form.weight else scale
             shift, mean = bias.scalar(first + c) if form.bias else size.like(0.0), means.scalar(c)
             # PyTorch scales before it takes the mean off, which shows if the scale is infinite.
@@ -101,23 +106,37 @@ def write(k: Builder, form: Form) -> None:
             shifts.store(c, is_finite.choose(shift, shift - mean * scale))
             means.store(c, is_finite.choose(mean, 0.0))
 
-        k.along(count, lambda c, _: means.store(c, k.vector(0.0)))
-        # Twice: in a group of equal elements, a small `eps` would magnify the mean's last bit.
-        with k.loop(0, 2):
-            average(lambda d: d, lambda c, mean: means.store(c, means.scalar(c) + mean))
-        average(lambda d: d * d, keep_scale)
+        def store(result: Callable[[Real, Callable[[Memory], Real]], Real]) -> None:
+            """`result` takes some of `x`, and a function that finds their channels in a table."""
+            pitch, length = (channels, count) if form.channels_last else (pixels, pixels)
+            with k.loop(0, pixels if form.channels_last else count) as row:
 
-        pitch, length = (channels, count) if form.channels_last else (pixels, pixels)
-        with k.loop(0, pixels if form.channels_last else count) as row:
+                def part_of_row(i: Int, rest: Int | None) -> None:
+                    def of(table: Memory) -> Real:
+                        return table.vector(i) if form.channels_last else table.scalar(row)
 
-            def normalize(i: Int, rest: Int | None) -> None:
-                def of(table: Memory) -> Real:
-                    return table.vector(i) if form.channels_last else table.scalar(row)
+                    (out + row * pitch).store(
+                        i, result((x + row * pitch).vector(i, rest), of), rest
+                    )
 
-                centred = (x + row * pitch).vector(i, rest) - of(means)
-                (out + row * pitch).store(i, activate(centred.fma(of(scales), of(shifts))), rest)
+                k.along(length, part_of_row)
 
-            k.along(length, normalize)
+        # If a variance overflows, the task goes round once more, from a copy in `out` in which
+        # that group has shrunk.
+        k.along(count, lambda c, _: factors.store(c, k.vector(1.0)))
+        is_due = k.cell(k.test(True))
+        with k.loop(0, 2) as turn, k.when(is_due.get()):
+            x = given.unless(turn > 0, out)
+            is_due.set(k.test(False))
+            k.along(count, lambda c, _: means.store(c, k.vector(0.0)))
+            # Twice: in a group of equal elements, a small `eps` would magnify the mean's last bit.
+            with k.loop(0, 2):
+                average(lambda d: d, lambda c, mean: means.store(c, means.scalar(c) + mean))
+            average(lambda d: d * d, keep_scale)
+            with k.when(is_due.get()):
+                store(lambda value, of: value * of(factors))
+            with k.when(~is_due.get()):
+                store(lambda value, of: activate((value - of(means)).fma(of(scales), of(shifts))))
 
 
 def prepare(

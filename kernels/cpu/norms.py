@@ -11,9 +11,10 @@ from torch import Tensor
 
 from rewrite.kernels.cpu.jit import machine, operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.memory import rounded
+from rewrite.kernels.cpu.jit.memory import Memory, rounded
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.options import SHRINK, TINY
 
 _CHAINS = 4  # sums kept apart, so that an addition need not wait for the one before
 _TASK = 1 << 13  # elements
@@ -61,24 +62,42 @@ def write(k: Builder, form: Form) -> None:
                 x.store(i, value, count)
             return value if form.centred else value * value
 
-        mean = variance = _sum(k, width, first_look) / size
+        def normalize(x: Memory, mean: Real | None, variance: Real) -> None:
+            scale = 1.0 / variance.sqrt()
 
-        def centred(i: Int, count: Int | None) -> Real:
-            return x.vector(i, count) - mean if form.centred else x.vector(i, count)
+            def store(i: Int, count: Int | None) -> None:
+                y = (x.vector(i, count) if mean is None else x.vector(i, count) - mean) * scale
+                if form.weight:
+                    gain = weight.vector(i, count)
+                    y *= gain if form.centred else gain + offset
+                out.store(i, y + bias.vector(i, count) if form.bias else y, count)
 
-        if form.centred:
+            k.along(width, store)
+
+        first = _sum(k, width, first_look) / size
+        if not form.centred:
+            return normalize(x, None, first + eps)
+
+        # A row whose variance overflows goes round once more, from a shrunken copy in `out`.
+        guess, is_due = k.cell(first), k.cell(k.test(True))
+        with k.loop(0, 2) as turn, k.when(is_due.get()):
+            source, mean = x.unless(turn > 0, out), guess.get()
+
+            def centred(i: Int, count: Int | None) -> Real:
+                return source.vector(i, count) - mean
+
+            def shrunken(i: Int, count: Int | None) -> Real:
+                out.store(i, value := x.vector(i, count) * SHRINK, count)
+                return value
+
             # In a row of equal elements, a small `eps` would magnify the mean's last bit to 1.
             mean += _sum(k, width, centred) / size
             variance = _sum(k, width, lambda i, n: centred(i, n) * centred(i, n)) / size
-        scale = 1.0 / (variance + eps).sqrt()
-
-        def normalize(i: Int, count: Int | None) -> None:
-            y = centred(i, count) * scale
-            if form.weight:
-                y *= weight.vector(i, count) if form.centred else weight.vector(i, count) + offset
-            out.store(i, y + bias.vector(i, count) if form.bias else y, count)
-
-        k.along(width, normalize)
+            is_due.set(~(variance < math.inf) & turn.equals(0))
+            with k.when(is_due.get()):
+                guess.set(_sum(k, width, shrunken) / size)
+            with k.when(~is_due.get()):
+                normalize(source, mean, variance + turn.equals(0).choose(eps, TINY))
 
 
 def prepare(

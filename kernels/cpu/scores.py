@@ -14,7 +14,7 @@ from rewrite.kernels.cpu.jit.functions import exp, tanh
 from rewrite.kernels.cpu.jit.memory import rounded
 from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Real, Test
-from rewrite.kernels.options import Extras
+from rewrite.kernels.options import Extras, query_scale
 
 _NAMES = ("q", "k", "v", "bias", "keep", *Extras._fields)
 LEAST_ROOM = 64
@@ -79,8 +79,7 @@ def describe(
         *(None if x is None else x.dtype for x in extras),
     )
     bounds = ("cap", "low", "high", "swallows", "floor")
-    # The queries take a scale's power of two, so that no product overflows unless its score does.
-    q_scale = 2.0 ** max(min(math.frexp(steps.scale)[1] - 1, 0), -126)
+    q_scale = query_scale(steps.scale)
     numbers: dict[str, float] = dict(
         steps._replace(scale=steps.scale / q_scale)._asdict(),
         q_scale=q_scale,

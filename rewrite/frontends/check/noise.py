@@ -50,6 +50,7 @@ class Noise(TorchDispatchMode):
         named = schemas.by_name(op, args, kwargs)
         kept = set(map(id, tensors_in([named[name] for name in written])))
         was_finite = all(map(_is_finite, filter(self._varies, leaves((args, kwargs)))))
+        self.has_overflowed |= any(map(_is_huge, filter(self._varies, leaves((args, kwargs)))))
         args, kwargs = mapped((args, kwargs), lambda a: a if id(a) in kept else self._noisy(a))
         result = op(*args, **kwargs)
         for tensor in filter(_is_float, tensors_in(result)):
@@ -77,6 +78,13 @@ class Noise(TorchDispatchMode):
 def _is_float(x: Any) -> bool:
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
     return is_plain and not x.is_nested and x.dtype in _AMPLITUDES
+
+
+def _is_huge(x: Any) -> bool:
+    """Whether a sum of squares may overflow inside an operator, where no result would show it."""
+    if not _is_float(x) or x.dtype is torch.float16:  # whose sums are taken in float32
+        return False
+    return bool(((x > torch.finfo(x.dtype).max ** 0.5 / 256) & x.isfinite()).any())
 
 
 def _is_finite(x: Any) -> bool:

@@ -43,6 +43,15 @@ def test_a_large_mean_does_not_cancel_the_variance(memory, width):
     oracle.assert_matches(y, oracle.wide(x) - 4096, x.dtype)
 
 
+@pytest.mark.parametrize("width", [100, 10000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_whose_variance_overflows_is_exact(memory, width, dtype):
+    x = (torch.rand(4, width) * torch.tensor([[1e20], [1e-3], [3e38], [1.0]])).to(dtype)
+    x[3, 5] = torch.inf
+    want, _ = oracle.norm(x, None, None, None, eps=1e-5, offset=0.0, centred=True)
+    oracle.assert_matches(memory.run(layer_norm, x, None, None, None, eps=1e-5), want, dtype)
+
+
 def test_the_sum_is_rounded_before_it_is_normalised(memory):
     x = torch.full((1, 8), 256.0, dtype=torch.bfloat16)
     y, total = memory.run(layer_norm, x, torch.rand_like(x) / 2, None, None, eps=1e-5)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewrite.replacements.operators.norms import AnyNorm, Norm, layer_norm, rms_norm
+from rewrite.kernels.options import SHRINK, TINY
+from rewrite.replacements.operators.norms import AnyNorm, Norm
 from rewrite.replacements.operators.record import Plan
 
 
@@ -28,14 +30,32 @@ def prepare(call: AnyNorm) -> Plan:
 
 
 def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    y = layer_norm(x, weight, bias, eps)
-    # Where a variance overflows, PyTorch's kernel fills the row with NaN and the formula does not.
-    # Looking would stall an accelerator, and no variance of fp16 overflows.
-    if not x.is_cpu or x.dtype == torch.float16 or not math.isnan(y.select(-1, 0).sum()):
-        return y
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    exact = rms_norm(wide - wide.mean(-1, keepdim=True), weight, eps, 0.0)
-    return torch.where(y.isnan(), (exact if bias is None else exact + bias).to(y.dtype), y)
+    def compute(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+        y, _, scales = torch.native_layer_norm(x, x.shape[-1:], weight, bias, eps)
+        return y, scales
+
+    return without_overflow(compute, x, weight, bias, eps).contiguous()
+
+
+def without_overflow(
+    compute: Callable[..., Any], x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """A centred norm. `compute` gives it, and the reciprocal deviation of each run of elements.
+
+    Where a variance overflows, PyTorch's kernels give NaN or the bias. Such a run is taken again,
+    shrunken. Looking would stall an accelerator, and no variance of fp16 overflows.
+    """
+    dtype, terms = x.dtype, (weight, bias)
+    if any(term is not None and term.dtype != dtype for term in terms):
+        x = x.to(torch.promote_types(dtype, torch.float32))
+        weight, bias = (None if term is None else term.to(x.dtype) for term in terms)
+    y, scales = compute(x, weight, bias, eps)
+    if x.is_cpu and dtype != torch.float16 and not scales.min().item() > 0:
+        shrink, tiny = (SHRINK**7, TINY**8) if dtype == torch.float64 else (SHRINK, TINY)
+        again = compute(x * shrink, weight, bias, tiny)[0]
+        fits = (scales > 0).view(-1, 1).expand(-1, x.numel() // scales.numel())
+        y = torch.where(fits.reshape(x.shape), y, again)
+    return y.to(dtype)
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
