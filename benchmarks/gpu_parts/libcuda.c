@@ -9,6 +9,7 @@ int stub_major, stub_minor, stub_processors, stub_shared_memory;
 long stub_launches;
 
 static const char *reason = "no error";
+static _Thread_local CUcontext current;  // a new thread has none
 
 #define REQUIRE(test) \
   if (!(test)) return reason = "the stub driver requires " #test, CUDA_ERROR_INVALID_VALUE
@@ -16,8 +17,8 @@ static const char *reason = "no error";
 CUresult cuInit(unsigned flags) { return 0; }
 CUresult cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 CUresult cuGetErrorString(CUresult error, const char **text) { return *text = reason, 0; }
-CUresult cuCtxGetCurrent(CUcontext *context) { return *context = (CUcontext)1, 0; }
-CUresult cuCtxSetCurrent(CUcontext context) { return 0; }
+CUresult cuCtxGetCurrent(CUcontext *context) { return *context = current, 0; }
+CUresult cuCtxSetCurrent(CUcontext context) { return current = context, 0; }
 CUresult cuCtxGetDevice(CUdevice *device) { return *device = 0, 0; }
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return *value = 0, 0; }
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return 0; }
@@ -55,6 +56,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice devi
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *launch, CUfunction function, void **arguments,
                           void **extra) {
+  REQUIRE(current);
   REQUIRE(launch->gridDimX > 0 && launch->gridDimX <= INT32_MAX);
   REQUIRE(launch->gridDimY <= 65535 && launch->gridDimZ <= 65535);
   REQUIRE(launch->blockDimX <= 1024);
@@ -70,6 +72,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
   int is_half = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 || type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 ||
                 type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   unsigned row_bytes = box[0] * (type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : is_half ? 2 : 4);
+  REQUIRE(current);
   REQUIRE((uintptr_t)map % 64 == 0 && (uintptr_t)address % 16 == 0);
   REQUIRE(rank > 0 && rank <= 5);
   for (int axis = 0; axis < rank; axis++) {

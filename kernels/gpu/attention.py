@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from ctypes import c_float
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from rewrite.kernels.gpu.device.skipping import FACTS, SPANS, look_ahead
 from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div, power_of_two
 from rewrite.kernels.gpu.planner import Planner
-from rewrite.kernels.options import Extras, Options
+from rewrite.kernels.options import Extras, Options, query_scale
 from rewrite.kernels.strides import unexpanded
 
 WIDEST_HEAD = 256
@@ -62,6 +63,8 @@ class Form(BaseForm):
     score_factor: str = "none"
     weight_factor: str = "none"
     sink: bool = False
+    q_scale: float = 1.0
+    """The share of the scale that the queries take before their products."""
 
     @property
     def factored(self) -> bool:
@@ -130,6 +133,11 @@ def attention(
     group = heads // kv_heads
     unit = layout.row_unit(math.gcd(width, v_width), q.dtype)
     k, v = unexpanded(k, axes=2), unexpanded(v, axes=2)
+    q_scale = 1.0 if q.dtype == torch.float16 else query_scale(options.scale)
+    options = options._replace(scale=options.scale / q_scale)
+    if q_scale != 1 and q.dtype.itemsize == 2 and max(width, v_width) > 128 and not config.decoding:
+        # Scaled in the kernel, a tile of queries stays in registers, which so wide a head lacks.
+        q, q_scale = planner.derived(partial(torch.mul, other=q_scale), q), 1.0
     q, k, v = (layout.as_rows(planner, tensor, unit) for tensor in (q, k, v))
     form, terms = _form(chip, config, unit, (q, k, v, bias, keep), options), _terms(options)
     if standard:
@@ -139,7 +147,7 @@ def attention(
     form = replace(
         form, score_factor=kinds[0], weight_factor=kinds[1], sink=extras.sink is not None
     )
-    form = replace(form, surveyed=form.surveyed and not form.factored)
+    form = replace(form, surveyed=form.surveyed and not form.factored, q_scale=q_scale)
     read = zip(extras, (*kinds, "strided"), strict=True)
     given, steps = zip(*(_mask(planner, x, keys, kind) for x, kind in read), strict=True)
     more = [q if x is None else _loadable(x) for x in given]
@@ -220,7 +228,9 @@ def _form(
         v_width=v.shape[3],
         unit=unit,
         precision=chip.precision(q.dtype),
-        descriptors=config.descriptors and layout.describable(k) and layout.describable(v),
+        descriptors=config.descriptors
+        and chip.has_sound_descriptors
+        and all(map(layout.describable, (k, v))),
         decoding=config.decoding,
         overlaps=config.overlaps,
         surveyed=config.surveys,

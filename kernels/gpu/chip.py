@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -13,10 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rewrite.kernels.unsupported import TooLarge, Unavailable, Unsupported
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+TRITON = tuple(map(int, re.findall(r"\d+", triton.__version__)[:3]))
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 # Indices along one axis are 32-bit, with room for a tile that overhangs. Offsets are 64-bit.
@@ -46,6 +50,11 @@ class Chip:
             return "compact"
         return {"8": "ampere", "9": "hopper"}.get(self.arch[3:-1], "blackwell")
 
+    @property
+    def has_sound_descriptors(self) -> bool:
+        """Blackwell's driver can fault on the tensor map of a small tensor. 3.7.1 avoids that."""
+        return self.family != "blackwell" or TRITON >= (3, 7, 1)
+
     def precision(self, dtype: torch.dtype) -> str:
         """How operands are multiplied: as they are (`ieee`), as `tf32`, or `split` into bfloat16.
 
@@ -55,6 +64,9 @@ class Chip:
             return "ieee"
         if torch.backends.cuda.matmul.fp32_precision == "tf32":
             return "ieee" if self.is_amd and self.arch != "gfx942" else "tf32"
+        if self.family == "blackwell" and TRITON < (3, 9):
+            # Earlier ones miscompile products that are chained through one accumulator there.
+            raise Unsupported(f"float32 products on {self.arch} need Triton 3.9 or later")
         return "ieee" if self.is_amd else "split"
 
     def options(self, programs: int, roomy: bool, options: dict[str, int]) -> dict[str, int]:
@@ -83,6 +95,8 @@ class Chip:
         if not INTERPRETED:
             try:
                 with torch.cuda.device(device):
+                    if any(isinstance(arg, TensorDescriptor) for arg in args):
+                        ensure_context(device)
                     return kernel[grid](*args, **options)
             except OutOfResources as error:
                 raise TooLarge(str(error)) from error
@@ -91,6 +105,21 @@ class Chip:
             warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
             kernel[grid](*args, **options)
         return None
+
+
+@cache
+def _cuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def ensure_context(device: torch.device) -> None:
+    """A new thread has no CUDA context, and Triton encodes tensor maps before it sees to that."""
+    context, cuda = ctypes.c_void_p(), _cuda()
+    cuda.cuCtxGetCurrent(ctypes.byref(context))
+    if not context:
+        cuda.cuDeviceGet(ctypes.byref(handle := ctypes.c_int()), device.index or 0)
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle)
+        cuda.cuCtxSetCurrent(context)
 
 
 CHIPS = {
@@ -128,6 +157,8 @@ def _examine(device: torch.device) -> Chip | str:
     gpu: Any = torch.cuda.get_device_properties(device)
     if not torch.version.hip and gpu.major < 8:
         return f"the kernels need sm_80 or later, and {device} is sm_{gpu.major}{gpu.minor}"
+    if not torch.version.hip and (gpu.major, gpu.minor) == (10, 3) and TRITON < (3, 9):
+        return "Triton before 3.9 miscompiles loops of products for sm_103; upgrade it"
     try:
         triton.runtime.driver.active.get_current_target()  # the first use builds Triton's driver
     except Exception as error:

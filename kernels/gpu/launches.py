@@ -15,7 +15,7 @@ from triton import knobs
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rewrite.kernels.gpu.chip import Chip
+from rewrite.kernels.gpu.chip import Chip, ensure_context
 
 Maker = Callable[[list[Any]], Tensor]
 """Gives the next of `held`, from the earlier ones."""
@@ -83,6 +83,8 @@ class Launch:
         args, built = list(self._args), self.built
         for at, base, offset in self._pointers:
             args[at] = addresses[base] + offset
+        if self._descriptors:
+            ensure_context(self._device)
         for at, place, fields in self._descriptors:
             # The constructor would check the layout again.
             args[at] = descriptor = object.__new__(TensorDescriptor)

@@ -99,7 +99,9 @@ def linear(
     x = layout.as_rows(planner, x, unit)
     halves = (weight[:n], weight[n:]) if gated else (weight,)
     operands: list[Any] = [x, *(half.T if transposed else half for half in halves)]
-    descriptors = config.descriptors and all(map(layout.describable, operands))
+    descriptors = (
+        config.descriptors and chip.has_sound_descriptors and all(map(layout.describable, operands))
+    )
     form = Form(
         block_m=config.block_m,
         block_n=config.block_n // (1 + gated),

@@ -1,5 +1,7 @@
 """Streams, graphs, devices, huge tensors and tuning, through `torch.ops.rewrite`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,13 @@ def test_a_causal_mask_means_what_it_does_to_pytorch(device, dtype):
     got = ops.attention(q, k, v, *masks, scale=0.125, sdpa=True, token_major=True)
     want = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-2)
+
+
+def test_a_new_thread_s_first_work_may_be_a_kernel(gpu):
+    x, weight = torch.randn(2, 256, 256, device=gpu).half()
+    want = torch.ops.rewrite.linear(x, weight).cpu()  # its memory is free again for the thread
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(torch.ops.rewrite.linear, x, weight).result().cpu(), want)
 
 
 def test_kernels_run_on_the_current_stream(gpu):

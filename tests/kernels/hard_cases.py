@@ -158,6 +158,13 @@ def hugely_negative_scores_stay_finite(call):
     call.q, call.k = call.q.abs() * 1e12, -call.k.abs()
 
 
+@case()
+def products_may_overflow_where_scores_do_not(call):
+    call.q, call.k = call.q.sign() * 5e18, call.k * 1e17
+    call.k[..., 7, :] = 6e18
+    call.q[..., 0, :] = 5e18
+
+
 def window(dtype, value):
     """Whole tiles of any size are hidden on both sides of it."""
     return torch.full((1, 1, 1, KEYS), value, dtype=dtype).index_fill(3, torch.arange(128, 250), 0)

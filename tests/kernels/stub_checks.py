@@ -4,7 +4,9 @@
 """
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,11 +20,14 @@ import rewrite
 from benchmarks.gpu_parts import contest, host, rows, stub
 from benchmarks.gpu_parts.work import Work
 from rewrite.demo import Encoder
-from rewrite.kernels.gpu import layout
+from rewrite.kernels.gpu import chip, layout
 from rewrite.kernels.gpu.chip import Chip
-from rewrite.replacements.runtime import tuner
+from rewrite.kernels.options import Options
+from rewrite.replacements.backends import heads
+from rewrite.replacements.backends.aten import standard
+from rewrite.replacements.runtime import selector, tuner
 from rewrite.replacements.runtime.records import KernelWarning, record_kernels
-from tests.kernels import fallback
+from tests.kernels import fallback, hard_cases
 
 ops = torch.ops.rewrite
 
@@ -120,6 +125,47 @@ def test_a_launch_goes_to_the_tensor_s_device_and_its_current_stream(monkeypatch
     with launched() as seen:
         call()
     assert (entered, seen[0][4]) == ([0], 70)
+
+
+@pytest.mark.parametrize("is_planned", [True, False])
+def test_a_new_thread_s_first_kernel_may_have_descriptors(is_planned):
+    call = host.dispatched(*host.calls()["linear, 128 rows"])
+    call()
+    if not is_planned:
+        selector.forget()
+    with record_kernels() as calls, launched() as seen, ThreadPoolExecutor(1) as pool:
+        pool.submit(call).result()
+        call()
+    assert len(seen) == 2 and calls[-1].backend == "triton" and "descriptors" in calls[-1].detail
+
+
+@pytest.mark.parametrize("version", [(3, 6, 0), (3, 7, 1), (3, 9, 0)], ids=str)
+def test_blackwell_gets_nothing_that_its_triton_is_known_to_get_wrong(version, gpu, monkeypatch):
+    monkeypatch.setattr(chip, "TRITON", version)
+    gpu = SimpleNamespace(**vars(gpu) | dict(major=10, minor=0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    given = []
+    monkeypatch.setattr(Chip, "start", lambda *args: given.append(args[4]))
+    ops.linear(half(256, 256), half(256, 256))
+    ops.attention(*[half(1, 2, 256, 64)] * 3)
+    described = [any(isinstance(arg, TensorDescriptor) for arg in args) for args in given]
+    assert described == [version >= (3, 7, 1)] * 2
+    with record_kernels() as calls:
+        ops.linear(torch.ones(256, 256), torch.ones(256, 256))
+    assert calls[0].backend == ("triton" if version >= (3, 9) else "library")
+    gpu.minor = 3
+    assert isinstance(chip._examine.__wrapped__(torch.device("cpu")), Chip) == (version >= (3, 9))
+
+
+def test_a_row_whose_scores_all_overflow_is_nan_without_a_kernel(monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", "library")
+    monkeypatch.setattr(standard, "_FEWEST_SCORES", 0)
+    q, k, v = torch.randn(3, 1, 2, 300, 16)
+    q[0, 0, 5], k = 1e30, -(k.abs() + 1) * 1e10
+    assert standard.suits(heads.Heads(q, k, v, None, None), Options(**hard_cases.PLAIN))
+    want = (q @ k.mT / 4).softmax(-1) @ v
+    assert want.isnan().sum() == 16
+    torch.testing.assert_close(ops.attention(q, k, v, scale=0.25), want, equal_nan=True)
 
 
 def test_the_driver_refuses_a_tensor_map_that_a_real_one_would(monkeypatch):

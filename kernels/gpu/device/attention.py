@@ -280,6 +280,8 @@ def attend(
     q += (batch * q_batch + head * q_head + positions.to(tl.int64) * q_row) * FORM.unit
     columns = tl.arange(0, FORM.block_e)[None, :]
     q_tile = tl.load(q[:, None] + columns, columns < FORM.width, other=0.0)
+    if FORM.q_scale != 1:
+        q_tile = narrow(q_tile.to(tl.float32) * FORM.q_scale, q_tile.dtype)
     if FORM.descriptors:
         # A descriptor has size 1 along an axis that is broadcast.
         k_rows = (k, pair // kv_heads % k.shape[0], kv_head % k.shape[1])

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rewrite.kernels.options import NO_EXTRAS, Extras, Options
+from rewrite.kernels.options import NO_EXTRAS, Extras, Options, query_scale
 from rewrite.replacements.backends.heads import Heads
 from rewrite.replacements.operators.scores import products, weights
 
@@ -88,6 +88,12 @@ def _in_blocks(
     return out
 
 
+def scaled_first(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """Queries and a scale for the same scores, whose products overflow only if those do."""
+    first = query_scale(scale)
+    return (q, scale) if first == 1 else (q * first, scale / first)
+
+
 def spans(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
@@ -110,7 +116,8 @@ def _block(options: Options, given: Heads, rows: Tensor | None, extras: Extras) 
     if scale == 1:
         scores = torch.bmm(q, k.mT)
     elif scale and not q.is_cpu:  # told to multiply by 0, a library would read no NaN
-        # The product scales its fp32 sums, so the scale costs neither a pass nor a rounding.
+        # The product scales its fp32 sums, so the scale costs no rounding and no pass over them.
+        q, scale = (q, scale) if dtype == torch.float16 else scaled_first(q, scale)
         scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=scale)
     else:
         scores = products(q, k, scale)

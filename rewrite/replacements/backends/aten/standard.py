@@ -2,8 +2,8 @@
 
 The host must not wait for the data, so nothing here can look first. The kernels differ from the
 chain in two ways. They give zeros for a row with no finite score, and they never multiply the
-values that they skip. Both need a number that is not finite, or a mask that hides a whole row. A
-few reductions find where, and NaN is added there afterwards.
+values that they skip. Both need an overflow, a number that is not finite, or a mask that hides
+a whole row. A few reductions find where, and NaN is added there afterwards.
 
 A mask that adds finite numbers is left to the chain. A row that it hides throughout owes its
 weights to the chain's rounding, which a fused kernel does not share.
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from rewrite.compat import kernels
 from rewrite.kernels.options import Options
+from rewrite.replacements.backends.aten.blocked import scaled_first
 from rewrite.replacements.backends.heads import Heads
 
 _FEWEST_SCORES = 1 << 22  # below this, the chain's three launches take less time than these
@@ -53,11 +54,16 @@ def attend(given: Heads, options: Options) -> Tensor:
         k, mask = torch.where(keep.mT, k, 0), _added(keep, q)
         key_peaks = torch.where(keep.mT, key_peaks, math.inf)
     named: Any = dict(is_causal=options.causal, enable_gqa=groups != q.shape[1])
-    out = F.scaled_dot_product_attention(q, k, v, mask, scale=options.scale, **named)
+    may_overflow = q.dtype != torch.float16
+    q, scale = scaled_first(q, options.scale) if may_overflow else (q, options.scale)
+    out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, **named)
     # A row is NaN if its query is not finite, or if none of the keys that it sees is.
     seen = _least_so_far(key_peaks) if options.causal else key_peaks.amin(2, keepdim=True)
-    rows = torch.maximum(_peaks(q, 3).unflatten(1, (groups, -1)), seen.unsqueeze(2))
-    grouped = out.unflatten(1, (groups, -1))
+    sizes, grouped = _peaks(q, 3).unflatten(1, (groups, -1)), out.unflatten(1, (groups, -1))
+    rows = torch.maximum(sizes, seen.unsqueeze(2))
+    if may_overflow:  # or if it came out as zeros, and even its least key's score can overflow
+        reach = sizes * seen.unsqueeze(2) * (scale * q.shape[3])
+        rows = torch.where(_peaks(grouped, 4) == 0, rows + reach, rows)
     if options.causal or keep is not None:  # and a column is not finite if one of its values is not
         grouped.addcmul_(rows.mul_(0), _peaks(v, 2).unsqueeze(2))
     else:
