@@ -34,6 +34,11 @@ UNORDERED_AXES = _aten(
 )
 
 CASTS = _aten("to _to_copy type_as") | {"prims.convert_element_type"}
+# Autocast runs these in half precision.
+LOWERED = {"rewrite.linear", "rewrite.conv"} | _aten(
+    "linear matmul mm bmm addmm baddbmm einsum convolution conv1d conv2d conv3d "
+    "conv_transpose1d conv_transpose2d conv_transpose3d"
+)
 EXPANDS = _aten("expand expand_as broadcast_to")
 PERMUTES = _aten("permute transpose t mT numpy_T")
 DROPOUTS = _aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")

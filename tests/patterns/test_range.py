@@ -47,21 +47,68 @@ def test_a_written_out_layer_over_the_whole_range(rule, spelling, dtype, monkeyp
         assert found[wanted.isnan() & exact.isnan()].isnan().all()
 
 
-@pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize(
-    "dtype, size", [(torch.float32, 1e20), (torch.bfloat16, 1e30), (torch.float64, 1e200)]
-)
-def test_a_layer_norm_whose_variance_overflows_gives_its_bias(dtype, size):
-    def program(x, r, w, b):
-        centred = (total := x + r) - total.mean(-1, keepdim=True)
-        return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt() * w + b
+def huge_rows(dtype, width):
+    """Rows whose variance or mean overflows, others that must not notice, and their norms."""
+    top, x = torch.finfo(dtype).max, randn(7, width).clamp(-3, 3).to(dtype)
+    x[2], x[3], x[4, 5], x[5, 1] = x[2].abs(), 1, math.nan, math.inf
+    sizes = torch.tensor([top**0.5, top / 4, top / 4, top / 4, 1, 1, 1], dtype=torch.float64)
+    sizes = sizes.log2().floor().exp2()[:, None]
+    centred = x.double() - x.double().mean(-1, keepdim=True)
+    variance = centred.square().mean(-1, keepdim=True) + (1 / sizes / sizes).clamp(min=1e-300)
+    return (x.double() * sizes).to(dtype), centred / variance.sqrt()
 
-    x, r, w, b = (t.to(dtype) for t in (*randn(2, 6, 64), *randn(2, 64)))
-    x[:3] *= size
-    x[3, 5] = math.nan
-    result = optimized(program, x, r, w, b)
-    assert result.report.counts == {"layer_norm": 1, "add_layer_norm": 1}
-    assert torch.equal(result.module(x, r, w, b)[:3], b.expand(3, 64))
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_centred_norm_whose_variance_overflows_is_exact(dtype):
+    (x, exact), (w, b), ops = huge_rows(dtype, 60), randn(2, 60).to(dtype), torch.ops.rewrite
+    image = x.view(1, 7 * 3, 4, 5)
+    for found, wanted in (
+        (ops.add_layer_norm(x / 2, x / 2, w, b, 1.0)[0], exact * w + b),
+        (ops.group_norm(image, 7, eps=1.0), exact),
+        (ops.group_norm(image, 7, eps=1.0, channels_last=True), exact),
+    ):
+        bound = 0.04 if dtype == torch.bfloat16 else 1e-5
+        found = found.reshape(7, 60).double()
+        torch.testing.assert_close(found, wanted, atol=bound, rtol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_an_rms_norm_whose_squares_overflow_gives_what_pytorch_s_does(dtype):
+    x = huge_rows(dtype, 60)[0]
+    found, wanted = torch.ops.rewrite.rms_norm(x, eps=1e-5), F.rms_norm(x, [60], eps=1e-5)
+    torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
+@torch.no_grad()
+def test_a_frozen_layer_norm_that_overflows_on_its_example_is_no_false_alarm():
+    model, (x, exact) = nn.LayerNorm(60, eps=1.0), huge_rows(torch.float32, 60)
+    result = rewrite.optimize(model, (x[:3],), freeze=True)
+    assert result.report.counts["frozen_layer_norm"] == 1
+    torch.testing.assert_close(result.module(x[:3]), exact[:3].float())
+
+
+@pytest.mark.parametrize("root, count", [(math.sqrt(2 / math.pi), 1), (0.7979, 0)])
+def test_gelu_in_float64_takes_only_the_exact_constants(root, count):
+    def program(x):
+        by_tanh = 0.5 * x * (1 + (root * (x + 0.044715 * x**3)).tanh())
+        return by_tanh, x * 0.5 * (1 + torch.erf(x * (root * math.sqrt(math.pi) / 2)))
+
+    result = optimized(program, x := randn(64).double())
+    assert [result.report.counts[rule] for rule in ("gelu", "gelu_tanh")] == [count] * 2
+    torch.testing.assert_close(result.module(x), program(x), atol=1e-14, rtol=0)
+
+
+@pytest.mark.parametrize("scale, size, count", [(1e7, 1e-4, 0), (1e-8, 1e4, 0), (8.0, 1.0, 1)])
+@torch.no_grad()
+def test_a_folded_weight_stays_in_the_range_of_autocast(scale, size, count):
+    model = Net(lambda m, x: m.layer(x) * scale, layer=nn.Linear(8, 8, bias=False))
+    result = optimized(model, x := randn(4, 8) * size, freeze=True)
+    assert result.report.counts["linear_bn"] == count
+    with torch.autocast("cpu", torch.float16):
+        found, wanted = result.module(x), model(x)
+    torch.testing.assert_close(found, wanted, atol=scale * size * 3e-3, rtol=0)
 
 
 @pytest.fixture

@@ -28,7 +28,9 @@ class Change:
 
 def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts], None]) -> Change:
     match, replacement = plan.match, plan.replacement
-    folded = {call: facts.constants.fold(call) for call in replacement.calls if call.op == FOLD}
+    lowered = facts.autocast.lowered_operands(replacement.calls)
+    folds = (call for call in replacement.calls if call.op == FOLD)
+    folded = {call: facts.constants.fold(call, call in lowered) for call in folds}
     announce(plan, facts)
     facts.autocast.remember()
 

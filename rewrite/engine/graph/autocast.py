@@ -11,7 +11,7 @@ import contextlib
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.eager_strides import example_of
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import schemas, traits
-from rewrite.values import Declined, leaves, mapped, tensors_in
+from rewrite.values import Declined, Value, leaves, mapped, tensors_in
 
 # Whether the inputs come from code that autocast has lowered too, and autocast's dtype. Where no
 # repair suits all of these cases, the earlier ones count for more.
@@ -39,7 +39,7 @@ class Autocast:
 
     def __init__(self, graph: Graph, fakes: Fakes, weights: Container[Node], is_on: bool) -> None:
         self._graph, self._fakes, self._weights = graph, fakes, weights
-        self._is_due = is_on
+        self._is_on = self._is_due = is_on
         self._dtypes: dict[Node, list[Dtypes]] = {}
         self._calls: dict[Hashable, list[Dtypes]] = {}
         # For each node that has replaced another, the dtypes that its users had.
@@ -52,6 +52,12 @@ class Autocast:
             self._is_due = False
             for node in self._graph.nodes:
                 self._dtypes[node] = self._follow(node)
+
+    def lowered_operands(self, calls: Iterable[Value]) -> set[Value]:
+        """Those arguments of new calls that a later autocast may cast down."""
+        known = (call for call in calls if self._is_on and isinstance(call.target, OpOverload))
+        lowering = (call for call in known if schemas.name_of(call.target) in traits.LOWERED)
+        return {operand for call in lowering for operand in call.all_input_nodes}
 
     def replace(self, old: Node, new: Node) -> None:
         """Before `new` takes the place of `old`."""

@@ -187,8 +187,11 @@ class Constants:
         """A constant, exactly as the program would compute it."""
         return self._run(value, self._steps(value), _detached)
 
-    def fold(self, value: Built) -> Tensor:
-        """A `fold`. Its arithmetic is done in float64, and rounded once."""
+    def fold(self, value: Built, is_lowered: bool = False) -> Tensor:
+        """A `fold`. Its arithmetic is done in float64, and rounded once.
+
+        `is_lowered` says that autocast may round it again, to a dtype with less range.
+        """
         made = post_order(value.args, lambda v: v.all_input_nodes if isinstance(v, Built) else ())
         steps = [v for v in made if isinstance(v, Built) and self.is_known(v)]
         fake = self._fakes.of(value)
@@ -196,7 +199,9 @@ class Constants:
             isinstance(v.target, OpOverload) and traits.is_pointwise(v.target) for v in steps
         ):
             return self.call(_row_major, self.compute(value.args[0]))
-        return self.call(_rounded, self._run(value.args[0], steps, _widened), fake.dtype)
+        return self.call(
+            _rounded, self._run(value.args[0], steps, _widened), fake.dtype, is_lowered
+        )
 
     def _steps(self, value: Value) -> list[Value]:
         steps = post_order([value], lambda v: () if v in self._cache else self._needs(v) or ())
@@ -295,12 +300,16 @@ def _underflows(wide: Tensor, rounded: Tensor) -> bool:
     return bool(is_small) and not torch.equal(wide, rounded.to(wide.dtype))
 
 
-def _rounded(wide: Tensor, dtype: torch.dtype) -> Tensor:
+def _rounded(wide: Tensor, dtype: torch.dtype, is_lowered: bool) -> Tensor:
     result = _row_major(wide.to(dtype))
     if not result.isfinite().all():
         raise Declined("fold", f"the folded constant would not be finite in {dtype}")
     if _underflows(wide, result):
         raise Declined("fold", f"the folded constant would be too small for {dtype}")
+    if is_lowered and dtype == torch.float32:
+        half = result.half()  # beside a matrix of ordinary size, a small vector loses nothing
+        if not half.isfinite().all() or (result.dim() > 1 and _underflows(result, half)):
+            raise Declined("fold", "the folded constant would be out of range under fp16 autocast")
     return result
 
 
