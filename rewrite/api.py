@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +17,7 @@ from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
 from rewrite.frontends.check.first_use import is_wanted
-from rewrite.frontends.export import losses, owners, portable, programs, tracing
+from rewrite.frontends.export import portable, programs, tracing
 from rewrite.frontends.live import module
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
@@ -62,13 +60,11 @@ def optimize(
 
     `args`, `kwargs` and `dynamic_shapes` go to `torch.export.export`. With `freeze`, the weights
     count as constants: more is fused, and the result has no gradients. Either way the module
-    follows later changes to the model's weights, and warns of other changes to the model.
+    follows later changes to the model's weights. After any other change it runs the model itself,
+    and warns. A method of a module keeps that module's weights.
 
     With `check`, the result is compared with the traced graph on the example inputs, and goes on
     without what makes it differ. That is the default unless there are rules of your own.
-
-    A method of a module keeps that module's weights. Tensors that any other function captures
-    are constants, and get no gradients.
 
     >>> import rewrite, torch
     >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).eval()
@@ -80,15 +76,11 @@ def optimize(
     True
     """
     chosen = rule_set(rules)
-    check = is_wanted(check, chosen)
-    modules = owners.modules_of(model)
-    lost = losses.of_hooks(modules, freeze) if modules else []
-    watcher = losses.Watcher()
-    with contextlib.nullcontext() if freeze else watcher:
-        source = exported(model, args, kwargs, dynamic_shapes)
-    for message in lost if freeze else lost + losses.of_gradients(source, watcher):
-        warnings.warn(message, stacklevel=3)  # past the decorator
-    return Result(*module.rewritten(source, model, modules, list(chosen), freeze, check))
+    if isinstance(model, ExportedProgram):
+        trace = tracing.Trace.of(exported(model, args, kwargs, dynamic_shapes))
+    else:
+        trace = _tracer(model, args, kwargs, dynamic_shapes).trace()
+    return Result(*module.rewritten(trace, model, list(chosen), freeze, is_wanted(check, chosen)))
 
 
 @exclusively()
@@ -149,9 +141,13 @@ def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any)
         if not (args is None and kwargs is None and dynamic is None):
             raise TypeError("an exported program takes no `args`, `kwargs` or `dynamic_shapes`")
         return model
+    return _tracer(model, args, kwargs, dynamic).program()
+
+
+def _tracer(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any) -> tracing.Tracer:
     if not tracing.is_model(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"expected a module or an ExportedProgram, not {given}")
     if args is None and not kwargs:
         raise TypeError("a model needs example inputs, as in optimize(model, (x,))")
-    return tracing.trace(model, args, kwargs, dynamic)
+    return tracing.Tracer(model, args, kwargs, dynamic)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import queue
 import sys
 import threading
 import warnings
@@ -91,12 +92,12 @@ def test_every_entry_point_at_once(tmp_path):
 
 @pytest.mark.parametrize("as_method", [False, True])
 def test_a_model_stays_right_in_another_thread_while_it_is_traced(as_method):
-    seen, tracer = [], threading.get_ident()
+    seen, tracer = queue.SimpleQueue(), threading.get_ident()
 
     def program(m, x):
         y = m.inner(x)
         if threading.get_ident() == tracer and torch.compiler.is_exporting():
-            seen.append(in_another_thread(lambda: (model(example), fast(example))))
+            seen.put(in_another_thread(lambda: (model(example), fast(example))))
         return m.again(y) * m.gain
 
     # A module under two names makes export hand out proxies for modules.
@@ -104,7 +105,7 @@ def test_a_model_stays_right_in_another_thread_while_it_is_traced(as_method):
     model.gain = nn.Parameter(randn(8))
     fast, tables = rewrite.optimize(inner, (example,)).module, model._parameters
     result = rewrite.optimize(model.forward if as_method else model, (example,))
-    assert_close(seen, [(model(example), inner(example))])
+    assert_close(seen.get_nowait(), (model(example), inner(example)))
     assert result.report.counts == {"linear": 2} and model._parameters is tables
     assert_close(result.module(example), model(example))
     assert torch.autograd.grad(result.module(example).sum(), model.gain)[0].any()

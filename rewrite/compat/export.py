@@ -7,7 +7,7 @@ import copy
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -39,6 +39,12 @@ def copy_guards(source: ExportedProgram, target: ExportedProgram) -> None:
     target._guards_code = list(source._guards_code)
 
 
+def add_guards(program: ExportedProgram, conditions: Iterable[tuple[int, str]]) -> None:
+    """Have `program.module()` assert conditions, in each of which `{0}` is one of its inputs."""
+    code = (text.format(f"L['flat_args'][{at}]") for at, text in conditions)
+    program._guards_code = list(dict.fromkeys([*program._guards_code, *code]))
+
+
 def holding(program: ExportedProgram, tensors: Mapping[str, Any]) -> ExportedProgram:
     """The same program, with other tensors."""
     other = copy.copy(program)
@@ -54,15 +60,32 @@ def stand_in(tensor: Tensor) -> Tensor:
     return twin
 
 
+Around = Callable[[Any, Callable[..., Any], Any, Any], Any]
+"""Is given the tracer, the model's call and its fake arguments, and makes the call."""
+
+
 @contextlib.contextmanager
-def isolated(model: nn.Module) -> Iterator[None]:
+def isolated(model: nn.Module, around: Around) -> Iterator[None]:
     """Let other threads run a model, even the same one, while `torch.export` traces it.
 
     Export puts fake tensors in place of the model's weights, and sends every module's calls, in any
     thread, through its tracer. Here both changes are kept to the thread that traces.
     """
-    with exclusively(), _own_tracer(), _own_tables(model):
+    with exclusively(), _own_tracer(model, around), _own_tables(model):
         yield
+
+
+def outside_trace(table: Any) -> Any:
+    """The dict of weights that `table` stands for during a trace, or else `table` itself."""
+    return table.original if isinstance(table, _Table) else table
+
+
+def _remove_buffer_hook() -> None:
+    """Export's turns an assignment to a buffer into a write, and of a new buffer to an input."""
+    hooks = nn.modules.module._global_buffer_registration_hooks
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__module__", "").startswith("torch._functorch"):
+            del hooks[key]
 
 
 def _is_current(thread: int) -> bool:
@@ -71,13 +94,20 @@ def _is_current(thread: int) -> bool:
 
 
 @contextlib.contextmanager
-def _own_tracer() -> Iterator[None]:
-    thread, tracer = threading.get_ident(), _ModuleStackTracer
+def _own_tracer(model: nn.Module, around: Around) -> Iterator[None]:
+    thread, tracer, waiting = threading.get_ident(), _ModuleStackTracer, [around]
     traced_call, traced_read = tracer.call_module, tracer.getattr
 
     def call(self: Any, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if not _is_current(thread):
             return forward(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and waiting and vars(module) is vars(model):
+            _remove_buffer_hook()
+            inner, outer = forward, waiting.pop()
+
+            def forward(*args: Any, **kwargs: Any) -> Any:
+                return outer(self, inner, args, kwargs)
+
         return traced_call(self, module, forward, args, kwargs)
 
     def read(self: Any, name: str, value: Any, cache: Any) -> Any:

@@ -12,7 +12,7 @@ WEIGHT_TABLES = ("_parameters", "_buffers")
 TABLES = (*WEIGHT_TABLES, "_modules")
 STATE = (*TABLES, "_non_persistent_buffers_set")
 """The attributes of a module that together hold all that is registered with it."""
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 layers_of = operator.attrgetter("_modules")
 weight_tables = operator.attrgetter(*WEIGHT_TABLES)
@@ -35,12 +35,33 @@ def replace_call(kind: type[nn.Module], call: Callable[..., Any]) -> None:
     kind._call_impl = call  # type: ignore[method-assign]
 
 
+def before_converting(kind: type[nn.Module], check: Callable[[Any, Any], None]) -> None:
+    """`check` gets the module, and the function that `to` or the like will apply to its tensors."""
+
+    def convert(module: nn.Module, change: Any, *args: Any, **kwargs: Any) -> Any:
+        check(module, change)
+        return nn.Module._apply(module, change, *args, **kwargs)
+
+    kind._apply = convert  # type: ignore[assignment,method-assign]
+
+
+def before_loading(kind: type[nn.Module], check: Callable[[Any, Any, str], None]) -> None:
+    """`check` gets the module, the state that it is about to load, and the prefix of its keys."""
+
+    def load(module: nn.Module, state: Any, prefix: str, *args: Any) -> None:
+        check(module, state, prefix)
+        nn.Module._load_from_state_dict(module, state, prefix, *args)
+
+    kind._load_from_state_dict = load  # type: ignore[assignment,method-assign]
+
+
 def hook_tables(module: nn.Module, backward: bool) -> list[dict[Any, Any]]:
-    return [getattr(module, name) for name in _HOOKS if backward or "forward" in name]
+    """Those of its backward hooks, or those of its forward hooks."""
+    return [getattr(module, name) for name in HOOKS if backward == ("backward" in name)]
 
 
 def global_hook_tables() -> list[dict[Any, Any]]:
-    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+    return [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 
 
 def interceptors(module: nn.Module) -> tuple[object, ...]:

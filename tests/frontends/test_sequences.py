@@ -1,7 +1,7 @@
 """A model and its rewritten twin, through random sequences of what users do.
 
-After each step they agree, or the twin has warned of a change that it cannot follow. The back end
-has no such excuse. REWRITE_TEST_SEQUENCES sets how many sequences each of the four ways gets.
+After each step they agree. The module from `optimize` also warns when it has to run the model
+itself. REWRITE_TEST_SEQUENCES sets how many sequences each of the four ways gets.
 """
 
 import copy
@@ -203,26 +203,21 @@ class Twins(RuleBasedStateMachine):
     def run(self, module, x):
         autocast = torch.autocast("cpu", enabled=self.autocast)
         with torch.random.fork_rng(), self.grad_mode(), autocast:
-            try:
-                return module(x)
-            except (RuntimeError, ValueError, TypeError):
-                if self.dtype == self.traced[-1] or self.is_compiled:
-                    raise
+            return module(x)
 
     def assert_agree(self, got, want):
         share = 0.1 if self.autocast and self.dtype == torch.float32 else 1e-4
         assert_close(got, want, rtol=0, atol=share * want.abs().max().item())
 
     @invariant()
-    def they_agree_or_the_twin_has_warned(self):
+    def they_agree(self):
         x = self.input()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             got = self.run(self.twin, x)
         has_warned = any("the model has changed" in str(warning.message) for warning in caught)
         assert has_warned != self.is_current()
-        if not has_warned:
-            self.assert_agree(got, self.run(self.model, x))
+        self.assert_agree(got, self.run(self.model, x))
 
 
 @pytest.mark.filterwarnings("ignore")

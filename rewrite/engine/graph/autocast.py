@@ -59,6 +59,11 @@ class Autocast:
         lowering = (call for call in known if schemas.name_of(call.target) in traits.LOWERED)
         return {operand for call in lowering for operand in call.all_input_nodes}
 
+    def may_change(self, node: Node) -> bool:
+        """Whether autocast gives a remembered tensor another dtype, for inputs as traced."""
+        cases = zip(_CASES, self._dtypes[node][0], strict=True)
+        return any(d != self._fakes.of(node).dtype for (lowered, _), d in cases if not lowered)
+
     def replace(self, old: Node, new: Node) -> None:
         """Before `new` takes the place of `old`."""
         wanted = self._original(old)

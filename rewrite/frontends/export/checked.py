@@ -27,11 +27,17 @@ class Rewritten(NamedTuple):
 
 
 def rewritten(
-    source: ExportedProgram, rules: Sequence[Rule], freeze: bool, check: bool
+    source: ExportedProgram,
+    rules: Sequence[Rule],
+    freeze: bool,
+    check: bool,
+    has_gradients: bool = True,
 ) -> Rewritten:
     def build(gate: Gate | None) -> Candidate:
         read: set[str] = set()
-        program, report = rewrite_program(source, rules, freeze, read=read, gate=gate)
+        program, report = rewrite_program(
+            source, rules, freeze, read=read, gate=gate, has_gradients=has_gradients
+        )
         return Candidate(lambda *given: _run(program, source, given), report, (program, read))
 
     inputs = None
@@ -39,7 +45,10 @@ def rewritten(
         inputs = list(map(_alias, flat_inputs(source)))
     first_use = FirstUse(Reference.of(source.graph_module, rules), check)
     candidate, report, _ = first_use.build(build, inputs)
-    program, read = candidate.rest if candidate else (rewrite_program(source, (), False)[0], set())
+    if candidate is None:
+        program = rewrite_program(source, (), False, has_gradients=has_gradients)[0]
+        return Rewritten(program, report, set())
+    program, read = candidate.rest
     return Rewritten(program, report, read)
 
 

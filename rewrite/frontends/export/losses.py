@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -12,29 +12,23 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 from torch.export import ExportedProgram
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from rewrite.compat.dispatch import set_grad_enabled
-from rewrite.compat.modules import call_with_hooks, global_hook_tables, hook_tables
+from rewrite.compat.fakes import FakeTensor
+from rewrite.compat.modules import hook_tables
 from rewrite.frontends.export.owners import listed
 from rewrite.frontends.subgraphs import all_nodes
 from rewrite.values import tensors_in
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
-_BACK_END = 'torch.compile(model, backend="rewrite")'
+_INFERENCE = torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__
 
 
-def of_hooks(modules: Mapping[str, nn.Module], freeze: bool) -> list[str]:
-    """A warning about hooks. PyTorch's own, such as `weight_norm`'s, only compute, and are kept."""
-    tables = {name or "the model": hook_tables(m, not freeze) for name, m in modules.items()}
-    tables["every module"] = global_hook_tables()
-    if hooked := [name for name, found in tables.items() if any(map(_has_foreign_hook, found))]:
-        return [
-            f"the hooks of {listed(hooked)} will not be called. A forward hook has run once, on "
-            f"fake tensors, and only what it did to tensors is kept. To keep hooks, use {_BACK_END}"
-        ]
-    return []
+def hooked(modules: Mapping[str, nn.Module], backward: bool) -> list[str]:
+    """The modules with hooks. PyTorch's own, such as `weight_norm`'s, only compute."""
+    tables = {name or "the model": hook_tables(m, backward) for name, m in modules.items()}
+    return [name for name, found in tables.items() if any(map(_has_foreign_hook, found))]
 
 
 def _has_foreign_hook(table: dict[Any, Any]) -> bool:
@@ -42,18 +36,16 @@ def _has_foreign_hook(table: dict[Any, Any]) -> bool:
     return not all(home.startswith(("torch.nn.utils.", "torch.export.")) for home in homes)
 
 
-def of_gradients(program: ExportedProgram, seen: Watcher) -> list[str]:
-    """Warnings about what makes the program's gradients differ from the model's."""
+def of_gradients(
+    program: ExportedProgram, seen: Watcher, modules: Mapping[str, nn.Module]
+) -> list[str]:
+    """What would make the program's gradients differ from the model's."""
     traces = {node.meta.get("stack_trace") or "" for node in all_nodes(program.graph_module)}
     passed = {(file, int(line)) for trace in traces for file, line in _FRAME.findall(trace)}
     lost = sorted({f.__name__ for f in _custom(Function) if not passed.isdisjoint(_lines(f))})
     dropped = [f"the backward of {', '.join(lost)}"] * bool(lost) + list(seen.lost)
-    if not dropped:
-        return []
-    return [
-        f"torch.export drops {' and '.join(dropped)}, so gradients may differ. To train, use "
-        f"{_BACK_END}; for inference, pass freeze=True"
-    ]
+    names = hooked(modules, backward=True)
+    return dropped + [f"the hooks of {listed(names)}"] * bool(names)
 
 
 def _custom(base: type[Function]) -> Iterator[type[Function]]:
@@ -69,42 +61,49 @@ def _lines(function: type[Function]) -> set[tuple[str, int | None]]:
     return {(code.co_filename, line) for *_, line in code.co_lines()} if code else set()
 
 
-class Watcher(TorchFunctionMode):
-    """Active around a trace, it sees what the model asks of autograd that leaves no node."""
+class Watcher:
+    """Is shown the calls of a trace, and sees what the model asks of autograd without a node."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.lost: dict[str, None] = {}
+        self.cut: set[int] = set()
+        """The inputs that are read in a region which the graph lacks."""
+        self.captured: dict[int, Tensor] = {}
+        """The real tensors that were read. Export stores them detached."""
         self._had_grad = torch.is_grad_enabled()
-        self._had_inference = torch.is_inference_mode_enabled()
         self._regions: dict[int, bool] = {}  # the model's open grad-mode contexts
+        self._inference: list[bool] = []
         self._differentiable: dict[int, Tensor] = {}  # what grad mode would have recorded
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_dynamo_compiling():
-            self._see(func, (args, kwargs), result)
-        return result
-
-    def _see(self, func: Callable[..., Any], given: Any, result: Any) -> None:
+    def see(self, func: Callable[..., Any], given: Any, result: Any, origins: set[int]) -> None:
+        inputs = tensors_in(given)
+        self.captured.update((id(t), t) for t in inputs if not isinstance(t, FakeTensor))
         if func is set_grad_enabled:
             self._switch(*given[0])
         elif func is Tensor.register_hook:
             self.lost["a backward hook that the model puts on a tensor"] = None
         elif func not in (Tensor.detach, torch.detach) and (made := tensors_in(result)):
-            self._compute(tensors_in(given), [t for t in made if t.is_floating_point()])
+            self._compute(inputs, [t for t in made if t.is_floating_point()], origins)
 
-    def _compute(self, inputs: list[Tensor], made: list[Tensor]) -> None:
-        if not made or not any(t.requires_grad or id(t) in self._differentiable for t in inputs):
-            return
-        if not self._had_grad:
-            self._differentiable.update((id(t), t) for t in made)
-        if torch.is_inference_mode_enabled() and not self._had_inference:
-            self.lost["the model's inference_mode regions"] = None
+    def see_call(self, frame: FrameType) -> None:
+        if frame.f_code is _INFERENCE[0]:
+            self._inference.append(frame.f_locals["self"].mode)
+        elif frame.f_code is _INFERENCE[1] and self._inference:
+            self._inference.pop()
+
+    def _compute(self, inputs: list[Tensor], made: list[Tensor], origins: set[int]) -> None:
+        region = ""
+        if self._inference[-1:] == [True]:
+            region = "the model's inference_mode regions"
         elif not self._had_grad and not next(reversed(self._regions.values()), True):
-            self.lost["the model's no_grad regions (it keeps them if grad mode is on)"] = None
+            region = "the model's no_grad regions (it keeps them if grad mode is on)"
+        if made and region:
+            self.cut |= origins
+        if made and any(t.requires_grad or id(t) in self._differentiable for t in inputs):
+            if not self._had_grad:
+                self._differentiable.update((id(t), t) for t in made)
+            if region:
+                self.lost[region] = None
 
     def _switch(self, enabled: bool) -> None:
         frames = list(_frames())
@@ -113,7 +112,7 @@ class Watcher(TorchFunctionMode):
             return
         # The outermost of these frames is a method of the context that the model has written.
         own = [f for f in frames if f.f_globals is vars(torch.autograd.grad_mode)]
-        if own and any(frame.f_code is call_with_hooks.__code__ for frame in frames):
+        if own:
             context = id(own[-1].f_locals.get("self"))
             if own[-1].f_code.co_name == "__exit__":
                 self._regions.pop(context, None)

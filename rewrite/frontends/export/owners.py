@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import inspect
+import itertools
 import numbers
 import operator
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from rewrite.compat.modules import TABLES, hook_tables, layers_of
+from rewrite.compat.export import outside_trace
+from rewrite.compat.fakes import SYMBOLIC
+from rewrite.compat.modules import HOOKS, TABLES, layers_of, weight_tables
+from rewrite.frontends.export.state import ANY_NAME, MISSING, Table, contents, tables
 
 MAX_ITEMS = 64
-"""A longer list, set or dict is not compared at each call."""
+"""A longer container is watched only if the model's code names it."""
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_PLAIN = (numbers.Number, np.generic, str, type(None), enum.Enum, torch.dtype, torch.device)
-_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+Caches = dict[tuple[int, Any] | None, Any]
+"""The outline of what a trace left in each place that it wrote, by its holder and attribute."""
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+_PLAIN = (numbers.Number, np.generic, str, bytes, type(None), enum.Enum, range, slice)
+_PLAIN += (torch.dtype, torch.device)  # type: ignore[assignment]
+_CONTAINERS = (list, tuple, set, dict)
+_CONTENTS = operator.attrgetter("cell_contents")
+_LAYERS = "<layers>"
 
 
 def modules_of(model: Any) -> dict[str, nn.Module]:
@@ -58,178 +68,269 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + more
 
 
-@dataclass
-class _Slot:
-    """An entry of one of a module's dicts."""
+def caches_in(written: Iterable[Table]) -> Caches:
+    """It has the key None if a layer or a parameter was set: those are never a cache."""
+    found: Caches = {}
+    for table in written:
+        holder = outside_trace(table.holder)
+        for key, new in table.changes().items() if table.is_named else [(None, holder)]:
+            found[id(holder), key] = _outline(new)
+            if isinstance(new, nn.Module | nn.Parameter):
+                found[None] = None
+    return found
 
-    label: str
-    table: dict[str, Any]
-    key: str
-    traced: Any
-    names: Sequence[str] = ()
-    """What the program calls the tensor in it. If there is none, `traced` is to stay there."""
+
+def _outline(value: Any) -> frozenset[Any]:
+    """What any eager call would leave where the trace left this."""
+    return frozenset(map(_kind, contents(value)))
 
 
-@dataclass
-class _Part:
-    """What is watched of one module. It does not keep that module alive."""
+def _kind(value: Any) -> Any:
+    if isinstance(value, (Tensor, *SYMBOLIC)):
+        return Tensor if isinstance(value, Tensor) else numbers.Number
+    is_plain = isinstance(value, int | float | str)
+    return value if is_plain else getattr(value, "__code__", type(value))
 
-    owner: weakref.ref[nn.Module]
-    slots: list[_Slot]
-    keyed: list[tuple[str, dict[Any, Any], list[Any]]]
-    """Dicts of hooks or layers, with the keys that they had."""
-    attributes: frozenset[str]
+
+def _fits(value: Any, outline: frozenset[Any]) -> bool:
+    kinds = _outline(value) - outline
+    return all(numbers.Number in outline and isinstance(kind, int | float) for kind in kinds)
 
 
 @dataclass
 class _Seen:
     """The last look, laid out so that the next takes no Python loop."""
 
-    hooks_made: int
-    tables: list[dict[str, Any]] = field(default_factory=list)
-    keys: list[str] = field(default_factory=list)
+    roots: list[weakref.ref[Any]]
+    kinds: list[type]
+    empty: list[Any] = field(default_factory=list)
+    holders: list[Any] = field(default_factory=list)
+    keys: list[Any] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)
-    containers: list[Any] = field(default_factory=list)
-    copies: list[Any] = field(default_factory=list)
-    growing: list[dict[str, Any]] = field(default_factory=list)
+    sized: list[Any] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    cells: list[Any] = field(default_factory=list)
+    held: list[Any] = field(default_factory=list)
+    others: list[Table] = field(default_factory=list)
+
+    def add(self, table: Table, keys: Collection[Any]) -> None:
+        holder = vars(table.holder) if isinstance(table.holder, type) else table.holder
+        if type(holder) in (*_CONTAINERS, collections.OrderedDict) and not holder:
+            self.empty.append(holder)
+        elif isinstance(holder, dict | list | types.MappingProxyType):
+            self.holders += [holder] * len(keys)
+            self.keys += keys
+            self.values += map(table.saved.get, keys)
+            self.sized.append(holder)
+            self.lengths.append(len(table.saved))
+        elif type(holder) is types.CellType and table.saved:
+            self.cells.append(holder)
+            self.held += table.values()
+        elif not isinstance(holder, tuple):
+            self.others.append(table)
+
+    def holds(self) -> bool:
+        if any(self.empty) or list(map(len, self.sized)) != self.lengths:
+            return False
+        if list(map(type, map(operator.call, self.roots))) != self.kinds:
+            return False
+        if any(map(Table.changes, self.others)):
+            return False
+        try:
+            now = map(operator.getitem, self.holders, self.keys)
+            is_same = all(map(operator.is_, map(_CONTENTS, self.cells), self.held))
+            return is_same and all(map(operator.is_, now, self.values))
+        except (LookupError, ValueError):
+            return False
 
 
 class Owners:
-    """Watches the modules' weights, layers, hooks and plain attributes, their mode among them."""
+    """Watches all that a model's code can read from its modules, and keeps none of them alive."""
 
     def __init__(
-        self, modules: Mapping[str, nn.Module], tensors: Mapping[str, Any], backward: bool
+        self,
+        roots: Mapping[str, Any],
+        called: Iterable[nn.Module],
+        tensors: Mapping[str, Any],
+        names: Collection[str],
+        caches: Caches,
+        unused: Collection[str],
+        fixed: Collection[int],
+        backward: bool,
     ) -> None:
-        myself = weakref.ref(self)
+        """`names` are those in the code that ran. Of its `tensors` the graph reads no `unused`.
 
-        def forget(name: str, _: Any) -> None:
-            if owners := myself():
-                owners.forget(name)
-
+        The tensors with the `fixed` identities have to stay, since the graph holds their values.
+        """
+        self._names = frozenset(names)
+        self._hooks = [name for name in HOOKS if backward or "forward" in name]
+        self._seen: _Seen | None = None
+        self._roots: dict[str, weakref.ref[Any]] = {}
+        self._traced: dict[str, dict[str, Any]] = {}
+        self._weights: dict[str, list[str]] = {}
+        self._caches: dict[str, frozenset[Any]] = {}
+        self.is_own: Callable[[Any], bool] = lambda value: False
+        """Whether a value is the rewritten module's, which a user may put in place of a method."""
         places: dict[Any, list[str]] = {}
         for name, tensor in tensors.items():
-            places.setdefault(_place(tensor), []).append(name)
-        self._seen: _Seen | None = None
-        self._parts = {
-            name: _Part(
-                weakref.ref(module, functools.partial(forget, name)),
-                list(_slots(name, module, tensors, places)),
-                [(label, table, list(table)) for label, table in _keyed(name, module, backward)],
-                frozenset(vars(module)),
-            )
-            for name, module in modules.items()
-        }
-
-    def forget(self, name: str) -> None:
-        """Stop watching a module that has been freed."""
-        self._parts.pop(name, None)
-        self._seen = None
+            places.setdefault(place_of(tensor), []).append(name)
+        written: dict[int, list[Any]] = {}
+        for holder, key in filter(None, caches):
+            written.setdefault(holder, []).append(key)
+        # Modules that are not registered are named by the way to them, if there is one.
+        queue, known = collections.deque(roots.items()), set()
+        strays = [(f"{type(module).__name__}@{at}", module) for at, module in enumerate(called)]
+        while queue or strays:
+            prefix, root = queue.popleft() if queue else strays.pop(0)
+            if (identity := id(vars(root) if isinstance(root, nn.Module) else root)) in known:
+                continue
+            known.add(identity)
+            prefix += "'" * (prefix in self._roots)
+            self._roots[prefix] = weakref.ref(root, functools.partial(_forget, weakref.ref(self)))
+            traced = self._traced[prefix] = {}
+            for table, entries in self._walk(prefix, root, set(), classes=queue):
+                for _, path, value in entries:
+                    traced[path] = _form(value)
+                    if isinstance(value, nn.Module):
+                        queue.append((path, value))
+                    elif id(value) in fixed:
+                        traced[path] = Tensor, weakref.ref(value)
+                    elif isinstance(value, Tensor):
+                        # Export names the tensors of a function's modules itself.
+                        found = [path] if path in tensors else places.get(place_of(value))
+                        self._weights.update({path: found} if found else {})
+                for key in written.get(id(table.holder), ()):
+                    paths = [path for own, path, _ in entries if key in (own, None)]
+                    if all(name in unused for p in paths for name in self._weights.get(p, ())):
+                        path = table.path if key is None else table.path_of(key)
+                        self._caches[path] = caches[id(table.holder), key]
+        for name in tensors.keys() - set(itertools.chain(*self._weights.values())):
+            # A layer under two names has been met under the first only.
+            same = places[place_of(tensors[name])]
+            next((found for found in self._weights.values() if found[0] in same), []).append(name)
 
     def are_as_seen(self) -> bool:
         seen = self._seen
-        if seen is None or seen.hooks_made != RemovableHandle.next_id:
-            return False
-        if list(map(len, seen.growing)) != seen.lengths:
-            return False
-        if not all(map(operator.is_, map(dict.get, seen.tables, seen.keys), seen.values)):
-            return False
-        try:
-            return seen.containers == seen.copies
-        except RuntimeError:  # two tensors were compared
-            return False
+        return seen is not None and seen.holds()
 
     def look(self) -> tuple[dict[str, Any], list[str]]:
         """What is now in the place of each of the program's tensors, and what else has changed."""
-        seen, changed = _Seen(RemovableHandle.next_id), []
+        roots, watched, changed = list(self._roots.values()), set(), []
+        seen = _Seen(roots, [type(root()) for root in roots])
         weights: dict[str, Any] = {}
-        named = self._parts.copy()
-        parts = list(named.values())
-        for prefix, part in named.items():
-            if (module := part.owner()) is not None:
-                seen.growing += [vars(module), layers_of(module)]
-                changed += _overrides(prefix, module, part.attributes)
-        seen.lengths = list(map(len, seen.growing))
-        for slot in (slot for part in parts for slot in part.slots):
-            value = slot.table.get(slot.key)
-            seen.tables.append(slot.table)
-            seen.keys.append(slot.key)
-            seen.values.append(value)
-            weights.update(dict.fromkeys(slot.names, value))
-            if not slot.names and not _same(value, slot.traced):
-                changed.append(slot.label)
-            if isinstance(value, list | set | dict):
-                seen.containers.append(value)
-        for label, table, keys in (entry for part in parts for entry in part.keyed):
-            if list(table) != keys:
-                changed.append(label)
-            if table:  # a first hook shows in `hooks_made`, and a first layer in `lengths`
-                seen.containers.append(table)
-        seen.copies = [_copied(container) for container in seen.containers]
-        self._seen = seen if len(parts) == len(self._parts) else None
-        return weights, list(dict.fromkeys(changed))
+        alive = {prefix: root for prefix, ref in self._roots.items() if (root := ref()) is not None}
+        for prefix, root in alive.items():
+            now, excused, traced = dict[str, Any](), set[str](), self._traced[prefix]
+            for table, entries in self._walk(prefix, root, excused, traced):
+                now.update((path, value) for _, path, value in entries)
+                if id(table.holder) not in watched:
+                    watched.add(id(table.holder))
+                    seen.add(table, [key for key, _, _ in entries if key is not MISSING])
+            inside = tuple(f"{path}{mark}" for path in excused for mark in ".[")
+            for path in traced | now:
+                value = now.get(path, MISSING)
+                if path in excused or path.startswith(inside) or self.is_own(value):
+                    continue
+                if path in self._weights:
+                    weights.update(dict.fromkeys(self._weights[path], value))
+                elif not _same(traced.get(path, _form(MISSING)), value):
+                    changed.append(path)
+        self._seen = seen
+        outermost = (p for p in changed if not p.startswith(tuple(q + "[" for q in changed[:64])))
+        return weights, list(dict.fromkeys(map(_label, outermost)))
+
+    def _walk(
+        self,
+        prefix: str,
+        root: Any,
+        excused: set[str],
+        traced: Collection[str] | None = None,
+        classes: Any = None,
+    ) -> Iterator[tuple[Table, list[tuple[Any, str, Any]]]]:
+        """The tables of one module or class, each with the keys, paths and values to watch."""
+        own = vars(root) if isinstance(root, nn.Module) else None
+        always = [layers_of(root), weight_tables(root)[0]] if own else []
+        entries: list[tuple[Any, str, Any]] = [(MISSING, f"{prefix}.__class__", type(root))]
+
+        def follows(table: Table, key: Any) -> bool:
+            if table.holder is own and key in _BOOKKEEPING:
+                return key in TABLES or key in self._hooks
+            value, path = table.saved[key], table.path_of(key)
+            is_read = not table.is_named or self._may_be_read(str(key))
+            if not is_read and not any(table.holder is holder for holder in always):
+                hides = table.holder is own and key[0] != "_" and hasattr(type(root), key)
+                is_new = traced is not None and path not in traced
+                if isinstance(table.holder, type) or (is_new and not hides):
+                    return False
+            if isinstance(value, nn.Module) and type(table.holder) is types.CellType and not own:
+                return False  # a variable that may well come to hold the rewritten module
+            entries.append((key, path, value))
+            if path in self._caches and _fits(value, self._caches[path]):
+                excused.add(path)
+                return False
+            if isinstance(table.holder, type) and callable(value):
+                return False
+            return is_read or (isinstance(value, list | tuple | dict) and len(value) <= MAX_ITEMS)
+
+        def stops_at(path: str, value: Any) -> bool:
+            if classes is not None and isinstance(value, type):
+                classes.append((f"class {id(value)}", value))
+            return issubclass(type(value), nn.Module | type) or self.is_own(value)
+
+        for table in tables(root, prefix, {}, follows, stops_at):
+            if not table.is_named or any(table.holder is holder for holder in always[:1]):
+                name = table.path_of(_LAYERS) if table.is_named else f"{table.path}[]"
+                entries.append((MISSING, name, _Keys(table.saved)))
+            if table.path in self._caches and _fits(table.holder, self._caches[table.path]):
+                excused.add(table.path)
+            yield table, entries[:]
+            entries.clear()
+
+    def _may_be_read(self, key: str) -> bool:
+        # A name may end in a number that the code computes.
+        return not self._names.isdisjoint((key, key.rstrip("0123456789") or key, ANY_NAME))
 
 
-def _slots(
-    prefix: str, module: nn.Module, tensors: Mapping[str, Any], places: Mapping[Any, list[str]]
-) -> Iterator[_Slot]:
-    own = vars(module)
-    for table in (*map(own.__getitem__, TABLES), own):
-        for key, value in table.items():
-            name = f"{prefix}.{key}".lstrip(".")
-            label = f"`{name}`"
-            if table is own and key in _BOOKKEEPING:
-                continue
-            if isinstance(value, Tensor):
-                # Export names the tensors of a function's modules itself, and detaches them.
-                names = [name] if name in tensors else places.get(_place(value))
-                if names:
-                    yield _Slot(label, table, key, None, names)
-            elif isinstance(value, (nn.Module, types.MethodType, *_FUNCTIONS)):
-                yield _Slot(label, table, key, weakref.ref(value))
-            elif _is_plain(value, places):
-                yield _Slot(label, table, key, _copied(value))
+class _Keys(tuple[Any, ...]):
+    """A container's keys, in their order."""
 
 
-def _keyed(name: str, module: nn.Module, backward: bool) -> Iterable[tuple[str, dict[Any, Any]]]:
-    title = f"`{name}`" if name else "the model"
-    found = [(f"the hooks of {title}", table) for table in hook_tables(module, backward)]
-    return [*found, (f"the layers of {title}", layers_of(module))]
+def _forget(owners: weakref.ref[Owners], _: Any) -> None:
+    """The last look holds the attributes of a module that has been freed."""
+    if alive := owners():
+        vars(alive)["_seen"] = None
 
 
-def _overrides(prefix: str, module: nn.Module, before: frozenset[str]) -> list[str]:
-    """The new attributes that hide one of the class, such as a default or `forward`."""
-    new = (key for key in sorted(vars(module).keys() - before) if not key.startswith("_"))
-    return [f"`{f'{prefix}.{key}'.lstrip('.')}`" for key in new if hasattr(type(module), key)]
+def _label(path: str) -> str:
+    for name, what in ((_LAYERS, "layers"), *((name, "hooks") for name in HOOKS)):
+        owner, found, _ = path.partition(name)
+        if found:
+            return f"the {what} of " + (f"`{owner[:-1]}`" if owner else "the model")
+    return f"`{path.removesuffix('[]').lstrip('.')}`"
 
 
-def _place(tensor: Any) -> Any:
+def place_of(tensor: Any) -> Any:
     if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse and tensor.data_ptr():
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     return id(tensor)
 
 
-def _is_plain(value: Any, places: Mapping[Any, list[str]]) -> bool:
-    if type(value) in (list, tuple, set, dict, torch.Size):
-        items = value.values() if isinstance(value, dict) else value
-        return len(value) <= MAX_ITEMS and all(_is_plain(item, places) for item in items)
-    is_weight = isinstance(value, Tensor) and _place(value) in places
-    return is_weight or isinstance(value, _PLAIN + _FUNCTIONS)
+def _form(value: Any) -> tuple[Any, Any]:
+    """What has to stay of a value, apart from the entries that are watched by themselves."""
+    if isinstance(value, (*_PLAIN, _Keys)):
+        return type(value), value
+    if isinstance(value, Tensor):  # the graph does not read its values
+        return Tensor, None if value.is_nested else value.shape
+    if isinstance(value, types.MethodType):
+        return types.MethodType, value.__func__
+    try:
+        return type(value), weakref.ref(value) if callable(value) else None
+    except TypeError:
+        return type(value), value
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple, set) else value
-
-
-def _same(value: Any, traced: Any) -> bool:
+def _same(form: tuple[Any, Any], value: Any) -> bool:
+    (kind, traced), (kind_now, now) = form, _form(value)
     if isinstance(traced, weakref.ref):
-        return value is not None and value is traced()
-    if value is traced or type(value) is not type(traced) or isinstance(value, Tensor):
-        return value is traced
-    if isinstance(value, dict):
-        return value.keys() == traced.keys() and all(_same(value[k], traced[k]) for k in value)
-    if isinstance(value, list | tuple):
-        return len(value) == len(traced) and all(map(_same, value, traced))
-    return bool(value == traced)
+        return traced() is value
+    return kind is kind_now and (traced is now or bool(traced == now))

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
+    ConstantArgument,
     ExportGraphSignature,
     InputKind,
     InputSpec,
@@ -37,6 +38,16 @@ class ExportError(RuntimeError):
     """`torch.export` cannot trace a model. PyTorch's own error is the `__cause__`."""
 
 
+def user_inputs(program: ExportedProgram) -> list[Any]:
+    """The leaves of the example arguments, with fake tensors."""
+    nodes, specs = program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
+    return [
+        spec.arg.value if isinstance(spec.arg, ConstantArgument) else node.meta.get("val")
+        for node, spec in zip(nodes, specs, strict=True)
+        if spec.kind is InputKind.USER_INPUT
+    ]
+
+
 def rewrite_program(
     program: ExportedProgram,
     rules: Sequence[Rule],
@@ -44,6 +55,7 @@ def rewrite_program(
     observer: Observer | None = None,
     read: set[str] | None = None,
     gate: Gate | None = None,
+    has_gradients: bool = True,
 ) -> tuple[ExportedProgram, Report]:
     """`read`, if given, gets the names of the stored tensors whose values the result depends on."""
     module = copy_graph(program.graph_module)
@@ -76,12 +88,13 @@ def rewrite_program(
         read.update(str(inputs[node].target) for node in context.read if node in stored)
 
     state, constants = dict(program.state_dict), dict(program.constants)
-    if freeze:
+    if freeze or not has_gradients:
         positions = [at for at, s in enumerate(signature.output_specs) if s.kind in _USER_OUTPUTS]
         # A result that is also an input's new value stands for that input, and must stay one node.
         returned: Any = module.graph.output_node().args[0]
         updates = [value for at, value in enumerate(returned) if at not in positions]
         freezing.refuse_gradients(module, [at for at in positions if returned[at] not in updates])
+    if freeze:
         state = {name: freezing.detached(tensor) for name, tensor in state.items()}
         for node in stored:
             if not node.users and node not in written:

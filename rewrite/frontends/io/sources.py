@@ -65,7 +65,7 @@ def _trace(model: Any, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
     logging.disable(logging.CRITICAL)
     try:
         with contextlib.redirect_stderr(io.StringIO()) as printed:
-            program = tracing.trace(model, args, kwargs, dynamic)
+            program = tracing.trace(model, args, kwargs, dynamic).program
     finally:
         logging.disable(before)
     sys.stderr.write(printed.getvalue())

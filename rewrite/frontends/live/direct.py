@@ -27,10 +27,10 @@ from rewrite.replacements.runtime import selector
 _LEAVES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, str, type(None)})
 
 
-def install(module: GraphModule, update: Callable[[GraphModule], None] = lambda _: None) -> None:
+def install(module: GraphModule, admits: Callable[[GraphModule, list[Any]], bool]) -> None:
     """Give the short way to a module from `ExportedProgram.module()`. Recompiling removes it.
 
-    `update` runs first in each such call, and may give the module a new graph.
+    `admits` is asked first in each such call, and may give the module a new graph.
     """
     check = export.input_check(module)
     if check is None or any(map(effects.is_opaque, module.graph.nodes)):
@@ -45,11 +45,11 @@ def install(module: GraphModule, update: Callable[[GraphModule], None] = lambda 
             return torch.nn.Module.__call__(self, *args, **kwargs)
         if is_watched() or interceptors(self) != hooks:
             return usual(self, *args, **kwargs)
-        update(self)
-        if self.graph is not graph:  # perhaps by another thread's update
+        if (inputs := flatten(args, kwargs)) is None or not admits(self, inputs):
+            return usual(self, *args, **kwargs)
+        if self.graph is not graph:  # perhaps from another thread
             return self(*args, **kwargs)
-        inputs, attributes = flatten(args, kwargs), fetch(self)
-        if inputs is None or attributes is None:
+        if (attributes := fetch(self)) is None:
             return usual(self, *args, **kwargs)
         check(*inputs)
         outputs = run(selector.settings(), *inputs, *attributes)

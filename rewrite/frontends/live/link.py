@@ -1,14 +1,14 @@
 """Keep the module that `optimize` returns in step with the model that it came from.
 
 Before each call it takes over the weights that the model has replaced, folds again those that have
-changed, and warns of any other change, which only a new trace could follow.
+changed, and names any other change, which only a new trace could follow.
 """
 
 from __future__ import annotations
 
+import copy
 import operator
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -19,12 +19,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from rewrite.compat import export
-from rewrite.compat.fakes import active_fake_mode
-from rewrite.compat.modules import STATE, call_with_hooks, layers_of, replace_call, weight_tables
+from rewrite.compat.modules import STATE, global_hook_tables, layers_of, weight_tables
 from rewrite.compat.process import exclusively
 from rewrite.frontends.export import freezing
-from rewrite.frontends.export.owners import Owners, listed
-from rewrite.frontends.live import direct
+from rewrite.frontends.export.owners import Owners, listed, place_of
+from rewrite.frontends.export.tracing import Trace
 from rewrite.replacements.runtime.stamps import Stamps
 
 Freeze = Callable[[ExportedProgram], tuple[ExportedProgram, Collection[str]]]
@@ -32,7 +31,8 @@ Freeze = Callable[[ExportedProgram], tuple[ExportedProgram, Collection[str]]]
 
 # A folded weight up to this size outlives its model, so that the others can be folded again.
 KEPT_BYTES = 1 << 16
-_AGAIN = 'Rewrite the model again, or use torch.compile(model, backend="rewrite")'
+_DTYPE = operator.attrgetter("dtype")
+AGAIN = 'Rewrite the model again, or use torch.compile(model, backend="rewrite")'
 
 
 class Link:
@@ -40,39 +40,58 @@ class Link:
 
     has_gradients = True
 
-    def __init__(self, source: ExportedProgram, modules: Mapping[str, nn.Module]) -> None:
-        tensors = _stored(source)
-        self._owners = Owners(modules, tensors, self.has_gradients)
-        # Export detaches some tensors, so the model's own are known from a first look.
-        owned = self._owners.look()[0]
-        self._unowned = [t for name, t in source.constants.items() if name not in owned]
+    def __init__(self, trace: Trace, roots: Mapping[str, Any]) -> None:
+        """`roots` are the model's modules, and a function that stands for it."""
+        source, reads, tensors = trace.program, trace.reads, _stored(trace.program)
+        inputs = source.graph.find_nodes(op="placeholder")
+        specs = zip(inputs, source.graph_signature.input_specs, strict=True)
+        self.owners = Owners(
+            roots,
+            reads.modules.values(),
+            tensors,
+            reads.names,
+            trace.caches,
+            {str(spec.target) for node, spec in specs if not node.users},
+            reads.valued,
+            self.has_gradients,
+        )
+        self._valued, self._values = reads.valued, Stamps(reads.valued)
+        # Export detaches some tensors. The model's own are known from the trace and a first look.
+        captured = {place_of(tensor): tensor for tensor in reads.watcher.captured.values()}
+        owned = self.owners.look()[0]
+        self._addresses = {name: (id(tensor), _address(tensor)) for name, tensor in tensors.items()}
+        for name in source.constants.keys() & tensors.keys():
+            tensors[name] = captured.get(place_of(tensors[name]), tensors[name])
+            self._addresses[name] = 0, None
+        self._unowned = [tensors[name] for name in source.constants.keys() & tensors - owned.keys()]
         tensors |= owned
         self._weights = {name: weakref.ref(tensor) for name, tensor in tensors.items()}
         self._layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
-        self._addresses = {name: _address(tensor) for name, tensor in tensors.items()}
         self._ties = _ties(tensors)
         self._untied: Stamps[str] = Stamps({})
         self._marks: list[Any] | None = self._marks_now()
-        self._warning = ""
+        has_modules = len(reads.modules) > 0 or any(
+            isinstance(x, nn.Module) for x in roots.values()
+        )
+        self._hooks = global_hook_tables()[: 4 if self.has_gradients else 2] if has_modules else []
+        self._traced_hooks = any(self._hooks[:2])
+        self._change = ""
         self._lock = threading.Lock()
 
     def install(self, module: GraphModule) -> None:
-        def call(own: GraphModule, *args: Any, **kwargs: Any) -> Any:
-            if not (torch.compiler.is_dynamo_compiling() or active_fake_mode()):
-                self.update(own)
-            return call_with_hooks(own, *args, **kwargs)
+        weights = {name: ref() for name, ref in self._weights.items()}
+        self._bind_new(module, {name: t for name, t in weights.items() if t is not None})
 
-        # Each GraphModule has a class of its own. Unlike `__call__`, this outlasts `recompile`.
-        replace_call(type(module), call)
-        direct.install(module, self.update)
-
-    def update(self, module: GraphModule) -> None:
-        """To be called before the module runs."""
-        if not (self._owners.are_as_seen() and self._is_fresh()):
+    def update(self, module: GraphModule) -> str:
+        """To be called before the module runs. Gives the change that it cannot follow, if any."""
+        if self._traced_hooks or any(self._hooks):
+            return "the model has a hook on every module, or had when it was traced"
+        if self._values.changed(self._valued.get):
+            return "the model has changed since it was traced: a tensor that it reads as a number"
+        if not (self.owners.are_as_seen() and self._is_fresh()):
             with self._lock, torch.inference_mode(False):
                 self._catch_up(module)
-        if self._warning:
-            warnings.warn(self._warning, stacklevel=3)
+        return self._change
 
     def _is_fresh(self) -> bool:
         return self._marks == self._marks_now() and not self._untied.changed(self._weight_now)
@@ -85,13 +104,17 @@ class Link:
         found = map(operator.call, self._weights.values())
         weights: list[Any] = [weight for weight in found if weight is not None]
         try:
-            return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights)]
+            return [
+                *map(Tensor.data_ptr, weights),
+                *map(Tensor.stride, weights),
+                *map(_DTYPE, weights),
+            ]
         except (TypeError, RuntimeError):
             return list(map(_address, weights))
 
     def _catch_up(self, module: GraphModule) -> None:
         self._marks = None  # until it has worked, each call tries again
-        owned, changed = self._owners.look()
+        owned, changed = self.owners.look()
         now = {name: t for name, ref in self._weights.items() if (t := ref()) is not None} | owned
         misfits = [name for name, tensor in now.items() if _layout(tensor) != self._layouts[name]]
         changed += [f"the dtype, device or shape of `{name}`" for name in misfits]
@@ -102,27 +125,22 @@ class Link:
         for first, *others in untied:
             if not all(torch.equal(now[first], now[name]) for name in others):
                 changed.append(f"the tie between `{first}` and `{others[0]}`")
-        self._warning = ""
-        if changed:
-            self._warning = (
-                f"the model has changed since it was traced: {listed(changed)}. "
-                f"The rewritten module does not follow that. {_AGAIN}"
-            )
-        self._take(module, now, misfits)
+        self._change = f"the model has changed since it was traced: {listed(changed)}" * bool(
+            changed
+        )
+        if not changed:
+            self._take(module, now)
         self._weights.update((n, weakref.ref(t)) for n, t in now.items() if isinstance(t, Tensor))
         self._marks = self._marks_now()
 
-    def _take(self, module: GraphModule, now: dict[str, Any], misfits: list[str]) -> None:
-        for name in misfits:
-            if _layout(now[name])[0] != self._layouts[name][0]:
-                raise RuntimeError(f"the model's `{name}` is gone, or has another shape. {_AGAIN}")
+    def _take(self, module: GraphModule, now: dict[str, Tensor]) -> None:
         self._bind_new(module, now)
 
     def _bind_new(self, module: GraphModule, now: dict[str, Tensor]) -> None:
         for name, tensor in now.items():
-            if tensor is not self._weights[name]() or _address(tensor) != self._addresses[name]:
-                _bind(module, name, tensor if self.has_gradients else freezing.detached(tensor))
-                self._addresses[name] = _address(tensor)
+            if (address := (id(tensor), _address(tensor))) != self._addresses[name]:
+                _bind(module, name, tensor, self.has_gradients)
+                self._addresses[name] = address
 
 
 class FrozenLink(Link):
@@ -131,21 +149,16 @@ class FrozenLink(Link):
     has_gradients = False
 
     def __init__(
-        self,
-        source: ExportedProgram,
-        modules: Mapping[str, nn.Module],
-        read: Collection[str],
-        freeze: Freeze,
+        self, trace: Trace, roots: Mapping[str, Any], read: Collection[str], freeze: Freeze
     ) -> None:
-        super().__init__(source, modules)
-        self._freeze, self._code, self._has_parted = freeze, "", False
+        super().__init__(trace, roots)
+        self._freeze, self._code, source = freeze, "", trace.program
         self._source = export.holding(source, dict.fromkeys(self._weights))
         self._parameters = set(source.graph_signature.parameters)
         tensors: dict[str, Any] = {name: ref() for name, ref in self._weights.items()}
         self._stamp({name: tensors[name] for name in read})
 
     def install(self, module: GraphModule) -> None:
-        super().install(module)
         self._code = module.code
 
     def _stamp(self, read: dict[str, Tensor]) -> None:
@@ -154,14 +167,10 @@ class FrozenLink(Link):
 
     def _is_fresh(self) -> bool:
         return super()._is_fresh() and (
-            self._has_parted or not self._stamps.changed(self._weight_now)
+            bool(self._change) or not self._stamps.changed(self._weight_now)
         )
 
-    def _take(self, module: GraphModule, now: dict[str, Any], misfits: list[str]) -> None:
-        # A model may be converted, or moved away to free its memory. The module stays as it was.
-        self._has_parted = bool(misfits)
-        if misfits:
-            return
+    def _take(self, module: GraphModule, now: dict[str, Tensor]) -> None:
         self._bind_new(module, now)
         if changed := self._stamps.changed(now.get):
             self._refreeze(module, now, f"the model's `{min(changed)}` has changed")
@@ -171,7 +180,7 @@ class FrozenLink(Link):
             raise RuntimeError(f"{what}, and freezing again would undo your edits to the graph")
         if gone := self._read - now.keys():
             raise RuntimeError(
-                f"{what}, and `{min(gone)}` is no longer there to be folded. {_AGAIN}"
+                f"{what}, and `{min(gone)}` is no longer there to be folded. {AGAIN}"
             )
         tensors = {name: self._weight(module, name, now) for name in self._weights}
         with exclusively():
@@ -210,10 +219,19 @@ def _place_in(module: nn.Module, name: str) -> tuple[dict[str, Any] | None, str]
     return next((table for table in tables if key in table), None), key
 
 
-def _bind(module: nn.Module, name: str, tensor: Tensor) -> None:
+def _bind(module: nn.Module, name: str, tensor: Tensor, has_gradients: bool) -> None:
     table, key = _place_in(module, name)
-    if table is not None:
-        table[key] = tensor if isinstance(table[key], nn.Parameter) else _plain(tensor)
+    if table is not None and has_gradients:
+        table[key] = tensor
+    elif table is not None:
+        is_parameter = isinstance(table[key], nn.Parameter)
+        table[key] = freezing.detached(tensor) if is_parameter else _plain(tensor)
+
+
+def unshare(module: nn.Module) -> None:
+    """Give a frozen module copies of the tensors in its state."""
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        _bind(module, name, copy.deepcopy(tensor), has_gradients=False)
 
 
 def _plain(tensor: Tensor) -> Tensor:

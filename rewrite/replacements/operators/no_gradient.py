@@ -1,4 +1,4 @@
-"""``rewrite::no_gradient``: the mark on the outputs of a frozen module.
+"""``rewrite::no_gradient``: the mark on the outputs of a module that has no gradients.
 
 ``no_gradient(x)`` is `x` itself: the same values, strides and storage. With grad mode on, a
 floating-point result also requires grad, whether or not `x` does, and any backward pass that
@@ -28,8 +28,9 @@ from rewrite.compat.operators import OpOverload
 LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
 
 MESSAGE = (
-    "this module was rewritten with freeze=True, so it has no gradients. Rewrite it without "
-    "freeze, or, to train only what follows it, call it under torch.no_grad()"
+    "this module has no gradients: it was rewritten with freeze=True, or `optimize` warned that "
+    "torch.export drops a part of its backward pass. To train it, use rewrite.accelerate without "
+    "freeze; to train only what follows it, call it under torch.no_grad()"
 )
 
 

@@ -74,13 +74,18 @@ def test_hooks_are_named_once(source, kind):
     getattr(model.layer, f"register_{kind}_hook")(lambda *_: None)
     given, _ = SOURCES[source](model, None)
     (message,) = [text for text in told(given) if "the hooks of" in text]
-    assert "layer will not be called" in message and "torch.compile" in message
+    assert "layer" in message and "torch.compile" in message
     assert bool(told(given, freeze=True)) == kind.startswith("forward")
 
 
-def test_a_hook_on_every_module_is_named():
-    with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert "every module" in told(nn.Linear(8, 8))[0]
+def test_a_hook_on_every_module_is_not_kept_in_the_graph():
+    model, x = nn.Linear(8, 8), randn(4, 8)
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda _, args: -args[0] if _ is model else None
+    ):
+        fast = rewrite.optimize(model, (x,)).module
+    with pytest.warns(UserWarning, match="every module"):
+        torch.testing.assert_close(fast(x), model(x))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -114,11 +119,42 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("named", LOSSES)
-def test_what_changes_gradients_is_named_once(named):
+def test_where_gradients_are_lost_only_a_backward_pass_raises(named):
     function, grad_mode = LOSSES[named]
+    model, x = Net(function), randn(4, 8)
     with torch.set_grad_enabled(grad_mode):
-        (message,) = told(Net(function))
-        assert named in message and not told(Net(function), freeze=True)
+        with pytest.warns(UserWarning, match=named) as caught:
+            result = rewrite.optimize(model, (x,))
+        assert [warning.filename for warning in caught].count(__file__) == 1
+        assert not told(model, freeze=True)
+    for module in (result.module, result.program.module()):
+        torch.testing.assert_close(y := module(x), model(x))
+        with pytest.raises(RuntimeError, match="has no gradients"):
+            y.sum().backward()
+    model.requires_grad_(False)
+    assert not result.module(x).requires_grad
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_region_that_was_traced_in_its_own_mode_still_cuts_off_an_input(mode):
+    function, x = functools.partial(in_region(mode), None), randn(4)
+    with mode():
+        fast = rewrite.optimize(function, (x,)).module
+    x.requires_grad_()
+    with pytest.warns(UserWarning, match="requires grad"):
+        found = [torch.autograd.grad(f(x).sum(), x) for f in (fast, function)]
+    torch.testing.assert_close(*found)
+
+
+def test_what_a_function_captures_gets_its_gradient():
+    layer, gain, x = nn.Linear(8, 8), randn(8, requires_grad=True), randn(4, 8)
+
+    def helper(x):
+        return layer(x).relu() * gain
+
+    fast = rewrite.optimize(lambda x: helper(x), (x,)).module
+    found = [torch.autograd.grad(f(x).sum(), (layer.weight, gain)) for f in (fast, helper)]
+    torch.testing.assert_close(*found)
 
 
 KEPT = {

@@ -124,12 +124,8 @@ def test_hooks_autocast_and_transforms_take_effect():
     module = rewrite.optimize(model, (x,)).module
     with torch.no_grad():
         want = module(x)
-        for register in (
-            module.register_forward_hook,
-            nn.modules.module.register_module_forward_hook,
-        ):
-            with register(lambda m, args, y: -y if m is module else y):
-                assert_close(module(x), -want)
+        with module.register_forward_hook(lambda m, args, y: -y):
+            assert_close(module(x), -want)
         with torch.autocast("cpu", torch.bfloat16):
             assert_close(module(x), model(x), atol=3e-2, rtol=3e-2)
             assert not torch.equal(module(x), want)

@@ -1,8 +1,9 @@
-"""The module from `optimize` follows its model's weights, and warns of other changes."""
+"""The module from `optimize` follows its model's weights, and else runs the model itself."""
 
 import copy
 import gc
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -87,10 +88,14 @@ class Adapted(nn.Sequential):
         self.merged, self.scale, self.act = [], 2.0, lambda x: x.relu()
         self.builtin, self.steps = torch.tanh, [torch.sin]
         self.numpy, self.kind, self.size = np.float32(2), torch.float32, torch.Size([2])
+        self.config, self.array = types.SimpleNamespace(inner={"gain": 1}), np.ones(1)
+        self.plain, self.number = [nn.Dropout(1).eval()], torch.tensor(1.0)
         self.eval()
 
     def forward(self, x):
-        return self.act(super().forward(x)) * (1 if self.merged else self.scale)
+        gain = self.config.inner["gain"] * getattr(self, "gain", 1) * float(self.array[0])
+        y = self.plain[0](self.act(super().forward(x)))
+        return y * (1 if self.merged else self.scale) * gain * self.number.item()
 
 
 OTHER_CHANGES = {
@@ -103,28 +108,95 @@ OTHER_CHANGES = {
     "`steps`": lambda m: m.steps.append(torch.cos),
     "`numpy`": lambda m: setattr(m, "numpy", np.float32(3)),
     "`kind`": lambda m: setattr(m, "kind", torch.float16),
-    "`size`": lambda m: setattr(m, "size", torch.Size([3])),
+    "`size": lambda m: setattr(m, "size", torch.Size([3])),
     "`default`": lambda m: setattr(m, "default", 2.0),
     "`0.forward`": lambda m: setattr(m[0], "forward", torch.relu),
     "the layers of `2`": lambda m: m[2].add_module("inner", nn.Tanh()),
     "`1`": lambda m: m.add_module("1", nn.Linear(8, 8)),
     "the layers of the model": lambda m: m.append(nn.Tanh()),
     "the hooks of `0`": lambda m: m[0].register_forward_hook(lambda *_: None),
+    "`config.inner": lambda m: m.config.inner.update(gain=2),
+    "`gain`": lambda m: setattr(m, "gain", 2),
+    "`number`": lambda m: setattr(m, "number", torch.tensor(2.0)),
+    "a tensor that it reads": lambda m: m.number.add_(1),
+    "`array`": lambda m: m.array.fill(2),
+    r"`plain\[0\].training`": lambda m: m.plain[0].train(),
     "the tie between": lambda m: setattr(m[0], "weight", nn.Parameter(randn(8, 8))),
 }
 
 
-@freezes
 @pytest.mark.parametrize("named", OTHER_CHANGES)
-def test_any_other_change_is_named_at_each_call(named, freeze):
+def test_after_any_other_change_the_model_runs(named):
     model, x = Adapted(), randn(2, 8)
-    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    fast = rewrite.optimize(model, (x,), freeze=len(named) % 2 == 0).module
     fast(x)
     OTHER_CHANGES[named](model)
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=f"has changed since it was traced: {named}") as caught:
-            fast(x)
+    for call in (fast, fast.forward):
+        with (
+            pytest.warns(UserWarning, match=f"has changed since it was traced: {named}") as caught,
+            torch.random.fork_rng(),
+        ):
+            got = call(x)
         assert caught[0].filename == __file__
+        assert_close(got, model(x))
+
+
+def test_the_model_runs_while_a_class_is_patched_or_every_module_has_a_hook(monkeypatch):
+    model, x = Adapted(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,)).module
+    with (
+        nn.modules.module.register_module_forward_hook(lambda module, args, y: y + 1),
+        pytest.warns(UserWarning, match="a hook on every module"),
+    ):
+        assert_close(fast(x), model(x))
+    assert_close(fast(x), model(x))
+    monkeypatch.setattr(nn.Linear, "forward", lambda layer, x: x)
+    with pytest.warns(UserWarning, match="`Linear.forward`"):
+        assert_close(fast(x), model(x))
+
+
+def test_the_module_may_take_the_place_of_its_model():
+    model, x = Adapted(), randn(2, 8)
+    want = model(x)
+    model.forward = rewrite.optimize(model, (x,)).module.forward
+    assert_close(model(x), want)
+    model = Adapted()
+    want = model(x)
+    model = rewrite.optimize(lambda x: model(x), (x,)).module
+    assert_close(model(x), want)
+
+
+@freezes
+def test_weights_in_a_plain_list_are_followed_and_get_their_gradients(freeze):
+    model, x = Adapted(), randn(2, 8)
+    model.plain = [layer := nn.Linear(8, 8)]
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    for _ in range(2):
+        assert_close(fast(x), model(x))
+        if not freeze:
+            assert_close(*(torch.autograd.grad(m(x).sum(), layer.weight) for m in (fast, model)))
+        layer.weight = nn.Parameter(randn(8, 8))
+
+
+@freezes
+def test_the_module_is_not_converted(freeze):
+    model, x = ConvNet(), image()
+    fast, want = rewrite.optimize(model, (x,), freeze=freeze).module, model(x)
+    for convert in (fast.half, nn.Sequential(fast).double, lambda: fast.to("meta")):
+        with pytest.raises(RuntimeError, match="Do that to the model"):
+            convert()
+    assert_close([fast.float().cpu()(x), model(x)], [want, want])
+
+
+@torch.no_grad()
+def test_loading_into_a_frozen_module_leaves_its_model_alone():
+    model, other = (nn.Sequential(ConvNet(), nn.PReLU(init=slope)).eval() for slope in (1, 2))
+    want = model(x := image())
+    fast, twin = (rewrite.optimize(m, (x,), freeze=True).module for m in (model, other))
+    with pytest.raises(RuntimeError, match="Load the state into the model"):
+        fast.load_state_dict(other.state_dict(), strict=False)
+    fast.load_state_dict(twin.state_dict())
+    assert_close([fast(x), model(x)], [other(x), want])
 
 
 def test_a_change_that_is_undone_or_harmless_gives_no_warning():
@@ -145,34 +217,31 @@ def test_a_hook_that_was_traced_is_missed_once_it_is_removed():
             fast = rewrite.optimize(model, (x,)).module
         assert_close(fast(x), model(x))
     with pytest.warns(UserWarning, match="the hooks of `0`"):
-        fast(x)
+        assert_close(fast(x), model(x))
 
 
-def test_a_weight_of_another_shape_raises_until_it_fits_again():
+@freezes
+@torch.no_grad()
+def test_the_model_runs_until_its_weights_fit_again(freeze):
     model, x = ConvNet(), image()
-    fast, bias = rewrite.optimize(model, (x,)).module, model[0].bias
-    for model[0].bias in (None, nn.Parameter(randn(5))):
-        with pytest.raises(RuntimeError, match=r"`0\.bias` is gone, or has another shape"):
-            fast(x)
+    fast, bias = rewrite.optimize(model, (x,), freeze=freeze).module, model[0].bias
+    model[0].bias = None
+    with pytest.warns(UserWarning, match=r"shape of `0\.bias`"):
+        assert_close(fast(x), model(x))
     model[0].bias = bias
-    assert_close(fast(x), model(x))
-
-
-def test_a_converted_model_is_followed_with_a_warning():
-    model, x = ConvNet(), image()
-    fast = rewrite.optimize(model, (x,)).module
     with pytest.warns(UserWarning, match="dtype"):
         assert_close(model.double()(x.double()), fast(x.double()))
+    assert_close(model.float()(x), fast(x))
 
 
-@pytest.mark.parametrize("to", [torch.bfloat16, "meta"])
-@torch.no_grad()
-def test_a_frozen_module_stays_whole_when_its_model_is_moved_away(to):
-    model, x = Block(), tokens()
-    fast, want = rewrite.optimize(model, (x,), freeze=True).module, model(x)
-    model.to(to)
-    with pytest.warns(UserWarning, match="dtype, device"):
-        assert_close(fast(x), want)
+def test_a_change_raises_once_the_model_is_gone():
+    model, x = ConvNet(), image()
+    fast, norm = rewrite.optimize(model, (x,), freeze=True).module, model[1]
+    del model
+    gc.collect()
+    norm.eps = 1
+    with pytest.raises(RuntimeError, match=r"`1\.eps`, and this module has no model to run"):
+        fast(x)
 
 
 @torch.no_grad()

@@ -1,0 +1,146 @@
+"""Whether a call is one that a program was traced for. Export itself checks little but sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewrite.compat.dispatch import AUTOCAST_KEYS
+from rewrite.compat.fakes import SYMBOLIC
+from rewrite.compat.graphs import pytree
+from rewrite.frontends.export.programs import user_inputs
+from rewrite.frontends.export.tracing import Trace
+
+_AGAIN = "Rewrite the model with such an example, or use rewrite.accelerate"
+_SETTINGS = {
+    "grad mode": lambda: (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+    "autocast": lambda: list(map(_autocast_dtype, AUTOCAST_KEYS)),
+}
+
+
+class Arguments:
+    """What a trace took for granted about the leaves of its arguments, and about its caller."""
+
+    def __init__(self, trace: Trace) -> None:
+        program, reads = trace.program, trace.reads
+        self._spec: Any = program.call_spec.in_spec
+        inputs = user_inputs(program)
+        self._forms = list(map(_form, inputs))
+        self._constants = {at: x for at, x in enumerate(inputs) if type(x) in (int, float, bool)}
+        self._names = _names(self._spec, program.module_call_graph[0].signature)
+        self._lengths, self._compared = trace.lengths, sorted(reads.compared)
+        self._settings = {name: _SETTINGS[name]() for name in reads.settings}
+        self._typed, self._cut = reads.asked["dtype"], {at for at in reads.watcher.cut if at >= 0}
+        examples = pytree.tree_leaves(program.example_inputs)
+        self._layouts = {at: _layout(examples[at]) for at in reads.asked["layout"]}
+        self._gradients = {at: examples[at].requires_grad for at in reads.asked["gradient"]}
+
+    def as_traced(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The arguments of `forward`, by position or by name as the model got them."""
+        args, kwargs = pytree.tree_unflatten([0] * self._spec.num_leaves, self._spec)
+        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def leaves(self, values: Sequence[Any]) -> list[Any]:
+        """Those of the arguments of `forward`. Raises if one has another structure."""
+        args, kwargs = pytree.tree_unflatten([0] * self._spec.num_leaves, self._spec)
+        found = []
+        for example, value in zip([*args, *kwargs.values()], values, strict=True):
+            try:
+                found += pytree.tree_structure(example).flatten_up_to(value)
+            except ValueError as error:
+                name = self._names[min(len(found), len(self._names) - 1)] if self._names else ""
+                raise ValueError(f"`{name}` is not as traced: {error} {_AGAIN}") from None
+        return found
+
+    def doubt(self, inputs: Sequence[Any]) -> str:
+        """Why the graph may be wrong for this call. Raises if it is a call of another kind."""
+        if list(map(_form, inputs)) != self._forms and (at := self._lowered(inputs)) is not None:
+            return f"the model reads the dtype of `{self._names[at]}`, which autocast has lowered"
+        for name, traced in self._settings.items():
+            if _SETTINGS[name]() != traced:
+                return f"the model depends on {name}, and was traced under another setting"
+        if (at := self._lengths.misfit(inputs)) is not None:
+            return f"the model's trace does not hold for a size of 0 or 1 in `{self._names[at]}`"
+        for at, traced in self._constants.items():
+            if type(inputs[at]) is not type(traced):
+                return f"`{self._names[at]}` was traced as {traced!r}, and is {inputs[at]!r}"
+        for at, traced in self._layouts.items():
+            if _layout(inputs[at]) != traced:
+                return (
+                    f"the model reads the strides of `{self._names[at]}`, which are not as traced"
+                )
+        for at, traced in self._gradients.items():
+            if inputs[at].requires_grad != traced:
+                return f"the model reads `{self._names[at]}.requires_grad`, which is not as traced"
+        for at in self._cut if torch.is_grad_enabled() else ():
+            if inputs[at].requires_grad:
+                return f"`{self._names[at]}` requires grad, and the graph lacks a no_grad region"
+        for at, other in self._compared:
+            if inputs[at] is inputs[other]:
+                return f"the model asks whether `{self._names[at]}` is `{self._names[other]}`"
+        return ""
+
+    def _lowered(self, inputs: Sequence[Any]) -> int | None:
+        """Raises for any difference but a dtype from autocast. Gives one that the model reads."""
+        found = None
+        for at, (now, traced) in enumerate(zip(map(_form, inputs), self._forms, strict=True)):
+            if now == traced:
+                continue
+            if isinstance(now, tuple) and isinstance(traced, tuple) and now[1:] == traced[1:]:
+                lowered = _autocast_dtype(now[2].type)
+                if {now[0], traced[0]} == {torch.float32, lowered}:
+                    found = at if at in self._typed else found
+                    continue
+            what = f"`{self._names[at]}` was traced as {_shown(traced)}, and is {_shown(now)}"
+            raise ValueError(f"{what}. {_AGAIN}")
+        return found
+
+    def as_guards(self) -> Iterator[tuple[int, str]]:
+        """The checks that a saved program can make too."""
+        for at, form in enumerate(self._forms):
+            if form is None:
+                yield at, "{0} is None"
+            elif isinstance(form, tuple):
+                yield at, f"len({{0}}.size()) == {form[1]}"
+        for at, axis, size in self._lengths.refused():
+            yield at, ("{0}" if axis is None else f"{{0}}.size()[{axis}]") + f" != {size}"
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.dtype, value.dim(), value.device, value.layout
+    if isinstance(value, (int, float, *SYMBOLIC)):
+        return "a number"  # export checks which
+    return None if value is None else repr(value) if isinstance(value, str) else "an object"
+
+
+def _shown(form: Any) -> str:
+    if not isinstance(form, tuple):
+        return str(form)
+    dtype, rank, device, layout = form
+    kind = "" if layout is torch.strided else f"{layout} "
+    return f"a {kind}{dtype} tensor of rank {rank} on {device}"
+
+
+def _layout(tensor: Tensor) -> Any:
+    return tensor.is_contiguous() or tensor.stride(), tensor.storage_offset()
+
+
+def _autocast_dtype(device: str) -> torch.dtype | None:
+    is_on = device in AUTOCAST_KEYS and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
+def _names(spec: Any, signature: Any) -> list[str]:
+    args, kwargs = pytree.tree_unflatten([0] * spec.num_leaves, spec)
+    known = getattr(signature, "forward_arg_names", None) or [
+        f"args[{at}]" for at in range(len(args))
+    ]
+    return [
+        name + pytree.keystr(path)
+        for name, value in (*zip(known, args, strict=False), *kwargs.items())
+        for path, _ in pytree.tree_leaves_with_path(value)
+    ]

@@ -1,0 +1,236 @@
+"""A trace leaves the model as it was. Caches are served, and other Python state is not lost."""
+
+import copy
+import functools
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+from torch.testing import assert_close
+
+import rewrite
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+TABLES = {}
+
+
+@functools.lru_cache(4)
+def cached_table(size):
+    return torch.arange(size).sin()
+
+
+def global_table(size):
+    if size not in TABLES:
+        TABLES[size] = torch.arange(size).cos()
+    return TABLES[size]
+
+
+class Slotted:
+    __slots__ = ("table",)
+
+
+class Net(nn.Module):
+    shared = None
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.layer, self.inner = function, nn.Linear(8, 8), nn.Identity()
+        self.value, self.count, self.items, self.tables = None, 0, [], {}
+        self.nested, self.slotted = types.SimpleNamespace(deep=[{}]), Slotted()
+        self.plain, self.steps = torch.zeros(8), itertools.count()
+        self.register_buffer("short", torch.arange(2.0))
+        self.inner.register_buffer("mean", torch.zeros(8))
+
+    @functools.cached_property
+    def table(self):
+        return torch.arange(8.0)
+
+    def forward(self, x):
+        return self.function(self, self.layer(x).relu())
+
+
+def fills_every_cache(m, y):
+    if m.count < 8:
+        m.count, m.value, m.short = 8, m.layer.bias * 2, torch.arange(8.0)
+        m.inner.register_buffer("late", torch.zeros(8), persistent=False)
+        m.inner.late[::2] = 1
+        m.items.append(torch.ones(8))
+        m.slotted.table = m.nested.deep[0]["table"] = m.tables[8] = torch.full((8,), 2.0)
+    if Net.shared is None:
+        Net.shared = torch.arange(8.0) / 2
+    held = m.value, m.short, m.inner.late, m.items[0], m.slotted.table, m.tables[8], m.table
+    return (
+        y + sum(held) + m.nested.deep[0]["table"] + Net.shared + cached_table(8) + global_table(8)
+    )
+
+
+@pytest.fixture(autouse=True)
+def empty_caches():
+    Net.shared = None
+    TABLES.clear()
+    cached_table.cache_clear()
+
+
+def assert_untouched(model, items):
+    assert (model.value, model.count, model.tables, model.nested.deep) == (None, 0, {}, [{}])
+    assert model.items is items and not items and len(model.short) == 2
+    assert not hasattr(model.inner, "late") and not hasattr(model.slotted, "table")
+    assert "table" not in vars(model) and Net.shared is None
+    assert not TABLES and not cached_table.cache_info().currsize
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_caches_are_served_and_left_empty(freeze):
+    model, x = Net(fills_every_cache), randn(4, 8)
+    items, before = model.items, x.clone()
+    result = rewrite.optimize(model, (x,), freeze=freeze)
+    assert_untouched(model, items)
+    assert result.report.counts["linear"] == 1
+    for _ in range(2):  # the model's own call fills its caches, which is no change
+        assert_close(result.module(x), model(x))
+    assert torch.equal(x, before)
+    model.count = 9
+    with pytest.warns(UserWarning, match="`count`"):
+        result.module(x)
+
+
+def test_a_failed_trace_and_explain_leave_nothing():
+    model = Net(lambda m, y: y if fills_every_cache(m, y).sum() > 0 else -y)
+    items = model.items
+    with pytest.raises(rewrite.ExportError):
+        rewrite.optimize(model, (randn(4, 8),))
+    model.function = fills_every_cache
+    assert rewrite.explain(model, (randn(4, 8),)).counts["linear"] == 1
+    assert_untouched(model, items)
+
+
+def recurrent(m, y):
+    m.value = y if m.value is None else y + m.value
+    return m.value
+
+
+def counted(m, y):
+    m.count += 1
+    return y * m.count
+
+
+def drawn_once(m, y):
+    m.value = torch.randn(8) if m.value is None else m.value
+    return y + m.value
+
+
+def first_input(m, y):
+    if m.value is None:
+        m.value = torch.zeros(4, 8)
+        m.value[:] = y
+    return y - m.value
+
+
+def accumulated(m, y):
+    m.value = torch.zeros(4, 8) if m.value is None else m.value
+    m.value[0] += 1
+    return y + m.value
+
+
+def set_up(m, y):
+    if not m.count:
+        m.count = 1
+        m.inner.mean.add_(1)
+    return y + m.inner.mean
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        recurrent,
+        counted,
+        drawn_once,
+        first_input,
+        accumulated,
+        set_up,
+        lambda m, y: y * random.random(),
+        lambda m, y: y * np.random.rand(),
+        lambda m, y: y * next(m.steps),
+    ],
+)
+def test_state_that_changes_the_second_result_is_refused(function):
+    model = Net(function)
+    with pytest.raises(rewrite.ExportError, match=r"keeps state in .*(value|count|random|steps)`"):
+        rewrite.optimize(model, (randn(4, 8),))
+    assert (model.value, model.count) == (None, 0) and not model.inner.mean.any()
+    assert next(model.steps) == 0
+
+
+def warmed_up(m, y):
+    m.count += 1
+    return y if m.count < 3 else -y
+
+
+def recorded(m, y):
+    m.value = y.mean()
+    return y
+
+
+def averaged(m, y):
+    m.inner.mean = m.inner.mean / 2 + y.mean(0)
+    return y - m.inner.mean
+
+
+@pytest.mark.parametrize("function", [warmed_up, recorded, averaged])
+@torch.no_grad()
+def test_for_other_state_the_model_itself_runs(function):
+    model, x = Net(function), randn(4, 8)
+    twin, first = copy.deepcopy(model), model.inner.mean
+    with pytest.warns(UserWarning, match="keeps state in"):
+        fast = rewrite.optimize(model, (x,), freeze=True).module
+    copied = copy.deepcopy(fast)
+    wanted = [twin(x) for _ in range(4)]
+    with pytest.warns(UserWarning, match="runs the model itself"):
+        assert_close([fast(x) for _ in range(4)], wanted)
+    assert_close((model.value, model.count), (twin.value, twin.count))
+    assert not first.any()
+    if function is averaged:  # the graph writes the buffer, and a copy has its own
+        assert_close([copied(x) for _ in range(4)], wanted)
+    else:
+        with pytest.raises(RuntimeError, match="no model to run"):
+            copied(x)
+
+
+@torch.no_grad()
+def test_state_that_is_written_in_place_stays_in_the_graph():
+    def function(m, y):
+        m.inner.mean += y.mean(0)
+        m.plain += 1
+        return y + m.inner.mean + m.plain + m.table
+
+    model, x = Net(function), randn(4, 8)
+    twin, fast = copy.deepcopy(model), rewrite.optimize(model, (x,)).module
+    assert not model.plain.any()
+    assert_close([fast(x) for _ in range(3)], [twin(x) for _ in range(3)])
+
+
+def test_an_argument_that_the_model_extends_is_extended():
+    def step(x, cache):
+        cache["keys"] = torch.cat([cache["keys"], x])
+        return cache["keys"].sum(0)
+
+    cache = {"keys": (first := randn(2, 8))}
+    with pytest.warns(UserWarning, match=r"keeps state in `args\[1\]`"):
+        fast = rewrite.optimize(step, (x := randn(1, 8), cache)).module
+        assert cache["keys"] is first
+        assert_close(fast(x, cache), first.sum(0) + x[0])
+    assert len(cache["keys"]) == 3
+
+
+def test_a_hook_that_records_is_called():
+    model, x, seen = Net(lambda m, y: y), randn(4, 8), {}
+    model.layer.register_forward_hook(lambda _, args, y: seen.update(y=y))
+    with pytest.warns(UserWarning, match="hooks of layer"):
+        fast = rewrite.optimize(model, (x,)).module
+        assert not seen
+        assert_close(fast(x), seen["y"].relu())
