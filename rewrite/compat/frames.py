@@ -18,7 +18,7 @@ from torch._dynamo.callback import callback_handler
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import GlobalStateSource, NumpyTensorSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables import UserFunctionVariable
@@ -165,6 +165,11 @@ def copies_a_generator() -> bool:
 def emulated_by(target: Any) -> Any:
     """If a node stands for a call of NumPy, what computes it."""
     return getattr(target, "f", target) if isinstance(target, _NUMPY) else None
+
+
+def is_from_numpy(node: Any) -> bool:
+    """Whether a node is an input that the frame has as a NumPy value."""
+    return isinstance(getattr(node.meta.get("grapharg"), "source", None), NumpyTensorSource)
 
 
 def guard_classes(check_for: Callable[[Iterable[type]], Callable[[Any], bool]]) -> None:

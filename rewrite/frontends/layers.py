@@ -85,7 +85,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     _ATTENTION: _self_attention,
 }
 
-if not _LAYER.has_kernel_for_dispatch_key("Meta"):  # Dynamo needs one for dynamic sizes
+if not _LAYER.has_kernel_for_dispatch_key(
+    torch.DispatchKey.Meta
+):  # Dynamo needs one for dynamic sizes
     torch.library.register_fake(_LAYER, lambda src, *_, **__: src.new_empty(src.shape))
 
 
@@ -120,7 +122,8 @@ def _encoder(
 
 def _drops_padding(encoder: Any, src: Tensor) -> bool:
     first = encoder.layers[0]
-    if not (torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", 0)):
+    is_wanted = getattr(encoder, "use_nested_tensor", False)
+    if not (is_wanted and torch.backends.mha.get_fastpath_enabled()):
         return False
     if first.training or src.dim() != 3 or src.is_nested or torch.is_autocast_enabled():
         return False

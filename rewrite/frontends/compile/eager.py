@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import warnings
@@ -44,29 +45,49 @@ def vet(module: GraphModule) -> None:
     if any(old in traced and new.__code__ not in traced for old, new in layers.SUBSTITUTES.items()):
         frames.trace_again(with_eager_layers)
     frames.until_compiled(frames.every_guard)
-    frames.guard_classes(patches.Unpatched)
+    frames.guard_classes(functools.partial(patches.Unpatched, traced=traced))
 
 
 def _differs_from_numpy(node: Node) -> bool:
-    """The emulation has its own dtypes and random numbers. `np.sqrt(width)` may stay."""
-    if not (emulation := frames.emulated_by(node.target)):
-        return False
+    """The emulation has its own dtypes and random numbers. `x / np.sqrt(width)` may stay."""
     values = tensors_in([value_of(each) for each in (node, *node.all_input_nodes)])
     is_number = all(v.dim() == 0 and v.dtype in (torch.float64, torch.int64) for v in values)
-    return not is_number or emulation.__module__.endswith("random")
+    emulation = frames.emulated_by(node.target)
+    if emulation and (not is_number or emulation.__module__.endswith("random")):
+        return True
+    is_numpys = is_number and (emulation or frames.is_from_numpy(node))
+    return bool(is_numpys) and any(_is_widened(user, node) for user in node.users)
+
+
+def _is_widened(node: Node, number: Node) -> bool:
+    """A NumPy number is traced as a tensor, whose dtype may then decide that of a result."""
+    others = tensors_in([value_of(given) for given in node.all_input_nodes if given is not number])
+    new = {result.dtype for result in tensors_in(value_of(node))} - {t.dtype for t in others}
+    return bool(others) and value_of(number).dtype in new
 
 
 def must_run_as_traced(module: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether only Dynamo's own graph, which makes eager mode's calls, is sure to be right."""
-    if patched := next(patches.patched_operators(), None):
+    if patched := patches.patched_operators():
         # Cached graphs and fused operators both rely on what such a name means.
-        warnings.warn(f"rewrite: nothing is rewritten while {patched} is patched", stacklevel=1)
+        warnings.warn(f"rewrite: nothing is rewritten while {patched[0]} is patched", stacklevel=1)
+        _call_by_identity(module, {name.rpartition(".")[2] for name in patched})
         return True
     # A global hook would take a rewritten graph for one of the model's modules.
     if any(global_hook_tables()) or any(map(_draws_into_a_view, module.graph.nodes)):
         return True
     overlap = _overlap_check(module)
     return bool(overlap and overlap(inputs))
+
+
+def _call_by_identity(module: GraphModule, names: set[str]) -> None:
+    """A graph's code looks a function up by name, and would find the patch that had called it."""
+    for part in (part for part in module.modules() if isinstance(part, GraphModule)):
+        for node in part.graph.nodes:
+            if callable(node.target) and short_name(node.target) in names:
+                node.target = functools.partial(node.target)
+                node.target.__name__ = "unpatched"
+        part.recompile()
 
 
 def _draws_into_a_view(node: Node) -> bool:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 import operator
+import os
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from rewrite.compat.modules import global_hook_tables
 
 _IS_HEAP_TYPE = 1 << 9  # in `type.__flags__`; no other class can be patched
 _BUILT_IN = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
+_MODULE_CALLS = "__call__", "_call_impl"
 _code_of = operator.attrgetter("__code__")
 
 
@@ -27,7 +29,7 @@ class Unpatched:
     may refer to a model.
     """
 
-    def __init__(self, classes: Iterable[type]) -> None:
+    def __init__(self, classes: Iterable[type], traced: Iterable[types.CodeType] = ()) -> None:
         bases = {base for kind in {torch.Tensor, *classes} for base in kind.__mro__}
         self._classes = [weakref.ref(base) for base in bases if base.__flags__ & _IS_HEAP_TYPE]
         self._tables = [vars(torch), vars(F), *global_hook_tables()]
@@ -39,6 +41,10 @@ class Unpatched:
         self._functions = list(map(_functions_in, namespaces))
         self._versions = list(map(frames.dict_version, namespaces))
         self._changed: set[int] = set()
+        # Dynamo misses an environment variable that was not set.
+        readers = (code for code in traced if {"environ", "getenv"}.intersection(code.co_names))
+        names = {name for code in readers for name in code.co_consts if isinstance(name, str)}
+        self._unset = [name for name in names if name.isidentifier() and name not in os.environ]
 
     def __call__(self, _frame: Any) -> bool:
         try:
@@ -53,7 +59,8 @@ class Unpatched:
                     is_same = _functions_in(namespace) == self._functions[at]
                     (self._changed.discard if is_same else self._changed.add)(at)
             self._versions = versions
-        return not self._changed and codes == self._codes
+        is_set = self._unset and any(name in os.environ for name in self._unset)
+        return not (is_set or self._changed) and codes == self._codes
 
     def _namespaces(self) -> list[dict[Any, Any]]:
         # `vars` of a class is only a proxy, which refers to the dict.
@@ -73,15 +80,16 @@ def _functions_in(namespace: Mapping[Any, Any]) -> dict[Any, Any]:
     return found
 
 
-def patched_operators() -> Iterator[str]:
-    """The names of PyTorch's operators that now mean something else."""
-    for name in ("__call__", "_call_impl"):  # a graph is a module too
-        if not _is_original(name, getattr(torch.nn.Module, name)):
-            yield f"Module.{name}"
-    for owner in (torch, F, torch.Tensor):
-        for name, value in list(vars(owner).items()):
-            if callable(value) and _is_operator(name) and not _is_original(name, value):
-                yield f"{owner.__name__}.{name}"
+def patched_operators() -> list[str]:
+    """The names of PyTorch's operators that now mean something else. A graph is a module too."""
+    return [
+        f"{owner.__name__}.{name}"
+        for owner in (torch, F, torch.Tensor, torch.nn.Module)
+        for name, value in list(vars(owner).items())
+        if (name in _MODULE_CALLS if owner is torch.nn.Module else _is_operator(name))
+        and callable(value)
+        and not _is_original(name, value)
+    ]
 
 
 def _is_operator(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Eager mode's result, where `torch.compile` by itself gives another."""
 
 import copy
+import os
 import random
 
 import numpy as np
@@ -27,6 +28,7 @@ def through_the_back_end(model):
 
 
 both_ways = pytest.mark.parametrize("speed_up", [rewrite.accelerate, through_the_back_end])
+SLOW_WAY = pytest.param(through_the_back_end, marks=pytest.mark.long)
 
 
 class Model(nn.Module):
@@ -84,7 +86,7 @@ def test_a_patch_reaches_a_frame_without_a_graph(monkeypatch):
     assert_close(fast(x), plain(x))
 
 
-@both_ways
+@pytest.mark.parametrize("speed_up", [rewrite.accelerate, SLOW_WAY])
 @pytest.mark.filterwarnings("ignore:.*is patched")
 def test_patches_come_and_go(speed_up, monkeypatch):
     plain, x = Block(), randn(3, 8)
@@ -97,6 +99,7 @@ def test_patches_come_and_go(speed_up, monkeypatch):
         (Block, "scale", property(lambda self: 3)),
         (Block.forward, "__code__", (lambda self, x: self.layer(x).relu()).__code__),
         (F, "gelu", doubled(F.gelu)),
+        (F, "softmax", doubled(F.softmax)),
         (torch.Tensor, "softmax", doubled(torch.Tensor.softmax)),
         (torch.Tensor, "softmax", torch.Tensor.log_softmax),
     ]
@@ -120,6 +123,14 @@ def test_a_weight_that_gets_other_data_in_place_is_followed(speed_up):
     assert_close(fast(x), model.forward(x))
 
 
+def test_an_environment_variable_that_is_set_later_is_seen(monkeypatch):
+    model = Model(lambda m, x: m.layer(x).relu() * (2 if os.getenv("DOUBLE_IT") else 1))
+    once = rewrite.accelerate(model)(x := randn(3, 8))
+    monkeypatch.setenv("DOUBLE_IT", "1")
+    assert_close(model(x), once * 2)
+    assert total().counts["linear"] == 2
+
+
 DRAWS = {
     "unused": lambda m, x: (F.dropout(x), torch.rand([]), F.dropout(m.layer(x).relu()))[2],
     "unused beside a write": lambda m, x: (torch.randn_like(x), x.add_(m.layer(x).relu()))[1],
@@ -128,6 +139,7 @@ DRAWS = {
         np.sqrt((m.layer(x).relu() * 9).short().numpy())
     ),
     "numpy on a size": lambda m, x: m.layer(x).relu() / np.sqrt(x.shape[1]),
+    "numpy on integers": lambda m, x: (m.layer(x).relu() > 0).long() * np.sqrt(2),
     "into a view": lambda m, x: F.dropout(m.layer(x).relu().t(), inplace=True),
     "own generator": lambda m, x: m.layer(x).relu() * m.random.random(),
 }
