@@ -9,10 +9,11 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo import eval_frame
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.nn.modules.module import _has_any_global_hook
@@ -23,6 +24,9 @@ __all__ = ["TorchDispatchMode"]
 
 ENDS_RECOMPUTATION = _StopRecomputationError
 """A checkpoint raises this inside a call, once it has all that the backward pass needs."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 any_requires_grad = torch._C._any_requires_grad
 set_grad_enabled = torch._C._set_grad_enabled
 is_transformed = torch._C._are_functorch_transforms_active
@@ -82,6 +86,14 @@ def with_autograd() -> contextlib.AbstractContextManager[Any]:
     excluded = torch._C._dispatch_tls_local_exclude_set() & _AUTOCAST
     included = torch._C._dispatch_tls_local_include_set()
     return torch._C._ForceDispatchKeyGuard(included, excluded)
+
+
+def never_compiled(function: Function) -> Function:
+    """For a `backward`, which Dynamo would trace if a compiled function starts the backward pass.
+    Unlike `torch.compiler.disable`, this does not import Dynamo."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -22,6 +22,7 @@ from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.matcher import Match
 from rewrite.ops import effects, traits
+from rewrite.ops.views import View
 from rewrite.values import FOLD, Built, Declined, Value, tensors_in, title
 
 
@@ -57,6 +58,8 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
     ]
     before = min([max((*match.roots, *match.statements)), *users])
     check_order(match, replacement, before)
+    if facts.has_gradients and "shared" not in match.rule.waivers:
+        check_gradient_paths(inputs, replacement, facts)
     waivers.check_replacement(match, replacement)
     needed = waivers.used(match, replacement, erased, before) if match.rule.waivers else []
     needed += ["shared"] * ("shared" in match.rule.waivers and bool(_costly(kept, facts)))
@@ -141,6 +144,40 @@ def _costly(kept: set[Node], facts: GraphFacts) -> list[Node]:
         )
 
     return [node for node in sorted(kept, reverse=True) if not is_cheap(node)]
+
+
+def check_gradient_paths(inputs: set[Node], replacement: Replacement, facts: GraphFacts) -> None:
+    """The caller may ask for the gradient of a view or a cast that the graph returns. That would
+    lack the match's share, if the replacement read the tensor underneath."""
+
+    def sources(node: Node) -> list[Node]:
+        is_view = facts.calls.view(node) or not facts.aliases.storages(node).isdisjoint(
+            facts.aliases.storages(*node.all_input_nodes[:1])
+        )
+        return node.all_input_nodes[:1] if is_view else []
+
+    def is_returned(node: Node) -> bool:
+        return any(
+            u.op == "output" or (_gives_back(u, facts) and is_returned(u)) for u in node.users
+        )
+
+    read = set(post_order(replacement.operands, sources))
+    for node in post_order(sorted(inputs), sources):
+        held = facts.fakes.tensor(node)
+        is_skipped = node not in read and sources(node) and not _gives_back(node, facts)
+        if is_skipped and held is not None and held.is_floating_point() and is_returned(node):
+            reason = f"the result of `{title(node)}` is returned, and would lose its gradient"
+            raise Declined("shared", reason)
+
+
+def _gives_back(node: Node, facts: GraphFacts) -> bool:
+    """Whether in eager mode a call's result is its very argument, and not a view or a copy."""
+    call = facts.calls.of(node)
+    if call is None or call.view is not View.IDENTITY:
+        return False
+    return call.name in traits.DROPOUTS or (
+        call.name in (*traits.CASTS, "aten.contiguous") and facts.aliases.surely_views(node)
+    )
 
 
 def check_order(match: Match, replacement: Replacement, before: Node) -> None:

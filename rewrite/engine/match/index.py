@@ -67,7 +67,9 @@ class Index:
         found: dict[Term, list[curves.Curve]] = {}
         for curve in curves.of_node(self.facts, value) if value in self._bent else ():
             for term in self.automaton.like(curve.formula, self.facts.fakes.of(value).dtype)[0]:
-                found.setdefault(term, []).append(curve)
+                wanted = self.automaton.curves[term][0]
+                if not self.facts.has_gradients or curves.slopes_agree(curve.formula, wanted):
+                    found.setdefault(term, []).append(curve)
         return found
 
     def state(self, value: Any) -> State:

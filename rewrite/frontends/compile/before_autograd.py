@@ -17,8 +17,10 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from rewrite.compat import aot, autograd
+from rewrite.compat.dispatch import forward_ad_level
 from rewrite.compat.fakes import FakeTensor, storage_of
 from rewrite.compat.graphs import copy_graph
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, short_name
@@ -48,7 +50,10 @@ _NO_SECOND_ORDER = (
 
 
 def records_gradients(module: GraphModule) -> bool:
-    """Whether autograd would record any call of one of Dynamo's graphs."""
+    """Whether autograd would follow any call of one of Dynamo's graphs, in either direction."""
+    autograd.guard_forward_mode()
+    if forward_ad_level() >= 0:
+        return True
     is_on = torch.is_grad_enabled()
     for node in pieces.calls_of(module.graph):
         if node.target is autograd.SETS_GRAD_MODE:
@@ -62,8 +67,10 @@ def records_gradients(module: GraphModule) -> bool:
 
 def break_at_custom_gradients(module: GraphModule) -> None:
     """Have Dynamo trace again, if it has taken in Python that belongs to the backward pass."""
-    if any(map(_changes_gradients, all_nodes(module))):
-        autograd.trace_again_with_breaks()
+    found = {node.target.name() for node in all_nodes(module) if _changes_gradients(node)}
+    if forward_ad_level() >= 0:  # if its operands have only tangents, the graph shows no sign
+        found.add(_CUSTOM_GRADIENT)
+    autograd.trace_again_without(found)
 
 
 def _changes_gradients(node: Node) -> bool:
@@ -150,8 +157,16 @@ def _is_plain(node: Node, reshaped: Collection[int | None]) -> bool:
     held = [*leaves(list(map(value_of, nodes[1:]))), *tensors_in(value_of(node))]
     keeps_shape = not any(storage in reshaped for storage in _storages(nodes))
     is_operator = isinstance(node.target, OpOverload | OpOverloadPacket)  # a user's own, too
+    is_operator |= effects.is_size_arithmetic(node)
     is_traced = pieces.is_known(node) if is_operator else pieces.is_plain_call(node)
-    return is_traced and all(map(pieces.is_plain_value, held)) and keeps_shape
+    return is_traced and all(map(_is_plain_value, held)) and keeps_shape
+
+
+def _is_plain_value(value: Any) -> bool:
+    """A float may be one that is computed from sizes, as attention's scale often is."""
+    if type(value) is torch.SymFloat:
+        return all(symbol.is_integer for symbol in free_symbols(value))
+    return pieces.is_plain_value(value) or type(value) is float
 
 
 def _replace(
@@ -163,7 +178,7 @@ def _replace(
 ) -> None:
     given, results = list(map(value_of, piece.inputs)), list(map(value_of, piece.outputs))
     fakes = [value for value in given if type(value) is FakeTensor]
-    if not (fakes and results and all(map(pieces.is_plain_value, (*given, *results)))):
+    if not (fakes and results and all(map(_is_plain_value, (*given, *results)))):
         return
     with aot.outside_compile():
         traced = aot.traced_above_autograd(piece.graph(), given, fakes[0].fake_mode)

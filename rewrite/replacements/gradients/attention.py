@@ -18,6 +18,7 @@ from rewrite.compat.dispatch import (
     count_dispatch_modes,
     forward_ad_level,
     is_transformed,
+    never_compiled,
     with_autograd,
     without_autocast,
 )
@@ -171,6 +172,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     ctx.options = inputs[5:]
 
 
+@never_compiled
 def _gradients(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     saved, found = ctx.saved_tensors, [None] * 3
     # The kernel has no derivative of its own, and no batching rule.

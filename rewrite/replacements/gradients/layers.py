@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.compat.dispatch import without_autocast
+from rewrite.compat.dispatch import never_compiled, without_autocast
 from rewrite.replacements.operators import conv, linear, quantized_linear
 from rewrite.replacements.operators.conv import Conv
 from rewrite.replacements.operators.linear import Linear
@@ -38,6 +38,7 @@ class _Value(torch.autograd.Function):
         return run().detach()
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return grad, None
 
@@ -54,6 +55,7 @@ class _Operands(torch.autograd.Function):
         return x.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 4

@@ -41,6 +41,8 @@ class Attention(NamedTuple):
     score_factor: Tensor | None = None
     weight_factor: Tensor | None = None
     sink: Tensor | None = None
+    split_ties: bool = False
+    clamped_floor: bool = False
 
     @property
     def extras(self) -> Extras:
@@ -60,7 +62,8 @@ def reference(call: Attention) -> Tensor:
     if call.sdpa:
         return laid_out(_standard(call), call.token_major)
     rows = scores.positions(call.q, call.options)
-    return laid_out(chain(*call[:5], rows, call.options, call.extras), call.token_major)
+    ties = call.split_ties, call.clamped_floor
+    return laid_out(chain(*call[:5], rows, call.options, call.extras, ties), call.token_major)
 
 
 def chain(
@@ -72,12 +75,13 @@ def chain(
     rows: Tensor | None,
     options: Options,
     extras: Extras = NO_EXTRAS,
+    ties: tuple[bool, bool] = (False, False),
 ) -> Tensor:
     """`rows` gives each query's position, if that matters."""
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = _per_query_head(k.to(wide), q), _per_query_head(v.to(wide), q)
     products = scores.products(q.to(wide), k, options.scale)
-    share = scores.weights(products, bias, keep, rows, q.dtype, options, extras)
+    share = scores.weights(products, bias, keep, rows, q.dtype, options, extras, *ties)
     return (share.to(wide) @ v).to(q.dtype)
 
 
@@ -216,5 +220,5 @@ OPERATOR = Operator(
     autocast=_autocast,
     split=lambda call: _high_rank if call.q.dim() > 4 else None,
     kernels=("native", "triton"),
-    hints=("half_scores",),
+    hints=("half_scores", "split_ties", "clamped_floor"),
 )

@@ -88,7 +88,7 @@ class Operator(Generic[Call]):
     split: Callable[[Call], Callable[[Call], Any] | None] = lambda call: None
     """For a call that no implementation need know, a function that makes simpler calls."""
     hints: Sequence[str] = ()
-    """Arguments that only allow a quicker way. A pattern that leaves one out takes any value."""
+    """Arguments that change no value. A pattern that leaves one out takes any value."""
     recorded_as: str | None = None
     """Its name in `record_kernels`, if that is not `name`."""
     kernels: Sequence[Literal["native", "triton"]] = ()

@@ -38,12 +38,13 @@ def weights(
     dtype: torch.dtype,
     options: Options,
     extras: Extras = NO_EXTRAS,
+    split_ties: bool = False,
+    clamped_floor: bool = False,
 ) -> Tensor:
     """Turn scaled scores into weights. `rows` gives each query's position, if that matters."""
     if options.cap is not None:
         scores = torch.tanh(scores / options.cap) * options.cap
-    if options.low is not None or options.high is not None:
-        scores = scores.clamp(options.low, options.high)
+    scores = _bounded(scores, options.low, options.high, split_ties)
     if extras.score_factor is not None:
         scores = scores * extras.score_factor
     if keep is not None:
@@ -58,14 +59,22 @@ def weights(
         scores = scores + bias
     if scores.dtype != dtype and rounds_masks(dtype, bias, options):
         scores = torch.where(scores < SWALLOWS, scores.to(dtype), scores)
-    if options.floor is not None:
-        scores = torch.maximum(scores, scores.new_full((), options.floor))
+    scores = _bounded(scores, options.floor, None, not clamped_floor)
     if extras.sink is None:
         shares = _softmax(scores, options.safe)
     else:
         joined = torch.cat([scores, extras.sink.expand(*scores.shape[:-1], 1)], -1)
         shares = _softmax(joined, options.safe)[..., :-1]
     return shares if extras.weight_factor is None else shares * extras.weight_factor
+
+
+def _bounded(scores: Tensor, low: float | None, high: float | None, split_ties: bool) -> Tensor:
+    """A score that equals a bound gets half a gradient from `maximum`, and not from `clamp`."""
+    if not split_ties:
+        return scores if low is None and high is None else scores.clamp(low, high)
+    for bound, choose in ((low, torch.maximum), (high, torch.minimum)):
+        scores = scores if bound is None else choose(scores, scores.new_full((), bound))
+    return scores
 
 
 def _softmax(scores: Tensor, safe: bool) -> Tensor:

@@ -43,6 +43,7 @@ class _Recompute(torch.autograd.Function):
         return values.mapped(run(), lambda y: y.detach() if dispatch.is_view(y) else y)
 
     @staticmethod
+    @dispatch.never_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
         args = [other if saved is None else saved for saved, other in pairs]

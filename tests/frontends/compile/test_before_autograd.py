@@ -1,6 +1,7 @@
 """A rewritten graph that records gradients has eager mode's, however they are asked for."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -90,7 +91,7 @@ def test_gradients(name):
 def block(m, x):
     """Its results are the last value, two that it is computed from, and two that are not."""
     q = F.gelu(m.a(x))
-    summed = x + (q @ q.mT / 4 + torch.ones(3, 3).triu(1) * -9).softmax(-1) @ q
+    summed = x + (q @ q.mT / math.sqrt(x.size(-1)) + torch.ones(3, 3).triu(1) * -9).softmax(-1) @ q
     y = m.norm(summed)
     y = y * (y.square().mean(-1, True) + 1e-6).rsqrt()
     return m.b(y) + y, summed, q, m.unused(x).relu(), m.fixed(x.detach()).relu()
@@ -253,6 +254,44 @@ class Cube(torch.autograd.Function):
         return grad * fixed * x
 
 
+class Scaled(torch.autograd.Function):
+    """It reads and changes Python state."""
+
+    factor, seen = 1.0, ()
+
+    @staticmethod
+    def forward(ctx, x, logs):
+        if logs:
+            Scaled.seen += (x,)
+        return x * Scaled.factor
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * Scaled.factor, None
+
+
+def test_a_custom_gradient_sees_and_changes_python_state_as_in_eager_mode():
+    def program(m, x):
+        logged = Scaled.apply(F.gelu(m.a(x)), True)
+        Scaled.factor = 2.0
+        return Scaled.apply(logged, False)
+
+    model, x, found = Net(program, a=nn.Linear(8, 8)), randn(3, 8), []
+    for module in (copy.deepcopy(model), rewrite.accelerate(model)):
+        Scaled.factor, Scaled.seen = 3.0, ()
+        y = module(x)
+        Scaled.factor = 5.0
+        found.append((y, Scaled.seen, torch.autograd.grad(y.sum(), module.a.bias)))
+    assert_close(*found)
+    assert total().counts["linear"]
+
+
+def test_a_custom_gradient_does_not_break_the_graph():
+    model, x = Net(lambda m, x: Cube.apply(m.a(x)).sin(), a=nn.Linear(8, 8)), randn(3, 8)
+    assert_close(torch.compile(model, backend="rewrite")(x), model(x))
+    assert len(rewrite.compile_reports()) == 1
+
+
 def hooked(m, x):
     h = F.gelu(m.a(x))
     h.register_hook(lambda grad: grad * m.later)
@@ -313,3 +352,24 @@ def test_an_error_inside_a_region_leaves_its_mode():
     torch.autocast_increment_nesting()
     assert torch.autocast_decrement_nesting() == 0
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        return tangent
+
+
+@pytest.mark.filterwarnings("ignore:freeze=True does not apply")
+@torch.no_grad()
+def test_forward_mode_goes_through_a_frozen_model_and_a_custom_gradient():
+    layers = {name: nn.Linear(64, 64) for name in "ab"}
+    model = Net(lambda m, x: (StraightThrough.apply(F.silu(m.a(x)) * m.b(x)),), **layers)
+    fast, x = torch.compile(model, backend="rewrite", options={"freeze": True}), randn(3, 64)
+    assert_close(fast(x), model(x))
+    assert total().counts["gated_unit"]
+    assert_close(forward_mode(fast, model, x), forward_mode(model, model, x))

@@ -1,7 +1,8 @@
 """Recognise an elementwise function of one tensor by its values, whatever its formula.
 
 Both the graph's calls and a pattern's are computed in float64 at the same points: densely near
-zero, where such functions bend, out to the ends of the range, and at infinity and NaN.
+zero, where such functions bend, out to the ends of the range, and at infinity and NaN. Where
+gradients may be taken, the slopes must agree too, also at each corner.
 """
 
 from __future__ import annotations
@@ -22,12 +23,13 @@ from rewrite.compiler.terms import Term, Var
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import schemas, traits
 from rewrite.ops.views import View
-from rewrite.values import Value
+from rewrite.values import Value, leaves
 
 MOST_CALLS = 16
 # Relative. A constant that has passed through float32 is that far from the one that is meant.
 TOLERANCES = {torch.float64: 1e-12, None: 1e-6}
 _CANCELLED = 1e-14  # times x: what float64 loses in a formula such as 1 + erf(x)
+_SLOPE_TOLERANCE = 1e-4
 _ARITHMETIC = frozenset(f"aten.{name}" for name in ("add", "sub", "mul", "div", "neg"))
 _PLAIN = (int, float, str, type(None))
 
@@ -153,18 +155,31 @@ def _points() -> Tensor:
 
 
 @functools.lru_cache(maxsize=1 << 12)
+def slopes_agree(found: Formula, wanted: Formula) -> bool:
+    """For two formulas with the same values. `clamp` and `relu` differ only where they bend."""
+    numbers = [n for n in leaves([found, wanted]) if type(n) in (int, float)]
+    with torch.inference_mode(False), torch.enable_grad():
+        corners = _points().new_tensor(numbers)
+        x = torch.cat([_points(), corners, -corners])
+        x = x[x.abs() < 1e6].requires_grad_()  # further out, a slope is lost in rounding
+        try:
+            a, b = (torch.autograd.grad(_at(x, f).sum(), x)[0] for f in (found, wanted))
+        except RuntimeError:
+            return False
+    return bool(((a - b).abs() <= _SLOPE_TOLERANCE * (1 + b.abs()))[a.isfinite()].all())
+
+
+@functools.lru_cache(maxsize=1 << 12)
 def _values(formula: Formula) -> Tensor | None:
-    args = [
-        _points() if a is ... else _values(a) if isinstance(a, Formula) else a for a in formula.args
-    ]
-    names = [p.name for p in schemas.parameters(formula.op)]
-    positional, named = schemas.as_written(formula.op, dict(zip(names, args, strict=True)))
-    if any(
-        value is None and given is not None for value, given in zip(args, formula.args, strict=True)
-    ):
-        return None
     try:
-        result = formula.op(*positional, **named)
+        result = _at(_points(), formula)
     except RuntimeError:
         return None
     return result if result.dtype == torch.float64 else None
+
+
+def _at(x: Tensor, formula: Formula) -> Tensor:
+    args = [x if a is ... else _at(x, a) if isinstance(a, Formula) else a for a in formula.args]
+    names = [p.name for p in schemas.parameters(formula.op)]
+    positional, named = schemas.as_written(formula.op, dict(zip(names, args, strict=True)))
+    return formula.op(*positional, **named)
