@@ -34,6 +34,7 @@ is_onednn_enabled = torch._C._get_mkldnn_enabled
 matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_view, version_of = torch.Tensor._is_view, operator.attrgetter("_version")
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 forward_ad_level = functools.partial(getattr, forward_ad, "_current_level")
 """Below zero unless forward-mode gradients are on."""
 
@@ -74,6 +75,10 @@ def has_subclass_code(values: Sequence[Any]) -> bool:
     plain = torch._C._disabled_torch_function_impl
     kinds = set(map(type, values)) - {torch.Tensor}
     return any(getattr(kind, "__torch_function__", plain) is not plain for kind in kinds)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def redispatch_below_autograd(overload: Any, keys: DispatchKeySet, *args: Any) -> Any:

@@ -23,7 +23,7 @@ CURVES = {
 @pytest.mark.parametrize("name", CURVES)
 def test_a_formula_is_read_as_another_only_with_its_slopes_or_without_gradients(name):
     curve, is_same = CURVES[name]
-    model, x = Net(lambda m, x: curve(m.a(x)), a=nn.Linear(8, 5)), torch.zeros(2, 8)
+    model, x = Net(lambda m, x: curve(m.a(x)), a=nn.Linear(8, 5)), torch.zeros(2, 3, 8)
     model.a.bias.data = torch.tensor([-3.0, 0.0, 1.0, 3.0, 6.0])
     program = torch.export.export(model, (x,))
     result, frozen = (rewrite.optimize(program, freeze=freeze) for freeze in (False, True))

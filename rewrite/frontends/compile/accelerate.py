@@ -15,7 +15,12 @@ from torch import nn
 from torch.fx import GraphModule
 
 from rewrite.compat import dynamo, frames
-from rewrite.compat.dispatch import count_dispatch_modes, is_transformed
+from rewrite.compat.dispatch import (
+    count_dispatch_modes,
+    is_in_backward,
+    is_transformed,
+    saved_tensor_hooks,
+)
 from rewrite.compat.modules import compiled_call, global_hook_tables, own_call, set_compiled_call
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.frontends.compile import eager, patches
@@ -122,10 +127,19 @@ class _Accelerated:
         # Dynamo keeps and counts graphs by code object, so each module gets one of its own.
         self.entry = types.FunctionType(_enter.__code__.replace(), globals())
         self._compiled: Callable[..., Any] | None = None
-        self._has_failed = False
+        self._has_failed = self._checkpointed_as_before = False
+
+    def _runs_as_before(self) -> bool:
+        is_plain = bool(_OUTERMOST.call or _is_watched())
+        # A checkpoint's second run must save what its first did, though it is nested in no call.
+        if saved_tensor_hooks():
+            if is_in_backward():
+                return is_plain or self._checkpointed_as_before
+            self._checkpointed_as_before = is_plain
+        return is_plain
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _OUTERMOST.call or _is_watched():
+        if torch.compiler.is_compiling() or self._runs_as_before():
             return own_call(self._module)(*args, **kwargs)
         if self._compiled is None:
             self._compiled = frames.compiled(self.entry, _Backend(self._options), _compile_frame)

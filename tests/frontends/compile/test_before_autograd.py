@@ -331,6 +331,21 @@ def test_python_in_the_backward_pass_runs_as_in_eager_mode(name):
     assert total().counts["linear"]
 
 
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_checkpoint_that_dynamo_does_not_trace_runs_the_same_way_twice(is_inside):
+    def run(part, x):
+        return checkpoint(part, x, use_reentrant=False)
+
+    part = Net(lambda m, x: F.layer_norm(m.a(x).relu() + x, [8]), a=nn.Linear(8, 8))
+    model = Net(lambda m, x: torch.compiler.disable(run)(m.part, x * 2), part=part)
+    found, x = [], randn(3, 8, requires_grad=True)
+    for module in (copy.deepcopy(model), rewrite.accelerate(model)):
+        y = module(x) if is_inside else run(module.part, x)
+        found.append(torch.autograd.grad(y.sin().sum(), x))
+    assert_close(*found)
+    assert total().counts["linear"] == (not is_inside)
+
+
 def test_a_custom_gradient_in_a_full_graph_refuses_only_the_second_order():
     fast = torch.compile(lambda x: Cube.apply(x), backend="rewrite", fullgraph=True)
     x = randn(3, requires_grad=True)
