@@ -65,6 +65,8 @@ def test_a_long_row_keeps_its_precision():
 def test_a_weight_gets_no_gradient_from_the_sum_alone(name, input_needs_grad):
     x = torch.randn(2, 4, requires_grad=input_needs_grad)
     weight = torch.randn(4, requires_grad=True)
-    getattr(torch.ops.rewrite, name)(x, torch.randn(2, 4), weight)[1].sum().backward()
+    add_norm = getattr(torch.ops.rewrite, name)
+    assert add_norm(x, torch.randn(2, 4), weight)[1].requires_grad == x.requires_grad
+    add_norm(x, torch.randn(2, 4, requires_grad=True), weight)[1].sum().backward()
     assert weight.grad is None
     assert not input_needs_grad or torch.equal(x.grad, torch.ones(2, 4))

@@ -45,7 +45,9 @@ def recorded(call: Attention) -> Tensor:
     shape = attention.shape(call)
     if in_parts := attention.OPERATOR.split(call):
         return in_parts(call)
-    call = call._replace(q=kept(call.q), k=kept(call.k), v=kept(call.v))
+    # PyTorch's function keeps its operands too, unless their heads were repeated for it.
+    if not (call.sdpa and surely(math.prod(call.k.shape[:-2]) == math.prod(call.q.shape[:-2]))):
+        call = call._replace(q=kept(call.q), k=kept(call.k), v=kept(call.v))
     if not _suits(call):
         return attention.reference(call)
     if call.sdpa and call.keep is not None:  # PyTorch's function adds such a mask
