@@ -67,7 +67,8 @@ def records_gradients(module: GraphModule) -> bool:
 
 def break_at_custom_gradients(module: GraphModule) -> None:
     """Have Dynamo trace again, if it has taken in Python that belongs to the backward pass."""
-    found = {node.target.name() for node in all_nodes(module) if _changes_gradients(node)}
+    calls = filter(_changes_gradients, all_nodes(module))
+    found = {str(effects.higher_order_name(node)) for node in calls}
     if forward_ad_level() >= 0:  # if its operands have only tangents, the graph shows no sign
         found.add(_CUSTOM_GRADIENT)
     autograd.trace_again_without(found)

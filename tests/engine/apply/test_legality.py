@@ -26,8 +26,17 @@ def test_work_that_is_needed_anyway_is_not_done_twice():
 
 def test_a_shared_view_stays_and_the_rest_is_replaced():
     rules = rule("log(exp(x.mT))", "x.mT + 0", "x: T[M, N]")
-    result = optimized(lambda x: ((y := x.t()).exp().log(), y), randn(3, 4), rules=rules)
+    result = optimized(lambda x: ((y := x.t()).exp().log(), y.sin()), randn(3, 4), rules=rules)
     assert "exp" not in calls(result.module)
+
+
+def test_a_view_that_is_returned_is_passed_by_only_without_gradients():
+    def program(x):
+        return (y := x.t()).exp().log(), y
+
+    rules = rule("log(exp(x.mT))", "x.mT + 0", "x: T[M, N]")
+    assert_declined("shared", program, randn(3, 4), rules=rules)
+    assert "exp" not in calls(optimized(program, randn(3, 4), rules=rules, freeze=True).module)
 
 
 @pytest.mark.parametrize(
