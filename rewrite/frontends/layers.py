@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +27,7 @@ aten = torch.ops.aten
 _PADDING = 1  # the type of a mask with one row for each sequence
 _LAYER = aten._transformer_encoder_layer_fwd.default  # noqa: SLF001
 _ATTENTION = aten._native_multi_head_attention.default  # noqa: SLF001
+_unnoted_grad_mode = functools.partial(torch.is_grad_enabled)
 _ENCODE, _ATTEND = nn.TransformerEncoder.forward, nn.MultiheadAttention.forward
 
 
@@ -158,6 +160,14 @@ SUBSTITUTES = {
 """What to trace in place of some code of PyTorch's."""
 
 
+def _is_grad_enabled() -> bool:
+    """A layer's two paths differ only under a mask, so only then does the trace note the answer."""
+    asker = {} if torch.compiler.is_dynamo_compiling() else sys._getframe(1).f_locals
+    if any(name.endswith("mask") and value is not None for name, value in asker.items()):
+        return torch.is_grad_enabled()
+    return _unnoted_grad_mode()
+
+
 @contextlib.contextmanager
 def exported_as_in_eager() -> Iterator[None]:
     """Have the layers choose their paths as in eager mode. Other threads get the same values."""
@@ -169,7 +179,8 @@ def exported_as_in_eager() -> Iterator[None]:
     # These two files get a `torch` of their own. Export's modes would count as a tensor subclass.
     own = {op.overloadpacket.__name__: functools.partial(in_steps, op) for op in DECOMPOSITIONS}
     overrides = SimpleNamespace(has_torch_function=has_subclass_code)
-    their_torch = SimpleNamespace(**vars(torch) | own | {"overrides": overrides})
+    questions = {"overrides": overrides, "is_grad_enabled": _is_grad_enabled}
+    their_torch = SimpleNamespace(**vars(torch) | own | questions)
     files = nn.modules.activation, nn.modules.transformer
     changes: list[tuple[Any, str, Any]] = [(file, "torch", their_torch) for file in files]
     changes += [(nn.modules.activation, "_is_make_fx_tracing", lambda: False)]

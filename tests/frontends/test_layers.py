@@ -76,3 +76,13 @@ def test_a_graph_break_in_the_last_norm_and_nan_in_the_padding():
     x = randn(2, 5, 16).masked_fill(padding[..., None], torch.nan)
     want = plain(x, src_key_padding_mask=padding)
     assert_close(rewrite.accelerate(plain)(x, src_key_padding_mask=padding), want)
+
+
+@pytest.mark.parametrize("padding", [None, torch.arange(5) > torch.tensor([[-1], [1]])])
+@pytest.mark.filterwarnings("ignore:.*grad mode")
+def test_a_trace_with_gradients_serves_inference_unless_a_mask_makes_them_differ(padding):
+    plain, args = encoder(enable_nested_tensor=False), (randn(2, 5, 16), None, padding)
+    fast = rewrite.optimize(plain, args, freeze=True).module
+    with torch.no_grad(), rewrite.record_kernels() as calls:
+        assert_close(fast(*args), plain(*args), equal_nan=True)
+    assert bool(calls) == (padding is None)
