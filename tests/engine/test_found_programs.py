@@ -43,4 +43,4 @@ FOUND = {
 
 @pytest.mark.parametrize("name", FOUND)
 def test_found_program(name):
-    assert check(FOUND[name]).applied
+    assert any(report.applied for report in check(FOUND[name]))

@@ -1,31 +1,36 @@
 import os
-from collections import Counter
 
-from hypothesis import given, reject, seed, settings
+import pytest
 
-from tests.engine.differential import Invalid, check
-from tests.engine.programs import programs
+from tests.engine.search import Tally, search, trial
 
-COUNT = int(os.environ.get("REWRITE_TEST_PROGRAMS", "400"))
+COUNT = int(os.environ.get("REWRITE_TEST_PROGRAMS", "2000"))
 SEED = int(os.environ.get("REWRITE_TEST_SEED", "0"))
 
 
-def test_random_programs_keep_their_values_strides_aliasing_and_writes():
-    tally = Counter()
+def sample(seeds, accelerated):
+    tally = Tally()
+    for seed in seeds:
+        tally.add(trial(seed, accelerated))
+    assert not tally.failures, "\n".join(tally.failures)
+    assert tally.counts["reached"] > len(seeds) * 0.7
+    assert tally.counts["rewritten"] > len(seeds) / 3
+    return tally
 
-    @seed(SEED)
-    @settings(max_examples=COUNT)
-    @given(programs())
-    def holds(program):
-        try:
-            report = check(program)
-        except Invalid:
-            reject()
-        tally.update(["all", *["rewritten"] * bool(report.applied), *report.counts])
-        tally.update({refusal.check for refusal in report.declined})
 
-    holds()
-    print(dict(tally))
-    assert tally["rewritten"] > tally["all"] / 2
-    assert min(tally[name] for name in ("attention", "linear", "write", "shared")) > COUNT / 100
-    assert tally["drops_a_write"] + tally["keeps_both_writes"] > COUNT / 100
+def test_traced_programs_keep_their_values_strides_aliasing_and_writes():
+    rules = sample(range(1000, 1150), accelerated=False).rules
+    assert min(rules[name] for name in ("attention", "linear", "write", "shared")) > 1
+    assert rules["drops_a_write"] + rules["keeps_both_writes"] > 1
+
+
+def test_accelerated_programs_give_the_results_of_eager_mode():
+    assert sample(range(0, 3000, 100), accelerated=True).counts["folded"] > 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["accelerated", "traced"])
+def test_a_long_search_finds_nothing(way):
+    tally = search(SEED, COUNT, accelerated=way == "accelerated")
+    assert not tally.failures
+    assert tally.counts["reached"] > COUNT * 0.8
