@@ -18,7 +18,7 @@ from torch.fx.traceback import preserve_node_meta
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 
 from rewrite.compat import process
-from rewrite.compat.dynamo import written_inputs
+from rewrite.compat.dynamo import written_positions
 from rewrite.compat.fakes import FakeTensor, enable_python_dispatcher, laid_out, undisturbed
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, full_name
 
@@ -135,7 +135,7 @@ def traced(
     def keep(graph: GraphModule, _inputs: Any) -> Any:
         metadata = TracingContext.get().fw_metadata
         assert metadata is not None
-        if not (written_inputs(metadata) or metadata.tokens):
+        if not (written_positions() or metadata.tokens):
             found.append(graph)
         raise _Traced
 

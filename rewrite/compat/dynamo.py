@@ -70,7 +70,7 @@ def weight_positions(graph: GraphModule) -> list[int]:
     """Which inputs of an AOTAutograd graph are a module's tensors, and not written by it."""
     metadata = TracingContext.get().fw_metadata
     assert metadata is not None
-    written = written_inputs(metadata)
+    written = written_positions()
     values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
     return [
         at
@@ -81,6 +81,9 @@ def weight_positions(graph: GraphModule) -> list[int]:
     ]
 
 
-def written_inputs(metadata: Any) -> set[int]:
+def written_positions() -> frozenset[int]:
+    """Which inputs of the AOTAutograd graph that is being compiled it writes or reshapes."""
+    metadata = TracingContext.get().fw_metadata
+    assert metadata is not None
     infos = enumerate(metadata.input_info)
-    return {at for at, info in infos if info.mutates_data or info.mutates_metadata}
+    return frozenset(at for at, info in infos if info.mutates_data or info.mutates_metadata)

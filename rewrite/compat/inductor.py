@@ -16,7 +16,7 @@ from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_p
 from torch._inductor.lowering import lowerings
 from torch.fx import GraphModule, Node
 
-from rewrite.compat.dynamo import written_inputs
+from rewrite.compat.dynamo import written_positions
 
 __all__ = ["CustomGraphPass", "config", "lowerings", "select_decomp_table"]
 
@@ -49,7 +49,7 @@ def frozen_by_inductor(graph: GraphModule) -> dict[Node, torch.Tensor] | None:
         return None
     inputs = graph.graph.find_nodes(op="placeholder")
     weights = context.params_flat_unwrap_subclasses or []
-    written = written_inputs(context.fw_metadata)
+    written = written_positions()
     # The bodies of control flow come here too, and their inputs are not the program's.
     if not all(isinstance(node.meta.get("desc"), AOTInput) for node in inputs):
         return None

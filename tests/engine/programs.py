@@ -532,7 +532,9 @@ def generate(seed, accelerated):
     tracers = [*["aten", "pre_dispatch"] * 17, *["export"] * 5, *["core"] * 2]
     tracer = "accelerate" if accelerated else draw.choice(tracers)
     # Symbolic sizes take most of the time, so a program has few. Samples that are inputs add some.
-    dynamic = tracer in ("export", "core", "accelerate") and draw.random() < (0.25 if accelerated else 0.5)
+    dynamic = tracer in ("export", "core", "accelerate") and draw.random() < (
+        0.25 if accelerated else 0.5
+    )
     chosen = [name, *[draw.choice(names)] * (draw.random() < (0.05 if accelerated else 0.3))]
     program = Program(
         text="",

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.engine.differential import check
+from rewrite.strict import FallbackWarning
+from tests.engine.differential import PyTorchFails, check
 from tests.engine.programs import Program
 
 FOUND = {
@@ -39,6 +40,48 @@ FOUND = {
         dynamic=True,
     ),
 }
+
+
+def accelerated(text, **options):
+    return Program(text, tracer="accelerate", user_rules=False, **options)
+
+
+FUSED = "out.append(F.linear(x1, m.w, m.b).relu())\n"
+FOUND |= {
+    "an_idle_dropout_gives_back_its_argument": accelerated(
+        FUSED + "F.dropout(x0, 0.5, False).add_(1)\nh = x2.cos()\nF.dropout(h, 0.0).mul_(2)\n"
+        "out += [h, F.dropout(m.g, training=False)]"
+    ),
+    "a_returned_idle_dropout_is_its_argument": accelerated(
+        FUSED + "out.append(torch.dropout(x0, 0.5, False))", freeze=True
+    ),
+}
+
+# AOTAutograd traces these wrongly.
+LEFT_AS_TRACED = {
+    "a_part_of_an_unsafe_split_is_written": "m.w.unsafe_split(2)[1].add_(1)",
+    "a_part_of_an_unsafe_chunk_is_written": "h = x0 * 2\nh.unsafe_chunk(2)[0].zero_()\nout += [h]",
+    "an_expanded_tensor_is_written": "x0.expand(3, -1, -1, -1).fill_(2)",
+    "a_row_of_an_expanded_tensor_is_written": "h = m.g * 2\nh.expand(3, n)[0] += 1\nout += [h]",
+    "overlapping_windows_are_written": "x0.unfold(-1, 2, 1)[..., 1, :].mul_(2)",
+    "a_dropout_of_everything_draws_nothing": "out.append(F.dropout(x0, 1.0))",
+}
+
+
+@pytest.mark.parametrize("name", LEFT_AS_TRACED)
+def test_found_program_that_is_not_rewritten(name):
+    assert not check(accelerated(FUSED + LEFT_AS_TRACED[name]))
+
+
+def test_a_graph_that_writes_an_input_falls_back_if_its_trace_is_wrong():
+    """The fake result has other strides than the real one, so `flatten` is traced as a view."""
+    text = (
+        "x0.add_(1)\nx = m.kernel[None].contiguous(memory_format=torch.channels_last)\n"
+        "y, at = F.max_pool2d(x, 2, return_indices=True)\n"
+        "out.append(F.max_unpool2d(y, at, 2, output_size=x.shape).flatten() * 2)"
+    )
+    with pytest.warns(FallbackWarning), pytest.raises(PyTorchFails):
+        check(accelerated(text))
 
 
 @pytest.mark.parametrize("name", FOUND)

@@ -20,12 +20,13 @@ from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
 from rewrite.frontends import layers
 from rewrite.frontends.check.first_use import AS_TRACED, Candidate
-from rewrite.frontends.check.reference import Reference
+from rewrite.frontends.check.reference import Effects, Reference
 from rewrite.frontends.compile import (
     before_autograd,
     eager,
     history,
     inference,
+    pieces,
     sharing,
     wrappers,
 )
@@ -57,6 +58,7 @@ def backend(
         if chosen.freeze:
             warnings.warn(_NOT_FROZEN, stacklevel=1)
     try:
+        eager.uncopy_dropouts(module)
         if eager.must_run_as_traced(module, example_inputs):
             return _as_traced(module, trains)
         if trains:
@@ -82,10 +84,14 @@ def _through_autograd(
     module: GraphModule, example_inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
     """For any graph that records no gradients. The rules see it as AOTAutograd has traced it."""
+    given = module.graph.find_nodes(op="placeholder")
+    effects: list[Effects] = []
 
     def without_gradients(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         weights = dynamo.weight_positions(graph) if options.freeze else ()
         reference = Reference.of(graph, list(rule_set(options.rules)))
+        if len(graph.graph.find_nodes(op="placeholder")) == len(given):
+            effects.append(reference.effects._replace(written=dynamo.written_positions()))
         build = functools.partial(_candidate, graph, options)
         return dynamo.make_boxed_func(supervised(reference, build, weights, options.check))
 
@@ -94,7 +100,18 @@ def _through_autograd(
         decompositions=layers.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return wrappers.passing_on_writes(compiled, example_inputs) if options.freeze else compiled
+    if any(map(aot.is_wrapper, example_inputs)):
+        return wrappers.passing_on_writes(compiled, example_inputs) if options.freeze else compiled
+    if not (effects and pieces.has_only_own_calls(module.graph)):
+        return compiled
+    # AOTAutograd's trace may itself be wrong, so all of it is held to Dynamo's graph in turn.
+    whole, reference = Candidate(compiled, Report()), inference.reference_of(module, *effects)
+    return supervised(reference, lambda *_: whole, (), options.check, _record_if_dropped)
+
+
+def _record_if_dropped(report: Report) -> None:
+    if AS_TRACED in report.checks:
+        history.record(report)
 
 
 def _candidate(

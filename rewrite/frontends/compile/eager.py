@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import operator
 import warnings
 from bisect import bisect_left, bisect_right
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -20,9 +22,10 @@ from rewrite.compat.dispatch import version_of
 from rewrite.compat.fakes import FakeTensor, active_fake_mode, storage_of
 from rewrite.compat.modules import global_hook_tables
 from rewrite.compat.operators import short_name
+from rewrite.engine.graph.eager_strides import examples_of
 from rewrite.frontends import layers
 from rewrite.frontends.compile import patches
-from rewrite.frontends.compile.pieces import value_of
+from rewrite.frontends.compile.pieces import seems_to_write, value_of
 from rewrite.frontends.compile.wrappers import unwrapped
 from rewrite.values import tensors_in
 
@@ -74,7 +77,9 @@ def must_run_as_traced(module: GraphModule, inputs: Sequence[Any]) -> bool:
         _call_by_identity(module, {name.rpartition(".")[2] for name in patched})
         return True
     # A global hook would take a rewritten graph for one of the model's modules.
-    if any(global_hook_tables()) or any(map(_draws_into_a_view, module.graph.nodes)):
+    if any(global_hook_tables()):
+        return True
+    if any(_draws_otherwise(node) or _writes_an_odd_view(node) for node in module.graph.nodes):
         return True
     overlap = _overlap_check(module)
     return bool(overlap and overlap(inputs))
@@ -90,20 +95,77 @@ def _call_by_identity(module: GraphModule, names: set[str]) -> None:
         part.recompile()
 
 
-def _draws_into_a_view(node: Node) -> bool:
-    """Without its write, a draw fills a tensor that is not contiguous in another order."""
+def _draws_otherwise(node: Node) -> bool:
+    """Without its write, a draw fills a tensor that is not contiguous in another order.
+
+    And in eager mode a dropout of everything draws nothing.
+    """
     name, value = short_name(node.target), value_of(node)
     if node.op == "placeholder" or type(value) is not FakeTensor:
         return False
     if "dropout" in name:
-        given = dict(zip(("input", "p", "training", "inplace"), node.args, strict=False))
-        given |= node.kwargs
+        given = _dropout_arguments(node)
+        if given["training"] and given["p"] == 1:
+            return True
         writes = given.get("inplace") or name.endswith("_") or name == "alpha_dropout"
-        draws = writes and given.get("training", given.get("train", True))
+        draws = writes and given["training"]
     else:
         op = getattr(torch.ops.aten, name, None) if name.endswith("_") and name[0] != "_" else None
         draws = op and any(aot.is_random(getattr(op, overload)) for overload in op.overloads())
     return bool(draws) and not value.is_contiguous()
+
+
+def _dropout_arguments(node: Node) -> dict[str, Any]:
+    given = dict(zip(("input", "p", "training", "inplace"), node.args, strict=False))
+    return {"p": 0.5, "training": node.kwargs.get("train", True), **given, **node.kwargs}
+
+
+def _writes_an_odd_view(node: Node) -> bool:
+    """A functional graph adds up what is written to repeated elements, and loses what is written
+    to a part from `unsafe_split`."""
+    for view in seems_to_write(node):
+        storage = storage_of(value_of(view))
+        while storage in map(storage_of, tensors_in(value_of(view))):
+            is_split = short_name(view.target).startswith(("unsafe_split", "unsafe_chunk"))
+            if is_split or any(map(_repeats_elements, tensors_in(value_of(view)))):
+                return True
+            if not view.all_input_nodes:
+                break
+            view = view.all_input_nodes[0]
+    return False
+
+
+def _repeats_elements(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    with contextlib.suppress(LookupError):  # a size depends on data
+        end = 1
+        for step, size in sorted(
+            zip(*map(examples_of, (tensor.stride(), tensor.shape)), strict=True)
+        ):
+            if size > 1 and step < end:
+                return bool(math.prod(examples_of(tensor.shape)))
+            end += (size - 1) * step
+    return False
+
+
+def uncopy_dropouts(module: GraphModule) -> None:
+    """An idle dropout gives back its argument. It is traced as a copy, which a write or the caller
+    could tell apart."""
+    output = module.graph.output_node()
+    returned = set(map(storage_of, tensors_in([value_of(n) for n in output.all_input_nodes])))
+    for node in list(module.graph.nodes):
+        if node.target not in (F.dropout, torch.dropout):
+            continue
+        given = _dropout_arguments(node)
+        source, is_idle = given["input"], given["training"] is False or given["p"] == 0
+        tensors = tensors_in([value_of(node), value_of(source)])
+        if is_idle and any(version_of(t) or storage_of(t) in returned for t in tensors):
+            if version_of(value_of(node)):
+                torch.autograd.graph.increment_version(value_of(source))  # for `_overlap_check`
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
+            module.recompile()
 
 
 def unless_overlapping(compiled: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:

@@ -70,14 +70,14 @@ def compiled(
         if found := cut(graph):
             program = _Program(graph, found, options.rules, options.freeze, fakes[0].fake_mode)
             if program.prepare(env):
-                reference = _reference(module, program.effects)
+                reference = reference_of(module, program.effects)
                 weights = program.weights if options.freeze else ()
                 run = supervised(reference, program.built, weights, options.check)
                 return wrappers.unwrapping(run, inputs)
     return None
 
 
-def _reference(module: GraphModule, known: Effects) -> Reference:
+def reference_of(module: GraphModule, known: Effects) -> Reference:
     """Dynamo's own graph, so that a check covers the tracing to ATen and the cache too."""
     fakes = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
     footprint = Footprint(module.graph, wrappers.unwrapped(fakes))

@@ -51,18 +51,28 @@ def is_plain(graph: Graph) -> bool:
     if not all(isinstance(node, Node) and is_plain_value(value_of(node)) for node in results):
         return False
     given = {storage_of(t) for t in map(value_of, inputs) if type(t) is FakeTensor}
-    writes = any(not given.isdisjoint(_storages_written(node)) for node in calls)
+    # A guess that saves a trace. Only the trace is relied on.
+    writes = any(storage_of(value_of(t)) in given for node in calls for t in seems_to_write(node))
     return all(map(is_plain_call, calls)) and not writes and _is_closed(calls)
 
 
 def is_plain_call(node: Node) -> bool:
-    return node.op in ("call_function", "call_method") and bool(_name(node)) and is_known(node)
+    return _is_own(node) and is_known(node)
 
 
 def is_known(node: Node) -> bool:
     """Whether a call's sizes and numbers do not depend on data."""
     unknown = (is_symbolic(v) and has_free_unbacked_symbols(v) for v in leaves(value_of(node)))
     return node.target != "item" and not any(unknown)  # Dynamo passes a float as a tensor
+
+
+def has_only_own_calls(graph: Graph) -> bool:
+    """Whether it runs no Python of the user's."""
+    return all(map(_is_own, calls_of(graph)))
+
+
+def _is_own(node: Node) -> bool:
+    return node.op in ("call_function", "call_method") and bool(_name(node))
 
 
 def _name(node: Node) -> str | None:
@@ -83,12 +93,13 @@ def is_plain_value(value: Any) -> bool:
     return value.layout is torch.strided and not is_lazy
 
 
-def _storages_written(node: Node) -> list[int | None]:
-    """A guess that saves a trace. Only the trace is relied on."""
+def seems_to_write(node: Node) -> list[Node]:
+    """The tensors that a call writes, as far as its name and keywords tell."""
     name = short_name(node.target)
     writes = name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_"))
-    first = [value_of(arg) for arg in node.args[:1] if writes and isinstance(arg, Node)]
-    return [storage_of(tensor) for tensor in first if type(tensor) is FakeTensor]
+    first = node.args[:1] if writes or node.kwargs.get("inplace") else ()
+    given = leaves([first, node.kwargs.get("out")])
+    return [arg for arg in given if isinstance(arg, Node) and type(value_of(arg)) is FakeTensor]
 
 
 def changes_shape(node: Node) -> bool:
