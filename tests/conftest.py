@@ -1,4 +1,6 @@
+import gc
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -23,7 +25,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     """Timings taken beside other tests must not reach the user's cache."""
-    os.environ["REWRITE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["REWRITE_CACHE_DIR"] = str(shared / "cache")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Keep the collector off the millions of objects that imports and earlier files have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +42,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that no worker is left alone with them at the end."""
+    counts = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if counts[item.function] % sampled.kwargs["one_in"]:
+                item.add_marker(pytest.mark.long)
+            counts[item.function] += 1
+    # The longest tests go first, so that no worker is left alone with them at the end.
     items.sort(key=lambda item: item.path.name != "test_processes.py")

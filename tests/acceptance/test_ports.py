@@ -51,6 +51,7 @@ def test_it_fires_under_the_back_end(name):
     assert_close(got, observe(model, inputs, False), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sampled(one_in=6)
 @every_port
 def test_it_lints_clean_and_verifies(name):
     assert lint([FOLDER / f"{name}.rules"]) == []

@@ -1,7 +1,7 @@
 """Small Hugging Face models with random weights.
 
-Each model is tried in export IR and in one of the other forms, in turn. Set REWRITE_TEST_ZOO=all
-to try every model in every form, which takes about ten minutes.
+Each model is tried in export IR and in one of the other forms, in turn; `make test` takes a sample.
+Set REWRITE_TEST_ZOO=all to try every model in every form, which takes about ten minutes.
 """
 
 import copy
@@ -33,6 +33,7 @@ def every_model(monkeypatch):
     monkeypatch.setattr(zoo, "SPECS", SPECS)
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("name, form", RUNS)
 @torch.no_grad()
 def test_a_model_fuses_and_keeps_its_output(name, form):

@@ -16,7 +16,12 @@ PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("interpreted/*_checks.py")), ids=lambda p: p.stem)
 def test_interpreted(path):
-    python(*PYTEST, path, TRITON_INTERPRET="1")
+    python(*PYTEST, "-m", "not long", path, TRITON_INTERPRET="1")
+
+
+@pytest.mark.long
+def test_the_other_interpreted_cases():
+    python(*PYTEST, "-m", "long", *HERE.glob("interpreted/*_checks.py"), TRITON_INTERPRET="1")
 
 
 def test_compiled():
@@ -43,6 +48,7 @@ def test_a_sample_builds_for_every_chip():
     assert built("gfx90a", "v_mfma") and built("gfx942", "v_mfma")
 
 
+@pytest.mark.long
 def test_the_gpu_command_has_a_dry_run(tmp_path):
     # One row of each kind. Shrunk, the others are the same.
     words = ["16 batch 32", "decoding", "mask=", "linear float32", "add_", "rotary", "tests"]

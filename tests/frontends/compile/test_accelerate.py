@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import pickle
 import weakref
 
@@ -19,7 +18,7 @@ from rewrite.strict import FallbackWarning, InternalError, give_up
 from tests.frontends.support import RELU_TO_TANH, total
 
 GUARDS = "torch._dynamo.guards.CheckFunctionManager.build_guards"
-long = pytest.mark.skipif(os.environ.get("REWRITE_TEST_ZOO") != "all", reason="takes a minute")
+long = pytest.mark.long
 
 
 @pytest.fixture(autouse=True)
