@@ -24,6 +24,12 @@ input_spec, output_spec = operator.attrgetter("_in_spec"), operator.attrgetter("
 after_deepcopy = GraphModule._register_deepcopy_hook
 
 
+def argument_specs(spec: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The structures of the positional and the named arguments in a program's input spec."""
+    positional, named = spec.children()
+    return list(positional.children()), dict(zip(named.context, named.children(), strict=True))
+
+
 def input_check(module: GraphModule) -> Callable[..., None] | None:
     """The function with which such a module checks its flattened inputs, if it has one."""
     guards = getattr(module, "_guards_fn", None)

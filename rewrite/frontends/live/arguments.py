@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rewrite.compat.dispatch import AUTOCAST_KEYS
+from rewrite.compat.export import argument_specs
 from rewrite.compat.fakes import SYMBOLIC
 from rewrite.compat.graphs import pytree
 from rewrite.frontends.export.programs import user_inputs
@@ -26,11 +27,15 @@ class Arguments:
 
     def __init__(self, trace: Trace) -> None:
         program, reads = trace.program, trace.reads
-        self._spec: Any = program.call_spec.in_spec
+        positional, named = argument_specs(program.call_spec.in_spec)
+        signature: Any = program.module_call_graph[0].signature
+        names = signature.forward_arg_names or [f"args[{at}]" for at in range(len(positional))]
+        self._specs = dict(zip(names, positional, strict=False)) | named
+        self._named = list(named)
         inputs = user_inputs(program)
         self._forms = list(map(_form, inputs))
         self._constants = {at: x for at, x in enumerate(inputs) if type(x) in (int, float, bool)}
-        self._names = _names(self._spec, program.module_call_graph[0].signature)
+        self._names = list(_names(self._specs, program.example_inputs))
         self._lengths, self._compared = trace.lengths, sorted(reads.compared)
         self._settings = {name: _SETTINGS[name]() for name in reads.settings}
         self._typed, self._cut = reads.asked["dtype"], {at for at in reads.watcher.cut if at >= 0}
@@ -40,18 +45,16 @@ class Arguments:
 
     def as_traced(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """The arguments of `forward`, by position or by name as the model got them."""
-        args, kwargs = pytree.tree_unflatten([0] * self._spec.num_leaves, self._spec)
-        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+        count = len(values) - len(self._named)
+        return values[:count], dict(zip(self._named, values[count:], strict=True))
 
     def leaves(self, values: Sequence[Any]) -> list[Any]:
         """Those of the arguments of `forward`. Raises if one has another structure."""
-        args, kwargs = pytree.tree_unflatten([0] * self._spec.num_leaves, self._spec)
         found = []
-        for example, value in zip([*args, *kwargs.values()], values, strict=True):
+        for (name, spec), value in zip(self._specs.items(), values, strict=True):
             try:
-                found += pytree.tree_structure(example).flatten_up_to(value)
+                found += spec.flatten_up_to(value)
             except ValueError as error:
-                name = self._names[min(len(found), len(self._names) - 1)] if self._names else ""
                 raise ValueError(f"`{name}` is not as traced: {error} {_AGAIN}") from None
         return found
 
@@ -134,13 +137,11 @@ def _autocast_dtype(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_on else None
 
 
-def _names(spec: Any, signature: Any) -> list[str]:
-    args, kwargs = pytree.tree_unflatten([0] * spec.num_leaves, spec)
-    known = getattr(signature, "forward_arg_names", None) or [
-        f"args[{at}]" for at in range(len(args))
-    ]
-    return [
-        name + pytree.keystr(path)
-        for name, value in (*zip(known, args, strict=False), *kwargs.items())
-        for path, _ in pytree.tree_leaves_with_path(value)
-    ]
+def _names(specs: Mapping[str, Any], examples: Any) -> Iterator[str]:
+    """Of each leaf. Only an example can tell the way to one inside an argument."""
+    args, kwargs = examples or ((), {})
+    given = dict(zip(specs, args, strict=False)) | kwargs
+    for name, spec in specs.items():
+        paths = [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(given.get(name))]
+        is_known = len(paths) == spec.num_leaves
+        yield from (name + path for path in (paths if is_known else [""] * spec.num_leaves))

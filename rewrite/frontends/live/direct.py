@@ -74,8 +74,8 @@ def of_graph(module: GraphModule, weights: Collection[Node]) -> Callable[..., An
 
 def _flattener(spec: Any) -> Callable[[tuple[Any, ...], dict[str, Any]], list[Any] | None]:
     """Gives the graph's inputs, or None if the arguments are not plainly those of `spec`."""
-    positional, named = pytree.tree_unflatten([0] * spec.num_leaves, spec)
-    is_flat = all(type(leaf) is int for leaf in (*positional, *named.values()))
+    positional, named = export.argument_specs(spec)
+    is_flat = all(part.is_leaf() for part in (*positional, *named.values()))
 
     def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         if len(args) != len(positional) or kwargs.keys() != named.keys():

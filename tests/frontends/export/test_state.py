@@ -1,6 +1,7 @@
 """A trace leaves the model as it was. Caches are served, and other Python state is not lost."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import random
@@ -214,17 +215,28 @@ def test_state_that_is_written_in_place_stays_in_the_graph():
     assert_close([fast(x) for _ in range(3)], [twin(x) for _ in range(3)])
 
 
+@dataclasses.dataclass
+class Cache:
+    keys: torch.Tensor
+
+    def __post_init__(self):
+        self.device = self.keys.device
+
+
+torch.export.register_dataclass(Cache)
+
+
 def test_an_argument_that_the_model_extends_is_extended():
     def step(x, cache):
-        cache["keys"] = torch.cat([cache["keys"], x])
-        return cache["keys"].sum(0)
+        cache.keys = torch.cat([cache.keys, x])
+        return cache.keys.sum(0)
 
-    cache = {"keys": (first := randn(2, 8))}
+    cache = Cache(first := randn(2, 8))
     with pytest.warns(UserWarning, match=r"keeps state in `args\[1\]`"):
         fast = rewrite.optimize(step, (x := randn(1, 8), cache)).module
-        assert cache["keys"] is first
+        assert cache.keys is first
         assert_close(fast(x, cache), first.sum(0) + x[0])
-    assert len(cache["keys"]) == 3
+    assert len(cache.keys) == 3
 
 
 def test_a_hook_that_records_is_called():
