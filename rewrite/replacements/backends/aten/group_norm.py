@@ -20,8 +20,8 @@ def prepare(call: GroupNorm) -> Plan:
 
     def standardized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
         # Channels last, PyTorch's kernel would take E[x²] - E[x]², which cancels.
-        dense = (t if t is None else t.contiguous() for t in (x, weight, bias))
-        y, _, scales = torch.native_group_norm(*dense, *sizes, eps)
+        weight, bias = (None if term is None else term.contiguous() for term in (weight, bias))
+        y, _, scales = torch.native_group_norm(x.contiguous(), weight, bias, *sizes, eps)
         return y, scales
 
     def compute(call: GroupNorm) -> Tensor:
