@@ -84,18 +84,18 @@ def check_accelerated(program):
         peer = functools.cache(lambda: _unless_it_fails(run, by_pytorch))
         rewrite.compile_reports(clear=True)
         try:
-            got, fell_back = run(accelerated), False
-        except InternalError:
+            got, fell_back = run(accelerated), None
+        except InternalError as error:
             if peer() and _unless_it_fails(lambda: compare(peer(), want, run, peer) or True):
                 raise
             with mock.patch.dict(os.environ, REWRITE_STRICT=""):
-                got, fell_back = run(accelerated), True
+                got, fell_back = run(accelerated), str(error)
         finally:
             reports = rewrite.compile_reports(clear=True)
             torch.compiler.reset()
         compare(got, want, run, peer)  # PyTorch's decompositions have strides of their own
     if fell_back:
-        raise PyTorchFails
+        raise PyTorchFails(fell_back)
     return reports
 
 
@@ -179,7 +179,9 @@ def compare(got, want, eager, other_strides=lambda: None):
         assert a == b, f"{name} has the storage of {names[a]}, not of {names[b]}"
         if _strides(got[name]) != _strides(want[name]):
             other = (other_strides() or want)[name]
-            assert _strides(got[name]) == _strides(other), f"strides of {name}"
+            assert _strides(got[name]) == _strides(other), (
+                f"{name} has strides {got[name].stride()}"
+            )
 
 
 def _strides(x):

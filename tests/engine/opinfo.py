@@ -37,7 +37,7 @@ def function(name):
     op = database()[name].op
     if "wrapper_set_seed" not in getattr(getattr(op, "__code__", None), "co_names", ()):
         return op
-    scope = {"torch": torch, "wrapper_set_seed": _call, "__name__": __name__}
+    scope = {"torch": torch, "wrapper_set_seed": _call, "__builtins__": __builtins__}
     return types.FunctionType(op.__code__, scope, closure=op.__closure__)
 
 

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from tests.engine import opinfo
-from tests.engine.differential import Invalid, check
+from tests.engine.differential import Invalid, PyTorchFails, check
 from tests.engine.programs import generate
 
 PATIENCE = 300
@@ -58,6 +58,8 @@ def trial(seed, accelerated, announce=lambda program: None):
             reports = check(program)
         except Invalid as error:
             tally.counts[type(error).__name__] += 1
+            if isinstance(error, PyTorchFails):
+                print(f"seed {seed} fell back: {error}", flush=True)
         except Exception:
             tally.counts["run"] += 1
             tally.failures.append(_failure(seed, program, traceback.format_exc(-6, chain=False)))
