@@ -71,6 +71,6 @@ def prepare(
         y = launch(x, packed, spread(bias), None, None).movedim(1, -1)
         y = y.view(batch, *blocks, *stride, features).permute(order)
         y = y.reshape(batch, *whole, features)[(slice(None), *kept)]
-        return y.reshape(-1).view(y.shape).movedim(-1, 1)
+        return y.contiguous().view(-1).view(y.shape).movedim(-1, 1)
 
     return run

@@ -1,6 +1,7 @@
 """Programs that the random test once found to go wrong."""
 
 import pytest
+import torch
 
 from rewrite.strict import FallbackWarning
 from tests.engine.differential import PyTorchFails, check
@@ -51,6 +52,12 @@ FOUND |= {
     "an_idle_dropout_gives_back_its_argument": accelerated(
         FUSED + "F.dropout(x0, 0.5, False).add_(1)\nh = x2.cos()\nF.dropout(h, 0.0).mul_(2)\n"
         "out += [h, F.dropout(m.g, training=False)]"
+    ),
+    "a_cropped_transposed_convolution_of_one_channel_has_no_gaps": accelerated(
+        "out.append(F.conv_transpose1d(x2, m.kernel, padding=1).relu())",
+        n=1,
+        dtype=torch.float32,
+        freeze=True,
     ),
     "a_returned_idle_dropout_is_its_argument": accelerated(
         FUSED + "out.append(torch.dropout(x0, 0.5, False))", freeze=True
