@@ -23,6 +23,7 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver
 
 from rewrite.compiler.builtins import operators
+from rewrite.frontends.check.trial import Trial
 from rewrite.kernels.gpu import chip
 from rewrite.replacements.runtime import selector, tuner
 
@@ -87,6 +88,7 @@ def as_on_a_gpu(kernels: bool = True, arch: str = "sm_90") -> Iterator[SimpleNam
         (torch.cuda, dict(device=nullcontext, get_device_properties=lambda device: gpu)),
         (torch.cuda, dict(is_current_stream_capturing=lambda: False)),
         (operators, dict(_comparable=with_cuda_for_cpu)),
+        (Trial, dict(_obstacle=lambda _: "the stub executes no kernel")),
         (tuner, dict(TUNER=Untimed(kernels))),
     ]
     with ExitStack() as stack:

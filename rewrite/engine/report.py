@@ -87,7 +87,7 @@ class Report:
     applied: tuple[Rewrite, ...] = ()
     declined: tuple[Refusal, ...] = ()
     folded: int = 0
-    checks: tuple[Check, ...] = ()
+    checks: tuple[Check, ...] = field(default=(), compare=False)
 
     @property
     def checked(self) -> bool:

@@ -34,3 +34,12 @@ def test_a_long_search_finds_nothing(way):
     tally = search(SEED, COUNT, accelerated=way == "accelerated")
     assert not tally.failures
     assert tally.counts["reached"] > COUNT * 0.8
+
+
+@pytest.mark.long
+def test_most_programs_are_rewritten_and_each_kind_of_hazard_is_met():
+    tally = search(0, 400, accelerated=False)
+    rules = tally.rules
+    assert not tally.failures and tally.counts["rewritten"] > 200
+    assert min(rules[name] for name in ("attention", "linear", "write", "shared")) > 4
+    assert rules["drops_a_write"] + rules["keeps_both_writes"] > 4

@@ -49,14 +49,15 @@ class Noise(TorchDispatchMode):
             return op(*args, **kwargs)
         named = schemas.by_name(op, args, kwargs)
         kept = set(map(id, tensors_in([named[name] for name in written])))
-        was_finite = all(map(_is_finite, filter(self._varies, leaves((args, kwargs)))))
-        self.has_overflowed |= any(map(_is_huge, filter(self._varies, leaves((args, kwargs)))))
+        operands = list(filter(self._varies, leaves((args, kwargs))))
+        infinities = sum(map(_count_infinities, operands))
+        self.has_overflowed |= any(map(_is_huge, operands))
         args, kwargs = mapped((args, kwargs), lambda a: a if id(a) in kept else self._noisy(a))
         result = op(*args, **kwargs)
         for tensor in filter(_is_float, tensors_in(result)):
             if "empty" in short_name(op):  # whatever is read from it may differ
                 tensor.fill_(math.nan)
-            elif was_finite and tensor.isposinf().any():
+            elif tensor.isposinf().sum() > infinities:
                 self.has_overflowed = True
         return result
 
@@ -87,5 +88,8 @@ def _is_huge(x: Any) -> bool:
     return bool(((x > torch.finfo(x.dtype).max ** 0.5 / 256) & x.isfinite()).any())
 
 
-def _is_finite(x: Any) -> bool:
-    return bool(x.isfinite().all()) if _is_float(x) else type(x) is not float or math.isfinite(x)
+def _count_infinities(x: Any) -> float:
+    """A number may fill a whole result."""
+    if _is_float(x):
+        return int(x.isinf().sum())
+    return math.inf if type(x) is float and math.isinf(x) else 0
