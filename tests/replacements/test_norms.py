@@ -70,3 +70,11 @@ def test_a_weight_gets_no_gradient_from_the_sum_alone(name, input_needs_grad):
     add_norm(x, torch.randn(2, 4, requires_grad=True), weight)[1].sum().backward()
     assert weight.grad is None
     assert not input_needs_grad or torch.equal(x.grad, torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("mode", ["auto", "library"])
+def test_a_negative_variance_gives_nan_and_is_not_taken_for_an_overflow(mode, monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", mode)
+    x = torch.rand(1, 4, 6)
+    assert torch.ops.rewrite.layer_norm(x, None, None, -2.0).isnan().all()
+    assert torch.ops.rewrite.group_norm(x, 2, eps=-2.0).isnan().all()

@@ -43,14 +43,15 @@ def without_overflow(
     """A centred norm. `compute` gives it, and the reciprocal deviation of each run of elements.
 
     Where a variance overflows, PyTorch's kernels give NaN or the bias. Such a run is taken again,
-    shrunken. Looking would stall an accelerator, and no variance of fp16 overflows.
+    shrunken. Looking would stall an accelerator, and no variance of fp16 overflows. A negative
+    `eps` gives NaN for another reason.
     """
     dtype, terms = x.dtype, (weight, bias)
     if any(term is not None and term.dtype != dtype for term in terms):
         x = x.to(torch.promote_types(dtype, torch.float32))
         weight, bias = (None if term is None else term.to(x.dtype) for term in terms)
     y, scales = compute(x, weight, bias, eps)
-    if x.is_cpu and dtype != torch.float16 and not scales.min().item() > 0:
+    if x.is_cpu and dtype != torch.float16 and eps >= 0 and not scales.min().item() > 0:
         shrink, tiny = (SHRINK**7, TINY**8) if dtype == torch.float64 else (SHRINK, TINY)
         again = compute(x * shrink, weight, bias, tiny)[0]
         fits = (scales > 0).view(-1, 1).expand(-1, x.numel() // scales.numel())
