@@ -1,7 +1,7 @@
 """A model and its rewritten twin, through random sequences of what users do.
 
 After each step they agree. The module from `optimize` also warns when it has to run the model
-itself. REWRITE_TEST_SEQUENCES sets how many sequences each of the four ways gets.
+itself. REWRITE_TEST_SEQUENCES sets how many sequences each of the four ways gets in the long run.
 """
 
 import copy
@@ -25,7 +25,7 @@ from torch.testing import assert_close
 
 import rewrite
 
-SEQUENCES = int(os.environ.get("REWRITE_TEST_SEQUENCES", "4"))
+SEQUENCES = int(os.environ.get("REWRITE_TEST_SEQUENCES", "8"))
 WIDTH = 16
 
 
@@ -223,12 +223,13 @@ class Twins(RuleBasedStateMachine):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize("way", ["optimize", "compile"])
-def test_sequences(way, freeze):
+@pytest.mark.parametrize("count", [2, pytest.param(SEQUENCES, marks=pytest.mark.long)])
+def test_sequences(way, freeze, count):
     machine = type("Twins", (Twins,), {"is_compiled": way == "compile", "freeze": freeze})
     # Past its limit Dynamo would run the model itself, which agrees with itself.
     limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 10_000)
     with torch._dynamo.config.patch(**limits, fail_on_recompile_limit_hit=True):
         # Shrinking would trace for minutes, and a sequence is short as it is.
-        chosen = settings(max_examples=SEQUENCES, stateful_step_count=8, phases=[Phase.generate])
+        chosen = settings(max_examples=count, stateful_step_count=8, phases=[Phase.generate])
         run_state_machine_as_test(machine, settings=chosen)
     assert way == "optimize" or sum(rewrite.compile_reports(), rewrite.Report()).counts["attention"]

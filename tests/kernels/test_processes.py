@@ -1,6 +1,7 @@
 """Checks that need a process of their own: Triton interprets or compiles, never both."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -13,15 +14,21 @@ pytest.importorskip("triton")
 HERE = Path(__file__).parent
 PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 
+interpreted = pytest.mark.parametrize(
+    "path", sorted(HERE.glob("interpreted/*_checks.py")), ids=lambda p: p.stem
+)
 
-@pytest.mark.parametrize("path", sorted(HERE.glob("interpreted/*_checks.py")), ids=lambda p: p.stem)
+
+@interpreted
 def test_interpreted(path):
     python(*PYTEST, "-m", "not long", path, TRITON_INTERPRET="1")
 
 
 @pytest.mark.long
-def test_the_other_interpreted_cases():
-    python(*PYTEST, "-m", "long", *HERE.glob("interpreted/*_checks.py"), TRITON_INTERPRET="1")
+@interpreted
+def test_interpreted_on_every_case_and_more_inputs(path):
+    examples = os.environ.get("REWRITE_TEST_EXAMPLES", "50")
+    python(*PYTEST, path, TRITON_INTERPRET="1", REWRITE_TEST_EXAMPLES=examples)
 
 
 def test_compiled():
@@ -33,6 +40,7 @@ def test_against_a_stub_driver():
     python(*PYTEST, HERE / "stub_checks.py")
 
 
+@pytest.mark.long
 def test_a_sample_builds_for_every_chip():
     output = python("benchmarks/compile_kernels.py", "--sample")
     lines = output.splitlines()

@@ -139,6 +139,7 @@ def test_every_rule_has_a_program():
     assert {name for name, _ in PROGRAMS} | {"widened_silu"} == {r.name for r in rewrite.builtin()}
 
 
+@pytest.mark.sampled(one_in=3)
 @every_program
 @pytest.mark.parametrize("freeze", [False, True])
 def test_rewritten_outside_autocast_and_called_under_it(name, program, freeze):

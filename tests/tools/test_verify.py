@@ -27,6 +27,7 @@ def run(script):
     exec(compile(script, "script", "exec"), {})
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("name", rewrite.builtin().names)
 def test_built_in_rule(name):
     (verdict,) = rewrite.verify(rewrite.builtin().only(name), examples=40).verdicts
@@ -41,6 +42,7 @@ def test_the_core_of_the_language():
     assert "prove" not in str(verification)
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("name", RIGHT.names)
 def test_a_right_rule_raises_no_alarm(name):
     assert rewrite.verify(RIGHT.only(name), examples=60).verdicts[0].examples >= 10

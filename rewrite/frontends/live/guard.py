@@ -104,12 +104,12 @@ class Guard:
                 doubt = self.arguments.doubt(inputs := self.arguments.leaves(values))
             if doubt:
                 return self._run_original(doubt, values)
-            now = type(own).forward.__wrapped__
+            now = type(own).forward.__wrapped__  # type: ignore[attr-defined]
             if self._has_idle_mark(own, inputs):
                 now = torch.no_grad()(now)
             return now(own, *values)
 
-        kind.forward = forward  # type: ignore[method-assign]
+        kind.forward = forward
 
     def _run_original(self, doubt: str, values: Sequence[Any]) -> Any:
         model = self.original()

@@ -67,7 +67,7 @@ def random_call(draw):
     return (q, k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1), bias, keep), options
 
 
-@for_random_inputs(50)
+@for_random_inputs(15)
 def test_any_call_matches_the_oracle(memory, seed):
     draw = Inputs(seed)
     args, options = random_call(draw)

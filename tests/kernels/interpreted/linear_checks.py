@@ -17,7 +17,7 @@ def check(memory, x, weight, *extras, activation="none", gated=False, **launch):
     oracle.assert_matches(got, oracle.linear(*args, **options), x.dtype)
 
 
-@for_random_inputs(50)
+@for_random_inputs(20)
 def test_any_call_matches_the_oracle(memory, seed):
     draw = Inputs(seed)
     gated, skinny = draw.chance(0.3), draw.chance(0.4)

@@ -266,7 +266,7 @@ def test_on_an_unsupported_machine_the_library_runs_and_the_record_says_why(miss
         monkeypatch.setattr(targets.llvm, "get_process_triple", lambda: "x86_64-linux-gnu")
     else:
         monkeypatch.setattr(threads, "runtime", threads.runtime.__wrapped__)
-        monkeypatch.setattr(threads.ctypes, "CDLL", lambda path: object())
+        monkeypatch.setattr(threads, "_library", object)
     with rewrite.record_kernels() as calls:
         torch.testing.assert_close(ops.rms_norm(torch.ones(4)), torch.ones(4))
     assert calls[0].backend == "library"
