@@ -23,6 +23,7 @@ from rewrite.compat.dispatch import forward_ad_level
 
 SETS_GRAD_MODE = torch._C._set_grad_enabled
 CHECKPOINT = tag_activation_checkpoint
+CUSTOM_GRADIENT = "autograd_function_apply"
 
 # For each call of `torch.compile` that has asked, the operators that its graphs do without.
 _unwanted = WeakIdKeyDictionary()
@@ -47,7 +48,9 @@ def trace_again_without(operators: set[str]) -> None:
         frame = InstructionTranslator.current_tx()
     except AttributeError:  # Dynamo is not the caller
         return
-    if frame and not frame.one_graph:
+    if frame and frame.one_graph:  # where only a custom `jvp` would be lost
+        operators = {CUSTOM_GRADIENT} if forward_ad_level() >= 0 else set()
+    if frame:
         known = _unwanted.setdefault(frame.output.compiler_fn, set())
         if not known >= operators:
             known |= operators
@@ -65,9 +68,11 @@ def _intercept(operator: str) -> None:
 
     @functools.wraps(method)
     def trace(*args: Any, **kwargs: Any) -> Any:
-        compiler = InstructionTranslator.current_tx().output.compiler_fn
+        frame = InstructionTranslator.current_tx()
+        compiler = frame.output.compiler_fn
         has_asked = any(key is compiler and operator in own for key, own in _unwanted.items())
-        if has_asked and (torch.is_grad_enabled() or forward_ad_level() >= 0):
+        may_break = torch.is_grad_enabled() and not frame.one_graph
+        if has_asked and (may_break or forward_ad_level() >= 0):
             return instead(method, *args, **kwargs)
         return method(*args, **kwargs)
 
@@ -111,7 +116,7 @@ def _may_be_read(changed: Any) -> bool:
 
 
 _TRACERS: dict[str, tuple[type, str, Callable[..., Any]]] = {
-    "autograd_function_apply": (variables.AutogradFunctionVariable, "call_apply", _one_call),
+    CUSTOM_GRADIENT: (variables.AutogradFunctionVariable, "call_apply", _one_call),
     "register_hook": (variables.TensorVariable, "method_register_hook", _graph_break),
     CHECKPOINT.name(): (
         higher_order_ops.CheckpointHigherOrderVariable,

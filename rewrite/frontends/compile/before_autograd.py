@@ -42,7 +42,6 @@ from rewrite.values import leaves, tensors_in
 
 _ABOUT_GRADIENTS = ("requires_grad_", "retain_grad", "register_hook", "detach_")
 _VIEW_ATTRIBUTES = ("T", "mT", "real", "imag")
-_CUSTOM_GRADIENT = "autograd_function_apply"
 _NO_SECOND_ORDER = (
     "with fullgraph=True, the backward of a custom autograd.Function is traced without its own "
     "gradient, so create_graph=True cannot go through it. Compile without fullgraph"
@@ -70,7 +69,7 @@ def break_at_custom_gradients(module: GraphModule) -> None:
     calls = filter(_changes_gradients, all_nodes(module))
     found = {str(effects.higher_order_name(node)) for node in calls}
     if forward_ad_level() >= 0:  # if its operands have only tangents, the graph shows no sign
-        found.add(_CUSTOM_GRADIENT)
+        found.add(autograd.CUSTOM_GRADIENT)
     autograd.trace_again_without(found)
 
 
@@ -79,7 +78,7 @@ def _changes_gradients(node: Node) -> bool:
         # The weights have become arguments, and would get gradients where eager mode gives none.
         given = [value_of(arg) for arg in node.all_input_nodes if not aot.is_static(arg)]
         return not any(tensor.requires_grad for tensor in tensors_in(given))
-    return effects.higher_order_name(node) in (_CUSTOM_GRADIENT, "register_hook")
+    return effects.higher_order_name(node) in (autograd.CUSTOM_GRADIENT, "register_hook")
 
 
 def compiled(module: GraphModule, rules: Sequence[Rule], check: bool) -> Callable[..., Any]:
@@ -124,7 +123,7 @@ def _rewrite(module: GraphModule, change: Callable[[GraphModule, Piece], None] |
                 elif node.target is autograd.CHECKPOINT:
                     node.target = autograd.checkpointed
                     _rewrite(next(effects.subgraphs(node)), change)
-                elif effects.higher_order_name(node) == _CUSTOM_GRADIENT:
+                elif effects.higher_order_name(node) == autograd.CUSTOM_GRADIENT:
                     _, backward = effects.subgraphs(node)
                     with backward.graph.inserting_before(pieces.calls_of(backward.graph)[0]):
                         backward.graph.call_function(_refuse_second_order)

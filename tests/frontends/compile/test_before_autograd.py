@@ -380,11 +380,12 @@ class StraightThrough(torch.autograd.Function):
 
 
 @pytest.mark.filterwarnings("ignore:freeze=True does not apply")
+@pytest.mark.parametrize("fullgraph", [False, True])
 @torch.no_grad()
-def test_forward_mode_goes_through_a_frozen_model_and_a_custom_gradient():
+def test_forward_mode_goes_through_a_frozen_model_and_a_custom_gradient(fullgraph):
     layers = {name: nn.Linear(64, 64) for name in "ab"}
     model = Net(lambda m, x: (StraightThrough.apply(F.silu(m.a(x)) * m.b(x)),), **layers)
-    fast, x = torch.compile(model, backend="rewrite", options={"freeze": True}), randn(3, 64)
-    assert_close(fast(x), model(x))
+    fast = torch.compile(model, backend="rewrite", options={"freeze": True}, fullgraph=fullgraph)
+    assert_close(fast(x := randn(3, 64)), model(x))
     assert total().counts["gated_unit"]
     assert_close(forward_mode(fast, model, x), forward_mode(model, model, x))
