@@ -150,6 +150,11 @@ def skip() -> NoReturn:
     raise SkipFrame("its graph would not give eager mode's result")
 
 
+def may_break() -> bool:
+    """False with `fullgraph=True`."""
+    return not tls.current_tx.one_graph
+
+
 def traced_code() -> list[CodeType]:
     """The frame's own code, and then all that was inlined."""
     return TracingContext.get().traced_code

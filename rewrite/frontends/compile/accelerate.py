@@ -128,9 +128,12 @@ class _Accelerated:
         self.entry = types.FunctionType(_enter.__code__.replace(), globals())
         self._compiled: Callable[..., Any] | None = None
         self._has_failed = self._checkpointed_as_before = False
+        # Dynamo would draw a lazy layer's weights, and then put the random state back.
+        self._is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
 
     def _runs_as_before(self) -> bool:
-        is_plain = bool(_OUTERMOST.call or _is_watched())
+        is_plain = bool(_OUTERMOST.call or _is_watched() or self._is_lazy)
+        self._is_lazy = False
         # A checkpoint's second run must save what its first did, though it is nested in no call.
         if saved_tensor_hooks():
             if is_in_backward():

@@ -24,7 +24,7 @@ from rewrite.compat.modules import global_hook_tables
 from rewrite.compat.operators import short_name
 from rewrite.engine.graph.eager_strides import examples_of
 from rewrite.frontends import layers
-from rewrite.frontends.compile import patches
+from rewrite.frontends.compile import handlers, patches
 from rewrite.frontends.compile.pieces import seems_to_write, value_of
 from rewrite.frontends.compile.wrappers import unwrapped
 from rewrite.values import tensors_in
@@ -40,11 +40,11 @@ def vet(module: GraphModule) -> None:
     """Have Dynamo trace again if it has changed the frame's meaning, and complete its guards."""
     if not frames.is_under_way():
         return
-    if frames.copies_a_generator():
+    traced = frames.traced_code()
+    if frames.copies_a_generator() or (frames.may_break() and handlers.may_catch(module, traced)):
         frames.skip()
     if any(map(_differs_from_numpy, module.graph.nodes)):
         frames.trace_again(frames.without_numpy)
-    traced = frames.traced_code()
     if any(old in traced and new.__code__ not in traced for old, new in layers.SUBSTITUTES.items()):
         frames.trace_again(with_eager_layers)
     frames.until_compiled(frames.every_guard)

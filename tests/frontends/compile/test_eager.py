@@ -185,3 +185,45 @@ def test_a_written_input_that_overlaps_another(calls):
             results.append((model(*ARGUMENTS[name](model, x)), x, model.state_dict()))
         assert_close(*results)
     assert bool(total().counts) == (calls is ARGUMENTS)
+
+
+def factor(m, x):
+    y = m.layer(x).relu()
+    try:
+        return y + torch.linalg.cholesky(x @ x.T - m.rows[:, :5].exp().diag().diag()).sum()
+    except torch.linalg.LinAlgError:
+        return y
+
+
+def look_up(m, x):
+    try:
+        m.rows[(x[:, 0] < 1).long() * 9]
+    except (KeyError, IndexError):
+        return -x
+    return x
+
+
+def expects_another_error(m, x):
+    try:
+        return m.layer(x[torch.arange(2)]).relu()
+    except KeyError:
+        return x
+
+
+@pytest.mark.parametrize("function", [factor, look_up, expects_another_error])
+def test_the_model_catches_the_errors_that_values_cause(function):
+    plain = Model(function)
+    fast = rewrite.accelerate(copy.deepcopy(plain))
+    for x in (torch.eye(5, 8) * 99 + 1, torch.zeros(5, 8)):
+        assert_close(fast(x), plain(x))
+    assert bool(total().counts) == (function is expects_another_error)
+
+
+def test_a_lazy_layer_draws_its_weights_as_in_eager_mode():
+    results = []
+    for speed_up in (rewrite.accelerate, lambda model: model):
+        torch.manual_seed(0)
+        model = speed_up(nn.Sequential(nn.LazyLinear(8), nn.ReLU()))
+        results.append([model(randn(3, 8)), model(randn(3, 8)), randn(1)])
+    assert_close(*results)
+    assert total().counts["linear"]
