@@ -86,21 +86,24 @@ class Reference:
 
 
 class RandomState:
-    """That of the CPU's generator, and of those on the devices of some inputs."""
+    """That of the CPU's generator, of those on the devices of some inputs, and of those inputs."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         devices = {t.device for t in tensors_in(inputs) if not (t.is_cpu or t.is_meta)}
         self._devices = {device: torch.get_device_module(device) for device in devices}
+        self._own = [torch.default_generator, *(x for x in inputs if type(x) is torch.Generator)]
         self._states = self.now()
 
     def now(self) -> list[Tensor]:
         others = (module.get_rng_state(device) for device, module in self._devices.items())
-        return [torch.get_rng_state(), *others]
+        return [*(generator.get_state() for generator in self._own), *others]
 
     def restore(self) -> None:
-        torch.set_rng_state(self._states[0])
-        for (device, module), state in zip(self._devices.items(), self._states[1:], strict=True):
-            module.set_rng_state(state, device)
+        states = iter(self._states)
+        for generator in self._own:
+            generator.set_state(next(states))
+        for device, module in self._devices.items():
+            module.set_rng_state(next(states), device)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:

@@ -283,3 +283,12 @@ def test_a_mask_does_not_blind_the_check():
     inputs = randn(2, 6, 8), torch.tensor([[[1.0] * 4 + [0] * 2], [[0] * 6]])
     with pytest.warns(FallbackWarning, match="rule `wrong`"):
         rewrite.optimize(attend, inputs, rules=WRONG, check=True)
+
+
+def test_a_generator_of_the_model_is_left_as_it_was():
+    own = torch.Generator().manual_seed(1)
+    result = rewrite.optimize(lambda x: x * x.sigmoid() + randn(8, generator=own), (randn(8),))
+    assert result.report.checked and result.report.counts["silu"]
+    assert_close(
+        result.module(torch.zeros(8)), randn(8, generator=own.clone_state().manual_seed(1))
+    )
