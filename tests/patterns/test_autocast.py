@@ -251,3 +251,17 @@ def test_each_device_has_its_own_list_of_what_autocast_widens():
     assert rewrite.apply(module).counts == {"gelu_tanh": 1}
     *_, cast, _ = module.graph.nodes
     assert calls(module) == ["gelu", "autocast"] and cast.args[1:] == (torch.float32, False)
+
+
+def test_inputs_that_are_lowered_in_part_give_the_dtype_of_the_original():
+    codes = torch.randint(-2, 3, (8, 8), dtype=torch.int8)
+
+    def program(x, scale):
+        return x @ codes.float().T * scale + x
+
+    x, scale = randn(2, 8), randn(8)
+    result = rewrite.optimize(program, (x, scale))
+    assert result.report.counts["quantized_linear"]
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast has lowered"):
+        given = x.bfloat16(), scale.bfloat16()
+        torch.testing.assert_close(result.module(*given), program(*given))

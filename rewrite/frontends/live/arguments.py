@@ -25,7 +25,8 @@ _SETTINGS = {
 class Arguments:
     """What a trace took for granted about the leaves of its arguments, and about its caller."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, has_casts: bool) -> None:
+        """`has_casts` says whether the engine has added any to keep the dtypes under autocast."""
         program, reads = trace.program, trace.reads
         positional, named = argument_specs(program.call_spec.in_spec)
         signature: Any = program.module_call_graph[0].signature
@@ -39,6 +40,9 @@ class Arguments:
         self._lengths, self._compared = trace.lengths, sorted(reads.compared)
         self._settings = {name: _SETTINGS[name]() for name in reads.settings}
         self._typed, self._cut = reads.asked["dtype"], {at for at in reads.watcher.cut if at >= 0}
+        # The casts suit these inputs if they are all lowered, or if none is.
+        floats = (at for at, x in enumerate(inputs) if getattr(x, "dtype", None) is torch.float32)
+        self._together = {at for at in floats if inputs[at].dim() > 1} if has_casts else None
         examples = pytree.tree_leaves(program.example_inputs)
         self._layouts = {at: _layout(examples[at]) for at in reads.asked["layout"]}
         self._gradients = {at: examples[at].requires_grad for at in reads.asked["gradient"]}
@@ -61,7 +65,9 @@ class Arguments:
     def doubt(self, inputs: Sequence[Any]) -> str:
         """Why the graph may be wrong for this call. Raises if it is a call of another kind."""
         if list(map(_form, inputs)) != self._forms and (at := self._lowered(inputs)) is not None:
-            return f"the model reads the dtype of `{self._names[at]}`, which autocast has lowered"
+            return (
+                f"the model depends on the dtype of `{self._names[at]}`, which autocast has lowered"
+            )
         for name, traced in self._settings.items():
             if _SETTINGS[name]() != traced:
                 return f"the model depends on {name}, and was traced under another setting"
@@ -87,19 +93,19 @@ class Arguments:
         return ""
 
     def _lowered(self, inputs: Sequence[Any]) -> int | None:
-        """Raises for any difference but a dtype from autocast. Gives one that the model reads."""
-        found = None
+        """Raises for any difference but a dtype from autocast. Gives one that matters."""
+        found = set()
         for at, (now, traced) in enumerate(zip(map(_form, inputs), self._forms, strict=True)):
             if now == traced:
                 continue
             if isinstance(now, tuple) and isinstance(traced, tuple) and now[1:] == traced[1:]:
                 lowered = _autocast_dtype(now[2].type)
                 if {now[0], traced[0]} == {torch.float32, lowered}:
-                    found = at if at in self._typed else found
+                    found.add(at)
                     continue
             what = f"`{self._names[at]}` was traced as {_shown(traced)}, and is {_shown(now)}"
             raise ValueError(f"{what}. {_AGAIN}")
-        return found
+        return min(found & self._typed if self._together in (None, found) else found, default=None)
 
     def as_guards(self) -> Iterator[tuple[int, str]]:
         """The checks that a saved program can make too."""

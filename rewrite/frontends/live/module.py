@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -40,7 +41,8 @@ def rewritten(
             f"use {_BACK_END}; for inference, pass freeze=True"
         )
     program, report, read = checked.rewritten(source, rules, freeze, check, has_gradients=not lost)
-    arguments = Arguments(trace)
+    casts = program.graph.find_nodes(op="call_function", target=torch.ops.rewrite.autocast.default)
+    arguments = Arguments(trace, has_casts=bool(casts))
     export.add_guards(program, arguments.as_guards())
     with without_warnings():  # of tensors that it detaches, and that the link puts back
         module = program.module()
