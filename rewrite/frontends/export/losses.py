@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -17,11 +16,11 @@ from torch.utils.checkpoint import CheckpointFunction
 from rewrite.compat.dispatch import set_grad_enabled
 from rewrite.compat.fakes import FakeTensor
 from rewrite.compat.modules import hook_tables
+from rewrite.engine.report import frames_of
 from rewrite.frontends.export.owners import listed
 from rewrite.frontends.subgraphs import all_nodes
 from rewrite.values import tensors_in
 
-_FRAME = re.compile(r'File "(.+)", line (\d+), in ')
 _INFERENCE = torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__
 
 
@@ -40,8 +39,7 @@ def of_gradients(
     program: ExportedProgram, seen: Watcher, modules: Mapping[str, nn.Module]
 ) -> list[str]:
     """What would make the program's gradients differ from the model's."""
-    traces = {node.meta.get("stack_trace") or "" for node in all_nodes(program.graph_module)}
-    passed = {(file, int(line)) for trace in traces for file, line in _FRAME.findall(trace)}
+    passed = {frame for node in all_nodes(program.graph_module) for frame in frames_of(node)}
     lost = sorted({f.__name__ for f in _custom(Function) if not passed.isdisjoint(_lines(f))})
     dropped = [f"the backward of {', '.join(lost)}"] * bool(lost) + list(seen.lost)
     names = hooked(modules, backward=True)
