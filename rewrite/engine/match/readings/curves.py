@@ -54,6 +54,7 @@ def is_pure(op: OpOverload) -> bool:
     return (
         op.namespace == "aten"
         and traits.is_elementwise(op)
+        and torch.Tag.nondeterministic_seeded not in op.tags
         and schemas.name_of(op) not in traits.CASTS
         and schemas.name_of(op) != "aten.detach"  # it has the same values, but other gradients
     )
