@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
 from rewrite.compat.dispatch import AUTOCAST_KEYS
-from rewrite.compat.fakes import undisturbed
+from rewrite.compat.fakes import storage_of, undisturbed
 from rewrite.compat.modules import call_with_hooks
 from rewrite.compat.tracing import node_of
 from rewrite.engine.graph.autocast import Autocast
@@ -56,8 +56,8 @@ _DTYPE_READ = "dtype_read"
 _GETATTR = nn.Module.__getattr__.__code__
 
 
-class IteratorError(Exception):
-    """The model is about to advance an iterator that it keeps."""
+class StateError(Exception):
+    """The model is about to change something that no graph holds, or that cannot be put back."""
 
 
 def is_model_code(frame: FrameType) -> bool:
@@ -110,6 +110,8 @@ class Reads(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        if func == _ANY.data.__set__ and storage_of(args[0]) != storage_of(args[1]):
+            raise StateError("assigns a tensor's `.data`, which a graph cannot do; use `copy_`")
         sys.setprofile(None)  # nearly all of a trace's time is spent in this call
         try:
             for tensor in _written(func, args, kwargs or {}):
@@ -183,7 +185,10 @@ class Reads(TorchFunctionMode):
                 self.settings.update(key for key, names in _SETTINGS.items() if name in names)
         elif called is next and event == "c_call" and is_model_code(frame):
             for name in self._snapshot.iterators() & {*code.co_names, *code.co_freevars}:
-                raise IteratorError(name)
+                raise StateError(f"keeps state in the iterator `{name}`")
+        elif event == "c_call" and type(getattr(called, "__self__", None)) is torch.Generator:
+            if called.__name__ in ("seed", "manual_seed", "set_state"):
+                raise StateError("sets the random state, which a graph cannot do")
         elif event == "call":
             if code not in self._tests:
                 self._meet(frame)

@@ -22,7 +22,7 @@ from rewrite.frontends import layers
 from rewrite.frontends.export import layouts, lengths, owners
 from rewrite.frontends.export.numbering import Numbering
 from rewrite.frontends.export.programs import ExportError, user_inputs
-from rewrite.frontends.export.reads import IteratorError, Reads
+from rewrite.frontends.export.reads import Reads, StateError
 from rewrite.frontends.export.state import MISSING, Snapshot, Table, contents
 from rewrite.values import first_line
 
@@ -105,8 +105,8 @@ class Tracer:
     def program(self) -> ExportedProgram:
         try:
             program = self._export(self._once)
-        except IteratorError as error:
-            raise self._error(f"keeps state in the iterator `{error}`") from None
+        except StateError as error:
+            raise self._error(str(error)) from None
         except Exception as error:
             raise self._error(f"does not export. PyTorch says: {_reason(error)}") from error
         for call in self._calls:
