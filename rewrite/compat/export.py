@@ -36,9 +36,9 @@ def input_check(module: GraphModule) -> Callable[..., None] | None:
     return None if guards is None else inspect.unwrap(guards.forward)
 
 
-def flat_inputs(program: ExportedProgram) -> tuple[Any, ...]:
-    """What a program's graph takes for its example inputs: its stored tensors, and then those."""
-    return program._graph_module_flat_inputs(*program.example_inputs)
+def flat_inputs(program: ExportedProgram, given: Any) -> tuple[Any, ...]:
+    """What a program's graph takes for some args and kwargs: its stored tensors, and then those."""
+    return program._graph_module_flat_inputs(*given)
 
 
 def copy_guards(source: ExportedProgram, target: ExportedProgram) -> None:

@@ -42,7 +42,7 @@ def rewritten(
 
     inputs = None
     with contextlib.suppress(TypeError, ValueError):  # there are none, or they no longer fit
-        inputs = list(map(_alias, flat_inputs(source)))
+        inputs = list(map(_alias, flat_inputs(source, source.example_inputs)))
     first_use = FirstUse(Reference.of(source.graph_module, rules), check)
     candidate, report, _ = first_use.build(build, inputs)
     if candidate is None:

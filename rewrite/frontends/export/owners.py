@@ -213,11 +213,12 @@ class Owners:
         seen = self._seen
         return seen is not None and seen.holds()
 
-    def look(self) -> tuple[dict[str, Any], list[str]]:
-        """What is now in the place of each of the program's tensors, and what else has changed."""
+    def look(self) -> tuple[dict[str, Any], dict[int, Tensor], list[str]]:
+        """What is in the places of the program's tensors and in caches, and what has changed."""
         roots, watched, changed = list(self._roots.values()), set(), []
         seen = _Seen(roots, [type(root()) for root in roots])
         weights: dict[str, Any] = {}
+        cached: dict[int, Tensor] = {}
         alive = {prefix: root for prefix, ref in self._roots.items() if (root := ref()) is not None}
         for prefix, root in alive.items():
             now, excused, traced = dict[str, Any](), set[str](), self._traced[prefix]
@@ -229,15 +230,17 @@ class Owners:
             inside = tuple(f"{path}{mark}" for path in excused for mark in ".[")
             for path in traced | now:
                 value = now.get(path, MISSING)
-                if path in excused or path.startswith(inside) or self.is_own(value):
+                if path in excused or path.startswith(inside):
+                    cached.update((id(x), x) for x in contents(value) if _is_dense(x))
+                elif self.is_own(value):
                     continue
-                if path in self._weights:
+                elif path in self._weights:
                     weights.update(dict.fromkeys(self._weights[path], value))
                 elif not _same(traced.get(path, _form(MISSING)), value):
                     changed.append(path)
         self._seen = seen
         outermost = (p for p in changed if not p.startswith(tuple(q + "[" for q in changed[:64])))
-        return weights, list(dict.fromkeys(map(_label, outermost)))
+        return weights, cached, list(dict.fromkeys(map(_label, outermost)))
 
     def _walk(
         self,
@@ -267,7 +270,7 @@ class Owners:
             entries.append((key, path, value))
             if path in self._caches and _fits(value, self._caches[path]):
                 excused.add(path)
-                return False
+                return not callable(value)
             if isinstance(table.holder, type) and callable(value):
                 return False
             return is_read or (isinstance(value, list | tuple | dict) and len(value) <= MAX_ITEMS)
@@ -309,8 +312,13 @@ def _label(path: str) -> str:
     return f"`{path.removesuffix('[]').lstrip('.')}`"
 
 
+def _is_dense(value: Any) -> bool:
+    is_plain = type(value) in (Tensor, nn.Parameter)
+    return is_plain and value.layout is torch.strided and not value.is_nested
+
+
 def place_of(tensor: Any) -> Any:
-    if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse and tensor.data_ptr():
+    if _is_dense(tensor) and tensor.data_ptr():
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     return id(tensor)
 

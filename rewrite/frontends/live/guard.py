@@ -79,7 +79,7 @@ class Guard:
     def _admits(self, module: GraphModule, inputs: list[Any]) -> bool:
         if self._doubt(module) or self.arguments.doubt(inputs):
             return False
-        return not self._has_idle_mark(module, inputs)
+        return not (self._has_idle_mark(module, inputs) or (self.link and self.link.has_new_caches))
 
     def _has_idle_mark(self, module: GraphModule, inputs: Sequence[Any]) -> bool:
         """Whether results would require grad only to refuse a backward pass that none can need."""
@@ -102,6 +102,8 @@ class Guard:
             values = signature.bind(own, *args, **kwargs).args[1:]
             if not (doubt := self._doubt(own)):
                 doubt = self.arguments.doubt(inputs := self.arguments.leaves(values))
+            if not doubt and self.link and self.link.has_new_caches:
+                doubt = self.link.try_caches(self.original(), *self.arguments.as_traced(values))
             if doubt:
                 return self._run_original(doubt, values)
             now = type(own).forward.__wrapped__  # type: ignore[attr-defined]

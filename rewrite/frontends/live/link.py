@@ -6,6 +6,7 @@ changed, and names any other change, which only a new trace could follow.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import operator
 import threading
@@ -19,8 +20,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from rewrite.compat import export
+from rewrite.compat.graphs import pytree
 from rewrite.compat.modules import STATE, global_hook_tables, layers_of, weight_tables
 from rewrite.compat.process import exclusively
+from rewrite.frontends.check.reference import Reference
+from rewrite.frontends.check.trial import Trial
 from rewrite.frontends.export import freezing
 from rewrite.frontends.export.owners import Owners, listed, place_of
 from rewrite.frontends.export.tracing import Trace
@@ -58,7 +62,10 @@ class Link:
         self._valued, self._values = reads.valued, Stamps(reads.valued)
         # Export detaches some tensors. The model's own are known from the trace and a first look.
         captured = {place_of(tensor): tensor for tensor in reads.watcher.captured.values()}
-        owned = self.owners.look()[0]
+        owned, cached, _ = self.owners.look()
+        self._watch_caches(cached)
+        self.has_new_caches = False
+        """Whether the model's caches hold tensors that `try_caches` has not seen."""
         self._addresses = {name: (id(tensor), _address(tensor)) for name, tensor in tensors.items()}
         for name in source.constants.keys() & tensors.keys():
             tensors[name] = captured.get(place_of(tensors[name]), tensors[name])
@@ -66,6 +73,7 @@ class Link:
         self._unowned = [tensors[name] for name in source.constants.keys() & tensors - owned.keys()]
         tensors |= owned
         self._weights = {name: weakref.ref(tensor) for name, tensor in tensors.items()}
+        self._source = export.holding(source, dict.fromkeys(self._weights))
         self._layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
         self._ties = _ties(tensors)
         self._untied: Stamps[str] = Stamps({})
@@ -93,7 +101,28 @@ class Link:
                 self._catch_up(module)
         return self._change
 
+    def try_caches(self, model: Callable[..., Any] | None, args: Any, kwargs: Any) -> str:
+        """The graph computes a cache itself, so the model must agree with it. Gives any doubt."""
+        self.has_new_caches = False  # first, since the model may call the module
+        if model is None:
+            return ""
+        source = export.holding(self._source, {n: ref() for n, ref in self._weights.items()})
+        doubt = "the model has changed since it was traced: what a cache of it holds"
+        with exclusively(), contextlib.suppress(Exception):  # if it cannot be told, the model runs
+            reference = Reference.of(source.graph_module)
+            trial = Trial(reference, export.flat_inputs(source, (args, kwargs)))
+            if not reference.effects.written:
+                fault = trial.fault(lambda *_: pytree.tree_leaves(model(*args, **kwargs)))
+                doubt *= bool(fault)
+        self._change = doubt
+        return doubt
+
+    def _watch_caches(self, cached: dict[int, Tensor]) -> None:
+        self._cached, self._contents = weakref.WeakValueDictionary(cached), Stamps(cached)
+
     def _is_fresh(self) -> bool:
+        if self._contents.changed(self._cached.get):
+            return False
         return self._marks == self._marks_now() and not self._untied.changed(self._weight_now)
 
     def _weight_now(self, name: str) -> Tensor | None:
@@ -114,7 +143,9 @@ class Link:
 
     def _catch_up(self, module: GraphModule) -> None:
         self._marks = None  # until it has worked, each call tries again
-        owned, changed = self.owners.look()
+        owned, cached, changed = self.owners.look()
+        self._watch_caches(cached)
+        self.has_new_caches = bool(cached)
         now = {name: t for name, ref in self._weights.items() if (t := ref()) is not None} | owned
         misfits = [name for name, tensor in now.items() if _layout(tensor) != self._layouts[name]]
         changed += [f"the dtype, device or shape of `{name}`" for name in misfits]
@@ -152,9 +183,8 @@ class FrozenLink(Link):
         self, trace: Trace, roots: Mapping[str, Any], read: Collection[str], freeze: Freeze
     ) -> None:
         super().__init__(trace, roots)
-        self._freeze, self._code, source = freeze, "", trace.program
-        self._source = export.holding(source, dict.fromkeys(self._weights))
-        self._parameters = set(source.graph_signature.parameters)
+        self._freeze, self._code = freeze, ""
+        self._parameters = set(self._source.graph_signature.parameters)
         tensors: dict[str, Any] = {name: ref() for name, ref in self._weights.items()}
         self._stamp({name: tensors[name] for name in read})
 

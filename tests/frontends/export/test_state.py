@@ -100,6 +100,31 @@ def test_caches_are_served_and_left_empty(freeze):
         result.module(x)
 
 
+def lazy_table(m, y):
+    if m.value is None:
+        m.value = torch.arange(8.0)
+    return y + m.value + m.tables.setdefault(8, torch.ones(8))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_cache_that_the_user_fills_or_writes_is_followed(freeze):
+    model, x = Net(lazy_table), randn(4, 8)
+    module = rewrite.optimize(model, (x,), freeze=freeze).module
+    for change in (
+        lambda: setattr(model, "value", randn(8)),
+        lambda: model.value.mul_(2),
+        lambda: model.tables.update({8: randn(8)}),
+    ):
+        change()
+        for _ in range(2):
+            with pytest.warns(UserWarning, match="a cache"):
+                assert_close(module(x), model(x))
+        model.value, model.tables = None, {}
+        for _ in range(2):  # with no warning, before and after the model fills it
+            assert_close(module(x), model(x))
+
+
 def test_a_failed_trace_and_explain_leave_nothing():
     model = Net(lambda m, y: y if fills_every_cache(m, y).sum() > 0 else -y)
     items = model.items
@@ -165,6 +190,25 @@ def test_state_that_changes_the_second_result_is_refused(function):
         rewrite.optimize(model, (randn(4, 8),))
     assert (model.value, model.count) == (None, 0) and not model.inner.mean.any()
     assert next(model.steps) == 0
+
+
+def seeded(m, y):
+    with torch.random.fork_rng():
+        torch.manual_seed(3)
+        return y + randn(8)
+
+
+def assigns_data(m, y):
+    m.inner.mean.data = m.inner.mean + 1
+    return y + m.inner.mean
+
+
+@pytest.mark.parametrize(("function", "what"), [(seeded, "random state"), (assigns_data, "data")])
+def test_what_no_graph_can_do_is_refused(function, what):
+    model, x, state = Net(function), torch.ones(4, 8), torch.get_rng_state()
+    with pytest.raises(rewrite.ExportError, match=what):
+        rewrite.optimize(model, (x,))
+    assert torch.equal(torch.get_rng_state(), state) and not model.inner.mean.any()
 
 
 def warmed_up(m, y):
@@ -246,3 +290,9 @@ def test_a_hook_that_records_is_called():
         fast = rewrite.optimize(model, (x,)).module
         assert not seen
         assert_close(fast(x), seen["y"].relu())
+
+
+def test_a_random_activation_is_not_run_to_see_what_it_is():
+    x, state = torch.ones(8), torch.get_rng_state()
+    result = rewrite.optimize(lambda x: torch.rrelu(x * x.sigmoid() - 7, training=True), (x,))
+    assert result.report.counts["silu"] and torch.equal(torch.get_rng_state(), state)
