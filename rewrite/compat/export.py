@@ -109,11 +109,11 @@ def _own_tracer(model: nn.Module, around: Around) -> Iterator[None]:
             return forward(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling() and waiting and vars(module) is vars(model):
             _remove_buffer_hook()
-            inner, outer = forward, waiting.pop()
-
-            def forward(*args: Any, **kwargs: Any) -> Any:
-                return outer(self, inner, args, kwargs)
-
+            outer = waiting.pop()
+            # Export would take a function named `forward` for a place in the model.
+            return traced_call(
+                self, module, lambda *a, **k: outer(self, forward, a, k), args, kwargs
+            )
         return traced_call(self, module, forward, args, kwargs)
 
     def read(self: Any, name: str, value: Any, cache: Any) -> Any:
