@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import functools
 import inspect
@@ -318,8 +319,9 @@ def _is_dense(value: Any) -> bool:
 
 
 def place_of(tensor: Any) -> Any:
-    if _is_dense(tensor) and tensor.data_ptr():
-        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    with contextlib.suppress(RuntimeError):  # one that a trace made from an array has no address
+        if _is_dense(tensor) and tensor.data_ptr():
+            return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     return id(tensor)
 
 
