@@ -81,6 +81,8 @@ class Reads(TorchFunctionMode):
         """The dynamic sizes on which a rank that was read depends."""
         self.valued: dict[int, Tensor] = {}
         """The real tensors whose values went into Python."""
+        self.asks_for_gradients = False
+        """Whether it asks of any tensor if it has one. That may depend on a weight's flag."""
         self.watcher = Watcher()
         self._real: dict[int, tuple[Tensor, list[Tensor]]] = {}  # and what each is computed from
         self._snapshot, self._typed = snapshot, set[Node]()
@@ -149,6 +151,7 @@ class Reads(TorchFunctionMode):
             self.squeezed += [self._sizes[~at] for at in origins if at < 0]
         elif question != "dtype" or tensor.is_floating_point():
             self.asked[question] |= {at for at in origins if at >= 0}
+            self.asks_for_gradients |= question == "gradient"
             if question == "gradient" and id(tensor) in self._origins:
                 self.settings.add("grad mode")
             elif question == "dtype" and (node := node_of(tensor)) and node.op == "call_function":

@@ -75,6 +75,7 @@ class Link:
         self._weights = {name: weakref.ref(tensor) for name, tensor in tensors.items()}
         self._source = export.holding(source, dict.fromkeys(self._weights))
         self._layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
+        self._flags = self._flags_now() if reads.asks_for_gradients else None
         self._ties = _ties(tensors)
         self._untied: Stamps[str] = Stamps({})
         self._marks: list[Any] | None = self._marks_now()
@@ -96,6 +97,8 @@ class Link:
             return "the model has a hook on every module, or had when it was traced"
         if self._values.changed(self._valued.get):
             return "the model has changed since it was traced: a tensor that it reads as a number"
+        if self._flags and not self._flags_now().items() <= self._flags.items():
+            return "the model reads `requires_grad`, which has changed for a weight"
         if not (self.owners.are_as_seen() and self._is_fresh()):
             with self._lock, torch.inference_mode(False):
                 self._catch_up(module)
@@ -124,6 +127,9 @@ class Link:
         if self._contents.changed(self._cached.get):
             return False
         return self._marks == self._marks_now() and not self._untied.changed(self._weight_now)
+
+    def _flags_now(self) -> dict[str, bool]:
+        return {n: t.requires_grad for n, ref in self._weights.items() if (t := ref()) is not None}
 
     def _weight_now(self, name: str) -> Tensor | None:
         return self._weights[name]()

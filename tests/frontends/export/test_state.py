@@ -296,3 +296,27 @@ def test_a_random_activation_is_not_run_to_see_what_it_is():
     x, state = torch.ones(8), torch.get_rng_state()
     result = rewrite.optimize(lambda x: torch.rrelu(x * x.sigmoid() - 7, training=True), (x,))
     assert result.report.counts["silu"] and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_function_is_not_placed_in_this_package():
+    report = rewrite.optimize(lambda x: x * x.sigmoid(), (randn(8),)).report
+    assert report.counts["silu"] and "export.py" not in str(report)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(
+    ("function", "change"),
+    [
+        (lambda m, y: y * torch.from_numpy(m.value), lambda m: m.value.fill(2)),
+        (lambda m, y: y if m.layer.bias.requires_grad else -y, lambda m: m.requires_grad_(False)),
+    ],
+)
+def test_an_array_and_a_flag_of_a_weight_are_followed(function, change, freeze):
+    model, x = Net(function), randn(4, 8)
+    model.value = np.ones(8, np.float32)
+    result = rewrite.optimize(model, (x,), freeze=freeze)
+    assert result.report.counts["linear"]
+    assert_close(result.module(x), model(x))
+    change(model)
+    with pytest.warns(UserWarning, match="has changed"):
+        assert_close(result.module(x), model(x))
