@@ -89,12 +89,12 @@ class Guard:
         tensors = (*inputs, *module.parameters(), *module.buffers(), *held)
         return not any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
 
-    def _wrap_forward(self, kind: type[GraphModule]) -> None:
+    def _wrap_forward(self, kind: Any) -> None:
         run = kind.forward
         signature = inspect.signature(run)
 
         @functools.wraps(run)
-        def forward(own: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        def forward(own: Any, *args: Any, **kwargs: Any) -> Any:
             if _is_tracing():
                 if self.state:
                     raise RuntimeError(f"{self.state}, so compile the model and not this module")
