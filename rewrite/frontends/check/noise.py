@@ -25,6 +25,7 @@ _AMPLITUDES = {torch.float64: 2**-46, torch.float32: 2**-17, torch.float16: 2**-
 _AMPLITUDES[torch.bfloat16] = 2**-7
 _TF32 = 2**-10  # what a GPU may compute a product of fp32 in
 _MASKED = 1e8
+_POLES = ("div", "reciprocal", "rsqrt", "log")  # an infinity from these is exact, and no overflow
 _MAX_ELEMENTS = 1 << 25  # a larger operand is not copied
 
 
@@ -57,8 +58,8 @@ class Noise(TorchDispatchMode):
         for tensor in filter(_is_float, tensors_in(result)):
             if "empty" in short_name(op):  # whatever is read from it may differ
                 tensor.fill_(math.nan)
-            elif tensor.isposinf().sum() > infinities:
-                self.has_overflowed = True
+            elif not short_name(op).startswith(_POLES):
+                self.has_overflowed |= bool(tensor.isposinf().sum() > infinities)
         return result
 
     def _varies(self, x: Any) -> bool:

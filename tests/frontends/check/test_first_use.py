@@ -292,3 +292,9 @@ def test_a_generator_of_the_model_is_left_as_it_was():
     assert_close(
         result.module(torch.zeros(8)), randn(8, generator=own.clone_state().manual_seed(1))
     )
+
+
+def test_a_division_by_zero_does_not_blind_the_check():
+    x = torch.tensor([0.0, 1.0, 2.0])
+    with pytest.warns(FallbackWarning, match="rule `wrong`"):
+        rewrite.optimize(lambda x: (1 / x, x.tanh()), (x,), rules=WRONG, check=True)
