@@ -5,6 +5,8 @@ They come and go with the release and the platform, so each is looked up only wh
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,3 +78,9 @@ def onednn_takes(dtype: torch.dtype) -> bool:
     if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
     return dtype == torch.float32
+
+
+def free_blas_buffers() -> None:
+    """MKL keeps megabytes of idle scratch space for each thread that has run a product."""
+    with contextlib.suppress(OSError, AttributeError):  # a build without it
+        ctypes.CDLL(torch._C.__file__).mkl_serv_free_buffers()

@@ -12,6 +12,7 @@ import torch
 from rewrite.compat import process
 from rewrite.compat.dispatch import is_transformed
 from rewrite.compat.fakes import FakeTensor, without_modes
+from rewrite.compat.kernels import free_blas_buffers
 from rewrite.frontends.check import compare, memory
 from rewrite.frontends.check.compare import Difference
 from rewrite.frontends.check.noise import Noise
@@ -58,7 +59,9 @@ class Trial:
 
     def fault(self, call: Callable[..., Any]) -> str | None:
         """How a rewritten graph is wrong, if it is. Passes on what the graph raises."""
-        want = self._want = self._want or self._expected(call)
+        if (want := self._want) is None:
+            want = self._want = self._expected(call)
+            free_blas_buffers()  # the rewritten graph may never use them
         try:
             with records.set_apart() as self.kernels:
                 got = self._observe(call)
