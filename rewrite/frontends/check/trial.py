@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from rewrite.compat import process
 from rewrite.compat.dispatch import is_transformed
-from rewrite.compat.fakes import FakeTensor, without_modes
+from rewrite.compat.fakes import FakeTensor, storage_of, without_modes
 from rewrite.compat.kernels import free_blas_buffers
 from rewrite.frontends.check import compare, memory
 from rewrite.frontends.check.compare import Difference
@@ -42,6 +44,16 @@ def _aside() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(was_caching)
+
+
+def _aliasing(inputs: Sequence[Any], results: Sequence[Any]) -> dict[str, int]:
+    """For each result, the first of all these tensors that has its storage."""
+    first: dict[int | None, int] = {}
+    places = {}
+    for at, value in enumerate((*inputs, *results), -len(inputs)):
+        if type(value) in (Tensor, Parameter) and not value.is_nested and value.numel():
+            places[at] = first.setdefault(storage_of(value), at) if storage_of(value) else at
+    return {f"the storage of result {at}": place for at, place in places.items() if at >= 0}
 
 
 class Trial:
@@ -120,6 +132,7 @@ class Trial:
                 results = leaves(call(*inputs))
             seen: dict[str, Any] = {"the number of results": len(results)}
             seen |= {f"result {at}": result for at, result in enumerate(results)}
+            seen |= _aliasing(inputs, results)
             seen |= {f"what is written to input {at}": inputs[at] for at in effects.written}
             return seen | ({"the random state": torch.cat(state.now())} if state else {})
 

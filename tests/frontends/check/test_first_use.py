@@ -298,3 +298,18 @@ def test_a_division_by_zero_does_not_blind_the_check():
     x = torch.tensor([0.0, 1.0, 2.0])
     with pytest.warns(FallbackWarning, match="rule `wrong`"):
         rewrite.optimize(lambda x: (1 / x, x.tanh()), (x,), rules=WRONG, check=True)
+
+
+def test_results_keep_sharing_storage_where_tracing_has_other_strides_than_eager_mode():
+    def divide(x, y):
+        quotient = torch.floor_divide(x.mT.sin().mT, y.mT)
+        return quotient.flatten()[:2], quotient
+
+    def is_shared(function):
+        part, whole = function(randn(2, 4, 4), randn(2, 4, 4))
+        return part.data_ptr() == whole.data_ptr()
+
+    with warnings.catch_warnings(action="ignore"):
+        assert is_shared(torch.compile(divide, backend="rewrite", dynamic=True)) == is_shared(
+            divide
+        )
