@@ -13,6 +13,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, is_from_local_source
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import base, builder, higher_order_ops, misc
+from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule
@@ -94,7 +95,14 @@ def _one_call(method: Any, function: Any, frame: Any, args: Any, kwargs: Any) ->
     try:
         # This fails if `forward` has a side effect.
         higher_order_ops.speculate_subgraph(
-            frame, forward, args, {}, "apply", enable_grad=False, restore_side_effects=False
+            frame,
+            forward,
+            args,
+            {},
+            "apply",
+            source_target=autograd_function_apply,
+            enable_grad=False,
+            restore_side_effects=False,
         )
         given = utils.proxy_args_kwargs(args, kwargs)
         return builder.wrap_fx_proxy(

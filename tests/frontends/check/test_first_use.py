@@ -285,6 +285,7 @@ def test_a_mask_does_not_blind_the_check():
         rewrite.optimize(attend, inputs, rules=WRONG, check=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="export takes no generator")
 def test_a_generator_of_the_model_is_left_as_it_was():
     own = torch.Generator().manual_seed(1)
     result = rewrite.optimize(lambda x: x * x.sigmoid() + randn(8, generator=own), (randn(8),))
