@@ -125,7 +125,7 @@ def _may_be_read(changed: Any) -> bool:
 
 _TRACERS: dict[str, tuple[type, str, Callable[..., Any]]] = {
     CUSTOM_GRADIENT: (variables.AutogradFunctionVariable, "call_apply", _one_call),
-    "register_hook": (variables.TensorVariable, "method_register_hook", _graph_break),
+    "register_hook": (variables.TensorVariable, "_method_register_hook", _graph_break),
     CHECKPOINT.name(): (
         higher_order_ops.CheckpointHigherOrderVariable,
         "call_function",

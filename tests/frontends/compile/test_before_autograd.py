@@ -388,4 +388,8 @@ def test_forward_mode_goes_through_a_frozen_model_and_a_custom_gradient(fullgrap
     fast = torch.compile(model, backend="rewrite", options={"freeze": True}, fullgraph=fullgraph)
     assert_close(fast(x := randn(3, 64)), model(x))
     assert total().counts["gated_unit"]
-    assert_close(forward_mode(fast, model, x), forward_mode(model, model, x))
+    if fullgraph and torch.__version__ >= "2.14":  # where Dynamo itself refuses
+        with pytest.raises(RuntimeError, match="dual tensor"):
+            forward_mode(fast, model, x)
+    else:
+        assert_close(forward_mode(fast, model, x), forward_mode(model, model, x))
