@@ -549,7 +549,8 @@ def generate(seed, accelerated):
         user_rules=not accelerated or draw.random() < 0.1,
         axes=draw.choice([*[1] * 8, 2, 9]) if accelerated else 9,
         later=draw.choice([*[5] * 18, 4, 1]) if accelerated and dynamic else 5,
-        grown=accelerated and draw.random() < 0.2,
+        # PyTorch's own `lu_unpack` corrupts memory if its two operands' batches differ.
+        grown=accelerated and draw.random() < 0.2 and "lu_unpack" not in chosen,
         samples=tuple(_sample(draw, name, dtype) for name in chosen),
     )
     fragments = draw.choice([*[1] * 19, 2] if accelerated else [1, 2, 3])

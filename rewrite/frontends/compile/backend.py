@@ -51,7 +51,8 @@ def backend(
     """The `torch_dynamo_backends` entry point."""
     chosen = read_options(options or {}, mode)
     eager.vet(module)
-    dynamo.specialize_settings()
+    if not eager.writes_a_number(module):
+        dynamo.specialize_settings()
     trains = before_autograd.records_gradients(module)
     if trains:
         before_autograd.break_at_custom_gradients(module)

@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 
 from rewrite.compat import aot, frames
 from rewrite.compat.dispatch import version_of
-from rewrite.compat.fakes import FakeTensor, active_fake_mode, storage_of
+from rewrite.compat.fakes import FakeTensor, active_fake_mode, is_symbolic, storage_of
 from rewrite.compat.modules import global_hook_tables
 from rewrite.compat.operators import short_name
 from rewrite.engine.graph.eager_strides import examples_of
@@ -82,7 +82,15 @@ def must_run_as_traced(module: GraphModule, inputs: Sequence[Any]) -> bool:
     if any(_draws_otherwise(node) or _writes_an_odd_view(node) for node in module.graph.nodes):
         return True
     overlap = _overlap_check(module)
-    return bool(overlap and overlap(inputs))
+    return writes_a_number(module) or bool(overlap and overlap(inputs))
+
+
+def writes_a_number(module: GraphModule) -> bool:
+    """Dynamo takes an input of rank 0 in float64 for a Python float. If that is then made a
+    constant, the writes to it are deleted."""
+    written = (value_of(view) for node in module.graph.nodes for view in seems_to_write(node))
+    numbers = (t for t in written if type(t) is FakeTensor and t.dtype is torch.float64)
+    return any(tensor.dim() == 0 and is_symbolic(tensor.item_memo) for tensor in numbers)
 
 
 def _call_by_identity(module: GraphModule, names: set[str]) -> None:

@@ -106,7 +106,7 @@ class Guard:
                 doubt = self.link.try_caches(self.original(), *self.arguments.as_traced(values))
             if doubt:
                 return self._run_original(doubt, values)
-            now = type(own).forward.__wrapped__  # type: ignore[attr-defined]
+            now = type(own).forward.__wrapped__
             if self._has_idle_mark(own, inputs):
                 now = torch.no_grad()(now)
             return now(own, *values)

@@ -227,3 +227,24 @@ def test_a_lazy_layer_draws_its_weights_as_in_eager_mode():
         results.append([model(randn(3, 8)), model(randn(3, 8)), randn(1)])
     assert_close(*results)
     assert total().counts["linear"]
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+@pytest.mark.parametrize("write", [torch.Tensor.fill_, torch.Tensor.mul_])
+def test_a_write_to_a_float64_of_rank_0_is_kept(write, is_buffer):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.tensor(5.0, dtype=torch.float64))
+
+        def forward(self, x, given):
+            count = self.count if is_buffer else given
+            write(count, 3)
+            return count.add_(x) * x
+
+    seen = []
+    for model in (Counting(), rewrite.accelerate(Counting())):
+        given = torch.tensor(7.0, dtype=torch.float64)
+        with torch.no_grad():
+            seen.append([model(torch.tensor(2), given) for _ in range(2)] + [given, model.count])
+    torch.testing.assert_close(*seen)
