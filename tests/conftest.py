@@ -46,7 +46,7 @@ def seeded():
 def pytest_collection_modifyitems(items):
     counts = Counter()
     for item in items:
-        if sampled := item.get_closest_marker("sampled"):
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("long"):
             if counts[item.function] % sampled.kwargs["one_in"]:
                 item.add_marker(pytest.mark.long)
             counts[item.function] += 1

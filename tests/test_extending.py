@@ -103,6 +103,7 @@ ADDITIONS = {
 }
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("addition", ADDITIONS)
 def test_new_files_are_all_that_it_takes(addition, tmp_path):
     use, files = ADDITIONS[addition]

@@ -57,6 +57,7 @@ def test_kernels_know_nothing_of_the_rest():
     assert imports and all(name.startswith("rewrite.kernels") for name in imports)
 
 
+@pytest.mark.sampled(one_in=4)
 @pytest.mark.parametrize("name", ["values", "closeness", "kernels.strides", "kernels.recording"])
 def test_a_module_that_the_operators_need_can_be_the_first_to_import_torch(name):
     """Importing torch registers the operators, which would meet that module half-imported."""

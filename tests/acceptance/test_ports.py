@@ -38,6 +38,7 @@ def test_it_rewrites_its_programs_and_keeps_their_meaning(name):
     assert not port.near_miss or attempt(port, port.near_miss, rules, must_fire=False) is None
 
 
+@pytest.mark.sampled(one_in=3)
 @every_port
 @torch.no_grad()
 def test_it_fires_under_the_back_end(name):
@@ -51,7 +52,7 @@ def test_it_fires_under_the_back_end(name):
     assert_close(got, observe(model, inputs, False), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.sampled(one_in=6)
+@pytest.mark.sampled(one_in=15)
 @every_port
 def test_it_lints_clean_and_verifies(name):
     assert lint([FOLDER / f"{name}.rules"]) == []

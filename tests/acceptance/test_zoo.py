@@ -33,7 +33,7 @@ def every_model(monkeypatch):
     monkeypatch.setattr(zoo, "SPECS", SPECS)
 
 
-@pytest.mark.sampled(one_in=5)
+@pytest.mark.sampled(one_in=9)
 @pytest.mark.parametrize("name, form", RUNS)
 @torch.no_grad()
 def test_a_model_fuses_and_keeps_its_output(name, form):
@@ -95,6 +95,7 @@ class DecodingStep(torch.nn.Module):
         return out.last_hidden_state, [(layer.keys, layer.values) for layer in cache.layers]
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("core", [False, True])
 @pytest.mark.parametrize("name, heads", [("llama", 2), ("gpt2", 4)])
 @torch.no_grad()

@@ -220,6 +220,7 @@ class Twins(RuleBasedStateMachine):
         self.assert_agree(got, self.run(self.model, x))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize("way", ["optimize", "compile"])

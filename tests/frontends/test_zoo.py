@@ -32,12 +32,14 @@ def check(name, compile):
     assert len(norms) == len(zoo.batch_norms(model))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("name", NAMES)
 @torch.no_grad()
 def test_the_back_end_fuses(name):
     check(name, lambda model: torch.compile(model, backend="rewrite", options={"freeze": True}))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("name", NAMES)
 @torch.no_grad()
 def test_the_inductor_pass_fuses(name):

@@ -56,6 +56,7 @@ def model_of(name):
     return Plain(lambda q, k, v, m, keep: WEIGHTS[name](q @ k.mT / 3, m, keep) @ v)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("name", WEIGHTS)
 @pytest.mark.parametrize("form", ["export", "core"])
 @torch.no_grad()

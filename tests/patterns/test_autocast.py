@@ -139,7 +139,7 @@ def test_every_rule_has_a_program():
     assert {name for name, _ in PROGRAMS} | {"widened_silu"} == {r.name for r in rewrite.builtin()}
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=5)
 @every_program
 @pytest.mark.parametrize("freeze", [False, True])
 def test_rewritten_outside_autocast_and_called_under_it(name, program, freeze):
@@ -152,6 +152,7 @@ def test_rewritten_outside_autocast_and_called_under_it(name, program, freeze):
         assert_agree(model, result.module, x.to(dtype), dtype)
 
 
+@pytest.mark.sampled(one_in=3)
 @every_program
 def test_rewritten_under_autocast(name, program):
     model, x = network(program), randn(2, 8, 8)

@@ -58,6 +58,7 @@ SPELLINGS = [
 ]
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("rule, spelling", SPELLINGS)
 @pytest.mark.parametrize(
     "core, dtype", [(0, torch.float32), (1, torch.float32), (1, torch.bfloat16), (0, torch.float16)]

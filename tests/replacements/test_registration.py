@@ -125,6 +125,7 @@ def test_a_schema_only_gains_arguments_at_its_end(text):
     assert all(argument.has_default_value() for argument in new.arguments[count:])
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.usefixtures("either_backend")
 @every_operator
 def test_opcheck(name):

@@ -24,6 +24,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 BLOCK = re.compile(r"^```(\w+)(?: title=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("page", ["tutorial", "language", "lint", "tools", "architecture"])
 def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)

@@ -49,7 +49,7 @@ def fires(text, function, *args):
     return bool(report.applied)
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_pair_becomes_a_rule_that_verifies_and_fires_at_other_sizes(name, saved):
     before, after, inputs, shows = PAIRS[name]

@@ -78,6 +78,7 @@ def model(saved, monkeypatch, tmp_path):
     return "shown_model:build"
 
 
+@pytest.mark.sampled(one_in=4)
 @pytest.mark.parametrize("name", ZOO)
 @torch.no_grad()
 def test_a_module_of_a_zoo_model_pasted_into_a_rule_matches_at_that_place(name):

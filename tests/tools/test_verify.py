@@ -27,7 +27,7 @@ def run(script):
     exec(compile(script, "script", "exec"), {})
 
 
-@pytest.mark.sampled(one_in=5)
+@pytest.mark.sampled(one_in=11)
 @pytest.mark.parametrize("name", rewrite.builtin().names)
 def test_built_in_rule(name):
     (verdict,) = rewrite.verify(rewrite.builtin().only(name), examples=40).verdicts
@@ -35,6 +35,7 @@ def test_built_in_rule(name):
     assert len(verdict.covered) >= 4 * len(verdict.uncovered)
 
 
+@pytest.mark.long
 def test_the_core_of_the_language():
     verification = rewrite.verify(HERE.parent / "dsl/small.rules")
     assert [verdict.status for verdict in verification.verdicts] == ["tested"] * 3
@@ -42,12 +43,13 @@ def test_the_core_of_the_language():
     assert "prove" not in str(verification)
 
 
-@pytest.mark.sampled(one_in=2)
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("name", RIGHT.names)
 def test_a_right_rule_raises_no_alarm(name):
     assert rewrite.verify(RIGHT.only(name), examples=60).verdicts[0].examples >= 10
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_rule_fails_and_its_script_shows_it(name):
     verdict = verify_rule(WRONG[name])

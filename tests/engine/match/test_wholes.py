@@ -98,6 +98,7 @@ def before_inductor(model, args, rules):
     return torch.compile(model, backend=lowering)(*args)
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("form", [core, backend, before_inductor])
 @pytest.mark.parametrize("call", CALLS)
 @torch.no_grad()

@@ -79,6 +79,7 @@ def written(m, x):
     return m.bn(m.conv(x))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("core", [False, True])
 @pytest.mark.parametrize(
     "model, freeze, why",

@@ -49,6 +49,7 @@ def key(rules=None):
         return installed.uuid()
 
 
+@pytest.mark.sampled(one_in=2)
 @needs_compiler
 @pytest.mark.parametrize("freezing", [False, True])
 @torch.no_grad()

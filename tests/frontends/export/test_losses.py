@@ -44,6 +44,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.filterwarnings("error:parts of this module")
 @pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(8), Attending])
 @pytest.mark.parametrize("source", SOURCES)

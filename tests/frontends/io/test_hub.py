@@ -24,6 +24,7 @@ KINDS = {
 ONE_LAYER = {"num_hidden_layers": 1, "encoder_layers": 1, "decoder_layers": 1}
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("name", KINDS)
 @torch.no_grad()
 def test_a_model_is_exported_with_its_head_for_other_sizes(name, tmp_path):

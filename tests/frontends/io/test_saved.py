@@ -80,6 +80,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("core", [False, True], ids=["export", "core"])
 @pytest.mark.parametrize("freeze", [False, True], ids=["live", "frozen"])
 @pytest.mark.parametrize("name", CASES)

@@ -75,6 +75,7 @@ def test_any_call_matches_the_oracle(memory, seed):
     check(memory, args, options, config=config, chip=draw.chip, token_major=draw.chance(0.3))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("queries", [3, 40], ids=["decoding", "prefill"])
 @pytest.mark.parametrize("name", CASES)
 def test_hard_case(memory, name, queries):
@@ -103,6 +104,7 @@ def test_tiles_above_the_diagonal_are_skipped(memory, options, arch):
     assert tiles > 1 and memory.passes_over(v) == pytest.approx(1 + (tiles + 1) / 2)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("hiding", ["keep", "lowest", "minus infinity", "standard keep"])
 @pytest.mark.parametrize(
     ("seen", "share"),
@@ -179,6 +181,7 @@ def test_a_fill_beyond_half_precision_stays_finite(memory):
     oracle.assert_matches(got, oracle.wide(v).mean(2, keepdims=True).repeat(20, 2), q.dtype)
 
 
+@pytest.mark.sampled(one_in=4)
 @pytest.mark.parametrize(("queries", "arch"), [(1, "sm_80"), (20, "sm_80"), (20, "sm_90")])
 @pytest.mark.parametrize("axis", ["batch", "head", "row"])
 def test_offsets_past_two_to_the_31(memory, axis, queries, arch):

@@ -20,7 +20,7 @@ def attention_launches(memory):
     return sum(name == "attend" for name, _, _ in memory.launches)
 
 
-@pytest.mark.sampled(one_in=6)
+@pytest.mark.sampled(one_in=16)
 @pytest.mark.parametrize("name", CASES)
 def test_an_acceptance_case_passes_on_the_kernels(memory, name):
     memory.forget()

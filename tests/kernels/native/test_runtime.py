@@ -207,6 +207,7 @@ FUSED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", targets.TARGETS, ids=str)
 def test_every_kernel_builds_for_each_kind_of_processor(kind):
     heads = scores.Form(torch.bfloat16, 64, bias=FLOAT, keep=True)
