@@ -11,6 +11,7 @@ from torch import Tensor
 from rewrite import strict
 from rewrite.compat.dispatch import ENDS_RECOMPUTATION, version_of
 from rewrite.compat.fakes import active_fake_mode
+from rewrite.compat.process import exclusively
 from rewrite.diagnostics import RuleError
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Report
@@ -35,6 +36,7 @@ def supervised(
     """The function for a graph whose inputs at the positions `weights` are to be frozen."""
     first_use, effects = FirstUse(reference, check), reference.effects
 
+    @exclusively()  # a trial sets PyTorch's modes aside, and some belong to the whole process
     def prepare(given: Mapping[int, Tensor], inputs: Sequence[Any]) -> Frozen:
         candidate, report, bad_input = first_use.build(functools.partial(build, given), inputs)
         if bad_input:
