@@ -48,6 +48,8 @@ def layers():
 
 
 def test_every_entry_point_at_once(tmp_path):
+    # PyTorch takes no lock when it first looks a back end up by name.
+    torch._dynamo.lookup_backend("rewrite")
     (path := tmp_path / "mine.rules").write_text(
         "rule twice(x: Float[N]):\n    match: return x + x\n    replace: return x * 2\n"
     )
