@@ -21,7 +21,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rewrite
-from rewrite.replacements.runtime.stamps import Stamp
+from rewrite.weights.stamps import Stamp
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP, STEPS = 5, 60

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
-from rewrite.kernels.cpu.jit import machine, operands
+from rewrite.kernels.cpu.jit import operands
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.tile import ROWS
+from rewrite.replacements.backends.native_plan import NativePlan
 
 _TURNS, _STREAMS = 100_000, 4
 
@@ -31,8 +33,18 @@ def multiply_adds(target: Target) -> tuple[Callable[[], None], int]:
     """A call that keeps every thread multiplying in registers, and its FLOPs."""
     team, chains = torch.get_num_threads(), ROWS * target.vectors
     data = torch.arange(16 * team * chains * target.lanes).sin().view(16 * team, -1)
-    launch = machine.compiled(_multiply, target, chains).bound(tasks=len(data), threads=team)
-    return partial(launch, data, torch.empty_like(data)), 2 * data.numel() * _TURNS
+    return _call(target, _multiply, chains, data), 2 * data.numel() * _TURNS
+
+
+def _call(target: Target, write: Any, form: int, data: torch.Tensor) -> Callable[[], None]:
+    """A task for each row of `data`. The kernel may write to a small part of its result."""
+
+    def launch(planner: Any, data: torch.Tensor) -> torch.Tensor:
+        out = planner.empty((len(data), 1024), data.dtype)
+        planner.launch(write, form, data, out, tasks=len(data), threads=torch.get_num_threads())
+        return out
+
+    return partial(NativePlan(launch, target, [data], {}), data)
 
 
 def _read(k: Builder, size: int) -> None:
@@ -49,7 +61,4 @@ def _read(k: Builder, size: int) -> None:
 def reads(target: Target, megabytes: int) -> tuple[Callable[[], None], int]:
     """A call that has every thread read its part of a buffer once, and the bytes."""
     data = operands.on_huge_pages(torch.empty(megabytes, 1 << 18)).zero_()
-    kernel = machine.compiled(_read, target, data.shape[1])
-    return partial(
-        kernel.bound(tasks=megabytes, threads=torch.get_num_threads()), data
-    ), data.nbytes
+    return _call(target, _read, data.shape[1], data), data.nbytes

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rewrite.frontends.export.programs import ExportError
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
-    from rewrite.replacements.runtime.records import record_kernels
+    from rewrite.replacements.selection.records import record_kernels
     from rewrite.tools.draft.drafting import draft
     from rewrite.tools.verify.api import verify
 
@@ -40,7 +40,7 @@ _HOMES = {
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",
-    "record_kernels": "replacements.runtime.records",
+    "record_kernels": "replacements.selection.records",
     "restore": "frontends.compile.accelerate",
     "verify": "tools.verify.api",
 }

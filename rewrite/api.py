@@ -17,8 +17,7 @@ from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
 from rewrite.frontends.check.first_use import is_wanted
-from rewrite.frontends.export import portable, programs, tracing
-from rewrite.frontends.live import module
+from rewrite.frontends.export import module, portable, programs, tracing
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
 

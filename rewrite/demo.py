@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rewrite.api import optimize
-from rewrite.replacements.runtime.records import KernelCall, record_kernels
+from rewrite.replacements.selection.records import KernelCall, record_kernels
 
 MELS = 80
 TOLERANCE = 1e-3

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -90,6 +91,13 @@ def mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
         return {key: mapped(item, change) for key, item in nested.items()}
     items = [mapped(item, change) for item in nested]
     return items if isinstance(nested, list) else tuple(items)
+
+
+def picker(places: Sequence[Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `itemgetter`, but it gives a sequence for one place or none too."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from rewrite import cache, files
-from rewrite.replacements.runtime import tuning_cache
+from rewrite.replacements.selection import tuning_cache
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "0123456789abcdef" * 2, "my.rewrite-cache"])

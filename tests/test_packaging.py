@@ -58,7 +58,7 @@ def test_kernels_know_nothing_of_the_rest():
 
 
 @pytest.mark.sampled(one_in=4)
-@pytest.mark.parametrize("name", ["values", "closeness", "kernels.strides", "kernels.recording"])
+@pytest.mark.parametrize("name", ["values", "closeness", "kernels.strides", "kernels.launch"])
 def test_a_module_that_the_operators_need_can_be_the_first_to_import_torch(name):
     """Importing torch registers the operators, which would meet that module half-imported."""
     script = f"import rewrite.{name}, torch; torch.ops.rewrite.rms_norm"

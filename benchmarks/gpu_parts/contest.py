@@ -19,7 +19,7 @@ from triton.testing import do_bench
 
 from benchmarks import timing
 from benchmarks.gpu_parts.rows import Contest, Run, contests
-from rewrite.replacements.runtime.records import record_kernels
+from rewrite.replacements.selection.records import record_kernels
 
 ROUNDS, LEAST_SPEEDUP, TESTS = 5, 0.95, "tests"
 SOUND_REASONS = ("faster", "no kernel on cuda", "no triton kernel")

@@ -20,7 +20,10 @@ from benchmarks.gpu_parts.work import Work
 from rewrite.demo import Encoder
 from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.operators.record import Operator
-from rewrite.replacements.runtime import selector
+from rewrite.replacements.selection import selector
+from rewrite.runtime import lower
+from rewrite.runtime.executor import Executor
+from rewrite.runtime.program import Slot, Step
 
 LAUNCH_US = 4.0
 """About what a real driver adds to each launch."""
@@ -126,13 +129,18 @@ def dispatched(operator: Operator[Any], call: Any) -> Callable[[], Any]:
     return partial(getattr(torch.ops.rewrite, operator.name).default, *call)
 
 
+def in_a_program(operator: Operator[Any], call: Any) -> Callable[[], Any]:
+    args = [Slot(at) if isinstance(arg, Tensor) else arg for at, arg in enumerate(call)]
+    step = Step(getattr(torch.ops.rewrite, operator.name).default, tuple(args), {})
+    return partial(Executor(lower.finished(len(call), [step], [Slot(len(call))])), *call)
+
+
 def call_costs() -> dict[str, dict[str, float]]:
-    """The least time of one call: as a rewritten module makes it, and through `torch.ops`."""
+    """The least time of one call: as a program of its own, and through `torch.ops`."""
     with stub.as_on_a_gpu():
         runs = {}
         for name, (operator, call) in calls().items():
-            given = selector.settings(), *operator.tensors(call)
-            runs[name, "module"] = partial(selector.site(operator, call), *given)
+            runs[name, "module"] = in_a_program(operator, call)
             runs[name, "torch.ops"] = dispatched(operator, call)
         rounds = [{key: microseconds(run) for key, run in runs.items()} for _ in range(200)]
     found: dict[str, dict[str, float]] = {}

@@ -25,7 +25,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from rewrite.compiler.builtins import operators
 from rewrite.frontends.check.trial import Trial
 from rewrite.kernels.gpu import chip
-from rewrite.replacements.runtime import selector, tuner
+from rewrite.replacements.selection import selector, tuner
 
 
 @cache

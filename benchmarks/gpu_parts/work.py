@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rewrite.replacements.operators import OPERATORS
-from rewrite.replacements.runtime import selector
+from rewrite.replacements.selection import selector
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}

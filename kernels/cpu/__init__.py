@@ -1,5 +1,5 @@
 """Vector kernels for processors, built at run time with llvmlite.
 
-They are written with `jit`. `attention`, `conv`, `linear`, `norms` and `rotary` each have a
-`prepare` for the back end to call, and the other modules are their parts.
+They are written with `jit`. A module for an operator has a `launch`, which declares to a planner
+what a call does. The other modules are their parts.
 """

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 from torch import Tensor
 
@@ -16,16 +17,13 @@ from rewrite.kernels.cpu import decoding, scores
 from rewrite.kernels.cpu.jit import machine, operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder, Cell
 from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, exp, transposed
-from rewrite.kernels.cpu.jit.machine import Launch
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.operands import Strided
-from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.masks import Block, Masks
 from rewrite.kernels.cpu.scores import Form, Problem, Steps, origin
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
-from rewrite.kernels.options import Extras
-from rewrite.kernels.strides import dense
 from rewrite.kernels.unsupported import Unwritten
 
 WIDEST_HEAD = 1024
@@ -233,35 +231,28 @@ def write(k: Builder, form: Form) -> None:
 
 
 def _many(
-    target: Target, form: Form, numbers: dict[str, float], shape: Sequence[int], keys: int
-) -> Launch:
-    batch, heads, queries, width = shape
-    panels = -(-queries // target.width)
-    team = threads.team(batch * heads * panels * target.width * keys * 2 * width)
-    blocks = -(-panels // _most_panels(form, target.width))
+    planner: Planner, form: Form, numbers: dict[str, Any], tensors: Sequence[Any], out: Tensor
+) -> None:
+    width, heads = planner.target.width, math.prod(tensors[0].shape[:2])
+    panels = -(-numbers["queries"] // width)
+    team = threads.team(heads * panels * width * numbers["keys"] * 2 * numbers["v_width"])
+    blocks = -(-panels // _most_panels(form, width))
     if team > 1:
-        blocks = min(max(blocks, -(-team * _TASKS_PER_THREAD // (batch * heads))), panels)
-    return machine.compiled(write, target, form).bound(
-        **numbers,
-        headroom=2.0 ** keys.bit_length(),
-        blocks=blocks,
-        tasks=batch * heads * blocks,
-        threads=team,
-    )
+        blocks = min(max(blocks, -(-team * _TASKS_PER_THREAD // heads)), panels)
+    numbers |= dict(headroom=2.0 ** numbers["keys"].bit_length(), blocks=blocks)
+    planner.launch(write, form, *tensors, out, **numbers, tasks=heads * blocks, threads=team)
 
 
-def prepare(
-    target: Target,
+def launch(
+    planner: Planner,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    extras: Extras,
+    *masks: Tensor | None,
     steps: Steps,
     order: Sequence[int],
-) -> Callable[..., Tensor]:
-    """A function of tensors like these: q `[B, H, L, E]` and so on, of rank 4 or less.
+) -> Tensor:
+    """For q `[B, H, L, E]` and so on, of rank 4 or less. `masks` are bias, keep and the `Extras`.
 
     Heads of k and v may be grouped, and all else broadcasts. `order` is that of the result's axes.
     """
@@ -273,12 +264,14 @@ def prepare(
         k, v = k[..., :queries, :], v[..., :queries, :]
     q, keys = q.expand(batch, heads, -1, -1), k.shape[-2]
     k, v = (x.expand(batch, x.shape[-3] if x.dim() > 2 else 1, -1, -1) for x in (k, v))
-    masks = bias, keep, *extras[:2]
-    bias, keep, before, after = (None if m is None else m.expand(*shape[:3], keys) for m in masks)
-    sink = None if extras.sink is None else extras.sink.expand(*shape[:3], 1)
-    form, numbers = scores.describe(q, k, v, bias, keep, Extras(before, after, sink), steps)
-    numbers.update(operands.strides("out", (0, 0, *dense(sizes, order))[-4:]))
-    # Both are built now, so that no later length waits for the compiler.
-    few, many = (way(target, form, numbers, shape, keys) for way in (decoding.few, _many))
-    launch = few if queries < min(target.lanes, keys / 4) else many
-    return operands.returning(launch, operands.allocator(sizes, q.dtype, order))
+    pairs = zip(masks, (keys, keys, keys, keys, 1), strict=True)
+    tensors = q, k, v, *(None if m is None else m.expand(*shape[:3], n) for m, n in pairs)
+    form, numbers = scores.describe(steps, *tensors)
+    out = planner.empty(sizes, q.dtype, order)
+    numbers.update(operands.strides("out", (0, 0, *out.stride())[-4:]))
+    # All are built now, so that no later length waits for the compiler.
+    for kernel, own in ((write, form), *decoding.kernels(form)):
+        machine.compiled(kernel, planner.target, own)
+    way = decoding.few if queries < min(planner.target.lanes, keys / 4) else _many
+    way(planner, form, numbers, tensors, out)
+    return out

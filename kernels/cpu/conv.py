@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import depthwise, linear, product, window
-from rewrite.kernels.cpu.jit import machine, operands
+from rewrite.kernels.cpu import batch_norm, depthwise, linear, product, window
+from rewrite.kernels.cpu.elementwise import as_vectors, dense
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
-from rewrite.kernels.cpu.jit.operands import Fix
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.product import Form, Product
 from rewrite.kernels.cpu.tile import copy_row
-from rewrite.kernels.cpu.window import Axis
+from rewrite.kernels.cpu.window import Axis, Geometry
 from rewrite.kernels.unsupported import Unwritten
 
 
@@ -67,49 +68,51 @@ def pack(weight: Tensor, groups: int, target: Target) -> Tensor:
     return product.pack(weight.detach().movedim(1, -1).flatten(1), False, target)
 
 
-def _channels_last(tensor: Tensor | None, shape: Sequence[int]) -> Fix | None:
-    if tensor is None or tensor.expand(shape).movedim(1, -1).is_contiguous():
-        return None
-    return lambda given: given.expand(shape).movedim(1, -1).contiguous()
-
-
-def prepare(
-    target: Target,
+def launch(
+    planner: Planner,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
+    *norm: Tensor | None,
     shape: Sequence[int],
-    *,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    geometry: Geometry,
     groups: int,
     activation: str,
-    slope: float = 0.01,
-) -> Callable[[Tensor, Tensor, Tensor | None, None, Tensor | None], Tensor]:
-    """A function of x, `pack` of the weight, bias, no factor, and residual. It gives `shape`."""
+    slope: float,
+    eps: float,
+    packed: torch.dtype | None = None,
+) -> Tensor:
+    """It gives `shape`. `norm` is a batch norm's mean, variance, weight and bias, or is all None.
+
+    If `packed`, `pack` stands for the weight.
+    """
     batch, channels, *sizes = x.shape
     features, _, *taps = weight.shape
     if len(sizes) > 2:
         raise Unwritten("the kernels take one or two dimensions")
     if groups > 1 and not groups == channels == features:
         raise Unwritten("the kernels take one group, or one for each channel")
-    present = bias is not None, False, residual is not None
-    form = Form(x.dtype, "packed", activation, False, *present, True, slope)
-    numbers = window.describe(sizes, shape[2:], taps, stride, padding, dilation)
-    if groups > 1:
-        launch = depthwise.bound(target, form, numbers, batch, channels)
-    else:
-        is_pointwise = {*taps, *stride} == {1} and not any(padding)
-        rows, depth = batch * math.prod(shape[2:]), channels * math.prod(taps)
-        launch = machine.compiled(linear.write if is_pointwise else write, target, form).bound(
-            **numbers,
-            **product.blocking(target, rows, features, depth, False),
-            **dict(channels=channels, span=taps[-1] if dilation[-1] == 1 else 1),
-            **dict(row_stride=channels, weight_stride=0, factor_stride=0, residual_stride=features),
-        )
-    fixes = _channels_last(x, x.shape), None, operands.as_vector(bias), None
-    launch = operands.fixing(launch, *fixes, _channels_last(residual, shape))
     order = 0, *range(2, len(shape)), 1
-    return operands.returning(launch, operands.allocator(shape, x.dtype, order))
+    terms = *as_vectors(planner, bias), None
+    if normalized := any(term is not None for term in norm):
+        terms = batch_norm.launch(planner, *as_vectors(planner, *norm), terms[0], eps=eps)
+    present = bias is not None and not normalized, False, residual is not None
+    layout: Any = "packed" if packed or groups > 1 else "by rows"
+    form = Form(x.dtype, layout, activation, False, *present, True, slope, normalized)
+    x, out = dense(planner, x, order), planner.empty(shape, x.dtype, order)
+    if not packed:
+        weight = dense(planner, weight, (*order[1:], 0) if groups > 1 else order)
+    residual = None if residual is None else dense(planner, residual.expand(shape), order)
+    numbers = window.describe(x.shape, shape, taps, *geometry)
+    kernel: Any = depthwise.write
+    if groups > 1:
+        numbers |= window.by_lines(numbers, batch)
+    else:
+        is_pointwise = {*taps, *geometry.stride} == {1} and not any(geometry.padding)
+        kernel, depth = linear.write if is_pointwise else write, channels * math.prod(taps)
+        numbers |= product.blocking(planner.target, out.numel() // features, features, depth, False)
+        numbers |= dict(span=taps[-1] if geometry.dilation[-1] == 1 else 1, row_stride=channels)
+        numbers |= dict(weight_stride=depth, factor_stride=0, residual_stride=features)
+    planner.launch(kernel, form, x, weight, *terms, residual, out, **numbers)
+    return out

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.functions import exp, row_sums
-from rewrite.kernels.cpu.jit.machine import Launch
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.operands import Strided
-from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.scores import LEAST_ROOM, Form, Problem, origin
 from rewrite.kernels.cpu.tile import copy_row
@@ -46,12 +46,13 @@ def write_spans(k: Builder, form: Form) -> None:
         copy_row(k, p.q.row(b, h, query), p.width, q)
         k.along(p.width, lambda i, _: q.store(i, q.vector(i) * p.q_scale))
 
+        fetched = (member + query).equals(0).choose(k.integer(k.lanes), 0)  # by a span's first task
         values, most = p.v.row(b, h // p.v_ratio, left), k.cell(k.vector(-math.inf))
         with k.loop(0, count, k.lanes) as j:
             keys = [p.k.row(b, group, left + (j + lane).min(count - 1)) for lane in range(k.lanes)]
             key, live = left + j, count - j
             # Values are asked for with their keys, so that both stream from memory at once.
-            with k.loop(0, k.lanes) as lane, k.loop(0, p.width, LINE // form.dtype.itemsize) as i:
+            with k.loop(0, fetched) as lane, k.loop(0, p.width, LINE // form.dtype.itemsize) as i:
                 p.k.row(b, group, key + lane + _AHEAD).prefetch(i)
                 values.prefetch((j + lane) * p.v.strides[2] + i, nearest=False)
             kept = p.keep.row(b, h, query).vector(key, live) > 0.0 if form.keep else None
@@ -91,15 +92,22 @@ def _products(k: Builder, q: Memory, keys: Sequence[Memory], width: Int) -> Real
 def _mix(
     k: Builder, weights: Memory, count: Int, values: Memory, stride: Int, width: Int, out: Memory
 ) -> None:
-    with k.loop(0, width, LEAST_ROOM) as first:
+    def mix(first: Int, is_whole: bool) -> None:
         sums = {c: k.cell(k.vector(0.0)) for c in range(0, LEAST_ROOM, k.lanes)}
         with k.loop(0, count) as j:
             row = (values + j * stride).at(first)
             for c, total in sums.items():
-                with k.when(first + c < width):
-                    total.set(row.vector(c, width - first - c).fma(weights.scalar(j), total.get()))
+                with k.when((first + c < width) | is_whole):
+                    value = row.vector(c, None if is_whole else width - first - c)
+                    total.set(value.fma(weights.scalar(j), total.get()))
         for c, total in sums.items():
             out.store(first + c, total.get())
+
+    whole = width - width % LEAST_ROOM
+    with k.loop(0, whole, LEAST_ROOM) as first:
+        mix(first, True)
+    with k.when(whole < width):
+        mix(whole, False)
 
 
 def write_merge(k: Builder, form: Form) -> None:
@@ -131,27 +139,20 @@ def write_merge(k: Builder, form: Form) -> None:
         k.along(p.v_width, lambda i, rest: row.store(i, mixed.vector(i), rest))
 
 
-def few(
-    target: Target, form: Form, numbers: dict[str, float], shape: Sequence[int], keys: int
-) -> Launch:
-    """A launch on q, k, v, bias, keep, the extras and the result, which has `shape`."""
-    rows, spans = math.prod(shape[:3]), -(-keys // SPAN)
-    size = rows * spans * _pitch(form, target.lanes)
-    attend = machine.compiled(write_spans, target, form).bound(
-        **numbers, tasks=rows * spans, threads=threads.team(rows * keys * shape[3] * 8)
-    )
+def kernels(form: Form) -> tuple[tuple[Any, Form], tuple[Any, Form]]:
     # The merge reads no mask, so one build serves them all.
-    bare = Form(form.dtype, form.room, sink=form.sink)
-    merge = machine.compiled(write_merge, target, bare).bound(
-        **numbers, tasks=rows, threads=threads.team(size)
+    return (write_spans, form), (write_merge, Form(form.dtype, form.room, sink=form.sink))
+
+
+def few(
+    planner: Planner, form: Form, numbers: dict[str, Any], tensors: Sequence[Any], out: Tensor
+) -> None:
+    """The tensors are those of `Problem`."""
+    rows, spans = math.prod(tensors[0].shape[:3]), -(-numbers["keys"] // SPAN)
+    size = rows * spans * _pitch(form, planner.target.lanes)
+    records, (attend, merge) = planner.empty((size,), torch.float32), kernels(form)
+    team = threads.team(rows * numbers["keys"] * numbers["v_width"] * 8)
+    planner.launch(*attend, *tensors, records, **numbers, tasks=rows * spans, threads=team)
+    planner.launch(
+        *merge, *tensors, records, out, **numbers, tasks=rows, threads=threads.team(size)
     )
-
-    allocate = operands.allocator((size,), torch.float32)
-
-    def launch(*tensors: Tensor) -> None:
-        *given, out = tensors
-        records = allocate(out)
-        attend(*given, records)
-        merge(*given, records, out)
-
-    return launch

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from rewrite.kernels.cpu.jit import machine, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.functions import activation
-from rewrite.kernels.cpu.jit.machine import Launch
-from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int
-from rewrite.kernels.cpu.product import Form
+from rewrite.kernels.cpu.product import Form, epilogue
 from rewrite.kernels.cpu.window import Axis
 
 _PIXELS = 7  # that share each load of a weight; the sides of many images are multiples of it
 
 
 def write(k: Builder, form: Form) -> None:
-    image, weight, bias, _, residual, out = (k.tensor(form.dtype) for _ in range(6))
+    """The weight is `[taps, channels]`."""
+    image, weight = k.tensor(form.dtype), k.tensor(form.dtype)
+    bias, scale, residual, out = epilogue(k, form)
     ys, xs, (channels,) = Axis(k, "y"), Axis(k, "x"), k.integers("channels")
     nothing, results = k.scratch(k.lanes), k.scratch(_PIXELS * k.lanes)
     nothing.store(0, k.vector(0.0))
@@ -43,6 +42,8 @@ def write(k: Builder, form: Form) -> None:
                 results.store(pixel * k.lanes, total.get())
             with k.loop(0, (xs.out - left).min(_PIXELS)) as i:
                 at, result = (line * xs.out + left + i) * channels + c, results.vector(i * k.lanes)
+                if form.normalized:
+                    result = result.fma(scale.vector(c, count), bias.vector(c, count))
                 if form.residual:
                     result += residual.vector(at, count)
                 out.store(at, activation(form.activation, form.slope)(result), count)
@@ -53,12 +54,3 @@ def write(k: Builder, form: Form) -> None:
                 convolve(c, None, checked)
         with k.when(whole < channels):
             convolve(whole, channels - whole, True)
-
-
-def bound(target: Target, form: Form, numbers: dict[str, int], batch: int, channels: int) -> Launch:
-    """A launch on the tensors of `Product`, with the weight as `[taps, channels]`."""
-    lines = batch * numbers["y_out"]
-    work = lines * numbers["x_out"] * numbers["y_taps"] * numbers["x_taps"] * channels
-    return machine.compiled(write, target, form).bound(
-        **numbers, channels=channels, tasks=lines, threads=threads.team(work)
-    )

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.elementwise import as_vectors, dense
+from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.functions import activation
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
-from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.options import SHRINK, TINY
 from rewrite.kernels.unsupported import Unwritten
@@ -139,18 +140,18 @@ def write(k: Builder, form: Form) -> None:
                 store(lambda value, of: activate((value - of(means)).fma(of(scales), of(shifts))))
 
 
-def prepare(
-    target: Target,
+def launch(
+    planner: Planner,
     x: Tensor,
-    groups: int,
     weight: Tensor | None,
     bias: Tensor | None,
+    *,
+    groups: int,
     eps: float,
     activation: str,
     slope: float,
     channels_last: bool,
-) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor]:
-    """A function of x, weight and bias like these."""
+) -> Tensor:
     batch, channels, *sizes = x.shape
     members, pixels = channels // groups, math.prod(sizes)
     if members > MOST_CHANNELS:
@@ -162,10 +163,8 @@ def prepare(
     step = members * min(together, MOST_CHANNELS // members)
     dtypes = [None if term is None else term.dtype for term in (weight, bias)]
     form = Form(x.dtype, dtypes[0], dtypes[1], activation, slope, channels_last)
-    launch = machine.compiled(write, target, form).bound(
-        **dict(channels=channels, pixels=pixels, members=members, step=step),
-        **dict(eps=eps, size=members * pixels, tasks=batch * -(-channels // step), threads=team),
-    )
-    fix = None if x.permute(order).is_contiguous() else lambda x: x.permute(order).contiguous()
-    launch = operands.fixing(launch, fix, *map(operands.as_vector, (weight, bias)))
-    return operands.returning(launch, operands.allocator(x.shape, x.dtype, order))
+    numbers = dict(channels=channels, pixels=pixels, members=members, step=step, eps=eps)
+    numbers |= dict(size=members * pixels, tasks=batch * -(-channels // step), threads=team)
+    given = dense(planner, x, order), *as_vectors(planner, weight, bias)
+    planner.launch(write, form, *given, out := planner.empty(x.shape, x.dtype, order), **numbers)
+    return out

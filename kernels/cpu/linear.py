@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import product
-from rewrite.kernels.cpu.jit import machine, operands
+from rewrite.kernels.cpu import few_rows, product
+from rewrite.kernels.cpu.elementwise import as_rows
+from rewrite.kernels.cpu.jit import machine
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
-from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.product import Form, Product
 from rewrite.kernels.cpu.tile import copy_row
@@ -33,51 +35,45 @@ def multiply(k: Builder, dtype: torch.dtype, declare: Callable[[], Product]) -> 
     declare().write(gather, lambda row, front: x + (row * stride + front))
 
 
-def prepare(
-    target: Target,
+def launch(
+    planner: Planner,
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    factor: Tensor | None,
-    residual: Tensor | None,
-    *,
+    *epilogue: Tensor | None,
     activation: str,
+    slope: float,
     gated: bool,
-    packed: bool,
-    slope: float = 0.01,
-) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]:
-    """A function of tensors like these. If `packed`, it takes `product.pack` of the weight."""
+    packed: torch.dtype | None = None,
+) -> Tensor:
+    """`epilogue` is bias, factor and residual. If `packed`, `product.pack` stands for `weight`."""
     *batch, depth = x.shape
-    shape = *batch, weight.shape[0] // (1 + gated)
+    rows, features = math.prod(batch), len(weight) // (1 + gated)
     by_columns = weight.stride(1) != 1 and weight.stride(0) == 1
-    form = Form(
-        x.dtype,
-        "packed" if packed else "by columns" if by_columns else "by rows",
-        activation,
-        gated,
-        *(tensor is not None for tensor in (bias, factor, residual)),
-    )._replace(slope=slope)
-    stored = weight.T if by_columns else weight
-    numbers, fixes = arranged(x, None if packed else stored, bias, factor, residual, shape)
-    launch = machine.compiled(write, target, form).bound(
-        **product.blocking(target, math.prod(batch), shape[-1], depth, gated), **numbers
+    given = (tensor is not None for tensor in epilogue)
+    layout: Any = "packed" if packed else "by columns" if by_columns else "by rows"
+    form = Form(x.dtype, layout, activation, gated, *given)._replace(slope=slope)
+    out = planner.empty((*batch, features), x.dtype)
+    stored = weight.T if layout == "by columns" else weight
+    tensors, strides = arranged(planner, x, stored, bool(packed), *epilogue, out)
+    limit = few_rows.max_rows(x.dtype, layout)
+    # Both are built now, so that no later length waits for the compiler.
+    for kernel in (write, few_rows.write) if limit else ():
+        machine.compiled(kernel, planner.target, form)
+    kernel, blocking = (
+        (few_rows.write, few_rows.blocking) if rows <= limit else (write, product.blocking)
     )
-    return operands.returning(operands.fixing(launch, *fixes), operands.allocator(shape, x.dtype))
+    sizes = blocking(planner.target, rows, features, depth, gated)
+    planner.launch(kernel, form, *tensors, **strides, **sizes)
+    return out
 
 
 def arranged(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    factor: Tensor | None,
-    residual: Tensor | None,
-    shape: Sequence[int],
-) -> tuple[dict[str, int], Sequence[operands.Fix | None]]:
-    """The strides that a kernel takes, and the copy that each tensor needs first."""
-    row, fix_x = operands.as_rows(x, x.shape)
-    weight_row, fix_weight = operands.as_rows(weight, () if weight is None else weight.shape)
-    factor_row, fix_factor = operands.as_rows(factor, shape)
-    residual_row, fix_residual = operands.as_rows(residual, shape)
-    strides = dict(row_stride=row, weight_stride=weight_row)
-    strides |= dict(factor_stride=factor_row, residual_stride=residual_row)
-    return strides, (fix_x, fix_weight, operands.as_vector(bias), fix_factor, fix_residual)
+    planner: Planner, x: Tensor, weight: Tensor, packed: bool, *rest: Any
+) -> tuple[Sequence[Any], dict[str, int]]:
+    """x, weight, bias, factor, residual and result as a kernel takes them, and their strides."""
+    (bias, factor, residual, out), strides = rest, {}
+    x, strides["row_stride"] = as_rows(planner, x)
+    weight, strides["weight_stride"] = (weight, 0) if packed else as_rows(planner, weight)
+    factor, strides["factor_stride"] = as_rows(planner, factor, out.shape)
+    residual, strides["residual_stride"] = as_rows(planner, residual, out.shape)
+    return (x, weight, as_rows(planner, bias)[0], factor, residual, out), strides

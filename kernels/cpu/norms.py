@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.elementwise import as_rows, as_vectors
+from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory, rounded
-from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.options import SHRINK, TINY
 
@@ -100,38 +101,26 @@ def write(k: Builder, form: Form) -> None:
                 normalize(source, mean, variance + turn.equals(0).choose(eps, TINY))
 
 
-def prepare(
-    target: Target,
+def launch(
+    planner: Planner,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     *,
-    eps: float,
-    offset: float,
     centred: bool,
-) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], tuple[Tensor, Tensor | None]]:
-    """A function of tensors like these. It gives the norm, and the sum if there is a residual."""
+    **numbers: float,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The norm, and the sum if there is a residual. The numbers are `eps` and `offset`."""
     dtypes = [None if term is None else term.dtype for term in (weight, bias)]
     form = Form(x.dtype, centred, residual is not None, *dtypes)
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    x_stride, fix_x = operands.as_rows(x, x.shape)
-    residual_stride, fix_residual = operands.as_rows(residual, x.shape)
-    block = -(-_TASK // width)
-    launch = machine.compiled(write, target, form).bound(
-        **dict(rows=rows, width=width, size=width, eps=eps, offset=offset),
-        **dict(x_stride=x_stride, residual_stride=residual_stride, block=block),
-        tasks=-(-rows // block),
-        threads=threads.team(4 * rows * width) if rows > block else 1,
-    )
-    launch = operands.fixing(launch, fix_x, fix_residual, *map(operands.as_vector, (weight, bias)))
-    allocate = operands.allocator(x.shape, x.dtype)
-
-    def run(
-        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        out, total = allocate(x), None if residual is None else allocate(x)
-        launch(x, residual, weight, bias, out, total)
-        return out, total
-
-    return run
+    x, numbers["x_stride"] = as_rows(planner, x)
+    residual, numbers["residual_stride"] = as_rows(planner, residual, x.shape)
+    out, block = planner.empty(x.shape, x.dtype), -(-_TASK // width)
+    total = None if residual is None else planner.empty(x.shape, x.dtype)
+    numbers |= dict(rows=rows, width=width, size=width, block=block, tasks=-(-rows // block))
+    numbers["threads"] = threads.team(4 * rows * width) if rows > block else 1
+    terms = as_vectors(planner, weight, bias)
+    planner.launch(write, form, x, residual, *terms, out, total, **numbers)
+    return out if total is None else (out, total)

@@ -47,6 +47,14 @@ class Form(NamedTuple):
     residual_first: bool = False
     """Whether the residual is added before the activation."""
     slope: float = 0.01
+    normalized: bool = False
+    """Whether the sums are first scaled and shifted, by float32 vectors for factor and bias."""
+
+
+def epilogue(k: Builder, form: Form) -> list[Memory]:
+    """Declares bias, factor, residual and result."""
+    terms = torch.float32 if form.normalized else form.dtype
+    return [k.tensor(dtype) for dtype in (terms, terms, form.dtype, form.dtype)]
 
 
 def pack(weight: Tensor, gated: bool, target: Target) -> Tensor:
@@ -119,7 +127,7 @@ class Product:
         self.weight = k.tensor(stored or form.dtype)
         self.packed_row = packed_row or k.width
         """Elements of the weight in one row of a panel."""
-        self.bias, self.factor, self.residual, self.out = (k.tensor(form.dtype) for _ in range(4))
+        self.bias, self.factor, self.residual, self.out = epilogue(k, form)
         self.rows, self.features, self.depth = k.integers("rows features depth")
         self.weight_stride, self.factor_stride, self.residual_stride = k.integers(
             "weight_stride factor_stride residual_stride"
@@ -171,7 +179,7 @@ class Product:
     def _sweep(self, sweep: Sweep, fetch_rows: Callable[[Int, Int], None]) -> None:
         gathered, top, height, panel, front, size, sums, kept, after = sweep
         k, column = self.k, panel * self.span
-        weights, start = self._panel(panel, front, size), self._bias(column)
+        weights, start = self._panel(panel, front, size), self.start(column)
         is_first, is_last = front.equals(0), (front + size).equals(self.depth)
         # Each tile asks for its share of the next panel, so that memory works while the sums do.
         hints = -(-self.packed_row * self.weight.dtype.itemsize // (2 * LINE))
@@ -202,7 +210,7 @@ class Product:
                 k, count, lambda rows: self.accumulate(sweep, weights, partial(add, rows), is_first)
             )
             with k.when(is_last):
-                self._finish(here, top + row, count, column)
+                self.finish(here, top + row, count, column)
 
     def accumulate(
         self, sweep: Sweep, panel: Memory, add: Callable[..., None], is_first: Test
@@ -210,7 +218,7 @@ class Product:
         """`add(skip, depth, weights, is_new)` adds a stretch of the sweep to the sums of a tile."""
         add(0, sweep.size, panel, is_first)
 
-    def _source(self, column: Int, place: Int | int) -> tuple[Int, Int]:
+    def source(self, column: Int, place: Int | int) -> tuple[Int, Int]:
         """The result's column for a place in a panel, and where that half of the weight starts."""
         half, offset = divmod(self.k.integer(place), self.span)
         return column + offset, half * self.features
@@ -222,7 +230,7 @@ class Product:
         staged = k.scratch(MOST_DEPTH * k.width)
 
         def row(place: Int) -> Memory:
-            feature, half = self._source(column, place)
+            feature, half = self.source(column, place)
             return self.weight + (
                 (half + feature.min(self.features - 1)) * self.weight_stride + front
             )
@@ -237,10 +245,11 @@ class Product:
 
     def _copy_across(self, line: Memory, column: Int, target: Memory) -> None:
         for place in range(0, self.k.width, self.k.lanes):
-            feature, half = self._source(column, place)
+            feature, half = self.source(column, place)
             target.store(place, line.vector(half + feature, self.features - feature))
 
-    def _bias(self, column: Int) -> Memory:
+    def start(self, column: Int) -> Memory:
+        """What each row of a panel's sums starts from."""
         start = self.k.scratch(self.k.width)
         if self.form.bias:
             self._copy_across(self.bias, column, start)
@@ -257,7 +266,7 @@ class Product:
             if self.form.residual:
                 self.residual.prefetch(row * self.residual_stride + column + offset)
 
-    def _finish(self, sums: Memory, top: Int, rows: Int, column: Int) -> None:
+    def finish(self, sums: Memory, top: Int, rows: Int, column: Int) -> None:
         """The epilogue of one tile."""
         k, form, places = self.k, self.form, range(0, self.span, self.k.lanes)
         activate = activation(form.activation, form.slope)
@@ -269,7 +278,9 @@ class Product:
             )
 
         def before_activation(r: Int, place: int) -> Real:
-            y = sums.vector(r * k.width + place)
+            y, nowhere = sums.vector(r * k.width + place), k.integer(0)
+            if form.normalized:
+                y = y.fma(*(operand(term, nowhere, r, place) for term in (self.factor, self.bias)))
             if form.residual and form.residual_first:
                 return y + operand(self.residual, self.residual_stride, r, place)
             return y

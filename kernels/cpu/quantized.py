@@ -11,8 +11,9 @@ from torch import Tensor
 
 from rewrite.kernels.codes import unpacked
 from rewrite.kernels.cpu import linear, product
-from rewrite.kernels.cpu.jit import machine, operands
+from rewrite.kernels.cpu.jit import operands
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
@@ -41,12 +42,6 @@ def pack(weight: Tensor, target: Target) -> Tensor:
     low, high = product.pack(codes, False, target).unflatten(2, (-1, 2, target.lanes)).unbind(3)
     both = operands.on_huge_pages(low.new_empty(low.shape))
     return torch.add(low, high, alpha=16, out=both).flatten(2)
-
-
-def codes_of(weight: Tensor, packed: Tensor) -> Codes:
-    if packed.dtype == torch.int8:
-        return "bytes"
-    return "signed nibbles" if weight.dtype == torch.int8 else "nibbles"
 
 
 class _Quantized(Product):
@@ -96,35 +91,28 @@ def write(k: Builder, form: Form) -> None:
     linear.multiply(k, form.product.dtype, lambda: _Quantized(k, form))
 
 
-def prepare(
-    target: Target,
+def launch(
+    planner: Planner,
     x: Tensor,
     weight: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
-    bias: Tensor | None,
-    factor: Tensor | None,
-    residual: Tensor | None,
-    *,
+    *epilogue: Tensor | None,
     activation: str,
     slope: float,
-    codes: Codes | None,
-) -> Callable[..., Tensor]:
-    """A function of x, `product.pack` of the scales and zeros, the weight, and the rest.
-
-    With `codes`, the weight is `pack` of this one.
-    """
+    packed: torch.dtype | None = None,
+) -> Tensor:
+    """`product.pack` stands for the scales and zeros. With `packed`, which is its dtype, `pack`
+    stands for the weight."""
     *batch, depth = x.shape
-    shape, epilogue = (*batch, len(weight)), (bias, factor, residual)
+    layout: Any = "packed" if packed else "by rows"
     given = (tensor is not None for tensor in epilogue)
-    layout: Any = "packed" if codes else "by rows"
     inner = product.Form(x.dtype, layout, activation, False, *given)._replace(slope=slope)
-    form = Form(inner, codes or "bytes", None if zeros is None else zeros.dtype)
-    numbers, (fix_x, *fixes) = linear.arranged(x, None if codes else weight, *epilogue, shape)
-    launch = machine.compiled(write, target, form).bound(
-        **product.blocking(target, math.prod(batch), shape[-1], depth, False),
-        **numbers,
-        group=depth // scales.shape[1],
-    )
-    fixed = operands.fixing(launch, fix_x, None, None, *fixes)
-    return operands.returning(fixed, operands.allocator(shape, x.dtype))
+    nibbles: Codes = "signed nibbles" if weight.dtype == torch.int8 else "nibbles"
+    codes = nibbles if packed == torch.uint8 else "bytes"
+    form = Form(inner, codes, None if zeros is None else zeros.dtype)
+    out = planner.empty((*batch, len(weight)), x.dtype)
+    (x, *rest), numbers = linear.arranged(planner, x, weight, bool(packed), *epilogue, out)
+    numbers |= product.blocking(planner.target, math.prod(batch), len(weight), depth, False)
+    planner.launch(write, form, x, scales, zeros, *rest, **numbers, group=depth // scales.shape[1])
+    return out

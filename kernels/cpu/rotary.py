@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit import operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.operands import Strided
-from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.unsupported import Unwritten
 
@@ -53,19 +52,15 @@ def write(k: Builder, form: Form) -> None:
             k.along(*((width, by_pairs) if form.interleaved else (half, by_halves)))
 
 
-def prepare(
-    target: Target, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool
-) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """A function of tensors like these."""
+def launch(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
     if math.prod(x.shape[:-4]) > 1:
         raise Unwritten("the kernel takes up to 4 axes")
     batch, heads, length, width = shape = (1, 1, 1, *x.shape)[-4:]
     views = [tensor.expand(x.shape).view(shape) for tensor in (x, cos, sin)]
-    numbers = dict(heads=heads, length=length, width=width)
+    numbers = dict(heads=heads, length=length, width=width, threads=threads.team(4 * x.numel()))
     for name, view in zip(_NAMES, views, strict=True):
         numbers.update(operands.strides(name, view.stride()))
     form = Form(x.dtype, operands.are_dense(*views), interleaved)
-    launch = machine.compiled(write, target, form).bound(
-        **numbers, tasks=batch * heads * -(-length // _ROWS), threads=threads.team(4 * x.numel())
-    )
-    return operands.returning(launch, operands.allocator(x.shape, x.dtype))
+    out = planner.empty(x.shape, x.dtype)
+    planner.launch(write, form, *views, out, **numbers, tasks=batch * heads * -(-length // _ROWS))
+    return out

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from rewrite.kernels.cpu.jit import operands
 from rewrite.kernels.cpu.jit.builder import Builder
@@ -54,21 +53,10 @@ class Form(NamedTuple):
     sink: torch.dtype | None = None
 
 
-def describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    extras: Extras,
-    steps: Steps,
-) -> tuple[Form, dict[str, float]]:
-    """The form and the numbers of `Problem`, for tensors of rank 4 with broadcasts expanded."""
-    tensors, (_, heads, queries, width), v_width = (
-        (q, k, v, bias, keep, *extras),
-        q.shape,
-        v.shape[3],
-    )
+def describe(steps: Steps, *tensors: Any) -> tuple[Form, dict[str, float]]:
+    """The form and the numbers of `Problem`, for its tensors of rank 4, broadcasts expanded."""
+    q, k, v, bias, keep, *extras = tensors
+    (_, heads, queries, width), v_width = q.shape, v.shape[3]
     form = Form(
         q.dtype,
         max(1 << (max(width, v_width) - 1).bit_length(), LEAST_ROOM),

@@ -7,13 +7,16 @@ quarter of the taps, so no product with an inserted zero is computed.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from rewrite.kernels.cpu import conv
+from rewrite.kernels.cpu import conv, elementwise
+from rewrite.kernels.cpu.elementwise import dense
+from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.window import Geometry
 from rewrite.kernels.unsupported import Unwritten
 
 
@@ -29,48 +32,38 @@ def pack(weight: Tensor, stride: Sequence[int], target: Target) -> Tensor:
     return conv.pack(_ordinary(weight, stride), 1, target)
 
 
-def prepare(
-    target: Target,
+def launch(
+    planner: Planner,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    residual: Tensor | None,
+    *others: Tensor | None,
     shape: Sequence[int],
-    *,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    geometry: Geometry,
     groups: int,
-    **epilogue: Any,
-) -> Callable[..., Tensor]:
-    """Like `conv.prepare`."""
-    window, axes, places = weight.shape[2:], len(stride), math.prod(stride)
+    **options: Any,
+) -> Tensor:
+    """Like `conv.launch`. The weight is always packed."""
+    (stride, padding, dilation), window, (batch, features) = geometry, weight.shape[2:], shape[:2]
+    axes, places = len(stride), math.prod(stride)
     is_whole = not any(size % step for size, step in zip(window, stride, strict=True))
-    if not is_whole or groups > 1 or max(dilation) > 1 or residual is not None:
+    if not is_whole or groups > 1 or max(dilation) > 1 or any(t is not None for t in others):
         raise Unwritten("transposed, a window must be whole strides, with no other option")
-    outline = _ordinary(weight.to("meta"), stride)
-    rims = [taps - 1 for taps in outline.shape[2:]]
+    taps = [size // step for size, step in zip(window, stride, strict=True)]
+    outline = weight.as_strided((places * features, len(weight), *taps), [0] * weight.dim())
+    rims = [count - 1 for count in taps]
     blocks = [size + rim for size, rim in zip(x.shape[2:], rims, strict=True)]
     whole = [count * step for count, step in zip(blocks, stride, strict=True)]
     kept = [slice(pad, pad + size) for pad, size in zip(padding, shape[2:], strict=True)]
     if any(part.stop > size for part, size in zip(kept, whole, strict=True)):
         raise Unwritten("the output padding is more than the padding")
-    batch, features = shape[:2]
-
-    def spread(bias: Tensor | None) -> Tensor | None:
-        return None if bias is None else bias.repeat(places)
-
-    options: dict[str, Any] = epilogue | dict(
-        stride=[1] * axes, padding=rims, dilation=[1] * axes, groups=1
-    )
+    bias = None if bias is None else dense(planner, bias.expand(places, -1)).view(-1)
+    options |= dict(geometry=Geometry([1] * axes, rims, [1] * axes), groups=1)
     sizes = batch, places * features, *blocks
-    launch = conv.prepare(target, x, outline, spread(bias), None, sizes, **options)
+    y = conv.launch(planner, x, outline, bias, None, shape=sizes, **options).movedim(1, -1)
     order = 0, *(1 + axis + side for axis in range(axes) for side in (0, axes)), -1
-
-    def run(x: Tensor, packed: Tensor, bias: Tensor | None, *_: None) -> Tensor:
-        y = launch(x, packed, spread(bias), None, None).movedim(1, -1)
-        y = y.view(batch, *blocks, *stride, features).permute(order)
-        y = y.reshape(batch, *whole, features)[(slice(None), *kept)]
-        return y.contiguous().view(-1).view(y.shape).movedim(-1, 1)
-
-    return run
+    y = dense(planner, y.view(batch, *blocks, *stride, features).permute(order))
+    y = y.view(batch, *whole, features)[(slice(None), *kept)]
+    if any(padding) or y.shape[1:-1] != tuple(whole):
+        y = elementwise.launch(planner, "copy", planner.empty(y.shape, y.dtype), y)
+    return y.view(-1).view(y.shape).movedim(-1, 1)

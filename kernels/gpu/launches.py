@@ -1,11 +1,11 @@
-"""Play the steps that a `Planner` has noted, with as little work on the host as may be.
+"""Play a schedule on a GPU, with as little work on the host as may be.
 
-`held` lists a call's operands, and then its copies and buffers. `addresses` has their addresses.
+`held` lists a call's bases: its operands, and then its buffers. `addresses` has their addresses.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,25 +16,10 @@ from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rewrite.kernels.gpu.chip import Chip, ensure_context
+from rewrite.kernels.launch import Place, Schedule
 
-Maker = Callable[[list[Any]], Tensor]
-"""Gives the next of `held`, from the earlier ones."""
-
-
-class Place(NamedTuple):
-    """A view that starts `offset` bytes after the tensor `held[base]`."""
-
-    base: int
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    def view(self, held: list[Any]) -> Tensor:
-        base = held[self.base]
-        start = base.storage_offset() + self.offset // base.itemsize
-        view = base.as_strided(self.shape, self.strides, start)
-        return view if view.dtype == self.dtype else view.view(self.dtype)
+Copies = dict[int, tuple[Callable[[Tensor], Tensor], Place]]
+"""For each buffer that PyTorch computes, a function and its argument."""
 
 
 class Described(NamedTuple):
@@ -45,7 +30,8 @@ class Described(NamedTuple):
     tile: list[int]
 
     def view(self, held: list[Any]) -> TensorDescriptor:
-        return TensorDescriptor(self.place.view(held), [*self.place.shape], self.strides, self.tile)
+        view = self.place.view(held)
+        return TensorDescriptor(view, [*view.shape], self.strides, self.tile)
 
 
 class Launch:
@@ -62,7 +48,8 @@ class Launch:
     ) -> None:
         self._chip, self._device, self._kernel = chip, device, kernel
         self._programs, self._args, self._options = programs, args, options
-        self._pointers = [(at, *a[:2]) for at, a in enumerate(args) if isinstance(a, Place)]
+        places = ((at, arg) for at, arg in enumerate(args) if isinstance(arg, Place))
+        self._pointers = [(at, place.base, place.layout.offset) for at, place in places]
         self._descriptors: list[tuple[int, Place, dict[str, Any]]] = []
         self.built: Any = None
 
@@ -89,42 +76,33 @@ class Launch:
             # The constructor would check the layout again.
             args[at] = descriptor = object.__new__(TensorDescriptor)
             descriptor.__dict__ = fields.copy()
-            descriptor.base = place.view(held) if place.offset else held[place.base]
+            descriptor.base = place.view(held) if place.layout.offset else held[place.base]
         function, metadata = built.function, built.packed_metadata
         built.run(self._programs, 1, 1, stream, function, metadata, None, None, None, *args)
 
 
-class Steps:
-    """What one call does: make copies and buffers, launch, and return some of the buffers."""
+def play(
+    schedule: Schedule, copies: Copies, device: torch.device, held: list[Any], addresses: list[int]
+) -> Any:
+    buffers, launches, results = schedule
+    for buffer in buffers:
+        copy = copies.get(len(held))
+        held.append(copy[0](copy[1].view(held)).contiguous() if copy else buffer.empty(device))
+        addresses.append(held[-1].data_ptr())
+    if launches[-1].built is None or _is_profiled():
+        for launch in launches:
+            launch.start(held)
+    elif (active := driver.active).get_current_device() == (index := device.index or 0):
+        _restart(launches, held, addresses, active.get_current_stream(index))
+    else:
+        with torch.cuda.device(index):
+            _restart(launches, held, addresses, active.get_current_stream(index))
+    return itemgetter(*results)(held)
 
-    def __init__(
-        self,
-        device: torch.device,
-        makers: Sequence[Maker],
-        launches: Sequence[Launch],
-        results: Sequence[int],
-    ) -> None:
-        self._index, self._makers, self._launches = device.index or 0, makers, launches
-        self._results = itemgetter(*results)
 
-    def play(self, held: list[Any], addresses: list[int]) -> Any:
-        for make in self._makers:
-            held.append(made := make(held))
-            addresses.append(made.data_ptr())
-        if self._launches[-1].built is None or _is_profiled():
-            for launch in self._launches:
-                launch.start(held)
-        elif (active := driver.active).get_current_device() == self._index:
-            self._restart(held, addresses, active)
-        else:
-            with torch.cuda.device(self._index):
-                self._restart(held, addresses, active)
-        return self._results(held)
-
-    def _restart(self, held: list[Any], addresses: list[int], active: Any) -> None:
-        stream = active.get_current_stream(self._index)
-        for launch in self._launches:
-            launch.restart(held, addresses, stream)
+def _restart(launches: Any, held: list[Any], addresses: list[int], stream: int) -> None:
+    for launch in launches:
+        launch.restart(held, addresses, stream)
 
 
 def _is_profiled() -> bool:

@@ -158,14 +158,25 @@ def outside_compile() -> contextlib.AbstractContextManager[Any]:
 
 def traced_above_autograd(graph: Graph, values: Sequence[Any], mode: Any) -> GraphModule:
     """The calls as ATen's operators, as export gives them: whole, and with their writes."""
+    return _made(graph, values, mode, pre_dispatch=True)
 
+
+def traced_with_writes(
+    graph: Graph, fakes: Sequence[Any], mode: Any, decompositions: Any, is_inference_mode: bool
+) -> GraphModule:
+    """As `traced`, but not functional."""
+    with undisturbed(), torch.inference_mode(is_inference_mode), torch.no_grad(), outside_compile():
+        return _made(graph, fakes, mode, decomposition_table=decompositions)
+
+
+def _made(graph: Graph, values: Sequence[Any], mode: Any, **options: Any) -> GraphModule:
     def run(*args: Any) -> Any:
         with preserve_node_meta():
             return Interpreter(torch.nn.Module(), graph=graph).run(*args)
 
     fakes = [unshared(value, mode) for value in values]
     with process.tracing(), mode, enable_python_dispatcher():
-        return make_fx(run, pre_dispatch=True)(*fakes)
+        return make_fx(run, **options)(*fakes)
 
 
 class _Traced(BaseException):

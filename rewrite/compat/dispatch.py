@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -27,6 +28,8 @@ ENDS_RECOMPUTATION = _StopRecomputationError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+"""`torch.empty_strided(shape, strides, dtype)`, around the dispatcher."""
 any_requires_grad = torch._C._any_requires_grad
 set_grad_enabled = torch._C._set_grad_enabled
 is_transformed = torch._C._are_functorch_transforms_active
@@ -101,6 +104,18 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A quick test of types, dtypes, devices, sizes and strides. It fails for one tensor twice."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def layout_check(
+    tensors: Sequence[torch.Tensor], varies: Sequence[bool] = ()
+) -> Callable[..., bool]:
+    """A quick test of types, dtypes, devices, ranks, and of sizes and strides unless one `varies`.
+
+    It fails for one tensor twice.
+    """
+    sizes: Any
+    strides: Any
+    pairs = list(itertools.zip_longest(tensors, varies))
+    sizes, strides = (
+        [[None] * tensor.dim() if is_free else list(of(tensor)) for tensor, is_free in pairs]
+        for of in (torch.Tensor.size, torch.Tensor.stride)
+    )
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

@@ -21,7 +21,14 @@ from rewrite.compat.process import exclusively, replaced
 
 # Of a module from `ExportedProgram.module()`.
 input_spec, output_spec = operator.attrgetter("_in_spec"), operator.attrgetter("_out_spec")
-after_deepcopy = GraphModule._register_deepcopy_hook
+
+
+def after_copying(
+    module: GraphModule, hook: Callable[..., Any], reduce: Callable[..., Any]
+) -> None:
+    """`hook` gets each deep copy of the module, and `reduce` pickles it."""
+    module._deepcopy_hooks = [hook]
+    type(module).__reduce__ = lambda own: reduce(own)  # type: ignore[method-assign,assignment]
 
 
 def argument_specs(spec: Any) -> tuple[list[Any], dict[str, Any]]:

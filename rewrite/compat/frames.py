@@ -12,7 +12,6 @@ from types import CodeType
 from typing import Any, NoReturn
 
 import torch
-from torch._C._dynamo.guards import dict_version
 from torch._dynamo import config, utils
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.eval_frame import skip_code
@@ -28,7 +27,7 @@ from torch._inductor import config as inductor_config
 
 from rewrite.compat.process import exclusively, replaced
 
-__all__ = ["dict_version", "skip_code"]
+__all__ = ["skip_code"]
 
 OPERATOR_NAMESPACES = torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn
 _ANSWERS = torch_calls.tracing_state_functions()

@@ -6,9 +6,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 
 from torch.fx import Node
+
+from rewrite.runtime.program import Program
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _IN_TORCH = f"{os.sep}torch{os.sep}"
@@ -88,6 +90,16 @@ class Report:
     declined: tuple[Refusal, ...] = ()
     folded: int = 0
     checks: tuple[Check, ...] = field(default=(), compare=False)
+    paths: tuple[str, ...] = field(default=(), compare=False)
+    """How each graph runs."""
+    programs: tuple[Program, ...] = field(default=(), compare=False)
+    """What the graphs were lowered to. Print one to see its steps."""
+
+    def of(self, program: Program, how: str = "") -> Report:
+        """For a graph that runs as this program."""
+        return replace(
+            self, paths=(f"runs as {program!r}" + f", {how}" * bool(how),), programs=(program,)
+        )
 
     @property
     def checked(self) -> bool:
@@ -100,8 +112,7 @@ class Report:
         return _Counts(Counter(rewrite.rule for rewrite in self.applied))
 
     def __add__(self, other: Report) -> Report:
-        applied, declined = self.applied + other.applied, self.declined + other.declined
-        return Report(applied, declined, self.folded + other.folded, self.checks + other.checks)
+        return Report(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -117,6 +128,8 @@ class Report:
             yield f"constants folded: {self.folded}"
         for check, count in Counter(self.checks).items():
             yield f"{count} of {len(self.checks)} graphs {check}" if self.checks[1:] else str(check)
+        for path, count in Counter(self.paths).items():
+            yield f"{count} x {path}" if count > 1 else path
         waived = Counter((r.rule, *waiver) for r in self.applied for waiver in r.waivers)
         if waived:
             yield "\nwaived"

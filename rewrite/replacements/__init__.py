@@ -6,7 +6,7 @@ end, with a default, but never moved or removed.
 
 from rewrite.replacements import backends, gradients
 from rewrite.replacements.operators import OPERATORS
-from rewrite.replacements.runtime.registration import register
+from rewrite.replacements.selection.registration import register
 
 for _operator in OPERATORS.values():
     _operator.implementations.extend(backends.implementations(_operator))

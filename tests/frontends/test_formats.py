@@ -119,7 +119,7 @@ def test_the_rule_files_use_the_whole_language():
         t.type for t in tokens
     }
     words = {
-        *function_names(),
+        *set(function_names()) - {"is_inference"},  # which is newer than the last release
         *(name[1:] for name in BUILTINS if name[0] == "."),
         *(*VALUE_TYPES.keys() - {"Scalars"}, *DTYPE_FAMILIES),  # which is spelt `[Scalar]`
         *("numerics", "stage", "waive", "assume", "variant"),

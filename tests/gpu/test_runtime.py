@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import rewrite
 from rewrite.demo import Encoder
-from rewrite.replacements.runtime.records import record_kernels
+from rewrite.replacements.selection.records import record_kernels
 from tests.kernels.precision import fp32_precision
 
 ops = torch.ops.rewrite
@@ -41,9 +41,9 @@ def test_forcing_triton_runs_our_kernels(device):
     assert [call.backend for call in calls] == ["triton"] * 3
 
 
-@pytest.mark.filterwarnings("error::rewrite.replacements.runtime.records.KernelWarning")
+@pytest.mark.filterwarnings("error::rewrite.replacements.selection.records.KernelWarning")
 def test_auto_tunes_once_for_like_lengths(gpu, monkeypatch, tmp_path):
-    from rewrite.replacements.runtime import selector, tuner
+    from rewrite.replacements.selection import selector, tuner
 
     monkeypatch.setenv("REWRITE_KERNELS", "auto")
     monkeypatch.setattr(tuner, "TUNER", tuner.Tuner())

@@ -25,8 +25,8 @@ from rewrite.kernels.gpu.chip import Chip
 from rewrite.kernels.options import Options
 from rewrite.replacements.backends import heads
 from rewrite.replacements.backends.aten import standard
-from rewrite.replacements.runtime import selector, tuner
-from rewrite.replacements.runtime.records import KernelWarning, record_kernels
+from rewrite.replacements.selection import selector, tuner
+from rewrite.replacements.selection.records import KernelWarning, record_kernels
 from tests.kernels import fallback, hard_cases
 
 ops = torch.ops.rewrite

@@ -6,8 +6,8 @@ import torch
 import rewrite
 from rewrite.kernels.cpu.jit.targets import host
 from rewrite.replacements.operators import OPERATORS
-from rewrite.replacements.runtime import selector
-from rewrite.replacements.runtime.records import KernelCall, KernelError, record_kernels
+from rewrite.replacements.selection import selector
+from rewrite.replacements.selection.records import KernelCall, KernelError, record_kernels
 from tests.kernels.processes import python
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
@@ -57,7 +57,7 @@ def test_every_operator_goes_through_the_selector_and_is_planned_once(name, monk
 
 
 def test_plans_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(selector, "MOST_PLANS", 8)
+    monkeypatch.setattr(selector, "MAX_PLANS", 8)
     selector.forget()
     for width in range(1, 30):
         rms_norm(torch.ones(width))
@@ -110,7 +110,7 @@ def test_forcing_triton_where_it_cannot_run_is_an_error(monkeypatch, dtype, mess
 WITHOUT_TRITON = """
 import dataclasses, os, sys, warnings
 import pytest, torch
-from rewrite.replacements.runtime import records
+from rewrite.replacements.selection import records
 from rewrite.replacements.operators import OPERATORS
 
 warnings.simplefilter("error")

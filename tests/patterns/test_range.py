@@ -10,7 +10,7 @@ from torch import nn, randn
 import rewrite
 from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN
 from rewrite.replacements.operators import composites
-from rewrite.replacements.runtime import selector
+from rewrite.replacements.selection import selector
 from tests.acceptance.cases import Net, Plain
 from tests.engine.support import optimized
 from tests.patterns.test_layers import SPELLINGS

@@ -3,7 +3,7 @@ import torch
 
 import rewrite.replacements  # noqa: F401  (registers the operators)
 from rewrite.replacements.backends.aten import probes
-from rewrite.replacements.runtime import selector
+from rewrite.replacements.selection import selector
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rewrite.replacements.runtime import clocks
+from rewrite.replacements.selection import clocks
 
 
 def test_the_host_s_clock_gives_seconds_for_one_call(monkeypatch):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from rewrite.replacements.runtime import weights
+from rewrite.weights import packing
 
 from .support import ACTIVATIONS, DTYPES, NAN, assert_close, double, kernels, need, ops
 
@@ -115,11 +115,11 @@ def test_one_weight_serves_calls_that_differ_in_one_argument():
 def test_nothing_keeps_a_weight_or_an_input_alive():
     need("onednn_conv")
     gc.collect()
-    before = len(weights._entries)
+    before = len(packing._entries)
     x, weight = randn(1, 3, 6, 6), randn(4, 3, 3, 3)
     ops.conv(x, weight, None, *SAME)
     seen = weakref.ref(x)
     del x
-    assert seen() is None and len(weights._entries) == before + 1
+    assert seen() is None and len(packing._entries) == before + 1
     del weight
-    assert len(weights._entries) == before
+    assert len(packing._entries) == before

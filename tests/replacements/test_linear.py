@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import randn
 
 from rewrite.replacements.backends.aten import probes
-from rewrite.replacements.runtime import weights
+from rewrite.weights import packing
 
 from .support import ACTIVATIONS, DTYPES, INF, NAN, assert_close, double, kernels, need, ops
 
@@ -98,7 +98,7 @@ def test_many_lengths_and_uses_make_one_packed_copy():
         x = randn(rows, WIDTH)
         got = ops.linear(x, weight, bias, gated=gated, frozen=True)
         assert_close(got, chain(x, weight, bias, "none", gated=gated))
-        (entry,) = (e for e in weights._entries.values() if e.owner() is weight)
+        (entry,) = (e for e in packing._entries.values() if e.owner() is weight)
         assert entry.copy is (before := entry.copy if before is None else before)
 
 
@@ -160,12 +160,12 @@ def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
 def test_the_packed_copy_dies_with_its_weight(activation, gated):
     need("mkl_linear")
     gc.collect()
-    before = len(weights._entries)
+    before = len(packing._entries)
     weight, bias = layer()
     ops.linear(randn(150, WIDTH), weight, bias, activation, gated=gated, frozen=True)
-    assert len(weights._entries) == before + 1
+    assert len(packing._entries) == before + 1
     del weight
-    assert len(weights._entries) == before
+    assert len(packing._entries) == before
 
 
 @pytest.mark.usefixtures("either_backend")

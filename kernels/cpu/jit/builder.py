@@ -1,12 +1,11 @@
 """Builds one kernel: its arguments, scratch space, loops and parallel tasks.
 
-k = Builder(target, "double")
-x, out = k.tensor(torch.float32), k.tensor(torch.float32)
-(width,) = k.integers("width")
-with k.tasks() as row:
-    k.along(width, lambda i, n: (out + row * width).store(i, (x + row * width).vector(i, n) * 2, n))
-launch = machine.compiled(k).bound(tasks=rows, threads=2, width=64)
-launch(source, result)
+def double(k, dtype):
+    x, out, (size,) = k.tensor(dtype), k.tensor(dtype), k.integers("size")
+    with k.tasks() as row:
+        k.along(size, lambda i, n: out.store(row * size + i, x.vector(row * size + i, n) * 2, n))
+
+planner.launch(double, torch.float32, source, result, tasks=rows, threads=2, size=64)
 """
 
 from __future__ import annotations
@@ -110,9 +109,23 @@ class Builder:
     @contextmanager
     def loop(self, start: Int | int, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
         counter = self.cell(self.integer(start))
-        with self._while(counter.get, stop) as index:
+        with self.until(counter.get, stop) as index:
             yield index
             counter.set(index + step)
+
+    @contextmanager
+    def until(self, advance: Callable[[], Int], stop: Int | int) -> Iterator[Int]:
+        """Repeat for as long as `advance()` gives less than `stop`."""
+        code = self.code
+        head, body, done = (code.append_basic_block() for _ in range(3))
+        code.branch(head)
+        code.position_at_end(head)
+        index = advance()
+        code.cbranch((index < stop).ir, body, done)
+        code.position_at_end(body)
+        yield index
+        code.branch(head)
+        code.position_at_end(done)
 
     def along(self, size: Int | int, body: Callable[[Int, Int | None], None]) -> None:
         """Call `body(column, None)` for each whole vector of a row, and once with the rest."""
@@ -139,7 +152,7 @@ class Builder:
                     self.code, self.code.atomic_rmw("add", taken, I64(1), "monotonic")
                 )
 
-            with self._while(take, stop) as task:
+            with self.until(take, stop) as task:
                 yield task
 
     def finish(self) -> str:
@@ -187,16 +200,3 @@ class Builder:
 
     def _in_share(self, thread: Int, offset: int) -> ir.Value:
         return self.code.gep(self._workspace, [(thread * self._share + offset).ir], source_etype=I8)
-
-    @contextmanager
-    def _while(self, advance: Callable[[], Int], stop: Int | int) -> Iterator[Int]:
-        code = self.code
-        head, body, done = (code.append_basic_block() for _ in range(3))
-        code.branch(head)
-        code.position_at_end(head)
-        index = advance()
-        code.cbranch((index < stop).ir, body, done)
-        code.position_at_end(body)
-        yield index
-        code.branch(head)
-        code.position_at_end(done)

@@ -1,4 +1,4 @@
-"""Compile a built kernel with LLVM, and launch it."""
+"""Compile a built kernel with LLVM, and declare its launches."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ import ctypes
 import secrets
 import struct
 import threading
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
 from torch import Tensor
 
+from rewrite.kernels import launch
 from rewrite.kernels.cpu.jit import builder, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.targets import Target
-from rewrite.kernels.recording import CURRENT, Entry, any_is_freed
+from rewrite.kernels.launch import Place
 
 Form = TypeVar("Form", bound=Hashable)
-Launch = Callable[..., None]
-"""Takes a kernel's tensors in the order in which it declared them, and None for an unused one."""
+Entry = Callable[[bytes, bytes], None]
+"""Machine code. It takes its numbers, and the 64-bit addresses of its workspace and its tensors."""
+
+WORKSPACE, FAULT = -1, -2
+"""Bases that every launch has. In a table, a kernel that meets bad data sets the word `FAULT`."""
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _building = threading.RLock()
@@ -30,33 +33,50 @@ keeper: Callable[[str, Callable[[], Any]], Any] = lambda key, build: build()  # 
 """Whoever sets this may answer with what a build for the same key and source has given before."""
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """Machine code, and the arguments that it takes."""
+class Kernel(NamedTuple):
+    """Machine code, the names and the `struct` format of its numbers, and a thread's workspace."""
 
     entry: Entry
-    numbers: tuple[tuple[str, type], ...]
-    tensors: int
+    names: tuple[str, ...]
+    layout: str
     share: int
 
-    def bound(self, **given: float) -> Launch:
-        """A launch with these numbers, which include `tasks` and `threads`."""
+    def numbers(self, **given: float) -> bytes:
+        """They include `tasks` and `threads`."""
         given["share"] = self.share
-        layout = "".join("q" if kind is int else "d" for _, kind in self.numbers)
-        numbers = struct.pack(layout, *(given[name] for name, _ in self.numbers))
-        pack = struct.Struct(f"{self.tensors + 1}Q").pack
-        workspace, size = threads.workspace, self.share * int(given["threads"])
+        return struct.pack(self.layout, *map(given.__getitem__, self.names))
 
-        def launch(*tensors: Tensor | None) -> None:
-            space = workspace(size)
-            addresses = [space[1] if tensor is None else tensor.data_ptr() for tensor in tensors]
-            if any_is_freed(tensors, addresses):
-                raise RuntimeError("a tensor has elements but no memory; was its storage freed?")
-            self.entry(numbers, pack(space[1], *addresses))
-            if listener := CURRENT.listener:
-                listener.launched(self.entry, numbers, size, tensors)
 
-        return launch
+class Launch(NamedTuple):
+    """A kernel with its arguments."""
+
+    name: str
+    entry: Entry
+    numbers: bytes
+    workspace: int
+    """Its size in bytes."""
+    places: Sequence[tuple[int, int]]
+    """The base and the offset of each address. The workspace comes first."""
+
+
+class Planner(launch.Planner):
+    """For a `target`."""
+
+    def __init__(self, target: Target, operands: Sequence[Tensor | None]) -> None:
+        super().__init__(operands)
+        self.target = target
+
+    def launch(
+        self, write: Callable[[Builder, Form], None], form: Form, *tensors: Any, **numbers: Any
+    ) -> None:
+        """The tensors come in the order in which `write` declares them; None for an unused one."""
+        kernel = compiled(write, self.target, form)
+        places = [self.place(x) if isinstance(x, Tensor) else x for x in (None, *tensors)]
+        offsets: Any = [
+            (p.base, p.layout.offset) if type(p) is Place else (p or WORKSPACE, 0) for p in places
+        ]
+        name, size = write.__module__.rpartition(".")[2], kernel.share * numbers["threads"]
+        self.launches.append(Launch(name, kernel.entry, kernel.numbers(**numbers), size, offsets))
 
 
 @cache
@@ -72,7 +92,8 @@ def _built(write: Callable[[Builder, Form], None], target: Target, form: Form) -
     k, machine, module = _optimized(write, target, form)
     # All kernels are linked by one engine, so each needs a name of its own.
     name = module.get_function(builder.ENTRY).name = f"launch_{secrets.token_hex(12)}"
-    return machine.emit_object(module), name, tuple(k.numbers), k.tensors, k.share
+    layout = "".join("q" if kind is int else "d" for _, kind in k.numbers)
+    return machine.emit_object(module), name, tuple(n for n, _ in k.numbers), layout, k.share
 
 
 @cache

@@ -14,7 +14,7 @@ LINE = 64
 """Bytes in a cache line."""
 
 _STORED = {torch.float32: F32, torch.float16: I16, torch.bfloat16: I16, torch.bool: I8}
-_STORED |= {torch.int8: I8, torch.uint8: I8}
+_STORED |= {torch.int8: I8, torch.uint8: I8, torch.int32: I32, torch.int64: I64}
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,15 @@ class Memory:
 
     def scalar(self, column: Int | int = 0) -> Real:
         return _widened(self.code, self._load(column, _STORED[self.dtype]), self.dtype)
+
+    def integer(self, column: Int | int) -> Int:
+        return Int(self.code, self.code.sext(self._load(column, _STORED[self.dtype]), I64))
+
+    def copy(self, source: Memory, count: Int | int) -> None:
+        """Bring this many neighbouring elements here, bit for bit."""
+        size = Int(self.code, I64(self.dtype.itemsize)) * count
+        given = self.pointer, source.pointer, size.ir, values.I1(False)
+        values.call(self.code, "llvm.memcpy.p0.p0.i64", VOID, *given)
 
     def vector(self, column: Int | int = 0, count: Int | None = None) -> Real:
         return _widened(self.code, self._lanes(column, count), self.dtype)

@@ -11,12 +11,16 @@ import os
 import threading
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rewrite.kernels.cpu.jit import operands
+from rewrite.kernels.launch import Layout
 from rewrite.kernels.unsupported import Unsupported
 
+MAX_KEPT_BYTES = 64 << 20
 # Waking the other threads takes about as long as this many multiply-adds.
 _WORTH_SHARING = 1 << 16
 _PAUSE_SOFT = 1  # OpenMP keeps its settings
@@ -63,19 +67,27 @@ def team(work: int) -> int:
     return torch.get_num_threads() if _shared_in[0] == os.getpid() else 1
 
 
-class _Workspace(threading.local):
-    """Each Python thread has its own, which grows to the largest that a kernel has needed."""
+class Workspace(NamedTuple):
+    """Memory that starts on a cache line. It must be held while it is in use."""
 
-    held: tuple[int, int, Tensor | None] = (0, 0, None)
+    size: int
+    address: int
+    owner: Tensor | None
 
 
-_workspace = _Workspace()
+class _Kept(threading.local):
+    workspace = Workspace(0, 0, None)
 
 
-def workspace(size: int) -> tuple[int, int, Tensor | None]:
-    """The size, address and owner of at least `size` bytes that start on a cache line."""
-    held = _workspace.held
-    if held[0] < size:
-        owner = torch.empty(size, dtype=torch.uint8, device="cpu")
-        held = _workspace.held = size, owner.data_ptr(), owner
+_kept = _Kept()
+
+
+def workspace(size: int) -> Workspace:
+    """At least `size` bytes. Each Python thread keeps its largest, up to `MAX_KEPT_BYTES`."""
+    if (held := _kept.workspace).size < size:
+        size += size // 8  # so that a growing cache does not ask again at each step
+        owner = operands.allocate(Layout((size,), (1,), torch.uint8))
+        held = Workspace(size, owner.data_ptr(), owner)
+        if size <= MAX_KEPT_BYTES:
+            _kept.workspace = held
     return held

@@ -178,6 +178,9 @@ class Builder:
         constants = self.facts.constants
         return constants.freeze and (value is None or constants.is_known(value))
 
+    def is_inference(self) -> bool:
+        return self.facts.is_inference
+
     def read(self, value: Any) -> torch.Tensor | None:
         """The contents of a constant. If they would cost too much, `limit` says so."""
         tensor = self.facts.constants.read(value)

@@ -17,7 +17,7 @@ from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
 from rewrite.engine.graph.aliases import OUTSIDE, Aliases
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.engine.graph.journal import Journal
+from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import FOLD, Built, Declined, Value, first_line, leaves, mapped, tensors_in
 
@@ -57,7 +57,7 @@ class Constants:
         self._cache: dict[Value, Any] = {}
         self.on_read: Callable[[Node], None] = lambda node: None
         self.share: Callable[[Tensor], Tensor] = lambda tensor: tensor
-        self.journal: Journal | None = None
+        self.log: FoldLog | None = None
         written = {
             storage_of(t)
             for node, t in self.stored.items()
@@ -157,14 +157,14 @@ class Constants:
     def read(self, value: Value) -> Tensor | None:
         """The tensor of a constant, to decide something by, unless it would cost too much."""
         tensor = self.within(value, MAX_READ_BYTES)
-        if self.journal and tensor is not None:
-            self.journal.saw(tensor)
+        if self.log and tensor is not None:
+            self.log.saw(tensor)
         return tensor
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Every call on real tensors goes through this."""
-        if self.journal:
-            return self.journal.call(function, *args, **kwargs)
+        if self.log:
+            return self.log.call(function, *args, **kwargs)
         return function(*args, **kwargs)
 
     def within(self, value: Value, limit: int) -> Tensor | None:
@@ -257,8 +257,8 @@ class Constants:
         self._module.register_buffer(name, kept := self.share(tensor))
         # Constants that are equal now need not be with other weights, so each is its own object.
         given, tensor = tensor, kept.detach()
-        if self.journal:
-            self.journal.stored(name, given, tensor)
+        if self.log:
+            self.log.stored(name, given, tensor)
         node = self._module.graph.create_node("get_attr", name)
         node.meta["val"] = self._fakes.like(tensor)
         node.meta["folded"] = True

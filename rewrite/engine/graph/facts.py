@@ -18,7 +18,7 @@ from rewrite.engine.graph.aliases import Aliases
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.constants import Constants
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.engine.graph.journal import Journal
+from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.engine.graph.normal_form import Calls
 from rewrite.engine.graph.size_nodes import SizeNodes
 from rewrite.engine.report import Place
@@ -49,7 +49,7 @@ class Context:
     no_grad: bool = False  # no gradient will be taken through the graph, even without `freeze`
     read: set[Node] = field(default_factory=set)  # gets the weights whose values were looked at
     share: Callable[[Tensor], Tensor] = lambda tensor: tensor  # an equal constant to store instead
-    journal: Journal | None = None  # is told what is done with the weights
+    log: FoldLog | None = None  # is told what is done with the weights
     gate: Gate | None = None  # is asked before each rewrite, fold and pass
 
     def of_body(self, is_region: bool) -> Context:
@@ -78,7 +78,7 @@ class GraphFacts:
         self.fakes, self.sizes = fakes, fakes.sizes
         self.is_body, self.is_lowered = context.is_body, context.is_lowered
         self.has_gradients = not (context.no_grad or context.freeze or context.is_lowered)
-        self.gate = context.gate
+        self.gate, self.is_inference = context.gate, context.no_grad and not context.is_body
         wrappers = [
             v for v in functional.VERSIONS if self.graph.find_nodes(op="call_function", target=v)
         ]
@@ -98,7 +98,7 @@ class GraphFacts:
             module, fakes, self.aliases, weights, literals, context.written, context.freeze
         )
         self.constants.on_read, self.constants.share = context.read.add, context.share
-        self.constants.journal = context.journal
+        self.constants.log = context.log
         # Copies that stand for an old layout until `layout.settle` drops or completes them.
         self.copies: set[Node] = set()
         self.made: set[Node] = set()

@@ -15,7 +15,7 @@ from rewrite.engine.report import Check, Report
 from rewrite.frontends.check.reference import Reference
 from rewrite.frontends.check.trial import Trial, Unchecked
 from rewrite.patterns.loader import builtin
-from rewrite.replacements.runtime import selector
+from rewrite.replacements.selection import selector
 from rewrite.values import described
 
 MAX_FAULTS = 4

@@ -19,8 +19,8 @@ from rewrite.frontends.check import compare, memory
 from rewrite.frontends.check.compare import Difference
 from rewrite.frontends.check.noise import Noise
 from rewrite.frontends.check.reference import RandomState, Reference
-from rewrite.replacements.runtime import records
-from rewrite.replacements.runtime.records import KernelCall, KernelError
+from rewrite.replacements.selection import records
+from rewrite.replacements.selection.records import KernelCall, KernelError
 from rewrite.values import first_line, leaves, tensors_in
 
 NOISY_RUNS = 6

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from rewrite.compat import dynamo, frames
+from rewrite.compat import dynamo, frames, guards
 from rewrite.compat.dispatch import (
     count_dispatch_modes,
     is_in_backward,
@@ -45,6 +45,7 @@ class _Call:
     module: nn.Module
     start: float
     has_floats: bool
+    snapshot: guards.Snapshot | None
     graphs: int = 0
     errors: dict[types.CodeType, BaseException] = field(default_factory=dict)
 
@@ -127,9 +128,15 @@ class _Accelerated:
         # Dynamo keeps and counts graphs by code object, so each module gets one of its own.
         self.entry = types.FunctionType(_enter.__code__.replace(), globals())
         self._compiled: Callable[..., Any] | None = None
+        self._snapshot: guards.Snapshot | None = None
+        self._changes = 0
         self._has_failed = self._checkpointed_as_before = False
         # Dynamo would draw a lazy layer's weights, and then put the random state back.
         self._is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Some modules, such as an LSTM, put this into their copies and pickles."""
+        return type(None), ()
 
     def _runs_as_before(self) -> bool:
         is_plain = bool(_OUTERMOST.call or _is_watched() or self._is_lazy)
@@ -141,12 +148,23 @@ class _Accelerated:
             self._checkpointed_as_before = is_plain
         return is_plain
 
+    def _snapshot_now(self) -> guards.Snapshot | None:
+        """A model that changes at every call is looked at ever more rarely."""
+        if (snapshot := self._snapshot) and snapshot.holds():
+            self._changes = 0
+            return snapshot
+        self._changes += 1
+        is_due = not self._changes & (self._changes - 1)
+        self._snapshot = snapshot = guards.Snapshot(self._module) if is_due else None
+        return snapshot
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._runs_as_before():
             return own_call(self._module)(*args, **kwargs)
         if self._compiled is None:
             self._compiled = frames.compiled(self.entry, _Backend(self._options), _compile_frame)
-        call = _Call(self._module, time.monotonic(), float in map(type, (*args, *kwargs.values())))
+        has_floats = float in map(type, (*args, *kwargs.values()))
+        call = _Call(self._module, time.monotonic(), has_floats, self._snapshot_now())
         try:
             _OUTERMOST.call = call
             result = self._compiled(self._module, *args, **kwargs)
@@ -177,6 +195,9 @@ def _compile_frame(code: types.CodeType, compile_: Callable[[], Any]) -> Any:
         return None
     if call.graphs == graphs and result.guarded_code:  # no back end has completed its guards
         frames.add_guard(result, patches.Unpatched(map(type, call.module.modules())))
+    # A later frame may follow a change that the call itself has made.
+    if result.guarded_code and code == _enter.__code__:
+        guards.shorten(result, lambda: getattr(_OUTERMOST.call, "snapshot", None))
     return result
 
 

@@ -12,11 +12,8 @@ from torch.fx import GraphModule
 
 from rewrite import strict
 from rewrite.compat import aot, dynamo
-from rewrite.compat.graphs import copy_graph
 from rewrite.diagnostics import RuleError
-from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.gate import Gate
-from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
 from rewrite.frontends import layers
 from rewrite.frontends.check.first_use import AS_TRACED, Candidate
@@ -27,14 +24,15 @@ from rewrite.frontends.compile import (
     history,
     inference,
     pieces,
-    sharing,
     wrappers,
 )
 from rewrite.frontends.compile.options import Options, read_options
+from rewrite.frontends.compile.pipeline import compile_graph
 from rewrite.frontends.compile.supervised import supervised
-from rewrite.frontends.live import direct
 from rewrite.patterns.loader import rule_set
+from rewrite.runtime.executor import Executor
 from rewrite.values import described
+from rewrite.weights.sharing import Sharing
 
 _NOT_FROZEN = (
     "freeze=True does not apply to a call that records gradients, so this graph is rewritten "
@@ -64,11 +62,10 @@ def backend(
             return _as_traced(module, trains)
         if trains:
             return before_autograd.compiled(module, list(rule_set(chosen.rules)), chosen.check)
-        plain = inference.compiled(module, example_inputs, chosen)
+        run = inference.compiled(module, example_inputs, chosen, eager.written_inputs(module))
         with aot.keeping_draws():
-            return plain or eager.unless_overlapping(
-                _through_autograd(module, example_inputs, chosen), module
-            )
+            run = run or _through_autograd(module, example_inputs, chosen)
+        return eager.unless_overlapping(run, module)
     except (*dynamo.FOR_DYNAMO, strict.InternalError, RuleError, Warning):
         raise
     except Exception as error:
@@ -116,17 +113,8 @@ def _record_if_dropped(report: Report) -> None:
 
 
 def _candidate(
-    graph: GraphModule, options: Options, given: Mapping[int, Tensor], gate: Gate | None
+    graph: GraphModule, options: Options, weights: Mapping[int, Tensor], gate: Gate | None
 ) -> Candidate:
-    module = copy_graph(graph)
-    inputs = module.graph.find_nodes(op="placeholder")
-    weights = {inputs[at]: weight for at, weight in given.items()}
-    share = sharing.among(given.values())
-    context = Context(
-        options.freeze, weights, is_functional=True, share=share, no_grad=True, gate=gate
-    )
-    report = rewrite_graph(module, list(rule_set(options.rules)), context)
-    folded = [n for n in module.graph.find_nodes(op="get_attr") if n.meta.get("folded")]
-    sharing.lighten(module, folded, given.values())
-    read = [at for at in given if inputs[at] in context.read]
-    return Candidate(direct.of_graph(module, weights), report, read)
+    compiled, constants = compile_graph(graph, weights, options, Sharing(weights.values()), gate)
+    report = compiled.report.of(compiled.program, "inside AOTAutograd")
+    return Candidate(Executor(compiled.program, constants, weights), report, compiled.read)

@@ -41,6 +41,7 @@ from rewrite.patterns.loader import builtin
 from rewrite.values import leaves, tensors_in
 
 _ABOUT_GRADIENTS = ("requires_grad_", "retain_grad", "register_hook", "detach_")
+_PATH = "runs call by call, under autograd"
 _VIEW_ATTRIBUTES = ("T", "mT", "real", "imag")
 _NO_SECOND_ORDER = (
     "with fullgraph=True, the backward of a custom autograd.Function is traced without its own "
@@ -97,7 +98,9 @@ def compiled(module: GraphModule, rules: Sequence[Rule], check: bool) -> Callabl
         results = run(*inputs)
         if reports:  # the first call has checked each stretch
             whole, reports[:] = sum(reports, Report()), []
-            history.record(replace(whole, checks=tuple(dict.fromkeys(whole.checks))))
+            history.record(
+                replace(whole, checks=tuple(dict.fromkeys(whole.checks)), paths=(_PATH,))
+            )
         return results
 
     reports += [Report()] * bool(rules)

@@ -22,14 +22,13 @@ from rewrite.compat.dispatch import version_of
 from rewrite.compat.fakes import FakeTensor, active_fake_mode, is_symbolic, storage_of
 from rewrite.compat.modules import global_hook_tables
 from rewrite.compat.operators import short_name
+from rewrite.compat.storage import address_of, storage_address
 from rewrite.engine.graph.eager_strides import examples_of
 from rewrite.frontends import layers
 from rewrite.frontends.compile import handlers, patches
 from rewrite.frontends.compile.pieces import seems_to_write, value_of
 from rewrite.frontends.compile.wrappers import unwrapped
 from rewrite.values import tensors_in
-
-_Storage = torch.UntypedStorage
 
 
 def with_eager_layers() -> contextlib.AbstractContextManager[Any]:
@@ -177,33 +176,41 @@ def uncopy_dropouts(module: GraphModule) -> None:
 
 
 def unless_overlapping(compiled: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
-    """A functional graph takes a written input to be apart from the others, so check each call."""
+    """A rewrite may take a written input to be apart from the others, so check each call."""
     overlap, as_traced = _overlap_check(module), module.forward
     return (
         (lambda *args: (as_traced if overlap(args) else compiled)(*args)) if overlap else compiled
     )
 
 
-def _overlap_check(module: GraphModule) -> Callable[[Sequence[Any]], bool] | None:
-    """If the graph writes to inputs, a test of whether one may share memory with another."""
-    given = list(map(value_of, module.graph.find_nodes(op="placeholder")))
-    values = unwrapped(given)
+def written_inputs(module: GraphModule) -> frozenset[int]:
+    """The positions of those that one of Dynamo's graphs writes, with wrappers taken apart."""
+    given = unwrapped(map(value_of, module.graph.find_nodes(op="placeholder")))
     every = tensors_in(unwrapped(tensors_in([value_of(node) for node in module.graph.nodes])))
     changed = {storage_of(tensor) for tensor in every if version_of(tensor)} - {None}
-    is_dense = [isinstance(v, Tensor) and v.layout is torch.strided for v in values]
-    is_written = [storage_of(t) in changed for t in itertools.compress(values, is_dense)]
+    return frozenset(at for at, x in enumerate(given) if tensors_in(x) and storage_of(x) in changed)
+
+
+def _overlap_check(module: GraphModule) -> Callable[[Sequence[Any]], bool] | None:
+    """If the graph writes to inputs, a test of whether one may share memory with another."""
+    given, written = (
+        list(map(value_of, module.graph.find_nodes(op="placeholder"))),
+        written_inputs(module),
+    )
+    is_dense = [isinstance(v, Tensor) and v.layout is torch.strided for v in unwrapped(given)]
+    is_written = [at in written for at in itertools.compress(itertools.count(), is_dense)]
     has_wrappers = any(map(aot.is_wrapper, given))
 
     def overlap(args: Sequence[Any]) -> bool:
         if active_fake_mode():  # DistributedDataParallel asks for the shapes of the results
             return False
         tensors = list(itertools.compress(unwrapped(args) if has_wrappers else args, is_dense))
-        storages = list(map(Tensor.untyped_storage, tensors))
-        if not _meet(map(_Storage.data_ptr, storages), map(_Storage.nbytes, storages), is_written):
+        sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+        if not _meet(map(storage_address, tensors), sizes, is_written):
             return False
-        return _meet(map(Tensor.data_ptr, tensors), map(_bytes_spanned, tensors), is_written)
+        return _meet(map(address_of, tensors), map(_bytes_spanned, tensors), is_written)
 
-    return overlap if any(is_written) else None
+    return overlap if written else None
 
 
 def _meet(starts: Iterable[int], sizes: Iterable[int], chosen: Sequence[bool]) -> bool:

@@ -1,13 +1,13 @@
-"""An inference graph that needs none of AOTAutograd's wrappers, put together from stencils.
+"""An inference graph that needs none of AOTAutograd's wrappers, compiled piece by piece.
 
-A piece is traced and rewritten only if no stencil fits it: none of an earlier layer, and none that
-another process has left in the cache.
+A piece is traced and rewritten only if nothing that was compiled before fits it: not an earlier
+layer, and not what another process has left in the cache.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,13 +17,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from rewrite import cache
 from rewrite.compat import aot, dynamo
-from rewrite.compat.fakes import FakeTensor, is_symbolic, undisturbed
-from rewrite.compat.graphs import code_of, copy_graph
+from rewrite.compat.fakes import FakeTensor, is_symbolic
+from rewrite.compat.graphs import code_of
+from rewrite.compat.operators import OpOverload
 from rewrite.compiler.ruleset import RuleSet, texts
-from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.gate import Gate
-from rewrite.engine.graph.facts import Context
-from rewrite.engine.graph.journal import Journal
 from rewrite.engine.report import Place, Report
 from rewrite.files import source_hash
 from rewrite.frontends import layers
@@ -31,31 +29,36 @@ from rewrite.frontends.check import compare
 from rewrite.frontends.check.first_use import Candidate
 from rewrite.frontends.check.memory import Footprint
 from rewrite.frontends.check.reference import Effects, Reference
-from rewrite.frontends.compile import pieces, sharing, stencils, wrappers
+from rewrite.frontends.compile import pieces, wrappers
 from rewrite.frontends.compile.options import Options
 from rewrite.frontends.compile.pieces import Piece, value_of
-from rewrite.frontends.compile.stencils import Stencil
+from rewrite.frontends.compile.pipeline import Compiled, compile_graph
 from rewrite.frontends.compile.supervised import supervised
-from rewrite.frontends.live import direct
 from rewrite.garbage import collected_afterwards
 from rewrite.ops import effects
-from rewrite.patterns.loader import rule_set
+from rewrite.runtime import lower
+from rewrite.runtime.executor import Executor
+from rewrite.runtime.program import Program, Slot, Step
 from rewrite.shapes import Sizes
 from rewrite.values import leaves, tensors_in
+from rewrite.weights.sharing import Sharing
 
-MOST_TRIES = 4
-"""Stencils that are tried on a layer: the one that it had before, and the latest others."""
+MAX_TRIES = 4
+"""Compiled pieces that are tried on a layer: the one that it had before, and the latest others."""
 LEAST_CACHED = 4
 """Calls in a graph. Graph breaks leave many shorter ones, and a file for each is not worth it."""
 
-_Share = Callable[[Tensor], Tensor]
+_CONTIGUOUS = Program(1, [Step(torch.ops.aten.contiguous.default, (Slot(0),), {})], [Slot(1)])
 
 
 @collected_afterwards()
 def compiled(
-    module: GraphModule, inputs: Sequence[Any], options: Options
+    module: GraphModule, inputs: Sequence[Any], options: Options, written: frozenset[int]
 ) -> Callable[..., Any] | None:
-    """The function for one of Dynamo's graphs, or None if it is not that kind."""
+    """The function for one of Dynamo's graphs, or None if it is not that kind.
+
+    A graph that has `written` inputs keeps its writes as they are, so that a cache is not copied.
+    """
     env, graph = dynamo.shape_env(), module.graph
     if env is None or torch.is_grad_enabled() or aot.is_autocast_on():
         return None
@@ -64,15 +67,19 @@ def compiled(
     # DistributedDataParallel compiles the parts of a graph with fake inputs, and calls them so.
     if not fakes or any(type(t) is FakeTensor for t in inputs) or not pieces.is_plain(graph):
         return None
+    if written and (
+        any(map(aot.is_wrapper, inputs)) or any(map(pieces.changes_shape, graph.nodes))
+    ):
+        return None
     # Tracing for fixed sizes is quick enough, and a user's rule may well reach across layers.
-    may_cut = options.rules is None and any(map(is_symbolic, map(value_of, given)))
+    may_cut = options.rules is None and not written and any(map(is_symbolic, map(value_of, given)))
     for cut in (pieces.at_layers, pieces.whole)[not may_cut :]:
         if found := cut(graph):
-            program = _Program(graph, found, options.rules, options.freeze, fakes[0].fake_mode)
-            if program.prepare(env):
-                reference = reference_of(module, program.effects)
-                weights = program.weights if options.freeze else ()
-                run = supervised(reference, program.built, weights, options.check)
+            whole = _Assembly(graph, found, options, fakes[0].fake_mode, written)
+            if whole.prepare(env):
+                reference = reference_of(module, whole.effects)
+                weights = whole.weights if options.freeze else ()
+                run = supervised(reference, whole.built, weights, options.check)
                 return wrappers.unwrapping(run, inputs)
     return None
 
@@ -93,7 +100,7 @@ class _Kind:
     fakes: Sequence[Any]
     path: str
     traced: GraphModule | None = None
-    stencils: list[Stencil] = field(default_factory=list)
+    compiled: list[Compiled] = field(default_factory=list)
 
 
 class _Part(NamedTuple):
@@ -105,13 +112,18 @@ class _Part(NamedTuple):
     outputs: Sequence[int]
 
 
-class _Program:
-    """All that it takes to build the function for some weights. It refers to no real tensor."""
+class _Assembly:
+    """All that it takes to build the program for some weights. It refers to no real tensor."""
 
     def __init__(
-        self, graph: Graph, found: Sequence[Piece], rules: RuleSet | None, freeze: bool, mode: Any
+        self,
+        graph: Graph,
+        found: Sequence[Piece],
+        options: Options,
+        mode: Any,
+        written: frozenset[int],
     ) -> None:
-        self._rules, self._freeze, self._mode = rules, freeze, mode
+        self._options, self._mode, self._written = options, mode, written
         self._is_inference_mode = torch.is_inference_mode_enabled()
         numbers: dict[Node, range] = {}
         self.weights: list[int] = []
@@ -122,7 +134,7 @@ class _Program:
             if node.op == "placeholder":
                 self._inputs = count
                 if aot.is_static(node) and tensors_in(values) and not any(map(is_symbolic, values)):
-                    self.weights += numbers[node]
+                    self.weights += (at for at in numbers[node] if at not in written)
         kinds: dict[str, _Kind] = {}
         self._parts: list[_Part] = []
         for piece in found:
@@ -139,18 +151,19 @@ class _Program:
         # The next piece was traced for the strides that Dynamo expects, and may take a view.
         passed_on = {node for piece in found for node in piece.inputs if node.op != "placeholder"}
         self._dense = {numbers[n][0] for n in passed_on if _is_dense(value_of(n), sizes)}
-        self._chosen: dict[int, Stencil] = {}
+        self._chosen: dict[int, Compiled] = {}
         self._guards: list[Any] = []
-        self.effects = Effects()
+        self.effects = Effects(written)
         self._key: str | None = None
         has_wrappers = any(aot.is_wrapper(value_of(n)) for n in numbers)  # no key names their code
         if not has_wrappers and sum(len(piece.calls) for piece in found) >= LEAST_CACHED:
             wiring = [(p.text, *part[1:]) for p, part in zip(found, self._parts, strict=True)]
             places = [Place.of(node) for piece in found for node in piece.calls]
-            self._key = repr((wiring, places, self._results, self.weights, freeze, _named(rules)))
+            about = self.weights, sorted(written), options.freeze, _named(options.rules)
+            self._key = repr((wiring, places, self._results, *about))
 
     def prepare(self, env: Any) -> bool:
-        """Find the stencils in the cache, or else trace. Either may add guards on sizes."""
+        """Find the compiled pieces in the cache, or else trace. Either may add guards on sizes."""
         if self._key:
             about = source_hash(), aot.settings(), aot.assumptions(env), effects.declared()
             self._key = hashlib.sha256(repr((self._key, about)).encode()).hexdigest()
@@ -161,106 +174,83 @@ class _Program:
         for kind in self._kinds:
             if not (traced := self._trace(kind)):
                 return False
-            _, draws, obstacle = Effects.of(traced)  # such a trace writes to no input
+            _, draws, obstacle = Effects.of(traced)
             draws, obstacle = draws or self.effects.draws, obstacle or self.effects.obstacle
-            self.effects = Effects(draws=draws, obstacle=obstacle)
+            self.effects = Effects(self._written, draws, obstacle)
         self._guards = aot.guards(env)[before:]
         return True
 
     def _trace(self, kind: _Kind) -> GraphModule | None:
         if kind.traced is None:
             options = self._mode, layers.DECOMPOSITIONS, self._is_inference_mode
-            traced = aot.traced(kind.graph, kind.fakes, *options)
+            trace = aot.traced_with_writes if self._written else aot.traced
+            traced = trace(kind.graph, kind.fakes, *options)
             wanted = len(wrappers.unwrapped(kind.fakes)), _ends(kind.graph)[1]
             kind.traced = traced if traced and _ends(traced.graph) == wanted else None
         return kind.traced
 
     @collected_afterwards()
     def built(self, weights: Mapping[int, Tensor], gate: Gate | None) -> Candidate:
-        if gate:  # no earlier stencil may serve, and none of these is for the cache
+        if gate:  # nothing earlier may serve, and none of this is for the cache
             self._chosen, self._key = {}, None
             for kind in self._kinds:
-                kind.stencils = []
-        root, graph, report = torch.nn.Module(), Graph(), Report()
-        inputs = [graph.placeholder(f"given_{at}") for at in range(self._inputs)]
-        values: dict[int, Any] = dict(enumerate(inputs))
-        share = sharing.among(weights.values())
-        read: set[int] = set()
-        views: dict[Hashable, Node] = {}
-        before = dict(self._chosen)
-        for number, part in enumerate(self._parts):
-            own = {at: weights[given] for at, given in enumerate(part.inputs) if given in weights}
-            stencil, constants = self._fitted(number, own, share, gate)
-            given = [values[at] for at in part.inputs]
-            for constant in constants:
-                root.register_buffer(name := f"folded_{number}_{len(given)}", constant)
-                given.append(graph.get_attr(name))
-            for at, value in zip(part.outputs, stencil.write(graph, given, views), strict=True):
-                values[at] = _contiguous(value) if at in self._dense else value
-            sharing.lighten(root, given[len(part.inputs) :], own.values())
-            read.update(part.inputs[at] for at in stencil.read)
-            report += stencil.report_for(part.path)
-        graph.output([values[at] for at in self._results])
+                kind.compiled = []
+        share, before = Sharing(weights.values()), dict(self._chosen)
+        held = [self._fitted(number, weights, share, gate) for number in range(len(self._parts))]
+        constants = {id(constant): constant for own in held for constant in own}
+        slots = {key: Slot(at) for at, key in enumerate(constants, self._inputs)}
+        count = self._inputs + len(constants)
+        values: dict[int, Any] = {at: Slot(at) for at in range(self._inputs)}
+        steps, read, report = list[Step](), set[int](), Report()
+        for number, (part, own) in enumerate(zip(self._parts, held, strict=True)):
+            given = [*map(values.get, part.inputs), *(slots[id(constant)] for constant in own)]
+            results = lower.append(steps, count, (piece := self._chosen[number]).program, given)
+            values.update(zip(part.outputs, results, strict=True))
+            for at in self._dense.intersection(part.outputs):
+                (values[at],) = lower.append(steps, count, _CONTIGUOUS, [values[at]])
+            read.update(part.inputs[at] for at in piece.read)
+            report += piece.report_for(part.kind.path, part.path)
+        program = lower.finished(count, steps, [values[at] for at in self._results])
         for kind in () if gate else self._kinds:
             kind.traced = None  # it is large, and seldom needed again
         aot.forget_fake_results(self._mode)
-        if any(before.get(at) is not stencil for at, stencil in self._chosen.items()):
+        if is_new := any(before.get(at) is not piece for at, piece in self._chosen.items()):
             self._store()
-        steady = [inputs[at] for at in self.weights]
-        return Candidate(direct.of_graph(GraphModule(root, graph), steady), report, read)
+        how = (
+            "compiled earlier"
+            if not is_new
+            else "with repeated layers rewritten once" * (len(held) > 1)
+        )
+        return Candidate(
+            Executor(program, [*constants.values()], self.weights), report.of(program, how), read
+        )
 
     def _fitted(
-        self, number: int, weights: Mapping[int, Tensor], share: _Share, gate: Gate | None
-    ) -> tuple[Stencil, Sequence[Tensor]]:
-        kind = self._parts[number].kind
-        known = [self._chosen.get(number), *reversed(kind.stencils)]
-        for stencil in list({id(s): s for s in known if s}.values())[:MOST_TRIES]:
-            if stencil.recipe and stencil.frozen == weights.keys():
-                with undisturbed():
-                    constants = stencil.recipe.follow(weights, share)
-                if constants is not None:
-                    break
+        self, number: int, weights: Mapping[int, Tensor], share: Sharing, gate: Gate | None
+    ) -> Sequence[Any]:
+        """Choose or compile the piece for a part, and give its constants."""
+        kind, _, inputs, _ = self._parts[number]
+        weights = {at: weights[given] for at, given in enumerate(inputs) if given in weights}
+        known = [self._chosen.get(number), *reversed(kind.compiled)]
+        for piece in list({id(s): s for s in known if s}.values())[:MAX_TRIES]:
+            if (constants := piece.constants_for(weights, share)) is not None:
+                break
         else:
-            stencil, constants = self._rewritten(kind, weights, share, gate)
-        kind.stencils = [*(s for s in kind.stencils if s is not stencil), stencil][-MOST_TRIES:]
-        self._chosen[number] = stencil
-        return stencil, constants
-
-    def _rewritten(
-        self, kind: _Kind, weights: Mapping[int, Tensor], share: _Share, gate: Gate | None
-    ) -> tuple[Stencil, list[Tensor]]:
-        traced = self._trace(kind)
-        assert traced, "it was traced with the same settings before"
-        module = copy_graph(traced)
-        inputs = module.graph.find_nodes(op="placeholder")
-        journal = Journal(weights, len(inputs))
-        frozen = {inputs[at]: weight for at, weight in weights.items()}
-        context = Context(
-            self._freeze,
-            frozen,
-            is_functional=True,
-            share=share,
-            journal=journal,
-            no_grad=True,
-            gate=gate,
-        )
-        report = rewrite_graph(module, list(rule_set(self._rules)), context)
-        constants = stencils.attributes(module)
-        read = frozenset(at for at in weights if inputs[at] in context.read)
-        about = dict(frozen=frozenset(weights), read=read, report=report, path=kind.path)
-        return Stencil.of(module, journal.recipe(constants), **about), list(constants.values())
+            traced = self._trace(kind)
+            assert traced, "it was traced with the same settings before"
+            given = self._options, share, gate
+            piece, constants = compile_graph(traced, weights, *given, not self._written)
+        kind.compiled = [*(s for s in kind.compiled if s is not piece), piece][-MAX_TRIES:]
+        self._chosen[number] = piece
+        return constants
 
     def _store(self) -> None:
-        used = {id(stencil): stencil for stencil in self._chosen.values()}.values()
+        used = {id(piece): piece for piece in self._chosen.values()}.values()
+        programs = [program for s in used for program in (s.program, s.folds) if program]
+        called = {step.target for program in programs for step in program.steps}
         # Another process may give a user's operator another meaning, or have none of that name.
-        if self._key and all(aot.name_of(op) for stencil in used for op in stencil.operators()):
+        if self._key and all(aot.name_of(op) for op in called if isinstance(op, OpOverload)):
             cache.store(self._key, (self._guards, self._chosen, self.effects))
-
-
-def _contiguous(value: Node) -> Node:
-    node = value.graph.call_function(torch.ops.aten.contiguous.default, (value,))
-    node.meta.update(value.meta)
-    return node
 
 
 def _is_dense(value: Any, sizes: Sizes) -> bool:

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from rewrite.compat import frames
+from rewrite.compat.guards import dict_version
 from rewrite.compat.modules import global_hook_tables
 
 _IS_HEAP_TYPE = 1 << 9  # in `type.__flags__`; no other class can be patched
@@ -39,7 +40,7 @@ class Unpatched:
         self._codes = self._present_codes()
         namespaces = self._namespaces()
         self._functions = list(map(_functions_in, namespaces))
-        self._versions = list(map(frames.dict_version, namespaces))
+        self._versions = list(map(dict_version, namespaces))
         self._changed: set[int] = set()
         # Dynamo misses an environment variable that was not set.
         readers = (code for code in traced if {"environ", "getenv"}.intersection(code.co_names))
@@ -51,7 +52,7 @@ class Unpatched:
             namespaces, codes = self._namespaces(), self._present_codes()
         except (TypeError, AttributeError):  # a class or a function is gone
             return False
-        versions = list(map(frames.dict_version, namespaces))
+        versions = list(map(dict_version, namespaces))
         # A tracer in another thread patches `nn.Module` for a while, which changes no result.
         if versions != self._versions and not torch.compiler.is_compiling():
             for at, namespace in enumerate(namespaces):

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
 from rewrite.compat import aot
-from rewrite.compat.fakes import FakeTensor, is_symbolic, storage_of
+from rewrite.compat.fakes import FakeTensor, is_symbolic
 from rewrite.compat.operators import short_name
 from rewrite.engine.graph.facts import ORIGIN
 from rewrite.engine.report import modules_of
@@ -43,17 +43,14 @@ def sizes_of(graph: Graph) -> list[Node]:
 
 
 def is_plain(graph: Graph) -> bool:
-    """Whether it only calls PyTorch's own functions, and seems to write to none of its inputs."""
+    """Whether it only calls PyTorch's own functions, on plain values."""
     inputs, calls = graph.find_nodes(op="placeholder"), calls_of(graph)
     if not all(map(_is_plain_input, map(value_of, inputs))):
         return False
     results = leaves(graph.output_node().args)
     if not all(isinstance(node, Node) and is_plain_value(value_of(node)) for node in results):
         return False
-    given = {storage_of(t) for t in map(value_of, inputs) if type(t) is FakeTensor}
-    # A guess that saves a trace. Only the trace is relied on.
-    writes = any(storage_of(value_of(t)) in given for node in calls for t in seems_to_write(node))
-    return all(map(is_plain_call, calls)) and not writes and _is_closed(calls)
+    return all(map(is_plain_call, calls)) and _is_closed(calls)
 
 
 def is_plain_call(node: Node) -> bool:

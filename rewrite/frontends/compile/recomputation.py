@@ -19,7 +19,7 @@ from rewrite.engine.apply.splice import Change
 from rewrite.engine.driver import Observer
 from rewrite.ops import effects, traits
 from rewrite.patterns.loader import builtin
-from rewrite.replacements.runtime.recompute import recomputed
+from rewrite.replacements.selection.recompute import recomputed
 from rewrite.values import leaves, mapped
 
 

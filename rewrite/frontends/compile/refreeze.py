@@ -7,6 +7,7 @@ So the graph is frozen when it is called, once for each set of weights.
 from __future__ import annotations
 
 import gc
+import operator
 import threading
 import warnings
 import weakref
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
-from rewrite.replacements.runtime.stamps import Stamps
+from rewrite.weights.stamps import Stamps
 
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
 MAX_CHANGES = 8
@@ -40,7 +41,8 @@ class _Model:
         return {at for at, weight in self.weights.items() if weight() is not args[at]}
 
     def is_given(self, args: Sequence[Any]) -> bool:
-        return all(weight() is args[at] for at, weight in self.weights.items())
+        given = map(args.__getitem__, self.weights)
+        return all(map(operator.is_, map(operator.call, self.weights.values()), given))
 
     def is_gone(self) -> bool:
         return self.frozen is None and all(weight() is None for weight in self.weights.values())
@@ -106,9 +108,11 @@ class FrozenGraph:
         for model in [model for model in self._models if model.is_gone()]:
             self._models.remove(model)
             self._single_uses = self._single_uses + 1 if model.calls == 1 else 0
-        if self._single_uses >= MAX_SINGLE_USES and self._positions:
+        # Buffers alone are more likely one model's state, as a table that grows with its input.
+        is_state = not any(isinstance(args[at], Parameter) for at in self._positions)
+        if self._positions and self._single_uses >= (MAX_CHANGES if is_state else MAX_SINGLE_USES):
             warnings.warn(
-                f"{MAX_SINGLE_USES} sets of weights in a row were dropped after one call, "
+                f"{self._single_uses} sets of weights in a row were dropped after one call, "
                 "so new ones are no longer frozen",
                 stacklevel=1,
             )

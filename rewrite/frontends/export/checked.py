@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,6 +19,9 @@ from rewrite.engine.report import Report
 from rewrite.frontends.check.first_use import Candidate, FirstUse
 from rewrite.frontends.check.reference import Reference
 from rewrite.frontends.export.programs import rewrite_program
+from rewrite.runtime import lower
+from rewrite.runtime.executor import Executor
+from rewrite.runtime.program import Program
 
 
 class Rewritten(NamedTuple):
@@ -38,7 +43,10 @@ def rewritten(
         program, report = rewrite_program(
             source, rules, freeze, read=read, gate=gate, has_gradients=has_gradients
         )
-        return Candidate(lambda *given: _run(program, source, given), report, (program, read))
+        lowered = lower.lower(program.graph)
+        return Candidate(
+            partial(_run, program, lowered, source), report.of(lowered), (program, read)
+        )
 
     inputs = None
     with contextlib.suppress(TypeError, ValueError):  # there are none, or they no longer fit
@@ -59,14 +67,16 @@ def _alias(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _run(program: ExportedProgram, source: ExportedProgram, given: Sequence[Any]) -> Any:
-    """Call a program's graph with the inputs of the source's graph, and its own folded ones."""
+def _run(
+    program: ExportedProgram, lowered: Program, source: ExportedProgram, *given: Any
+) -> list[Any]:
+    """Run a program on the inputs of the source's graph, and on its own folded ones."""
     names = (spec.arg.name for spec in source.graph_signature.input_specs)
     known, stored = (
         dict(zip(names, given, strict=True)),
         {**program.constants, **program.state_dict},
     )
     specs = program.graph_signature.input_specs
-    return program.graph_module.forward(
-        *(known[s.arg.name] if s.arg.name in known else stored[str(s.target)] for s in specs)
-    )
+    inputs = (known[s.arg.name] if s.arg.name in known else stored[str(s.target)] for s in specs)
+    bodies = [attrgetter(name)(program.graph_module) for name in lower.attributes(program.graph)]
+    return Executor(lowered, bodies)(*inputs)

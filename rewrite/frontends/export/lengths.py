@@ -138,6 +138,9 @@ class Lengths:
         self._paths: list[list[Condition]] = [[]]
         self._blame = functools.lru_cache(64)(self._find_blame)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_blame": self._find_blame}  # a cache cannot be pickled
+
     def _doubtful(self, conditions: Iterable[Condition]) -> list[Condition]:
         """Those that are about the inputs' sizes, and fail for some small ones."""
         settled = dict.fromkeys(condition.settled() for condition in conditions)

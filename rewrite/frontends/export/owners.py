@@ -6,6 +6,7 @@ import collections
 import contextlib
 import enum
 import functools
+import gc
 import inspect
 import itertools
 import numbers
@@ -22,7 +23,9 @@ from torch import Tensor, nn
 
 from rewrite.compat.export import outside_trace
 from rewrite.compat.fakes import SYMBOLIC
+from rewrite.compat.guards import dict_version
 from rewrite.compat.modules import HOOKS, TABLES, layers_of, weight_tables
+from rewrite.compat.storage import address_of
 from rewrite.frontends.export.state import ANY_NAME, MISSING, Table, contents, tables
 
 MAX_ITEMS = 64
@@ -99,31 +102,52 @@ def _fits(value: Any, outline: frozenset[Any]) -> bool:
 
 
 @dataclass
+class _Entries:
+    """The lengths of some containers, and some of their items."""
+
+    sized: list[Any] = field(default_factory=list)
+    _lengths: list[int] = field(default_factory=list)
+    _holders: list[Any] = field(default_factory=list)
+    _keys: list[Any] = field(default_factory=list)
+    _values: list[Any] = field(default_factory=list)
+
+    def add(self, holder: Any, keys: Collection[Any], saved: Mapping[Any, Any]) -> None:
+        self.sized.append(holder)
+        self._lengths.append(len(saved))
+        self._holders += [holder] * len(keys)
+        self._keys += keys
+        self._values += map(saved.get, keys)
+
+    def hold(self) -> bool:
+        now = map(operator.getitem, self._holders, self._keys)
+        return list(map(len, self.sized)) == self._lengths and all(
+            map(operator.is_, now, self._values)
+        )
+
+
+@dataclass
 class _Seen:
     """The last look, laid out so that the next takes no Python loop."""
 
     roots: list[weakref.ref[Any]]
     kinds: list[type]
     empty: list[Any] = field(default_factory=list)
-    holders: list[Any] = field(default_factory=list)
-    keys: list[Any] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)
-    sized: list[Any] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
+    dicts: _Entries = field(default_factory=_Entries)
+    rest: _Entries = field(default_factory=_Entries)
     cells: list[Any] = field(default_factory=list)
     held: list[Any] = field(default_factory=list)
     others: list[Table] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
 
     def add(self, table: Table, keys: Collection[Any]) -> None:
-        holder = vars(table.holder) if isinstance(table.holder, type) else table.holder
+        holder = table.holder
+        if isinstance(holder, type):  # its `vars` are only a proxy, which refers to the dict
+            (holder,) = gc.get_referents(vars(holder))
         if type(holder) in (*_CONTAINERS, collections.OrderedDict) and not holder:
             self.empty.append(holder)
         elif isinstance(holder, dict | list | types.MappingProxyType):
-            self.holders += [holder] * len(keys)
-            self.keys += keys
-            self.values += map(table.saved.get, keys)
-            self.sized.append(holder)
-            self.lengths.append(len(table.saved))
+            entries = self.dicts if type(holder) is dict else self.rest
+            entries.add(holder, keys, table.saved)
         elif type(holder) is types.CellType and table.saved:
             self.cells.append(holder)
             self.held += table.values()
@@ -131,16 +155,15 @@ class _Seen:
             self.others.append(table)
 
     def holds(self) -> bool:
-        if any(self.empty) or list(map(len, self.sized)) != self.lengths:
-            return False
-        if list(map(type, map(operator.call, self.roots))) != self.kinds:
-            return False
-        if any(map(Table.changes, self.others)):
+        if any(self.empty) or list(map(type, map(operator.call, self.roots))) != self.kinds:
             return False
         try:
-            now = map(operator.getitem, self.holders, self.keys)
+            if (versions := list(map(dict_version, self.dicts.sized))) != self.versions:
+                if not self.dicts.hold():
+                    return False
+                self.versions = versions
             is_same = all(map(operator.is_, map(_CONTENTS, self.cells), self.held))
-            return is_same and all(map(operator.is_, now, self.values))
+            return is_same and self.rest.hold() and not any(map(Table.changes, self.others))
         except (LookupError, ValueError):
             return False
 
@@ -320,8 +343,8 @@ def _is_dense(value: Any) -> bool:
 
 def place_of(tensor: Any) -> Any:
     with contextlib.suppress(RuntimeError):  # one that a trace made from an array has no address
-        if _is_dense(tensor) and tensor.data_ptr():
-            return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if _is_dense(tensor) and address_of(tensor):
+            return address_of(tensor), tensor.shape, tensor.stride(), tensor.dtype
     return id(tensor)
 
 

@@ -13,7 +13,7 @@ from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.unsupported import Unavailable, Unsupported
 from rewrite.replacements.backends import aten
 from rewrite.replacements.operators.record import Implementation, Operator
-from rewrite.replacements.runtime.records import KernelWarning
+from rewrite.replacements.selection.records import KernelWarning
 
 # For each back end: its type of device, its module here, and the compiler that this imports.
 _BACKENDS = {"native": ("cpu", "cpu", "llvmlite"), "triton": ("cuda", "gpu", "triton")}

@@ -17,6 +17,7 @@ from rewrite.garbage import collected_afterwards
 from rewrite.kernels.cpu import (
     attention,
     conv,
+    few_rows,
     group_norm,
     linear,
     norms,
@@ -29,11 +30,14 @@ from rewrite.kernels.cpu.jit import machine, targets, threads
 from rewrite.kernels.cpu.jit.operands import require_supported
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.scores import Steps
+from rewrite.kernels.cpu.window import Geometry
+from rewrite.kernels.launch import Launcher
 from rewrite.kernels.samples import Noise
-from rewrite.kernels.unsupported import Unsupported, Unwritten
+from rewrite.kernels.unsupported import Unwritten
+from rewrite.replacements.backends.native_plan import NativePlan
+from rewrite.replacements.operators import OPERATORS, scores
 from rewrite.replacements.operators import attention as attention_operator
 from rewrite.replacements.operators import conv as conv_operator
-from rewrite.replacements.operators import scores
 from rewrite.replacements.operators.attention import Attention
 from rewrite.replacements.operators.conv import Conv
 from rewrite.replacements.operators.group_norm import GroupNorm
@@ -42,8 +46,8 @@ from rewrite.replacements.operators.norms import Norm
 from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 from rewrite.replacements.operators.record import Plan, Trial
 from rewrite.replacements.operators.rotary import Rotary
-from rewrite.replacements.runtime import weights
-from rewrite.replacements.runtime.tuning_cache import versions
+from rewrite.replacements.selection.tuning_cache import versions
+from rewrite.weights.packing import Packing
 
 # A call with fewer multiply-adds or rows is bound by its launch or by memory, where ours wins.
 _WORTH_TIMING, _FEWEST_ROWS = 1 << 25, 64
@@ -77,96 +81,66 @@ def supports(call: Any) -> tuple[Target]:
 
 
 def prepare(call: Any, target: Target) -> Plan:
+    launcher, packings = _launcher(call, target)
+    operator = next(record for record in OPERATORS.values() if record.call is type(call))
+    plan = NativePlan(launcher, target, operator.tensors(call), packings)
+    if not isinstance(call, QuantizedLinear):  # whose kernel depends on the weight's codes
+        plan.schedule(call.weight.dtype if packings else None)  # it may refuse, or fail to build
+    return plan
+
+
+def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
+    """A launcher of the call's tensors, and which of those it takes as packed copies."""
+
+    def given(launcher: Launcher, names: str, **more: Any) -> Launcher:
+        return partial(launcher, **{name: getattr(call, name) for name in names.split()}, **more)
+
     match call:
         case Linear():
-            return _linear(call, target)
+            pack = partial(product.pack, gated=call.gated, target=target)
+            unpack = partial(product.unpack, features=len(call.weight), gated=call.gated)
+            packing = Packing(_use(call.weight, target, call.gated), pack, unpack)
+            return given(linear.launch, "activation slope gated"), {
+                1: packing
+            } if call.frozen else {}
         case QuantizedLinear():
-            return _quantized(call, target)
+            return given(quantized.launch, "activation slope"), _quantized(call, target)
         case Conv():
-            return _conv(call, target)
+            geometry = Geometry(*map(call.per_axis, Geometry._fields))
+            launcher = (transposed if call.transposed else conv).launch
+            sizes = dict(shape=conv_operator.shape(call), geometry=geometry)
+            return given(launcher, "groups activation slope eps", **sizes), _conv(call, target)
         case Attention():
             order = attention_operator.order(call, call.q.dim())
-            return attention.prepare(target, *call[:5], call.extras, _steps(call), order)
+            return partial(attention.launch, steps=_steps(call), order=order), {}
         case GroupNorm():
-            return group_norm.prepare(target, *call)
+            return given(group_norm.launch, "groups eps activation slope channels_last"), {}
         case Rotary():
-            return rotary.prepare(target, *call[:3], interleaved=call.interleaved)
+            return given(rotary.launch, "interleaved"), {}
     n = Norm.of(call)
-    scalars: dict[str, Any] = dict(eps=n.eps, offset=n.offset, centred=n.centred)
-    return n.plan(norms.prepare(target, n.x, n.residual, n.weight, n.bias, **scalars))
+    launch = partial(norms.launch, centred=n.centred, eps=n.eps, offset=n.offset)
+    if n.residual is None:
+        return lambda planner, x, weight, bias=None: launch(planner, x, None, weight, bias), {}
+    return lambda planner, x, added, weight, bias=None: launch(planner, x, added, weight, bias), {}
 
 
-def _linear(call: Linear, target: Target) -> Plan:
-    tensors = call.x, call.weight, call.bias, call.factor, call.residual
-    options: dict[str, Any] = dict(activation=call.activation, gated=call.gated, slope=call.slope)
-    if not call.frozen:
-        return linear.prepare(target, *tensors, **options, packed=False)
-    launch = linear.prepare(target, *tensors, **options, packed=True)
-    use = _use(call.weight, target, call.gated)
-    pack = partial(product.pack, gated=call.gated, target=target)
-    unpack = partial(product.unpack, features=len(call.weight), gated=call.gated)
-    unpacked: dict[tuple[int, ...], Plan] = {}
-
-    def run(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        packed = weights.packed(weight, use, pack, unpack)
-        if packed is not None:
-            return launch(x, packed, *rest)
-        weight, _ = weights.whole(weight)
-        if (strides := weight.stride()) not in unpacked:
-            unpacked[strides] = linear.prepare(target, x, weight, *rest, **options, packed=False)
-        return unpacked[strides](x, weight, *rest)
-
-    return run
+def _quantized(call: QuantizedLinear, target: Target) -> dict[int, Packing]:
+    use = _use(call.weight, target, call.scales.shape) if call.frozen else None
+    is_paired = call.weight.dtype == torch.uint8
+    table = Packing(
+        use and (use, "table"), partial(product.pack, gated=False, target=target), None, True
+    )
+    packings = {2: table} | ({} if call.zeros is None else {3: table})
+    return packings | {1: Packing(use, partial(quantized.pack, target=target), None, is_paired)}
 
 
-def _quantized(call: QuantizedLinear, target: Target) -> Plan:
-    options: dict[str, Any] = dict(activation=call.activation, slope=call.slope)
-    use, frozen = _use(call.weight, target, call.scales.shape), call.frozen
-    as_panels = partial(product.pack, gated=False, target=target)
-    as_codes = partial(quantized.pack, target=target)
-    launches: dict[quantized.Codes | None, Plan] = {}
-
-    def kept(tensor: Tensor, pack: Callable[[Tensor], Tensor]) -> Tensor | None:
-        return weights.packed(tensor, (use, pack is as_codes), pack) if frozen else None
-
-    def table(tensor: Tensor | None) -> Tensor | None:
-        packed = None if tensor is None else kept(tensor, as_panels)
-        return as_panels(tensor) if packed is None and tensor is not None else packed
-
-    def run(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, *rest: Any) -> Tensor:
-        packed = kept(weight, as_codes)
-        if packed is None and weight.dtype == torch.uint8:
-            packed = as_codes(weight)
-        # Whether the codes fit in 4 bits is no part of a call's signature.
-        codes = None if packed is None else quantized.codes_of(weight, packed)
-        if codes not in launches:
-            tensors: Any = x, weight, scales, zeros, *rest
-            launches[codes] = quantized.prepare(target, *tensors, **options, codes=codes)
-        stored = weight if packed is None else packed
-        return launches[codes](x, table(scales), table(zeros), stored, *rest)
-
-    return run
-
-
-def _conv(call: Conv, target: Target) -> Plan:
-    options: dict[str, Any] = {n: call.per_axis(n) for n in ("stride", "padding", "dilation")}
-    options.update(groups=call.groups, activation=call.activation, slope=call.slope)
-    shape, prepare = conv_operator.shape(call), (transposed if call.transposed else conv).prepare
-    launch = prepare(target, call.x, call.weight, call.bias, call.residual, shape, **options)
+def _conv(call: Conv, target: Target) -> dict[int, Packing]:
     if call.transposed:
-        use = _use(call.weight, target, options["stride"])
-        pack = partial(transposed.pack, stride=options["stride"], target=target)
-    else:
-        use = _use(call.weight, target, call.groups)
-        pack = partial(conv.pack, groups=call.groups, target=target)
-
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        packed = weights.packed(weight, use, pack)
-        if packed is None:
-            raise Unsupported("the weight is already packed for another kernel")
-        return launch(x, packed, bias, None, residual)
-
-    return run
+        stride = call.per_axis("stride")
+        use = _use(call.weight, target, stride) if call.frozen else None
+        return {1: Packing(use, partial(transposed.pack, stride=stride, target=target), None, True)}
+    pack = partial(conv.pack, groups=call.groups, target=target)
+    return {1: Packing(_use(call.weight, target, call.groups), pack)} if call.frozen else {}
 
 
 def _use(weight: Tensor, target: Target, variant: object) -> str:
@@ -206,8 +180,10 @@ def _linear_class(call: Linear) -> _Class:
     features, depth = call.weight.shape
     rows = call.x.numel() // depth
     is_long = rows >= _FEWEST_ROWS and rows * features * depth >= _WORTH_TIMING
-    # Ours transposes a weight that is not packed, and a few rows do not pay for that.
-    if not is_long and (call.frozen or call.weight.numel() < _WORTH_TIMING_UNPACKED):
+    # Ours may have to transpose a weight that is not packed, and a few rows do not pay for that.
+    is_by_rows = call.weight.stride(1) == 1
+    has_few = call.frozen or (is_by_rows and rows <= few_rows.max_rows(call.x.dtype, "by rows"))
+    if not is_long and (has_few or call.weight.numel() < _WORTH_TIMING_UNPACKED):
         return None
     rows, some = min(rows, _SAMPLE_ROWS), min(features, _SAMPLE_FEATURES)
     result = rows, some // (1 + call.gated)
@@ -225,7 +201,8 @@ def _conv_class(call: Conv) -> _Class:
     batch = min(len(call.x), -(-_SAMPLE_ROWS // pixels))
     shapes = dict(x=(batch, *call.x.shape[1:]), weight=tuple(call.weight.shape))
     kind = shapes["weight"], (batch * pixels).bit_length() // 2
-    return kind, {**shapes, "bias": result[:1], "residual": (batch, *result)}
+    terms = dict.fromkeys(("bias", *conv_operator.NORM), result[:1])
+    return kind, {**shapes, **terms, "residual": (batch, *result)}
 
 
 def _attention_class(call: Attention) -> _Class:
@@ -253,6 +230,7 @@ def _sample(call: Any, shapes: dict[str, Sequence[int]]) -> Any:
         if name == "q":
             terms = max(1.0, call.scale**2 * shape[-1])
         sample = noise.fill(tensor.new_empty(shape), terms**-0.5)
+        sample = sample.exp() if name == "norm_var" else sample
         is_image = isinstance(call, Conv) and name in ("x", "residual")
         return conv_operator.channels_last(sample) if is_image else sample
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from rewrite.kernels.gpu import attention, layout, linear, norm, planner, quantized, rotary
 from rewrite.kernels.gpu.chip import INTERPRETED, chip_of, require_supported
-from rewrite.kernels.gpu.planner import Launcher, Planner
+from rewrite.kernels.gpu.planner import Planner
+from rewrite.kernels.launch import Launcher, twins
 from rewrite.kernels.unsupported import Unsupported
 from rewrite.replacements.backends import heads
 from rewrite.replacements.operators.attention import Attention, lifted
@@ -25,7 +26,7 @@ from rewrite.replacements.operators.norms import Norm
 from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 from rewrite.replacements.operators.record import Plan, Trial
 from rewrite.replacements.operators.rotary import Rotary
-from rewrite.replacements.runtime.tuning_cache import versions
+from rewrite.replacements.selection.tuning_cache import versions
 
 Args = tuple[Any, ...]
 
@@ -51,8 +52,8 @@ class _Binding:
     def outline(self) -> dict[str, Any]:
         """The launcher's operands, as meta tensors."""
         require_supported(*self.given)
-        device, twins = self.given[0].device, planner.twins(self.given)
-        return self.operands(Planner(chip_of(device), device, twins), *twins)
+        device, given = self.given[0].device, twins(self.given)
+        return self.operands(Planner(chip_of(device), device, given), *given)
 
 
 def supports(call: Any) -> tuple[Any, ...]:
@@ -66,8 +67,8 @@ def prepare(call: Any, config: Any) -> Plan:
     launch = partial(binding.launcher, **binding.options, **binding.more, config=config)
     operands, shape = binding.operands, binding.shape
 
-    def launcher(steps: Planner, *twins: Tensor | None) -> Any:
-        result = launch(steps, *operands(steps, *twins).values())
+    def launcher(steps: Planner, *given: Tensor | None) -> Any:
+        result = launch(steps, *operands(steps, *given).values())
         if isinstance(result, tuple):
             return tuple(part.view(shape) for part in result)
         return result.view(shape)

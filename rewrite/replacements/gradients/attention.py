@@ -30,7 +30,7 @@ from rewrite.replacements.backends.heads import Heads
 from rewrite.replacements.operators import attention, scores
 from rewrite.replacements.operators.attention import Attention
 from rewrite.replacements.operators.checks import surely
-from rewrite.replacements.runtime.recompute import gradients, kept
+from rewrite.replacements.selection.recompute import gradients, kept
 
 _OPTIONS = "float fill, float scale, bool safe, bool causal, float causal_bias"
 _HEADS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep"

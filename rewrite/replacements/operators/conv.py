@@ -1,4 +1,4 @@
-"""``rewrite::conv``: a convolution with frozen weights, its residual and its activation."""
+"""``rewrite::conv``: a convolution with its batch norm, its residual and its activation."""
 
 from __future__ import annotations
 
@@ -13,10 +13,14 @@ from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator, lowered, promoted, zeros_from
 
 LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+NORM = "norm_mean", "norm_var", "norm_weight", "norm_bias"
 
 
 class Conv(NamedTuple):
-    """`activation(conv(x, weight) + bias + residual)`, channels last."""
+    """`activation(batch_norm(conv(x, weight) + bias) + residual)`, channels last.
+
+    There is a batch norm only if `norm_mean` and `norm_var` are given.
+    """
 
     x: Tensor
     weight: Tensor
@@ -31,6 +35,12 @@ class Conv(NamedTuple):
     slope: float = 0.01
     transposed: bool = False
     output_padding: Sequence[int] | None = None
+    frozen: bool = True
+    norm_mean: Tensor | None = None
+    norm_var: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_bias: Tensor | None = None
+    eps: float = 1e-5
 
     def per_axis(self, name: str) -> tuple[int, ...]:
         """The stride, a padding or the dilation, with a value for each axis."""
@@ -49,14 +59,18 @@ def reference(call: Conv) -> Tensor:
     else:
         kind = call.transposed, call.per_axis("output_padding")
         y = torch.convolution(x, weight, bias, stride, padding, dilation, *kind, groups)
-    return _finish(y, call)
+    return finish(y, call)
 
 
 def _plus_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else (y.movedim(1, -1) + bias).movedim(-1, 1)
 
 
-def _finish(y: Tensor, call: Conv) -> Tensor:
+def finish(y: Tensor, call: Conv) -> Tensor:
+    """All that follows the bias."""
+    if call.norm_mean is not None:
+        terms = call.norm_weight, call.norm_bias, call.norm_mean, call.norm_var
+        y = torch.batch_norm(y, *terms, False, 0.0, call.eps, True)
     y = y if call.residual is None else y + call.residual
     return channels_last(activations.chosen(call)(y))
 
@@ -89,6 +103,12 @@ def shape(call: Conv) -> list[int]:
         message = f"weight {list(weight.shape)} in {groups} groups does not fit {channels} channels"
         raise fault("conv", message)
     checks.bias("conv", call.bias, x, features)
+    if norm := {name: term for name in NORM if (term := getattr(call, name)) is not None}:
+        if not norm.keys() >= set(NORM[:2]):
+            raise fault("conv", "a batch norm needs both norm_mean and norm_var")
+        for name, term in norm.items():
+            checks.alike("conv", name, term, x)
+            checks.sized("conv", name, term.shape, (features,))
     if call.output_padding is not None and not call.transposed:
         raise fault("conv", "only a transposed convolution has an output_padding")
     result = [batch, features]
@@ -112,8 +132,8 @@ def _autocast(device: str, call: Conv) -> Tensor:
     x, weight, bias = lowered(device, *call[:3])
     if call.promote:
         bare = call._replace(x=x, weight=weight, bias=None, residual=None, activation="none")
-        y = promoted(reference(bare), call.weight, call.bias)
-        return _finish(_plus_bias(y, call.bias), call)
+        y = promoted(reference(bare._replace(norm_mean=None)), call.weight, call.bias)
+        return finish(_plus_bias(y, call.bias), call)
     return reference(call._replace(x=x, weight=weight, bias=bias))
 
 

@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 
+from rewrite import values
 from rewrite.kernels.strides import dense
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
@@ -120,10 +121,18 @@ class Operator(Generic[Call]):
         results = "Tensor" if self.results == 1 else f"({', '.join(['Tensor'] * self.results)})"
         return f"{self.name}({', '.join(arguments)}) -> {results}"
 
-    def tensors(self, call: Call) -> list[Any]:
-        """What a plan takes."""
-        kinds = self.types.values()
-        return [arg for arg, kind in zip(call, kinds, strict=True) if kind.startswith("Tensor")]
+    @cached_property
+    def tensors(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Of all the arguments of a call, those that a plan takes."""
+        return values.picker(
+            [at for at, kind in enumerate(self.types.values()) if "Tensor" in kind]
+        )
+
+    @cached_property
+    def scalars(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        return values.picker(
+            [at for at, kind in enumerate(self.types.values()) if "Tensor" not in kind]
+        )
 
     def plan_of(self, call: Call, compute: Callable[[Call], Any]) -> Plan:
         """The plan that puts its tensors into `call`, and hands that to `compute`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite.compat import process
+from rewrite.compiler import terms
 from rewrite.compiler.terms import Rule
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer, rewrite_graph
@@ -52,8 +54,17 @@ def rewritten(
     inputs = zip(module.graph.find_nodes(op="placeholder"), program.inputs, tensors, strict=True)
     weights = {node: tensor for node, leaf, tensor in inputs if leaf.frozen}
     coverage = _Coverage()
-    report = rewrite_graph(module, rules, Context(bool(weights), weights), coverage)
+    context = Context(bool(weights), weights, no_grad=any(map(_asks_for_inference, rules)))
+    report = rewrite_graph(module, rules, context, coverage)
     return Rewritten(module, report, tuple(coverage.fired), frozenset(coverage.taken))
+
+
+@functools.lru_cache(256)
+def _asks_for_inference(rule: Rule) -> bool:
+    own = *rule.outputs, *rule.results, *(condition.test for condition in rule.requires)
+    cases = (case for pattern in terms.patterns_used(*own, asked=True) for case in pattern.cases)
+    used = terms.walk(*own, *(term for case in cases for term in case.terms))
+    return any(isinstance(term, terms.Apply) and term.function == "is_inference" for term in used)
 
 
 def disagreement(program: Program, report: Report) -> Refusal | None:

@@ -14,7 +14,7 @@ from rewrite.engine.passes import cleanup
 from rewrite.frontends.check import memory, trial
 from rewrite.frontends.compile import inference
 from rewrite.replacements.backends import cpu
-from rewrite.replacements.runtime import selector
+from rewrite.replacements.selection import selector
 from rewrite.strict import FallbackWarning, InternalError
 
 WRONG = rewrite.parse(

@@ -7,14 +7,16 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn, randn
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch.testing import assert_close
 
 import rewrite
-from rewrite.frontends.compile import accelerate, sharing
-from rewrite.replacements.runtime import weights
+from rewrite.frontends.compile import accelerate
 from rewrite.strict import FallbackWarning, InternalError, give_up
+from rewrite.weights import packing, sharing
 from tests.frontends.support import RELU_TO_TANH, total
 
 GUARDS = "torch._dynamo.guards.CheckFunctionManager.build_guards"
@@ -181,10 +183,10 @@ def test_graphs_share_their_constants_and_free_them_with_the_model():
 
     before, model = len(held()), rewrite.accelerate(Gated(), freeze=True)
     model(randn(3, 8))
-    first, packed = held(), len(weights._entries)
+    first, packed = held(), len(packing._entries)
     model(randn(2, 3, 8))
     assert len(rewrite.compile_reports()) == 2
-    assert len(held()) == len(first) > before and len(weights._entries) == packed
+    assert len(held()) == len(first) > before and len(packing._entries) == packed
     del model
     gc.collect()
     assert len(held()) == before
@@ -227,3 +229,85 @@ def test_pytorchs_own_attention_layer(need_weights):
     assert_close(rewrite.accelerate(model, freeze=True)(x, x, x, **options), want)
     counts = total().counts
     assert counts["attention"] + counts["sdpa_call"] == (not need_weights)
+
+
+def test_a_module_that_keeps_its_compiled_call_in_a_pickle_pickles_plain():
+    model, x = rewrite.accelerate(nn.LSTM(4, 4)), randn(3, 4)
+    for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert other._compiled_call_impl is None
+        assert_close(other(x), model(x))
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts, self.scale, self.table = nn.ModuleList([Gated(), Gated()]), 2, {"shift": 1}
+        self.register_buffer("mask", torch.ones(8))
+
+    def forward(self, x):
+        for part in self.parts:
+            x = F.dropout(part(x), 1.0, self.training)
+        return x * self.scale * self.mask + self.table["shift"] + getattr(self.mask, "more", 0)
+
+
+class Negated(nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+CHANGES = {
+    "a number": lambda m: setattr(m, "scale", 3),
+    "an item": lambda m: m.table.update(shift=5),
+    "a mode": lambda m: m.train(),
+    "a hook": lambda m: m.parts[1].up.register_forward_hook(lambda *a: a[2] + 1),
+    "a layer": lambda m: m.parts.append(copy.deepcopy(m.parts[0])),
+    "a class": lambda m: setattr(m.parts[0].down, "__class__", Negated),
+    "a method": lambda m: setattr(m.parts[0].up, "forward", lambda x: x.repeat(1, 2)),
+    "no bias": lambda m: setattr(m.parts[1].down, "bias", None),
+    "a shape": lambda m: setattr(m.mask, "data", torch.full((3, 1), 0.5)),
+    "strides": lambda m: setattr(w := m.parts[0].up.weight, "data", w.T.contiguous().T),
+    "a tensor's attribute": lambda m: setattr(m.mask, "more", 4),
+}
+
+
+@pytest.mark.sampled(one_in=2)
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_guards_that_are_skipped_miss_no_change(change):
+    plain, x = Scaled().eval(), randn(3, 8)
+    fast = rewrite.accelerate(copy.deepcopy(plain))
+    for _ in range(3):
+        assert_close(fast(x), plain(x))
+    (entry,) = _debug_get_cache_entry_list(fast._compiled_call_impl.entry.__code__)
+    assert "['weight']" not in str(entry.guard_manager)
+    for model in (plain, fast):
+        CHANGES[change](model)
+    for _ in range(3):
+        assert_close(fast(x), plain(x))
+
+
+def test_a_layer_that_is_replaced_is_freed_at_once():
+    fast = rewrite.accelerate(Scaled())
+    fast(randn(3, 8)), fast(randn(3, 8))
+    weight = weakref.ref(fast.parts[0].up.weight)
+    fast.parts[0].up = nn.Linear(8, 16)
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.parametrize("groups", [1, 6])
+def test_without_freeze_kernels_read_the_weights_in_place(groups):
+    layers = nn.Conv2d(6, 6, 3, groups=groups), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)
+    plain = nn.Sequential(
+        *layers, nn.Conv2d(6, 4, 1), nn.Flatten(), nn.Linear(36, 5), nn.LayerNorm(5)
+    )
+    model, x, packed = copy.deepcopy(plain.eval()), randn(2, 6, 8, 8), len(packing._entries)
+    fast = torch.compile(model, backend="rewrite", dynamic=False)
+    for _ in range(2):
+        with rewrite.record_kernels() as calls:
+            assert_close(fast(x), plain(x))
+        assert [call.operator for call in calls] == ["conv", "conv", "linear", "layer_norm"]
+        for name, tensor in plain.state_dict().items():
+            tensor.numpy()[...] = model.state_dict()[name].numpy()[...] = (tensor + 0.3).numpy()
+    (program,) = total().programs
+    assert program.segments == [range(len(program.steps))]
+    assert len(packing._entries) <= packed

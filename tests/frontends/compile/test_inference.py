@@ -13,8 +13,8 @@ from torch.testing import assert_close
 import rewrite
 from rewrite import cache
 from rewrite.compat import aot
-from rewrite.frontends.compile import inference, pieces
-from rewrite.replacements.runtime import weights
+from rewrite.frontends.compile import inference, pieces, pipeline
+from rewrite.weights import packing, sharing
 from tests.frontends.support import RELU_TO_TANH
 
 
@@ -26,7 +26,7 @@ def work(monkeypatch, tmp_path):
     def counted(name, function):
         return lambda *a: counts.update({name: counts[name] + 1}) or function(*a)
 
-    for owner, name in ((aot, "traced"), (inference, "rewrite_graph")):
+    for owner, name in ((aot, "traced"), (pipeline, "rewrite_graph")):
         monkeypatch.setattr(owner, name, counted(name, getattr(owner, name)))
     monkeypatch.setattr(inference, "source_hash", lambda: str(tmp_path))
     monkeypatch.setattr(inference, "LEAST_CACHED", 1)
@@ -149,8 +149,8 @@ def test_a_joined_weight_is_freed_once_it_is_packed(monkeypatch):
     fast = rewrite.accelerate(copy.deepcopy(model), freeze=True)
     assert_close([fast(x), fast(x[None])[0]], [model(x)] * 2)
     gc.collect()
-    mine = [source for t, source in weights._sources.items() if t.shape == (128, 64)]
-    assert [source.weight for source in mine] == [None]
+    held = [x._held if type(x) is packing.Constant else x for x in sharing._known.values()]
+    assert [x.dim() for x in held if x.numel() == 128 * 64] == [3]  # as panels, and only so
     monkeypatch.setenv("REWRITE_KERNELS", "library")
     assert_close(fast(x), model(x))
     with torch.profiler.profile():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rewrite
-from rewrite.replacements.runtime.records import record_kernels
+from rewrite.replacements.selection.records import record_kernels
 from tests.acceptance.cases import CASES
 from tests.acceptance.check import check_case, compare, count_ops
 

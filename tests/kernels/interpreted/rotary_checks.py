@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rewrite.kernels.gpu.rotary import rotary
-from rewrite.replacements.runtime.records import record_kernels
+from rewrite.replacements.selection.records import record_kernels
 from tests.kernels import oracle
 from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_inputs
 

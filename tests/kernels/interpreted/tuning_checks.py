@@ -14,10 +14,10 @@ from rewrite.kernels.samples import Noise
 from rewrite.kernels.unsupported import TooLarge
 from rewrite.replacements.backends import gpu
 from rewrite.replacements.operators import OPERATORS
-from rewrite.replacements.runtime import selector, tuning_cache
-from rewrite.replacements.runtime import tuner as tuning
-from rewrite.replacements.runtime.records import KernelWarning, record_kernels
-from rewrite.replacements.runtime.tuner import Tuner
+from rewrite.replacements.selection import selector, tuning_cache
+from rewrite.replacements.selection import tuner as tuning
+from rewrite.replacements.selection.records import KernelWarning, record_kernels
+from rewrite.replacements.selection.tuner import Tuner
 from tests.kernels.hard_cases import PLAIN
 from tests.kernels.precision import fp32_precision
 

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import rewrite.replacements  # noqa: F401  (registers the operators)
 from rewrite.kernels.cpu.jit import machine, operands, targets, threads
-from rewrite.replacements.runtime import selector
+from rewrite.replacements.selection import selector
 from tests.kernels.native import emulator, guards
 
 HOST = targets.host()
@@ -26,16 +26,12 @@ def runnable(kind):
 
 @pytest.fixture(autouse=True)
 def native(monkeypatch):
-    def allocator(shape, dtype, order=None):
-        strides = operands.dense(shape, order or range(len(shape)))
-        return lambda like: guards.empty(shape, strides, dtype)
-
     def workspace(size):
         owner = guards.empty([size], [1], torch.uint8)
-        return size, owner.data_ptr(), owner
+        return threads.Workspace(size, owner.data_ptr(), owner)
 
     monkeypatch.setenv("REWRITE_KERNELS", "native")
-    monkeypatch.setattr(operands, "allocator", allocator)
+    monkeypatch.setattr(operands, "allocate", lambda layout: guards.empty(*layout[:3]))
     monkeypatch.setattr(operands, "on_huge_pages", guards.guarded)
     monkeypatch.setattr(threads, "workspace", workspace)
     selector.forget()

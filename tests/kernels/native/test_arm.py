@@ -1,5 +1,6 @@
 """Each kernel's machine code for Arm, emulated. `make test-long` runs this folder's searches so."""
 
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import torch.nn.functional as F
 
 from rewrite.kernels import cpu
 from rewrite.kernels.cpu.jit import machine, threads
+from rewrite.replacements.backends.native_plan import NativePlan
+from rewrite.runtime import declarations
+from rewrite.runtime.program import Step
 from tests.kernels import oracle
 from tests.kernels.hard_cases import CASES
 from tests.kernels.native import emulator, test_attention, test_layers, test_linear
@@ -29,6 +33,7 @@ def products():
     test_linear.check(x, weight, bias, "gelu", None, residual, False, True)
     x, weight = noise(7, 21, dtype=BRAIN), noise(38, 21, dtype=BRAIN)
     test_linear.check(x, weight, None, "silu", None, None, True, False)
+    test_linear.check(x[:1], weight, None, "silu", None, None, True, True)
     for codes, dtype in (("int8", HALF), ("pairs", FLOAT)):
         stored, x = oracle.quantized(19, 36, 2, codes, dtype, None), noise(7, 36, dtype=dtype)
         floats = oracle.dequantized(*stored)
@@ -41,6 +46,18 @@ def convolutions():
     for groups in (1, 7):
         weight, geometry = noise(7, 7 // groups, 3, 3), ([1], [1], [1], groups)
         test_layers.check_conv(x, weight, noise(7), geometry, x, "relu")
+    weight, terms = noise(7, 7, 3, 3), [noise(7), guarded(noise(7).exp())]
+    got = ops.conv(
+        x, weight, None, [1], [1], [1], 1, frozen=False, norm_mean=terms[0], norm_var=terms[1]
+    )
+    want = F.batch_norm(
+        F.conv2d(x.double(), weight.double(), None, 1, 1), *(t.double() for t in terms)
+    )
+    oracle.assert_matches(got.movedim(1, -1), oracle.wide(want.movedim(1, -1)), FLOAT)
+    pool = partial(declarations.declare, Step(torch.ops.aten.max_pool2d.default, (x, [3], [2]), {}))
+    plan = NativePlan(None, None, [], {})
+    plan.schedule = lambda _: (*pool(None)[2:4], [3])
+    assert torch.equal(plan(x, None, None), F.max_pool2d(x, 3, 2))
     weight = noise(7, 5, 4, 4)
     got = ops.conv(x, weight, None, [2, 2], [1, 1], [1], 1, transposed=True)
     want = F.conv_transpose2d(x.double(), weight.double(), None, 2, 1)

@@ -17,16 +17,20 @@ from rewrite.kernels.cpu import (
     conv,
     decoding,
     depthwise,
+    few_rows,
     linear,
     norms,
+    pooling,
     product,
     rotary,
     scores,
 )
 from rewrite.kernels.cpu.jit import machine, operands, targets, threads
+from rewrite.kernels.cpu.jit import run as table
 from rewrite.replacements.backends import cpu
-from rewrite.replacements.runtime import selector, tuner, weights
-from rewrite.replacements.runtime.records import KernelWarning
+from rewrite.replacements.selection import selector, tuner
+from rewrite.replacements.selection.records import KernelWarning
+from rewrite.weights import packing
 from tests.kernels.processes import ROOT, python
 
 ops = torch.ops.rewrite
@@ -58,9 +62,9 @@ def team(monkeypatch):
 
 
 def test_results_do_not_depend_on_the_threads(team, monkeypatch):
-    run, teams, bound = layers(), [], machine.Kernel.bound
+    run, teams, bound = layers(), [], machine.Kernel.numbers
     monkeypatch.setattr(
-        machine.Kernel, "bound", lambda *a, **n: teams.append(n["threads"]) or bound(*a, **n)
+        machine.Kernel, "numbers", lambda *a, **n: teams.append(n["threads"]) or bound(*a, **n)
     )
     team(1)
     want = run()
@@ -229,6 +233,10 @@ def test_every_kernel_builds_for_each_kind_of_processor(kind):
         (decoding.write_spans, heads),
         (decoding.write_merge, heads),
         (depthwise.write, PRODUCT),
+        (few_rows.write, PRODUCT),
+        (few_rows.write, PRODUCT._replace(dtype=torch.bfloat16, weight="by rows")),
+        (pooling.write, FLOAT),
+        (table.write, None),
         (norms.write, norms.Form(torch.float16, True, True, FLOAT, FLOAT)),
         (rotary.write, rotary.Form(torch.bfloat16, True, True)),
     ):
@@ -315,16 +323,16 @@ def test_the_library_is_taken_where_it_is_clearly_and_always_faster(timings, sec
             x = randn(rows, 512)
             torch.testing.assert_close(ops.linear(x, weight, frozen=True), x @ weight.T)
     assert [call.backend for call in calls] == [backend, "native", backend]
-    assert len(weights._entries) == 1
+    assert len(packing._entries) == 1
 
 
-def test_a_few_rows_are_timed_if_the_weight_is_large_and_not_frozen(timings):
-    timings += [1, 2] * 3 + [2, 1]
+def test_some_rows_are_timed_if_a_large_weight_would_have_to_be_transposed(timings):
+    timings += [1, 2] * 3
     with rewrite.record_kernels() as calls:
-        for rows, width in ((1, 512), (2, 512), (40, 512), (1, 64)):
+        for rows, width in ((1, 512), (32, 512), (40, 512), (50, 512), (40, 64)):
             x, weight = randn(rows, width), randn(width, width) / 20
             torch.testing.assert_close(ops.linear(x, weight), x @ weight.T)
-    assert [call.backend for call in calls] == ["library", "library", "native", "native"]
+    assert [call.backend == "native" for call in calls] == [True, True, False, False, True]
 
 
 @pytest.mark.parametrize("name", ["linear", "attention"])
@@ -340,7 +348,7 @@ def test_half_precision_is_timed_only_against_a_processor_s_own_dot(timings, nam
         assert calls[0].backend == backend
 
 
-def test_a_convolution_that_the_library_has_packed_stays_with_it(timings):
+def test_a_convolution_that_the_library_has_packed_gets_no_second_copy(timings):
     timings += [1, 2] * 3
     weight = randn(64, 64, 3, 3) / 24
     with rewrite.record_kernels() as calls:
@@ -348,4 +356,4 @@ def test_a_convolution_that_the_library_has_packed_stays_with_it(timings):
             x = randn(1, 64, size, size)
             want = torch.conv2d(x, weight, None, *SAME)
             torch.testing.assert_close(ops.conv(x, weight, None, *SAME, 1), want)
-    assert [call.backend for call in calls] == ["library"] * 2 and len(weights._entries) == 1
+    assert [call.backend for call in calls] == ["library", "native"] and len(packing._entries) == 1

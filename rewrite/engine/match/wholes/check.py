@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from rewrite.compat import decompositions
 from rewrite.compat.fakes import is_symbolic
-from rewrite.compat.operators import OpOverload
+from rewrite.compat.operators import OpOverload, schema_of
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.equality import same_calls
@@ -35,6 +35,9 @@ class _Input(NamedTuple):
 def whole(builder: Builder, root: Node, op: OpOverload, known: Mapping[str, Any]) -> Reading | None:
     """`root` as a call of `op` with the `known` arguments, or as one of that call's results."""
     facts = builder.facts
+    gives_one = [str(result.type) for result in schema_of(op).returns] == ["Tensor"]
+    if gives_one and isinstance(facts.fakes.of(root), list | tuple):
+        return None
     for region in origins.regions(root, op, facts):
         key = op, call_key(known), _signature(region, facts)
         if key not in facts.memo:

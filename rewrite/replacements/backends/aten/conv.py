@@ -13,9 +13,16 @@ from rewrite.compat import kernels
 from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN, in_range
 from rewrite.replacements.operators.activations import chosen
-from rewrite.replacements.operators.conv import LAYOUTS, OPERATOR, Conv, channels_last, shape
+from rewrite.replacements.operators.conv import (
+    LAYOUTS,
+    OPERATOR,
+    Conv,
+    channels_last,
+    finish,
+    shape,
+)
 from rewrite.replacements.operators.record import Plan
-from rewrite.replacements.runtime import weights
+from rewrite.weights import packing
 
 
 class Geometry(NamedTuple):
@@ -28,7 +35,12 @@ class Geometry(NamedTuple):
 
 
 def prepare(call: Conv) -> Plan:
-    return in_range(OPERATOR, call, _for_any_rank(call))
+    if call.norm_mean is None:
+        plan = _for_any_rank(call)
+        return in_range(OPERATOR, call, lambda *tensors: plan(*tensors[:4]))
+    bare = _for_any_rank(call._replace(residual=None, activation="none"))
+    whole = OPERATOR.plan_of(call, lambda own: finish(bare(*own[:3], None), own))
+    return in_range(OPERATOR, call, whole)
 
 
 def _for_any_rank(call: Conv) -> Plan:
@@ -60,10 +72,10 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
     use: Hashable = "channels last", call.weight.shape, call.weight.stride(), x.dtype
     # cuDNN would convert the weight in each call. With groups it is often slower in this layout.
     converts = not is_cpu and groups == 1
-    packs = converts and not _image(call.weight).is_contiguous(memory_format=layout)
+    packs = call.frozen and converts and not _image(call.weight).is_contiguous(memory_format=layout)
 
     def unpacked(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        packed = weights.packed(weight, use, partial(_converted, layout)) if packs else None
+        packed = packing.packed(weight, use, partial(_converted, layout)) if packs else None
         weight = _image(weight) if packed is None else packed
         if row_major:
             x, weight = _row_major(x), _row_major(weight)
@@ -73,7 +85,8 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
         y = channels_last(y)
         return activate(y if residual is None else y.add_(residual))
 
-    if row_major or call.transposed or not (x.is_cpu and probes.works("onednn_conv", x.dtype)):
+    may_pack = call.frozen and x.is_cpu and not (row_major or call.transposed)
+    if not (may_pack and probes.works("onednn_conv", x.dtype)):
         return unpacked
 
     # In torch 2.11, oneDNN fails to add a residual of one channel or of one pixel.
@@ -86,7 +99,7 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
     fused, pack = kernels.onednn_conv(), partial(_pack, geometry, x.shape)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        packed = weights.packed(weight, use, pack)
+        packed = packing.packed(weight, use, pack)
         if packed is None:
             return unpacked(x, weight, bias, residual)
         # With a packed weight, oneDNN takes any layout and answers in channels-last.

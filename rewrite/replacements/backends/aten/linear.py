@@ -16,7 +16,7 @@ from rewrite.replacements.backends.aten.activations import IN_PLACE, ONEDNN, in_
 from rewrite.replacements.operators.activations import chosen
 from rewrite.replacements.operators.linear import OPERATOR, Linear
 from rewrite.replacements.operators.record import Plan
-from rewrite.replacements.runtime import weights
+from rewrite.weights import packing
 
 # A smaller weight is multiplied in less time than it takes to find its packed copy.
 _MIN_PACKED = 1 << 15
@@ -55,13 +55,13 @@ def _product(call: Linear) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         return activate(F.linear(x, weight, bias))
 
     def on_mkl(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        packed = weights.packed(weight, ("mkl", layout), kernels.pack_for_mkl)
+        packed = packing.packed(weight, ("mkl", layout), kernels.pack_for_mkl)
         if packed is None:
             return plain(x, weight, bias)
         return activate(kernels.mkl_linear().default(x, packed, weight, bias, rows))
 
     def on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        packed = weights.packed(weight, ("onednn", layout), kernels.pack_for_onednn)
+        packed = packing.packed(weight, ("onednn", layout), kernels.pack_for_onednn)
         if packed is None:
             return plain(x, weight, bias)
         bias, epilogue = None if bias is None else bias.contiguous(), ONEDNN.get(call.activation)

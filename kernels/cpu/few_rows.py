@@ -1,0 +1,115 @@
+"""A few rows times a weight, where reading the weight is most of the cost.
+
+A task reads its panels as four streams at once, which memory serves faster than one. A weight that
+is not packed is read along its own rows, as dot products, and so need not be transposed.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from rewrite.kernels.cpu.jit import threads
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.cpu.product import Form, Product
+
+_STREAMS = 4
+_MAX_COLUMNS = 512  # of the weight, in a task
+_TASKS_PER_THREAD = 2
+
+
+def max_rows(dtype: torch.dtype, weight: str) -> int:
+    """Beyond this the blocked product is faster. Half precision is widened for each tile anew."""
+    return {"packed": 1, "by rows": 32 if dtype == torch.float32 else 12}.get(weight, 0)
+
+
+def write(k: Builder, form: Form) -> None:
+    x, (stride, tasks) = k.tensor(form.dtype), k.integers("row_stride tasks")
+    p, height = Product(k, form), max_rows(form.dtype, form.weight)
+    sums, panels = k.scratch(height * _MAX_COLUMNS), p.features.ceil_div(p.span)
+    with k.tasks() as task:
+        first, stop = panels * task // tasks, panels * (task + 1) // tasks
+        if form.weight == "packed":
+            _along_panels(p, x, first, stop - first, sums)
+        else:
+            _along_rows(p, x, stride, first, stop - first, sums)
+        with k.loop(first, stop) as panel:
+            own, start = sums + (panel - first) * p.rows * k.width, p.start(panel * p.span)
+            with k.loop(0, p.rows * k.width, k.lanes) as at:
+                own.store(at, own.vector(at) + start.vector(at % k.width))
+            p.finish(own, k.integer(0), p.rows, panel * p.span)
+
+
+def _along_panels(p: Product, x: Memory, first: Int, count: Int, sums: Memory) -> None:
+    """For one row. Each quarter of a panel is summed by itself, whichever stream it falls to."""
+    k, size, columns = p.k, p.depth // _STREAMS, range(0, p.k.width, p.k.lanes)
+    quarters = k.scratch(_STREAMS * _MAX_COLUMNS)
+
+    def term(panel: Int, i: Int, c: int, total: Real) -> Real:
+        weight = p.weight + ((first + panel) * p.depth + i) * k.width
+        return weight.vector(c).fma(x.scalar(i), total)
+
+    with k.loop(0, count) as turn:
+        numbers = [turn + count * stream for stream in range(_STREAMS)]
+        totals = [(n, c, k.cell(k.vector(0.0))) for n in numbers for c in columns]
+        with k.loop(0, size) as i:
+            for n, c, total in totals:
+                total.set(term(n // _STREAMS, n % _STREAMS * size + i, c, total.get()))
+        for n, c, total in totals:
+            quarters.store(n * k.width + c, total.get())
+    with k.loop(0, count) as panel:
+        for c in columns:
+            parts = [quarters.vector((panel * _STREAMS + n) * k.width + c) for n in range(_STREAMS)]
+            total = k.cell(sum(parts[1:], parts[0]))
+            with k.loop(size * _STREAMS, p.depth) as i:
+                total.set(term(panel, i, c, total.get()))
+            sums.store(panel * k.width + c, total.get())
+
+
+def _along_rows(p: Product, x: Memory, stride: Int, first: Int, count: Int, sums: Memory) -> None:
+    k, length = p.k, count * (p.k.width // _STREAMS)
+    tile_rows = 3 * k.target.vectors // 2
+    # While several tiles work on these rows of the weight, each asks for its share of the next.
+    share, ahead = k.integer(k.lanes).ceil_div(p.rows.ceil_div(tile_rows)), k.cell(k.integer(0))
+
+    def row(number: Int) -> Memory:
+        feature, half = p.source((first + number // k.width) * p.span, number % k.width)
+        return p.weight + (half + feature.min(p.features - 1)) * p.weight_stride
+
+    def tile(height: int, top: Int, numbers: list[Int], weights: list[Memory]) -> None:
+        totals = [[k.cell(k.vector(0.0)) for _ in weights] for _ in range(height)]
+
+        def add(i: Int, n: Int | None) -> None:
+            given = [(x + (top + r) * stride).vector(i, n) for r in range(height)]
+            for c, weight in enumerate(weights):
+                factor = weight.vector(i, n)
+                for vector, own in zip(given, totals, strict=True):
+                    own[c].set(vector.fma(factor, own[c].get()))
+                if height > 1:
+                    weight.prefetch(ahead.get(), nearest=False)
+            ahead.set(ahead.get() + share)
+
+        k.along(p.depth, add)
+        for r, own in enumerate(totals):
+            for number, total in zip(numbers, own, strict=True):
+                at = (number // k.width * p.rows + top + r) * k.width + number % k.width
+                sums.store(at, total.get().across(Real.__add__))
+
+    with k.loop(0, length) as turn:
+        numbers = [turn + length * stream for stream in range(_STREAMS)]
+        weights = list(map(row, numbers))
+        ahead.set(p.weight_stride)
+        with k.loop(0, p.rows, tile_rows) as top:
+            for height in range(1, tile_rows + 1):
+                with k.when((p.rows - top).min(tile_rows).equals(height)):
+                    tile(height, top, numbers, weights)
+
+
+def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) -> dict[str, int]:
+    panels = -(-features * (1 + gated) // target.width)
+    team = threads.team(max(rows, _STREAMS) * panels * target.width * depth)
+    least = -(-panels // (_MAX_COLUMNS // target.width))
+    tasks = min(team * max(-(-least // team), _TASKS_PER_THREAD), panels)
+    return dict(rows=rows, features=features, depth=depth, tasks=tasks, threads=team)

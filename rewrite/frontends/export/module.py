@@ -1,0 +1,112 @@
+"""From a traced model to the module that `optimize` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from rewrite.compat import export
+from rewrite.compat.process import without_warnings
+from rewrite.compiler.terms import Rule
+from rewrite.engine.report import Report
+from rewrite.frontends.export import checked, losses, owners, pickling
+from rewrite.frontends.export.arguments import Arguments
+from rewrite.frontends.export.guard import Guard, warn
+from rewrite.frontends.export.link import FrozenLink, Link
+from rewrite.frontends.export.modes import Mode
+from rewrite.frontends.export.tracing import Trace
+
+_BACK_END = 'torch.compile(model, backend="rewrite")'
+
+
+def rewritten(
+    trace: Trace, model: Any, rules: Sequence[Rule], freeze: bool, check: bool
+) -> tuple[GraphModule, ExportedProgram, Report]:
+    source, modules = trace.program, owners.modules_of(model)
+    called = {id(vars(m)): (type(m).__name__, m) for m in trace.reads.modules.values()}
+    every = dict(({**called, **{id(vars(m)): (n, m) for n, m in modules.items()}}).values())
+    state = _state(trace, every)
+    lost = [] if freeze or state else losses.of_gradients(source, trace.reads.watcher, every)
+    if lost:
+        warn(
+            f"torch.export drops {' and '.join(lost)}, so a backward pass will raise. To train, "
+            f"use {_BACK_END}; for inference, pass freeze=True"
+        )
+    program, report, read = checked.rewritten(source, rules, freeze, check, has_gradients=not lost)
+    casts = program.graph.find_nodes(op="call_function", target=torch.ops.rewrite.autocast.default)
+    arguments = Arguments(trace, has_casts=bool(casts))
+    export.add_guards(program, arguments.as_guards())
+    with without_warnings():  # of tensors that it detaches, and that the link puts back
+        module = program.module()
+    mode = Mode.of(model, modules.values(), source)
+    owner = getattr(model, "__self__", model)
+    is_function = not isinstance(owner, nn.Module | ExportedProgram) and _has_weak_references(owner)
+    roots = {**modules, **({"": owner} if is_function else {})}
+    again = functools.partial(_frozen, rules, check)
+    link = FrozenLink(trace, roots, read, again) if freeze else Link(trace, roots)
+    link.install(module)
+    link.owners.is_own = functools.partial(_is_part_of, weakref.ref(module))
+    # With `freeze` a model may be dropped, to free the weights that have been folded.
+    original = _original(trace, model, is_weak=freeze and not state and bool(modules))
+    kept = "" if trace.is_state_in_graph else state
+    pickling.remember(module, program)
+    guard = Guard(arguments, freeze, bool(lost), state, link, original)
+    _finish(mode, Guard(arguments, freeze, bool(lost), kept), module, guard)
+    return module, program, report
+
+
+def _finish(mode: Mode, alone: Guard, module: GraphModule, guard: Guard | None = None) -> None:
+    """A deep copy or a pickle has weights of its own, and so a guard that follows no model."""
+    again = functools.partial(_finish, mode, alone)
+    mode.fix(module)
+    export.after_copying(module, again, functools.partial(pickling.reduced, again))
+    (guard or dataclasses.replace(alone)).install(module)
+
+
+def _state(trace: Trace, modules: Mapping[str, nn.Module]) -> str:
+    """Why only the model itself can serve a call, if so. Warns of that, or of hooks."""
+    hooked = owners.listed(losses.hooked(modules, backward=False))
+    if trace.state or (hooked and trace.fills):
+        who = f"the model, with the hooks of {hooked}," if hooked else "the model"
+        state = f"{who} keeps state in {trace.state or trace.fills}"
+        warn(f"{state}. The rewritten module will run the model itself; use {_BACK_END}")
+        return state
+    if hooked:
+        warn(
+            f"the hooks of {hooked} will not be called. They have run on fake tensors, and what "
+            f"they did to tensors is in the graph. To have them called, use {_BACK_END}"
+        )
+    return ""
+
+
+def _original(trace: Trace, model: Any, is_weak: bool) -> Callable[[], Any]:
+    if isinstance(model, ExportedProgram):
+        return functools.cache(model.module) if trace.lengths.always else lambda: None
+    if is_weak and _has_weak_references(model):
+        return weakref.WeakMethod(model) if inspect.ismethod(model) else weakref.ref(model)
+    return lambda: model
+
+
+def _has_weak_references(value: Any) -> bool:
+    return bool(type(value).__weakrefoffset__)
+
+
+def _is_part_of(module: weakref.ref[GraphModule], value: Any) -> bool:
+    owner = value.__self__ if inspect.ismethod(value) else value
+    return owner is not None and owner is module()
+
+
+def _frozen(
+    rules: Sequence[Rule], check: bool, source: ExportedProgram
+) -> tuple[ExportedProgram, set[str]]:
+    program, _, read = checked.rewritten(source, rules, True, check)
+    return program, read

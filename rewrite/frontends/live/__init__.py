@@ -1,1 +1,0 @@
-"""The module that `optimize` returns. It follows its model, and calls kernels directly."""

@@ -1,0 +1,1 @@
+"""How one call of a fused operator finds its kernel."""

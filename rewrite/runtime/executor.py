@@ -1,0 +1,170 @@
+"""Run a program: each segment in the native loop, and the other steps one by one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewrite.compat.dispatch import any_requires_grad, is_watched, layout_check
+from rewrite.replacements.selection import records, selector
+from rewrite.runtime import lower
+from rewrite.runtime.program import Program, Slot, slots_in
+from rewrite.values import tensors_in
+from rewrite.weights.packing import Constant
+
+aten = torch.ops.aten
+
+MAX_SEGMENTS = 8
+"""The plans that are kept for the steps from one on. Each serves many sizes."""
+
+_Reader = Callable[[list[Any]], Any]
+
+
+class _Alone(NamedTuple):
+    """The plan of a fused step that starts no segment, and a check of the layouts it is for."""
+
+    fits: Callable[..., bool]
+    chosen: selector.Chosen
+
+
+class Executor:
+    """A program with its constants. `weights` are the inputs that seldom change their layout."""
+
+    def __init__(
+        self, program: Program, constants: Sequence[Any] = (), weights: Collection[int] = ()
+    ) -> None:
+        self.program, self._constants = program, list(constants)
+        own = range(program.inputs - len(constants), program.inputs)
+        self._steady = {*weights, *own}
+        self._packed = {at for at, x in zip(own, constants, strict=True) if type(x) is Constant}
+        self._blank: list[Any] = [*constants, *[None] * len(program.steps)]
+        self._runs = {at: steps for steps in program.segments for at in steps if self._is_fused(at)}
+        self._calls: list[_Reader | None] = [None] * len(program.steps)
+        self._operands: dict[int, _Reader] = {}
+        self._results = self._reader(list(program.outputs))
+        self._plans: tuple[Any, dict[int, Any], dict[int, _Alone]] = None, {}, {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        constants = [x.values() if type(x) is Constant else x for x in self._constants]
+        return Executor, (self.program, constants, self._steady)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if is_watched():
+            plain = (x.plain() if type(x) is Constant else x for x in self._constants)
+            return self.program(*inputs, *plain)
+        if (settings := selector.settings()) != self._plans[0]:
+            self._plans = settings, {}, {}
+        values, first, dead = [*inputs, *self._blank], self.program.inputs, self.program.dead
+        at, count, calls, runs = 0, len(self._calls), self._calls, self._runs
+        while at < count:
+            if at in runs and (stop := self._launch(at, values)):
+                at = stop
+                continue
+            values[first + at] = (calls[at] or self._call(at))(values)
+            for slot in dead[at]:
+                values[slot] = None
+            at += 1
+        return self._results(values)
+
+    def _is_fused(self, at: int) -> bool:
+        return bool(lower.fused(self.program.steps[at].target))
+
+    def _launch(self, at: int, values: list[Any]) -> int | None:
+        """Run the steps from this fused one on. Gives the next, or None if it has run none."""
+        _, segments, alone = self._plans
+        for segment in segments.get(at, ()):
+            if segment.is_stale(values):
+                segments.clear()  # and with them the old packed copies
+                break
+            if segment.run(values):
+                return segment.stop
+        if at in alone and self._run_alone(at, alone[at], values):
+            return at + 1
+        step: Any = self.program.steps[at]
+        held = {slot: values[slot] for slot in step.reads()}
+        held |= {slot: held[slot].layout.empty("cpu") for slot in self._packed & held.keys()}
+        args, record = step.with_slots(held).args, lower.fused(step.target)
+        assert record
+        tensors = tensors_in(args)
+        if not all(map(selector.is_plain, tensors)) or _records_gradients(tensors):
+            return None
+        chosen = selector.chosen_for(record, args)
+        if chosen.record and chosen.record.backend == "native":
+            from rewrite.runtime.segment import planned  # it needs llvmlite
+
+            steps = range(at, self._runs[at].stop)
+            if (new := planned(self.program, steps, values, self._steady)) and new.run(values):
+                segments[at] = [new, *segments.get(at, ())][:MAX_SEGMENTS]
+                return new.stop
+        # A size that is computed in the graph may differ for the same layouts.
+        if not chosen.lasts or slots_in(record.scalars(step.args)):
+            return None
+        self._operands[at] = self._reader(list(record.tensors(step.args)))
+        given = [x for x in self._operands[at](values) if x is not None]
+        alone[at] = _Alone(layout_check(given), chosen)
+        return at + 1 if self._run_alone(at, alone[at], values) else None
+
+    def _run_alone(self, at: int, alone: _Alone, values: list[Any]) -> bool:
+        operands = self._operands[at](values)
+        tensors = [x for x in operands if x is not None]
+        if not alone.fits(*tensors) or _records_gradients(tensors):
+            return False
+        try:
+            values[self.program.inputs + at] = alone.chosen.plan(*operands)
+        except Exception:  # the dispatcher's call finds another plan, or raises again
+            return False
+        if records.LOGS and alone.chosen.record:
+            records.note(alone.chosen.record.by("step"))
+        for slot in self.program.dead[at]:
+            values[slot] = None
+        return True
+
+    def _call(self, at: int) -> _Reader:
+        target, args, kwargs, _ = self.program.steps[at]
+        function, given, named = _QUICKER.get(target, target), *map(self._reader, (args, kwargs))
+        call = self._calls[at] = lambda values: function(*given(values), **named(values))
+        return call
+
+    def _reader(self, nested: Any) -> _Reader:
+        """From the values, `nested` with its slots filled."""
+        if type(nested) is Slot:
+            read = operator.itemgetter(nested)
+            return (lambda values: read(values).plain()) if nested in self._packed else read
+        if not slots_in(nested):
+            return lambda _: nested
+        if isinstance(nested, dict):
+            named = {name: self._reader(item) for name, item in nested.items()}
+            return lambda values: {name: read(values) for name, read in named.items()}
+        parts = list(map(self._reader, nested))
+        if isinstance(nested, tuple):
+            return lambda values: tuple([read(values) for read in parts])
+        return lambda values: [read(values) for read in parts]
+
+
+def _records_gradients(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any_requires_grad(*tensors)
+
+
+def _no_gradient(x: Tensor) -> Tensor:
+    return torch.ops.rewrite.no_gradient.default(x) if torch.is_grad_enabled() else x.detach()
+
+
+# These take the operator's own arguments, in a third of the time.
+_QUICKER: dict[Any, Callable[..., Any]] = {
+    torch.ops.rewrite.no_gradient.default: _no_gradient,
+    aten.cat.default: torch.cat,
+    aten.embedding.default: torch.embedding,
+    aten.layer_norm.default: torch.layer_norm,
+    aten.linear.default: torch.nn.functional.linear,
+    aten.transpose.int: torch.transpose,
+    aten.select.int: torch.select,
+    aten.view.default: Tensor.view,
+    **{
+        getattr(aten, name).default: getattr(Tensor, name)
+        for name in ("reshape", "expand", "permute", "unsqueeze", "contiguous", "split_with_sizes")
+    },
+}
