@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 from pathlib import Path
 
 from rewrite.diagnostics import RuleError, Source, Span, fault
 
 MAX_CHARACTERS = 2_000_000
-
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def from_text(text: str, name: str) -> Source:
@@ -32,38 +25,27 @@ def from_file(path: Path) -> Source:
         data = file.read(most + 1)
     if len(data) > most:
         raise _too_large(str(path))
-    encoding = encoding_of(data)
+    encoding = json.detect_encoding(data)  # like JSON, rule text starts with an ASCII character
     try:
         return from_text(data.decode(encoding), str(path))
     except UnicodeDecodeError as error:
         source = from_text(data.decode(encoding, "replace"), str(path))
-        before = from_text(data[: error.start].decode(encoding, "replace"), "").lines
+        before = from_text(error.object[: error.start].decode(encoding, "replace"), "").lines
         line, column = len(before), len(before[-1]) + 1
         span = Span(source, line, column, line, column + 1)
-        message = f"the file is not valid {encoding.upper()}"
+        message = f"the file is not valid {encoding.removesuffix('-sig').upper()}"
         raise fault("encoding", message, span, "save it as UTF-8") from None
-
-
-def encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Rule text starts with an ASCII character, so a zero beside it means UTF-16 with no mark.
-    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"
 
 
 def encoded_like(text: str, data: bytes) -> bytes:
     """`text` with the encoding, byte-order mark and line ends of an earlier version of its file."""
-    encoding = encoding_of(data)
-    old = data.decode(encoding)
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if data.startswith(codecs.BOM_UTF16_LE) else "-be"
-        old = "\ufeff" + old
-    end = re.search(r"\r\n?|\n", old)
-    mark = "\ufeff" if old.startswith("\ufeff") else ""
-    return (mark + text.replace("\n", end[0] if end else "\n")).encode(encoding)
+    encoding = json.detect_encoding(data)
+    if end := re.search(r"\r\n?|\n", data.decode(encoding)):
+        text = text.replace("\n", end[0])
+    if encoding in ("utf-16", "utf-32"):  # these would write the machine's own byte order
+        order = "le" if data.startswith(codecs.BOM_UTF16_LE) else "be"
+        return f"\ufeff{text}".encode(f"{encoding}-{order}")
+    return text.encode(encoding)
 
 
 def _too_large(name: str) -> RuleError:
