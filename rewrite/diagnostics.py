@@ -37,6 +37,12 @@ class Span:
     def __str__(self) -> str:
         return f"{self.source.name}:{self.line}:{self.column}"
 
+    @property
+    def text(self) -> str:
+        lines = self.source.lines[self.line - 1 : self.end_line]
+        lines[-1] = lines[-1][: self.end_column - 1]
+        return "\n".join(lines)[self.column - 1 :]
+
 
 @dataclass(frozen=True)
 class Diagnostic:

@@ -105,9 +105,8 @@ class _Checker:
         for pattern in whole:
             found = list(binding.check_pattern(pattern))
             for case in pattern.cases:
-                found += axes.check_conditions(
-                    [case.condition] if case.condition else [], case.body
-                )
+                if case.condition:
+                    found += axes.check_conditions([case.condition], case.body)
             self.analysis.faults += found
             if not found:
                 self.faulty.remove(pattern)
@@ -152,7 +151,7 @@ class _Checker:
                     )
                 self._define("pattern", name)
                 self.visible[name.text] = offered[name.text]
-                self.analysis.links.add(name.span, offered[name.text])
+                self.analysis.links.add(name.span, offered[name.text].span)
 
     def _setting(self, node: syntax.Setting) -> None:
         name, settings = node.name.text, self.analysis.settings
@@ -208,7 +207,7 @@ class _Checker:
             result=variables.tensor_type(scope, node.result) if node.result else None,
         )
         self.visible[pattern.name] = self.analysis.patterns[pattern.name] = pattern
-        self.analysis.links.add(pattern.span, pattern)
+        self.analysis.links.add(pattern.span, pattern.span)
         return pattern, scope
 
     def _cases(self, node: syntax.Pattern, pattern: Pattern, scope: Scope) -> Iterator[Case]:
@@ -220,14 +219,10 @@ class _Checker:
                 building = Block(scope, Mode.BUILD, {}, frozenset(matching.steps))
                 condition = matching.condition(case.test) if case.test else None
                 bindings = tuple(_binding(building, pair) for pair in case.bindings)
-                computed = [value for _, value in bindings] + (
-                    [condition.test] if condition else []
-                )
-                wanted = [*pattern.params, *binding.read_while_matching(body)]
-                wanted += binding.read_by(*computed)
-                assigned = {var for var, _ in bindings}
-                defaulted = (v for v in wanted if v.declared.default and v not in assigned)
-                yield Case(case.span, body, condition, bindings, tuple(dict.fromkeys(defaulted)))
+                made = Case(case.span, body, condition, bindings, ())
+                needed, assigned = binding.needed_in(pattern, made), dict(bindings)
+                defaulted = (v for v in needed if v.declared.default and v not in assigned)
+                yield replace(made, defaulted=tuple(dict.fromkeys(defaulted)))
 
     def _rule(self, node: syntax.Rule) -> None:
         before = self.failures
@@ -250,9 +245,8 @@ class _Checker:
             self._define("rule", name)
             variants.append((name, matching.condition(test)))
         building = Block(scope, Mode.BUILD, {}, frozenset(matching.steps), may_write=True)
-        building.writes_at_all = bool(said.waivers.keys() - {"shared"}) or _has_statements(
-            node.replace
-        )
+        has_statements = any(not step.names for step in node.replace.steps)
+        building.writes_at_all = has_statements or bool(said.waivers.keys() - {"shared"})
         results = self._block(building, node.replace)
         if self.failures > before:
             return
@@ -315,10 +309,6 @@ class _Checker:
                 compiler.scope.links.add(name.span, first)
 
 
-def _has_statements(block: syntax.Block) -> bool:
-    return any(not step.names for step in block.steps)
-
-
 def _check_counts(node: syntax.Rule, replaced: Sequence[Term], results: Sequence[Term]) -> None:
     """The length of a list is compared when the rule is applied."""
 
@@ -342,12 +332,8 @@ def _outputs(
     runs = [term.args[0] for term in replaced if isinstance(term, terms.Some)]
     # The search starts at the last call, as it does where nothing is written.
     late = [term for term in outputs if statements and statements[-1] in terms.walk(term)]
-    outputs = [
-        *late,
-        *reversed(statements),
-        *(t for t in outputs if t not in late),
-        *dict.fromkeys(runs),
-    ]
+    others = [term for term in outputs if term not in late]
+    outputs = [*late, *reversed(statements), *others, *dict.fromkeys(runs)]
     if not outputs:
         message = "a match must return a result, or have a call that writes"
         raise fault("empty-match", message, node.match.span)

@@ -84,14 +84,17 @@ def find_inputs(patterns: Sequence[Pattern]) -> None:
             pattern.inputs = inputs
 
 
+def needed_in(pattern: Pattern, case: Case) -> list[Var]:
+    """The variables that must have a value once a case has matched."""
+    computed = [value for _, value in case.bindings]
+    computed += [case.condition.test] if case.condition else []
+    return [*pattern.params, *read_while_matching(case.body), *read_by(*computed)]
+
+
 def check_pattern(pattern: Pattern) -> Iterator[Diagnostic]:
     for case in pattern.cases:
-        computed = [value for _, value in case.bindings]
-        computed += [case.condition.test] if case.condition else []
-        needed = [*pattern.params, *read_while_matching(case.body), *read_by(*computed)]
-        yield from _unbound(
-            needed, _bound_in(pattern, case) | pattern.inputs, "this case", case.span
-        )
+        bound = _bound_in(pattern, case) | pattern.inputs
+        yield from _unbound(needed_in(pattern, case), bound, "this case", case.span)
 
 
 def check_rule(rule: Rule) -> Iterator[Diagnostic]:

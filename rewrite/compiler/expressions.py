@@ -238,7 +238,7 @@ class Expressions:
         """A call by a bare name: a pattern, a function of the language, or an ATen operator."""
         pattern = self.scope.patterns.get(name)
         if pattern and self.mode is Mode.MATCH:
-            self.scope.links.add(at, pattern, at is not span)
+            self.scope.links.add(at, pattern.span, at is not span)
             return self._use(pattern, args, keywords, span)
         if not keywords and _fits(BUILTINS.get(f"{name}/{len(args)}"), args):
             return self._function(f"{name}/{len(args)}", args, keywords, span)

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rewrite.compat.operators import OpOverloadPacket
-from rewrite.compiler.terms import Pattern
 from rewrite.diagnostics import Span
 
-Target = Span | Pattern | OpOverloadPacket
-"""A span is where a variable, a step, a `param` or a rule is first named."""
+Target = Span | OpOverloadPacket
+"""A span is where a variable, a step, a pattern, a `param` or a rule is first named."""
 
 
 class Link(NamedTuple):

@@ -73,8 +73,7 @@ class Item:
         colon = next(colons, None) if self.keyword in ("rule", "pattern") else None
         if colon is None or colon.line < line:
             return self.source.lines[line - 1].strip()
-        lines = self.source.lines[line - 1 : colon.line]
-        return "\n".join([*lines[:-1], lines[-1][: colon.column - 1]])
+        return Span(self.source, line, 1, colon.line, colon.column).text
 
     @property
     def doc(self) -> str:

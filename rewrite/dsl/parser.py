@@ -147,13 +147,10 @@ def _node(kind: str, span: Span, parts: list[Any]) -> Any:
             return syntax.Case(span, (), *parts)
         case "block" if len(parts) == 2:
             return syntax.Block(span, *parts)
+        case "block" if isinstance(parts[0], syntax.Return):
+            return syntax.Block(span, (), parts[0])
         case "block":
-            is_result = isinstance(parts[0], syntax.Return)
-            return (
-                syntax.Block(span, (), parts[0])
-                if is_result
-                else syntax.Block(span, (parts[0],), None)
-            )
+            return syntax.Block(span, (parts[0],), None)
         case "statement":
             return syntax.Step(span, False, (), None, parts[0])
         case "index":

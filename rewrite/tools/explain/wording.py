@@ -78,10 +78,7 @@ def _wish(wanted: Term | TensorType, nearly: Nearly | Stuck, facts: GraphFacts) 
 
 
 def quote(span: Span) -> str:
-    lines = span.source.lines[span.line - 1 : span.end_line]
-    lines[-1] = lines[-1][: span.end_column - 1]
-    lines[0] = lines[0][span.column - 1 :]
-    text = " ".join(" ".join(lines).split())
+    text = " ".join(span.text.split())
     return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
 
 

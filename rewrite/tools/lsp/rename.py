@@ -12,12 +12,12 @@ from pathlib import Path
 from pygls.exceptions import JsonRpcException
 
 from rewrite.compiler.analysis import Analysis
-from rewrite.compiler.terms import Pattern
+from rewrite.compiler.links import Target
 from rewrite.diagnostics import RuleError, Source, Span, short_place
 from rewrite.dsl.outline import Item, item_at, outline
 from rewrite.patterns.loader import LIBRARY, imported_path
 from rewrite.tools.lsp.project import Document, Project, read
-from rewrite.tools.lsp.symbols import Symbol, link_of, links_by_end, place_of
+from rewrite.tools.lsp.symbols import Symbol, link_of, links_by_end
 from rewrite.tools.lsp.text import Edit, edited
 
 
@@ -35,8 +35,8 @@ def definition_to_rename(project: Project, document: Document, symbol: Symbol | 
     link = link_of(analysis, symbol.word)
     if link is None and analysis.faults:
         raise _unclear(name, symbol.word.span)
-    place = place_of(link) if link else None
-    if place is None:
+    place = link.target if link else None
+    if not isinstance(place, Span):
         raise Refused(f"`{name}` is not a variable, a step, a pattern, a rule or a `param`.")
     if Path(os.path.realpath(place.source.name)).parent == LIBRARY.resolve():
         raise Refused(f"`{name}` belongs to the built-in library, which a rename does not change.")
@@ -48,8 +48,7 @@ def uses(project: Project, document: Document, place: Span) -> dict[Document, li
     found = {}
     for other in _users(project, document, place):
         links = links_by_end(project.analysis(other)).values()
-        near = ((link.span, target) for link in links if (target := place_of(link)))
-        found[other] = [span for span, target in near if _is_same(target, place)]
+        found[other] = [link.span for link in links if _is_same(link.target, place)]
     return found
 
 
@@ -64,7 +63,7 @@ def rename(
     found = uses(project, document, place)
     before = {other: project.analysis(other) for other in found}
     for analysis in before.values():
-        _check_complete(analysis, place, (_text(place), new))
+        _check_complete(analysis, place, (place.text, new))
     edits = {other: [Edit(span, new) for span in spans] for other, spans in found.items()}
     changed = {other.key: edited(other.source, edits[other]) for other in found}
     for other in found:
@@ -73,14 +72,10 @@ def rename(
     return {other: some for other, some in edits.items() if some}
 
 
-def _text(span: Span) -> str:
-    return span.source.lines[span.line - 1][span.column - 1 : span.end_column - 1]
-
-
-def _is_same(one: Span, other: Span) -> bool:
-    return (one.line, one.column) == (other.line, other.column) and (
-        os.path.realpath(one.source.name) == os.path.realpath(other.source.name)
-    )
+def _is_same(one: Target, other: Span) -> bool:
+    if not isinstance(one, Span) or (one.line, one.column) != (other.line, other.column):
+        return False
+    return os.path.realpath(one.source.name) == os.path.realpath(other.source.name)
 
 
 def _users(project: Project, document: Document, place: Span) -> Iterator[Document]:
@@ -167,8 +162,7 @@ def _structure(analysis: Analysis) -> list[int]:
     numbers: dict[Hashable, int] = {}
     real = cache(os.path.realpath)
     found = []
-    for _, target, _ in analysis.links.found:
-        place = target.span if isinstance(target, Pattern) else target
+    for _, place, _ in analysis.links.found:
         key = (real(place.source.name), place.line, place.column) if type(place) is Span else place
         found.append(numbers.setdefault(key, len(numbers)))
     return found

@@ -11,7 +11,6 @@ from rewrite.compat.operators import OpOverloadPacket
 from rewrite.compiler.analysis import Analysis
 from rewrite.compiler.expressions import operator_named
 from rewrite.compiler.links import Link
-from rewrite.compiler.terms import Pattern
 from rewrite.diagnostics import Source, Span
 from rewrite.dsl.outline import Item, Word, item_at, outline
 from rewrite.patterns.loader import imported_path, library
@@ -50,17 +49,11 @@ def link_of(analysis: Analysis, word: Word) -> Link | None:
     return links_by_end(analysis).get((word.span.line, word.span.end_column))
 
 
-def place_of(link: Link) -> Span | None:
-    """Where a link's target is defined. An operator has no such place."""
-    target = link.target.span if isinstance(link.target, Pattern) else link.target
-    return target if isinstance(target, Span) else None
-
-
 def meaning(project: Project, document: Document, symbol: Symbol) -> Span | OpOverloadPacket | None:
     """The place of a definition, or an operator."""
     item, word, name = symbol.item, symbol.word, symbol.word.text
     if link := link_of(project.analysis(document), word):
-        return link.target.span if isinstance(link.target, Pattern) else link.target
+        return link.target
     module, imported = item.imports
     if word in module:
         texts = module_texts(project, document, [part.text for part in module])

@@ -71,10 +71,9 @@ def unfrozen_folds(rule: Rule) -> Iterator[Diagnostic]:
             frozen.update(arg for param, arg in pairs if _is_frozen(param))
     for fold in _calls_of("fold", computed):
         for var in terms.post_order(fold.args, _read_by_value):
-            is_tensor = isinstance(var, Var) and (
-                var.kind in (Kind.TENSOR, Kind.ANY) or holds_tensors(var)
-            )
-            if isinstance(var, Var) and is_tensor and var not in frozen:
+            if not isinstance(var, Var) or var in frozen:
+                continue
+            if var.kind in (Kind.TENSOR, Kind.ANY) or holds_tensors(var):
                 message = f"`fold` needs the values of `{var.name}`, which is not frozen"
                 hint = f"declare it as `{var.name}: frozen ...`"
                 yield Diagnostic("fold-not-frozen", message, fold.span, hint)
