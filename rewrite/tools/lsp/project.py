@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from lsprotocol import types
@@ -39,15 +39,24 @@ def library_trees() -> Trees:
 
 
 class _Imports:
-    """Reads files for a loader, and remembers what each held."""
+    """A loader, which checks each imported file once, and what those files held then."""
 
-    def __init__(self) -> None:
-        self.unsaved: Unsaved = {}
+    def __init__(self, params: Params) -> None:
+        self._loader = Loader(params=params, read=self._read)
+        self._unsaved: Unsaved = {}
         self._seen: dict[Path, Source | None] = {}
 
-    def read(self, path: Path) -> Source:
+    def analyse(self, text: Source, folder: Path, unsaved: Unsaved, trees: Trees) -> Analysis:
+        self._unsaved = unsaved
+        try:
+            source.from_text(text.text, text.name)
+        except RuleError as error:  # it is too large
+            return Analysis(text, syntax.File(text, ()), list(error.diagnostics))
+        return self._loader.analyse(text, folder, MAX_ERRORS, trees)
+
+    def _read(self, path: Path) -> Source:
         self._seen[path] = None  # so that a missing file is noticed when it appears
-        self._seen[path] = found = read(path, self.unsaved)
+        self._seen[path] = found = read(path, self._unsaved)
         return found
 
     def are_stale(self, unsaved: Unsaved) -> bool:
@@ -63,8 +72,7 @@ class Document:
         self.version: int | None = None
         self._params = params
         self._trees = dict(library_trees())
-        self._imports = _Imports()
-        self._loader = Loader(params=params, read=self._imports.read)
+        self._imports = _Imports(params)
         self._analysis: Analysis | None = None
 
     @property
@@ -73,12 +81,10 @@ class Document:
 
     def analysis(self, unsaved: Unsaved) -> Analysis:
         """The same object for as long as the file and its imports stay the same."""
-        if (
-            self._analysis is None
-            or self._analysis.source != self.source
-            or self._imports.are_stale(unsaved)
-        ):
-            self._analysis = self._analyse(self.source, unsaved, self._trees)
+        if self._imports.are_stale(unsaved):
+            self._imports, self._analysis = _Imports(self._params), None
+        if self._analysis is None or self._analysis.source != self.source:
+            self._analysis = self._imports.analyse(self.source, self.folder, unsaved, self._trees)
         return self._analysis
 
     def syntax_errors(self) -> list[Diagnostic]:
@@ -86,21 +92,8 @@ class Document:
 
     def trial(self, changed: Source, unsaved: Unsaved) -> Analysis:
         """The analysis that the file would have after an edit."""
-        if not self._imports.are_stale(unsaved):
-            return self._analyse(changed, unsaved, dict(self._trees))
-        loader = Loader(params=self._params, read=partial(read, unsaved=unsaved))
-        return loader.analyse(changed, self.folder, MAX_ERRORS, dict(self._trees))
-
-    def _analyse(self, text: Source, unsaved: Unsaved, trees: Trees) -> Analysis:
-        if self._imports.are_stale(unsaved):
-            self._imports = _Imports()
-            self._loader = Loader(params=self._params, read=self._imports.read)
-        self._imports.unsaved = unsaved
-        try:
-            source.from_text(text.text, text.name)
-        except RuleError as error:  # it is too large
-            return Analysis(text, syntax.File(text, ()), list(error.diagnostics))
-        return self._loader.analyse(text, self.folder, MAX_ERRORS, trees)
+        imports = _Imports(self._params) if self._imports.are_stale(unsaved) else self._imports
+        return imports.analyse(changed, self.folder, unsaved, dict(self._trees))
 
 
 def readable(path: Path, unsaved: Unsaved) -> Source | None:

@@ -65,17 +65,15 @@ class Server(LanguageServer):
         return document, symbols.symbol_at(document.text.point(params.position))
 
     def roots(self) -> list[Path]:
-        known = [
-            *(folder.uri for folder in self.workspace.folders.values()),
-            self.workspace.root_uri,
-        ]
+        folders = [folder.uri for folder in self.workspace.folders.values()]
+        known = [*folders, self.workspace.root_uri]
         return [Path(path) for uri in known if uri and (path := uris.to_fs_path(uri))]
 
     def workspace_edit(self, edits: dict[Document, list[Edit]]) -> types.WorkspaceEdit:
         """With versions where the editor takes them, so that it refuses an edit of older text."""
         changes = {d: [d.text.edit(edit) for edit in some] for d, some in edits.items()}
-        able = self.client_capabilities.workspace
-        if not (able and able.workspace_edit and able.workspace_edit.document_changes):
+        versions = "workspace.workspace_edit.document_changes"
+        if not get_capability(self.client_capabilities, versions):
             return types.WorkspaceEdit(changes={d.uri: some for d, some in changes.items()})
         versioned = types.OptionalVersionedTextDocumentIdentifier
         return types.WorkspaceEdit(
@@ -113,12 +111,8 @@ def _initialize(ls: Server, _: types.InitializeParams) -> None:
 
 
 def _initialized(ls: Server, _: types.InitializedParams) -> None:
-    able = ls.client_capabilities.workspace
-    if (
-        able
-        and able.did_change_watched_files
-        and able.did_change_watched_files.dynamic_registration
-    ):
+    watching = "workspace.did_change_watched_files.dynamic_registration"
+    if get_capability(ls.client_capabilities, watching):
         watched = types.DidChangeWatchedFilesRegistrationOptions(
             [types.FileSystemWatcher("**/*.rules")]
         )

@@ -36,7 +36,7 @@ class Text:
     """An editor counts from 0, in UTF-16 or other units, and may count a byte-order mark."""
 
     def __init__(self, name: str, raw: str, codec: PositionCodec) -> None:
-        self.raw, self._codec = raw, codec
+        self._codec = codec
         self._mark = int(raw.startswith("\ufeff"))
         lines = _LINE_END.split(raw)
         self._lines = [f"{line}\n" for line in lines]
