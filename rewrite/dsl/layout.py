@@ -11,7 +11,7 @@ from rewrite.diagnostics import Source, Span, fault
 OPERAND_ENDS = ("NAME", "NUMBER", "STRING", "RPAR", "RSQB")
 _CLOSERS = {"(": ")", "[": "]"}
 _CONTINUATIONS = {"if", "with", "else", "->"}
-_LINE_KEYWORDS = {"PATTERN", "RULE", "CASE", "GIVEN", "MATCH", "REQUIRE", "REPLACE", "MAYBE"}
+LINE_KEYWORDS = {"PATTERN", "RULE", "CASE", "GIVEN", "MATCH", "REQUIRE", "REPLACE", "MAYBE"}
 
 
 def span_of(source: Source, token: Token, shift: int = 0) -> Span:
@@ -87,7 +87,7 @@ def _softened(line: list[Token]) -> Iterator[Token]:
     before = ""
     for at, token in enumerate(line):
         after = line[at + 1].type if at + 1 < len(line) else ""
-        if token.type in _LINE_KEYWORDS:
+        if token.type in LINE_KEYWORDS:
             keyword = at == 0 and after not in ("EQUAL", "COMMA")
         elif token.type in ("OUT", "FROZEN"):
             keyword = after == "NAME"

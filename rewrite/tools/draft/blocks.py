@@ -19,7 +19,13 @@ from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.views import View
 from rewrite.tools.draft import words
-from rewrite.tools.draft.calls import Calls, Style, literal, namespace_of, operator_and_arguments
+from rewrite.tools.draft.calls import (
+    CallWriter,
+    Style,
+    literal,
+    namespace_of,
+    operator_and_arguments,
+)
 from rewrite.tools.draft.words import Names, Unspellable
 from rewrite.values import tensors_in, title
 
@@ -44,6 +50,10 @@ class Line:
 class Block:
     lines: tuple[Line, ...]
     results: tuple[Expression, ...]
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (*self.results, *(line.value for line in self.lines))
 
 
 def is_step(node: Node, facts: GraphFacts) -> bool:
@@ -117,7 +127,6 @@ class Writer:
     ) -> None:
         self._facts, self._style, self._inputs = facts, style, inputs
         self._names = names
-        self._calls = Calls(facts, style, self._read)
         self._known: dict[Node, Expression] = {}
         self._copies: dict[Node, Node] = {}
         self._lines: list[Line] = []
@@ -173,7 +182,7 @@ class Writer:
         if node.target is operator.getitem:
             parent: Any = node.args[0]
             return words.indexed(self._read(parent), words.constant(node.args[1]))
-        return self._calls.expression(node, is_statement=False)
+        return CallWriter(node, self._facts, self._style, self._read).expression(is_statement=False)
 
     def _name(self, node: Node) -> str:
         if not self._style.is_general:
@@ -207,7 +216,8 @@ class Writer:
 
     def _statement(self, node: Node, targets: Mapping[str, Node]) -> None:
         op, _ = operator_and_arguments(node)
-        value, items = self._calls.expression(node, is_statement=True), self._items(node)
+        value = CallWriter(node, self._facts, self._style, self._read).expression(is_statement=True)
+        items = self._items(node)
         count = 0 if op.namespace == "aten" else len(schema_of(op).returns)
         if effects.functionalized(node):
             for name, target in targets.items():

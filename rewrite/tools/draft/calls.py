@@ -65,47 +65,39 @@ class Style:
     device: Expression | None = None  # what a replacement writes for the device of the inputs
 
 
-class Calls:
-    """Writes calls. `tensor` gives the expression for a node that is an argument."""
+class CallWriter:
+    """Writes one call. `tensor` gives the expression for a node that is an argument."""
 
     def __init__(
-        self, facts: GraphFacts, style: Style, tensor: Callable[[Node], Expression]
+        self, node: Node, facts: GraphFacts, style: Style, tensor: Callable[[Node], Expression]
     ) -> None:
-        self._facts, self._style, self._tensor = facts, style, tensor
+        self._node, self._facts, self._style, self._tensor = node, facts, style, tensor
+        self._op, self._args = operator_and_arguments(node)
+        self._variables = node.meta.get(VARIABLES, {})
 
-    def expression(self, node: Node, is_statement: bool) -> Expression:
-        op, args = operator_and_arguments(node)
+    def expression(self, is_statement: bool) -> Expression:
         if not is_statement:
-            op, args = schemas.respell(op, args)
-        args = mapped(args, self._size_or_value)
-        name, params = schemas.name_of(op), schemas.parameters(op)
-        if self._style.axes_from_the_end and (normal := self._facts.calls.of(node)):
-            args |= {p.name: normal.args[p.name] for p in params if p.is_axis}
-
-        def written(p: Parameter) -> Expression:
-            return self._argument(node, op, p, args[p.name])
-
-        variables = {key for key, _ in node.meta.get(VARIABLES, ())}
-        shown = [p for p in params if p.name in variables or not _is_left_out(p, args[p.name])]
-        if special := self._special(node, name, args, {p.name: p for p in shown}, written):
+            self._op, self._args = schemas.respell(self._op, self._args)
+        self._args = mapped(self._args, self._size_or_value)
+        params = schemas.parameters(self._op)
+        if self._style.axes_from_the_end and (normal := self._facts.calls.of(self._node)):
+            self._args |= {p.name: normal.args[p.name] for p in params if p.is_axis}
+        named = {key for key, _ in self._variables}
+        shown = {
+            p.name: p for p in params if p.name in named or not _is_left_out(p, self._args[p.name])
+        }
+        if special := self._special(shown):
             return special
         count = 0
         for p in params:  # by position as far as Python code would give them so
-            is_operand = p in shown and "Tensor" in p.type
+            is_operand = p.name in shown and "Tensor" in p.type
             count += count == params.index(p) and not p.keyword_only and (p.required or is_operand)
-        keywords = {p.name: written(p) for p in params[count:] if p in shown}
-        return words.call(_callee(op), *map(written, params[:count]), **keywords)
+        keywords = {p.name: self._written(p) for p in params[count:] if p.name in shown}
+        return words.call(_callee(self._op), *map(self._written, params[:count]), **keywords)
 
-    def _special(
-        self,
-        node: Node,
-        name: str,
-        args: dict[str, Any],
-        shown: dict[str, Parameter],
-        written: Callable[[Parameter], Expression],
-    ) -> Expression | None:
+    def _special(self, shown: dict[str, Parameter]) -> Expression | None:
         """The calls that have a sign, a method or a subscript."""
-        params = list(shown.values())
+        name, params, written = schemas.name_of(self._op), list(shown.values()), self._written
         if name in _SIGNS and len(params) == 2 and all(p.required for p in params):
             return words.binary(written(params[0]), _SIGNS[name], written(params[1]))
         if name == "aten.neg":
@@ -113,33 +105,30 @@ class Calls:
         # These signs match every spelling, so a draft fires on other forms of a graph too.
         if name in ("aten.mm", "aten.bmm") and self._style.is_general and self._style.is_match:
             return words.binary(written(params[0]), "@", written(params[1]))
-        if name == "aten.mT" or (self._style.is_general and self._swaps_the_last_axes(node)):
+        if name == "aten.mT" or (self._style.is_general and self._swaps_the_last_axes()):
             return words.attribute(written(params[0]), "mT")
-        if name in ("aten.slice", "aten.select") and not self._is_variable(node, "dim"):
-            return self._subscript(name, args, shown, written)
-        result = self._facts.fakes.tensor(node)
+        if name in ("aten.slice", "aten.select") and ("dim", None) not in self._variables:
+            return self._subscript(name, shown)
+        result = self._facts.fakes.tensor(self._node)
         if result is None or not params:
             return None
-        method, argument = "expand" if name in traits.EXPANDS else "reshape", None
+        method = "expand" if name in traits.EXPANDS else "reshape"
+        argument: Expression
         if name in _AS_OTHER:
-            argument = self._shape(list(result.shape))
+            shape = result.shape
+            argument = self._style.numbers.with_batch(shape, lambda at: self._plain(shape[at]))
         elif name in (*traits.PLAIN_RESHAPES, "aten.expand") and params[1].type == "List[int]":
             argument = written(params[1])
-        elif name in traits.CASTS and self._only_casts(node, args):
+        elif name in traits.CASTS and self._only_casts():
             method = "to"
             argument = written(shown["dtype"]) if "dtype" in shown else words.constant(result.dtype)
-        if argument is None:
+        else:
             return None
         items = argument.items if isinstance(argument, syntax.List) else ()
         return words.call(words.attribute(written(params[0]), method), *items or [argument])
 
-    def _subscript(
-        self,
-        name: str,
-        args: dict[str, Any],
-        shown: dict[str, Parameter],
-        written: Callable[[Parameter], Expression],
-    ) -> Expression:
+    def _subscript(self, name: str, shown: dict[str, Parameter]) -> Expression:
+        args, written = self._args, self._written
         whole, axis = syntax.Slice(NOWHERE, None, None), int(args["dim"])
         if name == "aten.select":
             index = written(shown["index"])
@@ -153,51 +142,41 @@ class Calls:
         before = [whole] * axis if axis >= 0 else [syntax.Dots(NOWHERE)]
         return words.indexed(written(shown["self"]), *before, index, *[whole] * (-1 - axis))
 
-    def _only_casts(self, node: Node, args: dict[str, Any]) -> bool:
-        normal = self._facts.calls.of(node)
-        keeps_layout = args.get("memory_format") in (None, torch.preserve_format)
-        is_plain = self._style.is_match or (keeps_layout and not args.get("copy"))
+    def _only_casts(self) -> bool:
+        normal = self._facts.calls.of(self._node)
+        keeps_layout = self._args.get("memory_format") in (None, torch.preserve_format)
+        is_plain = self._style.is_match or (keeps_layout and not self._args.get("copy"))
         return bool(normal and normal.view and is_plain)
 
-    def _swaps_the_last_axes(self, node: Node) -> bool:
-        call, result = self._facts.calls.of(node), self._facts.fakes.tensor(node)
+    def _swaps_the_last_axes(self) -> bool:
+        call, result = self._facts.calls.of(self._node), self._facts.fakes.tensor(self._node)
         if call is None or result is None or call.name not in traits.PERMUTES:
             return False
         rank = result.dim()
         swapped = [*range(rank - 2), rank - 1, rank - 2]
-        return VARIABLES not in node.meta and permutation(call.name, call.args, rank) == swapped
-
-    def _is_variable(self, node: Node, argument: str) -> bool:
-        return (argument, None) in node.meta.get(VARIABLES, ())
+        return not self._variables and permutation(call.name, call.args, rank) == swapped
 
     def _size_or_value(self, leaf: Any) -> Any:
         held = self._facts.fakes.of(leaf) if isinstance(leaf, Node) else None
         return held if isinstance(held, (*SYMBOLIC, int, float)) else leaf
 
-    def _shape(self, sizes: list[Any]) -> Expression:
-        numbers = self._style.numbers
-        return words.listed(numbers.with_batch(sizes, lambda at: self._plain(sizes[at])))
-
-    def _argument(self, node: Node, op: OpOverload, p: Parameter, value: Any) -> Expression:
-        variables = node.meta.get(VARIABLES, {})
-
+    def _written(self, p: Parameter) -> Expression:
         def leaf(item: Any, at: int | None) -> Expression:
-            if (p.name, at) in variables:
-                return words.name(variables[p.name, at])
-            return self._operand(item, op) if isinstance(item, Node) else self._plain(item)
+            if (p.name, at) in self._variables:
+                return words.name(self._variables[p.name, at])
+            return self._operand(item) if isinstance(item, Node) else self._plain(item)
 
-        if not isinstance(value, list | tuple):
+        if not isinstance(value := self._args[p.name], list | tuple):
             return leaf(value, None)
-        items = list(value)
-        return words.listed(self._style.numbers.with_batch(items, lambda at: leaf(items[at], at)))
+        return self._style.numbers.with_batch(value, lambda at: leaf(value[at], at))
 
-    def _operand(self, operand: Node, op: OpOverload) -> Expression:
+    def _operand(self, operand: Node) -> Expression:
         """A match reads a constant tensor of rank 0 as a number, however it was made."""
         value = literal(operand, self._facts) if self._style.is_general else None
         if value is None:
             return self._tensor(operand)
-        is_read = self._style.is_match and traits.is_elementwise(op)
-        if is_read or schemas.name_of(op) in traits.TAKES_NUMBERS:
+        is_read = self._style.is_match and traits.is_elementwise(self._op)
+        if is_read or schemas.name_of(self._op) in traits.TAKES_NUMBERS:
             return self._plain(value)
         dtype = words.constant(self._facts.fakes.of(operand).dtype)
         return words.call("scalar_tensor", self._plain(value), dtype=dtype)

@@ -104,7 +104,7 @@ class Pair:
 
     def capture(self, side: int, tensors: Sequence[Tensor]) -> None:
         """Take tensors that a function holds as inputs. Equal ones on both sides are one."""
-        known = dict(map(_by_identity, reversed(list(_holdings(self.functions[side])))))
+        known = {id(held): name for name, held in reversed(list(_holdings(self.functions[side])))}
         earlier = range(self._arguments, len(self.inputs))
         free = [at for at in earlier if not any(x is self.inputs[at].example for x in tensors)]
         for tensor in (tensor for tensor in tensors if id(tensor) not in self._captured):
@@ -228,10 +228,6 @@ def _holdings(function: Any) -> Iterator[tuple[str, Any]]:
                 yield from ((f"{name}_{inner}", value) for inner, value in _holdings(module))
     else:
         yield from getattr(function, "__dict__", {}).items()
-
-
-def _by_identity(pair: tuple[str, Any]) -> tuple[int, str]:
-    return id(pair[1]), pair[0]
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

@@ -84,7 +84,7 @@ def _sizes(
     examples = {given.name: given.example for given in sketch.trace.inputs}
     for name, tensor in text.tensors.items():
         found, own = list(shapes.get(name, ())), examples[name].shape
-        count = len(sketch.batch) * (text.numbers.batch_at(list(tensor.shape)).stop > 0)
+        count = len(sketch.batch) * (text.numbers.batch_at(tensor.shape).stop > 0)
         rest = tensor.dim() - count
         for at in range(-1, -1 - min(rest, len(found)), -1):
             if symbol_of(tensor.shape[at]) and own[at]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rewrite.diagnostics import printable
 from rewrite.dsl.printer import print_expression
@@ -33,16 +33,13 @@ def block(
     notes: Callable[[Line], Iterable[str]] = lambda line: (),
 ) -> list[str]:
     """`notes` gives the comments that go above a line."""
-
-    def lines() -> Iterator[str]:
-        for line in body.lines:
-            yield from (f"{INDENT * 2}# {printable(note)}".rstrip() for note in notes(line))
-            names = ": ".join(filter(None, [", ".join(line.names), type_of(line)]))
-            yield INDENT * 2 + " = ".join(filter(None, [names, print_expression(line.value)]))
-        if body.results:
-            yield f"{INDENT * 2}return {', '.join(map(print_expression, body.results))}"
-
-    found = list(lines())
+    found = []
+    for line in body.lines:
+        found += [f"{INDENT * 2}# {printable(note)}".rstrip() for note in notes(line)]
+        names = ": ".join(filter(None, [", ".join(line.names), type_of(line)]))
+        found.append(INDENT * 2 + " = ".join(filter(None, [names, print_expression(line.value)])))
+    if body.results:
+        found.append(f"{INDENT * 2}return {', '.join(map(print_expression, body.results))}")
     short = f"{INDENT}{keyword}: {found[0].strip()}"
     is_short = len(found) == 1 and not any(line.names for line in body.lines)
     return [short] if is_short and len(short) <= _WIDTH else [f"{INDENT}{keyword}:", *found]

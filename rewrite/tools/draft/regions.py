@@ -74,10 +74,10 @@ def around(centre: Sequence[Node], depth: int, among: Collection[Node]) -> set[N
     def reach(neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
         found = edge = set(centre)
         for _ in range(depth):
-            if edge := {other for n in edge for other in neighbours(n) if other in among} - found:
-                found = found | edge
-            else:
+            edge = {other for n in edge for other in neighbours(n) if other in among} - found
+            if not edge:
                 break
+            found = found | edge
         return found
 
     return reach(lambda node: node.all_input_nodes) | reach(lambda node: node.users)
@@ -149,10 +149,7 @@ def _connected(nodes: Sequence[Node], facts: GraphFacts) -> Iterable[list[Node]]
 
     for node in nodes:
         if node in left:
-            part, queue = {node}, [node]
-            for known in queue:
-                queue += (fresh := set(neighbours(known)) - part)
-                part |= fresh
+            part = set(post_order([node], neighbours))
             left -= part
             yield sorted(part)
 

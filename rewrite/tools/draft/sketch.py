@@ -98,8 +98,7 @@ class Text:
         return bound
 
     def in_variables(self, tree: Expression) -> Expression:
-        found: Expression = scalars.substituted(tree, self._changes)
-        return found
+        return scalars.substituted(tree, self._changes)
 
     def blocks(self) -> tuple[Block, Block]:
         trace = self._sketch.trace
@@ -132,11 +131,8 @@ class Text:
         if not self.tensors:
             raise DraftError("`before` computes nothing from its tensors, so there is no match")
         match, replacement = self.blocks()
-        trees = tuple(
-            t for b in (match, replacement) for t in (*b.results, *(n.value for n in b.lines))
-        )
         tests = list(dict.fromkeys(self._conditions()))
-        used = set(syntax.mentions((*trees, *tests)))
+        used = set(syntax.mentions((match.expressions, replacement.expressions, *tests)))
         shapes = {name: self.numbers.shape(x.shape) for name, x in self.tensors.items()}
         used.update(syntax.mentions(tuple(shapes.values())))
         typed = [name for name, x in self.tensors.items() if x.dtype == sketch.dtype]
@@ -149,21 +145,17 @@ class Text:
         params = []
         for given in self._inputs:
             if given.name in shapes:
-                own = (
-                    dtype if given.name in typed else print_expression(words.constant(given.dtype))
-                )
-                params.append(f"{given.name}: {own}{print_expression(shapes[given.name])}")
+                own = words.name(dtype) if given.name in typed else words.constant(given.dtype)
+                shape = shapes[given.name]
+                params.append(f"{given.name}: {print_expression(own)}{print_expression(shape)}")
             elif (name := self.scalars.get(given.name, given.name)) in used:
                 if given.role == "scalar":
                     params.append(f"{name}: Scalar")
                 elif given.role == "size" or name in sketch.whole:
                     params.append(f"{name}: Int")
+        remarks = (*comments, *sketch.notes, *self._notes)
         return [
-            *(
-                line
-                for text in (*comments, *sketch.notes, *self._notes)
-                for line in page.comment(text)
-            ),
+            *(line for remark in remarks for line in page.comment(remark)),
             *(f"@assume({assumption})" for assumption in sketch.assumptions),
             *page.head(sketch.title, params),
             *page.block("match", match),

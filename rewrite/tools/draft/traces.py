@@ -31,7 +31,7 @@ from rewrite.ops import effects, schemas
 from rewrite.tools.draft import blocks, scalars
 from rewrite.tools.draft.functions import SIDES, DraftError, Inputs, Pair, Swapping
 from rewrite.tools.draft.scalars import Ledger
-from rewrite.values import first_line, title
+from rewrite.values import described, title
 
 # The folders of PyTorch and of this package.
 _LIBRARIES = tuple(
@@ -189,7 +189,7 @@ def _traced(pair: Pair, side: int, values: list[Any], symbols: Symbols, mode: Sw
         message = f"the control flow of `{SIDES[side]}` depends on the data in a tensor"
         raise DraftError(f"{message}{_where(error)}. {_HINT}") from error
     except Exception as error:
-        reason = f"{type(error).__name__}: {first_line(error)}"
+        reason = described(error)
         raise DraftError(f"`{SIDES[side]}` cannot be traced{_where(error)}: {reason}") from error
     _tidy(module, SIDES[side])
     placeholders = module.graph.find_nodes(op="placeholder")
@@ -254,9 +254,8 @@ def _without_passed_on(before: Side, after: Side) -> tuple[Side, Side]:
     """An input that both functions return as it is needs no replacing."""
     pairs = zip(before.results, after.results, strict=True)
     kept = [(a, b) for a, b in pairs if before.inputs.get(a, -1) != after.inputs.get(b)]
-    return replace(before, results=[a for a, _ in kept]), replace(
-        after, results=[b for _, b in kept]
-    )
+    old, new = [a for a, _ in kept], [b for _, b in kept]
+    return replace(before, results=old), replace(after, results=new)
 
 
 class _Watcher(Swapping):

@@ -22,6 +22,7 @@ from rewrite.tools.draft.functions import DraftError, Inputs, Pair, changed
 from rewrite.tools.draft.sketch import FLOATS, Sketch, Text, dtype_name, text_of
 from rewrite.tools.draft.traces import Place, Trace
 from rewrite.tools.draft.words import Unspellable, symbol_of
+from rewrite.values import leaves
 
 _INTEGERS = (torch.int32, torch.int64)
 
@@ -83,10 +84,10 @@ def with_larger_sizes(pair: Pair, inputs: Inputs) -> Inputs:
 def _with_numbers(pair: Pair, inputs: Inputs) -> Inputs:
     """A number is a scalar if the text is the same for two values, and else perhaps a size."""
     numbers = [at for at, given in enumerate(inputs) if given.is_number and not given.pinned]
-    usual = _tried(pair, inputs, is_symbolic=False) if numbers else None
-    for at in numbers if usual else ():
+    if not numbers or (usual := _tried(pair, inputs, is_symbolic=False)) is None:
+        return inputs
+    for at in numbers:
         for role in ("scalar", "size")[: 1 + (type(inputs[at].example) is int)]:
-            assert usual
             if _is_variable(pair, other := changed(inputs, at, role=role), at, usual):
                 inputs = other
                 break
@@ -102,8 +103,7 @@ def _is_variable(pair: Pair, inputs: Inputs, at: int, usual: Trace) -> bool:
     if (text := _written(sketch)) is None:
         return False
     if given.role == "size":
-        match = Text(sketch).blocks()[0]
-        trees = (*match.results, *(line.value for line in match.lines))
+        trees = Text(sketch).blocks()[0].expressions
         return bool(symbol_of(first.values[at])) and any(_binds(t, given.name) for t in trees)
     second = _tried(pair, inputs, salt=1)
     is_bound = given.name in Text(sketch).scalars or given.name not in re.findall(r"\w+", text)
@@ -120,11 +120,8 @@ def _binds(tree: Any, name: str) -> bool:
         case syntax.Name():
             return tree.text == name
         case syntax.Call():
-            parts = [
-                getattr(tree.callee, "owner", None),
-                *tree.args,
-                *(k.value for k in tree.keywords),
-            ]
+            owner = getattr(tree.callee, "owner", None)
+            parts = [owner, *tree.args, *(keyword.value for keyword in tree.keywords)]
         case syntax.List():
             parts = list(tree.items)
         case syntax.Index():
@@ -142,8 +139,7 @@ def _binds(tree: Any, name: str) -> bool:
 def _with_batch(pair: Pair, sketch: Sketch) -> Sketch:
     """The leading sizes become `*B` if the text is the same with one more of them."""
     trace = sketch.trace
-    shapes = [list(map(symbol_of, x.shape)) for x in Text(sketch).tensors.values()]
-    longest = max(shapes, key=len)
+    longest = _longest_shape(sketch)
     if not (longest and longest[0]):
         return sketch
     inputs = trace.inputs
@@ -157,9 +153,7 @@ def _with_batch(pair: Pair, sketch: Sketch) -> Sketch:
         inputs = changed(inputs, at, shape=(2, *inputs[at].shape), pinned=pinned)
     if (deeper := _tried(pair, inputs)) is None or not _written(Sketch("", deeper)):
         return sketch
-    theirs = max(
-        (list(map(symbol_of, x.shape)) for x in Text(Sketch("", deeper)).tensors.values()), key=len
-    )
+    theirs = _longest_shape(Sketch("", deeper))
     for count in range(max(1, len(longest) - _reach(trace)), 0, -1):
         run, other = tuple(longest[:count]), tuple(theirs[: count + 1])
         if all(run) and all(other) and len(set(run)) == count:
@@ -170,12 +164,16 @@ def _with_batch(pair: Pair, sketch: Sketch) -> Sketch:
     return sketch
 
 
+def _longest_shape(sketch: Sketch) -> list[Any]:
+    """The symbols for the sizes of the matched tensor that has the most axes."""
+    return max((list(map(symbol_of, x.shape)) for x in Text(sketch).tensors.values()), key=len)
+
+
 def _reach(trace: Trace) -> int:
     """How many of the last axes the match names."""
     calls = filter(None, map(trace.before.facts.calls.of, trace.before.nodes))
-    values = (value for call in calls for value in call.args.values())
-    leaves = (leaf for value in values for leaf in (value if isinstance(value, list) else [value]))
-    return max((-int(leaf) for leaf in leaves if isinstance(leaf, schemas.Axis)), default=0)
+    arguments = leaves([call.args for call in calls])
+    return max((-int(leaf) for leaf in arguments if isinstance(leaf, schemas.Axis)), default=0)
 
 
 def _following(pair: Pair, trace: Trace, inputs: Inputs, old: Any, new: Any) -> set[Place] | None:

@@ -6,7 +6,8 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -14,24 +15,14 @@ import torch
 
 from rewrite.compiler.builtins import constants
 from rewrite.diagnostics import Source, Span
-from rewrite.dsl import syntax
+from rewrite.dsl import layout, syntax
 from rewrite.dsl.syntax import Expression
 
 NOWHERE = Span(Source("<draft>", ""), 1, 1, 1, 1)
 
 _KEYWORDS = ("and", "else", "from", "if", "import", "in", "is", "not", "or", "return", "with")
 # These are keywords at the start of a line, where the name of a step stands.
-LINE_KEYWORDS = (
-    "case",
-    "given",
-    "match",
-    "maybe",
-    "param",
-    "pattern",
-    "replace",
-    "require",
-    "rule",
-)
+LINE_KEYWORDS = ("param", *map(str.lower, layout.LINE_KEYWORDS))
 # By the name of the class in sympy, or among PyTorch's additions to it.
 _SIGNS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), "//"),
@@ -122,6 +113,7 @@ def constant(value: Any) -> Expression:
     return name(text) if math.isinf(value) else syntax.Number(NOWHERE, text)
 
 
+@dataclass(frozen=True)
 class Numbers:
     """Writes numbers and symbolic sizes in a rule's variables.
 
@@ -129,43 +121,38 @@ class Numbers:
     `floats` gives the expression behind each number that was computed from a scalar variable.
     """
 
-    def __init__(
-        self,
-        symbols: Mapping[Any, str],
-        batch: Iterable[Any] = (),
-        batch_name: str = "",
-        floats: Mapping[float, Expression] | None = None,
-    ) -> None:
-        self._symbols, self._floats = symbols, floats or {}
-        self._batch, self._batch_name = list(batch), name(batch_name)
+    symbols: Mapping[Any, str]
+    batch: tuple[Any, ...] = ()
+    batch_name: str = ""
+    floats: Mapping[float, Expression] = field(default_factory=dict)
 
     def one(self, value: Any) -> Expression:
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return self.formula(value.node.expr)
-        return (isinstance(value, float) and self._floats.get(value)) or constant(value)
+        return (isinstance(value, float) and self.floats.get(value)) or constant(value)
 
-    def batch_at(self, items: list[Any]) -> slice:
+    def batch_at(self, items: Sequence[Any]) -> slice:
         """The place of `*B` in a list of sizes. It is empty if there is none."""
-        own = [item.node.expr if isinstance(item, torch.SymInt) else None for item in items]
-        places = (slice(at, at + len(self._batch)) for at in range(len(own)))
-        return next((place for place in places if own[place] == self._batch), slice(0, 0))
+        own = tuple(item.node.expr if isinstance(item, torch.SymInt) else None for item in items)
+        places = (slice(at, at + len(self.batch)) for at in range(len(own)))
+        return next((place for place in places if own[place] == self.batch), slice(0, 0))
 
-    def with_batch(self, items: list[Any], write: Any) -> list[Expression]:
+    def with_batch(self, items: Sequence[Any], write: Callable[[int], Expression]) -> syntax.List:
         """A list, in which `write(at)` gives each item that is no part of `*B`."""
         place = self.batch_at(items)
-        star = [syntax.Star(NOWHERE, self._batch_name)] * (place.stop > place.start)
-        return [*map(write, range(place.start)), *star, *map(write, range(place.stop, len(items)))]
+        star = [syntax.Star(NOWHERE, name(self.batch_name))] * (place.stop > place.start)
+        before, after = range(place.start), range(place.stop, len(items))
+        return listed([*map(write, before), *star, *map(write, after)])
 
-    def shape(self, sizes: Iterable[Any]) -> syntax.List:
-        items = list(sizes)
-        return listed(self.with_batch(items, lambda at: self.one(items[at])))
+    def shape(self, sizes: Sequence[Any]) -> syntax.List:
+        return self.with_batch(sizes, lambda at: self.one(sizes[at]))
 
     def formula(self, expr: Any) -> Expression:
         kind = type(expr).__name__
         if expr.is_Integer or expr.is_Float:
             return self.one(int(expr) if expr.is_Integer else float(expr))
-        if expr.is_Symbol and expr in self._symbols and expr not in self._batch:
-            return name(self._symbols[expr])
+        if expr.is_Symbol and expr in self.symbols and expr not in self.batch:
+            return name(self.symbols[expr])
         if expr.is_Mul or expr.is_Symbol:
             return self._product(expr)
         if expr.is_Add:
@@ -186,9 +173,9 @@ class Numbers:
     def _product(self, expr: Any) -> Expression:
         factors = list(sympy.Mul.make_args(expr))
         written = []
-        if self._batch and set(self._batch) <= set(factors):
-            factors = [factor for factor in factors if factor not in self._batch]
-            written.append(call("prod", self._batch_name))
+        if self.batch and set(self.batch) <= set(factors):
+            factors = [factor for factor in factors if factor not in self.batch]
+            written.append(call("prod", name(self.batch_name)))
         elif expr.is_Symbol:
             raise Unspellable("a size that no input has")
         is_negative = bool(factors) and factors[0] == -1
@@ -206,7 +193,7 @@ class Numbers:
 
     def _ordered(self, parts: Iterable[Any]) -> list[Any]:
         """Sympy orders by the symbols' own names, which say nothing to a reader."""
-        places = {symbol: at for at, symbol in enumerate(self._symbols)}
+        places = {symbol: at for at, symbol in enumerate(self.symbols)}
         return sorted(parts, key=lambda p: sorted(places.get(s, 0) for s in p.free_symbols))
 
 
