@@ -174,9 +174,7 @@ class Choices:
     def repairs(self, stuck: Stuck) -> Iterator[Choices]:
         """These choices with one value set to what might make `found` equal `wanted`."""
         for key, value in itertools.islice(self._guesses(stuck), _MAX_REPAIRS):
-            other = self._copy()
-            other.pinned[key] = value
-            yield other
+            yield self.with_values({key: value})
 
     def _guesses(self, stuck: Stuck) -> Iterator[tuple[Hashable, Any]]:
         found, wanted = stuck.found, stuck.wanted

@@ -78,9 +78,10 @@ class Generator:
         self.bindings = Bindings(builder, self.position)
         self.guesses = guesses.Guesses(choices, survey.strings(rule))
 
+    @torch.no_grad()
     def program(self) -> Program:
         try:
-            return self._program()
+            return replace(self._program(), origin=(self.choices, self.keys))
         except (Declined, Unbound) as error:
             stuck = Stuck(str(error) or "a size or a number is used before anything binds it")
         except Stuck as error:
@@ -234,15 +235,13 @@ class Generator:
         return leaf
 
     def _dtype(self, key: Hashable, want: Expected) -> torch.dtype:
-        if known := self._wanted_dtype(want):
-            return known
+        for term, frame in want.dtypes:
+            known = self.bindings.peek(term, frame) if isinstance(term, Term) else None
+            if isinstance(known, torch.dtype):
+                return known
         families = [name for name, _ in want.dtypes if isinstance(name, str) and name != "Tensor"]
         like = None if want.like is None else want.like.dtype
         return self.guesses.dtype((key, "dtype"), [*families, "Tensor"][0], want.parameter, like)
-
-    def _wanted_dtype(self, want: Expected) -> torch.dtype | None:
-        known = (self.bindings.peek(t, frame) for t, frame in want.dtypes if isinstance(t, Term))
-        return next((dtype for dtype in known if isinstance(dtype, torch.dtype)), None)
 
     def _apply(self, term: terms.Apply | terms.Loop, frame: CaseFrame, want: Expected) -> Any:
         for var in binding.read_by(term):
@@ -258,12 +257,9 @@ class Generator:
             parameter = replace(parameter, type=parameter.type[5:-1], optional=False)
         inner = Expected(like=want.like, place=want.place, parameter=parameter)
         # An input follows the computed item beside it, even if it comes first.
-        if len(term.args) == 2 and [is_input(part, frame) for part in term.args] == [True, False]:
-            second = (
-                None
-                if isinstance(term.args[1], terms.Star)
-                else self.make(term.args[1], frame, inner)
-            )
+        if [is_input(part, frame) for part in term.args] == [True, False]:
+            is_star = isinstance(term.args[1], terms.Star)
+            second = None if is_star else self.make(term.args[1], frame, inner)
             inner = inner._replace(like=self.builder.facts.fakes.tensor(second))
         for part in term.args:
             if isinstance(part, terms.Star):
@@ -328,12 +324,9 @@ class Generator:
         shape = self.guesses.reshaped((frame.key, term), old, templates)
         self.bindings.give(term.args[1], shape, frame)
         result = self.builder.reshape(inner, shape)
-        is_nothing = isinstance(result, Input) and term in self.rule.outputs
-        return (
-            self.builder.call(torch.ops.aten.reshape.default, inner, shape)
-            if is_nothing
-            else result
-        )
+        if isinstance(result, Input) and term in self.rule.outputs:  # it would be no call at all
+            return self.builder.call(torch.ops.aten.reshape.default, inner, shape)
+        return result
 
     def _expand(self, term: terms.Expand, frame: CaseFrame, want: Expected) -> Any:
         inner = self.make(term.args[0], frame, Expected(dtypes=want.dtypes, name=want.name))

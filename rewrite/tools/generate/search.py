@@ -49,10 +49,7 @@ def _search(
     trial, deadline, rng = choices, _PATIENCE, choices.random
     for attempt in range(attempts):
         try:
-            with torch.no_grad():
-                return replace(
-                    Families(rule, aim, trial, builder, keys).program(), origin=(trial, keys)
-                )
+            return Families(rule, aim, trial, builder, keys).program()
         except Stuck as error:
             found = error.with_traceback(None)
         if furthest is None or found.position > furthest.position:
@@ -89,12 +86,8 @@ def variations(rule: Rule, program: Program, most: int) -> Iterator[Program]:
         combinations = ([rng.choice(options) for options in every.values()] for _ in range(most))
     for values in combinations:
         trial = choices.with_values(dict(zip(every, values, strict=True)))
-        try:
-            with torch.no_grad():
-                found = Families(rule, None, trial, eager_builder(), keys).program()
-        except Stuck:
-            continue
-        yield found
+        with contextlib.suppress(Stuck):
+            yield Families(rule, None, trial, eager_builder(), keys).program()
 
 
 @functools.lru_cache(maxsize=64)

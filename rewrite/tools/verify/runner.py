@@ -9,7 +9,7 @@ import itertools
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import hypothesis
@@ -137,15 +137,16 @@ class _Run:
             usual = self._examples.pop(aim, None)
             self.draw(theme, 3, aim, lambda: aim in self._examples)
             if program := self._examples.pop(aim, usual):
-                near = itertools.islice(neighbours(self.rule, program, aim), most)
-                self._try_all(quietly(lambda: list(near)))  # noqa: B023
+                self._try_all(itertools.islice(neighbours(self.rule, program, aim), most))
 
-    def _try_all(self, programs: Sequence[Program]) -> None:
-        for program in programs:
-            trial = quietly(functools.partial(self._tried, program))
-            if trial.outcome is Outcome.FAILED:
-                self.failure = trial
-                raise _Wrong
+    def _try_all(self, programs: Iterable[Program]) -> None:
+        for program in quietly(lambda: list(programs)):
+            self._stop_if_failed(quietly(functools.partial(self._tried, program)))
+
+    def _stop_if_failed(self, trial: Trial) -> None:
+        if trial.outcome is Outcome.FAILED:
+            self.failure = trial  # Hypothesis runs the smallest failure last
+            raise _Wrong
 
     def vary(self, most: int) -> None:
         """Try the small discrete choices in full, on a few programs that have agreed."""
@@ -166,7 +167,7 @@ class _Run:
             for p in sorted(agreed, key=size, reverse=True)
         }
         for program in sorted(by_dtype.values(), key=size)[:_VARIED]:
-            self._try_all(quietly(lambda: list(variations(self.rule, program, most))))  # noqa: B023
+            self._try_all(variations(self.rule, program, most))
 
     def draw(
         self,
@@ -214,9 +215,7 @@ class _Run:
             if self._shrinks >= _MAX_SHRINKS:
                 return
             self._trials[recipe, aim] = quietly(lambda: self._try(recipe, aim))
-        if (trial := self._trials[recipe, aim]).outcome is Outcome.FAILED:
-            self.failure = trial  # Hypothesis runs the smallest failure last
-            raise _Wrong
+        self._stop_if_failed(self._trials[recipe, aim])
 
     def _try(self, recipe: Recipe, aim: Alternative | None) -> Trial:
         try:

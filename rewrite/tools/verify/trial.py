@@ -17,7 +17,7 @@ from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.programs import Program
 from rewrite.tools.verify import gradients
 from rewrite.tools.verify.closeness import Reference, comparable
-from rewrite.values import first_line
+from rewrite.values import described, first_line
 
 _OF_LAYOUT = ("alias", "strides")
 
@@ -81,7 +81,7 @@ def try_program(rule: Rule, program: Program) -> Trial:
         with torch.random.fork_rng([], enabled="random" in rule.waivers):
             got = done.module(*copies)
     except Exception as error:
-        return failed(f"the replacement raises {type(error).__name__}: {first_line(error)}")
+        return failed(f"the replacement raises {described(error)}")
     for leaf, before, after in zip(program.inputs, tensors, copies, strict=True):
         if leaf not in program.written and not same(comparable(after), comparable(before)).all():
             return failed(f"the replacement writes to `{program.names[leaf]}`")
