@@ -9,17 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from rewrite.commands import _output
+from rewrite.commands._options import Imports, Model, Params, Rules
 from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import (
-    Imports,
-    Model,
-    Params,
-    Rules,
-    fail,
-    import_all,
-    load_rules,
-    reading,
-)
+from rewrite.commands._rule_files import fail, import_all, load_rules, reading
 from rewrite.diagnostics import printable
 
 if TYPE_CHECKING:
@@ -112,5 +104,4 @@ def _check(original: ExportedProgram, draft: Path, tolerance: float | None) -> N
 
 
 def _reject(message: str) -> NoReturn:
-    typer.echo(f"error: {printable(message)}; nothing was written", err=True)
-    raise typer.Exit(1)
+    fail(f"{message}; nothing was written", status=1)

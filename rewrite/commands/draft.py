@@ -11,8 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from rewrite.commands import _output
+from rewrite.commands._options import Imports
 from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import Imports, fail, import_all
+from rewrite.commands._rule_files import fail, import_all
 from rewrite.diagnostics import did_you_mean
 
 _BEFORE = "What to match: a function or a module, as package.module:name."

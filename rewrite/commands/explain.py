@@ -10,17 +10,9 @@ import typer
 
 from rewrite.commands import _output
 from rewrite.commands._models import Form, FormOption, load_model
+from rewrite.commands._options import Imports, Model, Params, Rules
 from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import (
-    Imports,
-    Model,
-    Params,
-    Rules,
-    fail,
-    import_all,
-    load_rules,
-    reading,
-)
+from rewrite.commands._rule_files import fail, import_all, load_rules, reading
 from rewrite.diagnostics import did_you_mean
 
 _SVG = "Draw each kind of rewritten fragment, before and after."

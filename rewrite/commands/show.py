@@ -8,7 +8,8 @@ import typer
 
 from rewrite.commands import _output
 from rewrite.commands._models import Form, FormOption, load_model
-from rewrite.commands._rule_files import Imports, Model, fail, import_all
+from rewrite.commands._options import Imports, Model
+from rewrite.commands._rule_files import fail, import_all
 
 _MODULE = "Only the calls of this module, such as layers.0.mlp."
 _AT = "Only the calls around this one: the name of a step, or FILE:LINE."
