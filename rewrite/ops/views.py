@@ -57,6 +57,11 @@ def keeps_order(axes: list[int], tensor: torch.Tensor, sizes: Sizes) -> bool:
     return others == sorted(others)
 
 
+def inverse(axes: list[int]) -> list[int]:
+    """The permutation that undoes another."""
+    return [axes.index(axis) for axis in range(len(axes))]
+
+
 def permutation(name: str, args: dict[str, Any], rank: int) -> list[int]:
     """The axes of the source, in the order that one of `traits.PERMUTES` gives them."""
     axes = list(range(rank))

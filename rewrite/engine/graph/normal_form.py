@@ -61,6 +61,9 @@ class Calls:
             return schemas.name_of(inner)
         return GETITEM if value.target is operator.getitem else None
 
+    def op(self, value: Any) -> OpOverload | None:
+        return getattr(self.of(value), "op", None)
+
     def view(self, value: Any) -> View | None:
         return getattr(self.of(value), "view", None)
 

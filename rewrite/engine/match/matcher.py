@@ -96,11 +96,6 @@ class Matcher(Outputs):
             ask=self.ask,
         )
 
-    def _call_of(self, term: Term) -> Any:
-        """The node of a call, also where the list of its results was matched."""
-        value = self.top.values[term]
-        return (self._results_in(value) or [None])[0] if isinstance(value, list) else value
-
     def _results(self, term: Term, first: Node) -> list[list[Node]]:
         """For each result that a term stands for, the nodes that hold it."""
         facts = self.facts

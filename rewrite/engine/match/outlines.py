@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+import functools
+from collections.abc import Iterator
 
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Call, Pattern, Term, Use, Var, walk
 from rewrite.engine.graph.normal_form import GETITEM
 from rewrite.ops import schemas, traits
-
-_T = TypeVar("_T")
 
 ANY = "any operator"
 _ITEMS = (terms.Item, terms.After, terms.Some, terms.Each)
@@ -23,41 +20,30 @@ _OWN_ROOTS: dict[type, frozenset[str]] = {
 }
 
 
-def _remembered(compute: Callable[[Term], _T]) -> Callable[[Term], _T]:
-    known: weakref.WeakKeyDictionary[Term, _T] = weakref.WeakKeyDictionary()
-
-    def remembering(term: Term) -> _T:
-        if term not in known:
-            known[term] = compute(term)
-        return known[term]
-
-    return remembering
-
-
-@_remembered
+@functools.lru_cache(maxsize=4096)
 def recurses(use: Term) -> bool:
     """Whether a use of a pattern can lead back to itself."""
     return isinstance(use, Use) and use in _reachable(*(c.body for c in use.pattern.cases))
 
 
-@_remembered
+@functools.lru_cache(maxsize=4096)
 def operators(output: Term) -> frozenset[str]:
     """The operators that a match of a term can contain, besides views, copies and casts."""
     return _names(_reachable(output))
 
 
-@_remembered
+@functools.lru_cache(maxsize=4096)
 def repeated_operators(output: Term) -> frozenset[str]:
     """Those of the operators that a match can contain any number of times."""
     used = terms.patterns_used(output)
     bodies = (case.body for pattern in used for case in pattern.cases)
-    names = _names(_reachable(*(body for body in bodies if any(map(recurses, _uses(body))))))
+    names = _names(_reachable(*(body for body in bodies if any(map(recurses, walk(body))))))
     functions = (term.args[0] for term in _reachable(output) if isinstance(term, terms.Invoke))
     kinds = {var.declared.type for var in functions if isinstance(var, Var)}
     return names | {ANY} if kinds & {"Chain", "Region"} else names
 
 
-@_remembered
+@functools.lru_cache(maxsize=4096)
 def height(output: Term) -> int:
     """At most how many calls lie between a term and a variable, without those that repeat."""
     heights: dict[Term, int] = {}
@@ -74,10 +60,6 @@ def height(output: Term) -> int:
     return heights[output]
 
 
-def _uses(body: Term) -> Iterator[Use]:
-    return (term for term in walk(body) if isinstance(term, Use))
-
-
 def _reachable(*starts: Term) -> list[Term]:
     used = terms.patterns_used(*starts)
     return list(walk(*starts, *(case.body for pattern in used for case in pattern.cases)))
@@ -89,7 +71,7 @@ def _names(among: list[Term]) -> frozenset[str]:
     return frozenset(names | {GETITEM for term in among if isinstance(term, _ITEMS)})
 
 
-@_remembered
+@functools.lru_cache(maxsize=4096)
 def roots(output: Term) -> frozenset[str] | None:
     """The operators at which a term can match; None for any."""
     passed: dict[Pattern, set[Var]] = {}
@@ -112,9 +94,8 @@ def _collect_roots(
     def below(term: Term) -> Iterator[Term]:
         if isinstance(term, Use):
             through = passed.setdefault(term.pattern, set())
-            yield from (
-                a for p, a in zip(term.pattern.params, term.args, strict=True) if p in through
-            )
+            pairs = zip(term.pattern.params, term.args, strict=True)
+            yield from (arg for param, arg in pairs if param in through)
         elif isinstance(term, terms.Either):
             yield from term.args
         elif isinstance(term, terms.Reshape | terms.Expand | terms.Cast | terms.Typed):

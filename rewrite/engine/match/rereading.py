@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.fx import Node
 
 from rewrite.compiler import terms
+from rewrite.compiler.calls import literal
 from rewrite.compiler.terms import Term
 from rewrite.engine.graph.evaluate import Evaluator
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.matcher import Match, Matcher
 from rewrite.engine.match.readings import axes, brackets, roots, symbols
 from rewrite.engine.match.readings.reading import Reading, needs_imagined
-from rewrite.engine.match.recomposing import Recomposer
 from rewrite.engine.match.search import Goal, Outcome
+from rewrite.engine.match.wholes.check import whole
 from rewrite.ops.views import View
 from rewrite.values import Built, Declined, Value
 
@@ -40,6 +41,47 @@ def after(first: Matcher, root: Node) -> Matcher | None:
     return second
 
 
+class Recomposer(Matcher):
+    """A search that also sees a decomposed call as the call that it was.
+
+    This rounds nothing, so it serves rules of any numerics.
+    """
+
+    def _call(self, term: terms.Call, value: Any, frame: Frame, rest: Goal) -> Outcome:
+        return self._or_whole(super()._call, term, term, value, frame, rest)
+
+    def _item(self, term: terms.Item, value: Any, frame: Frame, rest: Goal) -> Outcome:
+        return self._or_whole(super()._item, term, term.args[0], value, frame, rest)
+
+    def _or_whole(
+        self,
+        step: Callable[..., Outcome],
+        term: Any,
+        call: Any,
+        value: Any,
+        frame: Frame,
+        rest: Goal,
+    ) -> Outcome:
+        chain = self.through_identities(value)
+        suspects = self.index.wholes.get(chain[-1], ()) if type(chain[-1]) is Node else ()
+        wanted = [op for op in suspects if op in getattr(call, "forms", ())]
+        if not wanted:
+            return step(term, value, frame, rest)
+
+        def attempts() -> Iterator[Goal]:
+            yield self.then(step, term, value, frame, rest)
+            for op in wanted:
+                written = {name: literal(arg) for name, arg in call.forms[op].items()}
+                known = {name: arg for name, arg in written.items() if not isinstance(arg, Term)}
+                if reading := whole(self.builder, chain[-1], op, known):
+                    self._cover(*chain, *reading.covers)
+                    self.seen.update(reading.covers)
+                    yield self.then(step, term, reading.value, frame, rest)
+                    return
+
+        return attempts()
+
+
 class Rereader(Recomposer):
     """Where a pattern has a call, this also tries the value's other readings."""
 
@@ -50,12 +92,9 @@ class Rereader(Recomposer):
         output, *others = self.rule.outputs
         is_single = not (others or isinstance(output, terms.Each) or self.rule.old_writes.calls)
         options = roots.options(self.builder, root) if is_single else ()
-        for arrangement, read in options:
+        for arrangement, reading in options:
             self.restart()
-            try:
-                self._arranged = read()
-            except Declined:
-                continue
+            self._arranged = reading
             for match in self._computable(super().matches(root)):
                 # One call between two permutations would only be slower than it was.
                 if sum(map(self.facts.calls.computes, match.covered)) > 1:
@@ -75,7 +114,8 @@ class Rereader(Recomposer):
         *copies, inner = self.through_identities(value)
         if term in self.rule.old_writes.calls:
             return super()._call(term, value, frame, rest)
-        others = [r for r in self._readings(term, inner) if self._is_call(term, r.value)]
+        readings = self._readings(term, inner)
+        others = [r for r in readings if self.facts.calls.op(r.value) in term.forms]
         if not others:
             return super()._call(term, value, frame, rest)
 
@@ -97,9 +137,6 @@ class Rereader(Recomposer):
             return self.then(step, term, reading.value if is_read else value, frame, rest)
 
         return map(attempt, (True, False))
-
-    def _is_call(self, term: terms.Call, value: Any) -> bool:
-        return getattr(self.facts.calls.of(value), "op", None) in term.forms
 
     def _pushed(self, value: Any) -> Reading | None:
         if type(value) is Node and value in self.roots:
@@ -137,7 +174,6 @@ class Rereader(Recomposer):
     def _curves(self, term: terms.Call, value: Any) -> Iterator[Reading]:
         """The pattern's own formula, on each tensor of which the value is that function."""
         for curve in self.index.curves(value).get(term, ()):
-            written = Evaluator(
-                self.builder, {self.index.automaton.curves[term][1]: curve.source}.get
-            )
+            variable = self.index.automaton.curves[term][1]
+            written = Evaluator(self.builder, {variable: curve.source}.get)
             yield Reading(self.builder, curve.covers, written.value(term))

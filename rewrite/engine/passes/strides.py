@@ -21,6 +21,7 @@ from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.eager_strides import is_row_major
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import traits
+from rewrite.ops.views import inverse
 from rewrite.values import Declined, mapped, tensors_in
 
 aten = torch.ops.aten
@@ -232,4 +233,4 @@ def _complete(copy: Node, source: Node, wanted: torch.Tensor, facts: GraphFacts)
         dense = facts.add_call(aten.clone.default, (turned,), copy.kwargs, held, copy)
     facts.aliases.adopt(dense, copy, [dense])
     copy.target, copy.kwargs = aten.permute.default, {}
-    copy.args = dense, [order.index(axis) for axis in range(len(order))]
+    copy.args = dense, inverse(order)

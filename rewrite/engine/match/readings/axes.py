@@ -43,11 +43,8 @@ def beneath(calls: Calls, value: Any) -> list[Value]:
             return []
         chain.append(call.source)
     is_viewed = any(calls.view(view) is not View.IDENTITY for view in chain[:-1])
-    return chain if call and is_viewed and _is_passed(call) else []
-
-
-def _is_passed(call: NormalCall) -> bool:
-    return traits.is_elementwise(call.op) or call.name in _PASSED
+    is_passed = call and is_viewed and (traits.is_elementwise(call.op) or call.name in _PASSED)
+    return chain if is_passed else []
 
 
 def padded_vectors(facts: GraphFacts, call: NormalCall) -> list[str]:
@@ -157,7 +154,8 @@ class Arranging(Reading):
 
         if call.op in traits.READS_METADATA_OF_OTHER:
             dtype = self.builder.tensor(self.value, "a view").dtype
-            self.value = self.call(aten._to_copy.default, _cast(moved(call.source), dtype))
+            args = schemas.by_name(aten._to_copy.default, (moved(call.source),), {"dtype": dtype})
+            self.value = self.call(aten._to_copy.default, args)
             return
         self.value = self.call(call.op, mapped(call.args, moved))
         self.strip_vectors()
@@ -210,10 +208,6 @@ class Arranging(Reading):
         every = dict.fromkeys(label for part in labels for label in part)
         letters = dict(zip(every, string.ascii_letters, strict=False))
         return operands, ["".join(map(letters.__getitem__, part)) for part in labels]
-
-
-def _cast(source: Value, dtype: torch.dtype) -> dict[str, Any]:
-    return schemas.by_name(aten._to_copy.default, (source,), {"dtype": dtype})
 
 
 def _stuck() -> Declined:

@@ -78,13 +78,9 @@ def flattenings(facts: GraphFacts, value: Value, pushed: Pushed = lambda _: None
             operand, is_inverse = operands[at]
             if parts := opened(operand):
                 call, chain = parts
+                first = call.args["self"], is_inverse
                 second = call.args["other"], is_inverse != (call.op is family.parts)
-                more = (
-                    *operands[:at],
-                    (call.args["self"], is_inverse),
-                    second,
-                    *operands[at + 1 :],
-                )
+                more = (*operands[:at], first, second, *operands[at + 1 :])
                 found.append((Flat(family, more, covers + chain), at))
     flats = [flat for flat, _ in found if len(flat.operands) > 2]
     return [] if flats and _is_long(facts, family, value) else flats
@@ -97,7 +93,7 @@ def _is_long(facts: GraphFacts, family: Family, value: Value) -> bool:
         users = real_users(call) if isinstance(call, Node) else []
         inner = [x for x in call.all_input_nodes if not isinstance(x, Node) or len(x.users) == 1]
         for other in inner + users * (len(users) == 1):
-            if other not in calls and getattr(facts.calls.of(other), "op", None) in family:
+            if other not in calls and facts.calls.op(other) in family:
                 calls.append(other)
         if len(calls) >= LONGEST:
             return True
@@ -142,6 +138,5 @@ def readings(
     for family, operands, covers in flattenings(builder.facts, value, pushed):
         for op, left, right in splits(family, operands):
             if op in wanted:
-                yield Reading(
-                    builder, covers, joined(op, whole(family, left), whole(family, right))
-                )
+                total = joined(op, whole(family, left), whole(family, right))
+                yield Reading(builder, covers, total)

@@ -104,12 +104,12 @@ def of_term(term: Term) -> tuple[Formula, Var] | None:
             known[part] = part.value
         elif isinstance(part, Var) and part.kind in (terms.Kind.TENSOR, terms.Kind.ANY):
             known[part] = ...
-        elif isinstance(part, terms.Call) and is_pure(op := _for_numbers(part)):
-            if not all(isinstance(a, terms.Const) or a in known for a in part.forms[op].values()):
+        elif isinstance(part, terms.Call):
+            op = next(iter(part.forms))  # the overload that fits the written arguments best
+            given = part.forms[op].values()
+            if not is_pure(op) or not all(isinstance(a, terms.Const) or a in known for a in given):
                 return None
-            args = (
-                a.value if isinstance(a, terms.Const) else known[a] for a in part.forms[op].values()
-            )
+            args = (a.value if isinstance(a, terms.Const) else known[a] for a in given)
             known[part] = Formula(op, tuple(args))
         elif isinstance(part, terms.Apply) and (number := _number(part, known)) is not None:
             known[part] = number
@@ -118,10 +118,6 @@ def of_term(term: Term) -> tuple[Formula, Var] | None:
     variables = [part for part in known if isinstance(part, Var)]
     is_bent = any(isinstance(found, Formula) and bends(found.op) for found in known.values())
     return (known[term], variables[0]) if len(variables) == 1 and is_bent else None
-
-
-def _for_numbers(call: terms.Call) -> OpOverload:
-    return next(iter(call.forms))  # the overload that fits the written arguments best
 
 
 def _number(term: terms.Apply, known: dict[Term, Any]) -> float | None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch.fx import Node
@@ -14,8 +14,8 @@ from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.normal_form import NormalCall
 from rewrite.engine.match.readings.axes import Arranging, rearranges
 from rewrite.ops import traits
-from rewrite.ops.views import View, permutation
-from rewrite.values import Value
+from rewrite.ops.views import View, inverse, permutation
+from rewrite.values import Declined, Value
 
 MOST_CALLS = 24
 """Before a root, among which a reduction is looked for."""
@@ -30,11 +30,7 @@ class Arrangement:
     shape: list[Any]
 
     def undo(self, builder: Builder, result: Value) -> Value:
-        back = [self.axes.index(axis) for axis in range(len(self.axes))]
-        return builder.permute(builder.reshape(result, self.permuted), back)
-
-
-Option = tuple[Arrangement, Callable[[], Arranging]]
+        return builder.permute(builder.reshape(result, self.permuted), inverse(self.axes))
 
 
 def may_turn(call: NormalCall) -> bool:
@@ -44,8 +40,8 @@ def may_turn(call: NormalCall) -> bool:
     return call.name in traits.MATRIX_PRODUCTS or call.name in traits.PER_CHANNEL
 
 
-def options(builder: Builder, root: Node) -> Iterator[Option]:
-    """Each way in which the fragment may lie, with a function that reads the root so."""
+def options(builder: Builder, root: Node) -> Iterator[tuple[Arrangement, Arranging]]:
+    """Each way in which the fragment may lie, with the root as it reads that way."""
     start = Arranging(builder, [root], root)
     call, fake = builder.facts.calls.of(root), builder.facts.fakes.tensor(root)
     if call is None or fake is None or fake.dim() < 2:
@@ -57,19 +53,21 @@ def options(builder: Builder, root: Node) -> Iterator[Option]:
         permuted, others = [shape[axis] for axis in axes], len(axes) - len(last)
         return Arrangement(axes, permuted, [*permuted[:others], math.prod(permuted[others:])])
 
+    read = _arranged
     if call.name in traits.MATRIX_PRODUCTS:
         found = [with_last([axis]) for axis in every[0 if "equation" in call.args else -2 : -1]]
     elif call.name in traits.PER_CHANNEL and len(shape) > 2:
         turned = with_last([1])
-        rows = Arrangement(turned.axes, turned.permuted, [math.prod(turned.shape[:-1]), shape[1]])
-        yield rows, partial(_on_rows, builder, root, rows)
-        return
+        rows = [math.prod(turned.shape[:-1]), shape[1]]
+        found = [Arrangement(turned.axes, turned.permuted, rows)]
+        read = _on_rows
     else:
         found = [with_last(last) for last in _working_axes(start) if last != every[-1:]]
         if back := _unpermuted(start):
             found.append(Arrangement(back, *[[shape[axis] for axis in back]] * 2))
     for arrangement in found:
-        yield arrangement, partial(_arranged, builder, root, arrangement)
+        with contextlib.suppress(Declined):
+            yield arrangement, read(builder, root, arrangement)
 
 
 def _working_axes(start: Arranging) -> list[list[int]]:
@@ -81,9 +79,8 @@ def _working_axes(start: Arranging) -> list[list[int]]:
         if call is None or len(queue) > MOST_CALLS:
             continue
         if own := start.axes_of(call):
-            if own not in found and facts.sizes.same_shape(
-                start.shape_of(call.args["self"]), shape
-            ):
+            operand = start.shape_of(call.args["self"])
+            if own not in found and facts.sizes.same_shape(operand, shape):
                 found.append(own)
         elif call.view or rearranges(call) or traits.is_elementwise(call.op):
             queue += [operand for operand in value.all_input_nodes if operand not in queue]
@@ -98,8 +95,7 @@ def _unpermuted(start: Arranging) -> list[int] | None:
         if call is None or len(sources) != 1:
             break
         if call.name in traits.PERMUTES:
-            axes = permutation(call.name, call.args, len(start.shape_of(value)))
-            return list(map(axes.index, range(len(axes))))
+            return inverse(permutation(call.name, call.args, len(start.shape_of(value))))
         if not (call.view is View.IDENTITY or traits.is_elementwise(call.op)):
             break
         value = sources[0]
@@ -113,10 +109,11 @@ def _arranged(builder: Builder, root: Node, arrangement: Arrangement) -> Arrangi
     return reading
 
 
-def _on_rows(builder: Builder, root: Node, rows: Arrangement) -> Arranging:
+def _on_rows(builder: Builder, root: Node, arrangement: Arrangement) -> Arranging:
     """A call on each channel is the same on a matrix with a column for each channel."""
     reading = Arranging(builder, [root])
     call = reading.call_of(root)
-    matrix = reading.reshaped(reading.permuted(call.args["input"], rows.axes), rows.shape)
+    turned = reading.permuted(call.args["input"], arrangement.axes)
+    matrix = reading.reshaped(turned, arrangement.shape)
     reading.value = reading.call(call.op, call.args | {"input": matrix})
     return reading

@@ -1,4 +1,4 @@
-"""Match variables, calls, views and patterns."""
+"""Match variables, calls, statements, views and patterns."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from rewrite.compiler import terms
 from rewrite.compiler.builtins.operators import truth
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
 from rewrite.compiler.terms import Case, Condition, Kind, Rule, TensorType, Term, Use, Var
+from rewrite.engine.graph import statements
+from rewrite.engine.graph.aliases import OUTSIDE
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator, Unbound
 from rewrite.engine.graph.normal_form import NormalCall
@@ -188,6 +190,8 @@ class Basic(Search):
                 return self._rearranged(term, value, frame, rest)
             case terms.Item():
                 return self._item(term, value, frame, rest)
+            case terms.After():
+                return self._statement(term, value, frame, rest)
             case terms.Either():
                 return self._either(term, value, frame, rest)
             case terms.Typed():
@@ -253,6 +257,28 @@ class Basic(Search):
             return self.miss(term, chain[-1], frame, None)
         index = Axis(index, count) if count else index
         return self.goal(term.args[1], index, frame, self.goal(term.args[0], parent, frame, rest))
+
+    def _statement(self, term: terms.After, value: Any, frame: Frame, rest: Goal) -> Outcome:
+        """What a statement leaves in its arguments, in a graph with writes or without.
+
+        The order of the writes and reads is not checked here, but in `engine/apply/writes.py`.
+        """
+        chain, aliases, options = self.through_identities(value), self.facts.aliases, []
+        for depth, held in enumerate(chain):
+            if type(held) is not Node:
+                continue
+            parent = held.args[0] if held.target is operator.getitem else held
+            writers = sorted(set(aliases.writers(aliases.storages(held) - {OUTSIDE})))
+            self.seen.update(writers)
+            for call in dict.fromkeys([parent, *writers]):
+                if held in statements.holders(self.facts, call, term.slot, with_buffer=True):
+                    options.append((call, chain[: depth + (call is parent)]))
+
+        def attempt(option: tuple[Any, list[Any]]) -> Goal:
+            self._cover(*option[1])
+            return self.goal(term.args[0], option[0], frame, rest)
+
+        return map(attempt, options) if options else self.miss(term, value, frame, None)
 
     def _rearranged(self, term: terms.Compound, value: Any, frame: Frame, rest: Goal) -> Outcome:
         """A reshape, an expand or a cast, each of which may also be no call at all."""

@@ -15,11 +15,11 @@ from rewrite.compiler.terms import Each, Term, Var
 from rewrite.engine.graph.evaluate import Unbound, from_the_front
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.search import Goal, Outcome
-from rewrite.engine.match.steps.writes import Writes
+from rewrite.engine.match.steps.classes import Classes
 from rewrite.ops.views import View
 
 
-class Lists(Writes):
+class Lists(Classes):
     def _compound(self, term: Term, value: Any, frame: Frame, rest: Goal) -> Outcome:
         if not isinstance(term, Each | terms.Some):
             return super()._compound(term, value, frame, rest)
@@ -85,6 +85,11 @@ class Lists(Writes):
             return None
         self.seen.update(ends)
         return call, start, start + len(ends), [node for chain in chains for node in chain]
+
+    def _call_of(self, term: Term) -> Any:
+        """The node of a call of the rule's, also where the list of its results was matched."""
+        value = self.top.values[term]
+        return (self._results_in(value) or [None])[0] if isinstance(value, list) else value
 
     def _run_of_results(
         self, term: Term, bounds: Sequence[Term], items: list[Any], frame: Frame, rest: Goal

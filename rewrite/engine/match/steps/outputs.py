@@ -37,13 +37,10 @@ class Outputs(Lists):
         if self.roots:  # where a further output may be depends on all that has matched so far
             self.cause = EVERY_CHOICE
         if root is None and term in frame.values:
-            root = frame.values[term]
-            root = (self._results_in(root) or [None])[0] if isinstance(root, list) else root
-        elif (
-            root is None and isinstance(term, Each) and (known := self._known_sources(term, frame))
-        ):
-            return self._one_for_each(term, known, None, frame, rest)
+            root = self._call_of(term)
         elif root is None:
+            if isinstance(term, Each) and (known := self._known_sources(term, frame)):
+                return self._one_for_each(term, known, None, frame, rest)
             places = self._candidates(terms.element(term), frame)
             return (self.then(self._output, term, node, frame, rest) for node in places)
         if type(root) is not Node or root in self.roots:
