@@ -96,7 +96,7 @@ def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Ch
             break
         try:
             plan = plan_rewrite(match, matcher.facts)
-            if not matcher.facts.admits(_step_of(match.rule), match.anchor):
+            if not matcher.facts.admits(f"the rule `{match.rule.name}`", match.anchor):
                 return None
             return plan, splice(plan, matcher.facts, observer.before_rewrite)
         except Declined as declined:
@@ -114,10 +114,6 @@ def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Ch
     if refusal:
         raise refusal
     return None
-
-
-def _step_of(rule: Rule) -> str:
-    return f"the rule `{rule.name}`"
 
 
 def _cut_short(limit: str, first: Declined | None) -> Declined:

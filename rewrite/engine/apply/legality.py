@@ -124,12 +124,9 @@ def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[No
 
 def check_shared(match: Match, kept: set[Node], facts: GraphFacts) -> None:
     """What the rest of the program also uses has to stay, and only cheap calls may run twice."""
+    is_waived = "shared" in match.rule.waivers
     for node in _costly(kept, facts):
-        if (
-            "shared" not in match.rule.waivers
-            or effects.written_by(node)
-            or node in match.statements
-        ):
+        if not is_waived or effects.written_by(node) or node in match.statements:
             reason = f"the result of `{title(node)}` is also used outside the match"
             raise Declined("shared", reason)
 
@@ -139,9 +136,8 @@ def _costly(kept: set[Node], facts: GraphFacts) -> list[Node]:
         call = facts.calls.of(node)
         views = call and (call.view or traits.viewed_arguments(call.op)) and call.op is node.target
         is_part = node.target is operator.getitem and node.args[0] in kept
-        return bool(views or is_part or facts.constants.is_known(node)) and not effects.written_by(
-            node
-        )
+        is_free = views or is_part or facts.constants.is_known(node)
+        return bool(is_free) and not effects.written_by(node)
 
     return [node for node in sorted(kept, reverse=True) if not is_cheap(node)]
 
@@ -151,10 +147,8 @@ def check_gradient_paths(inputs: set[Node], replacement: Replacement, facts: Gra
     lack the match's share, if the replacement read the tensor underneath."""
 
     def sources(node: Node) -> list[Node]:
-        is_view = facts.calls.view(node) or not facts.aliases.storages(node).isdisjoint(
-            facts.aliases.storages(*node.all_input_nodes[:1])
-        )
-        return node.all_input_nodes[:1] if is_view else []
+        first = node.all_input_nodes[:1]
+        return first if facts.calls.view(node) or facts.aliases.may_share(node, *first) else []
 
     def is_returned(node: Node) -> bool:
         return any(
@@ -227,9 +221,8 @@ def check_own_writes(
     aliases = facts.aliases
     for node in erased:
         for target in () if node in match.statements else effects.written_by(node):
-            visible = aliases.storages(*inputs, *(root for root in match.roots if root < node))
-            is_inside = aliases.storages(target).isdisjoint(visible)
-            if not (is_inside or aliases.updates_privately(node)):
+            earlier = (root for root in match.roots if root < node)
+            if aliases.may_share(target, *inputs, *earlier) and not aliases.updates_privately(node):
                 raise Declined("write", f"`{title(node)}` writes to a tensor outside the match")
 
 
@@ -245,11 +238,8 @@ def check_moved_reads(
             between = list(aliases.writers_between(arg, min(node, before), max(node, before)))
             writers = [writer for writer in between if writer not in gone]
             if arg in inside:
-                writers += [
-                    w
-                    for w in aliases.writers_between(arg, arg, node)
-                    if w is not arg and w not in match.statements
-                ]
+                earlier = aliases.writers_between(arg, arg, node)
+                writers += [w for w in earlier if w is not arg and w not in match.statements]
             if writers:
                 what = f"`{title(writers[0])}` may write to what `{title(node)}` reads"
                 raise Declined("write", f"{what}, in the middle of the match")
@@ -264,14 +254,15 @@ def _needs_copy(
     root: Node, replacement: Replacement, at: int, inputs: set[Node], facts: GraphFacts
 ) -> bool:
     result = replacement.results[at]
+    old, new = facts.fakes.of(root), facts.fakes.of(result)
     if _is_same_view(root, result, facts):
         return False
     check_lost_view(root, inputs, facts)
-    if facts.aliases.is_addressed(root) and not facts.sizes.fills_storage(facts.fakes.of(root)):
+    if facts.aliases.is_addressed(root) and not facts.sizes.fills_storage(old):
         raise Declined("alias", "the original is part of a storage that `as_strided` reads")
-    if not (shares_storage(replacement, at, facts) or changes_strides(root, result, facts)):
+    if not shares_storage(replacement, at, facts) and facts.sizes.same_strides(old, new):
         return False
-    if facts.sizes.dense_order(facts.fakes.of(root)) is None and _gaps_can_be_seen(root, facts):
+    if facts.sizes.dense_order(old) is None and _gaps_can_be_seen(root, facts):
         raise Declined("strides", "the replacement cannot be given the strides of the original")
     return True
 
@@ -280,10 +271,9 @@ def _gaps_can_be_seen(root: Node, facts: GraphFacts) -> bool:
     """Whether the program could tell a result with gaps, such as a slice, from a dense one."""
     if facts.sizes.order_with_gaps(facts.fakes.of(root)) is None or facts.aliases.is_written(root):
         return True
-    storages = facts.aliases.storages
 
     def views(node: Node) -> list[Node]:
-        return [user for user in node.users if not storages(user).isdisjoint(storages(root))]
+        return [user for user in node.users if facts.aliases.may_share(user, root)]
 
     users = (user for node in post_order([root], views) for user in node.users)
     return not all(layouts.ignores_layout(user, facts) for user in users)
@@ -292,8 +282,7 @@ def _gaps_can_be_seen(root: Node, facts: GraphFacts) -> bool:
 def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:
     old: torch.Tensor = facts.fakes.of(root)
     new: torch.Tensor = facts.fakes.of(result)
-    storages = facts.aliases.storages
-    if storage_of(old) != storage_of(new) or storages(root).isdisjoint(storages(result)):
+    if storage_of(old) != storage_of(new) or not facts.aliases.may_share(root, result):
         return False
     same_start = facts.sizes.equal(old.storage_offset(), new.storage_offset())
     return bool(same_start) and facts.sizes.same_strides(old, new)
@@ -302,7 +291,7 @@ def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:
 def check_lost_view(root: Node, inputs: set[Node], facts: GraphFacts) -> None:
     """A view of an input may become a copy only if nothing could tell."""
     aliases = facts.aliases
-    if aliases.storages(root).isdisjoint(aliases.storages(*inputs)) or aliases.is_only_view(root):
+    if not aliases.may_share(root, *inputs) or aliases.is_only_view(root):
         return
     if aliases.is_written(root) or aliases.escapes(root):
         raise Declined("alias", "the original is a view of its input, and the replacement is not")
@@ -311,9 +300,4 @@ def check_lost_view(root: Node, inputs: set[Node], facts: GraphFacts) -> None:
 def shares_storage(replacement: Replacement, at: int, facts: GraphFacts) -> bool:
     others = [*replacement.operands, *replacement.results[:at], *replacement.results[at + 1 :]]
     others += [call for call in replacement.calls if call.op == FOLD]
-    storages = facts.aliases.storages
-    return not storages(replacement.results[at]).isdisjoint(storages(*others))
-
-
-def changes_strides(root: Node, result: Value, facts: GraphFacts) -> bool:
-    return not facts.sizes.same_strides(facts.fakes.of(root), facts.fakes.of(result))
+    return facts.aliases.may_share(replacement.results[at], *others)

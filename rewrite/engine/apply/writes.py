@@ -82,7 +82,7 @@ def _check_unsaved(
     pairs = [(base.args[0], base.args[0])] if base.target is operator.getitem else [(base, base)]
     for view in views:
         for user in view.users:
-            if user not in views and not aliases.storages(view).isdisjoint(aliases.storages(user)):
+            if user not in views and aliases.may_share(view, user):
                 views.append(user)
             if user < place and user not in facts.dead and not _is_view(user, facts):
                 pairs.append((user, view))
@@ -157,9 +157,8 @@ def _is_view(node: Node, facts: GraphFacts) -> bool:
 def _check_moved(
     call: Node, target: Node, erased: Collection[Node], before: Node, facts: GraphFacts
 ) -> None:
-    storages = facts.aliases.storages
     for node in between(call, before):
-        touches = not storages(target).isdisjoint(storages(*node.all_input_nodes))
+        touches = facts.aliases.may_share(target, *node.all_input_nodes)
         if touches and node not in erased and node not in facts.dead and not _is_view(node, facts):
             what = f"`{title(node)}` may read what `{title(call)}` writes"
             raise Declined("write", f"{what}, in the middle of the match")
@@ -187,7 +186,7 @@ def _check_unseen(
     for node in queue:
         for user in node.users:
             is_inside = user in erased or user in facts.dead
-            is_view = not aliases.storages(node).isdisjoint(aliases.storages(user))
+            is_view = aliases.may_share(node, user)
             if node in match.roots and not is_inside:
                 if user < place and place in match.statements:
                     raise Declined("write", f"`{title(user)}` reads a result before it is written")

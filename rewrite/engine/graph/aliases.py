@@ -60,12 +60,15 @@ class Aliases:
 
     def surely_views(self, node: Node) -> bool:
         """Whether a call gives a view here, and so reads nothing. A `reshape` may or may not."""
-        held = [storage_of(x) for s in self._sources(node) for x in tensors_in(self._fakes.of(s))]
-        own = [storage_of(x) for x in tensors_in(self._fakes.of(node))]
+        own, held = self._traced(node), self._traced(*self._sources(node))
         is_known = (
             node.target is operator.getitem or getattr(node.target, "namespace", "") == "aten"
         )
         return is_known and bool(own) and set(own) <= set(held)
+
+    def _traced(self, *values: Value) -> list[int | None]:
+        """The storage of each fake tensor that the values hold."""
+        return [storage_of(x) for value in values for x in tensors_in(self._fakes.of(value))]
 
     def storages(self, *values: Value) -> Storages:
         """Every storage that the values may have. A storage is named after its first holder."""
@@ -87,6 +90,10 @@ class Aliases:
             return known[values[0]]
         return frozenset().union(*(known[value] for value in values))
 
+    def may_share(self, value: Value, *others: Value) -> bool:
+        """Whether a value may have the storage of any of the others."""
+        return not self.storages(value).isdisjoint(self.storages(*others))
+
     def _own(self, value: Value) -> set[Hashable]:
         if value.op in ("placeholder", "get_attr"):
             return {value, OUTSIDE}
@@ -105,7 +112,7 @@ class Aliases:
         if not isinstance(parent.target, OpOverload):
             return bool(effects.functionalized(parent))
         if parent.target.namespace not in traits.DOCUMENTED_NAMESPACES:
-            held = [storage_of(result) for result in tensors_in(self._fakes.of(parent))]
+            held = self._traced(parent)
             if len(set(held)) < len(held):
                 return False
         return not self._sources(parent)
@@ -121,18 +128,12 @@ class Aliases:
             is_number = op is not operator.getitem and effects.is_size_arithmetic(value)
             is_new = is_number or value.op == FOLD or self._is_separate_result(value)
             return () if is_new else value.all_input_nodes
-        results = tensors_in(self._fakes.of(value))
+        results, shared = tensors_in(self._fakes.of(value)), []
         if op.namespace not in traits.DOCUMENTED_NAMESPACES:
             if effects.effect_of(value) is effects.Effect.EFFECT:
                 return value.all_input_nodes  # `wait_tensor` returns its argument
-            held = {storage_of(result) for result in results}
-            shared = [
-                arg
-                for arg in value.all_input_nodes
-                if any(storage_of(t) in held for t in tensors_in(self._fakes.of(arg)))
-            ]
-        else:
-            shared = []
+            held = set(self._traced(value))
+            shared = [arg for arg in value.all_input_nodes if held.intersection(self._traced(arg))]
         if names := traits.viewed_arguments(op):
             args = schemas.by_name(op, value.args, value.kwargs)
             shared += values_in([args[name] for name in names])

@@ -129,10 +129,9 @@ class Autocast:
             parent = node.all_input_nodes[0]
             if isinstance(self._fakes.of(parent), list | tuple):
                 return [self._dtypes[parent][node.args[1]]]
-        if not isinstance(node.target, OpOverload):
-            return self._from_outside(node)
         results = self._results(node)
-        if not any(isinstance(held, Tensor) and held.is_floating_point() for held in results):
+        has_floats = any(isinstance(held, Tensor) and held.is_floating_point() for held in results)
+        if not (isinstance(node.target, OpOverload) and has_floats):
             return self._from_outside(node)
         if self._keeps_dtype(node):
             return self._dtypes[node.all_input_nodes[0]] * len(results)

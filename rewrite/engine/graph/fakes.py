@@ -61,6 +61,10 @@ class Fakes:
             adopted = self._adopted[value] = mapped(held, self._adopt)
         return adopted
 
+    def of_arguments(self, args: Any, kwargs: Any) -> Any:
+        """The arguments of a call, with what each value holds in its place."""
+        return mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
+
     def tensor(self, value: Any) -> torch.Tensor | None:
         """The fake tensor of a value that is an ordinary dense tensor."""
         if not isinstance(value, Value):
@@ -108,7 +112,7 @@ class Fakes:
 
     def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The fake result of a call on values, or on fake tensors."""
-        args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
+        args, kwargs = self.of_arguments(args, kwargs)
         if target is operator.getitem and isinstance(args[0], list | tuple):
             if not -len(args[0]) <= args[1] < len(args[0]):
                 raise Declined("build", f"there is no result {args[1]} among {len(args[0])}")
@@ -133,7 +137,7 @@ class Fakes:
         """
         if not (is_imagined or target in _REARRANGING):
             return self.run(target, args, kwargs)
-        given = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
+        given = self.of_arguments(args, kwargs)
         names = mapped(
             given, lambda a: (id(a),) if isinstance(a, torch.Tensor) else self._described(a)
         )

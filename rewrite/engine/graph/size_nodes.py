@@ -48,18 +48,16 @@ class SizeNodes:
         return sources
 
     def computing(self, size: Any) -> Value | int:
-        return self._build(expression(size))
-
-    def _build(self, wanted: sympy.Expr) -> Value | int:
+        wanted = expression(size)
         if wanted.is_Integer:
             return int(wanted)
         if wanted in self._sources:
             return self._sources[wanted]
         for kinds, function in _OPERATORS:
             if isinstance(wanted, kinds):
-                return self._reduce(function, *map(self._build, wanted.args))
+                return self._reduce(function, *map(self.computing, wanted.args))
         if isinstance(wanted, sympy.Pow) and wanted.exp.is_Integer and wanted.exp > 0:
-            return self._reduce(operator.mul, *[self._build(wanted.base)] * int(wanted.exp))
+            return self._reduce(operator.mul, *[self.computing(wanted.base)] * int(wanted.exp))
         for known, source in self._sources.items() if wanted.is_Symbol else ():
             offset, term = known.as_coeff_Add()  # an input may have the size `2 * n + 1`
             factor, symbol = term.as_coeff_Mul()

@@ -41,12 +41,9 @@ def holders(facts: GraphFacts, call: Any, slot: str | int, with_buffer: bool) ->
         found = results(facts, call)
         return found[at] if isinstance(at, int) and at < len(found) else []
     if isinstance(slot, int):
-        is_single = len(schema_of(normal.op).returns) == 1
-        return (
-            [call]
-            if is_single
-            else [n for part in results(facts, call)[slot : slot + 1] for n in part]
-        )
+        if len(schema_of(normal.op).returns) == 1:
+            return [call]
+        return [node for part in results(facts, call)[slot : slot + 1] for node in part]
     buffer: Any = normal.args.get(slot)
     gives_it = normal.op.namespace == "aten" and slot == next(iter(normal.args), None)
     is_written = with_buffer and buffer in effects.written_by(call)

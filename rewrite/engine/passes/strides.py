@@ -36,7 +36,7 @@ def correct_trace(facts: GraphFacts) -> None:
     for node in () if facts.is_lowered else facts.graph.nodes:
         old = fakes.of(node)
         if not row_major.issuperset(node.all_input_nodes) and _can_run(node) and tensors_in(old):
-            args, kwargs = mapped((node.args, node.kwargs), lambda a: _held(a, facts))
+            args, kwargs = fakes.of_arguments(node.args, node.kwargs)
             if changed.isdisjoint(node.all_input_nodes):
                 new = fakes.as_in_eager_mode(node.target, args, kwargs, old)
             else:
@@ -45,24 +45,18 @@ def correct_trace(facts: GraphFacts) -> None:
                 fakes.update(node, new)
                 changed.add(node)
                 continue
-        if (
-            (held := fakes.tensor(node)) is not None
-            and not is_symbolic(held)
-            and is_row_major(held)
-        ):
+        held = fakes.tensor(node)
+        if held is not None and not is_symbolic(held) and is_row_major(held):
             row_major.add(node)
 
 
 def _can_run(node: Node) -> bool:
     op = node.target
+    if node.meta.get("unbacked_bindings"):
+        return False
     if not isinstance(op, OpOverload):
-        return op is operator.getitem and not node.meta.get("unbacked_bindings")
-    is_plain = torch.Tag.inplace_view not in op.tags and not node.meta.get("unbacked_bindings")
-    return is_plain and op.namespace in traits.DOCUMENTED_NAMESPACES
-
-
-def _held(leaf: Any, facts: GraphFacts) -> Any:
-    return facts.fakes.of(leaf) if isinstance(leaf, Node) else leaf
+        return op is operator.getitem
+    return torch.Tag.inplace_view not in op.tags and op.namespace in traits.DOCUMENTED_NAMESPACES
 
 
 def _again(op: Any, args: Any, kwargs: Any, old: Any, facts: GraphFacts) -> Any:
@@ -166,14 +160,12 @@ class _Attempt:
             return
         if target is not node.target:
             self.reshaped.append(node)
-        is_view = not facts.aliases.storages(node).isdisjoint(
-            facts.aliases.storages(*node.all_input_nodes)
-        )
-        if not self._differs(node, held) and not is_view:
-            return
+        is_view = facts.aliases.may_share(node, *node.all_input_nodes)
+        differs = self._differs(node, held)
         if not self._is_pinned(node):
-            self.changed[node] = held
-        elif not self._differs(node, held):
+            if differs or is_view:
+                self.changed[node] = held
+        elif not differs:
             return
         elif not is_view and isinstance(old, torch.Tensor) and facts.sizes.dense_order(old):
             self.restored[node] = held

@@ -45,9 +45,7 @@ class Classes(Basic):
             return False
         if kind == "Op":
             is_pure = effects.effect_of(value) is effects.Effect.PURE
-            return (
-                is_pure and not effects.functionalized(value) and not traits.reads_memory(call.op)
-            )
+            return is_pure and not traits.reads_memory(call.op)
         is_single = kind != "Chain" or len(self._operands(value)) == 1
         return is_single and traits.is_elementwise(call.op)
 
