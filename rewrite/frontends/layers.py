@@ -87,9 +87,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     _ATTENTION: _self_attention,
 }
 
-if not _LAYER.has_kernel_for_dispatch_key(
-    torch.DispatchKey.Meta
-):  # Dynamo needs one for dynamic sizes
+# Dynamo needs a fake kernel for dynamic sizes.
+if not _LAYER.has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
     torch.library.register_fake(_LAYER, lambda src, *_, **__: src.new_empty(src.shape))
 
 
@@ -110,9 +109,8 @@ def _encoder(
         padding = dropped
     else:  # nothing is dropped unless all the padding is at the ends of the sequences
         dropped = dropped & (dropped == hidden).all()
-        padding = (
-            padding.masked_fill(dropped, -math.inf) if padding.is_floating_point() else padding
-        )
+        if padding.is_floating_point():
+            padding = padding.masked_fill(dropped, -math.inf)
     if padding.dtype == torch.bool:
         padding = torch.zeros_like(padding, dtype=src.dtype).masked_fill(padding, -math.inf)
     x = src.masked_fill(dropped[..., None], 0)

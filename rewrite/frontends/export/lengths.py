@@ -27,6 +27,7 @@ from rewrite.frontends.export.layouts import squeezed_sizes
 from rewrite.frontends.export.reads import is_model_code
 from rewrite.frontends.export.state import MISSING
 from rewrite.frontends.subgraphs import all_nodes
+from rewrite.shapes import expression
 
 aten = torch.ops.aten
 
@@ -50,7 +51,7 @@ class Condition(NamedTuple):
 
     def settled(self) -> Condition:
         """In sympy, with the symbols that are left now that the trace has found some equal."""
-        return self._replace(left=_expression(self.left), right=_expression(self.right))
+        return self._replace(left=expression(self.left), right=expression(self.right))
 
     @property
     def symbols(self) -> set[sympy.Symbol]:
@@ -62,10 +63,6 @@ class Condition(NamedTuple):
             sides = self.left.xreplace(known), self.right.xreplace(known)
             return bool(self.compare(*sides)) == self.answer
         return False
-
-
-def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, _SYMBOLIC) else sympy.sympify(size)
 
 
 def sizes_of(inputs: Sequence[Any]) -> Iterator[tuple[int, int | None, Any]]:
@@ -94,7 +91,7 @@ def comparisons(inputs: Sequence[Any], ones: Iterable[Any]) -> Iterator[list[Con
         ):
             return result
         condition = Condition(compare, left, right, statically_known_true(result))
-        values = {_expression(size): 1 if is_one else example_of(size) for size, is_one in sizes}
+        values = {expression(size): 1 if is_one else example_of(size) for size, is_one in sizes}
         if ones and condition.settled().symbols <= values.keys():
             result = condition.settled()._replace(answer=True).holds(values)
             condition = condition._replace(answer=result)
@@ -124,10 +121,10 @@ class Lengths:
         self._examples: dict[sympy.Symbol, int] = {}
         self._ranges = program.range_constraints
         for at, axis, size in sizes_of(inputs):
-            if len(symbols := (expression := _expression(size)).free_symbols) == 1:
+            if len(symbols := (formula := expression(size)).free_symbols) == 1:
                 (symbol,) = symbols  # a derived size is linear in it
-                offset = int(expression.subs(symbol, 0))
-                factor = int(expression.subs(symbol, 1)) - offset
+                offset = int(formula.subs(symbol, 0))
+                factor = int(formula.subs(symbol, 1)) - offset
                 self._places.append((at, axis, symbol))
                 self._sources.setdefault(symbol, (at, axis, factor, offset))
                 self._examples[symbol] = ((example_of(size) or 2) - offset) // factor
@@ -212,7 +209,7 @@ def _assumed(node: Any, outermost: Graph) -> Iterator[Condition]:
                 yield Condition(operator.ne, size, 1, True)
     elif node.target is aten.slice.Tensor:  # as in `x[-2:]`
         for size, kept in zip(node.args[0].meta["val"].shape, node.meta["val"].shape, strict=True):
-            if _expression(kept) == 2:
+            if expression(kept) == 2:
                 yield Condition(operator.ge, size, 2, True)
 
 

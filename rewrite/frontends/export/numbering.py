@@ -87,12 +87,10 @@ def _is_idle(node: Node) -> bool:
     held: Any = node.meta.get("val"), source.meta.get("val")
     if not all(isinstance(x, Tensor) and storage_of(x) for x in held):
         return False
-    return (
-        len(
-            {f"{storage_of(x)} {x.dtype} {x.shape} {x.stride()} {x.storage_offset()}" for x in held}
-        )
-        == 1
+    result, argument = (
+        f"{storage_of(x)} {x.dtype} {x.shape} {x.stride()} {x.storage_offset()}" for x in held
     )
+    return result == argument
 
 
 def _constant(held: Any) -> Hashable:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite.compat import process
 from rewrite.compat.fakes import enable_python_dispatcher, undisturbed
-from rewrite.compat.graphs import copy_graph
 from rewrite.compat.operators import short_name
 from rewrite.engine.graph.facts import ORIGIN
 from rewrite.engine.graph.fakes import Fakes
@@ -36,16 +34,13 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 
 def in_standard_operators(program: ExportedProgram) -> ExportedProgram:
     """A copy that shares the tensors, with each of our calls replaced by its definition."""
-    module = copy_graph(program.graph_module)
-    placeholders = module.graph.find_nodes(op="placeholder")
-    specs = copy.deepcopy(program.graph_signature.input_specs)
+    module, inputs = programs.editable(program)
     for part in [part for part in module.modules() if isinstance(part, GraphModule)]:
         fakes = Fakes(part)
         for node in list(part.graph.nodes):
             if getattr(node.target, "namespace", None) == "rewrite":
                 _expand(part, node, fakes)
         part.recompile()
-    inputs = dict(zip(placeholders, specs, strict=True))
     return programs.like(program, module, inputs, program.state_dict, program.constants)
 
 

@@ -58,10 +58,8 @@ def rewrite_program(
     has_gradients: bool = True,
 ) -> tuple[ExportedProgram, Report]:
     """`read`, if given, gets the names of the stored tensors whose values the result depends on."""
-    module = copy_graph(program.graph_module)
+    module, inputs = editable(program)
     signature = program.graph_signature
-    placeholders = module.graph.find_nodes(op="placeholder")
-    inputs = dict(zip(placeholders, copy.deepcopy(signature.input_specs), strict=True))
     tensors = {**program.constants, **program.state_dict}
     stored = {
         node: tensors[str(spec.target)] for node, spec in inputs.items() if spec.kind in _STORED
@@ -104,6 +102,13 @@ def rewrite_program(
     _lift_folded(module, inputs, state if freeze else constants, freeze)
     module.recompile()
     return like(program, module, inputs, state, constants), report
+
+
+def editable(program: ExportedProgram) -> tuple[GraphModule, dict[Node, InputSpec]]:
+    """Copies of a program's graph and of what it says of each input, for `like`."""
+    module = copy_graph(program.graph_module)
+    specs = copy.deepcopy(program.graph_signature.input_specs)
+    return module, dict(zip(module.graph.find_nodes(op="placeholder"), specs, strict=True))
 
 
 def like(

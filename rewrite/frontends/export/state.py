@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import gc
+import operator
 import pickle
 import random
 import sys
@@ -67,11 +68,8 @@ class Table:
     def label(self, key: Any) -> str:
         return f"`{self.path_of(key) if self.is_named else self.path}`"
 
-    def now(self) -> list[Any]:
-        """The keys and values that are not those that it had."""
-        return [[key, value] for key, value in self.changes().items()]
-
     def changes(self) -> dict[Any, Any]:
+        """The keys and values that are not those that it had."""
         now, saved = self.read(self.holder), self.saved
         if not now and not saved:
             return {}
@@ -83,9 +81,8 @@ class Table:
         if isinstance(holder, _LRU_CACHE):
             holder.cache_clear()
         elif self.read is _bytes:
-            holder.flat[:: 1 + holder.size // MAX_ELEMENTS] = np.frombuffer(
-                next(iter(saved)), holder.dtype
-            )
+            (sample,) = saved
+            holder.flat[:: 1 + holder.size // MAX_ELEMENTS] = np.frombuffer(sample, holder.dtype)
         elif self.read is _random_state:
             state = pickle.loads(*saved)
             if isinstance(holder, np.random.BitGenerator):
@@ -95,19 +92,16 @@ class Table:
         elif self.read in (_keys, _positions):
             holder.clear()
             (holder.update if self.read is _keys else holder.extend)(self.values())
-        elif self.read is _items:
-            for key in self.changes():
-                if key in saved:
-                    holder[key] = saved[key]
-                else:
-                    del holder[key]
         else:
             base: Any = type if isinstance(holder, type) else object
+            put, delete = base.__setattr__, base.__delattr__
+            if self.read is _items:
+                put, delete = operator.setitem, operator.delitem
             for key in self.changes():
                 if key in saved:
-                    base.__setattr__(holder, key, saved[key])
+                    put(holder, key, saved[key])
                 else:
-                    base.__delattr__(holder, key)
+                    delete(holder, key)
 
     def values(self) -> Iterable[Any]:
         return self.saved if self.read is _keys else self.saved.values()

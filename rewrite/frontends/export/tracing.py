@@ -54,13 +54,6 @@ def is_model(value: Any) -> bool:
     return callable(value) and not isinstance(value, type)
 
 
-def trace(
-    model: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None, dynamic: Any
-) -> Trace:
-    """Raises `ExportError` also if the graph would be wrong from the second call on."""
-    return Tracer(model, args, kwargs, dynamic).trace()
-
-
 class _Stop(BaseException):
     """Ends an export that is not needed for its program."""
 
@@ -115,6 +108,7 @@ class Tracer:
         return program
 
     def trace(self) -> Trace:
+        """Raises `ExportError` also if the graph would be wrong from the second call on."""
         program = self.program()
         if not self._calls:  # export interprets a GraphModule, and runs no Python of it
             return Trace.of(program)
@@ -190,7 +184,8 @@ class Tracer:
         if conditions or not is_first:
             numbers = Numbering(tracer, inputs, start, self._numbers)
             call.computed = list(map(numbers.of, outputs)), numbers.effects
-            call.state = [[list(map(numbers.of, contents(x))) for x in t.now()] for t in tables]
+            entries = (map(list, table.changes().items()) for table in tables)
+            call.state = [[list(map(numbers.of, contents(x))) for x in new] for new in entries]
         if is_first and not arguments:
             call.assigns_buffers = _assign_buffers(list(places.values()), outputs)
         self._calls.append(call)

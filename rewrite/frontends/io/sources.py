@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import io
 import logging
+import operator
 import os
 import re
 import sys
@@ -18,7 +19,7 @@ from torch.export import ExportedProgram
 
 from rewrite.frontends.export import programs, tracing
 from rewrite.frontends.io import archive, hub
-from rewrite.values import first_line
+from rewrite.values import described
 
 _FACTORY = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 _SCRIPT = re.compile(r".+\.py:[^\W\d][\w.]*")
@@ -65,7 +66,7 @@ def _trace(model: Any, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
     logging.disable(logging.CRITICAL)
     try:
         with contextlib.redirect_stderr(io.StringIO()) as printed:
-            program = tracing.trace(model, args, kwargs, dynamic).program
+            program = tracing.Tracer(model, args, kwargs, dynamic).trace().program
     finally:
         logging.disable(before)
     sys.stderr.write(printed.getvalue())
@@ -89,22 +90,17 @@ def find(text: str) -> Any:
     if not {"", os.getcwd()} & set(sys.path):
         sys.path.insert(0, os.getcwd())
     try:
-        found: Any = importlib.import_module(module)
+        found = importlib.import_module(module)
     except (Exception, SystemExit) as error:
-        raise SourceError(f"cannot import {module}: {_described(error)}") from error
-    for part in name.split("."):
-        if not hasattr(found, part):
-            raise SourceError(f"{module} has no `{name}`")
-        found = getattr(found, part)
-    return found
+        raise SourceError(f"cannot import {module}: {described(error)}") from error
+    try:
+        return operator.attrgetter(name)(found)
+    except AttributeError:
+        raise SourceError(f"{module} has no `{name}`") from None
 
 
 def called(factory: Callable[[], Any], text: str) -> Any:
     try:
         return factory()
     except (Exception, SystemExit) as error:
-        raise SourceError(f"{text} raised {_described(error)}") from error
-
-
-def _described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
+        raise SourceError(f"{text} raised {described(error)}") from error
