@@ -100,15 +100,11 @@ def _normalize(
     added = x if residual is None else layout.as_rows(planner, residual, form.unit)
     out = planner.empty((m, width), x.dtype)
     total = None if residual is None else planner.empty((m, width), x.dtype)
+    affine = [x if term is None else layout.dense(planner, term) for term in (weight, bias)]
     planner.launch(
         normalize,
         layout.ceil_div(m, form.rows),
-        *(
-            x,
-            added,
-            *(x if term is None else layout.dense(planner, term) for term in (weight, bias)),
-        ),
-        *(out, out if total is None else total),
+        *(x, added, *affine, out, out if total is None else total),
         *(layout.strides(x, form.unit)[0], layout.strides(added, form.unit)[0]),
         *(m, float(eps), float(offset), form),
         num_warps=config.warps,

@@ -25,7 +25,7 @@ from rewrite.compat.dispatch import (
 from rewrite.kernels.options import Options
 from rewrite.replacements.backends import heads
 from rewrite.replacements.backends.aten import flash
-from rewrite.replacements.backends.aten.blocked import blocked, part
+from rewrite.replacements.backends.aten.blocked import blocked, only
 from rewrite.replacements.backends.heads import Heads
 from rewrite.replacements.operators import attention, scores
 from rewrite.replacements.operators.attention import Attention
@@ -103,12 +103,10 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
         q, k, v = map(flash.row_major, given[:3])
         named = dict(attn_mask=masks.added, scale=options.scale)
         out, found = kernels.flash_attention()(q, k, v, 0.0, masks.causal, **named)
-        is_sure = ((found > masks.least) & (found.abs() < _MOST) & (found != 0)).all(
-            1, keepdim=True
-        )
-        totals.copy_(found.where(is_sure.all(0, keepdim=True), math.inf))
+        is_sure = (found > masks.least) & (found.abs() < _MOST) & (found != 0)
+        totals.copy_(found.where(is_sure.all((0, 1), keepdim=True), math.inf))
     if len(rows := _doubtful(totals)):
-        few, positions = _only(given, rows, options)
+        few, positions = only(given, rows, options)
         is_empty = not all(x.numel() for x in given[:3])
         out[:, :, rows] = (_chain if is_empty else blocked)(few, positions, options)
     return out.contiguous(), totals
@@ -132,7 +130,7 @@ def _backward(grad: Tensor, out: Tensor, totals: Tensor, *args: Any) -> tuple[Te
     else:
         grads = [x.new_zeros(x.shape) for x in given[:3]]
     if len(rows):
-        few, positions = _only(given, rows, options)
+        few, positions = only(given, rows, options)
         with with_autograd(), torch.no_grad():
             leaves = [x.detach().requires_grad_() for x in few[:3]]
             more = _through_the_chain((*leaves, *few[3:]), positions, options, grad[:, :, rows])
@@ -148,13 +146,6 @@ def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 def _doubtful(totals: Tensor) -> Tensor:
     return totals.isinf().flatten(0, 1).any(0).nonzero()[:, 0]
-
-
-def _only(given: Heads, rows: Tensor, options: Options) -> tuple[Heads, Tensor | None]:
-    """These queries alone, with their positions if those matter."""
-    q, k, v, bias, keep = given
-    few = Heads(q[:, :, rows], k, v, part(bias, 2, rows), part(keep, 2, rows))
-    return few, rows if options.causal or options.causal_bias else None
 
 
 def _chain(given: Heads, positions: Tensor | None, options: Options) -> Tensor:

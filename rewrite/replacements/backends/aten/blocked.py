@@ -30,6 +30,13 @@ def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None
     return mask[(slice(None),) * axis + (index,)]
 
 
+def only(given: Heads, rows: Tensor, options: Options) -> tuple[Heads, Tensor | None]:
+    """These queries alone, with their positions if those matter."""
+    q, k, v, bias, keep = given
+    few = Heads(q[:, :, rows], k, v, part(bias, 2, rows), part(keep, 2, rows))
+    return few, rows if options.causal or options.causal_bias else None
+
+
 def blocked(given: Heads, rows: Tensor | None, options: Options) -> Tensor:
     """The chain for any data, in bounded memory and with no host sync."""
     return prepare(given, options)(given, rows, NO_EXTRAS)

@@ -20,7 +20,7 @@ from rewrite.compat import kernels
 from rewrite.kernels.options import Options
 from rewrite.kernels.strides import unexpanded
 from rewrite.replacements.backends.aten import probes
-from rewrite.replacements.backends.aten.blocked import blocked, part, spans
+from rewrite.replacements.backends.aten.blocked import blocked, only, part, spans
 from rewrite.replacements.backends.heads import Heads
 from rewrite.replacements.operators.scores import SWALLOWS, rounds_masks
 
@@ -315,6 +315,5 @@ def _redo_rows(out: Tensor, totals: Tensor, least: float, given: Heads, options:
     for b in spans(batch, batch if trifling else 1):
         rows = doubtful[b].any(0).nonzero()[:, 0]
         if len(rows):
-            masks = (part(part(mask, 0, b), 2, rows) for mask in (bias, keep))
-            positions = rows if options.causal or options.causal_bias else None
-            out[b, :, rows] = blocked(Heads(q[b, :, rows], k[b], v[b], *masks), positions, options)
+            sequences = Heads(q[b], k[b], v[b], part(bias, 0, b), part(keep, 0, b))
+            out[b, :, rows] = blocked(*only(sequences, rows, options), options)

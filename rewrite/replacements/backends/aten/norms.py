@@ -23,18 +23,15 @@ def prepare(call: AnyNorm) -> Plan:
         total = None if residual is None else (x + residual).contiguous()
         x = x if total is None else total
         if centred:
-            return _layer_norm(x, weight, bias, eps), total
+            return without_overflow(_layer_norm, x, weight, bias, eps).contiguous(), total
         return _rms_norm(x.contiguous(), weight, eps, offset), total
 
     return norm.plan(run)
 
 
-def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    def compute(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
-        y, _, scales = torch.native_layer_norm(x, x.shape[-1:], weight, bias, eps)
-        return y, scales
-
-    return without_overflow(compute, x, weight, bias, eps).contiguous()
+def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    y, _, scales = torch.native_layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return y, scales
 
 
 def without_overflow(
