@@ -106,20 +106,16 @@ def _answer(query: Node, node: Node, facts: GraphFacts) -> Value | int:
 
 def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[Node]:
     inside = set(match.covered)
+    interior = inside.difference(match.roots)
 
     def is_needed(node: Node) -> bool:
         outside = (user for user in node.users if user not in inside and user not in facts.dead)
         return node in operands or not all(_is_query(user, node) for user in outside)
 
-    interior = inside.difference(match.roots)
-    queue = [node for node in match.covered if node in interior and is_needed(node)]
-    kept = set(queue)
-    for node in queue:
-        args = [arg for arg in node.all_input_nodes if not _is_query(node, arg)]
-        more = [arg for arg in args if arg in interior and arg not in kept]
-        kept.update(more)
-        queue += more
-    return kept
+    def sources(node: Node) -> list[Node]:
+        return [arg for arg in node.all_input_nodes if arg in interior and not _is_query(node, arg)]
+
+    return set(post_order(filter(is_needed, interior), sources))
 
 
 def check_shared(match: Match, kept: set[Node], facts: GraphFacts) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewrite.compat.fakes import storage_of
-from rewrite.engine.graph.eager_strides import examples_of
+from rewrite.engine.graph.eager_strides import example_of, examples_of
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.values import mapped, tensors_in
 
@@ -21,7 +21,7 @@ def may_save(fakes: Fakes, call: Node, value: Node) -> bool:
 
     def twin(held: Any) -> Any:
         if not isinstance(held, Tensor):
-            return examples_of([held])[0]
+            return example_of(held)
         layout = examples_of(held.shape), examples_of(held.stride())
         made = torch.empty_strided(*layout, dtype=held.dtype, device="meta")
         return made.requires_grad_(made.is_floating_point() or made.is_complex())
