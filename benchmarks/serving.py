@@ -1,6 +1,6 @@
-"""What `accelerate(model, freeze=True)` costs and gains in `generate()`, and in fine-tuning.
+"""What `accelerate` costs and gains, with and without `freeze`, and in fine-tuning.
 
-    python benchmarks/serving.py [--parts start speed int8 training] [--out FILE]
+    python benchmarks/serving.py [--parts start speed interfaces int8 training] [--out FILE]
 
 `start` runs each contender in a fresh process with empty caches, and ours once more with the
 caches that the first left. In the other parts they take turns within one process. `int8` needs
@@ -21,6 +21,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import model_runs
+import model_suite
 import timing
 import torch
 import torch._inductor.config
@@ -30,7 +32,8 @@ import rewrite
 
 SMOL, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 JOBS, TOKENS = ("chat", "chat-bf16", "transcribe"), 48
-PEERS = ("eager", "inductor", "rewrite")
+FORWARD_JOBS = "query", "embed", "bert", "resnet"
+PEERS = ("eager", "inductor", "rewrite", "default")
 
 
 def loaded(job: str) -> tuple[Any, dict[str, Any]]:
@@ -49,8 +52,8 @@ def contender(name: str, model: Any, given: dict[str, Any]) -> timing.Run:
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
         quantize_(model, Int8WeightOnlyConfig())
-    if name.startswith("rewrite"):
-        rewrite.accelerate(model, freeze=True)
+    if name.startswith(("rewrite", "default")):
+        rewrite.accelerate(model, freeze=name.startswith("rewrite"))
     elif name == "inductor":
         for part in (model, model.get_encoder()) if model.config.is_encoder_decoder else (model,):
             part.compile()
@@ -78,7 +81,7 @@ def start() -> dict[str, Any]:
     found = {}
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | dict(REWRITE_CACHE_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder)
-        for name in ("eager", "rewrite", "rewrite again", "inductor"):
+        for name in ("eager", "rewrite", "rewrite again", "default", "inductor"):
             command = [sys.executable, __file__, "--first-call", name]
             found[name] = json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
     return found
@@ -97,6 +100,20 @@ def race(job: str, names: tuple[str, ...], rounds: int) -> dict[str, Any]:
         and not torch.equal(tokens["rewrite"], tokens["eager"])
     ):
         raise SystemExit(f"{job}: the tokens are not eager mode's")
+    return compared(timing.interleaved(runs, rounds))
+
+
+def interfaces(name: str, rounds: int) -> dict[str, Any]:
+    torch.compiler.reset()
+    model, batches = (job := model_suite.JOBS[name]).load(), job.batches()
+    ways = dict(
+        eager=model,
+        rewrite=rewrite.accelerate(copy.deepcopy(model), freeze=True),
+        default=rewrite.accelerate(copy.deepcopy(model)),
+    )
+    runs = {way: model_runs.over(call, batches) for way, call in ways.items()}
+    for way, run in runs.items():
+        model_runs.checked_error(way, run(), runs["eager"]())
     return compared(timing.interleaved(runs, rounds))
 
 
@@ -126,7 +143,7 @@ def training(attention: str, rounds: int) -> dict[str, Any]:
 
 @torch.no_grad()
 def main() -> None:
-    parts = ("start", "speed", "int8", "training")
+    parts = ("start", "speed", "interfaces", "int8", "training")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
@@ -143,6 +160,7 @@ def main() -> None:
     measures = dict(
         start=start,
         speed=lambda: {job: race(job, PEERS, args.rounds) for job in JOBS},
+        interfaces=lambda: {job: interfaces(job, args.rounds) for job in FORWARD_JOBS},
         int8=lambda: race("chat", ("rewrite", "rewrite int8"), args.rounds),
         training=lambda: {kind: training(kind, args.rounds) for kind in ("eager", "sdpa")},
     )
