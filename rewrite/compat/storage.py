@@ -5,6 +5,7 @@ PyTorch clears it whenever it hands out a pointer to write through, as `data_ptr
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -20,9 +21,12 @@ address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", None) or
 
 
 def mark(tensor: Tensor) -> bool:
-    """Nothing is copied or moved. Memory that PyTorch has not allocated cannot be marked."""
+    """Copies nothing. Memory that PyTorch has not allocated cannot be marked."""
     try:
-        tensor.detach()._lazy_clone()
+        twin = tensor.detach()._lazy_clone()
     except RuntimeError:
         return False
-    return True
+    # A thread that took a pointer while the storage had two owners has moved it to a copy.
+    if has_moved := storage_address(twin) != storage_address(tensor):
+        weakref.finalize(tensor.untyped_storage(), id, twin)  # others may still read the old memory
+    return not has_moved

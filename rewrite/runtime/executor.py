@@ -48,18 +48,12 @@ class Executor:
         self._results = self._reader(list(program.outputs))
         self._plans: tuple[Any, dict[int, Any], dict[int, _Alone]] = None, {}, {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        constants = [x.values() if type(x) is Constant else x for x in self._constants]
-        return Executor, (self.program, constants, self._steady)
-
     def __call__(self, *inputs: Any) -> list[Any]:
-        if is_watched():
-            plain = (x.plain() if type(x) is Constant else x for x in self._constants)
-            return self.program(*inputs, *plain)
         if (settings := selector.settings()) != self._plans[0]:
             self._plans = settings, {}, {}
         values, first, dead = [*inputs, *self._blank], self.program.inputs, self.program.dead
-        at, count, calls, runs = 0, len(self._calls), self._calls, self._runs
+        at, count, calls = 0, len(self._calls), self._calls
+        runs = () if is_watched() else self._runs
         while at < count:
             if at in runs and (stop := self._launch(at, values)):
                 at = stop

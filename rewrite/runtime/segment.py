@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import operator
 from collections.abc import Collection, Hashable, Sequence
 from itertools import accumulate, chain, starmap
@@ -131,15 +132,7 @@ class Segment:
         addresses += [arena.address + at for at in regions[:-1]]
         if not self._loop(arena.address, binding.records, addresses + self._addresses):
             raise IndexError("index out of range in self")
-
-        def result(value: Value) -> Any:
-            if value not in made:
-                if value.base:
-                    made[value] = layouts[value.layout].view(result(value.base))
-                else:
-                    return layouts[value.layout] if value.given is None else values[value.given]
-            return made[value]
-
+        result = functools.partial(_result, layouts, made, values)
         for slot, output in self._outputs.items():
             values[slot] = result(output) if type(output) is Value else mapped(output, result)
         for slot in self._dead:
@@ -170,6 +163,14 @@ class Segment:
             binding = _Binding(layouts, pointers, returned, has_large, [0, *regions])
         self._bindings[key] = binding
         return binding
+
+
+def _result(layouts: Any, made: dict[Value, Tensor], values: list[Any], value: Value) -> Any:
+    if value not in made:
+        if not value.base:
+            return layouts[value.layout] if value.given is None else values[value.given]
+        made[value] = layouts[value.layout].view(_result(layouts, made, values, value.base))
+    return made[value]
 
 
 def _bytes(layout: Layout) -> int:

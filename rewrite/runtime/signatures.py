@@ -73,7 +73,7 @@ class Signatures:
             self._records += len(first.records)
         return self._known[key]
 
-    def bind(self, given: Mapping[Slot, Any]) -> tuple[Sequence[Any], list[Bound]] | None:
+    def bind(self, given: Mapping[int, Any]) -> tuple[Sequence[Any], list[Bound]] | None:
         """All layouts and signatures, if some inputs have these layouts. None if the steps would
         do something else, or if layouts that have one number would differ."""
         layouts, bounds, settled = list(self.layouts), [], set(given)

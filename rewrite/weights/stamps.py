@@ -4,7 +4,8 @@ A tensor's version misses writes through `.data` or NumPy, a fused optimizer's, 
 of its statistics. So its storage is marked, and PyTorch clears the mark before any write. Some
 readers clear it too, and a checksum then tells them from writers.
 
-Memory that PyTorch shares with a file or an array can be written behind its back, and is sampled.
+A pointer that was handed out earlier can write behind PyTorch's back, and a file's mapping cannot
+be marked. So on a CPU the elements are sampled as well.
 """
 
 from __future__ import annotations
@@ -13,14 +14,16 @@ import ctypes
 import functools
 import operator
 import struct
+import sys
 import threading
+import traceback
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import compress, repeat
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, cuda
 
 from rewrite.compat.dispatch import version_of
 from rewrite.compat.storage import address_of, is_marked, mark, storage_address
@@ -42,10 +45,11 @@ class _Marks:
         """Of the storage as it is now, which is marked again if need be. None if it cannot be."""
         storage = weight.untyped_storage()
         with self._lock:
-            if storage not in self._sums or not is_marked(weight):
+            is_captured = weight.is_cuda and cuda.is_current_stream_capturing()  # it must not wait
+            if storage not in self._sums or not (is_marked(weight) or is_captured):
                 self._sums.pop(storage, None)
                 self.count += 1  # first, so that no stamp takes the new mark for the old one
-                if not (storage.nbytes() and mark(weight)):
+                if not storage.nbytes() or _others_run_torch() or not mark(weight):
                     return None
                 host = storage.cpu()
                 start = storage_address(weight) if host is storage else host.data_ptr()
@@ -54,6 +58,14 @@ class _Marks:
 
 
 _MARKS = _Marks()
+
+
+def _others_run_torch() -> bool:
+    """PyTorch's readers clear a mark without a lock, so a new one could free memory under them."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())  # noqa: SLF001
+    names = ((str(frame.f_globals.get("__name__")) for frame, _ in stack) for stack in stacks)
+    packages = ({name.partition(".")[0] for name in stack} for stack in names)
+    return any("torch" in stack and "rewrite" not in stack for stack in packages)
 
 
 class Stamp:
@@ -68,10 +80,7 @@ class Stamp:
         self._places = self._places_of(weights)
         self._sums = list(map(_MARKS.checksum, weights))
         self._marked = [checksum is not None for checksum in self._sums]
-        self._sampled = [
-            weight.is_cpu and not (is_marked and weight.untyped_storage().resizable())
-            for weight, is_marked in zip(weights, self._marked, strict=True)
-        ]
+        self._sampled = [weight.is_cpu for weight in weights]
         sampled = list(compress(weights, self._sampled))
         self._storages = [weakref.ref(weight.untyped_storage()) for weight in sampled]
         self._window = _window([run for weight in sampled for run in _runs(weight)])
@@ -87,9 +96,6 @@ class Stamp:
             count, marked = _MARKS.count, list(compress(weights, self._marked))
             if list(map(_MARKS.checksum, marked)) != list(compress(self._sums, self._marked)):
                 return False
-            pairs = zip(weights, self._sampled, strict=True)
-            if any(w.is_cpu and not (s or w.untyped_storage().resizable()) for w, s in pairs):
-                return False  # NumPy has taken a pointer, so from now on it needs samples
             self._count = count
         # The window is raw memory, and may be read only once it is known to be the weights'.
         storages = map(Tensor.untyped_storage, compress(weights, self._sampled))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+import torch.ao.quantization.fx._decomposed  # noqa: F401
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.fx import GraphModule

@@ -46,6 +46,7 @@ class Layers(nn.Module):
         y, image, window = x.flip(0), x.view(1, 4, 2, 2), w.view(4, 2, 2, 1)
         last, scales = ("leaky_relu", y, x), w[:, :2]
         geometry = [1, 1], [0, 0], [1, 1], 2
+        norm = dict(norm_mean=x[0], norm_var=b * b, norm_weight=x[1], norm_bias=x[2])
         return joined(
             ops.linear(x, torch.cat([w, y]), b.repeat(2), *last, True, True, True, 0.2),
             ops.quantized_linear(x, codes, scales),
@@ -54,6 +55,7 @@ class Layers(nn.Module):
             ops.conv(
                 image, window, None, [2, 2], *geometry[1:], transposed=True, output_padding=[1, 0]
             ),
+            ops.conv(image, window, b, *geometry, frozen=False, **norm, eps=0.1),
             ops.group_norm(image, 2, b, -b, 0.1, "leaky_relu", 0.2, True),
             ops.rms_norm(x, b, 0.1, 1.0, True),
             ops.layer_norm(x, b, -b, 0.1, True),

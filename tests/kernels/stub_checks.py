@@ -280,12 +280,10 @@ def test_the_benchmark_fails_a_row_whose_kernel_failed(monkeypatch):
 
 
 @pytest.mark.parametrize("kernels", [False, True])
-def test_a_module_never_waits_for_the_device_while_it_is_captured(kernels):
+def test_a_frozen_module_never_waits_for_the_device(kernels):
     model, x = Encoder(width=32, heads=2, layers=1, frames=8).half(), half(1, 80, 8)
-    with stub.as_on_a_gpu(kernels), pytest.MonkeyPatch.context() as patch:
+    with stub.as_on_a_gpu(kernels):
         module = rewrite.optimize(model.eval(), (x,), freeze=True).module
-        assert work_of(module, x).waits == 1  # to see if a weight has changed
-        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         assert work_of(module, x).waits == 0
 
 

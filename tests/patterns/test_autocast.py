@@ -1,5 +1,6 @@
 """Every built-in rule keeps the dtypes that its fragment has under autocast."""
 
+import copy
 import io
 import math
 
@@ -118,6 +119,11 @@ PROGRAMS = [
     ("outer_product", lambda m, x: x[..., :1] @ x[:, :1]),
     ("single_batch", lambda m, x: x[:1] @ x[1:]),
 ]
+FOR_INFERENCE = [
+    ("plain_linear", lambda m, x: m.fc(x)),
+    ("plain_layer_norm", lambda m, x: m.ln(m.fc(x).cos())),
+    ("plain_conv", lambda m, x: (m.bn(m.conv(x)) + x).relu()),
+]
 NEED_FREEZE = {
     *("conv_bn", "conv_transpose_bn", "linear_bn", "linear_scale", "conv", "gated_unit"),
     *("merge_qkv", "merge_pair", "pack_linear", "frozen_layer_norm", "bn_linear", "conv_transpose"),
@@ -136,7 +142,17 @@ def assert_agree(model, module, x, dtype):
 
 def test_every_rule_has_a_program():
     # `widened_silu` matches casts that only a program in half precision has.
-    assert {name for name, _ in PROGRAMS} | {"widened_silu"} == {r.name for r in rewrite.builtin()}
+    named = {name for name, _ in PROGRAMS + FOR_INFERENCE} | {"widened_silu"}
+    assert named == {r.name for r in rewrite.builtin()}
+
+
+@pytest.mark.parametrize("name, program", FOR_INFERENCE, ids=[n for n, _ in FOR_INFERENCE])
+def test_accelerated_for_inference_and_called_under_autocast(name, program):
+    model, x = network(program), randn(2, 8, 8)
+    fast = rewrite.accelerate(copy.deepcopy(model))
+    assert_agree(model, fast, x, None)
+    assert name in rewrite.compile_reports()[-1].counts
+    assert_agree(model, fast, x, torch.bfloat16)
 
 
 @pytest.mark.sampled(one_in=5)

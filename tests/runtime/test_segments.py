@@ -328,6 +328,25 @@ def test_a_longer_cache_declares_only_one_layer_s_steps_on_it_again(batch, count
     assert names == ["cat", "attention", "select", "rms_norm"] * 3
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("way", ["optimize", "accelerate"])
+def test_a_call_leaves_no_tensor_to_the_garbage_collector(way, freeze):
+    model, x = network(), randn(2, 5, 16)
+    if way == "optimize":
+        module = optimized(model, x, freeze=freeze)
+    else:
+        module = rewrite.accelerate(model, freeze=freeze)
+    module(x), module(x)
+    gc.disable()
+    try:
+        x = x.clone()
+        tensors = [weakref.ref(t) for t in (x, *module(x))]
+        del x
+        assert [tensor() for tensor in tensors] == [None] * 3
+    finally:
+        gc.enable()
+
+
 @pytest.mark.long
 def test_thousands_of_shapes_leave_memory_flat():
     (_, module), sizes = decoder(1), []
@@ -356,11 +375,16 @@ def test_a_program_prints_and_pickles():
 def test_a_module_pickles_as_it_is_now(freeze):
     model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(16, 4), nn.GELU()).eval()
     module = optimized(model, x := randn(3, 16), freeze=freeze, dynamic_shapes=({0: Dim("n")},))
-    model[0].weight.mul_(2)
-    module(x)
+    model[0].weight = nn.Parameter(randn(16, 16))
+    assert_close(copy.deepcopy(module)(x), model(x))
+    model[1].weight.mul_(2)
+    original = module
     for _ in range(2):
         module = copy.deepcopy(pickle.loads(pickle.dumps(module)))
         assert_close(module(x[:2]), model(x[:2]))
         assert paths(module, x) == {"segment"} and not module.training
         with pytest.raises(ValueError, match="was traced as"):
             module(x.double())
+    model[3].approximate = "tanh"
+    with pytest.raises(RuntimeError, match=r"has changed.*cannot be pickled"):
+        pickle.dumps(original)

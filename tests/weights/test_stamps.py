@@ -2,12 +2,14 @@
 
 import gc
 import io
+import threading
 import weakref
 
 import pytest
 import torch
 from torch import nn, randn
 
+from rewrite.compat import storage
 from rewrite.weights.stamps import Stamp, Stamps
 
 LAYOUTS = {
@@ -77,12 +79,44 @@ def test_a_reader_is_not_taken_for_a_writer_and_nothing_moves():
         assert stamp.holds(weight) and weight.data_ptr() == address and stamp.holds(weight)
 
 
+def test_no_mark_is_set_while_another_thread_runs_a_model():
+    model, x = nn.Linear(4, 4), randn(4)
+    inside, done = threading.Event(), threading.Event()
+    model.register_forward_hook(lambda *_: (inside.set(), done.wait()))
+    (thread := threading.Thread(target=model, args=(x,))).start()
+    try:
+        inside.wait()
+        stamp = Stamp(model.weight)
+        assert not storage.is_marked(model.weight) and stamp.holds(model.weight)
+    finally:
+        done.set()
+        thread.join()
+    model.weight.data.neg_()
+    assert not stamp.holds(model.weight)
+    assert Stamp(model.weight).holds(model.weight) and storage.is_marked(model.weight)
+
+
+def test_memory_that_is_moved_while_it_is_marked_outlives_its_readers(monkeypatch):
+    weight, twins, clone = randn(64, 64), [], torch.Tensor._lazy_clone
+
+    def interrupted(tensor):
+        twins.append(weakref.ref(twin := clone(tensor)))
+        tensor.data_ptr()  # as another thread might
+        return twin
+
+    monkeypatch.setattr(torch.Tensor, "_lazy_clone", interrupted)
+    assert not storage.mark(weight) and twins[0]() is not None
+    del weight
+    assert twins[0]() is None
+
+
+@pytest.mark.parametrize("alias", [torch.Tensor.numpy, torch.from_dlpack])
 @pytest.mark.parametrize("is_early", [False, True])
-def test_a_write_through_an_array_that_is_kept_is_seen_in_any_quarter(is_early):
+def test_a_write_through_an_array_that_is_kept_is_seen_in_any_quarter(is_early, alias):
     for part in range(4):
         weight = randn(768, 256)
         stamp = None if is_early else Stamp(weight)
-        array = weight.numpy()
+        array = alias(weight)
         stamp = stamp if stamp and stamp.holds(weight) else Stamp(weight)
         array[192 * part : 192 * part + 192] *= 2
         assert not stamp.holds(weight)
@@ -97,10 +131,10 @@ def test_a_write_in_inference_mode_is_seen():
 
 def test_stamps_keep_no_memory_alive():
     weights = {name: randn(64, 64) for name in "ab"}
-    watched, storage = Stamps(weights), weakref.ref(weights["a"].untyped_storage())
+    watched, memory = Stamps(weights), weakref.ref(weights["a"].untyped_storage())
     del weights["a"]
     gc.collect()
-    assert storage() is None and not watched.changed(weights.get)
+    assert memory() is None and not watched.changed(weights.get)
     weights["b"].data.neg_()
     assert watched.changed(weights.get) == {"b"}
 

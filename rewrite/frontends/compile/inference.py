@@ -174,7 +174,10 @@ class _Assembly:
         for kind in self._kinds:
             if not (traced := self._trace(kind)):
                 return False
-            _, draws, obstacle = Effects.of(traced)
+            written, draws, obstacle = Effects.of(traced)
+            # A norm updates its statistics, and leaves no sign of that in Dynamo's graph.
+            if self._written and not {self._parts[0].inputs[at] for at in written} <= self._written:
+                return False
             draws, obstacle = draws or self.effects.draws, obstacle or self.effects.obstacle
             self.effects = Effects(self._written, draws, obstacle)
         self._guards = aot.guards(env)[before:]
@@ -247,7 +250,7 @@ class _Assembly:
     def _store(self) -> None:
         used = {id(piece): piece for piece in self._chosen.values()}.values()
         programs = [program for s in used for program in (s.program, s.folds) if program]
-        called = {step.target for program in programs for step in program.steps}
+        called = leaves([step[:3] for program in programs for step in program.steps])
         # Another process may give a user's operator another meaning, or have none of that name.
         if self._key and all(aot.name_of(op) for op in called if isinstance(op, OpOverload)):
             cache.store(self._key, (self._guards, self._chosen, self.effects))

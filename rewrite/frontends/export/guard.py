@@ -62,7 +62,17 @@ class Guard:
                 return own.forward(*args, **kwargs)
             return modules.call_with_hooks(own, *args, **kwargs)
 
-        hooks = modules.interceptors(module)
+        def copied(own: GraphModule, memo: dict[int, Any]) -> Any:
+            self._doubt(own)  # so that it holds the model's present weights
+            return GraphModule.__deepcopy__(own, memo)
+
+        def reduced(own: GraphModule) -> Any:
+            if self.link and not self.state and (doubt := self._doubt(own)):
+                raise RuntimeError(f"{doubt}, so this module cannot be pickled. {AGAIN}")
+            return reduce(own)
+
+        hooks, reduce = modules.interceptors(module), kind.__reduce__
+        kind.__deepcopy__, kind.__reduce__ = copied, reduced  # type: ignore[assignment,method-assign]
         kind.recompile = recompiled  # type: ignore[assignment,method-assign]
         modules.replace_call(kind, call)
         modules.before_converting(kind, _refuse_conversion)

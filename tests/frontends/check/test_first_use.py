@@ -135,7 +135,7 @@ def broken(*_):
     raise ZeroDivisionError("planted")
 
 
-@pytest.mark.parametrize("name", ["rewrite_graph", "code_of"])
+@pytest.mark.parametrize("name", ["compile_graph", "code_of"])
 def test_an_error_at_compile_time_leaves_the_original(name, monkeypatch):
     monkeypatch.setattr(inference, name, broken)
     assert "runs as it was traced" in str(repaired(accelerated, "planted"))
@@ -171,7 +171,7 @@ def test_under_test_a_failed_check_raises(way, monkeypatch):
         way(Model(), randn(3, 8), rules=WRONG, check=True)
 
 
-@pytest.mark.parametrize("name", ["rewrite_graph", "code_of"])
+@pytest.mark.parametrize("name", ["compile_graph", "code_of"])
 def test_under_test_an_error_at_compile_time_raises(name, monkeypatch):
     monkeypatch.setenv("REWRITE_STRICT", "1")
     monkeypatch.setattr(inference, name, broken)

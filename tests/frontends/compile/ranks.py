@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rewrite
-from rewrite.frontends.compile import backend
+from rewrite.frontends.compile import pipeline
 from tests.frontends.support import WIDTH, Block, attend, tokens
 
 WORLD = 2
@@ -71,7 +71,7 @@ def exported(module, x, freeze):
 
 def compiled(module, *inputs):
     """Watch the graph on its way through the back end."""
-    found, rewrite_graph = {}, backend.rewrite_graph
+    found, rewrite_graph = {}, pipeline.rewrite_graph
 
     def watched(graph, rules, *rest):
         found["before"] = calls(graph.graph)
@@ -80,11 +80,11 @@ def compiled(module, *inputs):
         return report
 
     torch.compiler.reset()
-    backend.rewrite_graph = watched
+    pipeline.rewrite_graph = watched
     try:
         found["output"] = torch.compile(module, backend="rewrite", fullgraph=True)(*inputs)
     finally:
-        backend.rewrite_graph = rewrite_graph
+        pipeline.rewrite_graph = rewrite_graph
     return found
 
 

@@ -404,3 +404,13 @@ def test_frozen_weights_go_with_their_model():
     del second
     gc.collect()
     assert storage() is None
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_norm_in_training_mode_updates_its_statistics_once_for_each_call(freeze):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8)), torch.randn(4, 8)
+    twin, fast = copy.deepcopy(model), compiled(model, freeze=freeze)
+    for _ in range(2):
+        assert_close(fast(x), twin(x))
+        assert_close(model.state_dict(), twin.state_dict())
