@@ -73,13 +73,13 @@ class Signatures:
             self._records += len(first.records)
         return self._known[key]
 
-    def bind(self, given: Mapping[int, Any]) -> tuple[Sequence[Any], list[Bound]] | None:
+    def bind(self, given: Mapping[Slot, Any]) -> tuple[Sequence[Any], list[Bound]] | None:
         """All layouts and signatures, if some inputs have these layouts. None if the steps would
         do something else, or if layouts that have one number would differ."""
-        layouts, bounds, settled = list(self.layouts), [], set(given)
-        changed = {number for number, layout in given.items() if layout != layouts[number]}
-        for number in changed:
-            layouts[number] = given[number]
+        layouts, bounds, settled = list(self.layouts), [], set[int](given)
+        changed = set[int](at for at, layout in given.items() if layout != layouts[at])
+        for at, layout in given.items():
+            layouts[at] = layout
         for step, packed, reads, gives, first, _ in self._known.values():
             bound = first
             if not changed.isdisjoint(reads):
