@@ -16,10 +16,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import limits
 import timing
 import torch
 import torch.nn.functional as F
+from cpu_parts import limits
 from timing import Run
 
 import rewrite

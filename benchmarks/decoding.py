@@ -30,7 +30,7 @@ import transformers
 import rewrite
 from rewrite.frontends.compile import accelerate
 from rewrite.kernels.cpu.jit import run
-from rewrite.weights.stamps import Stamp
+from rewrite.weights.fingerprints import Fingerprint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRECISIONS = {
@@ -138,7 +138,7 @@ def main() -> None:
     loop, module = run.loop, accelerate._Accelerated
     run.loop = lambda *given: timed("kernels", loop(*given))
     module.__call__ = timed("the model's call", module.__call__)
-    Stamp.holds = timed("watching weights", Stamp.holds)
+    Fingerprint.holds = timed("watching weights", Fingerprint.holds)
     found = {"machine": timing.machine("transformers")}
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(source := Path(folder, "source.gguf"))

@@ -19,8 +19,8 @@ from typing import Any
 
 import timing
 import torch
-from model_runs import checked_error, over
-from model_suite import JOBS, Batch
+from model_parts.model_runs import checked_error, over
+from model_parts.model_suite import JOBS, Batch
 from timing import Run, interleaved, summary
 from torch import nn
 from torch._inductor import config

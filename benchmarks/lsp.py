@@ -22,7 +22,7 @@ import timing
 sys.path.insert(0, str(Path(__file__).parent.parent))  # the client is that of the tests
 
 from rewrite.patterns.loader import library_files
-from tests.tools.editor import Editor
+from tests.tools.lsp.editor import Editor
 
 LIMIT = 0.2
 # In the largest rule, which is then parsed again. Each edit also moves every line.

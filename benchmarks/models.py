@@ -21,11 +21,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import model_chart
-import model_report
-import model_runs
 import timing
-from model_suite import JOBS
+from model_parts import model_chart, model_report, model_runs
+from model_parts.model_suite import JOBS
 
 PARTS = ("peers", "memory")
 NEEDS = {"onnxruntime": ["onnxruntime", "onnxscript"], "openvino": ["openvino", "onnxscript"]}

@@ -43,7 +43,7 @@ sys.path.insert(0, str(PASSES))
 import ports  # noqa: E402, F401  (registers the operators that the passes call)
 
 TARGET = 0.95
-MOST_CASES, MOST_SECONDS = 60, 300
+MAX_CASES, MAX_SECONDS = 60, 300
 # `verify` has no ranks to try these on, and one file repeats another.
 LEFT_OUT = ("micro_pipeline_tp", "sequence_parallel", "rms_norm_quant_functionalized")
 SIGNS = {"+": "-", "-": "+", "*": "/", "/": "*", "//": "*", "%": "//", "**": "*"}
@@ -150,7 +150,7 @@ def verdict(mutant: Mutant) -> str:
     inside = {owner, *terms.walk(*bodies)}
     aims = [aim for aim in alternatives(rule) if aim.owner in inside]
     status = runner.verify_rule(rule, aims=aims).status
-    is_whole = status == "tested" and mutant.is_rule and len(alternatives(rule)) <= MOST_CASES
+    is_whole = status == "tested" and mutant.is_rule and len(alternatives(rule)) <= MAX_CASES
     return runner.verify_rule(rule).status if is_whole else status
 
 
@@ -178,7 +178,7 @@ def main() -> int:
     tally, missed = Counter[str](), []
     with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
         for mutant, job in [(m, pool.apply_async(verdict, (m,))) for m in chosen]:
-            job.wait(MOST_SECONDS)  # a kernel that is given a wrong size may kill its process
+            job.wait(MAX_SECONDS)  # a kernel that is given a wrong size may kill its process
             status = job.get() if job.ready() and job.get() != "tested" else "missed"
             tally[status] += 1
             missed += [mutant.title] * (status == "missed")

@@ -21,12 +21,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import model_runs
-import model_suite
 import timing
 import torch
 import torch._inductor.config
 import transformers
+from model_parts import model_runs, model_suite
 
 import rewrite
 

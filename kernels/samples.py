@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-MOST_ELEMENTS = 2**26
+MAX_ELEMENTS = 2**26
 """In one tensor of a sample, so that results can be compared in little memory."""
-FEWEST_ROWS, MOST_ROWS = 16, 2**15
+MIN_ROWS, MAX_ROWS = 16, 2**15
 """Shorter lengths are all one class, and so are longer ones."""
 
 
@@ -39,9 +39,9 @@ class Noise:
 
 def length_class(length: int) -> int:
     """The power of two that a length is rounded up to."""
-    return 1 << (min(max(length, FEWEST_ROWS), MOST_ROWS) - 1).bit_length()
+    return 1 << (min(max(length, MIN_ROWS), MAX_ROWS) - 1).bit_length()
 
 
 def typical_rows(rows: int, width: int) -> int:
     """As near to `rows` as the limits on a sample allow."""
-    return min(rows, MOST_ROWS, max(MOST_ELEMENTS // width, 128))
+    return min(rows, MAX_ROWS, max(MAX_ELEMENTS // width, 128))

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.engine.report import Report
     from rewrite.frontends.compile.accelerate import accelerate, restore
-    from rewrite.frontends.compile.history import compile_reports
-    from rewrite.frontends.compile.inductor import install_inductor_pass
     from rewrite.frontends.export.programs import ExportError
+    from rewrite.frontends.history import compile_reports
+    from rewrite.frontends.inductor import install_inductor_pass
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
     from rewrite.replacements.selection.records import record_kernels
@@ -32,11 +32,11 @@ _HOMES = {
     "accelerate": "frontends.compile.accelerate",
     "apply": "api",
     "builtin": "patterns.loader",
-    "compile_reports": "frontends.compile.history",
+    "compile_reports": "frontends.history",
     "declare_effects": "ops.effects",
     "draft": "tools.draft.drafting",
     "explain": "api",
-    "install_inductor_pass": "frontends.compile.inductor",
+    "install_inductor_pass": "frontends.inductor",
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",

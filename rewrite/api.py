@@ -17,7 +17,8 @@ from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.report import Report
 from rewrite.frontends.check.first_use import is_wanted
-from rewrite.frontends.export import module, portable, programs, tracing
+from rewrite.frontends.export import module, portable, programs
+from rewrite.frontends.export.capture import tracing
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
 
@@ -128,7 +129,7 @@ def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
             "trace it with torch.export or make_fx, or use `optimize`"
         )
     if is_inside_inductor():
-        from rewrite.frontends.compile.inductor import rewrite_lowered  # slow to import
+        from rewrite.frontends.inductor import rewrite_lowered  # slow to import
 
         return rewrite_lowered(graph_module, chosen)
     context = Context(autocast=True, is_functional=is_inside_compile())

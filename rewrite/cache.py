@@ -12,9 +12,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from rewrite.files import Draft
+from rewrite.files import AtomicWrite
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 """Beyond this, the entries that have gone unused the longest are deleted."""
 _SEAL = 32
 _SUFFIX = ".rewrite-cache"
@@ -40,7 +40,7 @@ def write(path: Path, data: bytes) -> None:
     if path.is_symlink():  # it leads to a file that is not the cache's
         return
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with closing(Draft(path)) as draft:
+    with closing(AtomicWrite(path)) as draft:
         draft.create()
         draft.path.write_bytes(data)
         draft.commit()
@@ -64,7 +64,7 @@ def store(key: str, value: Any) -> None:
         data = pickle.dumps(value)
     except (pickle.PicklingError, TypeError, AttributeError):
         return
-    if len(data) > MOST_BYTES // 4:
+    if len(data) > MAX_BYTES // 4:
         return
     with suppress(OSError):
         write(path := path_of("built", key, _SUFFIX), _seal(key, data) + data)
@@ -78,7 +78,7 @@ def _seal(key: str, data: bytes) -> bytes:
 def _trim(folder: Path) -> None:
     """The folder may hold a user's files too. Those neither count nor go."""
     own = (path for path in folder.glob("[0-9a-f]" * 32 + _SUFFIX) if not path.is_symlink())
-    room = MOST_BYTES
+    room = MAX_BYTES
     for path in sorted(own, key=lambda path: -path.stat().st_mtime):
         room -= path.stat().st_size
         if room < 0:

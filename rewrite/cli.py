@@ -26,7 +26,7 @@ def _describe() -> None:
 
 
 for _module in pkgutil.iter_modules(commands.__path__):
-    if not _module.name.startswith("_"):
+    if not _module.ispkg:
         app.command(_module.name)(
             importlib.import_module(f"{commands.__name__}.{_module.name}").command
         )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-_WIDEST_QUOTE = 160
+_MAX_QUOTE = 160
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Diagnostic:
         text = lines[span.line - 1] if span.line <= len(lines) else ""
         start = span.column - 1
         end = span.end_column - 1 if span.end_line == span.line else len(text)
-        cut = max(0, start - _WIDEST_QUOTE // 2) if len(text) > _WIDEST_QUOTE else 0
+        cut = max(0, start - _MAX_QUOTE // 2) if len(text) > _MAX_QUOTE else 0
         # Control characters would move the caret, or talk to the terminal.
-        shown = "".join(c if c.isprintable() else " " for c in text[cut : cut + _WIDEST_QUOTE])
+        shown = "".join(c if c.isprintable() else " " for c in text[cut : cut + _MAX_QUOTE])
         carets = " " * (start - cut) + "^" * max(1, min(end - cut, len(shown)) - (start - cut))
         gutter = " " * len(str(span.line))
         return printable(
@@ -101,6 +101,11 @@ def short_place(span: Span) -> str:
 def printable(text: str) -> str:
     """`text` with escapes for the characters that would talk to a terminal, or break XML."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:

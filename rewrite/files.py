@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 
-class Draft:
+class AtomicWrite:
     """A hidden file beside the one that `target` leads to, which takes its place in one step.
 
     Call `create`, write to `path`, and `commit`. Call `close` whatever happens.

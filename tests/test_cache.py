@@ -11,7 +11,7 @@ from rewrite.replacements.selection import tuning_cache
 @pytest.mark.parametrize("name", ["model.safetensors", "0123456789abcdef" * 2, "my.rewrite-cache"])
 def test_a_user_s_file_neither_counts_nor_goes(name, monkeypatch, tmp_path):
     monkeypatch.setenv("REWRITE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache, "MOST_BYTES", 1000)
+    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
     (tmp_path / "built" / "folder").mkdir(parents=True)
     (mine := tmp_path / "built" / name).write_bytes(bytes(2000))
     for number in range(20):

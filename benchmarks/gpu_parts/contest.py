@@ -21,7 +21,7 @@ from benchmarks import timing
 from benchmarks.gpu_parts.rows import Contest, Run, contests
 from rewrite.replacements.selection.records import record_kernels
 
-ROUNDS, LEAST_SPEEDUP, TESTS = 5, 0.95, "tests"
+ROUNDS, MIN_SPEEDUP, TESTS = 5, 0.95, "tests"
 SOUND_REASONS = ("faster", "no kernel on cuda", "no triton kernel")
 LARGEST_DIFFERENCES = {torch.float16: 0.02, torch.bfloat16: 0.05, torch.float32: 1e-4}
 """As a share of the largest result, between two computations in that dtype."""
@@ -71,7 +71,7 @@ def measure(contest: Contest, rehearses: bool) -> dict[str, Any]:
     return {
         "milliseconds": {name: statistics.median(times) for name, times in samples.items()},
         "speedups": {name: timing.ratio(samples[name], samples["ours"]) for name in list(runs)[1:]},
-        "targets": dict.fromkeys(contest.rivals, LEAST_SPEEDUP) | contest.targets,
+        "targets": dict.fromkeys(contest.rivals, MIN_SPEEDUP) | contest.targets,
         "tflops": contest.flops / ours / 1e9,
         "difference": difference,
         "wrong": not difference <= LARGEST_DIFFERENCES[got.dtype],

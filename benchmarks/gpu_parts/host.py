@@ -27,7 +27,7 @@ from rewrite.runtime.program import Slot, Step
 
 LAUNCH_US = 4.0
 """About what a real driver adds to each launch."""
-MOST_COST, MOST_CALL_US, ROUNDS = 1.1, 25.0, 25
+MAX_COST, MAX_CALL_US, ROUNDS = 1.1, 25.0, 25
 
 FALLBACKS = {
     "whisper, batch 32": ((32, 6, 1500, 64), 1500, False),
@@ -152,7 +152,7 @@ def call_costs() -> dict[str, dict[str, float]]:
 def _line(name: str, way: str, row: dict[str, Any], eager: dict[str, Any]) -> str:
     host = f"{row['host_us']:9.0f}" if "host_us" in row else f"{'':9}"
     cost = f"{row['cost']:9.2f}x" if "cost" in row else ""
-    cost += f" (misses {MOST_COST})" * (row.get("cost", 0) > MOST_COST)
+    cost += f" (misses {MAX_COST})" * (row.get("cost", 0) > MAX_COST)
     moved = f"{row['bytes'] / 1e6:12.3f}{row['bytes'] / eager['bytes']:9.2f}x"
     return f"{name:34}{way:9}{host}{row['launches']:10}{moved}{cost}"
 
@@ -175,13 +175,13 @@ def run(report: dict[str, Any], save: Callable[[], None]) -> list[str]:
         found = report["models"][name] = model_costs(model, x)
         for way, row in found.items():
             print(_line(name, way, row, found["eager"]), flush=True)
-        failed += [f"{name} costs too much"] * (found["triton"]["cost"] > MOST_COST)
+        failed += [f"{name} costs too much"] * (found["triton"]["cost"] > MAX_COST)
         save()
     print(f"cost: host time plus {LAUNCH_US:.0f} us a launch, over eager's\n")
     print(f"{'host us for one Triton call':34}{'module':>9}{'torch.ops':>11}")
     report["calls_us"] = call_costs()
     for name, us in report["calls_us"].items():
-        note = f" (misses {MOST_CALL_US:.0f})" * (max(us.values()) > MOST_CALL_US)
+        note = f" (misses {MAX_CALL_US:.0f})" * (max(us.values()) > MAX_CALL_US)
         print(f"{name:34}{us['module']:9.1f}{us['torch.ops']:11.1f}{note}")
     save()
     return failed

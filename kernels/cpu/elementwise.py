@@ -30,7 +30,7 @@ _INDEXED = {"scatter": 0, "gather": 1}
 _TASK = 1 << 14  # elements
 
 
-class Form(NamedTuple):
+class Specialization(NamedTuple):
     """All that one build is specialised on. No size is part of it."""
 
     operation: str
@@ -41,17 +41,17 @@ class Form(NamedTuple):
     indices: torch.dtype
 
 
-def write(k: Builder, form: Form) -> None:
+def write(k: Builder, spec: Specialization) -> None:
     def axes(name: str) -> list[Int]:
-        return k.integers(" ".join(f"{name}{axis}" for axis in range(form.rank)))
+        return k.integers(" ".join(f"{name}{axis}" for axis in range(spec.rank)))
 
     _, *outer, rows, columns = axes("size")
     (height, width, limit), (number,) = k.integers("height width limit"), k.reals("number")
-    steps = [axes(f"tensor{at}_") for at in range(len(form.dtypes))]
-    indices, fault = k.tensor(form.indices), k.tensor(torch.float32)
+    steps = [axes(f"tensor{at}_") for at in range(len(spec.dtypes))]
+    indices, fault = k.tensor(spec.indices), k.tensor(torch.float32)
     tensors = [
         k.tensor(dtype or torch.float32, None if is_dense else own[-1])
-        for dtype, is_dense, own in zip(form.dtypes, form.is_dense, steps, strict=True)
+        for dtype, is_dense, own in zip(spec.dtypes, spec.is_dense, steps, strict=True)
     ]
     with k.tasks() as task:
         rest, left = divmod(task, columns.ceil_div(width))
@@ -60,7 +60,7 @@ def write(k: Builder, form: Form) -> None:
         for axis, size in reversed(list(enumerate(outer, 1))):
             rest, index = divmod(rest, size)
             tensors = [t + own[axis] * index for t, own in zip(tensors, steps, strict=True)]
-        if (chosen := _INDEXED.get(form.operation)) is not None:
+        if (chosen := _INDEXED.get(spec.operation)) is not None:
             index = indices.integer(rest)
             tensors[chosen] += steps[chosen][0] * index
             tensors[1 - chosen] += steps[1 - chosen][0] * rest
@@ -72,13 +72,13 @@ def write(k: Builder, form: Form) -> None:
             out, *given = ((t + own[-2] * row).at(left * width) for t, own in pairs)
 
             def compute(i: Int, n: Int | None) -> None:
-                pairs = zip(given, form.dtypes[1:], strict=True)
+                pairs = zip(given, spec.dtypes[1:], strict=True)
                 terms = (t.vector(i, n) if dtype else number for t, dtype in pairs)
-                out.store(i, _OPERATIONS[form.operation](*terms), n)
+                out.store(i, _OPERATIONS[spec.operation](*terms), n)
 
-            if form.operation in _OPERATIONS:
+            if spec.operation in _OPERATIONS:
                 k.along(count, compute)
-            elif all(form.is_dense):
+            elif all(spec.is_dense):
                 out.copy(given[0], count)
             else:
                 with k.loop(0, count) as i:
@@ -107,9 +107,9 @@ def launch(
     team = 1 if operation == "scatter" else threads.team(2 * math.prod(sizes))
     dtypes, are_dense = (x if x is None else x.dtype for x in tensors), (s[-1] == 1 for s in steps)
     kind = torch.int64 if indices is None else indices.dtype
-    form = Form(operation, len(sizes), tuple(dtypes), tuple(are_dense), kind)
+    spec = Specialization(operation, len(sizes), tuple(dtypes), tuple(are_dense), kind)
     numbers |= dict(height=height, width=width, tasks=tasks, threads=team)
-    planner.launch(write, form, indices, None if indices is None else FAULT, *tensors, **numbers)
+    planner.launch(write, spec, indices, None if indices is None else FAULT, *tensors, **numbers)
     return out
 
 

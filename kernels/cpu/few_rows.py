@@ -13,7 +13,7 @@ from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
-from rewrite.kernels.cpu.product import Form, Product
+from rewrite.kernels.cpu.product import Product, Specialization
 
 _STREAMS = 4
 _MAX_COLUMNS = 512  # of the weight, in a task
@@ -25,13 +25,13 @@ def max_rows(dtype: torch.dtype, weight: str) -> int:
     return {"packed": 1, "by rows": 32 if dtype == torch.float32 else 12}.get(weight, 0)
 
 
-def write(k: Builder, form: Form) -> None:
-    x, (stride, tasks) = k.tensor(form.dtype), k.integers("row_stride tasks")
-    p, height = Product(k, form), max_rows(form.dtype, form.weight)
+def write(k: Builder, spec: Specialization) -> None:
+    x, (stride, tasks) = k.tensor(spec.dtype), k.integers("row_stride tasks")
+    p, height = Product(k, spec), max_rows(spec.dtype, spec.weight)
     sums, panels = k.scratch(height * _MAX_COLUMNS), p.features.ceil_div(p.span)
     with k.tasks() as task:
         first, stop = panels * task // tasks, panels * (task + 1) // tasks
-        if form.weight == "packed":
+        if spec.weight == "packed":
             _along_panels(p, x, first, stop - first, sums)
         else:
             _along_rows(p, x, stride, first, stop - first, sums)

@@ -23,12 +23,12 @@ from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.options import SHRINK, TINY
 from rewrite.kernels.unsupported import Unwritten
 
-MOST_CHANNELS = 2048
+MAX_CHANNELS = 2048
 """In one task, and so in one group."""
 _RUN = 256  # terms that are summed apart, so that a long sum loses little
 
 
-class Form(NamedTuple):
+class Specialization(NamedTuple):
     """All that one build is specialised on. No size is part of it."""
 
     dtype: torch.dtype
@@ -39,20 +39,20 @@ class Form(NamedTuple):
     channels_last: bool
 
 
-def write(k: Builder, form: Form) -> None:
-    xs = k.tensor(form.dtype)
-    weight, bias = (k.tensor(dtype or form.dtype) for dtype in (form.weight, form.bias))
-    outs = k.tensor(form.dtype)
+def write(k: Builder, spec: Specialization) -> None:
+    xs = k.tensor(spec.dtype)
+    weight, bias = (k.tensor(dtype or spec.dtype) for dtype in (spec.weight, spec.bias))
+    outs = k.tensor(spec.dtype)
     channels, pixels, members, step = k.integers("channels pixels members step")
     eps, size = k.reals("eps size")
-    sums, part, means, scales, shifts = (k.scratch(MOST_CHANNELS + k.lanes) for _ in range(5))
-    factors = k.scratch(MOST_CHANNELS + k.lanes)
-    activate = activation(form.activation, form.slope)
+    sums, part, means, scales, shifts = (k.scratch(MAX_CHANNELS + k.lanes) for _ in range(5))
+    factors = k.scratch(MAX_CHANNELS + k.lanes)
+    activate = activation(spec.activation, spec.slope)
     with k.tasks() as task:
         image, first = divmod(task, channels.ceil_div(step))
         first *= step
         count = (channels - first).min(step)
-        start = image * channels * pixels + (first if form.channels_last else first * pixels)
+        start = image * channels * pixels + (first if spec.channels_last else first * pixels)
         given, out = xs + start, outs + start
 
         def sum_across(term: Callable[[Real], Real]) -> None:
@@ -86,7 +86,7 @@ def write(k: Builder, form: Form) -> None:
 
         def average(term: Callable[[Real], Real], keep: Callable[[Int, Real], None]) -> None:
             """Give `keep` each channel, with its group's mean of `term(x - mean)`."""
-            (sum_across if form.channels_last else sum_along)(term)
+            (sum_across if spec.channels_last else sum_along)(term)
             with k.loop(0, count, members) as group:
                 total = k.cell(size.like(0.0))
                 with k.loop(group, group + members) as c:
@@ -99,8 +99,8 @@ def write(k: Builder, form: Form) -> None:
             fits = variance < math.inf
             factors.store(c, fits.choose(size.like(1.0), SHRINK))
             is_due.set(is_due.get() | (~fits & turn.equals(0)))
-            scale = scale * weight.scalar(first + c) if form.weight else scale
-            shift, mean = bias.scalar(first + c) if form.bias else size.like(0.0), means.scalar(c)
+            scale = scale * weight.scalar(first + c) if spec.weight else scale
+            shift, mean = bias.scalar(first + c) if spec.bias else size.like(0.0), means.scalar(c)
             # PyTorch scales before it takes the mean off, which shows if the scale is infinite.
             is_finite = abs(scale) < math.inf
             scales.store(c, scale)
@@ -109,12 +109,12 @@ def write(k: Builder, form: Form) -> None:
 
         def store(result: Callable[[Real, Callable[[Memory], Real]], Real]) -> None:
             """`result` takes some of `x`, and a function that finds their channels in a table."""
-            pitch, length = (channels, count) if form.channels_last else (pixels, pixels)
-            with k.loop(0, pixels if form.channels_last else count) as row:
+            pitch, length = (channels, count) if spec.channels_last else (pixels, pixels)
+            with k.loop(0, pixels if spec.channels_last else count) as row:
 
                 def part_of_row(i: Int, rest: Int | None) -> None:
                     def of(table: Memory) -> Real:
-                        return table.vector(i) if form.channels_last else table.scalar(row)
+                        return table.vector(i) if spec.channels_last else table.scalar(row)
 
                     (out + row * pitch).store(
                         i, result((x + row * pitch).vector(i, rest), of), rest
@@ -154,17 +154,17 @@ def launch(
 ) -> Tensor:
     batch, channels, *sizes = x.shape
     members, pixels = channels // groups, math.prod(sizes)
-    if members > MOST_CHANNELS:
-        raise Unwritten(f"a group may have up to {MOST_CHANNELS} channels")
+    if members > MAX_CHANNELS:
+        raise Unwritten(f"a group may have up to {MAX_CHANNELS} channels")
     order = (0, *range(2, x.dim()), 1) if channels_last else tuple(range(x.dim()))
     team = threads.team(8 * x.numel())
     # Rows of channels are read best when they are long, so they are cut only to occupy the threads.
     together = -(-groups // -(-team // batch)) if channels_last else 1
-    step = members * min(together, MOST_CHANNELS // members)
+    step = members * min(together, MAX_CHANNELS // members)
     dtypes = [None if term is None else term.dtype for term in (weight, bias)]
-    form = Form(x.dtype, dtypes[0], dtypes[1], activation, slope, channels_last)
+    spec = Specialization(x.dtype, dtypes[0], dtypes[1], activation, slope, channels_last)
     numbers = dict(channels=channels, pixels=pixels, members=members, step=step, eps=eps)
     numbers |= dict(size=members * pixels, tasks=batch * -(-channels // step), threads=team)
     given = dense(planner, x, order), *as_vectors(planner, weight, bias)
-    planner.launch(write, form, *given, out := planner.empty(x.shape, x.dtype, order), **numbers)
+    planner.launch(write, spec, *given, out := planner.empty(x.shape, x.dtype, order), **numbers)
     return out

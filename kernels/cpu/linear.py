@@ -16,12 +16,12 @@ from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.values import Int
-from rewrite.kernels.cpu.product import Form, Product
+from rewrite.kernels.cpu.product import Product, Specialization
 from rewrite.kernels.cpu.tile import copy_row
 
 
-def write(k: Builder, form: Form) -> None:
-    multiply(k, form.dtype, lambda: Product(k, form))
+def write(k: Builder, spec: Specialization) -> None:
+    multiply(k, spec.dtype, lambda: Product(k, spec))
 
 
 def multiply(k: Builder, dtype: torch.dtype, declare: Callable[[], Product]) -> None:
@@ -51,19 +51,19 @@ def launch(
     by_columns = weight.stride(1) != 1 and weight.stride(0) == 1
     given = (tensor is not None for tensor in epilogue)
     layout: Any = "packed" if packed else "by columns" if by_columns else "by rows"
-    form = Form(x.dtype, layout, activation, gated, *given)._replace(slope=slope)
+    spec = Specialization(x.dtype, layout, activation, gated, *given)._replace(slope=slope)
     out = planner.empty((*batch, features), x.dtype)
     stored = weight.T if layout == "by columns" else weight
     tensors, strides = arranged(planner, x, stored, bool(packed), *epilogue, out)
     limit = few_rows.max_rows(x.dtype, layout)
     # Both are built now, so that no later length waits for the compiler.
     for kernel in (write, few_rows.write) if limit else ():
-        machine.compiled(kernel, planner.target, form)
+        machine.compiled(kernel, planner.target, spec)
     kernel, blocking = (
         (few_rows.write, few_rows.blocking) if rows <= limit else (write, product.blocking)
     )
     sizes = blocking(planner.target, rows, features, depth, gated)
-    planner.launch(kernel, form, *tensors, **strides, **sizes)
+    planner.launch(kernel, spec, *tensors, **strides, **sizes)
     return out
 
 

@@ -21,7 +21,7 @@ _CHAINS = 4  # sums kept apart, so that an addition need not wait for the one be
 _TASK = 1 << 13  # elements
 
 
-class Form(NamedTuple):
+class Specialization(NamedTuple):
     """All that one build is specialised on. No size is part of it."""
 
     dtype: torch.dtype
@@ -44,39 +44,39 @@ def _sum(k: Builder, width: Int, term: Callable[[Int, Int | None], Real]) -> Rea
     return sum((total.get() for total in sums[1:]), sums[0].get()).across(Real.__add__)
 
 
-def write(k: Builder, form: Form) -> None:
-    xs, residuals = k.tensor(form.dtype), k.tensor(form.dtype)
-    weight, bias = (k.tensor(dtype or form.dtype) for dtype in (form.weight, form.bias))
-    outs, totals = k.tensor(form.dtype), k.tensor(form.dtype)
+def write(k: Builder, spec: Specialization) -> None:
+    xs, residuals = k.tensor(spec.dtype), k.tensor(spec.dtype)
+    weight, bias = (k.tensor(dtype or spec.dtype) for dtype in (spec.weight, spec.bias))
+    outs, totals = k.tensor(spec.dtype), k.tensor(spec.dtype)
     rows, width, block, x_stride, residual_stride = k.integers(
         "rows width block x_stride residual_stride"
     )
     eps, offset, size = k.reals("eps offset size")
     with k.tasks() as task, k.loop(task * block, (task * block + block).min(rows)) as row:
         given, residual = xs + row * x_stride, residuals + row * residual_stride
-        x, out = totals + row * width if form.residual else given, outs + row * width
+        x, out = totals + row * width if spec.residual else given, outs + row * width
 
         def first_look(i: Int, count: Int | None) -> Real:
             value = given.vector(i, count)
-            if form.residual:
-                value = rounded(value + residual.vector(i, count), form.dtype)
+            if spec.residual:
+                value = rounded(value + residual.vector(i, count), spec.dtype)
                 x.store(i, value, count)
-            return value if form.centred else value * value
+            return value if spec.centred else value * value
 
         def normalize(x: Memory, mean: Real | None, variance: Real) -> None:
             scale = 1.0 / variance.sqrt()
 
             def store(i: Int, count: Int | None) -> None:
                 y = (x.vector(i, count) if mean is None else x.vector(i, count) - mean) * scale
-                if form.weight:
+                if spec.weight:
                     gain = weight.vector(i, count)
-                    y *= gain if form.centred else gain + offset
-                out.store(i, y + bias.vector(i, count) if form.bias else y, count)
+                    y *= gain if spec.centred else gain + offset
+                out.store(i, y + bias.vector(i, count) if spec.bias else y, count)
 
             k.along(width, store)
 
         first = _sum(k, width, first_look) / size
-        if not form.centred:
+        if not spec.centred:
             return normalize(x, None, first + eps)
 
         # A row whose variance overflows goes round once more, from a shrunken copy in `out`.
@@ -113,7 +113,7 @@ def launch(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The norm, and the sum if there is a residual. The numbers are `eps` and `offset`."""
     dtypes = [None if term is None else term.dtype for term in (weight, bias)]
-    form = Form(x.dtype, centred, residual is not None, *dtypes)
+    spec = Specialization(x.dtype, centred, residual is not None, *dtypes)
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     x, numbers["x_stride"] = as_rows(planner, x)
     residual, numbers["residual_stride"] = as_rows(planner, residual, x.shape)
@@ -122,5 +122,5 @@ def launch(
     numbers |= dict(rows=rows, width=width, size=width, block=block, tasks=-(-rows // block))
     numbers["threads"] = threads.team(4 * rows * width) if rows > block else 1
     terms = as_vectors(planner, weight, bias)
-    planner.launch(write, form, x, residual, *terms, out, total, **numbers)
+    planner.launch(write, spec, x, residual, *terms, out, total, **numbers)
     return out if total is None else (out, total)

@@ -22,11 +22,11 @@ from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
 
-MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 96, 512, 768
+MAX_ROWS, MAX_COLUMNS, MAX_DEPTH = 96, 512, 768
 # Elements gathered at once. With two panels, they fit in the smallest second-level cache in use.
-_MOST_GATHERED, _MOST_IN_A_PANEL = 60 * MOST_DEPTH, 32 * MOST_DEPTH
+_MAX_GATHERED, _MAX_IN_A_PANEL = 60 * MAX_DEPTH, 32 * MAX_DEPTH
 # Room for a vector past the end, which also puts the rows of a tile in different cache sets.
-_PITCH = MOST_DEPTH + 16
+_PITCH = MAX_DEPTH + 16
 _TASKS_PER_THREAD = 8
 _WORTH_A_GATHER = 192  # columns
 
@@ -34,7 +34,7 @@ Gather = Callable[[Int, Int, Int, Int, Callable[[Int], Memory]], None]
 """`gather(top, height, front, size, rows)` copies a block of the left operand to `rows(0)` on."""
 
 
-class Form(NamedTuple):
+class Specialization(NamedTuple):
     """All that one build is specialised on. No size is part of it."""
 
     dtype: torch.dtype
@@ -51,10 +51,10 @@ class Form(NamedTuple):
     """Whether the sums are first scaled and shifted, by float32 vectors for factor and bias."""
 
 
-def epilogue(k: Builder, form: Form) -> list[Memory]:
+def epilogue(k: Builder, spec: Specialization) -> list[Memory]:
     """Declares bias, factor, residual and result."""
-    terms = torch.float32 if form.normalized else form.dtype
-    return [k.tensor(dtype) for dtype in (terms, terms, form.dtype, form.dtype)]
+    terms = torch.float32 if spec.normalized else spec.dtype
+    return [k.tensor(dtype) for dtype in (terms, terms, spec.dtype, spec.dtype)]
 
 
 def pack(weight: Tensor, gated: bool, target: Target) -> Tensor:
@@ -83,10 +83,10 @@ def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) 
     """The numbers that `Product` takes for these sizes, less the strides."""
     tiles, panels = -(-rows // ROWS), -(-features * (1 + gated) // target.width)
     team = threads.team(tiles * ROWS * panels * target.width * depth)
-    steps = -(-depth // min(MOST_DEPTH, _MOST_IN_A_PANEL // target.width))
+    steps = -(-depth // min(MAX_DEPTH, _MAX_IN_A_PANEL // target.width))
     step = -(-depth // (16 * steps)) * 16
-    down = -(-tiles // (min(MOST_ROWS, _MOST_GATHERED // step) // ROWS))
-    across = -(-panels // (MOST_COLUMNS // target.width))
+    down = -(-tiles // (min(MAX_ROWS, _MAX_GATHERED // step) // ROWS))
+    across = -(-panels // (MAX_COLUMNS // target.width))
     wanted = team * _TASKS_PER_THREAD if team > 1 else 1
     while down * across % team and down * across < wanted and (down < tiles or across < panels):
         # A shorter block reads the weight more often, and a narrower one gathers more often.
@@ -121,25 +121,29 @@ class Product:
     """Declares the tensors weight, bias, factor, residual and result, and writes the kernel."""
 
     def __init__(
-        self, k: Builder, form: Form, stored: torch.dtype | None = None, packed_row: int = 0
+        self,
+        k: Builder,
+        spec: Specialization,
+        stored: torch.dtype | None = None,
+        packed_row: int = 0,
     ) -> None:
-        self.k, self.form = k, form
-        self.weight = k.tensor(stored or form.dtype)
+        self.k, self.spec = k, spec
+        self.weight = k.tensor(stored or spec.dtype)
         self.packed_row = packed_row or k.width
         """Elements of the weight in one row of a panel."""
-        self.bias, self.factor, self.residual, self.out = epilogue(k, form)
+        self.bias, self.factor, self.residual, self.out = epilogue(k, spec)
         self.rows, self.features, self.depth = k.integers("rows features depth")
         self.weight_stride, self.factor_stride, self.residual_stride = k.integers(
             "weight_stride factor_stride residual_stride"
         )
-        self.span = k.width // (1 + form.gated)
+        self.span = k.width // (1 + spec.gated)
         """Columns of the result that one panel gives."""
 
     def write(self, gather: Gather, preview: Callable[[Int, Int], Memory] | None = None) -> None:
         """`preview(row, front)` is where `gather` will read, so that it can be asked for early."""
         k, depth = self.k, self.depth
         down, across, step = k.integers("down across step")
-        gathered, sums = k.scratch(MOST_ROWS * _PITCH), k.scratch(MOST_ROWS * MOST_COLUMNS)
+        gathered, sums = k.scratch(MAX_ROWS * _PITCH), k.scratch(MAX_ROWS * MAX_COLUMNS)
         tiles, panels = self.rows.ceil_div(ROWS), self.features.ceil_div(self.span)
         is_deep, held = depth > step, k.cell(k.integer(-1))
         # Sums that need no keeping all take the same place, which stays in the cache.
@@ -157,7 +161,7 @@ class Product:
                 next_top = (goes_on | ~ends_row).choose(top, top + height)
                 next_front = goes_on.choose(front + step, 0)
                 next_first = goes_on.choose(first, (~ends_row).choose(stop, 0))
-                line = LINE // self.form.dtype.itemsize
+                line = LINE // self.spec.dtype.itemsize
                 share = (is_deep | ends_row).choose(step.ceil_div((stop - first) * line) * line, 0)
 
                 def fetch_rows(panel: Int, row: Int) -> None:
@@ -200,7 +204,7 @@ class Product:
             def add(rows: int, skip: Int | int, depth: Int, part: Any, is_new: Test) -> None:
                 left = gathered + (row * _PITCH + skip)
                 before, pitch = here.unless(is_new, start), is_new.choose(k.integer(0), k.width)
-                beside = fetch_weights if self.form.weight == "packed" else None
+                beside = fetch_weights if self.spec.weight == "packed" else None
                 for r, c, total in tile(
                     k, rows, depth, lambda r, i: left.scalar(i + r * _PITCH), part, beside
                 ):
@@ -225,9 +229,9 @@ class Product:
 
     def _panel(self, panel: Int, front: Int, size: Int) -> Memory:
         k, column = self.k, panel * self.span
-        if self.form.weight == "packed":
+        if self.spec.weight == "packed":
             return self.weight + (panel * self.depth + front) * self.packed_row
-        staged = k.scratch(MOST_DEPTH * k.width)
+        staged = k.scratch(MAX_DEPTH * k.width)
 
         def row(place: Int) -> Memory:
             feature, half = self.source(column, place)
@@ -235,7 +239,7 @@ class Product:
                 (half + feature.min(self.features - 1)) * self.weight_stride + front
             )
 
-        if self.form.weight == "by rows":
+        if self.spec.weight == "by rows":
             copy_to_panel(k, row, size, staged)
         else:
             with k.loop(0, size) as i:
@@ -251,7 +255,7 @@ class Product:
     def start(self, column: Int) -> Memory:
         """What each row of a panel's sums starts from."""
         start = self.k.scratch(self.k.width)
-        if self.form.bias:
+        if self.spec.bias:
             self._copy_across(self.bias, column, start)
         else:
             for place in range(0, self.k.width, self.k.lanes):
@@ -259,18 +263,18 @@ class Product:
         return start
 
     def _prefetch(self, row: Int, column: Int) -> None:
-        for offset in range(0, self.span, LINE // self.form.dtype.itemsize):
+        for offset in range(0, self.span, LINE // self.spec.dtype.itemsize):
             self.out.prefetch(row * self.features + column + offset, write=True)
-            if self.form.factor:
+            if self.spec.factor:
                 self.factor.prefetch(row * self.factor_stride + column + offset)
-            if self.form.residual:
+            if self.spec.residual:
                 self.residual.prefetch(row * self.residual_stride + column + offset)
 
     def finish(self, sums: Memory, top: Int, rows: Int, column: Int) -> None:
         """The epilogue of one tile."""
-        k, form, places = self.k, self.form, range(0, self.span, self.k.lanes)
-        activate = activation(form.activation, form.slope)
-        is_cheap = form.activation in ("none", "relu")
+        k, spec, places = self.k, self.spec, range(0, self.span, self.k.lanes)
+        activate = activation(spec.activation, spec.slope)
+        is_cheap = spec.activation in ("none", "relu")
 
         def operand(tensor: Memory, stride: Int, r: Int, place: int) -> Real:
             return (tensor + (top + r) * stride).vector(
@@ -279,9 +283,9 @@ class Product:
 
         def before_activation(r: Int, place: int) -> Real:
             y, nowhere = sums.vector(r * k.width + place), k.integer(0)
-            if form.normalized:
+            if spec.normalized:
                 y = y.fma(*(operand(term, nowhere, r, place) for term in (self.factor, self.bias)))
-            if form.residual and form.residual_first:
+            if spec.residual and spec.residual_first:
                 return y + operand(self.residual, self.residual_stride, r, place)
             return y
 
@@ -298,11 +302,11 @@ class Product:
             for place in places:
                 at = r * k.width + place
                 y = activate(before_activation(r, place)) if is_cheap else sums.vector(at)
-                if form.gated:
+                if spec.gated:
                     y *= sums.vector(at + self.span)
-                if form.factor:
+                if spec.factor:
                     y *= operand(self.factor, self.factor_stride, r, place)
-                if form.residual and not form.residual_first:
+                if spec.residual and not spec.residual_first:
                     y += operand(self.residual, self.residual_stride, r, place)
                 out = self.out + (top + r) * self.features
                 out.store(column + place, y, self.features - column - place)

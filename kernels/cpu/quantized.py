@@ -23,10 +23,10 @@ Codes = Literal["bytes", "nibbles", "signed nibbles"]
 """How a packed weight holds its codes. A signed nibble is stored with 8 added."""
 
 
-class Form(NamedTuple):
+class Specialization(NamedTuple):
     """All that one build is specialised on."""
 
-    product: product.Form
+    product: product.Specialization
     codes: Codes
     zeros: torch.dtype | None
 
@@ -47,14 +47,14 @@ def pack(weight: Tensor, target: Target) -> Tensor:
 class _Quantized(Product):
     """Declares the packed scales and zeros, before the tensors of any product."""
 
-    def __init__(self, k: Builder, form: Form) -> None:
-        self._codes, self._has_zeros = form.codes, form.zeros is not None
-        self._scales = k.tensor(form.product.dtype)
-        self._zeros = k.tensor(form.zeros or torch.int8)
+    def __init__(self, k: Builder, spec: Specialization) -> None:
+        self._codes, self._has_zeros = spec.codes, spec.zeros is not None
+        self._scales = k.tensor(spec.product.dtype)
+        self._zeros = k.tensor(spec.zeros or torch.int8)
         (self._group,) = k.integers("group")
-        is_halved = form.codes != "bytes"
+        is_halved = spec.codes != "bytes"
         stored = torch.uint8 if is_halved else torch.int8
-        super().__init__(k, form.product, stored, k.width // (1 + is_halved))
+        super().__init__(k, spec.product, stored, k.width // (1 + is_halved))
 
     def accumulate(
         self, sweep: Sweep, panel: Memory, add: Callable[..., None], is_first: Test
@@ -87,8 +87,8 @@ class _Quantized(Product):
         return row.nibbles(pair * self.k.lanes, high=bool(half))
 
 
-def write(k: Builder, form: Form) -> None:
-    linear.multiply(k, form.product.dtype, lambda: _Quantized(k, form))
+def write(k: Builder, spec: Specialization) -> None:
+    linear.multiply(k, spec.product.dtype, lambda: _Quantized(k, spec))
 
 
 def launch(
@@ -107,12 +107,12 @@ def launch(
     *batch, depth = x.shape
     layout: Any = "packed" if packed else "by rows"
     given = (tensor is not None for tensor in epilogue)
-    inner = product.Form(x.dtype, layout, activation, False, *given)._replace(slope=slope)
+    inner = product.Specialization(x.dtype, layout, activation, False, *given)._replace(slope=slope)
     nibbles: Codes = "signed nibbles" if weight.dtype == torch.int8 else "nibbles"
     codes = nibbles if packed == torch.uint8 else "bytes"
-    form = Form(inner, codes, None if zeros is None else zeros.dtype)
+    spec = Specialization(inner, codes, None if zeros is None else zeros.dtype)
     out = planner.empty((*batch, len(weight)), x.dtype)
     (x, *rest), numbers = linear.arranged(planner, x, weight, bool(packed), *epilogue, out)
     numbers |= product.blocking(planner.target, math.prod(batch), len(weight), depth, False)
-    planner.launch(write, form, x, scales, zeros, *rest, **numbers, group=depth // scales.shape[1])
+    planner.launch(write, spec, x, scales, zeros, *rest, **numbers, group=depth // scales.shape[1])
     return out

@@ -19,7 +19,7 @@ _NAMES = ("x", "cos", "sin")
 _ROWS = 64  # in a task
 
 
-class Form(NamedTuple):
+class Specialization(NamedTuple):
     """All that one build is specialised on. No size is part of it."""
 
     dtype: torch.dtype
@@ -27,9 +27,9 @@ class Form(NamedTuple):
     interleaved: bool
 
 
-def write(k: Builder, form: Form) -> None:
-    tensors = [Strided(k, name, form.dtype, form.dense) for name in _NAMES]
-    outs = k.tensor(form.dtype)
+def write(k: Builder, spec: Specialization) -> None:
+    tensors = [Strided(k, name, spec.dtype, spec.dense) for name in _NAMES]
+    outs = k.tensor(spec.dtype)
     heads, length, width = k.integers("heads length width")
     with k.tasks() as task:
         head, block = divmod(task, length.ceil_div(_ROWS))
@@ -49,7 +49,7 @@ def write(k: Builder, form: Form) -> None:
                 out.store(i, a * cos.vector(i, n) - b * sin.vector(i, n), n)
                 out.store(j, b * cos.vector(j, n) + a * sin.vector(j, n), n)
 
-            k.along(*((width, by_pairs) if form.interleaved else (half, by_halves)))
+            k.along(*((width, by_pairs) if spec.interleaved else (half, by_halves)))
 
 
 def launch(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
@@ -60,7 +60,7 @@ def launch(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved
     numbers = dict(heads=heads, length=length, width=width, threads=threads.team(4 * x.numel()))
     for name, view in zip(_NAMES, views, strict=True):
         numbers.update(operands.strides(name, view.stride()))
-    form = Form(x.dtype, operands.are_dense(*views), interleaved)
+    spec = Specialization(x.dtype, operands.are_dense(*views), interleaved)
     out = planner.empty(x.shape, x.dtype)
-    planner.launch(write, form, *views, out, **numbers, tasks=batch * heads * -(-length // _ROWS))
+    planner.launch(write, spec, *views, out, **numbers, tasks=batch * heads * -(-length // _ROWS))
     return out

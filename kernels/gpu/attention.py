@@ -18,24 +18,24 @@ from rewrite.kernels.gpu.chip import Chip, Unsupported
 from rewrite.kernels.gpu.configs import AttentionConfig, attention_configs
 from rewrite.kernels.gpu.device.attention import attend, merge_splits
 from rewrite.kernels.gpu.device.skipping import FACTS, SPANS, look_ahead
-from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div, power_of_two
 from rewrite.kernels.gpu.planner import Planner
+from rewrite.kernels.gpu.specialization import BaseSpecialization
 from rewrite.kernels.options import Extras, Options, query_scale
 from rewrite.kernels.strides import unexpanded
 
-WIDEST_HEAD = 256
-MOST_DECODED_QUERIES = 16
-MOST_SPLITS = 32
+MAX_HEAD_WIDTH = 256
+MAX_DECODED_QUERIES = 16
+MAX_SPLITS = 32
 SHORTEST_SPAN = 256
-MOST_HEADS = 1024
+MAX_HEADS = 1024
 """In a class of calls, over the whole batch. More than these fill any chip too."""
-MOST_TIMED_SCORES = 2**31
+MAX_TIMED_SCORES = 2**31
 BOUNDS = ("cap", "low", "high", "floor")
 
 
 @dataclass(frozen=True)
-class Form(BaseForm):
+class Specialization(BaseSpecialization):
     """All that one build of the kernel is specialised on. No length is part of it."""
 
     block_m: int
@@ -139,20 +139,20 @@ def attention(
         # Scaled in the kernel, a tile of queries stays in registers, which so wide a head lacks.
         q, q_scale = planner.derived(partial(torch.mul, other=q_scale), q), 1.0
     q, k, v = (layout.as_rows(planner, tensor, unit) for tensor in (q, k, v))
-    form, terms = _form(chip, config, unit, (q, k, v, bias, keep), options), _terms(options)
+    spec, terms = _form(chip, config, unit, (q, k, v, bias, keep), options), _terms(options)
     if standard:
-        form = replace(form, absorbs=False, keep_adds=keep is not None)
+        spec = replace(spec, absorbs=False, keep_adds=keep is not None)
     extras = Extras(*rarer)
-    kinds = [_kind(factor, form.decoding) for factor in extras[:2]]
-    form = replace(
-        form, score_factor=kinds[0], weight_factor=kinds[1], sink=extras.sink is not None
+    kinds = [_kind(factor, spec.decoding) for factor in extras[:2]]
+    spec = replace(
+        spec, score_factor=kinds[0], weight_factor=kinds[1], sink=extras.sink is not None
     )
-    form = replace(form, surveyed=form.surveyed and not form.factored, q_scale=q_scale)
+    spec = replace(spec, surveyed=spec.surveyed and not spec.factored, q_scale=q_scale)
     read = zip(extras, (*kinds, "strided"), strict=True)
     given, steps = zip(*(_mask(planner, x, keys, kind) for x, kind in read), strict=True)
     more = [q if x is None else _loadable(x) for x in given]
-    bias, bias_strides = _mask(planner, bias, keys, form.bias)
-    keep, keep_strides = _mask(planner, keep, keys, form.keep)
+    bias, bias_strides = _mask(planner, bias, keys, spec.bias)
+    keep, keep_strides = _mask(planner, keep, keys, spec.keep)
     masks = (q if bias is None else bias, q if keep is None else _loadable(keep))
     strides = (*layout.strides(k, unit)[:3], *layout.strides(v, unit)[:3])
     strides += (*bias_strides, *keep_strides)
@@ -161,50 +161,50 @@ def attention(
     out_strides = (1, heads) if token_major else (queries, 1)
 
     partials, survey_strides, splits = out, [0, 0, 0], 1
-    if form.decoding:
-        tiles = batch * kv_heads * ceil_div(group * queries, form.block_m)
-        span = _span(keys, min(MOST_SPLITS, ceil_div(2 * chip.processors, tiles)), SHORTEST_SPAN)
+    if spec.decoding:
+        tiles = batch * kv_heads * ceil_div(group * queries, spec.block_m)
+        span = _span(keys, min(MAX_SPLITS, ceil_div(2 * chip.processors, tiles)), SHORTEST_SPAN)
         splits = ceil_div(keys, span)
         partials = planner.empty((batch * heads * queries, splits, v_width + 2), torch.float32)
     else:
-        tiles = batch * heads * ceil_div(queries, form.block_m)
-        span = _span(keys, SPANS.value, form.block_n if form.surveyed else SHORTEST_SPAN)
-    if form.skips:
+        tiles = batch * heads * ceil_div(queries, spec.block_m)
+        span = _span(keys, SPANS.value, spec.block_n if spec.surveyed else SHORTEST_SPAN)
+    if spec.skips:
         # One buffer, as each allocation costs host time: the keys' peaks, and then the survey.
-        size = _surveyed(bias, keep, queries, form)
+        size = _surveyed(bias, keep, queries, spec)
         rows, pairs = math.prod(size), batch * kv_heads
         peaks = planner.empty((pairs + rows * FACTS.value, SPANS.value), torch.float32)
-        if form.surveyed:
+        if spec.surveyed:
             survey = peaks[pairs:].view(*size, FACTS.value * SPANS.value)
             survey_strides = layout.strides(survey)[:3]
         planner.launch(
             look_ahead,
             (pairs + rows) * ceil_div(keys, span),
             *(k, v, *masks, peaks, survey, *strides, *size[1:]),
-            *(pairs, kv_heads, queries, keys, span, terms, form),
-            num_warps=8 if "padded" in (form.bias, form.keep) else 4,
+            *(pairs, kv_heads, queries, keys, span, terms, spec),
+            num_warps=8 if "padded" in (spec.bias, spec.keep) else 4,
         )
     planner.launch(
         attend,
         tiles * splits,
         q,
-        layout.describe(k, form.block_n, form.block_e) if form.descriptors else k,
-        layout.describe(v, form.block_n, form.block_f) if form.descriptors else v,
+        layout.describe(k, spec.block_n, spec.block_e) if spec.descriptors else k,
+        layout.describe(v, spec.block_n, spec.block_f) if spec.descriptors else v,
         *(*masks, *more, out, partials, peaks, survey, *layout.strides(q, unit)[:3], *strides),
         *(*steps[0], *steps[1], *steps[2][:3]),
         *(*survey_strides, *out_strides, kv_heads, group, queries, keys, span, splits),
-        *(terms, form),
+        *(terms, spec),
         num_warps=config.warps,
         num_stages=config.stages,
         # Blackwell's tiles of eight warps take so much shared memory that two seldom fit.
-        roomy=form.decoding or (chip.family == "blackwell" and config.warps == 8),
+        roomy=spec.decoding or (chip.family == "blackwell" and config.warps == 8),
     )
     if splits > 1:
         planner.launch(
             merge_splits,
             batch * heads * queries,
             *(partials, out, *out_strides, heads, queries, splits, terms[-1]),
-            *(v_width, form.block_f, MOST_SPLITS),
+            *(v_width, spec.block_f, MAX_SPLITS),
             num_warps=4,
         )
     return out
@@ -216,10 +216,10 @@ def _loadable(mask: Tensor) -> Tensor:
 
 def _form(
     chip: Chip, config: AttentionConfig, unit: int, operands: tuple[Any, ...], options: Options
-) -> Form:
+) -> Specialization:
     q, k, v, bias, keep = operands
     used_fill = options.fill if options.causal or keep is not None else 0.0
-    return Form(
+    return Specialization(
         block_m=config.block_m,
         block_n=config.block_n,
         block_e=power_of_two(q.shape[3], 16),
@@ -246,13 +246,15 @@ def _form(
     )
 
 
-def _surveyed(bias: Tensor | None, keep: Tensor | None, queries: int, form: Form) -> list[int]:
+def _surveyed(
+    bias: Tensor | None, keep: Tensor | None, queries: int, spec: Specialization
+) -> list[int]:
     """For how many batches, heads and tiles of queries the masks differ, and are surveyed."""
-    if not form.surveyed:
+    if not spec.surveyed:
         return [0, 1, 1]
     shapes = [mask.shape for mask in (bias, keep) if mask is not None]
-    by_query = form.triangular or "padded" in (form.bias, form.keep)
-    tiles = ceil_div(queries, form.block_m) if by_query else 1
+    by_query = spec.triangular or "padded" in (spec.bias, spec.keep)
+    tiles = ceil_div(queries, spec.block_m) if by_query else 1
     return [max(shape[0] for shape in shapes), max(shape[1] for shape in shapes), tiles]
 
 
@@ -261,12 +263,12 @@ def configs(
 ) -> tuple[AttentionConfig, ...]:
     """The configurations worth timing for this call, the default first."""
     width = max(q.shape[3], v.shape[3])
-    if width > WIDEST_HEAD:
-        raise Unsupported(f"heads may be up to {WIDEST_HEAD} wide, not {width}")
+    if width > MAX_HEAD_WIDTH:
+        raise Unsupported(f"heads may be up to {MAX_HEAD_WIDTH} wide, not {width}")
     if not q.dtype == k.dtype == v.dtype:
         raise Unsupported(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
     kind = chip.family, q.dtype.itemsize
-    if q.shape[2] <= MOST_DECODED_QUERIES:
+    if q.shape[2] <= MAX_DECODED_QUERIES:
         return attention_configs(*kind, "decoding", width)
     if Extras(*masks[2:]).has_factor:
         return attention_configs(*kind, "general", width)
@@ -284,9 +286,9 @@ def shape_class(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *masks: Tensor | None, **options: Any
 ) -> tuple[object, ...]:
     """What calls must have in common to share one choice of kernel."""
-    decoding = q.shape[2] <= MOST_DECODED_QUERIES
+    decoding = q.shape[2] <= MAX_DECODED_QUERIES
     return (
-        min(4 ** ceil_div((q.shape[0] * q.shape[1] - 1).bit_length(), 2), MOST_HEADS),
+        min(4 ** ceil_div((q.shape[0] * q.shape[1] - 1).bit_length(), 2), MAX_HEADS),
         *(samples.length_class(q.shape[2]), samples.length_class(k.shape[2])),
         *(q.shape[3], v.shape[3], q.shape[1] // k.shape[1], k.stride(3) == 1, v.stride(3) == 1),
         *(_kind(bias, decoding), bias is not None and bias.dtype),
@@ -303,10 +305,10 @@ def typical(
 
     A huge one loses batches and then heads, so that the library path too takes little time.
     """
-    queries, keys = (min(x.shape[2], samples.MOST_ROWS) for x in (q, k))
+    queries, keys = (min(x.shape[2], samples.MAX_ROWS) for x in (q, k))
     group, width = q.shape[1] // k.shape[1], max(q.shape[3], v.shape[3])
     elements, scores = max(group * queries, keys) * width, group * queries * keys
-    pairs = max(min(samples.MOST_ELEMENTS // elements, MOST_TIMED_SCORES // scores), 1)
+    pairs = max(min(samples.MAX_ELEMENTS // elements, MAX_TIMED_SCORES // scores), 1)
     kv_heads = min(k.shape[1], pairs)
     batch, heads = min(q.shape[0], pairs // kv_heads), kv_heads * group
 

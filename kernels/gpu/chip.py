@@ -24,7 +24,7 @@ TRITON = tuple(map(int, re.findall(r"\d+", triton.__version__)[:3]))
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 # Indices along one axis are 32-bit, with room for a tile that overhangs. Offsets are 64-bit.
-LONGEST_AXIS = 2**31 - 2**17
+MAX_AXIS = 2**31 - 2**17
 
 
 @dataclass(frozen=True)
@@ -183,5 +183,5 @@ def require_supported(*operands: Tensor | None) -> None:
         if tensor.dtype not in DTYPES and (tensor is first or tensor.dtype not in _OTHERS):
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
         count = tensor.numel()
-        if count == 0 or (count > LONGEST_AXIS and max(tensor.shape) > LONGEST_AXIS):
+        if count == 0 or (count > MAX_AXIS and max(tensor.shape) > MAX_AXIS):
             raise Unsupported(f"an axis of {list(tensor.shape)} is empty or too long")

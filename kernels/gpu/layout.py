@@ -15,7 +15,7 @@ from torch import Tensor
 from rewrite.kernels.gpu.planner import Planner, Tiles, is_aligned
 
 # Offsets inside one tile, of at most 256 rows, are 32-bit.
-WIDEST_STRIDE = 2**22
+MAX_STRIDE = 2**22
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -44,7 +44,7 @@ def has_rows(tensor: Tensor, unit: int) -> bool:
         (last == 1 or tensor.shape[-1] == 1)
         and is_aligned(tensor)
         and math.gcd(*outer) % unit == 0
-        and (not outer or outer[-1] <= WIDEST_STRIDE)
+        and (not outer or outer[-1] <= MAX_STRIDE)
     )
 
 

@@ -14,9 +14,9 @@ from rewrite.kernels.gpu import layout
 from rewrite.kernels.gpu.chip import Chip, Unsupported
 from rewrite.kernels.gpu.configs import LinearConfig, linear_configs
 from rewrite.kernels.gpu.device.linear import multiply, multiply_codes, sum_splits
-from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.layout import ceil_div
 from rewrite.kernels.gpu.planner import Planner
+from rewrite.kernels.gpu.specialization import BaseSpecialization
 
 ACTIVATIONS = (
     "none",
@@ -32,14 +32,14 @@ ACTIVATIONS = (
     "sigmoid",
     "tanh",
 )
-MOST_SKINNY_ROWS = 64
-MOST_SPLITS = 16
+MAX_SKINNY_ROWS = 64
+MAX_SPLITS = 16
 SHORTEST_SPAN = 256
 SUM_BLOCK = 512
 
 
 @dataclass(frozen=True)
-class Form(BaseForm):
+class Specialization(BaseSpecialization):
     """All that one build of the kernel is specialised on. The number of rows is no part of it."""
 
     block_m: int
@@ -89,8 +89,8 @@ def linear(
     chip = planner.chip
     config = config or configs(chip, x, weight)[0]
     (m, k), n = x.shape, weight.shape[0] // (1 + gated)
-    if max(n, k) > layout.WIDEST_STRIDE:
-        raise Unsupported(f"rows may be up to {layout.WIDEST_STRIDE} long, not {max(n, k)}")
+    if max(n, k) > layout.MAX_STRIDE:
+        raise Unsupported(f"rows may be up to {layout.MAX_STRIDE} long, not {max(n, k)}")
     unit = layout.row_unit(math.gcd(n, k), x.dtype)
     transposed = not tables and weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
     if not transposed:
@@ -102,7 +102,7 @@ def linear(
     descriptors = (
         config.descriptors and chip.has_sound_descriptors and all(map(layout.describable, operands))
     )
-    form = Form(
+    spec = Specialization(
         block_m=config.block_m,
         block_n=config.block_n // (1 + gated),
         block_k=config.block_k,
@@ -122,8 +122,8 @@ def linear(
     )
     strides = [layout.strides(operand, unit)[0] for operand in operands[:2]]
     if descriptors:
-        tile = (form.block_k, form.block_n) if transposed else (form.block_n, form.block_k)
-        operands[0] = layout.describe(x, form.block_m, form.block_k)
+        tile = (spec.block_k, spec.block_n) if transposed else (spec.block_n, spec.block_k)
+        operands[0] = layout.describe(x, spec.block_m, spec.block_k)
         operands[1:] = (layout.describe(half, *tile) for half in operands[1:])
     out = target = planner.empty((m, n), x.dtype)
     extras = [out if e is None else layout.dense(planner, e) for e in (bias, factor, residual)]
@@ -134,30 +134,30 @@ def linear(
         scales, zeros = (out if t is None else layout.dense(planner, t) for t in tables)
         group, bits = k // scales.shape[1], 4 if weight.dtype == torch.uint8 else 8
         whole = group == k or group % config.block_k == 0
-        form = replace(form, bits=bits, zeros=tables[1] is not None, whole_groups=whole)
+        spec = replace(spec, bits=bits, zeros=tables[1] is not None, whole_groups=whole)
         kernel, weights = multiply_codes, (weight, scales, zeros, group, strides[0])
 
-    tiles = ceil_div(m, form.block_m) * ceil_div(n, form.block_n)
+    tiles = ceil_div(m, spec.block_m) * ceil_div(n, spec.block_n)
     span, splits = k, 1
-    if form.split:
-        wanted = min(MOST_SPLITS, ceil_div(2 * chip.processors, tiles))
+    if spec.split:
+        wanted = min(MAX_SPLITS, ceil_div(2 * chip.processors, tiles))
         span = ceil_div(k, wanted * SHORTEST_SPAN) * SHORTEST_SPAN
         splits = ceil_div(k, span)
         target = planner.empty((splits, m, weight.shape[0]), torch.float32)
     planner.launch(
         kernel,
-        min(tiles, chip.processors) if form.persistent else tiles * splits,
+        min(tiles, chip.processors) if spec.persistent else tiles * splits,
         *(operands[0], *weights),
-        *(tiles, m, n, k, span, *extras, target, form),
+        *(tiles, m, n, k, span, *extras, target, spec),
         num_warps=config.warps,
         num_stages=config.stages,
-        roomy=m <= MOST_SKINNY_ROWS,
+        roomy=m <= MAX_SKINNY_ROWS,
     )
-    if form.split:
+    if spec.split:
         planner.launch(
             sum_splits,
             m * ceil_div(n, SUM_BLOCK),
-            *(target, splits, m, n, *extras, out, SUM_BLOCK, form),
+            *(target, splits, m, n, *extras, out, SUM_BLOCK, spec),
             num_warps=4,
         )
     return out
@@ -169,7 +169,7 @@ def configs(
     """The configurations worth timing for this call, the default first."""
     if x.dtype != weight.dtype:
         raise Unsupported(f"the input is {x.dtype} and the weight {weight.dtype}")
-    return linear_configs(chip.family, x.dtype.itemsize, x.shape[0] <= MOST_SKINNY_ROWS)
+    return linear_configs(chip.family, x.dtype.itemsize, x.shape[0] <= MAX_SKINNY_ROWS)
 
 
 def shape_class(

@@ -12,15 +12,15 @@ from rewrite.kernels.gpu import layout
 from rewrite.kernels.gpu.chip import Chip
 from rewrite.kernels.gpu.configs import RowsConfig, rows_configs
 from rewrite.kernels.gpu.device.norm import normalize
-from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.planner import Planner
+from rewrite.kernels.gpu.specialization import BaseSpecialization
 
 Result = Tensor | tuple[Tensor, Tensor]
 """The norm; with a residual, the norm and the sum before it."""
 
 
 @dataclass(frozen=True)
-class Form(BaseForm):
+class Specialization(BaseSpecialization):
     """All that one build of the kernel is specialised on. The number of rows is no part of it."""
 
     rows: int
@@ -86,7 +86,7 @@ def _normalize(
     config = config or configs(planner.chip, x)[0]
     m, width = x.shape
     block = min(layout.power_of_two(width), config.elements)
-    form = Form(
+    spec = Specialization(
         rows=config.elements // block,
         block=block,
         width=width,
@@ -96,17 +96,17 @@ def _normalize(
         weight=weight is not None,
         bias=bias is not None,
     )
-    x = layout.as_rows(planner, x, form.unit)
-    added = x if residual is None else layout.as_rows(planner, residual, form.unit)
+    x = layout.as_rows(planner, x, spec.unit)
+    added = x if residual is None else layout.as_rows(planner, residual, spec.unit)
     out = planner.empty((m, width), x.dtype)
     total = None if residual is None else planner.empty((m, width), x.dtype)
     affine = [x if term is None else layout.dense(planner, term) for term in (weight, bias)]
     planner.launch(
         normalize,
-        layout.ceil_div(m, form.rows),
+        layout.ceil_div(m, spec.rows),
         *(x, added, *affine, out, out if total is None else total),
-        *(layout.strides(x, form.unit)[0], layout.strides(added, form.unit)[0]),
-        *(m, float(eps), float(offset), form),
+        *(layout.strides(x, spec.unit)[0], layout.strides(added, spec.unit)[0]),
+        *(m, float(eps), float(offset), spec),
         num_warps=config.warps,
     )
     return out if total is None else (out, total)

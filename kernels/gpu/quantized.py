@@ -33,7 +33,7 @@ def quantized_linear(
 
 def configs(chip: Chip, x: Tensor, *others: Tensor | None, **_: Any) -> tuple[LinearConfig, ...]:
     """The configurations worth timing for this call, the default first."""
-    return quantized_configs(chip.family, len(x) <= linear.MOST_SKINNY_ROWS)
+    return quantized_configs(chip.family, len(x) <= linear.MAX_SKINNY_ROWS)
 
 
 def shape_class(

@@ -10,19 +10,19 @@ from torch import Tensor
 
 from rewrite.kernels import samples
 from rewrite.kernels.gpu import layout
-from rewrite.kernels.gpu.chip import LONGEST_AXIS, Chip
+from rewrite.kernels.gpu.chip import MAX_AXIS, Chip
 from rewrite.kernels.gpu.configs import RowsConfig, rows_configs
 from rewrite.kernels.gpu.device.rotary import rotate
-from rewrite.kernels.gpu.form import BaseForm
 from rewrite.kernels.gpu.planner import Planner
+from rewrite.kernels.gpu.specialization import BaseSpecialization
 from rewrite.kernels.strides import unexpanded
 from rewrite.kernels.unsupported import Unwritten
 
-WIDEST = 2048
+MAX_WIDTH = 2048
 
 
 @dataclass(frozen=True)
-class Form(BaseForm):
+class Specialization(BaseSpecialization):
     """All that one build of the kernel is specialised on. The number of rows is no part of it."""
 
     rows: int
@@ -41,14 +41,14 @@ def rotary(
     count, half = math.prod(x.shape[:3]), x.shape[3] // 2
     block = layout.power_of_two(half)
     unit = layout.row_unit(2 * half if interleaved else half, x.dtype)
-    form = Form(config.elements // (2 * block), block, half, unit, interleaved)
+    spec = Specialization(config.elements // (2 * block), block, half, unit, interleaved)
     rows = [layout.as_rows(planner, unexpanded(operand, axes=3), unit) for operand in operands]
     out = planner.empty(x.shape, x.dtype)
     planner.launch(
         rotate,
-        layout.ceil_div(count, form.rows),
+        layout.ceil_div(count, spec.rows),
         *(*rows, out, *(step for operand in rows for step in layout.strides(operand, unit)[:3])),
-        *(*x.shape[1:3], count, form),
+        *(*x.shape[1:3], count, spec),
         num_warps=config.warps,
     )
     return out
@@ -56,8 +56,10 @@ def rotary(
 
 def configs(chip: Chip, x: Tensor, *tables: Tensor, **options: Any) -> tuple[RowsConfig, ...]:
     """The configurations worth timing for this call, the default first."""
-    if x.dim() > 4 or x.shape[-1] > WIDEST or math.prod(x.shape[:-1]) > LONGEST_AXIS:
-        raise Unwritten(f"the kernel takes up to 4 axes, and under 2**31 rows up to {WIDEST} wide")
+    if x.dim() > 4 or x.shape[-1] > MAX_WIDTH or math.prod(x.shape[:-1]) > MAX_AXIS:
+        raise Unwritten(
+            f"the kernel takes up to 4 axes, and under 2**31 rows up to {MAX_WIDTH} wide"
+        )
     return rows_configs(x.shape[-1])[:1]
 
 

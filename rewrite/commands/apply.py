@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from rewrite.commands import _output
-from rewrite.commands._options import Imports, Model, Params, Rules
-from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import fail, import_all, load_rules, reading
+from rewrite.commands.common.options import Imports, Model, Params, Rules
+from rewrite.commands.common.output import check_place, failing, replacing, spare_inputs
+from rewrite.commands.common.progress import progress
+from rewrite.commands.common.rule_files import fail, import_all, load_rules, reading
 from rewrite.diagnostics import printable
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ def command(
     from rewrite.frontends.export.portable import in_standard_operators
     from rewrite.frontends.io import archive, sources
 
-    with reading(), _output.failing(output):
-        _output.check_place(output)
+    with reading(), failing(output):
+        check_place(output)
         with progress(f"loading {source}"):
             program = sources.load_source(source)
         if others := ", ".join(archive.other_models(source)):
@@ -51,14 +51,14 @@ def command(
         if check and program.example_inputs is None:
             fail(f"{source} has no example inputs to check on; pass --no-check")
         chosen, files = load_rules(rules, params)  # after the model, which may register operators
-        _output.spare_inputs("--output", output, source, files)
+        spare_inputs("--output", output, source, files)
         with progress("rewriting") as say:
             rewritten, report = programs.rewrite_program(
                 program, list(chosen), freeze, _counter(say)
             )
             rewritten = in_standard_operators(rewritten) if portable else rewritten
         typer.echo(f"{report}\n")
-        with _output.replacing(output) as draft:
+        with replacing(output) as draft:
             with progress(f"saving {output}"):
                 archive.save(rewritten, draft, archive.extra_files(source))
             del rewritten

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from rewrite.commands import _output
-from rewrite.commands._options import Imports
-from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import fail, import_all
+from rewrite.commands.common import output
+from rewrite.commands.common.options import Imports
+from rewrite.commands.common.progress import progress
+from rewrite.commands.common.rule_files import fail, import_all
 from rewrite.diagnostics import did_you_mean
 
 _BEFORE = "What to match: a function or a module, as package.module:name."
@@ -41,7 +41,7 @@ def command(
         from rewrite.tools.draft.drafting import drafted
         from rewrite.tools.draft.functions import DraftError, Pair
 
-        with _output.failing(None):
+        with output.failing(None):
             functions = sources.find(before), sources.find(after)
             args, kwargs = _examples(inputs)
         try:
@@ -53,7 +53,7 @@ def command(
                 found = drafted(pair, name)
         except DraftError as error:
             fail(str(error))
-    _output.print_rules(found.text)
+    output.print_rules(found.text)
     if found.fault:
         typer.echo(f"warning: {found.fault}", err=True)
         raise typer.Exit(1)

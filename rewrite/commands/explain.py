@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from rewrite.commands import _output
-from rewrite.commands._models import Form, FormOption, load_model
-from rewrite.commands._options import Imports, Model, Params, Rules
-from rewrite.commands._progress import progress
-from rewrite.commands._rule_files import fail, import_all, load_rules, reading
+from rewrite.commands.common import output
+from rewrite.commands.common.models import Form, FormOption, load_model
+from rewrite.commands.common.options import Imports, Model, Params, Rules
+from rewrite.commands.common.progress import progress
+from rewrite.commands.common.rule_files import fail, import_all, load_rules, reading
 from rewrite.diagnostics import did_you_mean
 
 _SVG = "Draw each kind of rewritten fragment, before and after."
@@ -41,15 +41,15 @@ def command(
         # After the model, which may register operators.
         chosen, files = load_rules(rules, params)
         if svg:
-            _output.spare_inputs("--svg", svg, source, files)
+            output.spare_inputs("--svg", svg, source, files)
         for name in expected.keys() - set(chosen.names):
             fail(f"no rule `{name}`; {did_you_mean(name, chosen.names, 'see --rules')}")
         with progress("matching"):
             explanation = api.explain(program, rules=chosen, freeze=freeze)
     typer.echo(str(explanation))
     if svg:
-        with _output.failing(svg):
-            _output.write(svg, explanation.svg().encode())
+        with output.failing(svg):
+            output.write(svg, explanation.svg().encode())
     unmet = [name for name, count in expected.items() if explanation.counts[name] != count]
     for name in unmet:
         typer.echo(f"expected {name}={expected[name]}, found {explanation.counts[name]}", err=True)

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from rewrite.commands import _output
-from rewrite.commands._rule_files import rule_files
+from rewrite.commands.common import output
+from rewrite.commands.common.rule_files import rule_files
 from rewrite.diagnostics import RuleError, printable
 
 
@@ -29,11 +29,11 @@ def command(
             if check:
                 status = max(status, 1)
             else:
-                _output.write(path, data)
+                output.write(path, data)
         except RuleError as error:
             typer.echo(str(error), err=True)
             status = 2
-        except _output.OutputError as error:
+        except output.OutputError as error:
             typer.echo(printable(f"error: {path} {error}"), err=True)
             status = 2
         except OSError as error:

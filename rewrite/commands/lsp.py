@@ -9,8 +9,8 @@ from typing import Annotated, BinaryIO
 
 import typer
 
-from rewrite.commands._options import Imports, Params
-from rewrite.commands._rule_files import fail, import_all, settings
+from rewrite.commands.common.options import Imports, Params
+from rewrite.commands.common.rule_files import fail, import_all, settings
 
 
 def command(

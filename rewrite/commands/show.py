@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from rewrite.commands import _output
-from rewrite.commands._models import Form, FormOption, load_model
-from rewrite.commands._options import Imports, Model
-from rewrite.commands._rule_files import fail, import_all
+from rewrite.commands.common import output
+from rewrite.commands.common.models import Form, FormOption, load_model
+from rewrite.commands.common.options import Imports, Model
+from rewrite.commands.common.rule_files import fail, import_all
 
 _MODULE = "Only the calls of this module, such as layers.0.mlp."
 _AT = "Only the calls around this one: the name of a step, or FILE:LINE."
@@ -29,11 +29,11 @@ def command(
         fail("--depth goes with --at")
     import_all(imports)
     program = load_model(source, form)
-    from rewrite.tools.draft.listing import DEPTH, listing
-    from rewrite.tools.draft.regions import NothingToShow
+    from rewrite.tools.show.listing import DEPTH, listing
+    from rewrite.tools.show.regions import NothingToShow
 
     try:
         text = listing(program, module, at, DEPTH if depth is None else depth)
     except NothingToShow as error:
         fail(str(error))
-    _output.print_rules(text)
+    output.print_rules(text)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from rewrite.commands._options import Imports, Params, Paths
-from rewrite.commands._rule_files import fail, import_all, reading, rule_files, settings
+from rewrite.commands.common.options import Imports, Params, Paths
+from rewrite.commands.common.rule_files import fail, import_all, reading, rule_files, settings
 from rewrite.diagnostics import did_you_mean
 
 

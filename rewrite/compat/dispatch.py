@@ -61,7 +61,7 @@ _SELECT = DispatchKeySet(DispatchKey.BackendSelect)
 _QUIET = (_SELECT.raw_repr(), _SELECT.add(DispatchKey.ADInplaceOrView).raw_repr())
 
 
-def is_watched() -> bool:
+def is_intercepted() -> bool:
     """Whether a mode, a transform, autocast, the profiler or a global hook would see a call."""
     return bool(
         torch._C._dispatch_tls_local_include_set().raw_repr() not in _QUIET

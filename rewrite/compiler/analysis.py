@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rewrite.compiler import axes, binding, terms, variables
-from rewrite.compiler.blocks import Block
+from rewrite.compiler import axes, binding, terms
 from rewrite.compiler.builtins import constants
 from rewrite.compiler.builtins.record import Mode
 from rewrite.compiler.builtins.types import VALUE_TYPES
-from rewrite.compiler.decorators import Decorators
-from rewrite.compiler.expressions import COMPUTED, AlreadyReported, expect
+from rewrite.compiler.elaboration import variables
+from rewrite.compiler.elaboration.blocks import Block
+from rewrite.compiler.elaboration.decorators import Decorators
+from rewrite.compiler.elaboration.expressions import COMPUTED, AlreadyReported, expect
 from rewrite.compiler.links import Links
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Case, Condition, Kind, Pattern, Rule, Term

@@ -17,13 +17,13 @@ from rewrite.engine.apply.legality import Plan
 from rewrite.engine.apply.splice import Change, splice
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.engine.graph.traced_autocast import Explicit
 from rewrite.engine.match import rereading
-from rewrite.engine.match.effort import Effort
+from rewrite.engine.match.budget import Budget
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Match, Matcher
 from rewrite.engine.match.search import MAX_STEPS
 from rewrite.engine.passes import cleanup, strides
+from rewrite.engine.passes.traced_autocast import Explicit
 from rewrite.engine.passes.verifier import verified
 from rewrite.engine.report import Place, Refusal, Report, Rewrite
 from rewrite.ops import effects
@@ -141,7 +141,7 @@ class _Run:
         strides.correct_trace(facts)
         self.stages = sorted({rule.stage for rule in rules})
         self.index = Index(rules, facts)
-        self.effort = Effort()
+        self.effort = Budget()
         self.applied: list[tuple[Node, Rewrite]] = []
         self.declined: dict[Node, dict[Rule, Declined]] = defaultdict(dict)
         self.erased: dict[Rule, set[Node]] = defaultdict(set)

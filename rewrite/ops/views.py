@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rewrite.ops import traits
-from rewrite.shapes import Sizes
+from rewrite.ops.shapes import Sizes
 
 
 class View(enum.Enum):

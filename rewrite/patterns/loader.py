@@ -50,7 +50,7 @@ class Loader:
         return list(self._modules)
 
     def rules(self, path: Path) -> RuleSet:
-        return RuleSet(_whole(self.file(path)).rules)
+        return RuleSet(_valid(self.file(path)).rules)
 
     def file(self, path: Path) -> Analysis:
         key = path.resolve()
@@ -93,7 +93,7 @@ class Loader:
         if len(self._open) >= MAX_IMPORT_DEPTH:
             raise fault("too-deep", f"imports may nest {MAX_IMPORT_DEPTH} deep", span)
         try:
-            return _whole(self.file(path)).patterns
+            return _valid(self.file(path)).patterns
         except OSError as error:
             hint = "name a .rules file beside this one, or `builtin`"
             raise fault("bad-import", f"cannot read {path}: {error.strerror}", span, hint) from None
@@ -103,7 +103,7 @@ def imported_path(folder: Path, module: Sequence[str]) -> Path:
     return folder.joinpath(*module).with_suffix(".rules")
 
 
-def _whole(module: Analysis) -> Analysis:
+def _valid(module: Analysis) -> Analysis:
     if module.faults:
         raise RuleError(*module.faults)
     return module
@@ -111,14 +111,14 @@ def _whole(module: Analysis) -> Analysis:
 
 @cache
 def _spellings() -> Mapping[str, Pattern]:
-    patterns = _whole(Loader({}).file(LIBRARY / f"{_FILES[0]}.rules")).patterns
+    patterns = _valid(Loader({}).file(LIBRARY / f"{_FILES[0]}.rules")).patterns
     return {name: patterns[name] for name in SPELLINGS}
 
 
 @cache
 def library() -> tuple[Analysis, ...]:
     loader = Loader()
-    return tuple(_whole(loader.file(path)) for path in library_files())
+    return tuple(_valid(loader.file(path)) for path in library_files())
 
 
 def library_files() -> list[Path]:
@@ -167,7 +167,7 @@ def parse(text: str, name: str = "<string>", params: Params = None) -> RuleSet:
     if not isinstance(text, str):
         raise TypeError(f"expected rule text as a str, got {type(text).__name__}; see `load`")
     loader = Loader(params=params)
-    rules = RuleSet(_whole(loader.analyse(source.from_text(text, name), Path())).rules)
+    rules = RuleSet(_valid(loader.analyse(source.from_text(text, name), Path())).rules)
     loader.check_params()
     return rules
 

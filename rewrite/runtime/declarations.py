@@ -37,7 +37,7 @@ class Declaration(NamedTuple):
     """The bases of its places and launches are its step's `operands`, and then its buffers."""
 
     results: Sequence[Any]
-    """Each is a `Place`, a number, or a base that is itself the result, as a `Whole`."""
+    """Each is a `Place`, a number, or a base that is itself the result, as a `BaseIndex`."""
     is_list: bool = False
     buffers: Sequence[Layout] = ()
     launches: Sequence[Any] = ()
@@ -45,7 +45,7 @@ class Declaration(NamedTuple):
     record: KernelCall | None = None
 
 
-class Whole(int):
+class BaseIndex(int):
     """The number of a base."""
 
 
@@ -75,7 +75,7 @@ def declare(step: Step, packed: torch.dtype | None) -> Declaration:
         plan, record = native_plan(step)
         buffers, launches, results = plan.schedule(packed)
         about = buffers, launches, plan.packings, record
-        return Declaration(list(map(Whole, results)), len(results) > 1, *about)
+        return Declaration(list(map(BaseIndex, results)), len(results) > 1, *about)
     given: list[Any] = [x if isinstance(x, Tensor) else None for x in operands(step)]
     if tensors_in(given) and not isinstance(step.target, OpOverload):
         raise Unsupported("Python's arithmetic is for sizes")
@@ -91,13 +91,15 @@ def declare(step: Step, packed: torch.dtype | None) -> Declaration:
     if first is not None and storage_of(results[0]) == storage_of(first) and not writes:
         if results[0].dtype != first.dtype:
             raise Unsupported("a view has another dtype")
-        views = [Whole(0) if x is first else Place(0, Layout.of(x, start_of(x))) for x in results]
+        views = [
+            BaseIndex(0) if x is first else Place(0, Layout.of(x, start_of(x))) for x in results
+        ]
         return Declaration(views, is_list)
     planner = Planner(targets.host(), meta := twins(given))
     out = meta[0] if writes else planner.buffer(Layout.of(result))
     _launch(planner, step, tensors_in(meta), out)
     buffers, launches, (base,) = planner.finish(out)
-    return Declaration([Whole(base)], False, buffers, launches)
+    return Declaration([BaseIndex(base)], False, buffers, launches)
 
 
 def _launch(planner: Planner, step: Step, tensors: Sequence[Tensor], out: Tensor) -> None:

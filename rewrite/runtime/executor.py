@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.compat.dispatch import any_requires_grad, is_watched, layout_check
+from rewrite.compat.dispatch import any_requires_grad, is_intercepted, layout_check
 from rewrite.replacements.selection import records, selector
 from rewrite.runtime import lower
 from rewrite.runtime.program import Program, Slot, slots_in
@@ -53,7 +53,7 @@ class Executor:
             self._plans = settings, {}, {}
         values, first, dead = [*inputs, *self._blank], self.program.inputs, self.program.dead
         at, count, calls = 0, len(self._calls), self._calls
-        runs = () if is_watched() else self._runs
+        runs = () if is_intercepted() else self._runs
         while at < count:
             if at in runs and (stop := self._launch(at, values)):
                 at = stop

@@ -24,7 +24,7 @@ from rewrite.runtime import memory
 from rewrite.runtime.program import Program
 from rewrite.runtime.table import Table, Value
 from rewrite.values import mapped, picker
-from rewrite.weights.stamps import Stamp
+from rewrite.weights.fingerprints import Fingerprint
 
 MAX_BINDINGS = 256
 """The sets of sizes that one segment remembers."""
@@ -90,11 +90,11 @@ class Segment:
         self._spread = picker(list(map(self._numbers.index, numbers)))
         slots = {copy.given for copy in table.copies}
         self._weights = picker([slot for slot in tensors if slot in slots])
-        self._stamp = Stamp(*self._weights(values))
+        self._fingerprint = Fingerprint(*self._weights(values))
 
     def is_stale(self, values: Sequence[Any]) -> bool:
         """Whether a weight has changed since it was packed."""
-        return bool(self._copies) and not self._stamp.holds(*self._weights(values))
+        return bool(self._copies) and not self._fingerprint.is_unchanged(*self._weights(values))
 
     def run(self, values: list[Any]) -> bool:
         """Put its outputs among the values. False if it is not for such inputs."""

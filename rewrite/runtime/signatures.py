@@ -16,7 +16,7 @@ from rewrite.kernels.cpu.jit import run
 from rewrite.kernels.cpu.jit.machine import FAULT, WORKSPACE
 from rewrite.kernels.launch import Layout, Place
 from rewrite.kernels.unsupported import Unsupported
-from rewrite.runtime.declarations import Declaration, Whole, declare, operands
+from rewrite.runtime.declarations import BaseIndex, Declaration, declare, operands
 from rewrite.runtime.program import Slot, Step
 
 
@@ -31,7 +31,7 @@ class Bound(NamedTuple):
     def outline(self) -> Any:
         """All that a table's rows depend on."""
         results, _, buffers, launches, packings, _ = self.declared
-        bases = [r.base if type(r) is Place else type(r) is Whole and (r,) for r in results]
+        bases = [r.base if type(r) is Place else type(r) is BaseIndex and (r,) for r in results]
         uses = {at: packing.use for at, packing in packings.items()}
         return bases, len(buffers), [[base for base, _ in x.places] for x in launches], uses
 
@@ -115,7 +115,7 @@ def _bound(step: Step, packed: torch.dtype | None, layouts: Sequence[Any]) -> Bo
     def placed(result: Any) -> Any:
         if type(result) is Place:
             return result.layout._replace(offset=starts[result.base] + result.layout.offset)
-        return bases[result] if type(result) is Whole else result
+        return bases[result] if type(result) is BaseIndex else result
 
     records = [run.record(x, [starts[at] + n for at, n in x.places]) for x in declared.launches]
     return Bound(declared, [*declared.buffers, *map(placed, declared.results)], records)

@@ -19,7 +19,7 @@ from rewrite.replacements.backends.native_plan import WEIGHT
 from rewrite.replacements.selection import selector
 from rewrite.replacements.selection.records import KernelCall
 from rewrite.runtime import lower
-from rewrite.runtime.declarations import Whole, native_plan, operands
+from rewrite.runtime.declarations import BaseIndex, native_plan, operands
 from rewrite.runtime.program import Program, Slot, Step
 from rewrite.runtime.signatures import Signatures, on_blanks
 from rewrite.values import leaves, tensors_in
@@ -103,7 +103,7 @@ class Table:
         self.calls += filter(None, [declared.record])
 
         def value(result: Any, number: Slot) -> Value:
-            if type(result) is Whole:
+            if type(result) is BaseIndex:
                 return bases[result]
             return Value(number, bases[result.base].root if type(result) is Place else None)
 

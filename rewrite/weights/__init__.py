@@ -1,1 +1,1 @@
-"""The one owner of what is derived from weights: packed copies, shared constants, and stamps."""
+"""Owns what is derived from weights: packed copies, shared constants, and fingerprints."""

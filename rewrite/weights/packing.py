@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rewrite.kernels import launch
-from rewrite.weights.stamps import Stamp
+from rewrite.weights.fingerprints import Fingerprint
 
 
 class Packing(NamedTuple):
@@ -35,7 +35,7 @@ class Packing(NamedTuple):
 class _Entry(NamedTuple):
     """A packed copy, with the state of the weight that it was made from."""
 
-    stamp: Stamp
+    fingerprint: Fingerprint
     use: Hashable
     copy: Tensor
     owner: weakref.ref[Tensor]
@@ -52,13 +52,13 @@ def packed(weight: Tensor, use: Hashable, pack: Callable[[Tensor], Tensor]) -> T
     view of it, or neither would ever be freed.
     """
     entry = _entries.get(key := id(weight))
-    if entry is None or not entry.stamp.holds(weight):
+    if entry is None or not entry.fingerprint.is_unchanged(weight):
         with _packing:
             entry = _entries.get(key)
-            if entry is None or not entry.stamp.holds(weight):
+            if entry is None or not entry.fingerprint.is_unchanged(weight):
                 forget = _entries.pop  # bound now, since globals may be gone when the weight is
                 owner = weakref.ref(weight, lambda _: forget(key, None))
-                entry = _entries[key] = _Entry(Stamp(weight), use, pack(weight), owner)
+                entry = _entries[key] = _Entry(Fingerprint(weight), use, pack(weight), owner)
     return entry.copy if entry.use == use else None
 
 

@@ -17,7 +17,7 @@ from rewrite.compat.fakes import storage_of
 from rewrite.values import bytes_of
 from rewrite.weights.packing import Constant
 
-_SAMPLED, _LEAST_SIDE = 64, 64
+_SAMPLED, _MIN_SIDE = 64, 64
 
 _known: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -39,7 +39,7 @@ class Sharing:
 
     def only_packed(self, matrix: Tensor) -> Tensor | Constant:
         """For a constant that nothing reads but products, which pack it."""
-        is_large = matrix.is_cpu and matrix.is_contiguous() and min(matrix.shape) >= _LEAST_SIDE
+        is_large = matrix.is_cpu and matrix.is_contiguous() and min(matrix.shape) >= _MIN_SIDE
         is_own = storage_of(matrix) not in self._storages
         return _equal(matrix, Constant) if is_large and is_own else matrix
 

@@ -11,7 +11,7 @@ import pytest
 from babi.highlight import Grammars, highlight_line
 from pygments import token
 
-from rewrite.commands._output import print_rules
+from rewrite.commands.common.output import print_rules
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
 from rewrite.diagnostics import Source
 from rewrite.dsl import parser, source

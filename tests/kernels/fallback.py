@@ -11,7 +11,7 @@ CASES = hard_cases.CASES
 def check(monkeypatch, name, dtype, device):
     """With as many queries as keys and with grouped heads, and fused wherever that is allowed."""
     monkeypatch.setenv("REWRITE_KERNELS", "library")
-    monkeypatch.setattr(standard, "_FEWEST_SCORES", 0)
+    monkeypatch.setattr(standard, "_MIN_SCORES", 0)
     call = CASES[name](hard_cases.KEYS)
     q, k, v, bias, keep = call.args(device)
     is_moderate = all(x.nan_to_num(0, 0, 0).abs().max() < 1e3 for x in (q, k, v))

@@ -159,7 +159,7 @@ def test_blackwell_gets_nothing_that_its_triton_is_known_to_get_wrong(version, g
 
 def test_a_row_whose_scores_all_overflow_is_nan_without_a_kernel(monkeypatch):
     monkeypatch.setenv("REWRITE_KERNELS", "library")
-    monkeypatch.setattr(standard, "_FEWEST_SCORES", 0)
+    monkeypatch.setattr(standard, "_MIN_SCORES", 0)
     q, k, v = torch.randn(3, 1, 2, 300, 16)
     q[0, 0, 5], k = 1e30, -(k.abs() + 1) * 1e10
     assert standard.suits(heads.Heads(q, k, v, None, None), Options(**hard_cases.PLAIN))

@@ -1,4 +1,4 @@
-"""The way back computes no product twice, and gives the chain's gradients for any data."""
+"""The backward pass computes no product twice, and gives the chain's gradients for any data."""
 
 from collections import Counter
 

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.tools.lsp_scenes")
+pytest.register_assert_rewrite("tests.tools.lsp.scenes")

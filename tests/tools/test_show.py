@@ -10,8 +10,8 @@ from torch.export import Dim
 import rewrite
 from rewrite.diagnostics import Source
 from rewrite.dsl.formatter import format_source
-from rewrite.frontends.compile.forms import in_form
-from rewrite.tools.draft.listing import PLACEHOLDER, listing
+from rewrite.frontends.forms import in_form
+from rewrite.tools.show.listing import PLACEHOLDER, listing
 from tests.acceptance import zoo
 from tests.tools import pairs
 

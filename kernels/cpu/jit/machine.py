@@ -19,7 +19,7 @@ from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.launch import Place
 
-Form = TypeVar("Form", bound=Hashable)
+Specialization = TypeVar("Specialization", bound=Hashable)
 Entry = Callable[[bytes, bytes], None]
 """Machine code. It takes its numbers, and the 64-bit addresses of its workspace and its tensors."""
 
@@ -67,10 +67,14 @@ class Planner(launch.Planner):
         self.target = target
 
     def launch(
-        self, write: Callable[[Builder, Form], None], form: Form, *tensors: Any, **numbers: Any
+        self,
+        write: Callable[[Builder, Specialization], None],
+        spec: Specialization,
+        *tensors: Any,
+        **numbers: Any,
     ) -> None:
         """The tensors come in the order in which `write` declares them; None for an unused one."""
-        kernel = compiled(write, self.target, form)
+        kernel = compiled(write, self.target, spec)
         places = [self.place(x) if isinstance(x, Tensor) else x for x in (None, *tensors)]
         offsets: Any = [
             (p.base, p.layout.offset) if type(p) is Place else (p or WORKSPACE, 0) for p in places
@@ -80,16 +84,20 @@ class Planner(launch.Planner):
 
 
 @cache
-def compiled(write: Callable[[Builder, Form], None], target: Target, form: Form) -> Kernel:
-    """The kernel that `write` builds for `form`, which holds all that it is specialised on."""
-    key = repr((write.__module__, write.__qualname__, target, form))
+def compiled(
+    write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
+) -> Kernel:
+    """The kernel that `write` builds for `spec`, which holds all that it is specialised on."""
+    key = repr((write.__module__, write.__qualname__, target, spec))
     with _building:
-        code, name, *arguments = keeper(key, lambda: _built(write, target, form))
+        code, name, *arguments = keeper(key, lambda: _built(write, target, spec))
         return Kernel(_linked(code, name), *arguments)
 
 
-def _built(write: Callable[[Builder, Form], None], target: Target, form: Form) -> tuple[Any, ...]:
-    k, machine, module = _optimized(write, target, form)
+def _built(
+    write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
+) -> tuple[Any, ...]:
+    k, machine, module = _optimized(write, target, spec)
     # All kernels are linked by one engine, so each needs a name of its own.
     name = module.get_function(builder.ENTRY).name = f"launch_{secrets.token_hex(12)}"
     layout = "".join("q" if kind is int else "d" for _, kind in k.numbers)
@@ -115,9 +123,11 @@ def _engine() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
 
 
-def assembly(write: Callable[[Builder, Form], None], target: Target, form: Form) -> str:
+def assembly(
+    write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
+) -> str:
     """The same kernel as text, for any target."""
-    _, machine, module = _optimized(write, target, form)
+    _, machine, module = _optimized(write, target, spec)
     return str(machine.emit_assembly(module))
 
 
@@ -135,11 +145,11 @@ def _machine(target: Target) -> Any:
 
 
 def _optimized(
-    write: Callable[[Builder, Form], None], target: Target, form: Form
+    write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
 ) -> tuple[Builder, Any, Any]:
     _initialize()
     k = Builder(target, write.__name__)
-    write(k, form)
+    write(k, spec)
     machine = _machine(target)
     # A context of its own, since other users of llvmlite may be working in the shared one.
     module = llvm.parse_assembly(k.finish(), llvm.create_context())

@@ -2,7 +2,7 @@
 
 A program owns one tile of query rows and sweeps over the keys. For each row it keeps the `peak`
 score so far, the `mass` of the weights relative to that peak, and the weighted sum `mixed` of the
-values. `FORM` is an `attention.Form`.
+values. `SPEC` is an `attention.Specialization`.
 """
 
 import triton
@@ -27,15 +27,15 @@ def _load_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     EDGE: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
     """One tile of keys or values, with zeros past either edge."""
-    if FORM.descriptors:
+    if SPEC.descriptors:
         descriptor, batch, head = source
-        tile = descriptor.load([batch, head, start, 0]).reshape(FORM.block_n, BLOCK)
+        tile = descriptor.load([batch, head, start, 0]).reshape(SPEC.block_n, BLOCK)
     else:
         first, stride = source
-        rows = tl.arange(0, FORM.block_n)[:, None]
+        rows = tl.arange(0, SPEC.block_n)[:, None]
         columns = tl.arange(0, BLOCK)[None, :]
         pointers = first + tl.cast(start, tl.int64) * stride + (rows * stride + columns)
         if EDGE:
@@ -57,8 +57,8 @@ def _weigh(products: tl.tensor, factor: tl.tensor, peak: tl.tensor, mass: tl.ten
 
 
 @triton.jit
-def _products(q: tl.tensor, k: tl.tuple, start: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return dot(q, _load_rows(k, start, start, FORM.width, FORM.block_e, False, FORM).T, None, FORM)
+def _products(q: tl.tensor, k: tl.tuple, start: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return dot(q, _load_rows(k, start, start, SPEC.width, SPEC.block_e, False, SPEC).T, None, SPEC)
 
 
 @triton.jit
@@ -68,10 +68,10 @@ def _mix(
     decay: tl.tensor,
     v: tl.tuple,
     start: tl.tensor,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
-    tile = _load_rows(v, start, start, FORM.v_width, FORM.block_f, False, FORM)
-    return dot(narrow(weights, tile.dtype), tile, mixed * decay[:, None], FORM)
+    tile = _load_rows(v, start, start, SPEC.v_width, SPEC.block_f, False, SPEC)
+    return dot(narrow(weights, tile.dtype), tile, mixed * decay[:, None], SPEC)
 
 
 @triton.jit
@@ -82,26 +82,26 @@ def _sweep_plain(
     first: tl.tensor,
     last: tl.tensor,
     scale: tl.tensor,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """Sweep whole tiles whose scores are only scaled. Returns the state, and where it stopped."""
     factor = scale * LOG2E
-    peak = filled(FORM.block_m, -TRUSTED)
-    mass = filled(FORM.block_m, 0.0)
-    mixed = zero_tile(FORM.block_m, FORM.block_f)
-    if not FORM.overlaps:
-        for start in range(first, last, FORM.block_n):
-            weights, decay, peak, mass = _weigh(_products(q, k, start, FORM), factor, peak, mass)
-            mixed = _mix(mixed, weights, decay, v, start, FORM)
+    peak = filled(SPEC.block_m, -TRUSTED)
+    mass = filled(SPEC.block_m, 0.0)
+    mixed = zero_tile(SPEC.block_m, SPEC.block_f)
+    if not SPEC.overlaps:
+        for start in range(first, last, SPEC.block_n):
+            weights, decay, peak, mass = _weigh(_products(q, k, start, SPEC), factor, peak, mass)
+            mixed = _mix(mixed, weights, decay, v, start, SPEC)
     elif first < last:
         # The values are mixed in one step late. Nothing in a step then waits for that product, so
         # the tensor cores compute it while the other units do the next softmax.
-        weights, decay, peak, mass = _weigh(_products(q, k, first, FORM), factor, peak, mass)
-        for start in range(first + FORM.block_n, last, FORM.block_n):
-            products = _products(q, k, start, FORM)
-            mixed = _mix(mixed, weights, decay, v, start - FORM.block_n, FORM)
+        weights, decay, peak, mass = _weigh(_products(q, k, first, SPEC), factor, peak, mass)
+        for start in range(first + SPEC.block_n, last, SPEC.block_n):
+            products = _products(q, k, start, SPEC)
+            mixed = _mix(mixed, weights, decay, v, start - SPEC.block_n, SPEC)
             weights, decay, peak, mass = _weigh(products, factor, peak, mass)
-        mixed = _mix(mixed, weights, decay, v, last - FORM.block_n, FORM)
+        mixed = _mix(mixed, weights, decay, v, last - SPEC.block_n, SPEC)
     # The multiply-add does not round its product, but the peak is rounded. For huge scores that
     # gap overflows exp2, so the work is dropped and left to the general sweep.
     trusted = tl.max(tl.abs(peak)) < TRUSTED
@@ -118,19 +118,19 @@ def _sweep(
     last: tl.tensor,
     done: tl.tuple,
     EDGE: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """Sweep tiles with any scores at all, but for the range of them that is `done`."""
     peak, mass, mixed = state
     q, k, v, keys, positions, bias, keep, before, after, terms = operands
     gap = done[1] - done[0]
     # Edge sweeps are a tile or two long, so a pipeline would only cost registers.
-    for step in tl.range(first, last - gap, FORM.block_n, num_stages=1 if EDGE else None):
-        start = tl.multiple_of(step + tl.where(step < done[0], 0, gap), tl.constexpr(FORM.block_n))
-        tile = _load_rows(k, start, keys, FORM.width, FORM.block_e, EDGE, FORM)
-        products = dot(q, tile.T, None, FORM)
+    for step in tl.range(first, last - gap, SPEC.block_n, num_stages=1 if EDGE else None):
+        start = tl.multiple_of(step + tl.where(step < done[0], 0, gap), tl.constexpr(SPEC.block_n))
+        tile = _load_rows(k, start, keys, SPEC.width, SPEC.block_e, EDGE, SPEC)
+        products = dot(q, tile.T, None, SPEC)
         scores = score(
-            products, start, keys, positions, bias, keep, before, terms, q.dtype, EDGE, FORM
+            products, start, keys, positions, bias, keep, before, terms, q.dtype, EDGE, SPEC
         )
         raised = tl.maximum(peak, tl.max(scores, 1))
         origin = tl.where(raised == -INF, 0.0, raised)
@@ -139,44 +139,44 @@ def _sweep(
         decay = tl.exp2((peak - origin) * LOG2E)
         peak = raised
         mass = mass * decay + tl.sum(weights, 1)
-        if FORM.weight_factor != "none":
-            by = load_mask(after, start, keys, tl.constexpr(FORM.weight_factor), EDGE, FORM)
+        if SPEC.weight_factor != "none":
+            by = load_mask(after, start, keys, tl.constexpr(SPEC.weight_factor), EDGE, SPEC)
             weights *= by.to(tl.float32)
-        tile = _load_rows(v, start, keys, FORM.v_width, FORM.block_f, EDGE, FORM)
-        mixed = dot(narrow(weights, q.dtype), tile, mixed * decay[:, None], FORM)
+        tile = _load_rows(v, start, keys, SPEC.v_width, SPEC.block_f, EDGE, SPEC)
+        mixed = dot(narrow(weights, q.dtype), tile, mixed * decay[:, None], SPEC)
     return peak, mass, mixed
 
 
 @triton.jit
 def _sweep_all(
-    operands: tl.tuple, bounds: tl.tuple, clear: tl.tuple, FORM: tl.constexpr
+    operands: tl.tuple, bounds: tl.tuple, clear: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
     """Sweep from `first` to `last`. Edge tiles start at `inner`, and no mask acts in `clear`."""
     q, k, v, _, _, _, _, _, _, terms = operands
     first, inner, last = bounds
-    if FORM.plain:
-        state, stop = _sweep_plain(q, k, v, clear[0], clear[1], terms[0], FORM)
+    if SPEC.plain:
+        state, stop = _sweep_plain(q, k, v, clear[0], clear[1], terms[0], SPEC)
     else:
-        mixed = zero_tile(FORM.block_m, FORM.block_f)
-        state = (filled(FORM.block_m, -INF), filled(FORM.block_m, 0.0), mixed)
+        mixed = zero_tile(SPEC.block_m, SPEC.block_f)
+        state = (filled(SPEC.block_m, -INF), filled(SPEC.block_m, 0.0), mixed)
         stop = clear[0]
-    if FORM.plain and not FORM.surveyed:
+    if SPEC.plain and not SPEC.surveyed:
         inner = stop
     else:
-        state = _sweep(state, operands, first, inner, (clear[0], stop), False, FORM)
-    return _sweep(state, operands, inner, last, (0, 0), True, FORM)
+        state = _sweep(state, operands, first, inner, (clear[0], stop), False, SPEC)
+    return _sweep(state, operands, inner, last, (0, 0), True, SPEC)
 
 
 @triton.jit
 def _store_rows(
-    out: tl.tensor, mixed: tl.tensor, place: tl.tuple, real: tl.tensor, FORM: tl.constexpr
+    out: tl.tensor, mixed: tl.tensor, place: tl.tuple, real: tl.tensor, SPEC: tl.constexpr
 ) -> None:
     """`place` is the first row of the batch in `out`, and the rows after it."""
-    columns = tl.arange(0, FORM.block_f)[None, :]
-    out += place[0] * FORM.v_width
-    pointers = out + place[1].to(tl.int64)[:, None] * FORM.v_width + columns
+    columns = tl.arange(0, SPEC.block_f)[None, :]
+    out += place[0] * SPEC.v_width
+    pointers = out + place[1].to(tl.int64)[:, None] * SPEC.v_width + columns
     tl.store(
-        pointers, narrow(mixed, out.dtype.element_ty), real[:, None] & (columns < FORM.v_width)
+        pointers, narrow(mixed, out.dtype.element_ty), real[:, None] & (columns < SPEC.v_width)
     )
 
 
@@ -234,35 +234,35 @@ def attend(
     span: tl.int32,
     splits: tl.int32,
     terms: tl.tuple,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """Attention for one tile of rows. When decoding, for one `span` of the keys only.
 
-    The strides of q, k and v are in multiples of `FORM.unit`, and those of a padded mask in
+    The strides of q, k and v are in multiples of `SPEC.unit`, and those of a padded mask in
     multiples of 16: that tells the compiler their alignment, whatever the lengths are. Those of
     `out` are in whole rows. `peaks` and `survey` are from `skipping.look_ahead`. `before` and
     `after` are the factors of the scores and of the weights.
     """
     program = tl.program_id(0)
-    lanes = tl.arange(0, FORM.block_m)
+    lanes = tl.arange(0, SPEC.block_m)
     # Rows past the end repeat the last one. They need no mask, and never sway a tile's decisions.
-    if FORM.decoding:
+    if SPEC.decoding:
         # The heads of a group share a tile, so that their keys and values are read once.
-        tiles = tl.cdiv(group * queries, FORM.block_m)
+        tiles = tl.cdiv(group * queries, SPEC.block_m)
         split = program // tiles % splits
         pair = program // tiles // splits
-        top = program % tiles * FORM.block_m
+        top = program % tiles * SPEC.block_m
         height = group * queries
         rows = tl.minimum(top + lanes, height - 1)
         positions = rows % queries
         head = (pair % kv_heads * group + rows // queries).to(tl.int64)
         first = split * span
         last = first + tl.minimum(span, keys - first)
-        visible = first if FORM.triangular else last
+        visible = first if SPEC.triangular else last
     else:
         # The last tiles see the most keys under a causal mask, so they start first.
-        tiles = tl.cdiv(queries, FORM.block_m)
-        top = (tiles - 1 - program % tiles) * FORM.block_m
+        tiles = tl.cdiv(queries, SPEC.block_m)
+        top = (tiles - 1 - program % tiles) * SPEC.block_m
         pair = program // tiles // group
         height = queries
         positions = tl.minimum(top + lanes, queries - 1)
@@ -270,36 +270,36 @@ def attend(
         first = tl.zeros_like(top)
         last = keys
         visible = keys
-        if FORM.triangular:
+        if SPEC.triangular:
             visible = tl.minimum(top + 1, keys)
-        if FORM.triangular and FORM.skips:
-            last = tl.minimum(tl.cdiv(top + FORM.block_m, FORM.block_n) * FORM.block_n, keys)
-    inner = visible // FORM.block_n * FORM.block_n
+        if SPEC.triangular and SPEC.skips:
+            last = tl.minimum(tl.cdiv(top + SPEC.block_m, SPEC.block_n) * SPEC.block_n, keys)
+    inner = visible // SPEC.block_n * SPEC.block_n
     batch, kv_head = (pair // kv_heads).to(tl.int64), pair % kv_heads
 
-    q += (batch * q_batch + head * q_head + positions.to(tl.int64) * q_row) * FORM.unit
-    columns = tl.arange(0, FORM.block_e)[None, :]
-    q_tile = tl.load(q[:, None] + columns, columns < FORM.width, other=0.0)
-    if FORM.q_scale != 1:
-        q_tile = narrow(q_tile.to(tl.float32) * FORM.q_scale, q_tile.dtype)
-    if FORM.descriptors:
+    q += (batch * q_batch + head * q_head + positions.to(tl.int64) * q_row) * SPEC.unit
+    columns = tl.arange(0, SPEC.block_e)[None, :]
+    q_tile = tl.load(q[:, None] + columns, columns < SPEC.width, other=0.0)
+    if SPEC.q_scale != 1:
+        q_tile = narrow(q_tile.to(tl.float32) * SPEC.q_scale, q_tile.dtype)
+    if SPEC.descriptors:
         # A descriptor has size 1 along an axis that is broadcast.
         k_rows = (k, pair // kv_heads % k.shape[0], kv_head % k.shape[1])
         v_rows = (v, pair // kv_heads % v.shape[0], kv_head % v.shape[1])
     else:
-        k += (batch * k_batch + kv_head.to(tl.int64) * k_head) * FORM.unit
-        v += (batch * v_batch + kv_head.to(tl.int64) * v_head) * FORM.unit
-        k_rows = (k, k_row * FORM.unit)  # type: ignore[assignment]
-        v_rows = (v, v_row * FORM.unit)  # type: ignore[assignment]
+        k += (batch * k_batch + kv_head.to(tl.int64) * k_head) * SPEC.unit
+        v += (batch * v_batch + kv_head.to(tl.int64) * v_head) * SPEC.unit
+        k_rows = (k, k_row * SPEC.unit)  # type: ignore[assignment]
+        v_rows = (v, v_row * SPEC.unit)  # type: ignore[assignment]
     place = (batch, head, positions)
     bias_strides = (bias_batch, bias_head, bias_row, bias_key)
-    bias_rows = mask_rows(bias, bias_strides, place, tl.constexpr(FORM.bias))
+    bias_rows = mask_rows(bias, bias_strides, place, tl.constexpr(SPEC.bias))
     keep_strides = (keep_batch, keep_head, keep_row, keep_key)
-    keep_rows = mask_rows(keep, keep_strides, place, tl.constexpr(FORM.keep))
+    keep_rows = mask_rows(keep, keep_strides, place, tl.constexpr(SPEC.keep))
     before_strides = (before_batch, before_head, before_row, before_key)
-    before_rows = mask_rows(before, before_strides, place, tl.constexpr(FORM.score_factor))
+    before_rows = mask_rows(before, before_strides, place, tl.constexpr(SPEC.score_factor))
     after_strides = (after_batch, after_head, after_row, after_key)
-    after_rows = mask_rows(after, after_strides, place, tl.constexpr(FORM.weight_factor))
+    after_rows = mask_rows(after, after_strides, place, tl.constexpr(SPEC.weight_factor))
     operands = (
         q_tile,
         k_rows,
@@ -314,29 +314,29 @@ def attend(
     )
 
     clear = (first, inner)
-    if FORM.surveyed:
+    if SPEC.surveyed:
         survey += batch * survey_batch + head * survey_head
-        survey += (top // FORM.block_m).to(tl.int64) * survey_tile
+        survey += (top // SPEC.block_m).to(tl.int64) * survey_tile
         first, last, clear, tops = read_survey(survey, span, keys)
-        inner = tl.maximum(first, tl.minimum(inner, last // FORM.block_n * FORM.block_n))
-    elif FORM.skips:
-        tops = triangle_tops(terms, FORM)
-    if FORM.skips:
+        inner = tl.maximum(first, tl.minimum(inner, last // SPEC.block_n * SPEC.block_n))
+    elif SPEC.skips:
+        tops = triangle_tops(terms, SPEC)
+    if SPEC.skips:
         peaks += pair.to(tl.int64) * SPANS
-        ceiling = hidden_ceiling(q_tile, peaks, span, (first, last), keys, tops, terms, FORM)
-    state = _sweep_all(operands, (first, inner, last), clear, FORM)
-    if FORM.skips:
+        ceiling = hidden_ceiling(q_tile, peaks, span, (first, last), keys, tops, terms, SPEC)
+    state = _sweep_all(operands, (first, inner, last), clear, SPEC)
+    if SPEC.skips:
         # The other tiles are left out only if each of their weights is exactly zero.
         vanishes = (ceiling == -INF) | (ceiling - state[0] < UNDERFLOW)
         matters = tl.max(tl.where(vanishes, 0, 1)) > 0
-        done = (first, tl.cdiv(last, FORM.block_n) * FORM.block_n)
-        state = _sweep(state, operands, 0, tl.where(matters, keys, 0), done, True, FORM)
+        done = (first, tl.cdiv(last, SPEC.block_n) * SPEC.block_n)
+        state = _sweep(state, operands, 0, tl.where(matters, keys, 0), done, True, SPEC)
 
     peak, mass, mixed = state
-    if FORM.sink:
+    if SPEC.sink:
         sink += batch * sink_batch + head * sink_head + positions.to(tl.int64) * sink_row
         drain = tl.load(sink).to(tl.float32)
-        if FORM.decoding:  # of all the spans, only the first has it
+        if SPEC.decoding:  # of all the spans, only the first has it
             drain = tl.where(split == 0, drain, -INF)
         raised = tl.maximum(peak, drain)
         origin = tl.where(raised == -INF, 0.0, raised)
@@ -347,18 +347,18 @@ def attend(
     real = lanes < height - top
     whole = mixed * (1 / tl.where(mass == 0, terms[9], mass))[:, None]
     corner = batch * kv_heads * group * queries
-    if not FORM.decoding:
+    if not SPEC.decoding:
         corner += head * out_head + top.to(tl.int64) * out_row
-        _store_rows(out, whole, (corner, lanes * out_row), real, FORM)
+        _store_rows(out, whole, (corner, lanes * out_row), real, SPEC)
     elif splits == 1:
-        _store_rows(out, whole, (corner, head * out_head + positions * out_row), real, FORM)
+        _store_rows(out, whole, (corner, head * out_head + positions * out_row), real, SPEC)
     else:
         part = (pair.to(tl.int64) * height + top) * splits + split
-        rows_at = partials + (part + lanes * splits) * (FORM.v_width + 2)
+        rows_at = partials + (part + lanes * splits) * (SPEC.v_width + 2)
         tl.store(rows_at, peak, real)
         tl.store(rows_at + 1, mass, real)
-        across = tl.arange(0, FORM.block_f)[None, :]
-        tl.store(rows_at[:, None] + 2 + across, mixed, real[:, None] & (across < FORM.v_width))
+        across = tl.arange(0, SPEC.block_f)[None, :]
+        tl.store(rows_at[:, None] + 2 + across, mixed, real[:, None] & (across < SPEC.v_width))
 
 
 @triton.jit(do_not_specialize=range(2, 7))
@@ -373,11 +373,11 @@ def merge_splits(
     empty_mass: tl.float32,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
     """Combine one row's peaks, masses and weighted sums from all spans of the keys."""
     row = tl.program_id(0).to(tl.int64)
-    parts = tl.arange(0, MOST_SPLITS)
+    parts = tl.arange(0, MAX_SPLITS)
     columns = tl.arange(0, BLOCK)
     used = parts < splits
     partials += (row * splits + parts) * (WIDTH + 2)

@@ -1,4 +1,4 @@
-"""Device code: a matrix product and its epilogue. `FORM` is a `linear.Form`.
+"""Device code: a matrix product and its epilogue. `SPEC` is a `linear.Specialization`.
 
 A gated product keeps two accumulators, one for each half of the weight.
 """
@@ -22,21 +22,21 @@ def _load_tile(
     depth: tl.tensor,
     BLOCK: tl.constexpr,
     K_FIRST: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
     """A tile of a `[count, depth]` matrix, or of a `[depth, count]` one if `K_FIRST`."""
-    if FORM.descriptors:
+    if SPEC.descriptors:
         tile = matrix.load([start, first]) if K_FIRST else matrix.load([first, start])
     else:
-        stride *= FORM.unit
+        stride *= SPEC.unit
         if K_FIRST:
-            steps, lanes = tl.arange(0, FORM.block_k)[:, None], tl.arange(0, BLOCK)[None, :]
+            steps, lanes = tl.arange(0, SPEC.block_k)[:, None], tl.arange(0, BLOCK)[None, :]
             pointers = matrix + tl.cast(start, tl.int64) * stride + first + (steps * stride + lanes)
         else:
-            lanes, steps = tl.arange(0, BLOCK)[:, None], tl.arange(0, FORM.block_k)[None, :]
+            lanes, steps = tl.arange(0, BLOCK)[:, None], tl.arange(0, SPEC.block_k)[None, :]
             pointers = matrix + first.to(tl.int64) * stride + start + (lanes * stride + steps)
         inside = lanes < count - first
-        if not FORM.whole_steps:
+        if not SPEC.whole_steps:
             inside &= steps < depth - start
         tile = tl.load(pointers, inside, other=0.0)
     return tile
@@ -49,29 +49,29 @@ def _dequantized_tile(
     n: tl.tensor,
     start: tl.tensor,
     k: tl.tensor,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
     """A tile of `(codes - zeros) * scales`, in the dtype of the scales."""
     codes, scales, zeros, group = weight
-    lanes = tl.arange(0, FORM.block_n)[:, None]
-    steps = start + tl.arange(0, FORM.block_k)[None, :]
+    lanes = tl.arange(0, SPEC.block_n)[:, None]
+    steps = start + tl.arange(0, SPEC.block_k)[None, :]
     inside, corner = (lanes < n - first) & (steps < k), first.to(tl.int64)
-    if FORM.bits == 4:
-        pairs = start // 2 + tl.arange(0, FORM.block_k // 2)[None, :]
+    if SPEC.bits == 4:
+        pairs = start // 2 + tl.arange(0, SPEC.block_k // 2)[None, :]
         places = corner * (k // 2) + (lanes * (k // 2) + pairs)
         both = tl.load(codes + places, (lanes < n - first) & (pairs < k // 2), other=0)
         tile = tl.interleave(both & 15, both >> 4).to(tl.float32)
     else:
         tile = tl.load(codes + corner * k + (lanes * k + steps), inside, other=0).to(tl.float32)
     entries = (corner + lanes) * (k // group)
-    if FORM.whole_groups:
+    if SPEC.whole_groups:
         entries, listed = entries + start // group, lanes < n - first
     else:
         entries, listed = entries + steps // group, inside
-    if FORM.zeros:
+    if SPEC.zeros:
         tile -= tl.load(zeros + entries, listed, other=0).to(tl.float32)
     tile *= tl.load(scales + entries, listed, other=0.0).to(tl.float32)
-    if not FORM.whole_steps:  # past the edge, an infinite scale would make a NaN
+    if not SPEC.whole_steps:  # past the edge, an infinite scale would make a NaN
         tile = tl.where(inside, tile, 0.0)
     return narrow(tile, scales.dtype.element_ty)
 
@@ -85,7 +85,7 @@ def _finish(
     m: tl.tensor,
     n: tl.tensor,
     epilogue: tl.tuple,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """Apply the epilogue to the sums of one tile, and store it."""
     bias, factor, residual, out = epilogue
@@ -93,16 +93,16 @@ def _finish(
     columns = left + tl.arange(0, total.shape[1])[None, :]
     corner, offsets = top.to(tl.int64) * n, rows * n + columns
     inside = (rows < m - top) & (columns < n)
-    if FORM.bias:
+    if SPEC.bias:
         total += tl.load(bias + columns, columns < n).to(tl.float32)
-    total = activate(total, FORM)
-    if FORM.gated:
-        if FORM.bias:
+    total = activate(total, SPEC)
+    if SPEC.gated:
+        if SPEC.bias:
             up += tl.load(bias + n + columns, columns < n).to(tl.float32)
         total *= up
-    if FORM.factor:
+    if SPEC.factor:
         total *= tl.load(factor + corner + offsets, inside).to(tl.float32)
-    if FORM.residual:
+    if SPEC.residual:
         total += tl.load(residual + corner + offsets, inside).to(tl.float32)
     tl.store(out + corner + offsets, narrow(total, out.dtype.element_ty), inside)
 
@@ -114,55 +114,55 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _multiply_tile(
-    index: tl.tensor, operands: tl.tuple, sizes: tl.tuple, epilogue: tl.tuple, FORM: tl.constexpr
+    index: tl.tensor, operands: tl.tuple, sizes: tl.tuple, epilogue: tl.tuple, SPEC: tl.constexpr
 ) -> None:
     x, weight, up_weight, x_stride, weight_stride = operands
     m, n, k, span = sizes
-    tiles_m, tiles_n = tl.cdiv(m, FORM.block_m), tl.cdiv(n, FORM.block_n)
+    tiles_m, tiles_n = tl.cdiv(m, SPEC.block_m), tl.cdiv(n, SPEC.block_n)
     first, last = 0, k
-    if FORM.split:
+    if SPEC.split:
         split = index // (tiles_m * tiles_n)
         index %= tiles_m * tiles_n
         first = split * span
         last = first + tl.minimum(span, k - first)
     band, place = index // (BAND * tiles_n), index % (BAND * tiles_n)
     height = tl.minimum(tiles_m - band * BAND, BAND)
-    top = (band * BAND + place % height) * FORM.block_m
-    left = place // height * FORM.block_n
+    top = (band * BAND + place % height) * SPEC.block_m
+    left = place // height * SPEC.block_n
 
-    total = zero_tile(FORM.block_m, FORM.block_n)
-    up = zero_tile(FORM.block_m, FORM.block_n)
-    for start in range(first, last, FORM.block_k):
-        a = _load_tile(x, x_stride, top, m, start, k, FORM.block_m, False, FORM)
-        if FORM.bits:
-            b = _dequantized_tile(weight, left, n, start, k, FORM)
+    total = zero_tile(SPEC.block_m, SPEC.block_n)
+    up = zero_tile(SPEC.block_m, SPEC.block_n)
+    for start in range(first, last, SPEC.block_k):
+        a = _load_tile(x, x_stride, top, m, start, k, SPEC.block_m, False, SPEC)
+        if SPEC.bits:
+            b = _dequantized_tile(weight, left, n, start, k, SPEC)
         else:
             b = _load_tile(
-                weight, weight_stride, left, n, start, k, FORM.block_n, FORM.transposed, FORM
+                weight, weight_stride, left, n, start, k, SPEC.block_n, SPEC.transposed, SPEC
             )
-        total = dot(a, b if FORM.transposed else b.T, total, FORM)
-        if FORM.gated:
+        total = dot(a, b if SPEC.transposed else b.T, total, SPEC)
+        if SPEC.gated:
             b = _load_tile(
-                up_weight, weight_stride, left, n, start, k, FORM.block_n, FORM.transposed, FORM
+                up_weight, weight_stride, left, n, start, k, SPEC.block_n, SPEC.transposed, SPEC
             )
-            up = dot(a, b if FORM.transposed else b.T, up, FORM)
+            up = dot(a, b if SPEC.transposed else b.T, up, SPEC)
 
-    if FORM.split:
-        rows = top + tl.arange(0, FORM.block_m)[:, None]
-        columns = left + tl.arange(0, FORM.block_n)[None, :]
+    if SPEC.split:
+        rows = top + tl.arange(0, SPEC.block_m)[:, None]
+        columns = left + tl.arange(0, SPEC.block_n)[None, :]
         inside = (rows < m) & (columns < n)
-        partials = epilogue[3] + (split.to(tl.int64) * m + rows) * n * (1 + FORM.gated) + columns
+        partials = epilogue[3] + (split.to(tl.int64) * m + rows) * n * (1 + SPEC.gated) + columns
         tl.store(partials, total, inside)
-        if FORM.gated:
+        if SPEC.gated:
             tl.store(partials + n, up, inside)
-    elif FORM.block_n * (1 + FORM.gated) >= 128:
+    elif SPEC.block_n * (1 + SPEC.gated) >= 128:
         # Half a tile at a time leaves registers for the epilogue's operands.
         total_left, total_right = _halves(total)
         up_left, up_right = _halves(up)
-        _finish(total_left, up_left, top, left, m, n, epilogue, FORM)
-        _finish(total_right, up_right, top, left + FORM.block_n // 2, m, n, epilogue, FORM)
+        _finish(total_left, up_left, top, left, m, n, epilogue, SPEC)
+        _finish(total_right, up_right, top, left + SPEC.block_n // 2, m, n, epilogue, SPEC)
     else:
-        _finish(total, up, top, left, m, n, epilogue, FORM)
+        _finish(total, up, top, left, m, n, epilogue, SPEC)
 
 
 @triton.jit(do_not_specialize=["x_stride", "weight_stride", "tiles", "m"])
@@ -181,18 +181,18 @@ def multiply(
     factor: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
-    """Tiles of `x @ weight.T`. With `FORM.split`, raw float32 sums over one `span` of k each."""
+    """Tiles of `x @ weight.T`. With `SPEC.split`, raw float32 sums over one `span` of k each."""
     operands = (x, weight, up_weight, x_stride, weight_stride)
     sizes = (m, n, k, span)
     epilogue = (bias, factor, residual, out)
-    if FORM.persistent:
+    if SPEC.persistent:
         # Flattened, the next tile's loads are in flight during this tile's epilogue.
         for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _multiply_tile(tl.cast(index, tl.int32), operands, sizes, epilogue, FORM)
+            _multiply_tile(tl.cast(index, tl.int32), operands, sizes, epilogue, SPEC)
     else:
-        _multiply_tile(tl.program_id(0), operands, sizes, epilogue, FORM)
+        _multiply_tile(tl.program_id(0), operands, sizes, epilogue, SPEC)
 
 
 @triton.jit(do_not_specialize=["x_stride", "tiles", "m"])
@@ -212,11 +212,11 @@ def multiply_codes(
     factor: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """The same for a dense quantised weight, which has one scale for each `group` codes."""
     operands = (x, (codes, scales, zeros, group), out, x_stride, x_stride)
-    _multiply_tile(tl.program_id(0), operands, (m, n, k, span), (bias, factor, residual, out), FORM)
+    _multiply_tile(tl.program_id(0), operands, (m, n, k, span), (bias, factor, residual, out), SPEC)
 
 
 @triton.jit(do_not_specialize=["splits", "m"])
@@ -230,7 +230,7 @@ def sum_splits(
     residual: tl.tensor,
     out: tl.tensor,
     BLOCK: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """Add the partial sums in a fixed order, which atomics would not, and finish them."""
     row = tl.program_id(0) // tl.cdiv(n, BLOCK)
@@ -239,8 +239,8 @@ def sum_splits(
     total = zero_tile(1, BLOCK)
     up = zero_tile(1, BLOCK)
     for split in range(splits):
-        part = partials + (tl.cast(split, tl.int64) * m + row) * n * (1 + FORM.gated) + columns
+        part = partials + (tl.cast(split, tl.int64) * m + row) * n * (1 + SPEC.gated) + columns
         total += tl.load(part, columns < n)
-        if FORM.gated:
+        if SPEC.gated:
             up += tl.load(part + n, columns < n)
-    _finish(total, up, row, left, m, n, (bias, factor, residual, out), FORM)
+    _finish(total, up, row, left, m, n, (bias, factor, residual, out), SPEC)

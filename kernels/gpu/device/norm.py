@@ -1,4 +1,4 @@
-"""Device code: RMSNorm and LayerNorm of rows, after an optional add. `FORM` is a `norm.Form`."""
+"""Device code: RMSNorm and LayerNorm, after an optional add. `SPEC` is from `norm.py`."""
 
 import triton
 import triton.language as tl
@@ -11,11 +11,11 @@ _SHRINK, _TINY = tl.constexpr(options.SHRINK), tl.constexpr(options.TINY)
 
 @triton.jit
 def _load_total(
-    sources: tl.tuple, columns: tl.tensor, inside: tl.tensor, FORM: tl.constexpr
+    sources: tl.tuple, columns: tl.tensor, inside: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     x, residual = sources
     total = tl.load(x + columns, inside, other=0.0).to(tl.float32)
-    if FORM.residual:
+    if SPEC.residual:
         total += tl.load(residual + columns, inside, other=0.0).to(tl.float32)
         # The statistics are those of the sum as the rest of the program sees it.
         total = narrow(total, x.dtype.element_ty).to(tl.float32)
@@ -29,45 +29,45 @@ def _store(
     targets: tl.tuple,
     columns: tl.tensor,
     inside: tl.tensor,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     weight, bias, offset, out, total_out = targets
     # Loaded in the tile's own shape, the weights need no trip through shared memory.
     columns = tl.broadcast_to(columns, inside.shape)
-    if FORM.weight:
+    if SPEC.weight:
         scaled *= tl.load(weight + columns, inside).to(tl.float32) + offset
-    if FORM.bias:
+    if SPEC.bias:
         scaled += tl.load(bias + columns, inside).to(tl.float32)
     tl.store(out + columns, narrow(scaled, out.dtype.element_ty), inside)
-    if FORM.residual:
+    if SPEC.residual:
         tl.store(total_out + columns, narrow(total, out.dtype.element_ty), inside)
 
 
 @triton.jit
-def _spread(total: tl.tensor, inside: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def _spread(total: tl.tensor, inside: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """Whole rows less their means, and their variances."""
-    if FORM.centred:
-        total = tl.where(inside, total - tl.sum(total, 1)[:, None] / FORM.width, 0.0)
-    return total, tl.sum(total * total, 1)[:, None] / FORM.width
+    if SPEC.centred:
+        total = tl.where(inside, total - tl.sum(total, 1)[:, None] / SPEC.width, 0.0)
+    return total, tl.sum(total * total, 1)[:, None] / SPEC.width
 
 
 @triton.jit
-def _moments(sources: tl.tuple, real: tl.tensor, by: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def _moments(sources: tl.tuple, real: tl.tensor, by: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """The means and variances of long rows, each times `by`."""
-    columns = tl.arange(0, FORM.block)[None, :]
-    mean = zero_tile(FORM.rows, 1)
-    if FORM.centred:
-        for start in range(0, FORM.width, FORM.block):
-            inside = real & (start + columns < FORM.width)
-            mean += tl.sum(_load_total(sources, start + columns, inside, FORM) * by, 1)[:, None]
-        mean /= FORM.width
-    squares = zero_tile(FORM.rows, 1)
-    for start in range(0, FORM.width, FORM.block):
-        inside = real & (start + columns < FORM.width)
-        total = _load_total(sources, start + columns, inside, FORM)
+    columns = tl.arange(0, SPEC.block)[None, :]
+    mean = zero_tile(SPEC.rows, 1)
+    if SPEC.centred:
+        for start in range(0, SPEC.width, SPEC.block):
+            inside = real & (start + columns < SPEC.width)
+            mean += tl.sum(_load_total(sources, start + columns, inside, SPEC) * by, 1)[:, None]
+        mean /= SPEC.width
+    squares = zero_tile(SPEC.rows, 1)
+    for start in range(0, SPEC.width, SPEC.block):
+        inside = real & (start + columns < SPEC.width)
+        total = _load_total(sources, start + columns, inside, SPEC)
         spread = tl.where(inside, total * by - mean, 0.0)
         squares += tl.sum(spread * spread, 1)[:, None]
-    return mean, squares / FORM.width
+    return mean, squares / SPEC.width
 
 
 @triton.jit(do_not_specialize=["x_stride", "residual_stride", "m"])
@@ -83,39 +83,39 @@ def normalize(
     m: tl.int32,
     eps: tl.float32,
     offset: tl.float32,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """The variance is taken around the mean, since E[x²] - E[x]² cancels.
 
     A LayerNorm takes a row whose variance overflows again, shrunken. No variance of float16 does.
     """
-    RETRIES: tl.constexpr = FORM.centred and x.dtype.element_ty != tl.float16
-    rows = (tl.program_id(0) * FORM.rows + tl.arange(0, FORM.rows))[:, None]
+    RETRIES: tl.constexpr = SPEC.centred and x.dtype.element_ty != tl.float16
+    rows = (tl.program_id(0) * SPEC.rows + tl.arange(0, SPEC.rows))[:, None]
     real = rows < m
     rows = rows.to(tl.int64)
-    sources = (x + rows * x_stride * FORM.unit, residual + rows * residual_stride * FORM.unit)
-    targets = (weight, bias, offset, out + rows * FORM.width, total_out + rows * FORM.width)
-    columns = tl.arange(0, FORM.block)[None, :]
-    by = zero_tile(FORM.rows, 1) + 1.0
-    if FORM.width <= FORM.block:
-        inside = real & (columns < FORM.width)
-        total = _load_total(sources, columns, inside, FORM)
-        spread, variance = _spread(total, inside, FORM)
+    sources = (x + rows * x_stride * SPEC.unit, residual + rows * residual_stride * SPEC.unit)
+    targets = (weight, bias, offset, out + rows * SPEC.width, total_out + rows * SPEC.width)
+    columns = tl.arange(0, SPEC.block)[None, :]
+    by = zero_tile(SPEC.rows, 1) + 1.0
+    if SPEC.width <= SPEC.block:
+        inside = real & (columns < SPEC.width)
+        total = _load_total(sources, columns, inside, SPEC)
+        spread, variance = _spread(total, inside, SPEC)
         if RETRIES:
             by = tl.where(variance < INF, by, _SHRINK)
             if tl.min(by) < 1:
-                spread, variance = _spread(total * by, inside, FORM)
+                spread, variance = _spread(total * by, inside, SPEC)
         scale = tl.rsqrt(variance + tl.where(by < 1, _TINY, eps))
-        _store(total, spread * scale, targets, columns, inside, FORM)
+        _store(total, spread * scale, targets, columns, inside, SPEC)
     else:
         # The row does not fit in registers, so each pass reads it again, from the cache.
-        mean, variance = _moments(sources, real, by, FORM)
+        mean, variance = _moments(sources, real, by, SPEC)
         if RETRIES:
             by = tl.where(variance < INF, by, _SHRINK)
             if tl.min(by) < 1:
-                mean, variance = _moments(sources, real, by, FORM)
+                mean, variance = _moments(sources, real, by, SPEC)
         scale = tl.rsqrt(variance + tl.where(by < 1, _TINY, eps))
-        for start in range(0, FORM.width, FORM.block):
-            inside = real & (start + columns < FORM.width)
-            total = _load_total(sources, start + columns, inside, FORM)
-            _store(total, (total * by - mean) * scale, targets, start + columns, inside, FORM)
+        for start in range(0, SPEC.width, SPEC.block):
+            inside = real & (start + columns < SPEC.width)
+            total = _load_total(sources, start + columns, inside, SPEC)
+            _store(total, (total * by - mean) * scale, targets, start + columns, inside, SPEC)

@@ -12,7 +12,7 @@ LOG2E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def zero_tile(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    # Triton 3.6 takes the fields of a form as arguments, but not inside a list of sizes.
+    # Triton 3.6 takes the fields of a spec as arguments, but not inside a list of sizes.
     return tl.zeros([ROWS, COLUMNS], tl.float32)
 
 
@@ -22,11 +22,11 @@ def filled(LENGTH: tl.constexpr, value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """`total + a @ b`, accumulated in float32. `Chip.precision` says how to multiply."""
-    if FORM.precision == "split":
+    if SPEC.precision == "split":
         total = _split_dot(a, b, total)
-    elif FORM.precision == "tf32":
+    elif SPEC.precision == "tf32":
         total = tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")
     else:
         total = _plain_dot(a, b, total)
@@ -137,27 +137,27 @@ def _ramp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    if FORM.activation == "relu":
+def activate(x: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    if SPEC.activation == "relu":
         x = at_least(x, 0.0)
-    elif FORM.activation == "gelu":
+    elif SPEC.activation == "gelu":
         x = x * normal_cdf(x)
-    elif FORM.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+    elif SPEC.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
         x = x / (1 + tl.exp2(x * (1 + 0.044715 * x * x) * (-2 * 0.7978845608028654 * LOG2E)))
-    elif FORM.activation == "silu":
+    elif SPEC.activation == "silu":
         x = x / (1 + tl.exp2(x * -LOG2E))
-    elif FORM.activation == "hardswish":
+    elif SPEC.activation == "hardswish":
         x = x * _ramp(x)
-    elif FORM.activation == "hardsigmoid":
+    elif SPEC.activation == "hardsigmoid":
         x = _ramp(x)
-    elif FORM.activation == "relu6":
+    elif SPEC.activation == "relu6":
         x = at_most(at_least(x, 0.0), 6.0)
-    elif FORM.activation == "leaky_relu":
-        x = tl.where(x < 0, x * FORM.slope, x)
-    elif FORM.activation == "quick_gelu":
+    elif SPEC.activation == "leaky_relu":
+        x = tl.where(x < 0, x * SPEC.slope, x)
+    elif SPEC.activation == "quick_gelu":
         x = x / (1 + tl.exp2(x * (-1.702 * LOG2E)))
-    elif FORM.activation == "sigmoid":
+    elif SPEC.activation == "sigmoid":
         x = 1 / (1 + tl.exp2(x * -LOG2E))
-    elif FORM.activation == "tanh":
+    elif SPEC.activation == "tanh":
         x = tanh(x)
     return x

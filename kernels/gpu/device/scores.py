@@ -1,8 +1,8 @@
 """Device code: from the products of queries and keys to the scores that softmax sees.
 
-`FORM` is an `attention.Form`. `terms` holds the run-time numbers of `attention.Terms`, and a mask
-is a pair: the address of each row's first element, and the stride between keys. Triton 3.6
-passes a string to a function only inside `tl.constexpr`.
+`SPEC` is an `attention.Specialization`. `terms` holds the run-time numbers of `attention.Terms`,
+and a mask is a pair: the address of each row's first element, and the stride between keys.
+Triton 3.6 passes a string to a function only inside `tl.constexpr`.
 """
 
 import triton
@@ -30,10 +30,10 @@ def load_mask(
     keys: tl.tensor,
     KIND: tl.constexpr,
     EDGE: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
     rows, stride = mask
-    columns = start + tl.arange(0, FORM.block_n)
+    columns = start + tl.arange(0, SPEC.block_n)
     if KIND == "padded":
         # Stopping at the padding's end, not at the last key, keeps the loads vectorised.
         pointers = rows[:, None] + columns[None, :]
@@ -51,13 +51,13 @@ def load_mask(
 
 
 @triton.jit
-def _absorb(scores: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+def _absorb(scores: tl.tensor, dtype: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     """Round a sum with a huge mask as the unfused half-precision chain does.
 
     There the mask swallows the score, and a wholly hidden row gets equal weights. Ordinary scores
     keep their float32 precision.
     """
-    if FORM.absorbs:
+    if SPEC.absorbs:
         scores = tl.where(scores < -1000.0, narrow(scores, dtype).to(tl.float32), scores)
     return scores
 
@@ -74,31 +74,31 @@ def score(
     terms: tl.tuple,
     dtype: tl.constexpr,
     EDGE: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
     """The scores of one tile. Only an `EDGE` tile may cross the diagonal or the last key."""
     scale, fill, causal_bias, cap, cap_scale, low, high, floor, _, _ = terms
-    columns = tl.arange(0, FORM.block_n)[None, :]
+    columns = tl.arange(0, SPEC.block_n)[None, :]
     future = columns > (positions - start)[:, None]
-    scores = cap * tanh(products * cap_scale) if FORM.capped else products * scale
-    if FORM.clamped:
+    scores = cap * tanh(products * cap_scale) if SPEC.capped else products * scale
+    if SPEC.clamped:
         scores = at_most(at_least(scores, low), high)
-    if FORM.score_factor != "none":
-        by = load_mask(factor, start, keys, tl.constexpr(FORM.score_factor), EDGE, FORM)
+    if SPEC.score_factor != "none":
+        by = load_mask(factor, start, keys, tl.constexpr(SPEC.score_factor), EDGE, SPEC)
         scores *= by.to(tl.float32)
-    if FORM.keep != "none":
-        kept = load_mask(keep, start, keys, tl.constexpr(FORM.keep), EDGE, FORM)
-        scores = tl.where(kept != 0, scores, scores + fill if FORM.keep_adds else fill)
-    if EDGE and FORM.causal:
+    if SPEC.keep != "none":
+        kept = load_mask(keep, start, keys, tl.constexpr(SPEC.keep), EDGE, SPEC)
+        scores = tl.where(kept != 0, scores, scores + fill if SPEC.keep_adds else fill)
+    if EDGE and SPEC.causal:
         scores = tl.where(future, fill, scores)
-    if EDGE and FORM.causal_bias:
+    if EDGE and SPEC.causal_bias:
         scores = tl.where(future, scores + causal_bias, scores)
-    if FORM.bias != "none":
-        added = load_mask(bias, start, keys, tl.constexpr(FORM.bias), EDGE, FORM)
+    if SPEC.bias != "none":
+        added = load_mask(bias, start, keys, tl.constexpr(SPEC.bias), EDGE, SPEC)
         scores += added.to(tl.float32)
-    if EDGE or FORM.bias != "none":
-        scores = _absorb(scores, dtype, FORM)
-    if FORM.floored:
+    if EDGE or SPEC.bias != "none":
+        scores = _absorb(scores, dtype, SPEC)
+    if SPEC.floored:
         scores = at_least(scores, floor)
     if EDGE:
         scores = tl.where(columns < keys - start, scores, -INF)

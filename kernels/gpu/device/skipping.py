@@ -29,10 +29,10 @@ def _above(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def triangle_tops(terms: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+def triangle_tops(terms: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """The tops above the diagonal, where there is no mask tensor."""
     added = _above(terms[2])
-    return (-INF, _above(terms[1]) + added) if FORM.causal else (added, -INF)
+    return (-INF, _above(terms[1]) + added) if SPEC.causal else (added, -INF)
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def hidden_ceiling(
     keys: tl.tensor,
     tops: tl.tuple,
     terms: tl.tuple,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
     """For each row, a bound on the scores of the keys outside the range that is `swept`.
 
@@ -74,13 +74,13 @@ def hidden_ceiling(
     spans = tl.arange(0, SPANS)
     outside = (spans < swept[0] // span) | (spans >= swept[1] // span)
     largest_key = tl.max(tl.load(peaks + spans, outside & (spans < tl.cdiv(keys, span)), other=0.0))
-    ceiling = filled(FORM.block_m, tops[1])
-    if FORM.adds:
+    ceiling = filled(SPEC.block_m, tops[1])
+    if SPEC.adds:
         scores = tl.sum(tl.abs(q.to(tl.float32)), 1) * largest_key * reach
-        if FORM.clamped:
+        if SPEC.clamped:
             scores = at_least(scores, low)
-        ceiling = at_least(ceiling, scores + (tops[1] if FORM.keep_adds else tops[0]))
-    if FORM.floored:
+        ceiling = at_least(ceiling, scores + (tops[1] if SPEC.keep_adds else tops[0]))
+    if SPEC.floored:
         ceiling = at_least(ceiling, floor)
     return tl.where(largest_key < INF, ceiling, INF)
 
@@ -112,23 +112,23 @@ def _survey(
     first: tl.tensor,
     last: tl.tensor,
     terms: tl.tuple,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """The facts of the keys from `first` to `last`, in the order of `scores.score`."""
     most_added, most_put, changes = -INF, -INF, 0
-    for start in range(first, last, FORM.block_n):
-        columns = start + tl.arange(0, FORM.block_n)[None, :]
+    for start in range(first, last, SPEC.block_n):
+        columns = start + tl.arange(0, SPEC.block_n)[None, :]
         inside = columns < last
-        through, added = inside, zero_tile(1, FORM.block_n)
-        if FORM.keep != "none":
-            through &= load_mask(masks[1], start, last, tl.constexpr(FORM.keep), True, FORM) != 0
-        if FORM.causal:
+        through, added = inside, zero_tile(1, SPEC.block_n)
+        if SPEC.keep != "none":
+            through &= load_mask(masks[1], start, last, tl.constexpr(SPEC.keep), True, SPEC) != 0
+        if SPEC.causal:
             through &= columns <= positions[:, None]
-        if FORM.bias != "none":
-            bias = load_mask(masks[0], start, last, tl.constexpr(FORM.bias), True, FORM)
+        if SPEC.bias != "none":
+            bias = load_mask(masks[0], start, last, tl.constexpr(SPEC.bias), True, SPEC)
             added = _above(bias.to(tl.float32))
         changed = ~through | (added != 0)
-        if FORM.causal_bias:
+        if SPEC.causal_bias:
             future = columns > positions[:, None]
             changed |= future
             added = nan_to_inf(added + tl.where(future, _above(terms[2]), 0.0))
@@ -169,7 +169,7 @@ def look_ahead(
     keys: tl.int32,
     span: tl.int32,
     terms: tl.tuple,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """One span's peak, for one of the `pairs` of batch and head; or in later programs its survey.
 
@@ -179,28 +179,28 @@ def look_ahead(
     spans = tl.cdiv(keys, span)
     row = (tl.program_id(0) // spans).to(tl.int64)
     index = tl.program_id(0) % spans
-    first = tl.multiple_of(index * span, tl.constexpr(FORM.block_n))
+    first = tl.multiple_of(index * span, tl.constexpr(SPEC.block_n))
     last = first + tl.minimum(span, keys - first)
     if row < pairs:
-        values = v + (row // kv_heads * v_batch + row % kv_heads * v_head) * FORM.unit
-        largest = _largest(values, v_row * FORM.unit, first, last, FORM.v_width, FORM.block_f)
+        values = v + (row // kv_heads * v_batch + row % kv_heads * v_head) * SPEC.unit
+        largest = _largest(values, v_row * SPEC.unit, first, last, SPEC.v_width, SPEC.block_f)
         peak = tl.where(largest < INF, 0.0, INF)
-        if FORM.adds:  # a fill replaces whatever the hidden keys give
-            own = k + (row // kv_heads * k_batch + row % kv_heads * k_head) * FORM.unit
-            peak += _largest(own, k_row * FORM.unit, first, last, FORM.width, FORM.block_e)
+        if SPEC.adds:  # a fill replaces whatever the hidden keys give
+            own = k + (row // kv_heads * k_batch + row % kv_heads * k_head) * SPEC.unit
+            peak += _largest(own, k_row * SPEC.unit, first, last, SPEC.width, SPEC.block_e)
         tl.store(peaks + row * SPANS + index, peak)
-    elif FORM.surveyed:
+    elif SPEC.surveyed:
         tile = row - pairs
-        top = (tile % tiles).to(tl.int32) * FORM.block_m
-        positions = tl.minimum(top + tl.arange(0, FORM.block_m), queries - 1)
+        top = (tile % tiles).to(tl.int32) * SPEC.block_m
+        positions = tl.minimum(top + tl.arange(0, SPEC.block_m), queries - 1)
         place = (tile // tiles // mask_heads, tile // tiles % mask_heads, positions)
         bias_strides = (bias_batch, bias_head, bias_row, bias_key)
         keep_strides = (keep_batch, keep_head, keep_row, keep_key)
         masks = (
-            mask_rows(bias, bias_strides, place, tl.constexpr(FORM.bias)),
-            mask_rows(keep, keep_strides, place, tl.constexpr(FORM.keep)),
+            mask_rows(bias, bias_strides, place, tl.constexpr(SPEC.bias)),
+            mask_rows(keep, keep_strides, place, tl.constexpr(SPEC.keep)),
         )
-        added, put, is_clear = _survey(masks, positions, first, last, terms, FORM)
+        added, put, is_clear = _survey(masks, positions, first, last, terms, SPEC)
         facts = survey + tile * (FACTS * SPANS) + index
         tl.store(facts, added)
         tl.store(facts + SPANS, put)

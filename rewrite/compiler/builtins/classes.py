@@ -16,7 +16,7 @@ FUNCTION = (Kind.FUNCTION,)
 
 
 @dataclass(frozen=True)
-class Slot:
+class Operand:
     """A tensor inside a `Function`. The operands are numbered first, and then the calls."""
 
     at: int
@@ -51,7 +51,7 @@ def call(graph: Graph, function: Function, operands: list[Any]) -> Any:
         raise ValueError(f"`{function}` takes {function.arity} tensors, not {len(operands)}")
     values = list(operands)
     for op, args in function.steps:
-        given = mapped(args, lambda arg: values[arg.at] if isinstance(arg, Slot) else arg)
+        given = mapped(args, lambda arg: values[arg.at] if isinstance(arg, Operand) else arg)
         positional, named = schemas.as_written(op, given)
         values.append(graph.call(op, *positional, **named))
     return values[-1]
@@ -69,7 +69,7 @@ def _users(graph: Graph, value: Value) -> list[Function]:
 def _constants(function: Function) -> list[Any]:
     """The arguments that are neither tensors nor defaults."""
     written = (schemas.as_written(op, args) for op, args in function.steps if args)
-    return [leaf for leaf in leaves(list(written)) if not isinstance(leaf, Slot)]
+    return [leaf for leaf in leaves(list(written)) if not isinstance(leaf, Operand)]
 
 
 @define(".is_pointwise", FUNCTION, Kind.FLAG)

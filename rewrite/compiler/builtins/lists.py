@@ -10,7 +10,7 @@ import torch
 from rewrite.compiler.builtins.operators import check_length, flag, truth
 from rewrite.compiler.builtins.record import Graph, define
 from rewrite.compiler.terms import Kind
-from rewrite.shapes import every, some
+from rewrite.ops.shapes import every, some
 
 NUMBER, LIST = Kind.NUMBER, Kind.LIST
 

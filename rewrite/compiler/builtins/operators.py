@@ -12,7 +12,7 @@ import torch
 from rewrite.compiler.builtins.record import define
 from rewrite.compiler.terms import Term
 from rewrite.ops.schemas import Axis
-from rewrite.shapes import Sizes, Truth, every, negated, some
+from rewrite.ops.shapes import Sizes, Truth, every, negated, some
 from rewrite.values import Declined
 
 MAX_ITEMS = 4096

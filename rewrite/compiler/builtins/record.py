@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from rewrite.compiler.terms import Kind
-from rewrite.shapes import Sizes
+from rewrite.ops.shapes import Sizes
 from rewrite.values import Value
 
 _Body = TypeVar("_Body", bound=Callable[..., Any])

@@ -11,7 +11,7 @@ from rewrite.compiler.builtins.operators import check_length, flag
 from rewrite.compiler.builtins.record import Graph, Mode, define
 from rewrite.compiler.terms import Kind
 from rewrite.kernels.strides import dense
-from rewrite.shapes import every, simplest, some
+from rewrite.ops.shapes import every, simplest, some
 
 TENSOR = Kind.TENSOR
 _OF_CONSTANTS = {"needs_graph": True, "takes_none": True, "reads_graph": True}

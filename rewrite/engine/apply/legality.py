@@ -17,7 +17,6 @@ from rewrite.compat.fakes import storage_of
 from rewrite.compiler.terms import post_order
 from rewrite.engine.apply import waivers, writes
 from rewrite.engine.apply.building import Replacement
-from rewrite.engine.graph import layouts
 from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.matcher import Match
@@ -272,7 +271,7 @@ def _gaps_can_be_seen(root: Node, facts: GraphFacts) -> bool:
         return [user for user in node.users if facts.aliases.may_share(user, root)]
 
     users = (user for node in post_order([root], views) for user in node.users)
-    return not all(layouts.ignores_layout(user, facts) for user in users)
+    return not all(facts.ignores_layout(user) for user in users)
 
 
 def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:

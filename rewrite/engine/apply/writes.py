@@ -15,8 +15,8 @@ from torch.fx import Node
 
 from rewrite.compat import functional
 from rewrite.compiler import terms
+from rewrite.engine.apply import saving
 from rewrite.engine.apply.building import Replacement
-from rewrite.engine.graph import saving
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.matcher import Match
@@ -77,7 +77,7 @@ def _has_gradients(match: Match, facts: GraphFacts) -> bool:
 def _check_unsaved(
     base: Node, place: Node, erased: Collection[Node], what: str, facts: GraphFacts
 ) -> None:
-    """The way back reads too: what the calls so far have kept of their arguments and results."""
+    """The backward pass also reads what earlier calls have kept of their arguments and results."""
     aliases, views = facts.aliases, [base]
     pairs = [(base.args[0], base.args[0])] if base.target is operator.getitem else [(base, base)]
     for view in views:

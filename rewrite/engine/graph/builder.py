@@ -19,8 +19,8 @@ from rewrite.engine.graph.constants import MAX_READ_BYTES
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
+from rewrite.ops.shapes import simplest
 from rewrite.ops.views import View
-from rewrite.shapes import simplest
 from rewrite.values import AFTER, FOLD, Absent, Built, Declined, Value, call_key, mapped
 
 aten = torch.ops.aten
@@ -49,14 +49,14 @@ class Builder:
         return fake
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Built:
-        return self.built(target, args, kwargs, is_imagined=False)
+        return self.built(target, args, kwargs, is_virtual=False)
 
-    def built(self, target: Any, args: Any, kwargs: Any, is_imagined: bool) -> Built:
+    def built(self, target: Any, args: Any, kwargs: Any, is_virtual: bool) -> Built:
         """An imagined call is only matched against, and never enters the graph."""
         args, kwargs = mapped((args, kwargs), _plain)
-        key = target, call_key(args), call_key(kwargs), is_imagined
+        key = target, call_key(args), call_key(kwargs), is_virtual
         if key not in self._made or not self.shares:
-            held = self.facts.fakes.recalled(target, args, kwargs, is_imagined)
+            held = self.facts.fakes.recalled(target, args, kwargs, is_virtual)
             self._made[key] = Built(target, args, kwargs, {"val": held})
         return self._made[key]
 

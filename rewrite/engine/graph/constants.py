@@ -25,7 +25,7 @@ from rewrite.values import FOLD, Built, Declined, Value, first_line, leaves, map
 MAX_READ_BYTES = 1 << 28
 _MAX_CACHED_BYTES = 1 << 20
 # A weight of fewer integers is more likely a table of positions.
-LEAST_QUANTISED = 1 << 14
+MIN_QUANTISED = 1 << 14
 
 
 class Origin(enum.IntEnum):
@@ -140,7 +140,7 @@ class Constants:
             not fake.is_floating_point() or fake.itemsize == 1
         )
         is_wide = any(t.is_floating_point() and t.itemsize > 1 for t in tensors_in(result))
-        is_large = fake.numel() >= LEAST_QUANTISED and size_in_bytes(result) >= fake.numel()
+        is_large = fake.numel() >= MIN_QUANTISED and size_in_bytes(result) >= fake.numel()
         return is_quantised and is_wide and is_large and self.origin(value) is Origin.WEIGHT
 
     def is_written(self, node: Node) -> bool:

@@ -17,7 +17,7 @@ from rewrite.compiler.builtins.record import BUILTINS, Builtin
 from rewrite.compiler.terms import Term, Var
 from rewrite.engine.graph.builder import Builder
 from rewrite.ops.schemas import Axis
-from rewrite.shapes import simplest
+from rewrite.ops.shapes import simplest
 from rewrite.values import Absent, Declined, Value, first_line, values_in
 
 _FAILURES = (ArithmeticError, TypeError, ValueError, LookupError, AttributeError, RuntimeError)

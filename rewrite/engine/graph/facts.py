@@ -13,8 +13,9 @@ from torch.fx import GraphModule, Node
 from rewrite.compat import functional
 from rewrite.compat.fakes import is_inside_compile
 from rewrite.compat.graphs import is_erased
+from rewrite.compat.operators import OpOverload
 from rewrite.engine.gate import Gate
-from rewrite.engine.graph.aliases import Aliases
+from rewrite.engine.graph.aliases import Aliases, reads_metadata
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.constants import Constants
 from rewrite.engine.graph.fakes import Fakes
@@ -22,7 +23,7 @@ from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.engine.graph.normal_form import Calls
 from rewrite.engine.graph.size_nodes import SizeNodes
 from rewrite.engine.report import Place
-from rewrite.ops import effects
+from rewrite.ops import effects, schemas, traits
 
 # What tells where in the user's model a node comes from.
 ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
@@ -122,6 +123,20 @@ class GraphFacts:
     def admits(self, step: str, node: Node | None = None) -> bool:
         """Whether to take a step that the graph is right without."""
         return self.gate is None or self.gate.admits(step, Place.of(node) if node else None)
+
+    def ignores_layout(self, node: Node) -> bool:
+        """Whether a call cannot tell a tensor from a copy of it, or from one with other strides."""
+        is_pure = effects.effect_of(node) is effects.Effect.PURE
+        if not isinstance(node.target, OpOverload):
+            return is_pure
+        if reads_metadata(node):
+            return schemas.by_name(node.target, node.args, node.kwargs).get("stride") is None
+        call = self.calls.of(node)
+        if call is None or (call.name == "aten.view" and call.view is None):
+            return False
+        if not (is_pure and traits.ignores_layout(call.op, call.args)):
+            return False
+        return not effects.written_by(node) or self.aliases.updates_privately(node)
 
     def sweep(self, nodes: Iterable[Node]) -> list[Node]:
         """Erase those of the nodes that are dead, and what dies with them. Returns their inputs."""

@@ -24,7 +24,7 @@ from rewrite.compat.fakes import (
 from rewrite.compat.operators import short_name
 from rewrite.compat.symbols import NeedsGuard
 from rewrite.engine.graph import eager_strides
-from rewrite.shapes import Sizes
+from rewrite.ops.shapes import Sizes
 from rewrite.values import Declined, Value, first_line, leaves, mapped, tensors_in
 
 aten = torch.ops.aten
@@ -130,21 +130,21 @@ class Fakes:
             self._layouts[key] = _layout_of(result)
         return result
 
-    def recalled(self, target: Any, args: Any, kwargs: Any, is_imagined: bool) -> Any:
+    def recalled(self, target: Any, args: Any, kwargs: Any, is_virtual: bool) -> Any:
         """As `run`, but the same object again for the same view, or for a call that is never made.
 
         Each rule at a node asks for the same readings of it.
         """
-        if not (is_imagined or target in _REARRANGING):
+        if not (is_virtual or target in _REARRANGING):
             return self.run(target, args, kwargs)
         given = self.of_arguments(args, kwargs)
         names = mapped(
             given, lambda a: (id(a),) if isinstance(a, torch.Tensor) else self._described(a)
         )
-        if known := self._recalled.get(key := (target, repr(names), is_imagined)):
+        if known := self._recalled.get(key := (target, repr(names), is_virtual)):
             return known[0]
         result = self.run(target, *given)
-        if is_imagined or storage_of(result) == storage_of(given[0][0]):
+        if is_virtual or storage_of(result) == storage_of(given[0][0]):
             self._recalled[key] = result, given  # which keeps the ids apart
         return result
 

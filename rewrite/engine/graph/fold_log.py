@@ -27,17 +27,20 @@ class FoldLog:
         self._steps: list[Step] = []
         self._seen: set[Slot] = set()
         self._stored: dict[str, Slot] = {}
-        self._is_whole = True
+        self._can_replay = True
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = mapped((args, kwargs), self._named)
-        was_whole, self._is_whole = self._is_whole, False  # other weights might not make it fail
+        could_replay, self._can_replay = (
+            self._can_replay,
+            False,
+        )  # other weights might not make it fail
         result = function(*args, **kwargs)
-        self._is_whole = was_whole and all(isinstance(leaf, Tensor) for leaf in leaves(result))
+        self._can_replay = could_replay and all(isinstance(leaf, Tensor) for leaf in leaves(result))
         slot = self._add(function, *given[0], **given[1])
         if isinstance(result, Tensor):
             self._slots[result] = slot
-        elif self._is_whole:
+        elif self._can_replay:
             self._slots.update(
                 {t: self._add(operator.getitem, slot, at) for at, t in enumerate(result)}
             )
@@ -67,7 +70,7 @@ class FoldLog:
                 steps[slot] = step
         slots = {old: Slot(new) for new, old in enumerate([*range(self._inputs), *sorted(steps)])}
         kept = [steps[slot].with_slots(slots) for slot in sorted(steps)]
-        return Program(self._inputs, kept, filled(constants, slots)) if self._is_whole else None
+        return Program(self._inputs, kept, filled(constants, slots)) if self._can_replay else None
 
     def _named(self, leaf: Any) -> Any:
         """A tensor that has no slot is a literal, which is part of the graph."""

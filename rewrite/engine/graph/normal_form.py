@@ -14,8 +14,8 @@ from rewrite.compat.operators import OpOverload
 from rewrite.compat.symbols import NeedsGuard
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import effects, schemas, traits
+from rewrite.ops.shapes import simplest
 from rewrite.ops.views import View, permutation, view_kind
-from rewrite.shapes import simplest
 from rewrite.values import Declined, Value, leaves
 
 GETITEM = "getitem"

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from rewrite.compat.symbols import functions
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.shapes import expression
+from rewrite.ops.shapes import expression
 from rewrite.values import Built, Declined, Value
 
 _OPERATORS = (

@@ -1,7 +1,7 @@
 """All the rules' patterns, compiled into one automaton that reads a graph from its inputs up.
 
-A `Form` is a term with its variables, types and conditions left out: only operators and numbers
-remain. A node's `State` is the set of the forms that it has. That follows from the node's operator
+A `Subpattern` is a term with its variables, types and conditions left out: only operators and
+numbers remain. A node's `State` is the set of those that it has. That follows from its operator
 and the states of its arguments alone, and the same few combinations recur. So a node costs one
 lookup however many rules there are, and rules that use the same pattern share the work.
 
@@ -24,35 +24,35 @@ import torch
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Kind, Rule, Term, Use, Var
-from rewrite.engine.match import outlines
-from rewrite.engine.match.readings import brackets, curves
-from rewrite.engine.match.wholes.origins import Suspects
+from rewrite.engine.match import pattern_analysis
+from rewrite.engine.match.equivalents import reassociation, unary_functions
+from rewrite.engine.match.equivalents.decompositions.origins import Candidates
 from rewrite.ops import traits
 from rewrite.ops.schemas import name_of, parameters
 from rewrite.ops.views import View
 
 # Nested patterns can give a term exponentially many contexts. Later ones ignore their arguments,
 # which only leaves more for the matcher to decide.
-_MOST_CONTEXTS = 10_000
+_MAX_CONTEXTS = 10_000
 _EINSUM = torch.ops.aten.einsum.default
 
 
 @dataclass(eq=False, slots=True)
-class Form:
-    implies: list[Form] = field(default_factory=list)
+class Subpattern:
+    implies: list[Subpattern] = field(default_factory=list)
     """The forms of which this one is an alternative."""
 
 
-State = frozenset[Form]
+State = frozenset[Subpattern]
 
 
 @dataclass(eq=False, slots=True)
-class Context:
+class Instance:
     """The forms of a pattern's terms, for one choice of forms for its parameters."""
 
-    forms: dict[Term, Form]
-    inner: dict[Use, Context] = field(default_factory=dict)
-    whole: Form = field(default_factory=Form)
+    forms: dict[Term, Subpattern]
+    inner: dict[Use, Instance] = field(default_factory=dict)
+    whole: Subpattern = field(default_factory=Subpattern)
 
 
 @functools.lru_cache(maxsize=32)
@@ -65,16 +65,16 @@ class Automaton:
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = sorted(rules, key=lambda rule: rule.stage)
-        self._anything, self._plain = Form(), Form()
-        self._forms: dict[Hashable, Form] = {}  # by structure, so that equal terms share one
-        self._numbers: dict[float, Form] = defaultdict(Form)
+        self._anything, self._plain = Subpattern(), Subpattern()
+        self._forms: dict[Hashable, Subpattern] = {}  # by structure, so that equal terms share one
+        self._numbers: dict[float, Subpattern] = defaultdict(Subpattern)
         # By operator or kind of view: a form, and the forms that it needs of the arguments.
-        self._needs: dict[Any, list[tuple[Form, dict[str, Form]]]] = defaultdict(list)
-        self._contexts: dict[Hashable, Context] = {}
-        self._unread: list[tuple[terms.Pattern, Context]] = []
-        self.curves: dict[Term, tuple[curves.Formula, Var, list[Form]]] = {}
+        self._needs: dict[Any, list[tuple[Subpattern, dict[str, Subpattern]]]] = defaultdict(list)
+        self._contexts: dict[Hashable, Instance] = {}
+        self._unread: list[tuple[terms.Pattern, Instance]] = []
+        self.curves: dict[Term, tuple[unary_functions.Formula, Var, list[Subpattern]]] = {}
         """The terms that are fixed functions of one variable, with the forms that each has."""
-        self.top = Context({})
+        self.top = Instance({})
         self._add([output for rule in rules for output in rule.outputs], self.top)
         for pattern, context in self._unread:
             result = pattern.result.parts if pattern.result else ()
@@ -90,20 +90,22 @@ class Automaton:
         self.like = functools.lru_cache(maxsize=4096)(self._like)
         self.rules_at = functools.cache(self._rules_at)
         self.whole = functools.cache(self._whole)
-        self.suspects = Suspects(dict.fromkeys(h for h in self._needs if isinstance(h, OpOverload)))
+        self.suspects = Candidates(
+            dict.fromkeys(h for h in self._needs if isinstance(h, OpOverload))
+        )
         self.tensor, self.plain = self._state([]), self._state([self._plain])
         self.numbers = {n: self._state([self._plain, form]) for n, form in self._numbers.items()}
         self.any_number = self._state([self._plain, *self._numbers.values()])
         self.unknown = self._state([self._plain, *self._numbers.values(), *self._forms.values()])
 
-    def _add(self, roots: Sequence[Term], context: Context) -> None:
+    def _add(self, roots: Sequence[Term], context: Instance) -> None:
         for term in terms.walk(*roots):
             if term not in context.forms:
                 context.forms[term] = form = self._form(term, context)
-                if isinstance(term, terms.Call) and (curve := curves.of_term(term)):
+                if isinstance(term, terms.Call) and (curve := unary_functions.of_term(term)):
                     self.curves.setdefault(term, (*curve, []))[2].append(form)
 
-    def _form(self, term: Term, context: Context) -> Form:
+    def _form(self, term: Term, context: Instance) -> Subpattern:
         """The form of a term whose parts have theirs."""
         inner = [context.forms[part] for part in term.parts]
         match term:
@@ -132,11 +134,13 @@ class Automaton:
                 return self._numbers[term.value]
         return self._anything if term.kind in (Kind.TENSOR, Kind.ANY) else self._plain
 
-    def _shared(self, options: list[Form], needs: list[tuple[Any, dict[str, Form]]]) -> Form:
+    def _shared(
+        self, options: list[Subpattern], needs: list[tuple[Any, dict[str, Subpattern]]]
+    ) -> Subpattern:
         """The form of a value that has one of `options`, or is a call that meets one of `needs`."""
         key = *options, *((head, *args.items()) for head, args in needs)
         if key not in self._forms:
-            form = self._forms[key] = Form()
+            form = self._forms[key] = Subpattern()
             for option in options:
                 option.implies.append(form)
             for head, args in needs:
@@ -144,22 +148,22 @@ class Automaton:
                 self._needs[head].append((form, {"self": form} if head is View.RESHAPE else args))
         return self._forms[key]
 
-    def _enter(self, use: Use, arguments: list[Form]) -> Context:
+    def _enter(self, use: Use, arguments: list[Subpattern]) -> Instance:
         # An argument that grows with each recursion would give contexts without end.
-        grows = outlines.recurses(use)
-        given: dict[Term, Form] = {
+        grows = pattern_analysis.recurses(use)
+        given: dict[Term, Subpattern] = {
             param: form
             for param, arg, form in zip(use.pattern.params, use.args, arguments, strict=True)
             if param.kind in (Kind.TENSOR, Kind.ANY) and form is not self._anything
-            if (type(arg) is Var or not grows) and len(self._contexts) < _MOST_CONTEXTS
+            if (type(arg) is Var or not grows) and len(self._contexts) < _MAX_CONTEXTS
         }
         key = use.pattern, *given.items()
         if key not in self._contexts:
-            self._contexts[key] = Context(given)
+            self._contexts[key] = Instance(given)
             self._unread.append((use.pattern, self._contexts[key]))
         return self._contexts[key]
 
-    def _state(self, forms: Iterable[Form]) -> State:
+    def _state(self, forms: Iterable[Subpattern]) -> State:
         state = self._implied(self._anything).union(*map(self._implied, forms))
         return self._states.setdefault(state, state)
 
@@ -185,24 +189,28 @@ class Automaton:
         calls = self._state(form for op in ops for form, _ in self._needs[op])
         return self.joined(calls, self.transition(operator.getitem, None, self.tensor, calls))
 
-    def _bracketed(self, family: brackets.Family, operands: brackets.Operands[State]) -> State:
+    def _bracketed(
+        self, family: reassociation.Family, operands: reassociation.Operands[State]
+    ) -> State:
         """The state of a sum or a product, with its brackets anywhere."""
         if len(operands) == 1:
             return operands[0][0]
         states = []
-        for op, *sides in brackets.splits(family, operands):
+        for op, *sides in reassociation.splits(family, operands):
             left, right = (self.bracketed(family, side) for side in sides)
             alpha = [self.numbers.get(1, self.plain)] * (len(parameters(op)) - 2)
             own = self.any_number if self._plain in left & right else self.tensor
             states.append(self.transition(op, None, own, left, right, *alpha))
         return self.joined(*states)
 
-    def _like(self, formula: curves.Formula, dtype: Any) -> tuple[list[Term], State]:
+    def _like(self, formula: unary_functions.Formula, dtype: Any) -> tuple[list[Term], State]:
         """The terms that are the same function, and the state that they give."""
-        found = [t for t, curve in self.curves.items() if curves.agree(formula, curve[0], dtype)]
+        found = [
+            t for t, curve in self.curves.items() if unary_functions.agree(formula, curve[0], dtype)
+        ]
         return found, self._state(form for term in found for form in self.curves[term][2])
 
-    def _met(self, head: Any, args: Mapping[str, Any]) -> list[Form]:
+    def _met(self, head: Any, args: Mapping[str, Any]) -> list[Subpattern]:
         return [
             form
             for form, needs in self._needs.get(head, ())
@@ -215,7 +223,7 @@ class Automaton:
         Under another reading, the call may have another name.
         """
         firsts = ((rule, rule.outputs[0]) for rule in self._rules)
-        possible = ((r, outlines.roots(t)) for r, t in firsts if self.top.forms[t] in state)
+        possible = ((r, pattern_analysis.roots(t)) for r, t in firsts if self.top.forms[t] in state)
         return [rule for rule, roots in possible if roots is None or name in roots or is_reread]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rewrite.compiler.terms import Apply, Const, Loop, Seq, Term, Use
 from rewrite.engine.graph.evaluate import Unbound
-from rewrite.engine.match.automaton import Context
+from rewrite.engine.match.automaton import Instance
 
 
 @dataclass(eq=False, slots=True)
@@ -16,7 +16,7 @@ class Frame:
 
     use: Use | None = None
     caller: Frame | None = None
-    context: Context = field(default_factory=lambda: Context({}))
+    context: Instance = field(default_factory=lambda: Instance({}))
     subject: Any = None
     """The value that the pattern is to match."""
     values: dict[Term, Any] = field(default_factory=dict)

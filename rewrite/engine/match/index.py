@@ -19,8 +19,8 @@ from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.graph.normal_form import NormalCall
 from rewrite.engine.match import narrow
 from rewrite.engine.match.automaton import State, compiled
-from rewrite.engine.match.readings import axes, brackets, curves, roots, symbols
-from rewrite.engine.match.wholes import origins
+from rewrite.engine.match.equivalents import axes, reassociation, roots, symbols, unary_functions
+from rewrite.engine.match.equivalents.decompositions import origins
 from rewrite.ops import traits
 from rewrite.ops.views import View
 from rewrite.values import Value
@@ -62,13 +62,15 @@ class Index:
         need = narrow.need_of(rule)
         return need is None or not need.isdisjoint(self._narrow)
 
-    def curves(self, value: Any) -> dict[Term, list[curves.Curve]]:
+    def curves(self, value: Any) -> dict[Term, list[unary_functions.Curve]]:
         """For each of the rules' terms, the ways in which a value is that function of a tensor."""
-        found: dict[Term, list[curves.Curve]] = {}
-        for curve in curves.of_node(self.facts, value) if value in self._bent else ():
+        found: dict[Term, list[unary_functions.Curve]] = {}
+        for curve in unary_functions.of_node(self.facts, value) if value in self._bent else ():
             for term in self.automaton.like(curve.formula, self.facts.fakes.of(value).dtype)[0]:
                 wanted = self.automaton.curves[term][0]
-                if not self.facts.has_gradients or curves.slopes_agree(curve.formula, wanted):
+                if not self.facts.has_gradients or unary_functions.slopes_agree(
+                    curve.formula, wanted
+                ):
                     found.setdefault(term, []).append(curve)
         return found
 
@@ -119,13 +121,15 @@ class Index:
             if call.source in self._as_roots or axes.beneath(facts.calls, node):
                 self._as_roots[node] = self._as_root(call, state)
                 others.append(self.state(call.source))
-        elif curves.is_pure(call.op):
-            for flat in brackets.flattenings(facts, node):
+        elif unary_functions.is_pure(call.op):
+            for flat in reassociation.flattenings(facts, node):
                 operands = tuple((self.state(x), is_inverse) for x, is_inverse in flat.operands)
                 others.append(automaton.bracketed(flat.family, operands))
-            if curves.bends(call.op) or not self._bent.isdisjoint(node.all_input_nodes):
+            if unary_functions.is_nonlinear(call.op) or not self._bent.isdisjoint(
+                node.all_input_nodes
+            ):
                 self._bent.add(node)
-                for curve in curves.of_node(facts, node):
+                for curve in unary_functions.of_node(facts, node):
                     like, forms = automaton.like(curve.formula, facts.fakes.of(node).dtype)
                     others += [forms] * bool(like)
             self._algebraic.update([node] * bool(others))

@@ -9,15 +9,15 @@ from typing import Any
 from torch.fx import Node
 
 from rewrite.compiler import terms
-from rewrite.compiler.calls import literal
+from rewrite.compiler.elaboration.calls import literal
 from rewrite.compiler.terms import Term
 from rewrite.engine.graph.evaluate import Evaluator
+from rewrite.engine.match.equivalents import axes, reassociation, roots, symbols
+from rewrite.engine.match.equivalents.decompositions.check import whole
+from rewrite.engine.match.equivalents.provider import Reading, needs_virtual
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.matcher import Match, Matcher
-from rewrite.engine.match.readings import axes, brackets, roots, symbols
-from rewrite.engine.match.readings.reading import Reading, needs_imagined
 from rewrite.engine.match.search import Goal, Outcome
-from rewrite.engine.match.wholes.check import whole
 from rewrite.ops.views import View
 from rewrite.values import Built, Declined, Value
 
@@ -101,7 +101,7 @@ class Rereader(Recomposer):
                     yield dataclasses.replace(match, finish=arrangement.undo)
 
     def _computable(self, matches: Iterator[Match]) -> Iterator[Match]:
-        return (match for match in matches if not needs_imagined(dict(match.bindings)))
+        return (match for match in matches if not needs_virtual(dict(match.bindings)))
 
     def _output(self, term: Term, root: Node | None, frame: Frame, rest: Goal) -> Outcome:
         if self._arranged is None or root is None:
@@ -154,7 +154,7 @@ class Rereader(Recomposer):
         pushed = self._pushed(value)
         covers, value = (pushed.covers, pushed.value) if pushed else ([], value)
         try:
-            found = [*brackets.readings(self.builder, value, list(term.forms), self._pushed)]
+            found = [*reassociation.readings(self.builder, value, list(term.forms), self._pushed)]
             found = [*map(self._stripped, [Reading(self.builder, [value], value), *found])]
             found = [r for r in found if r.value is not value] + [*self._curves(term, value)]
             found += symbols.readings(self.builder, value)

@@ -16,7 +16,6 @@ from torch.fx import Node
 
 from rewrite.compat.fakes import is_symbolic, storage_of
 from rewrite.compat.operators import OpOverload
-from rewrite.engine.graph import layouts
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.eager_strides import is_row_major
 from rewrite.engine.graph.facts import GraphFacts
@@ -95,7 +94,7 @@ def pinned_storages(facts: GraphFacts) -> set[Hashable]:
     """The storages that some node could tell from a copy, or from one with other strides."""
     pinned: set[Hashable] = set()
     for node in facts.graph.nodes:
-        if not layouts.ignores_layout(node, facts):
+        if not facts.ignores_layout(node):
             pinned |= facts.aliases.storages(*node.all_input_nodes)
     return pinned - {OUTSIDE}
 

@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 
 from rewrite.compat.fakes import FakeTensor, storage_of
 from rewrite.compat.operators import short_name
-from rewrite.shapes import expression
+from rewrite.ops.shapes import expression
 from rewrite.values import tensors_in
 
 MAX_BYTES = 1 << 30

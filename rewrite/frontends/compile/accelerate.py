@@ -14,7 +14,6 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from rewrite.compat import dynamo, frames, guards
 from rewrite.compat.dispatch import (
     count_dispatch_modes,
     is_in_backward,
@@ -22,17 +21,18 @@ from rewrite.compat.dispatch import (
     saved_tensor_hooks,
 )
 from rewrite.compat.modules import compiled_call, global_hook_tables, own_call, set_compiled_call
+from rewrite.compat.tracers import dynamo, frames, guards
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.frontends.compile import eager, patches
 from rewrite.frontends.compile.backend import backend
-from rewrite.frontends.compile.options import read_options
-from rewrite.garbage import collected_afterwards
+from rewrite.frontends.options import read_options
+from rewrite.gc_pause import gc_paused
 from rewrite.strict import InternalError, give_up
 from rewrite.values import described
 
 Model = TypeVar("Model", bound=nn.Module)
 
-MOST_GRAPHS = 32
+MAX_GRAPHS = 32
 """For one module. A call that would need another runs as it did before."""
 QUIET_SECONDS = 3.0
 """A call that has waited longer says so on a terminal."""
@@ -139,7 +139,7 @@ class _Accelerated:
         return type(None), ()
 
     def _runs_as_before(self) -> bool:
-        is_plain = bool(_OUTERMOST.call or _is_watched() or self._is_lazy)
+        is_plain = bool(_OUTERMOST.call or _is_intercepted() or self._is_lazy)
         self._is_lazy = False
         # A checkpoint's second run must save what its first did, though it is nested in no call.
         if saved_tensor_hooks():
@@ -150,7 +150,7 @@ class _Accelerated:
 
     def _snapshot_now(self) -> guards.Snapshot | None:
         """A model that changes at every call is looked at ever more rarely."""
-        if (snapshot := self._snapshot) and snapshot.holds():
+        if (snapshot := self._snapshot) and snapshot.is_unchanged():
             self._changes = 0
             return snapshot
         self._changes += 1
@@ -184,9 +184,9 @@ def _compile_frame(code: types.CodeType, compile_: Callable[[], Any]) -> Any:
     call = _OUTERMOST.call
     if not call or code in call.errors:
         return None
-    graphs, settings = call.graphs, frames.for_serving(MOST_GRAPHS, call.has_floats)
+    graphs, settings = call.graphs, frames.for_serving(MAX_GRAPHS, call.has_floats)
     try:
-        with collected_afterwards(), settings, eager.with_eager_layers():
+        with gc_paused(), settings, eager.with_eager_layers():
             result = compile_()
     except Exception as error:
         if isinstance(cause := frames.cause_of(error), InternalError):
@@ -201,7 +201,7 @@ def _compile_frame(code: types.CodeType, compile_: Callable[[], Any]) -> Any:
     return result
 
 
-def _is_watched() -> bool:
+def _is_intercepted() -> bool:
     """Whether another tool is watching, and must see the model's own modules and calls."""
     is_traced = torch.jit.is_tracing() or count_dispatch_modes() or is_transformed()
     return bool(is_traced or any(_GLOBAL_HOOKS))

@@ -11,24 +11,17 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from rewrite import strict
-from rewrite.compat import aot, dynamo
+from rewrite.compat.tracers import aot, dynamo
 from rewrite.diagnostics import RuleError
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Report
-from rewrite.frontends import layers
+from rewrite.frontends import decompositions, history
 from rewrite.frontends.check.first_use import AS_TRACED, Candidate
 from rewrite.frontends.check.reference import Effects, Reference
-from rewrite.frontends.compile import (
-    before_autograd,
-    eager,
-    history,
-    inference,
-    pieces,
-    wrappers,
-)
-from rewrite.frontends.compile.options import Options, read_options
-from rewrite.frontends.compile.pipeline import compile_graph
+from rewrite.frontends.compile import eager, inference, partition, subclasses, training
 from rewrite.frontends.compile.supervised import supervised
+from rewrite.frontends.options import Options, read_options
+from rewrite.frontends.pipeline import compile_graph
 from rewrite.patterns.loader import rule_set
 from rewrite.runtime.executor import Executor
 from rewrite.values import described
@@ -51,9 +44,9 @@ def backend(
     eager.vet(module)
     if not eager.writes_a_number(module):
         dynamo.specialize_settings()
-    trains = before_autograd.records_gradients(module)
+    trains = training.records_gradients(module)
     if trains:
-        before_autograd.break_at_custom_gradients(module)
+        training.break_at_custom_gradients(module)
         if chosen.freeze:
             warnings.warn(_NOT_FROZEN, stacklevel=1)
     try:
@@ -61,7 +54,7 @@ def backend(
         if eager.must_run_as_traced(module, example_inputs):
             return _as_traced(module, trains)
         if trains:
-            return before_autograd.compiled(module, list(rule_set(chosen.rules)), chosen.check)
+            return training.compiled(module, list(rule_set(chosen.rules)), chosen.check)
         run = inference.compiled(module, example_inputs, chosen, eager.written_inputs(module))
         with aot.keeping_draws():
             run = run or _through_autograd(module, example_inputs, chosen)
@@ -75,7 +68,7 @@ def backend(
 
 
 def _as_traced(module: GraphModule, trains: bool) -> Callable[..., Any]:
-    return before_autograd.compiled(module, (), False) if trains else module.forward
+    return training.compiled(module, (), False) if trains else module.forward
 
 
 def _through_autograd(
@@ -95,12 +88,14 @@ def _through_autograd(
 
     compiled = dynamo.aot_autograd(
         fw_compiler=without_gradients,
-        decompositions=layers.DECOMPOSITIONS,
+        decompositions=decompositions.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
     if any(map(aot.is_wrapper, example_inputs)):
-        return wrappers.passing_on_writes(compiled, example_inputs) if options.freeze else compiled
-    if not (effects and pieces.has_only_own_calls(module.graph)):
+        return (
+            subclasses.passing_on_writes(compiled, example_inputs) if options.freeze else compiled
+        )
+    if not (effects and partition.has_only_own_calls(module.graph)):
         return compiled
     # AOTAutograd's trace may itself be wrong, so all of it is held to Dynamo's graph in turn.
     whole, reference = Candidate(compiled, Report()), inference.reference_of(module, *effects)

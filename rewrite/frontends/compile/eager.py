@@ -17,22 +17,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rewrite.compat import aot, frames
 from rewrite.compat.dispatch import version_of
 from rewrite.compat.fakes import FakeTensor, active_fake_mode, is_symbolic, storage_of
 from rewrite.compat.modules import global_hook_tables
 from rewrite.compat.operators import short_name
 from rewrite.compat.storage import address_of, storage_address
+from rewrite.compat.tracers import aot, frames
 from rewrite.engine.graph.eager_strides import examples_of
-from rewrite.frontends import layers
+from rewrite.frontends import decompositions
 from rewrite.frontends.compile import handlers, patches
-from rewrite.frontends.compile.pieces import seems_to_write, value_of
-from rewrite.frontends.compile.wrappers import unwrapped
+from rewrite.frontends.compile.partition import seems_to_write, value_of
+from rewrite.frontends.compile.subclasses import unwrapped
 from rewrite.values import tensors_in
 
 
 def with_eager_layers() -> contextlib.AbstractContextManager[Any]:
-    return frames.inlining(layers.SUBSTITUTES)
+    return frames.inlining(decompositions.SUBSTITUTES)
 
 
 def vet(module: GraphModule) -> None:
@@ -44,7 +44,10 @@ def vet(module: GraphModule) -> None:
         frames.skip()
     if any(map(_differs_from_numpy, module.graph.nodes)):
         frames.trace_again(frames.without_numpy)
-    if any(old in traced and new.__code__ not in traced for old, new in layers.SUBSTITUTES.items()):
+    if any(
+        old in traced and new.__code__ not in traced
+        for old, new in decompositions.SUBSTITUTES.items()
+    ):
         frames.trace_again(with_eager_layers)
     frames.until_compiled(frames.every_guard)
     frames.guard_classes(functools.partial(patches.Unpatched, traced=traced))

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, short_name
 from rewrite.engine.report import frames_of
-from rewrite.frontends.compile.pieces import value_of
+from rewrite.frontends.compile.partition import value_of
 from rewrite.frontends.subgraphs import all_nodes
 from rewrite.values import tensors_in
 

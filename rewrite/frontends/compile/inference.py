@@ -16,42 +16,42 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from rewrite import cache
-from rewrite.compat import aot, dynamo
 from rewrite.compat.fakes import FakeTensor, is_symbolic
 from rewrite.compat.graphs import code_of
 from rewrite.compat.operators import OpOverload
+from rewrite.compat.tracers import aot, dynamo
 from rewrite.compiler.ruleset import RuleSet, texts
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Place, Report
 from rewrite.files import source_hash
-from rewrite.frontends import layers
+from rewrite.frontends import decompositions
 from rewrite.frontends.check import compare
 from rewrite.frontends.check.first_use import Candidate
 from rewrite.frontends.check.memory import Footprint
 from rewrite.frontends.check.reference import Effects, Reference
-from rewrite.frontends.compile import pieces, wrappers
-from rewrite.frontends.compile.options import Options
-from rewrite.frontends.compile.pieces import Piece, value_of
-from rewrite.frontends.compile.pipeline import Compiled, compile_graph
+from rewrite.frontends.compile import partition, subclasses
+from rewrite.frontends.compile.partition import Piece, value_of
 from rewrite.frontends.compile.supervised import supervised
-from rewrite.garbage import collected_afterwards
+from rewrite.frontends.options import Options
+from rewrite.frontends.pipeline import Compiled, compile_graph
+from rewrite.gc_pause import gc_paused
 from rewrite.ops import effects
+from rewrite.ops.shapes import Sizes
 from rewrite.runtime import lower
 from rewrite.runtime.executor import Executor
 from rewrite.runtime.program import Program, Slot, Step
-from rewrite.shapes import Sizes
 from rewrite.values import leaves, tensors_in
 from rewrite.weights.sharing import Sharing
 
 MAX_TRIES = 4
 """Compiled pieces that are tried on a layer: the one that it had before, and the latest others."""
-LEAST_CACHED = 4
+MIN_CACHED = 4
 """Calls in a graph. Graph breaks leave many shorter ones, and a file for each is not worth it."""
 
 _CONTIGUOUS = Program(1, [Step(torch.ops.aten.contiguous.default, (Slot(0),), {})], [Slot(1)])
 
 
-@collected_afterwards()
+@gc_paused()
 def compiled(
     module: GraphModule, inputs: Sequence[Any], options: Options, written: frozenset[int]
 ) -> Callable[..., Any] | None:
@@ -63,32 +63,32 @@ def compiled(
     if env is None or torch.is_grad_enabled() or aot.is_autocast_on():
         return None
     given = graph.find_nodes(op="placeholder")
-    fakes = [t for t in wrappers.unwrapped(map(value_of, given)) if type(t) is FakeTensor]
+    fakes = [t for t in subclasses.unwrapped(map(value_of, given)) if type(t) is FakeTensor]
     # DistributedDataParallel compiles the parts of a graph with fake inputs, and calls them so.
-    if not fakes or any(type(t) is FakeTensor for t in inputs) or not pieces.is_plain(graph):
+    if not fakes or any(type(t) is FakeTensor for t in inputs) or not partition.is_plain(graph):
         return None
     if written and (
-        any(map(aot.is_wrapper, inputs)) or any(map(pieces.changes_shape, graph.nodes))
+        any(map(aot.is_wrapper, inputs)) or any(map(partition.changes_shape, graph.nodes))
     ):
         return None
     # Tracing for fixed sizes is quick enough, and a user's rule may well reach across layers.
     may_cut = options.rules is None and not written and any(map(is_symbolic, map(value_of, given)))
-    for cut in (pieces.at_layers, pieces.whole)[not may_cut :]:
+    for cut in (partition.at_layers, partition.uncut)[not may_cut :]:
         if found := cut(graph):
-            whole = _Assembly(graph, found, options, fakes[0].fake_mode, written)
-            if whole.prepare(env):
-                reference = reference_of(module, whole.effects)
-                weights = whole.weights if options.freeze else ()
-                run = supervised(reference, whole.built, weights, options.check)
-                return wrappers.unwrapping(run, inputs)
+            assembly = _Assembly(graph, found, options, fakes[0].fake_mode, written)
+            if assembly.prepare(env):
+                reference = reference_of(module, assembly.effects)
+                weights = assembly.weights if options.freeze else ()
+                run = supervised(reference, assembly.built, weights, options.check)
+                return subclasses.unwrapping(run, inputs)
     return None
 
 
 def reference_of(module: GraphModule, known: Effects) -> Reference:
     """Dynamo's own graph, so that a check covers the tracing to ATen and the cache too."""
     fakes = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
-    footprint = Footprint(module.graph, wrappers.unwrapped(fakes))
-    call = wrappers.rewrapping(code_of(module), fakes)
+    footprint = Footprint(module.graph, subclasses.unwrapped(fakes))
+    call = subclasses.rewrapping(code_of(module), fakes)
     return Reference(call, known, compare.tolerance_for(module), footprint)
 
 
@@ -129,7 +129,7 @@ class _Assembly:
         self.weights: list[int] = []
         count = 0
         for node in (*graph.find_nodes(op="placeholder"), *(n for p in found for n in p.outputs)):
-            values = wrappers.unwrapped([value_of(node)])
+            values = subclasses.unwrapped([value_of(node)])
             numbers[node], count = range(count, count + len(values)), count + len(values)
             if node.op == "placeholder":
                 self._inputs = count
@@ -156,7 +156,7 @@ class _Assembly:
         self.effects = Effects(written)
         self._key: str | None = None
         has_wrappers = any(aot.is_wrapper(value_of(n)) for n in numbers)  # no key names their code
-        if not has_wrappers and sum(len(piece.calls) for piece in found) >= LEAST_CACHED:
+        if not has_wrappers and sum(len(piece.calls) for piece in found) >= MIN_CACHED:
             wiring = [(p.text, *part[1:]) for p, part in zip(found, self._parts, strict=True)]
             places = [Place.of(node) for piece in found for node in piece.calls]
             about = self.weights, sorted(written), options.freeze, _named(options.rules)
@@ -185,14 +185,14 @@ class _Assembly:
 
     def _trace(self, kind: _Kind) -> GraphModule | None:
         if kind.traced is None:
-            options = self._mode, layers.DECOMPOSITIONS, self._is_inference_mode
+            options = self._mode, decompositions.DECOMPOSITIONS, self._is_inference_mode
             trace = aot.traced_with_writes if self._written else aot.traced
             traced = trace(kind.graph, kind.fakes, *options)
-            wanted = len(wrappers.unwrapped(kind.fakes)), _ends(kind.graph)[1]
+            wanted = len(subclasses.unwrapped(kind.fakes)), _ends(kind.graph)[1]
             kind.traced = traced if traced and _ends(traced.graph) == wanted else None
         return kind.traced
 
-    @collected_afterwards()
+    @gc_paused()
     def built(self, weights: Mapping[int, Tensor], gate: Gate | None) -> Candidate:
         if gate:  # nothing earlier may serve, and none of this is for the cache
             self._chosen, self._key = {}, None

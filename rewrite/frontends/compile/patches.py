@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from rewrite.compat import frames
-from rewrite.compat.guards import dict_version
 from rewrite.compat.modules import global_hook_tables
+from rewrite.compat.tracers import frames
+from rewrite.compat.tracers.guards import dict_version
 
 _IS_HEAP_TYPE = 1 << 9  # in `type.__flags__`; no other class can be patched
 _BUILT_IN = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
-from rewrite.weights.stamps import Stamps
+from rewrite.weights.fingerprints import Fingerprints
 
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
 MAX_CHANGES = 8
@@ -34,7 +34,7 @@ class _Model:
         self.positions = list(positions)
         self.changes: Counter[int] = Counter()
         self.weights: dict[int, weakref.ref[Tensor]] = {}
-        self.frozen: tuple[Callable[..., Any], Stamps[int]] | None = None
+        self.frozen: tuple[Callable[..., Any], Fingerprints[int]] | None = None
         self.calls = 0
 
     def replaced(self, args: Sequence[Any]) -> set[int]:
@@ -122,7 +122,7 @@ class FrozenGraph:
 
     def _frozen(
         self, given: dict[int, Tensor], args: Sequence[Any]
-    ) -> tuple[Callable[..., Any], Stamps[int]]:
+    ) -> tuple[Callable[..., Any], Fingerprints[int]]:
         # An inference tensor has no version, so a write to a part of it could not be seen.
         weights = {at: _alias(w) for at, w in given.items() if not w.is_inference()}
         if len(weights) < len(given):
@@ -130,8 +130,8 @@ class FrozenGraph:
         call, read = self._freeze(weights, args)
         if sum(w.numel() * w.itemsize for w in weights.values()) >= _WORTH_COLLECTING:
             gc.collect()  # what a rewrite leaves in cycles may hold copies of weights
-        # The graph reads the others at each call, and a packed copy has a stamp of its own.
-        return call, Stamps({at: given[at] for at in read})
+        # The graph reads the others at each call, and a packed copy has a fingerprint of its own.
+        return call, Fingerprints({at: given[at] for at in read})
 
 
 def _alias(weight: Tensor) -> Tensor:

@@ -15,10 +15,10 @@ from rewrite.compat.process import exclusively
 from rewrite.diagnostics import RuleError
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Report
+from rewrite.frontends import history
 from rewrite.frontends.check.first_use import Candidate, FirstUse
 from rewrite.frontends.check.reference import RandomState, Reference
 from rewrite.frontends.check.trial import NOT_OURS
-from rewrite.frontends.compile import history
 from rewrite.frontends.compile.refreeze import Frozen, FrozenGraph
 from rewrite.values import described, tensors_in
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from rewrite.compat.dispatch import AUTOCAST_KEYS
-from rewrite.compat.export import argument_specs
 from rewrite.compat.fakes import SYMBOLIC
 from rewrite.compat.graphs import pytree
+from rewrite.compat.tracers.export import argument_specs
+from rewrite.frontends.export.capture.tracing import Trace
 from rewrite.frontends.export.programs import user_inputs
-from rewrite.frontends.export.tracing import Trace
 
 _AGAIN = "Rewrite the model with such an example, or use rewrite.accelerate"
 _SETTINGS = {

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.nn import Parameter
 
-from rewrite.compat.export import flat_inputs
+from rewrite.compat.tracers.export import flat_inputs
 from rewrite.compiler.terms import Rule
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Report

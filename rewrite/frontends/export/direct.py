@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from rewrite.compat import export
-from rewrite.compat.dispatch import is_watched
+from rewrite.compat.dispatch import is_intercepted
 from rewrite.compat.graphs import pytree
 from rewrite.compat.modules import TABLES, interceptors
+from rewrite.compat.tracers import export
 from rewrite.ops import effects
 from rewrite.runtime import lower
 from rewrite.runtime.executor import Executor
@@ -41,7 +41,7 @@ def install(module: GraphModule, admits: Callable[[GraphModule, list[Any]], bool
     def call(self: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # Dynamo refuses to enter fx's wrapper
             return torch.nn.Module.__call__(self, *args, **kwargs)
-        if is_watched() or interceptors(self) != hooks:
+        if is_intercepted() or interceptors(self) != hooks:
             return usual(self, *args, **kwargs)
         if (inputs := flatten(args, kwargs)) is None or not admits(self, inputs):
             return usual(self, *args, **kwargs)

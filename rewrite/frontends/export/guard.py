@@ -17,11 +17,11 @@ from torch.fx import GraphModule
 
 from rewrite.compat import modules
 from rewrite.compat.fakes import active_fake_mode
+from rewrite.diagnostics import listed
 from rewrite.frontends.export import direct
 from rewrite.frontends.export.arguments import Arguments
-from rewrite.frontends.export.link import AGAIN, Link, unshare
-from rewrite.frontends.export.owners import listed
-from rewrite.frontends.export.reads import is_model_code
+from rewrite.frontends.export.capture.reads import is_model_code
+from rewrite.frontends.export.weight_sync import AGAIN, WeightSync, unshare
 
 # The guards whose models this thread is inside.
 _running: ContextVar[tuple[Guard, ...]] = ContextVar("running", default=())
@@ -42,7 +42,7 @@ class Guard:
     loses_gradients: bool
     state: str
     """Why the graph is wrong for every call, if it is."""
-    link: Link | None = None
+    sync: WeightSync | None = None
     original: Callable[[], Callable[..., Any] | None] = types.NoneType
     """Gives the model, while there is one."""
 
@@ -67,7 +67,7 @@ class Guard:
             return GraphModule.__deepcopy__(own, memo)
 
         def reduced(own: GraphModule) -> Any:
-            if self.link and not self.state and (doubt := self._doubt(own)):
+            if self.sync and not self.state and (doubt := self._doubt(own)):
                 raise RuntimeError(f"{doubt}, so this module cannot be pickled. {AGAIN}")
             return reduce(own)
 
@@ -82,9 +82,9 @@ class Guard:
         direct.install(module, self._admits)
 
     def _doubt(self, module: GraphModule) -> str:
-        if self.link is None:
+        if self.sync is None:
             return self.state
-        graph, doubt = module.graph, self.state or self.link.update(module)
+        graph, doubt = module.graph, self.state or self.sync.update(module)
         if module.graph is not graph:  # it has been frozen again
             direct.install(module, self._admits)
         return doubt
@@ -92,7 +92,7 @@ class Guard:
     def _admits(self, module: GraphModule, inputs: list[Any]) -> bool:
         if self._doubt(module) or self.arguments.doubt(inputs):
             return False
-        return not (self._has_idle_mark(module, inputs) or (self.link and self.link.has_new_caches))
+        return not (self._has_idle_mark(module, inputs) or (self.sync and self.sync.has_new_caches))
 
     def _has_idle_mark(self, module: GraphModule, inputs: Sequence[Any]) -> bool:
         """Whether results would require grad only to refuse a backward pass that none can need."""
@@ -115,8 +115,8 @@ class Guard:
             values = signature.bind(own, *args, **kwargs).args[1:]
             if not (doubt := self._doubt(own)):
                 doubt = self.arguments.doubt(inputs := self.arguments.leaves(values))
-            if not doubt and self.link and self.link.has_new_caches:
-                doubt = self.link.try_caches(self.original(), *self.arguments.as_traced(values))
+            if not doubt and self.sync and self.sync.has_new_caches:
+                doubt = self.sync.try_caches(self.original(), *self.arguments.as_traced(values))
             if doubt:
                 return self._run_original(doubt, values)
             now = type(own).forward.__wrapped__
@@ -151,7 +151,7 @@ class Guard:
                 "Load the state into the model, which the module follows"
             )
         unshare(module)
-        self.link, self.original = None, types.NoneType
+        self.sync, self.original = None, types.NoneType
 
 
 def _is_tracing() -> bool:

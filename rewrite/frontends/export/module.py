@@ -14,16 +14,18 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from rewrite.compat import export
 from rewrite.compat.process import without_warnings
+from rewrite.compat.tracers import export
 from rewrite.compiler.terms import Rule
+from rewrite.diagnostics import listed
 from rewrite.engine.report import Report
-from rewrite.frontends.export import checked, losses, owners, pickling
+from rewrite.frontends.export import checked, pickling
 from rewrite.frontends.export.arguments import Arguments
+from rewrite.frontends.export.capture import losses, module_guards
+from rewrite.frontends.export.capture.tracing import Trace
 from rewrite.frontends.export.guard import Guard, warn
-from rewrite.frontends.export.link import FrozenLink, Link
 from rewrite.frontends.export.modes import Mode
-from rewrite.frontends.export.tracing import Trace
+from rewrite.frontends.export.weight_sync import FrozenWeightSync, WeightSync
 
 _BACK_END = 'torch.compile(model, backend="rewrite")'
 
@@ -31,7 +33,7 @@ _BACK_END = 'torch.compile(model, backend="rewrite")'
 def rewritten(
     trace: Trace, model: Any, rules: Sequence[Rule], freeze: bool, check: bool
 ) -> tuple[GraphModule, ExportedProgram, Report]:
-    source, modules = trace.program, owners.modules_of(model)
+    source, modules = trace.program, module_guards.modules_of(model)
     called = {id(vars(m)): (type(m).__name__, m) for m in trace.reads.modules.values()}
     every = dict(({**called, **{id(vars(m)): (n, m) for n, m in modules.items()}}).values())
     state = _state(trace, every)
@@ -45,21 +47,21 @@ def rewritten(
     casts = program.graph.find_nodes(op="call_function", target=torch.ops.rewrite.autocast.default)
     arguments = Arguments(trace, has_casts=bool(casts))
     export.add_guards(program, arguments.as_guards())
-    with without_warnings():  # of tensors that it detaches, and that the link puts back
+    with without_warnings():  # of tensors that it detaches, and that `sync` puts back
         module = program.module()
     mode = Mode.of(model, modules.values(), source)
     owner = getattr(model, "__self__", model)
     is_function = not isinstance(owner, nn.Module | ExportedProgram) and _has_weak_references(owner)
     roots = {**modules, **({"": owner} if is_function else {})}
     again = functools.partial(_frozen, rules, check)
-    link = FrozenLink(trace, roots, read, again) if freeze else Link(trace, roots)
-    link.install(module)
-    link.owners.is_own = functools.partial(_is_part_of, weakref.ref(module))
+    sync = FrozenWeightSync(trace, roots, read, again) if freeze else WeightSync(trace, roots)
+    sync.install(module)
+    sync.module_guards.is_own = functools.partial(_is_part_of, weakref.ref(module))
     # With `freeze` a model may be dropped, to free the weights that have been folded.
     original = _original(trace, model, is_weak=freeze and not state and bool(modules))
     kept = "" if trace.is_state_in_graph else state
     pickling.remember(module, program)
-    guard = Guard(arguments, freeze, bool(lost), state, link, original)
+    guard = Guard(arguments, freeze, bool(lost), state, sync, original)
     _finish(mode, Guard(arguments, freeze, bool(lost), kept), module, guard)
     return module, program, report
 
@@ -74,7 +76,7 @@ def _finish(mode: Mode, alone: Guard, module: GraphModule, guard: Guard | None =
 
 def _state(trace: Trace, modules: Mapping[str, nn.Module]) -> str:
     """Why only the model itself can serve a call, if so. Warns of that, or of hooks."""
-    hooked = owners.listed(losses.hooked(modules, backward=False))
+    hooked = listed(losses.hooked(modules, backward=False))
     if trace.state or (hooked and trace.fills):
         who = f"the model, with the hooks of {hooked}," if hooked else "the model"
         state = f"{who} keeps state in {trace.state or trace.fills}"

@@ -11,8 +11,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from rewrite.compat import export
 from rewrite.compat.process import exclusively, without_warnings
+from rewrite.compat.tracers import export
 
 
 class _Origin(NamedTuple):

@@ -18,10 +18,10 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
-from rewrite.compat.export import copy_guards
 from rewrite.compat.fakes import storage_of
 from rewrite.compat.functional import is_functional
 from rewrite.compat.graphs import copy_graph
+from rewrite.compat.tracers.export import copy_guards
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.gate import Gate

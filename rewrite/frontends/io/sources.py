@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from rewrite.frontends.export import programs, tracing
+from rewrite.frontends.export import programs
+from rewrite.frontends.export.capture import tracing
 from rewrite.frontends.io import archive, hub
 from rewrite.values import described
 

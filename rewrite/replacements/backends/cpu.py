@@ -13,23 +13,14 @@ from torch import Tensor
 
 from rewrite import cache
 from rewrite.files import source_hash
-from rewrite.garbage import collected_afterwards
-from rewrite.kernels.cpu import (
-    attention,
-    conv,
-    few_rows,
-    group_norm,
-    linear,
-    norms,
-    product,
-    quantized,
-    rotary,
-    transposed,
-)
+from rewrite.gc_pause import gc_paused
+from rewrite.kernels.cpu import few_rows, group_norm, linear, norms, product, quantized, rotary
+from rewrite.kernels.cpu.attention import tiled
+from rewrite.kernels.cpu.attention.scores import Steps
+from rewrite.kernels.cpu.conv import direct, transposed
 from rewrite.kernels.cpu.jit import machine, targets, threads
 from rewrite.kernels.cpu.jit.operands import require_supported
 from rewrite.kernels.cpu.jit.targets import Target
-from rewrite.kernels.cpu.scores import Steps
 from rewrite.kernels.cpu.window import Geometry
 from rewrite.kernels.launch import Launcher
 from rewrite.kernels.samples import Noise
@@ -50,7 +41,7 @@ from rewrite.replacements.selection.tuning_cache import versions
 from rewrite.weights.packing import Packing
 
 # A call with fewer multiply-adds or rows is bound by its launch or by memory, where ours wins.
-_WORTH_TIMING, _FEWEST_ROWS = 1 << 25, 64
+_WORTH_TIMING, _MIN_ROWS = 1 << 25, 64
 _WORTH_TIMING_DEPTHWISE, _WORTH_TIMING_UNPACKED = 1 << 20, 1 << 18
 # Timings on a shared machine are noisy, so the library must win clearly and more than once.
 _MARGIN, _ROUNDS = 1.15, 3
@@ -66,7 +57,7 @@ _DOTS = {
 def _kept(key: str, build: Callable[[], Any]) -> Any:
     key = f"{source_hash('kernels')} {llvmlite.__version__} {key}"
     if (built := cache.load(key)) is None:
-        with collected_afterwards():
+        with gc_paused():
             cache.store(key, built := build())
     return built
 
@@ -107,12 +98,12 @@ def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
             return given(quantized.launch, "activation slope"), _quantized(call, target)
         case Conv():
             geometry = Geometry(*map(call.per_axis, Geometry._fields))
-            launcher = (transposed if call.transposed else conv).launch
+            launcher = (transposed if call.transposed else direct).launch
             sizes = dict(shape=conv_operator.shape(call), geometry=geometry)
             return given(launcher, "groups activation slope eps", **sizes), _conv(call, target)
         case Attention():
             order = attention_operator.order(call, call.q.dim())
-            return partial(attention.launch, steps=_steps(call), order=order), {}
+            return partial(tiled.launch, steps=_steps(call), order=order), {}
         case GroupNorm():
             return given(group_norm.launch, "groups eps activation slope channels_last"), {}
         case Rotary():
@@ -139,7 +130,7 @@ def _conv(call: Conv, target: Target) -> dict[int, Packing]:
         stride = call.per_axis("stride")
         use = _use(call.weight, target, stride) if call.frozen else None
         return {1: Packing(use, partial(transposed.pack, stride=stride, target=target), None, True)}
-    pack = partial(conv.pack, groups=call.groups, target=target)
+    pack = partial(direct.pack, groups=call.groups, target=target)
     return {1: Packing(_use(call.weight, target, call.groups), pack)} if call.frozen else {}
 
 
@@ -179,7 +170,7 @@ _Class = tuple[tuple[object, ...], dict[str, Sequence[int]]] | None
 def _linear_class(call: Linear) -> _Class:
     features, depth = call.weight.shape
     rows = call.x.numel() // depth
-    is_long = rows >= _FEWEST_ROWS and rows * features * depth >= _WORTH_TIMING
+    is_long = rows >= _MIN_ROWS and rows * features * depth >= _WORTH_TIMING
     # Ours may have to transpose a weight that is not packed, and a few rows do not pay for that.
     is_by_rows = call.weight.stride(1) == 1
     has_few = call.frozen or (is_by_rows and rows <= few_rows.max_rows(call.x.dtype, "by rows"))
@@ -207,7 +198,7 @@ def _conv_class(call: Conv) -> _Class:
 
 def _attention_class(call: Attention) -> _Class:
     (queries, width), (keys, v_width) = call.q.shape[-2:], call.v.shape[-2:]
-    if queries < _FEWEST_ROWS or call.q.numel() * keys < _WORTH_TIMING:
+    if queries < _MIN_ROWS or call.q.numel() * keys < _WORTH_TIMING:
         return None
     heads, length = 4 * torch.get_num_threads(), min(keys, _SAMPLE_ROWS)
     shapes = {name: (1, heads, length, getattr(call, name).shape[-1]) for name in "qkv"}

@@ -1,13 +1,13 @@
 """How the operators with a matrix product, or with two results, run when they record gradients.
 
-The others are cheap, and are computed again on the way back.
+The others are cheap, and are computed again in the backward pass.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rewrite.replacements.gradients import attention, layers, norms
+from rewrite.replacements.gradients import attention, layers, no_gradient, norms  # noqa: F401
 
 RECORDING: dict[str, Callable[[Any], Any]] = {
     "attention": attention.recorded,

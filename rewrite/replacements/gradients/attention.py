@@ -36,7 +36,9 @@ _OPTIONS = "float fill, float scale, bool safe, bool causal, float causal_bias"
 _HEADS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep"
 _THREE = "Tensor, Tensor, Tensor"  # not a list, which PyTorch could not run on batched gradients
 _DENSE = torch.contiguous_format
-_MOST = 500.0  # a larger logsumexp, of either sign, has too few digits left to give weights
+_MAX_LOGSUMEXP = (
+    500.0  # a larger logsumexp, of either sign, has too few digits left to give weights
+)
 _NAMES = [option.split()[1] for option in _OPTIONS.split(", ")]
 _MASK_COPIES: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
@@ -57,7 +59,7 @@ def recorded(call: Attention) -> Tensor:
         call = call._replace(bias=_kept_mask(call.bias))
     options = [getattr(call.options, name) for name in _NAMES]
     out, _ = _forward(*heads.rank_four(*call[:5]), *options)
-    # A copy, since the way back needs the result, and the program is free to overwrite it.
+    # A copy, since the backward pass needs the result, and the program is free to overwrite it.
     order = attention.order(call, len(shape))
     return out.reshape(shape).permute(*order).clone(memory_format=_DENSE).permute(*order)
 
@@ -103,7 +105,7 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
         q, k, v = map(flash.row_major, given[:3])
         named = dict(attn_mask=masks.added, scale=options.scale)
         out, found = kernels.flash_attention()(q, k, v, 0.0, masks.causal, **named)
-        is_sure = (found > masks.least) & (found.abs() < _MOST) & (found != 0)
+        is_sure = (found > masks.least) & (found.abs() < _MAX_LOGSUMEXP) & (found != 0)
         totals.copy_(found.where(is_sure.all((0, 1), keepdim=True), math.inf))
     if len(rows := _doubtful(totals)):
         few, positions = only(given, rows, options)

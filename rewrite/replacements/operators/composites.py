@@ -19,7 +19,7 @@ from rewrite.replacements.operators.checks import surely
 LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
 
 _GELU_IS_X = 16.0  # from here on, in every dtype
-_LEAST_PEAK = torch.finfo(torch.float16).tiny
+_MIN_PEAK = torch.finfo(torch.float16).tiny
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -80,14 +80,14 @@ def scale_rows(q: Tensor, k: Tensor, by: Tensor, divide: bool = False) -> tuple[
 
 def _is_seen_to_overflow(x: Tensor) -> bool:
     """False too where looking would stall an accelerator, or break a trace or a transform."""
-    is_watched = dispatch.count_dispatch_modes() or dispatch.is_transformed()
-    return type(x) is Tensor and x.is_cpu and not is_watched and not x.detach().sum().isfinite()
+    is_intercepted = dispatch.count_dispatch_modes() or dispatch.is_transformed()
+    return type(x) is Tensor and x.is_cpu and not is_intercepted and not x.detach().sum().isfinite()
 
 
 def _peaks(x: Tensor) -> Tensor:
     """The largest finite magnitude in each column."""
     sizes = x.detach().abs().nan_to_num(0.0, 0.0)
-    return sizes.amax(tuple(range(x.dim() - 1))).clamp(min=_LEAST_PEAK)
+    return sizes.amax(tuple(range(x.dim() - 1))).clamp(min=_MIN_PEAK)
 
 
 for _schema, _kernel in (

@@ -13,7 +13,7 @@ from rewrite.compat.kernels import keep_gpu_busy
 Clock = Callable[[Callable[[], object], torch.device], float]
 
 _REPEATS = 5
-_FEWEST_CYCLES, _MOST_CYCLES = 1 << 21, 1 << 27  # about 1 ms, and 70 ms
+_MIN_CYCLES, _MAX_CYCLES = 1 << 21, 1 << 27  # about 1 ms, and 70 ms
 
 
 def seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
@@ -42,7 +42,7 @@ def _on_gpu(call: Callable[[], object], device: torch.device) -> float:
     """
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     filler = torch.empty(2 * cache_bytes, dtype=torch.uint8, device=device)
-    cycles = _FEWEST_CYCLES
+    cycles = _MIN_CYCLES
     while True:
         pairs = [(_event(), _event()) for _ in range(_REPEATS)]
         keep_gpu_busy(cycles)
@@ -53,7 +53,7 @@ def _on_gpu(call: Callable[[], object], device: torch.device) -> float:
             end.record()
         caught_up = pairs[0][0].query()
         pairs[-1][1].synchronize()
-        if not caught_up or cycles >= _MOST_CYCLES:
+        if not caught_up or cycles >= _MAX_CYCLES:
             return statistics.median(start.elapsed_time(end) for start, end in pairs) / 1e3
         cycles *= 4
 

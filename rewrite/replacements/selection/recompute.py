@@ -1,4 +1,4 @@
-"""Take a value from one function, and its gradient from another that runs on the way back."""
+"""Take a value from one function, and its gradient from another that runs in the backward pass."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def recomputed(fast: Callable[..., Any], reference: Callable[..., Any], args: Se
 
 
 def kept(arg: Any) -> Any:
-    """A copy for the way back. The unfused calls may not have kept this tensor, and then the
+    """A copy for the backward pass. The unfused calls may not have kept this tensor, and then the
     program is free to overwrite it. A weight matrix is kept by any product with it."""
     if not isinstance(arg, Tensor) or (isinstance(arg, torch.nn.Parameter) and arg.dim() > 1):
         return arg

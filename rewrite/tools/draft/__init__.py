@@ -1,1 +1,1 @@
-"""From graphs to rule text: `show` prints a part of a model, and `draft` two functions."""
+"""`rewrite.draft`: a rule from two functions, which are traced and then generalised."""

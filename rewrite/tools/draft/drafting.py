@@ -21,12 +21,13 @@ from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import RuleError, Source
 from rewrite.engine.driver import rewrite_graph
 from rewrite.patterns.loader import Loader, builtin, parse
-from rewrite.tools.draft import blocks, narrowing, page, samples, traces, widening
+from rewrite.tools.draft import generalize, narrowing, samples, traces
 from rewrite.tools.draft.functions import DraftError, Inputs, Pair
 from rewrite.tools.draft.narrowing import Limit
-from rewrite.tools.draft.sketch import Sketch, Text, text_of
-from rewrite.tools.draft.words import Names
+from rewrite.tools.draft.rule_draft import RuleDraft, Text, text_of
 from rewrite.tools.lint.run import lint_analysis
+from rewrite.tools.printer import blocks, rule_text
+from rewrite.tools.printer.expressions import Names
 from rewrite.tools.verify import runner
 from rewrite.tools.verify.trial import Trial
 from rewrite.values import title
@@ -45,7 +46,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class _Checked:
-    sketch: Sketch
+    sketch: RuleDraft
     fault: str
     failure: Trial | None = None
 
@@ -87,7 +88,7 @@ def drafted(pair: Pair, name: str | None) -> Draft:
     spaces = blocks.namespaces([*plain.before.nodes, *plain.after.nodes])
     names = Names({*spaces, "Float", *_constants_in(plain)})
     inputs = tuple(replace(given, name=names.fresh(given.name)) for given in pair.inputs)
-    best = _best(pair, widening.with_larger_sizes(pair, inputs), name or _title(pair, plain))
+    best = _best(pair, generalize.with_larger_sizes(pair, inputs), name or _title(pair, plain))
     fault, note = (best.fault, "") if best.fault else _tried_on_before(_rule(best.sketch), plain)
     comments = [f"{remark}." for remark in (fault, note) if remark] + _fixed_numbers(best.sketch)
     if note:  # `lint` tries a rule on programs that end with its match
@@ -107,11 +108,11 @@ def _linted(text: str) -> Draft:
     findings = lint_analysis(Loader().analyse(Source("<draft>", text), Path()), True)
     for finding in (finding for finding in findings if finding.code not in _RIVALRIES):
         fault = f"This rule does not pass `lint`: {finding.message}"
-        return Draft("\n".join([*page.comment(f"{fault}."), text]), fault)
+        return Draft("\n".join([*rule_text.comment(f"{fault}."), text]), fault)
     if not findings:
         return Draft(text)
     advice = "To use both, take that rule out of the built-in set with `without`"
-    notes = page.comment(f"Beside the built-in rules, {findings[0].message}. {advice}.")
+    notes = rule_text.comment(f"Beside the built-in rules, {findings[0].message}. {advice}.")
     codes = ", ".join(dict.fromkeys(finding.code for finding in findings))
     return Draft("\n".join([*notes, f"# lint: ignore[{codes}]", text]))
 
@@ -124,7 +125,7 @@ def _constants_in(trace: traces.Trace) -> set[str]:
 
 
 def _best(pair: Pair, inputs: Inputs, name: str) -> _Checked:
-    widest = widening.widest(pair, inputs, name, any_rank=True)
+    widest = generalize.widest(pair, inputs, name, any_rank=True)
     if gap := samples.difference(pair, pair.inputs):
         _rule(widest)
         return _Checked(
@@ -133,10 +134,10 @@ def _best(pair: Pair, inputs: Inputs, name: str) -> _Checked:
     first = _verified(widest)
     if first.failure and (pinned := narrowing.with_pins(pair, widest)):
         inputs = pinned
-        first = _verified(widening.widest(pair, inputs, name, any_rank=True))
+        first = _verified(generalize.widest(pair, inputs, name, any_rank=True))
     found = _narrowed(first)
     if found.fault and first.sketch.batch:
-        found = _narrowed(_verified(widening.widest(pair, inputs, name, any_rank=False)))
+        found = _narrowed(_verified(generalize.widest(pair, inputs, name, any_rank=False)))
     return first if found.fault else found
 
 
@@ -160,7 +161,7 @@ def _narrowed(first: _Checked) -> _Checked:
     return found
 
 
-def _rule(sketch: Sketch) -> Rule:
+def _rule(sketch: RuleDraft) -> Rule:
     try:
         (rule,) = parse(text_of(sketch), "<draft>")
     except RuleError as error:
@@ -168,7 +169,7 @@ def _rule(sketch: Sketch) -> Rule:
     return rule
 
 
-def _verified(sketch: Sketch) -> _Checked:
+def _verified(sketch: RuleDraft) -> _Checked:
     failures: list[Trial] = []
     verdict = runner.verify_rule(_rule(sketch), runner.EXAMPLES, on_failure=failures.append)
     if verdict.status == "tested":
@@ -213,8 +214,8 @@ def _read_results(side: traces.Side) -> None:
         output.args = map_arg(output.args, reader)
 
 
-def _fixed_numbers(sketch: Sketch) -> list[str]:
-    variables = {*Text(sketch).scalars, *sketch.whole}
+def _fixed_numbers(sketch: RuleDraft) -> list[str]:
+    variables = {*Text(sketch).scalars, *sketch.integers}
     fixed = [
         f"`{given.name}` is {given.example!r}"
         for given in sketch.trace.inputs

@@ -16,13 +16,14 @@ import sympy
 import torch
 from torch.fx import Node
 
-from rewrite.compat.tracing import example_of
+from rewrite.compat.tracers.tracing import example_of
 from rewrite.dsl.syntax import Expression
-from rewrite.tools.draft import samples, words
+from rewrite.tools.draft import samples
 from rewrite.tools.draft.functions import Inputs, Pair, changed
-from rewrite.tools.draft.sketch import Sketch, Text
+from rewrite.tools.draft.rule_draft import RuleDraft, Text
 from rewrite.tools.draft.traces import Trace
-from rewrite.tools.draft.words import Unspellable, symbol_of
+from rewrite.tools.printer import expressions
+from rewrite.tools.printer.expressions import Unspellable, symbol_of
 from rewrite.tools.verify.closeness import comparable
 from rewrite.tools.verify.trial import Trial
 from rewrite.values import leaves
@@ -41,7 +42,7 @@ class Limit:
     assumption: str = ""
     dtype: torch.dtype | None = None
 
-    def applied(self, sketch: Sketch) -> Sketch:
+    def applied(self, sketch: RuleDraft) -> RuleDraft:
         if self.condition:
             return replace(sketch, conditions=(*sketch.conditions, self.condition))
         if self.assumption:
@@ -51,7 +52,7 @@ class Limit:
         return replace(sketch, dtypes=tuple(d for d in sketch.dtypes if d != self.dtype))
 
 
-def limits(sketch: Sketch, failure: Trial) -> Iterator[Limit]:
+def limits(sketch: RuleDraft, failure: Trial) -> Iterator[Limit]:
     """The likeliest first."""
     text, program = Text(sketch), failure.program
     assert program
@@ -74,11 +75,11 @@ def limits(sketch: Sketch, failure: Trial) -> Iterator[Limit]:
 
 
 def _compared(left: Expression, sign: str, right: Any) -> Limit:
-    return Limit(words.binary(left, sign, words.constant(right)))
+    return Limit(expressions.binary(left, sign, expressions.constant(right)))
 
 
 def _sizes(
-    sketch: Sketch, text: Text, shapes: dict[str, Any]
+    sketch: RuleDraft, text: Text, shapes: dict[str, Any]
 ) -> Iterator[tuple[Expression, int, int]]:
     """Each size variable, with its value in the failure and the least that the examples have."""
     examples = {given.name: given.example for given in sketch.trace.inputs}
@@ -90,11 +91,11 @@ def _sizes(
             if symbol_of(tensor.shape[at]) and own[at]:
                 yield text.numbers.one(tensor.shape[at]), found[at], own[at]
         if count and math.prod(own[:count]):
-            batch = words.call("prod", words.name(text.batch))
+            batch = expressions.call("prod", expressions.name(text.batch))
             yield batch, math.prod(found[: len(found) - rest]), math.prod(own[:count])
 
 
-def _of_operators(sketch: Sketch, text: Text, shapes: dict[str, Any]) -> Iterator[Limit]:
+def _of_operators(sketch: RuleDraft, text: Text, shapes: dict[str, Any]) -> Iterator[Limit]:
     """What the replacement's operators ask of sizes, and that sizes divide without a remainder."""
     found = {
         symbol_of(size): number
@@ -118,18 +119,20 @@ def _whole_quotients(trace: Trace) -> Iterator[Any]:
             yield sympy.Eq(rest.node.expr, 0)
 
 
-def _of_scalars(sketch: Sketch, text: Text, numbers: list[float]) -> Iterator[Limit]:
+def _of_scalars(sketch: RuleDraft, text: Text, numbers: list[float]) -> Iterator[Limit]:
     examples = {given.name: given.example for given in sketch.trace.inputs}
     traced = {text.in_variables(tree): v for v, tree in sketch.trace.ledger.values.items()}
     own = {
-        words.name(name): examples[name] if name == scalar else traced[words.name(name)]
+        expressions.name(name): examples[name] if name == scalar else traced[expressions.name(name)]
         for scalar, name in text.scalars.items()
     }
     if any(number <= 0 for number in numbers):
         sizes = (given.name for given in sketch.trace.inputs if given.role == "size")
-        yield from (_compared(words.name(name), ">", 0) for name in sizes)
+        yield from (_compared(expressions.name(name), ">", 0) for name in sizes)
     if not all(map(math.isfinite, numbers)):
-        yield from (Limit(words.call("finite", s)) for s, v in own.items() if math.isfinite(v))
+        yield from (
+            Limit(expressions.call("finite", s)) for s, v in own.items() if math.isfinite(v)
+        )
     if 0 in numbers:
         yield from (_compared(s, "!=", 0) for s, value in own.items() if value)
     if any(number < 0 for number in numbers):
@@ -138,7 +141,7 @@ def _of_scalars(sketch: Sketch, text: Text, numbers: list[float]) -> Iterator[Li
         yield from (_compared(s, "<", 0) for s, value in own.items() if value < 0)
 
 
-def with_pins(pair: Pair, sketch: Sketch) -> Inputs | None:
+def with_pins(pair: Pair, sketch: RuleDraft) -> Inputs | None:
     """The inputs, with each size and number pinned at whose double the functions differ."""
     trace, pinned = sketch.trace, None
     tensors = {at: trace.values[at] for at, x in enumerate(trace.inputs) if x.role == "tensor"}

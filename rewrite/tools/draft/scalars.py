@@ -18,8 +18,8 @@ import torch
 from rewrite.compat import process
 from rewrite.dsl import syntax
 from rewrite.dsl.syntax import Expression
-from rewrite.tools.draft import words
 from rewrite.tools.draft.functions import DraftError
+from rewrite.tools.printer import expressions
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -37,7 +37,9 @@ class Ledger:
     def variable(self, name: str, example: float, salt: int) -> Scalar:
         """`salt` makes the traced value unlike those of other variables, and of other traces."""
         near = example if math.isfinite(example) and example else 2**-10
-        return Scalar(near * (1 - math.sqrt(2 + salt) / 1009), example, words.name(name), self)
+        return Scalar(
+            near * (1 - math.sqrt(2 + salt) / 1009), example, expressions.name(name), self
+        )
 
 
 class Scalar(float):
@@ -54,10 +56,10 @@ class Scalar(float):
         return self
 
     def __neg__(self) -> Any:
-        return _computed(operator.neg, words.negative, self)
+        return _computed(operator.neg, expressions.negative, self)
 
     def __abs__(self) -> Any:
-        return _computed(abs, lambda x: words.call("abs", x), self)
+        return _computed(abs, lambda x: expressions.call("abs", x), self)
 
     def __bool__(self) -> bool:
         return self != 0
@@ -68,13 +70,13 @@ class Scalar(float):
 def _parts(number: Any) -> tuple[Any, Any, Expression]:
     if isinstance(number, Scalar):
         return float.__float__(number), number.example, number.expression
-    return number, number, words.constant(number)
+    return number, number, expressions.constant(number)
 
 
 def _computed(function: Any, write: Callable[..., Expression], *numbers: Any) -> Any:
-    values, examples, expressions = zip(*map(_parts, numbers), strict=True)
+    values, examples, trees = zip(*map(_parts, numbers), strict=True)
     ledger = next(number.ledger for number in numbers if isinstance(number, Scalar))
-    return Scalar(function(*values), function(*examples), write(*expressions), ledger)
+    return Scalar(function(*values), function(*examples), write(*trees), ledger)
 
 
 def _arithmetic(name: str, is_reflected: bool) -> Any:
@@ -83,7 +85,9 @@ def _arithmetic(name: str, is_reflected: bool) -> Any:
             return NotImplemented
         pair = (other, self) if is_reflected else (self, other)
         sign = _ARITHMETIC[name]
-        return _computed(getattr(operator, name), lambda a, b: words.binary(a, sign, b), *pair)
+        return _computed(
+            getattr(operator, name), lambda a, b: expressions.binary(a, sign, b), *pair
+        )
 
     return method
 
@@ -94,7 +98,7 @@ def _comparison(name: str) -> Any:
             return NotImplemented
         _, example, expression = _parts(other)
         holds, sign = getattr(operator, name)(self.example, example), _COMPARISONS[name]
-        test = words.binary(self.expression, sign if holds else _OPPOSITES[sign], expression)
+        test = expressions.binary(self.expression, sign if holds else _OPPOSITES[sign], expression)
         self.ledger.conditions.append(test)
         return holds
 
@@ -122,7 +126,7 @@ def following_math() -> Iterator[None]:
     def follower(name: str, plain: Any) -> Any:
         def function(*args: Any) -> Any:
             if len(args) == 1 and isinstance(args[0], Scalar):
-                return _computed(plain, lambda x: words.call(name, x), *args)
+                return _computed(plain, lambda x: expressions.call(name, x), *args)
             is_size = len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat)
             return torch.sym_sqrt(*args) if is_size and name == "sqrt" else plain(*args)
 
@@ -154,19 +158,23 @@ def solved(tree: Expression, name: str, value: Expression) -> Expression | None:
         case syntax.Name():
             return value
         case syntax.Unary():
-            return solved(tree.operand, name, words.negative(value))
+            return solved(tree.operand, name, expressions.negative(value))
         case syntax.Call(callee=syntax.Name(text="sqrt"), args=(inner,)):
-            return solved(inner, name, words.binary(value, "**", words.constant(2)))
+            return solved(inner, name, expressions.binary(value, "**", expressions.constant(2)))
         case syntax.Call(callee=syntax.Name(text="exp" | "log" as function), args=(inner,)):
-            return solved(inner, name, words.call("log" if function == "exp" else "exp", value))
+            return solved(
+                inner, name, expressions.call("log" if function == "exp" else "exp", value)
+            )
         case syntax.Binary(left=left, operator=sign, right=right):
             undone = {"+": "-", "-": "+", "*": "/", "/": "*"}
             if name in syntax.mentions(left):
-                root = words.binary(value, "**", words.binary(words.constant(1), "/", right))
-                found = words.binary(value, undone[sign], right) if sign in undone else root
+                root = expressions.binary(
+                    value, "**", expressions.binary(expressions.constant(1), "/", right)
+                )
+                found = expressions.binary(value, undone[sign], right) if sign in undone else root
                 return solved(left, name, found)
             if sign in ("+", "*"):
-                return solved(right, name, words.binary(value, undone[sign], left))
+                return solved(right, name, expressions.binary(value, undone[sign], left))
             if sign in ("-", "/"):
-                return solved(right, name, words.binary(left, sign, value))
+                return solved(right, name, expressions.binary(left, sign, value))
     return None

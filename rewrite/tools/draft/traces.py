@@ -18,25 +18,25 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rewrite.compat import process, tracing
+from rewrite.compat import process
 from rewrite.compat.fakes import SYMBOLIC, enable_python_dispatcher, undisturbed
 from rewrite.compat.graphs import pytree
 from rewrite.compat.operators import OpOverload
-from rewrite.compat.tracing import Symbols, example_of
+from rewrite.compat.tracers import tracing
+from rewrite.compat.tracers.tracing import Symbols, example_of
 from rewrite.compiler.builtins.constants import CAST_METHODS
 from rewrite.compiler.terms import post_order
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import effects, schemas
-from rewrite.tools.draft import blocks, scalars
+from rewrite.tools.draft import scalars
 from rewrite.tools.draft.functions import SIDES, DraftError, Inputs, Pair, Swapping
 from rewrite.tools.draft.scalars import Ledger
+from rewrite.tools.printer import blocks
 from rewrite.values import described, title
 
 # The folders of PyTorch and of this package.
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(tracing.__file__))
-)
+_LIBRARIES = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "rewrite"))
 # These may return their very argument, whose later uses a trace would then take for the result's.
 _IDLE_AT_TIMES = {*CAST_METHODS, "to", "type", "type_as", "contiguous", "dropout", "flatten"}
 _HINT = "A rule has one fixed graph: use `torch.where`, or draft a rule for each branch"

@@ -15,7 +15,7 @@ from rewrite.tools.explain.wording import call_text, type_text
 from rewrite.values import Built, Value, title
 
 _LETTER, _HEIGHT, _GAP, _ROW, _MARGIN = 7.3, 38, 18, 64, 24
-_LONGEST_LABEL = 44
+_MAX_LABEL = 44
 _INPUT, _BEFORE, _AFTER = "#f1f3f5", "#fde8d7", "#d8f0df"
 
 
@@ -62,7 +62,7 @@ def _boxes(
         is_input = value not in calls
         name = title(value) if isinstance(value, Built) else value.name
         label = name if is_input else call_text(value, facts)
-        label = label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 3] + "..."
+        label = label if len(label) <= _MAX_LABEL else label[: _MAX_LABEL - 3] + "..."
         sources = () if is_input else tuple(map(values.index, arguments(value)))
         boxes.append(Box(label, type_text(value, facts), sources, is_input))
     return tuple(boxes)

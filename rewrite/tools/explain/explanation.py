@@ -14,15 +14,15 @@ from rewrite.diagnostics import printable, short_place
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.match import outlines
-from rewrite.engine.match.effort import Effort
+from rewrite.engine.match import pattern_analysis
+from rewrite.engine.match.budget import Budget
 from rewrite.engine.match.index import Index
 from rewrite.engine.report import Place, Report
 from rewrite.tools.explain import drawing, forgiving, leftovers, wording
 from rewrite.tools.explain.drawing import Fragment
 
 _T = TypeVar("_T")
-_MOST_LISTED = 4
+_MAX_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,11 @@ class Explanation:
             yield f"    {_who(rule, check, reason, condition)}: {reason}"
         misses = _grouped([((m.steps, m.reason), m.place) for m in missed])
         nearest = sorted(misses, key=lambda key: -key[0])
-        for steps, reason in nearest[:_MOST_LISTED]:
+        for steps, reason in nearest[:_MAX_LISTED]:
             progress = f"{steps - 1} of {steps} steps matched" if steps else "the nearest rule"
             yield f"  {_several(misses[steps, reason])}, {progress}"
             yield f"    {reason}"
-        if rest := sum(len(misses[key]) for key in nearest[_MOST_LISTED:]):
+        if rest := sum(len(misses[key]) for key in nearest[_MAX_LISTED:]):
             yield f"  and {rest} more, none of them nearer"
 
 
@@ -124,8 +124,8 @@ class Recorder(Observer):
     def after_stage(self, stage: int, index: Index) -> None:
         facts = index.facts
         for rule in (rule for rule in self._rules if rule.stage == stage):
-            roots, claimed = outlines.roots(rule.outputs[0]), set[Node]()
-            found, effort = [], Effort()
+            roots, claimed = pattern_analysis.roots(rule.outputs[0]), set[Node]()
+            found, effort = [], Budget()
             for node in reversed(facts.graph.nodes):
                 is_new = node not in claimed and node not in facts.made and node not in facts.dead
                 if not is_new or node.op != "call_function":

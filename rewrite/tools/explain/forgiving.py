@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Condition, Rule, Term, Var
-from rewrite.engine.match.effort import Effort
+from rewrite.engine.match.budget import Budget
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Match, Matcher
@@ -51,7 +51,7 @@ class Nearly:
     known: dict[Term, Any]  # what the frame of the mismatch had bound
 
 
-def nearest(rule: Rule, root: Node, index: Index, effort: Effort) -> Nearly | None:
+def nearest(rule: Rule, root: Node, index: Index, effort: Budget) -> Nearly | None:
     """The largest match at a node that has one fault, unless there is a match with none."""
     exact, matcher = Matcher(rule, index), _Forgiving(rule, index)
     exact.share = matcher.share = effort.share(rule, root)

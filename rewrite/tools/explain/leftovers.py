@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Condition, Rule, Term
-from rewrite.engine.match import outlines
+from rewrite.engine.match import pattern_analysis
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Matcher
@@ -20,12 +20,12 @@ from rewrite.ops import traits
 from rewrite.tools.explain.forgiving import Fault, Mismatch
 from rewrite.values import Declined, Value
 
-_MOST_ROOTS = 16
+_MAX_ROOTS = 16
 _SHARE = 0.02  # of a search's usual steps
 
 
 @dataclass(frozen=True)
-class Stuck:
+class Furthest:
     """`mismatch` is None if nothing after the anchor could be the rule's result."""
 
     rule: Rule
@@ -38,7 +38,7 @@ class Stuck:
 
 def unexplained(
     rules: Sequence[Rule], index: Index, told: Container[Node]
-) -> Iterator[tuple[Node, Stuck]]:
+) -> Iterator[tuple[Node, Furthest]]:
     facts = index.facts
     for node in facts.graph.nodes:
         name = facts.calls.name(node) if node.op == "call_function" else None
@@ -49,7 +49,7 @@ def unexplained(
         found = [
             _furthest(rule, node, index)
             for rule in rules
-            if name in outlines.operators(rule.outputs[0])
+            if name in pattern_analysis.operators(rule.outputs[0])
         ]
         if found and None not in found:  # a rule that matches has said why it declines
             yield node, max(filter(None, found), key=lambda stuck: stuck.progress)
@@ -58,15 +58,15 @@ def unexplained(
 def _is_of_a_reduction(root: Node, index: Index) -> bool:
     calls, near = index.facts.calls, [root]
     for node in near:
-        near += node.all_input_nodes if len(near) < _MOST_ROOTS else ()
+        near += node.all_input_nodes if len(near) < _MAX_ROOTS else ()
     return any(calls.name(node) in traits.ALONG_AXES | {"aten.var_mean"} for node in near)
 
 
-def _furthest(rule: Rule, anchor: Node, index: Index) -> Stuck | None:
-    after, roots = [anchor], outlines.roots(rule.outputs[0])
+def _furthest(rule: Rule, anchor: Node, index: Index) -> Furthest | None:
+    after, roots = [anchor], pattern_analysis.roots(rule.outputs[0])
     for node in after:
-        after += [user for user in node.users if user not in after][: _MOST_ROOTS - len(after)]
-    best = Stuck(rule, anchor, None, {}, (False, 0))
+        after += [user for user in node.users if user not in after][: _MAX_ROOTS - len(after)]
+    best = Furthest(rule, anchor, None, {}, (False, 0))
     for root in after:
         if root.op == "call_function" and (roots is None or index.facts.calls.name(root) in roots):
             search = _Watched(rule, index, best, set(after))
@@ -80,7 +80,7 @@ def _furthest(rule: Rule, anchor: Node, index: Index) -> Stuck | None:
 class _Watched(Matcher):
     """Keeps the mismatch at which most had matched, among those that concern the anchor."""
 
-    def __init__(self, rule: Rule, index: Index, best: Stuck, after: set[Node]) -> None:
+    def __init__(self, rule: Rule, index: Index, best: Furthest, after: set[Node]) -> None:
         super().__init__(rule, index)
         self.best, self.share, self._after = best, _SHARE, after
 
@@ -104,7 +104,7 @@ class _Watched(Matcher):
             else:
                 fault = Fault.CONDITION if isinstance(wanted, Condition) else Fault.OTHER_VALUE
             mismatch = Mismatch(fault, wanted, found, frame, None)
-            self.best = Stuck(self.rule, anchor, mismatch, dict(frame.values), progress)
+            self.best = Furthest(self.rule, anchor, mismatch, dict(frame.values), progress)
         return None
 
     def _outermost(self, term: Term, value: Value, frame: Frame) -> Term:

@@ -14,13 +14,13 @@ from rewrite.diagnostics import Span, short_place
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import schemas
 from rewrite.tools.explain.forgiving import Fault, Nearly
-from rewrite.tools.explain.leftovers import Stuck
+from rewrite.tools.explain.leftovers import Furthest
 from rewrite.values import Value, title
 
-_LONGEST_QUOTE = 70
+_MAX_QUOTE = 70
 
 
-def sentence(nearly: Nearly | Stuck, facts: GraphFacts) -> str:
+def sentence(nearly: Nearly | Furthest, facts: GraphFacts) -> str:
     mismatch = nearly.mismatch
     assert mismatch is not None
     wanted, found = mismatch.wanted, mismatch.found
@@ -55,7 +55,7 @@ def sentence(nearly: Nearly | Stuck, facts: GraphFacts) -> str:
     return f"{where} wants {_wish(wanted, nearly, facts)}; found {value_text(found, facts)}"
 
 
-def stuck_at(stuck: Stuck, facts: GraphFacts) -> str:
+def stuck_at(stuck: Furthest, facts: GraphFacts) -> str:
     if stuck.mismatch:
         return sentence(stuck, facts)
     last = stuck.rule.outputs[0]
@@ -66,7 +66,7 @@ def stuck_at(stuck: Stuck, facts: GraphFacts) -> str:
     return f"{short_place(last.span)} wants {wish}; found {after or 'nothing'}"
 
 
-def _wish(wanted: Term | TensorType, nearly: Nearly | Stuck, facts: GraphFacts) -> str:
+def _wish(wanted: Term | TensorType, nearly: Nearly | Furthest, facts: GraphFacts) -> str:
     if isinstance(wanted, TensorType):
         return f"a tensor of type `{quote(wanted.span)}`"
     if isinstance(wanted, Term) and wanted in nearly.known:
@@ -79,7 +79,7 @@ def _wish(wanted: Term | TensorType, nearly: Nearly | Stuck, facts: GraphFacts) 
 
 def quote(span: Span) -> str:
     text = " ".join(span.text.split())
-    return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
+    return text if len(text) <= _MAX_QUOTE else text[: _MAX_QUOTE - 3] + "..."
 
 
 def call_text(call: Value, facts: GraphFacts) -> str:

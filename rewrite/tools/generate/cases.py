@@ -1,7 +1,8 @@
-"""The alternatives that a rule's match can take: cases of patterns, and `maybe` steps."""
+"""What a rule's examples must cover: each case and `maybe` step, and what its conditions ask."""
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -60,3 +61,25 @@ def plainest_first(pattern: Pattern) -> list[int]:
         return pattern in within(body), steps + 2 * bool(pattern.cases[at].condition)
 
     return sorted(range(len(pattern.cases)), key=cost)
+
+
+@lru_cache(maxsize=64)
+def asks_for_users(rule: Rule) -> bool:
+    return any(getattr(term, "function", "") == "users/1" for term in terms.walk(*computed(rule)))
+
+
+@lru_cache(maxsize=64)
+def spread(rule: Rule) -> set[Term]:
+    lists = (t for t in terms.walk(*rule.outputs) if isinstance(t, terms.Seq) and len(t.args) > 1)
+    return {part.args[0] for seq in lists for part in seq.args if isinstance(part, terms.Star)}
+
+
+def computed(rule: Rule) -> list[Term]:
+    return [*rule.results, *(condition.test for condition in rule.requires)]
+
+
+@lru_cache(maxsize=64)
+def strings(rule: Rule) -> list[str]:
+    used = (case.terms for p in terms.patterns_used(*rule.outputs) for case in p.cases)
+    found = terms.walk(*rule.outputs, *computed(rule), *itertools.chain(*used))
+    return [t.value for t in found if isinstance(t, terms.Const) and isinstance(t.value, str)]

@@ -14,7 +14,7 @@ from rewrite.compat.operators import short_name
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.tools.generate import careful
+from rewrite.tools.generate import safe_call
 from rewrite.values import Declined, Value, first_line, mapped
 
 _T = TypeVar("_T")
@@ -32,7 +32,7 @@ class _Real(Fakes):
         args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
         name = short_name(target)
         try:
-            return careful.call(target, args, kwargs)
+            return safe_call.call(target, args, kwargs)
         except Exception as error:
             raise Declined("build", f"`{name}` fails: {first_line(error)}") from error
 

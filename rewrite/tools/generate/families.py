@@ -9,7 +9,7 @@ import torch
 
 from rewrite.compiler import binding, terms
 from rewrite.compiler.builtins import classes
-from rewrite.compiler.builtins.classes import Function, Slot
+from rewrite.compiler.builtins.classes import Function, Operand
 from rewrite.compiler.terms import Var
 from rewrite.engine.graph.evaluate import from_the_front
 from rewrite.ops import schemas
@@ -104,7 +104,7 @@ class Families(Generator):
             raise Stuck(f"no {kind} is tried on {arity} tensors")
         steps: list[classes.Step] = []
 
-        def add(*tensors: Slot) -> Slot:
+        def add(*tensors: Operand) -> Operand:
             options = _UNARY if len(tensors) == 1 else _BINARY
             others = _OTHERS[len(tensors)] if kind == "Op" else ()
             every: tuple[Any, ...] = (*options, *others)
@@ -112,11 +112,11 @@ class Families(Generator):
             first = self.choices.variant((key, len(steps)), range(len(every)))
             op, *rest = every[(first + turn) % len(every)]
             steps.append((op, schemas.by_name(op, (*tensors, *rest), {})))
-            return Slot(arity + len(steps) - 1)
+            return Operand(arity + len(steps) - 1)
 
-        last = add(*map(Slot, range(min(arity, 2))))
+        last = add(*map(Operand, range(min(arity, 2))))
         for at in range(2, arity):
-            last = add(last, Slot(at))
+            last = add(last, Operand(at))
         for _ in range(self.choices.variant(key, (1, 0, 2)) if kind in ("Chain", "Region") else 0):
             last = add(last)
         return Function.of(arity, steps)

@@ -19,18 +19,18 @@ from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler import binding, terms
 from rewrite.compiler.builtins.functions import About
 from rewrite.compiler.builtins.types import schema_type
-from rewrite.compiler.expressions import holds_tensors
+from rewrite.compiler.elaboration.expressions import holds_tensors
 from rewrite.compiler.terms import Kind, Pattern, Rule, TensorType, Term, Var
 from rewrite.engine.graph import statements
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Unbound
 from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Parameter
-from rewrite.tools.generate import cases, guesses, survey
+from rewrite.tools.generate import cases, guesses
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Choices, Stuck
 from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_graph, is_input, recursion
-from rewrite.tools.generate.programs import Input, Program, inputs_of
+from rewrite.tools.generate.programs import Example, Input, inputs_of
 from rewrite.values import Declined, Value, leaves, values_in
 
 _MAX_RECURSION = 2
@@ -76,10 +76,10 @@ class Generator:
         # How far the run has come: a count of steps for each term that is being made.
         self.position, self.steps = [0], 0
         self.bindings = Bindings(builder, self.position)
-        self.guesses = guesses.Guesses(choices, survey.strings(rule))
+        self.guesses = guesses.Guesses(choices, cases.strings(rule))
 
     @torch.no_grad()
-    def program(self) -> Program:
+    def program(self) -> Example:
         try:
             return replace(self._program(), origin=(self.choices, self.keys))
         except (Declined, Unbound) as error:
@@ -89,7 +89,7 @@ class Generator:
         stuck.position = tuple(self.position)
         raise stuck
 
-    def _program(self) -> Program:
+    def _program(self) -> Example:
         top = CaseFrame()
         rule, writes = self.rule, self.rule.old_writes
         self.builder.shares = not (writes.calls or len(rule.outputs) > 1 or rule.waivers)
@@ -109,8 +109,8 @@ class Generator:
         for var in writes.finals.keys() ^ rule.new_writes.finals.keys():
             for leaf in inputs_of(values_in(top.values.get(var))):
                 leaf.private = True
-        program = Program(tuple(outputs), self.choices.recipe, calls, tuple(values_in(steps)))
-        is_read = survey.asks_for_users(rule) and self.choices.variant(
+        program = Example(tuple(outputs), self.choices.recipe, calls, tuple(values_in(steps)))
+        is_read = cases.asks_for_users(rule) and self.choices.variant(
             "readers", (True, True, False)
         )
         return program.with_readers() if is_read else program
@@ -163,7 +163,7 @@ class Generator:
         declared, items = replace(var.declared.type, many=False), []
         want = Expected(like=want.like, name=var.name, optional=bool(var.declared.default))
         # A list that is only part of another is often empty.
-        counts = (1, 0, 2, 0) if var in survey.spread(self.rule) else (2, 1, 3)
+        counts = (1, 0, 2, 0) if var in cases.spread(self.rule) else (2, 1, 3)
         for at in range(self.choices.variant((frame.key, var, "count"), counts)):
             items.append(item := self._draw((frame.key, var, at), want.typed(declared, frame)))
             if item is not None:
@@ -228,7 +228,7 @@ class Generator:
             raise Stuck(f"an input of shape {shape} is too large to test")
         leaf = Input.of(want.name, shape, self._dtype(key, want))
         leaf.positive = bool(want.parameter and want.parameter.name.endswith("_var"))
-        if any(map(asks_about_graph, survey.computed(self.rule))) and self.guesses.shapes:
+        if any(map(asks_about_graph, cases.computed(self.rule))) and self.guesses.shapes:
             leaf.frozen = leaf.triangular = self.choices.variant(
                 (key, "frozen"), (False, False, True)
             )

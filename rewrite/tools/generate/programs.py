@@ -16,7 +16,7 @@ from torch import Tensor
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
 from rewrite.ops import effects, schemas, traits
-from rewrite.tools.generate import careful
+from rewrite.tools.generate import safe_call
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.recipes import Recipe
 from rewrite.values import AFTER, Built, Value, mapped
@@ -36,7 +36,7 @@ class Input(Built):
     @staticmethod
     def of(name: str, shape: list[int], dtype: torch.dtype, frozen: bool = False) -> Input:
         try:
-            torch.ones(1, dtype=torch.float64).to(dtype)  # as `Program.tensors` will
+            torch.ones(1, dtype=torch.float64).to(dtype)  # as `Example.tensors` will
         except RuntimeError:
             raise Stuck(f"PyTorch cannot make test data of {dtype}") from None
         return Input(name, (), {}, {"val": torch.ones(shape, dtype=dtype)}, "placeholder", frozen)
@@ -60,7 +60,7 @@ def inputs_of(values: Iterable[Any], by_value: bool = False) -> list[Input]:
 
 
 @dataclass(frozen=True)
-class Program:
+class Example:
     outputs: tuple[Built, ...]
     recipe: Recipe
     statements: tuple[Built, ...] = ()
@@ -109,7 +109,7 @@ class Program:
             if call.op == AFTER:
                 held[call] = held[call.args[0]]
                 continue
-            held[call] = careful.call(
+            held[call] = safe_call.call(
                 call.target, *mapped((call.args, call.kwargs), partial(read, call))
             )
         return [held[output] for output in self.outputs] + [held[leaf] for leaf in self.written]
@@ -123,7 +123,7 @@ class Program:
         reached = set(post_order(targets, _viewed))
         return [leaf for leaf in self.inputs if leaf in reached and not leaf.private]
 
-    def with_readers(self) -> Program:
+    def with_readers(self) -> Example:
         """The same, with a pointwise call between each result and the caller."""
 
         def read(y: Built) -> Built:

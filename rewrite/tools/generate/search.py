@@ -18,19 +18,19 @@ from rewrite.tools.generate.cases import Alternative, alternatives
 from rewrite.tools.generate.choices import Choices, Stuck
 from rewrite.tools.generate.eager import eager_builder
 from rewrite.tools.generate.families import Families
-from rewrite.tools.generate.programs import Program
+from rewrite.tools.generate.programs import Example
 from rewrite.tools.generate.recipes import Recipe
 
 _PATIENCE = 60  # attempts without getting further
 _MAX_ATTEMPTS, _NEAR_ATTEMPTS = 400, 6
 
 
-def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Program:
+def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Example:
     """A program that should match, by way of `aim`. Raises `Stuck` if none is found."""
     return _search(rule, aim, Choices(recipe, _density(rule)), {}, _MAX_ATTEMPTS)
 
 
-def neighbours(rule: Rule, program: Program, aim: Alternative | None) -> Iterator[Program]:
+def neighbours(rule: Rule, program: Example, aim: Alternative | None) -> Iterator[Example]:
     """This program on other data, and then with one other choice in the case that it aims at."""
     yield replace(program, recipe=replace(program.recipe, values="whole"))
     choices, keys = program.origin
@@ -42,7 +42,7 @@ def neighbours(rule: Rule, program: Program, aim: Alternative | None) -> Iterato
 
 def _search(
     rule: Rule, aim: Alternative | None, choices: Choices, keys: dict[Hashable, int], attempts: int
-) -> Program:
+) -> Example:
     builder = eager_builder()
     stuck = furthest = None
     repairs: list[Choices] = []
@@ -73,7 +73,7 @@ def _search(
     raise furthest
 
 
-def variations(rule: Rule, program: Program, most: int) -> Iterator[Program]:
+def variations(rule: Rule, program: Example, most: int) -> Iterator[Example]:
     """The program with each choice of axes, permutations and dtypes for the rule's variables.
 
     If there are more than `most` combinations, that many are drawn.

@@ -19,7 +19,7 @@ from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.report import Refusal, Report
 from rewrite.tools.generate.cases import Alternative
-from rewrite.tools.generate.programs import Program
+from rewrite.tools.generate.programs import Example
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class _Coverage(Observer):
 
 @process.tracing()
 @torch.no_grad()
-def traced(program: Program, tensors: Sequence[Tensor]) -> GraphModule:
+def traced(program: Example, tensors: Sequence[Tensor]) -> GraphModule:
     """Operators are recorded as they are called, as `torch.export` records them."""
     trace = make_fx(lambda *args: program.run(args), tracing_mode="fake", pre_dispatch=True)
     return trace(*(tensor.clone() if program.statements else tensor for tensor in tensors))
 
 
 def rewritten(
-    module: GraphModule, program: Program, tensors: Sequence[Tensor], rules: Sequence[Rule]
+    module: GraphModule, program: Example, tensors: Sequence[Tensor], rules: Sequence[Rule]
 ) -> Rewritten:
     inputs = zip(module.graph.find_nodes(op="placeholder"), program.inputs, tensors, strict=True)
     weights = {node: tensor for node, leaf, tensor in inputs if leaf.frozen}
@@ -67,7 +67,7 @@ def _asks_for_inference(rule: Rule) -> bool:
     return any(isinstance(term, terms.Apply) and term.function == "is_inference" for term in used)
 
 
-def disagreement(program: Program, report: Report) -> Refusal | None:
+def disagreement(program: Example, report: Report) -> Refusal | None:
     """The refusal, if any, that shows the two sides of a rule to differ in shape or dtype.
 
     Where inputs are integers or of mixed dtypes, a rule may leave it to the engine to decline.

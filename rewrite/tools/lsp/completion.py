@@ -15,7 +15,7 @@ from rewrite.compiler import terms
 from rewrite.compiler.builtins import constants
 from rewrite.compiler.builtins.record import BUILTINS, function_names
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
-from rewrite.compiler.expressions import NAMESPACES, operator_named
+from rewrite.compiler.elaboration.expressions import NAMESPACES, operator_named
 from rewrite.diagnostics import Span
 from rewrite.dsl.outline import Item, Word, item_at
 from rewrite.ops import schemas

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rewrite.compat.operators import OpOverloadPacket
 from rewrite.compiler.analysis import Analysis
-from rewrite.compiler.expressions import operator_named
+from rewrite.compiler.elaboration.expressions import operator_named
 from rewrite.compiler.links import Link
 from rewrite.diagnostics import Source, Span
 from rewrite.dsl.outline import Item, Word, item_at, outline

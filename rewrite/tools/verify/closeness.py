@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from rewrite.closeness import magnitude, near, same
-from rewrite.tools.generate.programs import Program, type_text
+from rewrite.tools.generate.programs import Example, type_text
 from rewrite.values import tensors_in
 
 _SLACK = 8
 _NOISY_RUNS = 6
 # A constant typed with ten digits is as good as exact.
-_LEAST_EPSILON = 2.0**-32
+_MIN_EPSILON = 2.0**-32
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Difference:
 class Reference:
     """The original's results, and how far rounding alone could move them."""
 
-    def __init__(self, program: Program, tensors: Sequence[Tensor], results: list[Tensor]) -> None:
+    def __init__(self, program: Example, tensors: Sequence[Tensor], results: list[Tensor]) -> None:
         self.program, self.tensors, self.results = program, tensors, results
         held = tensors_in([value.meta["val"] for value in (*program.inputs, *program.calls)])
         floats = [torch.finfo(t.dtype) for t in held if t.is_floating_point() or t.is_complex()]
-        self.epsilon = max([_LEAST_EPSILON, *(info.eps for info in floats)])
+        self.epsilon = max([_MIN_EPSILON, *(info.eps for info in floats)])
         self.tiny = max([0.0, *(info.tiny for info in floats)])
 
     def difference(self, at: int, got: Tensor, numerics: str) -> Difference | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from rewrite.tools.generate.programs import Program
+from rewrite.tools.generate.programs import Example
 from rewrite.values import tensors_in
 
 # A share of the largest gradient. A wrong rule is off by far more, and rounding by far less.
@@ -15,7 +15,7 @@ _TOLERANCE = 1e-2
 _FLOOR = 1e-3
 
 
-def difference(program: Program, tensors: Sequence[Tensor], module: Callable[..., object]) -> str:
+def difference(program: Example, tensors: Sequence[Tensor], module: Callable[..., object]) -> str:
     """Empty if they agree, or cannot be compared.
 
     Only ordinary data in full precision is tried, since at a tie either side's gradient is right.
@@ -47,7 +47,7 @@ def difference(program: Program, tensors: Sequence[Tensor], module: Callable[...
 
 @torch.enable_grad()
 def _gradients(
-    program: Program, tensors: Sequence[Tensor], run: Callable[..., object]
+    program: Example, tensors: Sequence[Tensor], run: Callable[..., object]
 ) -> dict[str, Tensor]:
     given = [tensor.detach().clone() for tensor in tensors]
     leaves = {

@@ -23,7 +23,7 @@ from rewrite.tools.generate import cases, recipes
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.eager import quietly
-from rewrite.tools.generate.programs import Program
+from rewrite.tools.generate.programs import Example
 from rewrite.tools.generate.recipes import Recipe, Theme
 from rewrite.tools.generate.search import generate, neighbours, variations
 from rewrite.tools.verify.script import script
@@ -114,8 +114,8 @@ class _Run:
         self.obstacles: Counter[str] = Counter()
         self.failure: Trial | None = None
         self._trials: dict[Hashable, Trial] = {}
-        self._agreed: list[Program] = []
-        self._examples: dict[Alternative | None, Program] = {}
+        self._agreed: list[Example] = []
+        self._examples: dict[Alternative | None, Example] = {}
         self._shrinks = self._rounds = self._empty_handed = 0
 
     def cover(self, aim: Alternative, times: int) -> None:
@@ -139,7 +139,7 @@ class _Run:
             if program := self._examples.pop(aim, usual):
                 self._try_all(itertools.islice(neighbours(self.rule, program, aim), most))
 
-    def _try_all(self, programs: Iterable[Program]) -> None:
+    def _try_all(self, programs: Iterable[Example]) -> None:
         for program in quietly(lambda: list(programs)):
             self._stop_if_failed(quietly(functools.partial(self._tried, program)))
 
@@ -151,7 +151,7 @@ class _Run:
     def vary(self, most: int) -> None:
         """Try the small discrete choices in full, on a few programs that have agreed."""
 
-        def size(program: Program) -> tuple[bool, bool, int, bool]:
+        def size(program: Example) -> tuple[bool, bool, int, bool]:
             """Three axes are the fewest on which two permutations differ in their order."""
             first = program.inputs[0].meta["val"] if program.inputs else torch.empty(0)
             return (
@@ -230,7 +230,7 @@ class _Run:
             self._examples[aim] = program
         return trial
 
-    def _tried(self, program: Program) -> Trial:
+    def _tried(self, program: Example) -> Trial:
         if (key := program.identity()) not in self._trials:
             self._shrinks += bool(self.failure)
             self._trials[key] = self._counted(try_program(self.rule, program))

@@ -10,7 +10,7 @@ from torch import Tensor
 from rewrite.compiler.terms import Rule
 from rewrite.tools.verify.trial import Trial
 
-_MOST_LISTED = 4096
+_MAX_LISTED = 4096
 _GRADIENTS = (
     "leaves = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]",
     "found = []",
@@ -79,7 +79,7 @@ def _literal(tensor: Tensor) -> str:
     shape, dtype = list(tensor.shape), tensor.dtype
     if not tensor.numel():
         return f"torch.empty({shape}, dtype={dtype})"
-    if tensor.numel() > _MOST_LISTED:
+    if tensor.numel() > _MAX_LISTED:
         text = f"torch.randn({shape}).to({dtype})"
     else:
         text = f"torch.tensor({tensor.tolist()}, dtype={dtype})"

@@ -14,7 +14,7 @@ from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import RuleError
 from rewrite.tools.generate import trace
 from rewrite.tools.generate.cases import Alternative
-from rewrite.tools.generate.programs import Program
+from rewrite.tools.generate.programs import Example
 from rewrite.tools.verify import gradients
 from rewrite.tools.verify.closeness import Reference, comparable
 from rewrite.values import described, first_line
@@ -39,14 +39,14 @@ class Trial:
     outcome: Outcome
     reason: str = ""
     taken: frozenset[Alternative] = frozenset()
-    program: Program | None = None
+    program: Example | None = None
     tensors: Sequence[Tensor] = ()
     tolerance: float = 0.0
     of_gradients: bool = False
 
 
 @torch.no_grad()
-def try_program(rule: Rule, program: Program) -> Trial:
+def try_program(rule: Rule, program: Example) -> Trial:
     try:
         tensors, wanted = _original(program)
     except Exception as error:
@@ -102,7 +102,7 @@ def try_program(rule: Rule, program: Program) -> Trial:
     return Trial(Outcome.AGREED, taken=done.taken)
 
 
-def _original(program: Program) -> tuple[list[Tensor], list[Tensor]]:
+def _original(program: Example) -> tuple[list[Tensor], list[Tensor]]:
     """Inputs and results. Ordinary data is made positive if the program needs that."""
     tensors = program.tensors()
     try:

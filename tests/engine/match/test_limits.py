@@ -8,7 +8,7 @@ import rewrite
 from rewrite.compiler.builtins import operators
 from rewrite.engine import driver
 from rewrite.engine.graph import constants
-from rewrite.engine.match import effort, equality, search
+from rewrite.engine.match import budget, equality, search
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.steps import siblings
 from tests.engine.support import optimized, refusals, rule, traced
@@ -71,7 +71,7 @@ def test_a_hopeless_chain_does_not_cost_the_limit_at_every_node(work, monkeypatc
     )
     steps, report = work(lambda x: chained(LINKS["scalings"], 30, x), rules=rules)
     assert refusals(report) == {"limit"}
-    assert steps < 10_000 * (effort.WASTE_ALLOWED + 1 + 60 * effort.REDUCED_SHARE)
+    assert steps < 10_000 * (budget.WASTE_ALLOWED + 1 + 60 * budget.REDUCED_SHARE)
 
 
 def test_a_rewrite_at_the_bottom_of_a_chain_is_seen_from_its_top():

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rewrite
-from rewrite.frontends.compile import pipeline
+from rewrite.frontends import pipeline
 from tests.frontends.support import WIDTH, Block, attend, tokens
 
 WORLD = 2

@@ -13,7 +13,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import rewrite
-from rewrite.frontends.compile import inductor
+from rewrite.frontends import inductor
 from tests.frontends.support import (
     Block,
     ConvNet,

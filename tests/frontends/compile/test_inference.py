@@ -12,8 +12,9 @@ from torch.testing import assert_close
 
 import rewrite
 from rewrite import cache
-from rewrite.compat import aot
-from rewrite.frontends.compile import inference, pieces, pipeline
+from rewrite.compat.tracers import aot
+from rewrite.frontends import pipeline
+from rewrite.frontends.compile import inference, partition
 from rewrite.weights import packing, sharing
 from tests.frontends.support import RELU_TO_TANH
 
@@ -29,8 +30,8 @@ def work(monkeypatch, tmp_path):
     for owner, name in ((aot, "traced"), (pipeline, "rewrite_graph")):
         monkeypatch.setattr(owner, name, counted(name, getattr(owner, name)))
     monkeypatch.setattr(inference, "source_hash", lambda: str(tmp_path))
-    monkeypatch.setattr(inference, "LEAST_CACHED", 1)
-    monkeypatch.setattr(pieces, "LEAST_CALLS", 3)
+    monkeypatch.setattr(inference, "MIN_CACHED", 1)
+    monkeypatch.setattr(partition, "MIN_CALLS", 3)
     with torch.no_grad():
         yield counts
 
@@ -45,7 +46,7 @@ class Layer(nn.Module):
 
 
 def stack(kind=Layer):
-    return nn.Sequential(*(kind() for _ in range(pieces.LEAST_REPEATS))).eval()
+    return nn.Sequential(*(kind() for _ in range(partition.MIN_REPEATS))).eval()
 
 
 def afresh(model, x, **options):
@@ -168,7 +169,7 @@ def test_a_damaged_entry_is_ignored(monkeypatch, tmp_path, damage):
 
 def test_the_cache_is_bounded_and_drops_what_is_least_used(monkeypatch, tmp_path):
     monkeypatch.setenv("REWRITE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache, "MOST_BYTES", 1000)
+    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
     for number in range(20):
         cache.store(str(number), bytes(150))
         time.sleep(0.01)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from typer.testing import CliRunner
 
 from rewrite.cli import app
-from rewrite.commands import _progress
+from rewrite.commands.common import progress
 from rewrite.frontends.check import compare
 from rewrite.frontends.io import examples
 from tests.frontends.io.test_saved import Counting
@@ -62,7 +62,7 @@ instance = Block()
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(_progress, "QUIET_SECONDS", 3600)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 3600)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "factories.py").write_text(FACTORIES)
     yield tmp_path
@@ -285,10 +285,10 @@ def test_long_work_is_announced(monkeypatch):
             lines.append(line)
             printed.set()
 
-    monkeypatch.setattr(_progress, "QUIET_SECONDS", 0.001)
-    monkeypatch.setattr(_progress.Console, "is_terminal", False)
-    monkeypatch.setattr(_progress.Console, "print", note)
-    with _progress.progress("first") as say:
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
+    monkeypatch.setattr(progress.Console, "is_terminal", False)
+    monkeypatch.setattr(progress.Console, "print", note)
+    with progress.progress("first") as say:
         say("second")
         printed.wait(60)
     assert lines[0].startswith("second (")

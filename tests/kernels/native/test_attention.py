@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewrite.kernels.cpu import attention as kernel
+from rewrite.kernels.cpu.attention import tiled as kernel
+from rewrite.kernels.cpu.attention.masks import Block
 from rewrite.kernels.cpu.jit import machine
-from rewrite.kernels.cpu.masks import Block
 from rewrite.kernels.options import Extras
 from tests.kernels import oracle
 from tests.kernels.hard_cases import CASES, LOWEST, PLAIN
@@ -111,7 +111,7 @@ def test_every_tail(target):
 
 @pytest.mark.parametrize("queries", [1, 40])
 def test_the_widest_head_and_huge_values(queries):
-    q, k = (guarded(torch.randn(1, 1, n, kernel.WIDEST_HEAD)) for n in (queries, 700))
+    q, k = (guarded(torch.randn(1, 1, n, kernel.MAX_HEAD_WIDTH)) for n in (queries, 700))
     check(q, k, guarded(torch.randn(1, 1, 700, 1000)), scale=0.03)
     check(q * 0, k, torch.full_like(k, 2e38))
 

@@ -96,6 +96,6 @@ def test_no_block_outgrows_its_scratch_space(target, rows, features, depth, team
         plan = product.blocking(target, rows, features, depth, gated)
     tiles, panels = -(-rows // 6), -(-features * (1 + gated) // target.width)
     assert 1 <= plan["down"] <= tiles and 1 <= plan["across"] <= panels
-    assert -(-tiles // plan["down"]) * 6 <= product.MOST_ROWS
-    assert -(-panels // plan["across"]) * target.width <= product.MOST_COLUMNS
-    assert plan["step"] <= product.MOST_DEPTH
+    assert -(-tiles // plan["down"]) * 6 <= product.MAX_ROWS
+    assert -(-panels // plan["across"]) * target.width <= product.MAX_COLUMNS
+    assert plan["step"] <= product.MAX_DEPTH

@@ -12,19 +12,9 @@ import torch
 from torch import randn
 
 import rewrite
-from rewrite.kernels.cpu import (
-    attention,
-    conv,
-    decoding,
-    depthwise,
-    few_rows,
-    linear,
-    norms,
-    pooling,
-    product,
-    rotary,
-    scores,
-)
+from rewrite.kernels.cpu import few_rows, linear, norms, pooling, product, rotary
+from rewrite.kernels.cpu.attention import decoding, scores, tiled
+from rewrite.kernels.cpu.conv import depthwise, direct
 from rewrite.kernels.cpu.jit import machine, operands, targets, threads
 from rewrite.kernels.cpu.jit import run as table
 from rewrite.replacements.backends import cpu
@@ -203,7 +193,7 @@ def test_the_guard_pages_do_catch_a_stray_read():
 
 
 FLOAT = torch.float32
-PRODUCT = product.Form(FLOAT, "packed", "gelu", False, True, False, True)
+PRODUCT = product.Specialization(FLOAT, "packed", "gelu", False, True, False, True)
 FUSED = {
     "AVX-512": r"vfmadd\d+ps.*%zmm",
     "AVX2": r"vfmadd\d+ps.*%ymm",
@@ -214,11 +204,11 @@ FUSED = {
 @pytest.mark.long
 @pytest.mark.parametrize("kind", targets.TARGETS, ids=str)
 def test_every_kernel_builds_for_each_kind_of_processor(kind):
-    heads = scores.Form(torch.bfloat16, 64, bias=FLOAT, keep=True)
+    heads = scores.Specialization(torch.bfloat16, 64, bias=FLOAT, keep=True)
     for write, form in (
         (linear.write, PRODUCT._replace(dtype=torch.float16, weight="by rows")),
-        (conv.write, PRODUCT),
-        (attention.write, heads),
+        (direct.write, PRODUCT),
+        (tiled.write, heads),
     ):
         # The register tile's loop has all its multiply-adds, and keeps nothing on the stack.
         blocks = re.split(
@@ -237,8 +227,8 @@ def test_every_kernel_builds_for_each_kind_of_processor(kind):
         (few_rows.write, PRODUCT._replace(dtype=torch.bfloat16, weight="by rows")),
         (pooling.write, FLOAT),
         (table.write, None),
-        (norms.write, norms.Form(torch.float16, True, True, FLOAT, FLOAT)),
-        (rotary.write, rotary.Form(torch.bfloat16, True, True)),
+        (norms.write, norms.Specialization(torch.float16, True, True, FLOAT, FLOAT)),
+        (rotary.write, rotary.Specialization(torch.bfloat16, True, True)),
     ):
         text = machine.assembly(write, kind, form)
         assert ("zmm" in text) == (kind is targets.AVX512)

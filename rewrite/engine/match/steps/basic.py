@@ -20,7 +20,7 @@ from rewrite.engine.graph.aliases import OUTSIDE
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator, Unbound
 from rewrite.engine.graph.normal_form import NormalCall
-from rewrite.engine.match.automaton import Context
+from rewrite.engine.match.automaton import Instance
 from rewrite.engine.match.equality import duplicate_calls, same_plain
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.index import Index
@@ -28,8 +28,8 @@ from rewrite.engine.match.search import DONE, EVERY_CHOICE, Goal, Outcome, Searc
 from rewrite.engine.match.steps import reshapes
 from rewrite.ops import traits
 from rewrite.ops.schemas import Axis
+from rewrite.ops.shapes import simplest
 from rewrite.ops.views import View
-from rewrite.shapes import simplest
 from rewrite.values import Declined, Value
 
 # Walking along a chain counts towards the limit too, at about its real cost.
@@ -342,7 +342,7 @@ class Basic(Search):
             if above.use.pattern is use.pattern:
                 return None  # left recursion: it would never get further
             above = above.caller
-        context = caller.context.inner.get(use.like or use) or Context({})
+        context = caller.context.inner.get(use.like or use) or Instance({})
         frame, pattern = Frame(use, caller, context, value), use.pattern
         cases = [
             n for n, case in enumerate(pattern.cases) if self.may_match(case.body, value, frame)

@@ -10,12 +10,12 @@ from typing import Any
 from torch.fx import Node
 
 from rewrite.compiler import terms
-from rewrite.compiler.expressions import COMPUTED
+from rewrite.compiler.elaboration.expressions import COMPUTED
 from rewrite.compiler.terms import Each, Term, Var
 from rewrite.engine.graph.evaluate import Unbound, from_the_front
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.search import Goal, Outcome
-from rewrite.engine.match.steps.classes import Classes
+from rewrite.engine.match.steps.operator_variables import Classes
 from rewrite.ops.views import View
 
 

@@ -21,7 +21,7 @@ from rewrite.engine.match.steps.lists import Lists
 from rewrite.ops.views import View
 from rewrite.values import leaves
 
-FEWEST = 2
+MIN_MATCHES = 2
 """Matches in a group."""
 
 
@@ -118,7 +118,7 @@ class Outputs(Lists):
                     state = _Group((*group.taken, node), group.left[at + 1 :]), len(self.covered)
                     joined = self.then(accept, self.depth, state, frame, rest)
                     yield self.then(self._output, term.element(count)[0], node, frame, joined)
-            if count >= FEWEST:
+            if count >= MIN_MATCHES:
                 order = sorted(range(count), key=group.taken.__getitem__)
                 yield self.then(self._close, term, order, frame, rest)
 

@@ -8,13 +8,13 @@ from typing import Any
 from torch.fx import Node
 
 from rewrite.compiler.terms import Term
-from rewrite.engine.match import outlines
+from rewrite.engine.match import pattern_analysis
 from rewrite.engine.match.index import Index
 from rewrite.ops import traits
 from rewrite.ops.views import View
 
 MAX_CANDIDATES = 256
-FURTHEST = 4096
+MAX_DISTANCE = 4096
 """Nodes between two matches that share no tensor."""
 
 
@@ -22,7 +22,11 @@ def candidates(
     output: Term, shared: Iterable[Any], covered: Container[Node], index: Index, seen: set[Any]
 ) -> Iterator[Node]:
     """The nodes that could be the root of `output`, nearest to the shared tensors first."""
-    facts, roots, form = index.facts, outlines.roots(output), index.automaton.top.forms[output]
+    facts, roots, form = (
+        index.facts,
+        pattern_analysis.roots(output),
+        index.automaton.top.forms[output],
+    )
     for node in _downstream(output, shared, index, seen):
         may_be_root = roots is None or facts.calls.name(node) in roots or node in index.wholes
         if node in facts.copies or not may_be_root:
@@ -34,9 +38,13 @@ def candidates(
 
 def before(output: Term, root: Node, index: Index) -> Iterator[Node]:
     """The same for matches that share nothing. Those after `root` have had their turn."""
-    facts, roots, form = index.facts, outlines.roots(output), index.automaton.top.forms[output]
+    facts, roots, form = (
+        index.facts,
+        pattern_analysis.roots(output),
+        index.automaton.top.forms[output],
+    )
     node = root.prev
-    for _ in range(FURTHEST):
+    for _ in range(MAX_DISTANCE):
         if node.op == "root":
             return
         is_call = node.op == "call_function" and node not in facts.dead and node not in facts.copies
@@ -50,8 +58,8 @@ def _downstream(
     output: Term, shared: Iterable[Any], index: Index, seen: set[Any]
 ) -> Iterator[Node]:
     """Breadth first, through the calls that a match of `output` could contain."""
-    facts, free = index.facts, outlines.repeated_operators(output) | traits.MAYBE_RESHAPES
-    allowed, height = outlines.operators(output) | free, outlines.height(output)
+    facts, free = index.facts, pattern_analysis.repeated_operators(output) | traits.MAYBE_RESHAPES
+    allowed, height = pattern_analysis.operators(output) | free, pattern_analysis.height(output)
     # Each output may take a view of its own.
     chains = (facts.calls.chain(value, View.IDENTITY, View.RESHAPE) for value in shared)
     level = [value for chain in chains for value in chain if type(value) is Node]
@@ -63,11 +71,11 @@ def _downstream(
             for user in node.users:
                 name = facts.calls.name(user)
                 is_inside = user in index.parts and user not in index.wholes
-                if outlines.ANY in free and (call := facts.calls.of(user)):
+                if pattern_analysis.ANY in free and (call := facts.calls.of(user)):
                     is_inside |= traits.is_elementwise(call.op)
                 depth = depths[node] + (name not in free and not is_inside)
                 if (
-                    (name in allowed or outlines.ANY in allowed or user in index.parts)
+                    (name in allowed or pattern_analysis.ANY in allowed or user in index.parts)
                     and user not in facts.dead
                     and depth < depths.get(user, height + 1)
                 ):

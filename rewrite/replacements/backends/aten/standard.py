@@ -23,7 +23,7 @@ from rewrite.kernels.options import Options
 from rewrite.replacements.backends.aten.blocked import scaled_first
 from rewrite.replacements.backends.heads import Heads
 
-_FEWEST_SCORES = 1 << 22  # below this, the chain's three launches take less time than these
+_MIN_SCORES = 1 << 22  # below this, the chain's three launches take less time than these
 
 
 def suits(given: Heads, options: Options) -> bool:
@@ -41,7 +41,7 @@ def suits(given: Heads, options: Options) -> bool:
     # The chain passes over the scores four times. The repairs pass over the others up to three.
     scores = batch * heads * queries * keys
     repairs = 3 * (batch * heads * queries * max(width, v.shape[3]) + k.numel() + v.numel())
-    if scores < _FEWEST_SCORES or 4 * scores < repairs or not 0 < options.scale < math.inf:
+    if scores < _MIN_SCORES or 4 * scores < repairs or not 0 < options.scale < math.inf:
         return False
     mask = None if keep is None else _added(keep, q)
     return kernels.has_fused_attention(q, k, v, mask, options.causal, heads != k.shape[1])

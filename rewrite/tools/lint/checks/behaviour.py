@@ -14,7 +14,7 @@ from rewrite.tools.generate import recipes, trace
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.eager import quietly
 from rewrite.tools.generate.frames import asks_about_graph
-from rewrite.tools.generate.programs import Program
+from rewrite.tools.generate.programs import Example
 from rewrite.tools.generate.search import generate
 from rewrite.tools.lint.codes import RuleOrder, check
 
@@ -79,7 +79,7 @@ def _obstacle(done: trace.Rewritten) -> str:
     return next((refusal.reason for refusal in done.report.declined), unmatched)
 
 
-def _samples(rule: Rule) -> Iterator[Program]:
+def _samples(rule: Rule) -> Iterator[Example]:
     rng, stuck = random.Random(0), 0
     themes = (recipes.DISTINCT, recipes.QUIRKY, *recipes.THEMES)
 
@@ -97,7 +97,7 @@ def _samples(rule: Rule) -> Iterator[Program]:
                 return
 
 
-def _run(program: Program, rules: Sequence[Rule]) -> trace.Rewritten | None:
+def _run(program: Example, rules: Sequence[Rule]) -> trace.Rewritten | None:
     tensors = program.tensors(positive=True)
     try:
         module = trace.traced(program, tensors)

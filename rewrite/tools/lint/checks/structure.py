@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from rewrite.compiler import terms, typos
-from rewrite.compiler.expressions import holds_tensors
+from rewrite.compiler.elaboration.expressions import holds_tensors
 from rewrite.compiler.ruleset import by_match, texts
 from rewrite.compiler.terms import Apply, Kind, Pattern, Rule, TensorType, Term, Use, Var
 from rewrite.diagnostics import Diagnostic, short_place

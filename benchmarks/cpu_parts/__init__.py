@@ -1,0 +1,1 @@
+"""What `cpu_kernels.py` compares the kernels with."""

@@ -1,0 +1,1 @@
+"""The jobs, measurements and reports of `models.py`."""

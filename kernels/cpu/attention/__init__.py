@@ -1,0 +1,1 @@
+"""Attention: in tiles for many queries, and row by row for a decoding step."""

@@ -1,0 +1,141 @@
+"""The masks of one block of attention's scores: when to skip it, and how to apply them.
+
+Most blocks of a real mask hide everything or nothing. A scan of the block tells which, so a
+causal mask that comes as a tensor costs about as little as one that comes as a flag.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+
+from rewrite.kernels.cpu.attention.scores import Problem
+from rewrite.kernels.cpu.jit.builder import Builder, Cell
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.operands import Strided
+from rewrite.kernels.cpu.jit.values import Int, Real, Test
+from rewrite.kernels.cpu.tile import copy_to_panel
+
+_HUGE = 1e30  # sums of numbers below this do not overflow in float32
+_WEIGHTLESS = 104.0  # exp(-104) is 0 in float32
+_FLAGS = 16  # booleans tested at once
+
+
+class Masks:
+    """Scratch space for the masks of one `Block` at a time."""
+
+    def __init__(self, k: Builder, problem: Problem, keys: int) -> None:
+        self.k, self.problem = k, problem
+        self.biases, self.keeps = k.scratch(keys * k.width), k.scratch(keys * k.width)
+        has_factor = problem.spec.score_factor or problem.spec.weight_factor
+        self.factors = k.scratch(keys * k.width) if has_factor else self.keeps
+
+
+class Block:
+    """A panel of queries from `top`, against `count` keys from `left`."""
+
+    def __init__(self, masks: Masks, b: Int, h: Int, top: Int, left: Int, count: Int) -> None:
+        k = self.k = masks.k
+        p = self.problem = masks.problem
+        self.masks, self.b, self.h, self.top, self.left, self.count = masks, b, h, top, left, count
+        self.height = (p.queries - top).min(k.width)
+        self.some_future = (left + count - 1 > top) & p.is_triangular
+        self.all_future = (left >= top + self.height) & p.is_triangular
+        self.some_kept = self.all_kept = self.is_unbiased = k.test(True)
+        self.top_bias: Real | None = None
+        if p.spec.keep:
+            self.some_kept, self.all_kept = self._scan_keep()
+        if p.spec.bias:
+            self.top_bias, self.is_unbiased = self._scan_bias()
+
+    def may_count(self, reach: Real, v_peak: Real, most: Sequence[Real]) -> Test:
+        """False if the block surely changes no result.
+
+        No product exceeds `reach`, and `most` are the largest scores so far. A weight of 0 does
+        not hide a value that is NaN or infinite.
+        """
+        p = self.problem
+        if p.spec.score_factor or p.spec.weight_factor:
+            return self.k.test(True)
+        bound = reach * abs(p.scale) * 1.01
+        bound = ((reach < _HUGE) & (bound < _HUGE)).choose(bound, math.nan)
+        is_idle = v_peak < math.inf
+        kept = (self.some_kept, self.all_kept) if p.spec.keep else (None,)
+        for is_kept, is_future in product(kept, (self.some_future, self.all_future)):
+            ceiling = p.score(bound, is_kept, is_future, self.top_bias)
+            for largest in most:
+                is_idle &= (ceiling.equals(-math.inf) | (ceiling < largest - _WEIGHTLESS)).all()
+        return ~is_idle
+
+    def apply(self, scores: Memory, highest: Sequence[Cell[Real]]) -> None:
+        """Take the scaled products in `scores` through the other steps, and update `highest`."""
+        k, p, masks = self.k, self.problem, self.masks
+        is_plain = self.all_kept & self.is_unbiased & ~self.some_future & ~p.is_bounded
+        with k.when(~is_plain | bool(p.spec.score_factor)):
+            for mask, source, panel in (
+                (p.spec.bias, p.bias, masks.biases),
+                (p.spec.keep, p.keep, masks.keeps),
+                (p.spec.score_factor, p.score_factor, masks.factors),
+            ):
+                if mask:
+                    copy_to_panel(k, lambda c, s=source: self._row(s, c), self.count, panel)  # type: ignore[misc]
+            for cell in highest:
+                cell.set(k.vector(-math.inf))
+            with k.loop(0, self.count) as j:
+                # Lanes past the last query count as the last query.
+                past = self.left + j - self.top
+                past = (past < self.height).choose(past, k.width)
+                for c, cell in zip(range(0, k.width, k.lanes), highest, strict=True):
+                    at = j * k.width + c
+                    kept = masks.keeps.vector(at) > 0.0 if p.spec.keep else None
+                    bias = masks.biases.vector(at) if p.spec.bias else None
+                    factor = masks.factors.vector(at) if p.spec.score_factor else None
+                    future = (past - c).lanes_below(k.lanes)
+                    score = p.score(scores.vector(at), kept, future, bias, factor)
+                    scores.store(at, score)
+                    cell.set(cell.get().at_least(score))
+
+    def thin(self, weights: Memory) -> None:
+        """Multiply by the weights' factor, once they have been summed."""
+        k, p, factors = self.k, self.problem, self.masks.factors
+        if p.spec.weight_factor:
+            copy_to_panel(k, lambda c: self._row(p.weight_factor, c), self.count, factors)
+            with k.loop(0, self.count * k.width, k.lanes) as at:
+                weights.store(at, weights.vector(at) * factors.vector(at))
+
+    def _row(self, mask: Strided, query: Int) -> Memory:
+        return mask.row(self.b, self.h, self.top + query.min(self.height - 1)).at(self.left)
+
+    def _scan(self, mask: Strided, size: int, visit: Callable[[Memory, Int], None]) -> Test:
+        """Visit the block in runs of `size`, which may overlap. False if it cannot be scanned."""
+        k = self.k
+        can_scan = (self.count >= size) & self.problem.spec.dense
+        rows = mask.strides[2].equals(0).choose(k.integer(1), self.height)
+        with k.when(can_scan), k.loop(0, rows) as query, k.loop(0, self.count, size) as j:
+            visit(self._row(mask, query), j.min(self.count - size))
+        return can_scan
+
+    def _scan_keep(self) -> tuple[Test, Test]:
+        some, every = self.k.cell(self.k.test(False)), self.k.cell(self.k.test(True))
+
+        def visit(row: Memory, j: Int) -> None:
+            flags = row.flags(j, _FLAGS)
+            some.set(some.get() | flags.any())
+            every.set(every.get() & flags.all())
+
+        is_known = self._scan(self.problem.keep, _FLAGS, visit)
+        return some.get() | ~is_known, every.get() & is_known
+
+    def _scan_bias(self) -> tuple[Real, Test]:
+        """The largest bias, or NaN; and whether all are zero."""
+        k = self.k
+        top, peak = k.cell(k.vector(-math.inf)), k.cell(k.vector(0.0))
+
+        def visit(row: Memory, j: Int) -> None:
+            top.set(top.get().at_least(row.vector(j)))
+            peak.set(peak.get().peak(row.vector(j)))
+
+        is_known = self._scan(self.problem.bias, k.lanes, visit)
+        size = is_known.choose(peak.get().across(Real.peak), math.nan)
+        return size.equals(size).choose(top.get().across(Real.at_least), size), size.equals(0.0)

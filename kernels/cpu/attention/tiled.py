@@ -1,0 +1,281 @@
+"""Attention for many queries, a block of keys at a time, with a running softmax.
+
+Queries lie along the lanes, in panels as wide as the register tile. So the softmax needs no
+shuffles, and both products are the tile with keys or values as its scalars.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from torch import Tensor
+
+from rewrite.kernels.cpu.attention import decoding, scores
+from rewrite.kernels.cpu.attention.masks import Block, Masks
+from rewrite.kernels.cpu.attention.scores import Problem, Specialization, Steps, origin
+from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit.builder import Builder, Cell
+from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, exp, transposed
+from rewrite.kernels.cpu.jit.machine import Planner
+from rewrite.kernels.cpu.jit.memory import LINE, Memory
+from rewrite.kernels.cpu.jit.operands import Strided
+from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
+from rewrite.kernels.unsupported import Unwritten
+
+MAX_HEAD_WIDTH = 1024
+KEYS = 96
+"""Keys in a block."""
+_MAX_FLOATS = 1 << 14  # of the queries of one task
+_TASKS_PER_THREAD = 4
+
+
+def _most_panels(spec: Specialization, width: int) -> int:
+    return max(_MAX_FLOATS // spec.room // width, 1)
+
+
+class _Panel:
+    """The state of `k.width` queries: themselves, their results, largest scores and totals."""
+
+    def __init__(self, k: Builder, spec: Specialization, start: Memory) -> None:
+        self.q, self.mixed = start, start + spec.room * k.width
+        self.most = self.mixed + spec.room * k.width
+        self.total, self.reach = self.most + k.width, self.most + 2 * k.width
+
+    @staticmethod
+    def size(k: Builder, spec: Specialization) -> int:
+        return (2 * spec.room + 3) * k.width
+
+
+class _Kernel:
+    """Writes the kernel. A task takes some panels of one head's queries through all the keys."""
+
+    def __init__(self, k: Builder, spec: Specialization) -> None:
+        self.k, self.spec, self.problem = k, spec, Problem(k, spec)
+        self.out = Strided(k, "out", spec.dtype, dense=True)
+        # Weights are only normalised at the end. Values are scaled so that no sum can overflow.
+        (self.headroom,) = k.reals("headroom")
+        self.columns = range(0, k.width, k.lanes)
+        self.pitch = spec.room + LINE // 4  # so that a column is spread over the cache's sets
+        self.keys, self.values = k.scratch(KEYS * self.pitch), k.scratch(KEYS * self.pitch)
+        self.scores, self.shrink = k.scratch((KEYS + 1) * k.width), k.scratch(k.width)
+        self.masks = Masks(k, self.problem, KEYS)
+
+    def write(self) -> None:
+        k, p, spec = self.k, self.problem, self.spec
+        (blocks,), size = k.integers("blocks"), _Panel.size(k, spec)
+        states, panels = k.scratch(_most_panels(spec, k.width) * size), p.queries.ceil_div(k.width)
+        with k.tasks() as task:
+            head, block = divmod(task, blocks)
+            b, h = divmod(head, p.heads)
+            first, stop = panels * block // blocks, panels * (block + 1) // blocks
+            keys, values = p.k.row(b, h // p.k_ratio), p.v.row(b, h // p.v_ratio)
+
+            def panel(i: Int) -> _Panel:
+                return _Panel(k, spec, states + (i - first) * size)
+
+            with k.loop(first, stop) as i:
+                self._start(panel(i), b, h, i * k.width)
+            with k.loop(0, p.keys, KEYS) as left:
+                count, shrunk = (p.keys - left).min(KEYS), 1.0 / self.headroom
+                k_peak = self._gather(keys, p.k, left, count, p.width, self.keys, 1.0)
+                v_peak = self._gather(values, p.v, left, count, p.v_width, self.values, shrunk)
+                is_last = left + count >= p.keys
+                after = is_last.choose(h + 1, h), (~is_last).choose(left + count, 0)
+                fetch = self._prefetcher(b, *after, (stop - first) * count.ceil_div(ROWS))
+                with k.loop(first, stop) as i:
+                    state, masks = panel(i), Block(self.masks, b, h, i * k.width, left, count)
+                    most = [state.most.vector(c) for c in self.columns]
+                    with k.when(masks.may_count(state.reach.scalar() * k_peak, v_peak, most)):
+                        highest = self._score(state, count, fetch)
+                        masks.apply(self.scores, highest)
+                        self._weigh(state, count, highest)
+                        masks.thin(self.scores)
+                        self._mix(state, count)
+            with k.loop(first, stop) as i:
+                self._finish(panel(i), b, h, i * k.width)
+
+    def _start(self, state: _Panel, b: Int, h: Int, top: Int) -> None:
+        k, p = self.k, self.problem
+        # Lanes past the last query repeat it.
+        copy_to_panel(k, lambda c: p.q.row(b, h, (top + c).min(p.queries - 1)), p.width, state.q)
+        with k.loop(0, p.v_width.ceil_div(k.lanes) * k.lanes * k.width, k.width) as i:
+            for c in self.columns:
+                state.mixed.store(i + c, k.vector(0.0))
+        sizes = [k.cell(k.vector(0.0)) for _ in self.columns]
+        with k.loop(0, p.width * k.width, k.width) as i:
+            for c, size in zip(self.columns, sizes, strict=True):
+                scaled = state.q.vector(i + c) * p.q_scale
+                state.q.store(i + c, scaled)
+                size.set(size.get() + abs(scaled))
+        # No product exceeds this times the largest element of the key.
+        state.reach.store(0, reduce(Real.peak, (size.get() for size in sizes)).across(Real.peak))
+        for c in self.columns:
+            state.most.store(c, k.vector(-math.inf))
+            state.total.store(c, k.vector(0.0))
+
+    def _gather(
+        self,
+        head: Memory,
+        source: Strided,
+        left: Int,
+        count: Int,
+        width: Int,
+        target: Memory,
+        factor: Real | float,
+    ) -> Real:
+        """Copy a block of keys or values into scratch space. Gives their largest magnitude."""
+        k, peak, stride = self.k, self.k.cell(self.k.vector(0.0)), source.strides[2]
+        with k.loop(0, count) as j:
+            row = head + (left + j) * stride
+
+            def copy(i: Int, rest: Int | None) -> None:
+                vector = row.vector(i, rest)
+                peak.set(peak.get().peak(vector))
+                target.store(j * self.pitch + i, vector * factor)
+
+            k.along(width, copy)
+        return peak.get().across(Real.peak)
+
+    def _prefetcher(self, b: Int, h: Int, left: Int, calls: Int) -> Callable[[], None]:
+        """Each of so many calls asks for its share of the next block of keys and values."""
+        k, p = self.k, self.problem
+        keys, values = p.k.row(b, h // p.k_ratio, left), p.v.row(b, h // p.v_ratio, left)
+        count, done = (p.keys - left).min(KEYS), k.cell(k.integer(0))
+        share = count.ceil_div(calls)
+
+        def fetch() -> None:
+            stop, line = (done.get() + share).min(count), LINE // self.spec.dtype.itemsize
+            with k.loop(done.get(), stop) as j, k.loop(0, p.width, line) as i:
+                keys.prefetch(j * p.k.strides[2] + i, nearest=False)
+                values.prefetch(j * p.v.strides[2] + i, nearest=False)
+            done.set(done.get() + share)
+
+        return fetch
+
+    def _score(self, state: _Panel, count: Int, fetch: Callable[[], None]) -> list[Cell[Real]]:
+        """The scaled products, into `scores`. Gives the largest of each query."""
+        k, p = self.k, self.problem
+        highest = [k.cell(k.vector(-math.inf)) for _ in self.columns]
+        with k.loop(0, count, ROWS) as j:
+            keys = self.keys + j * self.pitch
+            fetch()
+
+            def multiply(rows: int) -> None:
+                sums = tile(k, rows, p.width, lambda r, i: keys.scalar(i + r * self.pitch), state.q)
+                for r, c, product in sums:
+                    score, cell = product * p.scale, highest[c // k.lanes]
+                    self.scores.store((j + r) * k.width + c, score)
+                    cell.set(cell.get().at_least(score))
+
+            for_each_height(k, (count - j).min(ROWS), multiply)
+        return highest
+
+    def _weigh(self, state: _Panel, count: Int, highest: list[Cell[Real]]) -> None:
+        """Turn `scores` into weights, and note in `shrink` what that does to earlier weights."""
+        k, origins = self.k, {}
+        for c, cell in zip(self.columns, highest, strict=True):
+            most = state.most.vector(c).at_least(cell.get())
+            origins[c] = origin(most)
+            self.shrink.store(c, exp(state.most.vector(c) - origins[c]))
+            state.most.store(c, most)
+        totals = {c: k.cell(k.vector(0.0)) for c in self.columns}
+        for c in self.columns:  # a step may take in one row more
+            self.scores.store(count * k.width + c, k.vector(-math.inf))
+        places = range(0, ABREAST * k.lanes, k.lanes)
+        with k.loop(0, count * k.width, ABREAST * k.lanes) as j:
+            below = [self.scores.vector(j + at) - origins[at % k.width] for at in places]
+            for at, weight in zip(places, abreast(exp, below, k.lanes), strict=True):
+                self.scores.store(j + at, weight)
+                totals[at % k.width].set(totals[at % k.width].get() + weight)
+        for c, total in totals.items():
+            state.total.store(c, state.total.vector(c).fma(self.shrink.vector(c), total.get()))
+
+    def _mix(self, state: _Panel, count: Int) -> None:
+        k, p = self.k, self.problem
+        with k.loop(0, p.v_width, ROWS) as first:
+            values, mixed = self.values + first, state.mixed + first * k.width
+
+            def multiply(rows: int) -> None:
+                sums = tile(
+                    k, rows, count, lambda r, j: values.scalar(j * self.pitch + r), self.scores
+                )
+                for r, c, total in sums:
+                    at = r * k.width + c
+                    mixed.store(at, mixed.vector(at).fma(self.shrink.vector(c), total))
+
+            for_each_height(k, (p.v_width - first).min(ROWS), multiply)
+
+    def _finish(self, state: _Panel, b: Int, h: Int, top: Int) -> None:
+        k, p, lanes = self.k, self.problem, range(self.k.lanes)
+        sinks = self.shrink if self.spec.sink else None  # that space is free by now
+        if sinks is not None:
+            with k.loop(0, k.width) as c:
+                sinks.store(c, p.sink.row(b, h, (top + c).min(p.queries - 1)).scalar())
+        with k.loop(0, (p.queries - top).min(k.width), k.lanes) as c:
+            sink = None if sinks is None else sinks.vector(c)
+            share = p.over(state.total.vector(c), state.most.vector(c), sink) * self.headroom
+            # Lanes past the last query hold its result, and store it again.
+            rows = [self.out.row(b, h, (top + c + lane).min(p.queries - 1)) for lane in lanes]
+            with k.loop(0, p.v_width, k.lanes) as i:
+                mixed = [state.mixed.vector((i + lane) * k.width + c) * share for lane in lanes]
+                for row, vector in zip(rows, transposed(mixed), strict=True):
+                    row.store(i, vector, p.v_width - i)
+
+
+def write(k: Builder, spec: Specialization) -> None:
+    _Kernel(k, spec).write()
+
+
+def _many(
+    planner: Planner,
+    spec: Specialization,
+    numbers: dict[str, Any],
+    tensors: Sequence[Any],
+    out: Tensor,
+) -> None:
+    width, heads = planner.target.width, math.prod(tensors[0].shape[:2])
+    panels = -(-numbers["queries"] // width)
+    team = threads.team(heads * panels * width * numbers["keys"] * 2 * numbers["v_width"])
+    blocks = -(-panels // _most_panels(spec, width))
+    if team > 1:
+        blocks = min(max(blocks, -(-team * _TASKS_PER_THREAD // heads)), panels)
+    numbers |= dict(headroom=2.0 ** numbers["keys"].bit_length(), blocks=blocks)
+    planner.launch(write, spec, *tensors, out, **numbers, tasks=heads * blocks, threads=team)
+
+
+def launch(
+    planner: Planner,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *masks: Tensor | None,
+    steps: Steps,
+    order: Sequence[int],
+) -> Tensor:
+    """For q `[B, H, L, E]` and so on, of rank 4 or less. `masks` are bias, keep and the `Extras`.
+
+    Heads of k and v may be grouped, and all else broadcasts. `order` is that of the result's axes.
+    """
+    if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_WIDTH:
+        raise Unwritten(f"heads may be up to {MAX_HEAD_WIDTH} wide")
+    sizes = *q.shape[:-1], v.shape[-1]
+    batch, heads, queries, _ = shape = (1, 1, *sizes)[-4:]
+    if steps.causal and steps.keep_adds:  # PyTorch's function leaves a cache's tail unread
+        k, v = k[..., :queries, :], v[..., :queries, :]
+    q, keys = q.expand(batch, heads, -1, -1), k.shape[-2]
+    k, v = (x.expand(batch, x.shape[-3] if x.dim() > 2 else 1, -1, -1) for x in (k, v))
+    pairs = zip(masks, (keys, keys, keys, keys, 1), strict=True)
+    tensors = q, k, v, *(None if m is None else m.expand(*shape[:3], n) for m, n in pairs)
+    spec, numbers = scores.describe(steps, *tensors)
+    out = planner.empty(sizes, q.dtype, order)
+    numbers.update(operands.strides("out", (0, 0, *out.stride())[-4:]))
+    # All are built now, so that no later length waits for the compiler.
+    for kernel, own in ((write, spec), *decoding.kernels(spec)):
+        machine.compiled(kernel, planner.target, own)
+    way = decoding.few if queries < min(planner.target.lanes, keys / 4) else _many
+    way(planner, spec, numbers, tensors, out)
+    return out

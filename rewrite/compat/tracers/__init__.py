@@ -1,0 +1,1 @@
+"""The private API of export, Dynamo, AOTAutograd and Inductor."""

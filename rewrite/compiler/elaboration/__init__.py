@@ -1,0 +1,1 @@
+"""Turn each part of a syntax tree into terms, with its names resolved and its types checked."""

@@ -1,0 +1,176 @@
+"""The steps and statements of a block.
+
+After a statement, the name of what it has written stands for the new contents. So a block with
+statements is a graph of values like any other, and can match a graph that has no writes.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewrite.compat.operators import schema_of
+from rewrite.compiler import terms
+from rewrite.compiler.builtins import constants
+from rewrite.compiler.builtins.record import Mode
+from rewrite.compiler.elaboration import calls, variables
+from rewrite.compiler.elaboration.expressions import expect
+from rewrite.compiler.elaboration.lists import Lists
+from rewrite.compiler.terms import After, Call, Kind, Term, Var, Writes
+from rewrite.diagnostics import Span, fault
+from rewrite.dsl import syntax
+from rewrite.ops import schemas, traits
+
+
+@dataclass
+class Block(Lists):
+    """Compiles the lines of one block, in order."""
+
+    may_write: bool = False
+    order: list[Term] = field(default_factory=list)
+    statements: list[Call] = field(default_factory=list)
+    finals: dict[Var, After] = field(default_factory=dict)
+    line: syntax.Step | None = None
+    writes_at_all: bool = False
+    stale: dict[Term, str] = field(default_factory=dict)
+    """Values that share their storage with one that has been written since, and its name."""
+
+    @property
+    def writes(self) -> Writes:
+        return Writes(tuple(self.statements), dict(self.finals), tuple(self.order))
+
+    def step(self, step: syntax.Step) -> list[Term]:
+        """The values of a line's names."""
+        for name in step.names:
+            if name.text in constants.RESERVED:
+                raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
+            if self.mode is Mode.MATCH and name.text in self.scope.variables:
+                message = (
+                    f"`{name.text}` is a variable, so a step of the match cannot take its name"
+                )
+                raise fault("duplicate-name", message, name.span)
+        if (step.maybe or step.type) and (self.mode is not Mode.MATCH or len(step.names) > 1):
+            message = "only a step of a match, with one name, can be `maybe` or have a type"
+            raise fault("misplaced", message, step.span)
+        self.line = step
+        value = self.compile(step.value)
+        self.line = None
+        if self.statements and value is self.statements[-1] and value not in self.order:
+            return self._statement(self.statements[-1], step)
+        if not step.names:
+            hint = "give it a name" if self.may_write else "only a rule can have statements"
+            raise fault(
+                "misplaced", "a line with no name must be a call that writes", step.span, hint
+            )
+        values = self._values(value, step)
+        self.order += values
+        return values
+
+    def _values(self, value: Term, step: syntax.Step) -> list[Term]:
+        if len(step.names) > 1:
+            return self.unpacked(value, step.names, step.span)
+        is_again = value in self.steps.values() and not isinstance(step.value, syntax.Name)
+        if self.may_write and is_again and isinstance(value, Call | terms.Use):
+            value = copy.copy(value)  # one of the two may be written
+        if step.type:
+            expect(value, Kind.TENSOR, "a step with a type", step.span)
+            typed = variables.tensor_type(self.scope, step.type)
+            value = terms.Typed(step.span, Kind.TENSOR, (value,), typed)
+        if step.maybe:
+            name = step.names[0]
+            if name.text not in self.steps:
+                message = f"`maybe` updates an earlier step, and there is no step `{name.text}`"
+                hint = f"write `{name.text} = ...` first"
+                raise fault("undeclared-variable", message, name.span, hint)
+            value = terms.Either(step.span, value.kind, (value, self.steps[name.text]))
+        return [value]
+
+    def lookup(self, node: syntax.Name) -> Term:
+        term = super().lookup(node)
+        if self.outer is None and self.mode is not Mode.TEST and term in self.stale:
+            message = f"`{node.text}` may share its storage with `{self.stale[term]}`, now written"
+            raise fault("writes", message, node.span, "take the view after the statement")
+        return term
+
+    def _checked(self, packet: Any, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
+        matching, line = self.mode is Mode.MATCH, self.line
+        is_line = line is not None and span == line.value.span and self.outer is None
+        is_statement = bool(is_line and line and self.may_write and _is_statement(packet, line))
+        if not is_statement and (matching or not self.writes_at_all):
+            return super()._checked(packet, args, keys, span)
+        # Where anything is written, two calls that read alike may still be two buffers.
+        options: Any = dict(matching=matching, scope=self.scope, is_statement=is_statement)
+        call = calls.check_call(packet, args, keys, span, **options)
+        self.statements += [call] * is_statement
+        return call
+
+    def _statement(self, call: Call, step: syntax.Step) -> list[Term]:
+        self.order.append(call)
+        op, form = next(iter(call.forms.items()))
+        # In a match, `x.add_(y)` has become `add(x, y)`.
+        for p in calls.written(op) or schemas.parameters(op)[:1]:
+            if form[p.name].kind is not Kind.NONE:
+                self._write(form[p.name], After(call.span, Kind.TENSOR, (call,), p.name))
+        count = len(schema_of(op).returns)
+        if step.maybe or step.type or len(step.names) not in (0, count):
+            message = f"this call writes, and gives {count} results; it takes no `maybe` or type"
+            raise fault("wrong-arity", message, step.span)
+        return [After(name.span, Kind.TENSOR, (call,), at) for at, name in enumerate(step.names)]
+
+    def _write(self, target: Term, after: After) -> None:
+        known: dict[str, Term] = {**self.scope.variables, **self.steps}
+        names = [name for name, term in known.items() if term is target]
+        if isinstance(target, terms.Anything):
+            return
+        if not names or target.kind not in (Kind.TENSOR, Kind.ANY):
+            message = "a statement can write only to a tensor that is a variable or a named step"
+            raise fault("writes", message, self.scope.place(target))
+        *views, base = path = _views(target)
+        if self.mode is Mode.BUILD and views and isinstance(base, Var):
+            message = f"`{names[0]}` may be a view of `{base.name}`"
+            raise fault(
+                "writes", message, self.scope.place(target), f"write to `{base.name}` itself"
+            )
+        self.scope.stop_sharing(base)
+        for term in known.values():
+            if term is not target and _may_overlap(_views(term), path):
+                self.stale[term] = names[0]
+        for name in names:
+            self.steps[name] = after
+            var = self.scope.variables.get(name)
+            if var is not None and (var is target or self.finals.get(var) is target):
+                self.finals[var] = after
+
+
+def _is_statement(packet: Any, line: syntax.Step) -> bool:
+    """With a name, `y = x.add_(z)` is a step like any other."""
+    writers = [op for op in schemas.overloads(packet) if calls.written(op)]
+    return bool(writers) and (not line.names or writers[0].namespace != "aten")
+
+
+def _views(term: Term) -> list[Term]:
+    """A term, and each that it may be a view of."""
+    path = [term]
+    while _is_view(path[-1]):
+        path.append(path[-1].parts[0])
+    return path
+
+
+def _is_view(term: Term) -> bool:
+    match term:
+        case terms.Reshape() | terms.Expand() | terms.Cast() | terms.Typed() | terms.Item():
+            return True
+        case terms.Use():
+            return term.pattern.name == "mT"
+        case Call():
+            return bool(term.args and traits.viewed_arguments(next(iter(term.forms))))
+    return False
+
+
+def _may_overlap(one: list[Term], other: list[Term]) -> bool:
+    """Different results of one call, such as the parts of a split, lie apart."""
+    if one[-1] is not other[-1]:
+        return False
+    forks = [[term for term in a if term not in b][-1:] for a, b in ((one, other), (other, one))]
+    return not all(fork and isinstance(fork[0], terms.Item) for fork in forks)

@@ -1,0 +1,98 @@
+"""Tensors that only wrap others, such as quantised weights. A graph takes the ones inside."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from rewrite.compat.dispatch import version_of
+from rewrite.compat.tracers import aot
+
+# Each wrapper, with the version that it had when it was last looked at.
+_versions = WeakIdKeyDictionary()
+
+
+def unwrapped(values: Iterable[Any]) -> list[Any]:
+    """With each wrapper replaced by its tensors, in AOTAutograd's order."""
+    found = []
+    for value in values:
+        if aot.is_wrapper(value):
+            found += unwrapped(getattr(value, name) for name in aot.inner_tensors(value)[0])
+        else:
+            found.append(value)
+    return found
+
+
+def unwrapping(run: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
+    """From a function of `unwrapped(inputs)`, one of arguments like `inputs`."""
+    wrappers = [at for at, value in enumerate(inputs) if aot.is_wrapper(value)][::-1]
+    getters = [(at, _getter(inputs[at])) for at in wrappers]
+
+    def call(*args: Any) -> Any:
+        flat = list(args)
+        for at, inner in getters:
+            flat[at : at + 1] = inner(args[at])[:-1]
+        return run(*flat)
+
+    return passing_on_writes(call, inputs) if wrappers else run
+
+
+def rewrapping(run: Callable[..., Any], fakes: Sequence[Any]) -> Callable[..., Any]:
+    """From a function of arguments like `fakes`, one of `unwrapped(fakes)`."""
+
+    def wrapped(fake: Any, given: Iterator[Any]) -> Any:
+        if not aot.is_wrapper(fake):
+            return next(given)
+        names, context = aot.inner_tensors(fake)
+        inner = {name: wrapped(getattr(fake, name), given) for name in names}
+        return type(fake).__tensor_unflatten__(inner, context, fake.shape, fake.stride())
+
+    def call(*args: Any) -> Any:
+        given = iter(args)
+        return run(*[wrapped(fake, given) for fake in fakes])
+
+    return call if any(map(aot.is_wrapper, fakes)) else run
+
+
+def _getter(wrapper: Any) -> Callable[[Any], tuple[Any, ...]]:
+    """Dynamo guards the names. The last item only makes the result a tuple."""
+    return operator.attrgetter(*_paths(wrapper), "__class__")
+
+
+def _paths(wrapper: Any) -> list[str]:
+    paths = []
+    for name in aot.inner_tensors(wrapper)[0]:
+        inner = getattr(wrapper, name)
+        paths += [f"{name}.{path}" for path in _paths(inner)] if aot.is_wrapper(inner) else [name]
+    return paths
+
+
+def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A write to a wrapper leaves the versions of the tensors inside it as they were. Those are
+    what the graph takes, so pass the change on before each call."""
+    positions = [at for at, value in enumerate(inputs) if aot.is_wrapper(value)]
+    if not positions:
+        return compiled
+
+    last: tuple[list[weakref.ref[Any]], list[int]] = [], []
+
+    def call(*args: Any) -> Any:
+        nonlocal last
+        with aot.without_subclass_code():
+            given = [args[at] for at in positions if not args[at].is_inference()]
+            versions = list(map(version_of, given))
+        if versions != last[1] or not all(map(operator.is_, given, map(operator.call, last[0]))):
+            for wrapper, now in zip(given, versions, strict=True):
+                if _versions.setdefault(wrapper, now) != now:
+                    _versions[wrapper] = now
+                    inside = [t for t in unwrapped([wrapper]) if isinstance(t, torch.Tensor)]
+                    torch.autograd.graph.increment_version(inside)
+            last = list(map(weakref.ref, given)), versions
+        return compiled(*args)
+
+    return call

@@ -1,0 +1,364 @@
+"""The modules that a traced model is made of, and whether they still are as they were traced."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import functools
+import gc
+import inspect
+import itertools
+import numbers
+import operator
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rewrite.compat.fakes import SYMBOLIC
+from rewrite.compat.modules import HOOKS, TABLES, layers_of, weight_tables
+from rewrite.compat.storage import address_of
+from rewrite.compat.tracers.export import outside_trace
+from rewrite.compat.tracers.guards import dict_version
+from rewrite.frontends.export.capture.state import ANY_NAME, MISSING, Table, contents, tables
+
+MAX_ITEMS = 64
+"""A longer container is watched only if the model's code names it."""
+
+Caches = dict[tuple[int, Any] | None, Any]
+"""The outline of what a trace left in each place that it wrote, by its holder and attribute."""
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+_PLAIN = (numbers.Number, np.generic, str, bytes, type(None), enum.Enum, range, slice)
+_PLAIN += (torch.dtype, torch.device)  # type: ignore[assignment]
+_CONTAINERS = (list, tuple, set, dict)
+_CONTENTS = operator.attrgetter("cell_contents")
+_LAYERS = "<layers>"
+
+
+def modules_of(model: Any) -> dict[str, nn.Module]:
+    """A module's parts, or those of the modules that a method or a function refers to, by name."""
+    owner = getattr(model, "__self__", model)
+    roots = {"": owner} if isinstance(owner, nn.Module) else _captured(model)
+    return {
+        name: module
+        for prefix, root in roots.items()
+        for name, module in root.named_modules(prefix=prefix, remove_duplicate=False)
+    }
+
+
+def _captured(function: Any) -> dict[str, nn.Module]:
+    named: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        named = {f"args[{at}]": arg for at, arg in enumerate(function.args)} | function.keywords
+        named["func"] = getattr(function.func, "__self__", function.func)
+    elif inspect.isfunction(function):
+        try:
+            found = inspect.getclosurevars(inspect.unwrap(function))
+        except ValueError:  # a variable that is not assigned yet
+            return {}
+        named = {**found.globals, **found.nonlocals}
+    return {name: value for name, value in named.items() if isinstance(value, nn.Module)}
+
+
+def caches_in(written: Iterable[Table]) -> Caches:
+    """It has the key None if a layer or a parameter was set: those are never a cache."""
+    found: Caches = {}
+    for table in written:
+        holder = outside_trace(table.holder)
+        for key, new in table.changes().items() if table.is_named else [(None, holder)]:
+            found[id(holder), key] = _outline(new)
+            if isinstance(new, nn.Module | nn.Parameter):
+                found[None] = None
+    return found
+
+
+def _outline(value: Any) -> frozenset[Any]:
+    """What any eager call would leave where the trace left this."""
+    return frozenset(map(_kind, contents(value)))
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, (Tensor, *SYMBOLIC)):
+        return Tensor if isinstance(value, Tensor) else numbers.Number
+    is_plain = isinstance(value, int | float | str)
+    return value if is_plain else getattr(value, "__code__", type(value))
+
+
+def _fits(value: Any, outline: frozenset[Any]) -> bool:
+    kinds = _outline(value) - outline
+    return all(numbers.Number in outline and isinstance(kind, int | float) for kind in kinds)
+
+
+@dataclass
+class _Entries:
+    """The lengths of some containers, and some of their items."""
+
+    sized: list[Any] = field(default_factory=list)
+    _lengths: list[int] = field(default_factory=list)
+    _holders: list[Any] = field(default_factory=list)
+    _keys: list[Any] = field(default_factory=list)
+    _values: list[Any] = field(default_factory=list)
+
+    def add(self, holder: Any, keys: Collection[Any], saved: Mapping[Any, Any]) -> None:
+        self.sized.append(holder)
+        self._lengths.append(len(saved))
+        self._holders += [holder] * len(keys)
+        self._keys += keys
+        self._values += map(saved.get, keys)
+
+    def is_unchanged(self) -> bool:
+        now = map(operator.getitem, self._holders, self._keys)
+        return list(map(len, self.sized)) == self._lengths and all(
+            map(operator.is_, now, self._values)
+        )
+
+
+@dataclass
+class _Seen:
+    """The last look, laid out so that the next takes no Python loop."""
+
+    roots: list[weakref.ref[Any]]
+    kinds: list[type]
+    empty: list[Any] = field(default_factory=list)
+    dicts: _Entries = field(default_factory=_Entries)
+    rest: _Entries = field(default_factory=_Entries)
+    cells: list[Any] = field(default_factory=list)
+    held: list[Any] = field(default_factory=list)
+    others: list[Table] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def add(self, table: Table, keys: Collection[Any]) -> None:
+        holder = table.holder
+        if isinstance(holder, type):  # its `vars` are only a proxy, which refers to the dict
+            (holder,) = gc.get_referents(vars(holder))
+        if type(holder) in (*_CONTAINERS, collections.OrderedDict) and not holder:
+            self.empty.append(holder)
+        elif isinstance(holder, dict | list | types.MappingProxyType):
+            entries = self.dicts if type(holder) is dict else self.rest
+            entries.add(holder, keys, table.saved)
+        elif type(holder) is types.CellType and table.saved:
+            self.cells.append(holder)
+            self.held += table.values()
+        elif not isinstance(holder, tuple):
+            self.others.append(table)
+
+    def is_unchanged(self) -> bool:
+        if any(self.empty) or list(map(type, map(operator.call, self.roots))) != self.kinds:
+            return False
+        try:
+            if (versions := list(map(dict_version, self.dicts.sized))) != self.versions:
+                if not self.dicts.is_unchanged():
+                    return False
+                self.versions = versions
+            is_same = all(map(operator.is_, map(_CONTENTS, self.cells), self.held))
+            return is_same and self.rest.is_unchanged() and not any(map(Table.changes, self.others))
+        except (LookupError, ValueError):
+            return False
+
+
+class ModuleGuards:
+    """Watches all that a model's code can read from its modules, and keeps none of them alive."""
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        called: Iterable[nn.Module],
+        tensors: Mapping[str, Any],
+        names: Collection[str],
+        caches: Caches,
+        unused: Collection[str],
+        fixed: Collection[int],
+        backward: bool,
+    ) -> None:
+        """`names` are those in the code that ran. Of its `tensors` the graph reads no `unused`.
+
+        The tensors with the `fixed` identities have to stay, since the graph holds their values.
+        """
+        self._names = frozenset(names)
+        self._hooks = [name for name in HOOKS if backward or "forward" in name]
+        self._seen: _Seen | None = None
+        self._roots: dict[str, weakref.ref[Any]] = {}
+        self._traced: dict[str, dict[str, Any]] = {}
+        self._weights: dict[str, list[str]] = {}
+        self._caches: dict[str, frozenset[Any]] = {}
+        self.is_own: Callable[[Any], bool] = lambda value: False
+        """Whether a value is the rewritten module's, which a user may put in place of a method."""
+        places: dict[Any, list[str]] = {}
+        for name, tensor in tensors.items():
+            places.setdefault(place_of(tensor), []).append(name)
+        written: dict[int, list[Any]] = {}
+        for holder, key in filter(None, caches):
+            written.setdefault(holder, []).append(key)
+        # Modules that are not registered are named by the way to them, if there is one.
+        queue, known = collections.deque(roots.items()), set()
+        strays = [(f"{type(module).__name__}@{at}", module) for at, module in enumerate(called)]
+        while queue or strays:
+            prefix, root = queue.popleft() if queue else strays.pop(0)
+            if (identity := id(vars(root) if isinstance(root, nn.Module) else root)) in known:
+                continue
+            known.add(identity)
+            prefix += "'" * (prefix in self._roots)
+            self._roots[prefix] = weakref.ref(root, functools.partial(_forget, weakref.ref(self)))
+            traced = self._traced[prefix] = {}
+            for table, entries in self._walk(prefix, root, set(), classes=queue):
+                for _, path, value in entries:
+                    traced[path] = _form(value)
+                    if isinstance(value, nn.Module):
+                        queue.append((path, value))
+                    elif id(value) in fixed:
+                        traced[path] = Tensor, weakref.ref(value)
+                    elif isinstance(value, Tensor):
+                        # Export names the tensors of a function's modules itself.
+                        found = [path] if path in tensors else places.get(place_of(value))
+                        self._weights.update({path: found} if found else {})
+                for key in written.get(id(table.holder), ()):
+                    paths = [path for own, path, _ in entries if key in (own, None)]
+                    if all(name in unused for p in paths for name in self._weights.get(p, ())):
+                        path = table.path if key is None else table.path_of(key)
+                        self._caches[path] = caches[id(table.holder), key]
+        for name in tensors.keys() - set(itertools.chain(*self._weights.values())):
+            # A layer under two names has been met under the first only.
+            same = places[place_of(tensors[name])]
+            next((found for found in self._weights.values() if found[0] in same), []).append(name)
+
+    def are_as_seen(self) -> bool:
+        seen = self._seen
+        return seen is not None and seen.is_unchanged()
+
+    def look(self) -> tuple[dict[str, Any], dict[int, Tensor], list[str]]:
+        """What is in the places of the program's tensors and in caches, and what has changed."""
+        roots, watched, changed = list(self._roots.values()), set(), []
+        seen = _Seen(roots, [type(root()) for root in roots])
+        weights: dict[str, Any] = {}
+        cached: dict[int, Tensor] = {}
+        alive = {prefix: root for prefix, ref in self._roots.items() if (root := ref()) is not None}
+        for prefix, root in alive.items():
+            now, excused, traced = dict[str, Any](), set[str](), self._traced[prefix]
+            for table, entries in self._walk(prefix, root, excused, traced):
+                now.update((path, value) for _, path, value in entries)
+                if id(table.holder) not in watched:
+                    watched.add(id(table.holder))
+                    seen.add(table, [key for key, _, _ in entries if key is not MISSING])
+            inside = tuple(f"{path}{mark}" for path in excused for mark in ".[")
+            for path in traced | now:
+                value = now.get(path, MISSING)
+                if path in excused or path.startswith(inside):
+                    cached.update((id(x), x) for x in contents(value) if _is_dense(x))
+                elif self.is_own(value):
+                    continue
+                elif path in self._weights:
+                    weights.update(dict.fromkeys(self._weights[path], value))
+                elif not _same(traced.get(path, _form(MISSING)), value):
+                    changed.append(path)
+        self._seen = seen
+        outermost = (p for p in changed if not p.startswith(tuple(q + "[" for q in changed[:64])))
+        return weights, cached, list(dict.fromkeys(map(_label, outermost)))
+
+    def _walk(
+        self,
+        prefix: str,
+        root: Any,
+        excused: set[str],
+        traced: Collection[str] | None = None,
+        classes: Any = None,
+    ) -> Iterator[tuple[Table, list[tuple[Any, str, Any]]]]:
+        """The tables of one module or class, each with the keys, paths and values to watch."""
+        own = vars(root) if isinstance(root, nn.Module) else None
+        always = [layers_of(root), weight_tables(root)[0]] if own else []
+        entries: list[tuple[Any, str, Any]] = [(MISSING, f"{prefix}.__class__", type(root))]
+
+        def follows(table: Table, key: Any) -> bool:
+            if table.holder is own and key in _BOOKKEEPING:
+                return key in TABLES or key in self._hooks
+            value, path = table.saved[key], table.path_of(key)
+            is_read = not table.is_named or self._may_be_read(str(key))
+            if not is_read and not any(table.holder is holder for holder in always):
+                hides = table.holder is own and key[0] != "_" and hasattr(type(root), key)
+                is_new = traced is not None and path not in traced
+                if isinstance(table.holder, type) or (is_new and not hides):
+                    return False
+            if isinstance(value, nn.Module) and type(table.holder) is types.CellType and not own:
+                return False  # a variable that may well come to hold the rewritten module
+            entries.append((key, path, value))
+            if path in self._caches and _fits(value, self._caches[path]):
+                excused.add(path)
+                return not callable(value)
+            if isinstance(table.holder, type) and callable(value):
+                return False
+            return is_read or (isinstance(value, list | tuple | dict) and len(value) <= MAX_ITEMS)
+
+        def stops_at(path: str, value: Any) -> bool:
+            if classes is not None and isinstance(value, type):
+                classes.append((f"class {id(value)}", value))
+            return issubclass(type(value), nn.Module | type) or self.is_own(value)
+
+        for table in tables(root, prefix, {}, follows, stops_at):
+            if not table.is_named or any(table.holder is holder for holder in always[:1]):
+                name = table.path_of(_LAYERS) if table.is_named else f"{table.path}[]"
+                entries.append((MISSING, name, _Keys(table.saved)))
+            if table.path in self._caches and _fits(table.holder, self._caches[table.path]):
+                excused.add(table.path)
+            yield table, entries[:]
+            entries.clear()
+
+    def _may_be_read(self, key: str) -> bool:
+        # A name may end in a number that the code computes.
+        return not self._names.isdisjoint((key, key.rstrip("0123456789") or key, ANY_NAME))
+
+
+class _Keys(tuple[Any, ...]):
+    """A container's keys, in their order."""
+
+
+def _forget(owners: weakref.ref[ModuleGuards], _: Any) -> None:
+    """The last look holds the attributes of a module that has been freed."""
+    if alive := owners():
+        vars(alive)["_seen"] = None
+
+
+def _label(path: str) -> str:
+    for name, what in ((_LAYERS, "layers"), *((name, "hooks") for name in HOOKS)):
+        owner, found, _ = path.partition(name)
+        if found:
+            return f"the {what} of " + (f"`{owner[:-1]}`" if owner else "the model")
+    return f"`{path.removesuffix('[]').lstrip('.')}`"
+
+
+def _is_dense(value: Any) -> bool:
+    is_plain = type(value) in (Tensor, nn.Parameter)
+    return is_plain and value.layout is torch.strided and not value.is_nested
+
+
+def place_of(tensor: Any) -> Any:
+    with contextlib.suppress(RuntimeError):  # one that a trace made from an array has no address
+        if _is_dense(tensor) and address_of(tensor):
+            return address_of(tensor), tensor.shape, tensor.stride(), tensor.dtype
+    return id(tensor)
+
+
+def _form(value: Any) -> tuple[Any, Any]:
+    """What has to stay of a value, apart from the entries that are watched by themselves."""
+    if isinstance(value, (*_PLAIN, _Keys)):
+        return type(value), value
+    if isinstance(value, Tensor):  # the graph does not read its values
+        return Tensor, None if value.is_nested else value.shape
+    if isinstance(value, types.MethodType):
+        return types.MethodType, value.__func__
+    try:
+        return type(value), weakref.ref(value) if callable(value) else None
+    except TypeError:
+        return type(value), value
+
+
+def _same(form: tuple[Any, Any], value: Any) -> bool:
+    (kind, traced), (kind_now, now) = form, _form(value)
+    if isinstance(traced, weakref.ref):
+        return traced() is value
+    return kind is kind_now and (traced is now or bool(traced == now))

@@ -1,0 +1,297 @@
+"""Keep the module that `optimize` returns in step with the model that it came from.
+
+Before each call it takes over the weights that the model has replaced, folds again those that have
+changed, and names any other change, which only a new trace could follow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from rewrite.compat.graphs import pytree
+from rewrite.compat.modules import STATE, global_hook_tables, layers_of, weight_tables
+from rewrite.compat.process import exclusively
+from rewrite.compat.storage import address_of
+from rewrite.compat.tracers import export
+from rewrite.diagnostics import listed
+from rewrite.frontends.check.reference import Reference
+from rewrite.frontends.check.trial import Trial
+from rewrite.frontends.export import freezing, pickling
+from rewrite.frontends.export.capture.module_guards import ModuleGuards, place_of
+from rewrite.frontends.export.capture.tracing import Trace
+from rewrite.weights.fingerprints import Fingerprints
+
+Freeze = Callable[[ExportedProgram], tuple[ExportedProgram, Collection[str]]]
+"""Gives the frozen program, and the names of the weights whose values went into it."""
+
+# A folded weight up to this size outlives its model, so that the others can be folded again.
+KEPT_BYTES = 1 << 16
+_DTYPE = operator.attrgetter("dtype")
+AGAIN = 'Rewrite the model again, or use torch.compile(model, backend="rewrite")'
+
+
+class WeightSync:
+    """For a module without `freeze`, which holds the model's own tensors."""
+
+    has_gradients = True
+
+    def __init__(self, trace: Trace, roots: Mapping[str, Any]) -> None:
+        """`roots` are the model's modules, and a function that stands for it."""
+        source, reads, tensors = trace.program, trace.reads, _stored(trace.program)
+        inputs = source.graph.find_nodes(op="placeholder")
+        specs = zip(inputs, source.graph_signature.input_specs, strict=True)
+        self.module_guards = ModuleGuards(
+            roots,
+            reads.modules.values(),
+            tensors,
+            reads.names,
+            trace.caches,
+            {str(spec.target) for node, spec in specs if not node.users},
+            reads.valued,
+            self.has_gradients,
+        )
+        self._valued, self._values = reads.valued, Fingerprints(reads.valued)
+        # Export detaches some tensors. The model's own are known from the trace and a first look.
+        captured = {place_of(tensor): tensor for tensor in reads.watcher.captured.values()}
+        owned, cached, _ = self.module_guards.look()
+        self._watch_caches(cached)
+        self.has_new_caches = False
+        """Whether the model's caches hold tensors that `try_caches` has not seen."""
+        self._addresses = {name: (id(tensor), _address(tensor)) for name, tensor in tensors.items()}
+        for name in source.constants.keys() & tensors.keys():
+            tensors[name] = captured.get(place_of(tensors[name]), tensors[name])
+            self._addresses[name] = 0, None
+        self._unowned = [tensors[name] for name in source.constants.keys() & tensors - owned.keys()]
+        tensors |= owned
+        self._weights = {name: weakref.ref(tensor) for name, tensor in tensors.items()}
+        self._source = export.holding(source, dict.fromkeys(self._weights))
+        self._layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
+        self._flags = self._flags_now() if reads.asks_for_gradients else None
+        self._ties = _ties(tensors)
+        self._untied: Fingerprints[str] = Fingerprints({})
+        self._marks: list[Any] | None = self._marks_now()
+        has_modules = len(reads.modules) > 0 or any(
+            isinstance(x, nn.Module) for x in roots.values()
+        )
+        self._hooks = global_hook_tables()[: 4 if self.has_gradients else 2] if has_modules else []
+        self._traced_hooks = any(self._hooks[:2])
+        self._change = ""
+        self._lock = threading.Lock()
+
+    def install(self, module: GraphModule) -> None:
+        weights = {name: ref() for name, ref in self._weights.items()}
+        self._bind_new(module, {name: t for name, t in weights.items() if t is not None})
+
+    def update(self, module: GraphModule) -> str:
+        """To be called before the module runs. Gives the change that it cannot follow, if any."""
+        if self._traced_hooks or any(self._hooks):
+            return "the model has a hook on every module, or had when it was traced"
+        if self._values.changed(self._valued.get):
+            return "the model has changed since it was traced: a tensor that it reads as a number"
+        if self._flags and not self._flags_now().items() <= self._flags.items():
+            return "the model reads `requires_grad`, which has changed for a weight"
+        if not (self.module_guards.are_as_seen() and self._is_fresh()):
+            with self._lock, torch.inference_mode(False):
+                self._catch_up(module)
+        return self._change
+
+    def try_caches(self, model: Callable[..., Any] | None, args: Any, kwargs: Any) -> str:
+        """The graph computes a cache itself, so the model must agree with it. Gives any doubt."""
+        self.has_new_caches = False  # first, since the model may call the module
+        if model is None:
+            return ""
+        source = export.holding(self._source, {n: ref() for n, ref in self._weights.items()})
+        doubt = "the model has changed since it was traced: what a cache of it holds"
+        with exclusively(), contextlib.suppress(Exception):  # if it cannot be told, the model runs
+            reference = Reference.of(source.graph_module)
+            trial = Trial(reference, export.flat_inputs(source, (args, kwargs)))
+            if not reference.effects.written:
+                fault = trial.fault(lambda *_: pytree.tree_leaves(model(*args, **kwargs)))
+                doubt *= bool(fault)
+        self._change = doubt
+        return doubt
+
+    def _watch_caches(self, cached: dict[int, Tensor]) -> None:
+        self._cached, self._contents = weakref.WeakValueDictionary(cached), Fingerprints(cached)
+
+    def _is_fresh(self) -> bool:
+        if self._contents.changed(self._cached.get):
+            return False
+        return self._marks == self._marks_now() and not self._untied.changed(self._weight_now)
+
+    def _flags_now(self) -> dict[str, bool]:
+        return {n: t.requires_grad for n, ref in self._weights.items() if (t := ref()) is not None}
+
+    def _weight_now(self, name: str) -> Tensor | None:
+        return self._weights[name]()
+
+    def _marks_now(self) -> list[Any]:
+        """`.to()` and `.data =` move a parameter, and keep its identity."""
+        found = map(operator.call, self._weights.values())
+        weights: list[Any] = [weight for weight in found if weight is not None]
+        try:
+            return [
+                *map(address_of, weights),
+                *map(Tensor.stride, weights),
+                *map(_DTYPE, weights),
+            ]
+        except (TypeError, RuntimeError):
+            return list(map(_address, weights))
+
+    def _catch_up(self, module: GraphModule) -> None:
+        self._marks = None  # until it has worked, each call tries again
+        owned, cached, changed = self.module_guards.look()
+        self._watch_caches(cached)
+        self.has_new_caches = bool(cached)
+        now = {name: t for name, ref in self._weights.items() if (t := ref()) is not None} | owned
+        misfits = [name for name, tensor in now.items() if _layout(tensor) != self._layouts[name]]
+        changed += [f"the dtype, device or shape of `{name}`" for name in misfits]
+        # Tied weights that have become separate tensors are as good as tied while they are equal.
+        ties = ([name for name in names if name in now] for names in self._ties)
+        untied = [tie for tie in ties if not misfits and len({_address(now[n]) for n in tie}) > 1]
+        self._untied = Fingerprints({name: now[name] for tie in untied for name in tie})
+        for first, *others in untied:
+            if not all(torch.equal(now[first], now[name]) for name in others):
+                changed.append(f"the tie between `{first}` and `{others[0]}`")
+        self._change = f"the model has changed since it was traced: {listed(changed)}" * bool(
+            changed
+        )
+        if not changed:
+            self._take(module, now)
+        self._weights.update((n, weakref.ref(t)) for n, t in now.items() if isinstance(t, Tensor))
+        self._marks = self._marks_now()
+
+    def _take(self, module: GraphModule, now: dict[str, Tensor]) -> None:
+        self._bind_new(module, now)
+
+    def _bind_new(self, module: GraphModule, now: dict[str, Tensor]) -> None:
+        for name, tensor in now.items():
+            if (address := (id(tensor), _address(tensor))) != self._addresses[name]:
+                _bind(module, name, tensor, self.has_gradients)
+                self._addresses[name] = address
+
+
+class FrozenWeightSync(WeightSync):
+    """For a module with `freeze`, which holds folded weights, and detached views of the others."""
+
+    has_gradients = False
+
+    def __init__(
+        self, trace: Trace, roots: Mapping[str, Any], read: Collection[str], freeze: Freeze
+    ) -> None:
+        super().__init__(trace, roots)
+        self._freeze, self._code = freeze, ""
+        self._parameters = set(self._source.graph_signature.parameters)
+        tensors: dict[str, Any] = {name: ref() for name, ref in self._weights.items()}
+        self._fingerprint({name: tensors[name] for name in read})
+
+    def install(self, module: GraphModule) -> None:
+        self._code = module.code
+
+    def _fingerprint(self, read: dict[str, Tensor]) -> None:
+        self._read, self._fingerprints = set(read), Fingerprints(read)
+        self._kept = [tensor for tensor in read.values() if tensor.nbytes <= KEPT_BYTES]
+
+    def _is_fresh(self) -> bool:
+        return super()._is_fresh() and (
+            bool(self._change) or not self._fingerprints.changed(self._weight_now)
+        )
+
+    def _take(self, module: GraphModule, now: dict[str, Tensor]) -> None:
+        self._bind_new(module, now)
+        if changed := self._fingerprints.changed(now.get):
+            self._refreeze(module, now, f"the model's `{min(changed)}` has changed")
+
+    def _refreeze(self, module: GraphModule, now: dict[str, Tensor], what: str) -> None:
+        if module.code != self._code:
+            raise RuntimeError(f"{what}, and freezing again would undo your edits to the graph")
+        if gone := self._read - now.keys():
+            raise RuntimeError(
+                f"{what}, and `{min(gone)}` is no longer there to be folded. {AGAIN}"
+            )
+        tensors = {name: self._weight(module, name, now) for name in self._weights}
+        with exclusively():
+            program, read = self._freeze(export.holding(self._source, tensors))
+            _become(module, program.module())
+        pickling.remember(module, program)
+        self._fingerprint({name: now[name] for name in read if name in now})
+        self.install(module)
+
+    def _weight(self, module: GraphModule, name: str, now: dict[str, Tensor]) -> Tensor:
+        table, key = _place_in(module, name)
+        tensor = now.get(name) if table is None or name in self._read else table[key]
+        if tensor is None:  # nothing reads its values
+            shape, dtype, device = self._layouts[name]
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+        if name in self._parameters:
+            return nn.Parameter(tensor.detach(), requires_grad=False)
+        return _plain(tensor)
+
+
+def _stored(program: ExportedProgram) -> dict[str, Tensor]:
+    held = {**program.constants, **program.state_dict}
+    return {name: value for name, value in held.items() if isinstance(value, Tensor)}
+
+
+def _become(module: GraphModule, other: GraphModule) -> None:
+    vars(module).update({k: v for k, v in vars(other).items() if k in STATE or torch.is_tensor(v)})
+    module.graph = other.graph
+
+
+def _place_in(module: nn.Module, name: str) -> tuple[dict[str, Any] | None, str]:
+    *path, key = name.split(".")
+    owner: Any = module
+    for step in path:
+        owner = owner and layers_of(owner).get(step)
+    tables = (*weight_tables(owner), vars(owner)) if owner else ()
+    return next((table for table in tables if key in table), None), key
+
+
+def _bind(module: nn.Module, name: str, tensor: Tensor, has_gradients: bool) -> None:
+    table, key = _place_in(module, name)
+    if table is not None and has_gradients:
+        table[key] = tensor
+    elif table is not None:
+        is_parameter = isinstance(table[key], nn.Parameter)
+        table[key] = freezing.detached(tensor) if is_parameter else _plain(tensor)
+
+
+def unshare(module: nn.Module) -> None:
+    """Give a frozen module copies of the tensors in its state."""
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        _bind(module, name, copy.deepcopy(tensor), has_gradients=False)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """As export stores a buffer or a constant."""
+    return tensor.detach() if isinstance(tensor, nn.Parameter) or tensor.requires_grad else tensor
+
+
+def _layout(tensor: Any) -> tuple[Any, Any, Any]:
+    return (tensor.shape, tensor.dtype, tensor.device) if torch.is_tensor(tensor) else (None,) * 3
+
+
+def _address(tensor: Any) -> object:
+    try:
+        return address_of(tensor), tensor.stride()
+    except (AttributeError, TypeError, RuntimeError):  # it is gone, or has no storage of its own
+        return id(tensor)
+
+
+def _ties(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """The names that stand for one tensor. The graph reads only one of them."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        names.setdefault(id(tensor), []).append(name)
+    return [tie for tie in names.values() if len(tie) > 1]

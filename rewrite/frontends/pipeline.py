@@ -1,0 +1,110 @@
+"""From an ATen graph of the back end and its weights to a program and its constants."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from rewrite.compat.fakes import undisturbed
+from rewrite.compat.graphs import copy_graph
+from rewrite.engine.driver import rewrite_graph
+from rewrite.engine.gate import Gate
+from rewrite.engine.graph.facts import Context
+from rewrite.engine.graph.fold_log import FoldLog
+from rewrite.engine.report import Place, Report
+from rewrite.frontends.options import Options
+from rewrite.patterns.loader import rule_set
+from rewrite.replacements.operators.linear import Linear
+from rewrite.runtime import lower
+from rewrite.runtime.program import Program, Slot, slots_in
+from rewrite.values import Declined
+from rewrite.weights.sharing import Sharing
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A rewritten graph as data, which serves other layers, other weights and other processes."""
+
+    program: Program
+    folds: Program | None
+    """Computes the constants. None if it is only for the weights that it was made with."""
+    frozen: frozenset[int]
+    """The inputs that counted as constants."""
+    read: frozenset[int]
+    """Those of them whose elements mattered."""
+    report: Report
+
+    def constants_for(self, weights: Mapping[int, Tensor], share: Sharing) -> list[Any] | None:
+        """None if the rules might decide otherwise for these weights."""
+        if self.folds is None or self.frozen != weights.keys():
+            return None
+        try:
+            with undisturbed():
+                constants = self.folds(*map(weights.get, range(self.folds.inputs - 1)), share)
+        except (Declined, RuntimeError, IndexError):
+            return None
+        return _light(self.program, constants, share)
+
+    def report_for(self, old: str, new: str) -> Report:
+        """With the module path `new` in the place of `old`."""
+
+        def moved(entry: Any) -> Any:
+            module, source = entry.place.module, entry.place.source
+            if module.startswith(old):
+                module = new + module.removeprefix(old)
+            return replace(entry, place=Place(module, source))
+
+        applied, declined = self.report.applied, self.report.declined
+        return Report((*map(moved, applied),), (*map(moved, declined),), self.report.folded)
+
+
+def compile_graph(
+    traced: GraphModule,
+    weights: Mapping[int, Tensor],
+    options: Options,
+    share: Sharing,
+    gate: Gate | None,
+    is_functional: bool = True,
+) -> tuple[Compiled, list[Any]]:
+    """For calls that record no gradients. `weights` are the inputs that count as constants."""
+    module = copy_graph(traced)
+    inputs = module.graph.find_nodes(op="placeholder")
+    frozen, log = (
+        {inputs[at]: weight for at, weight in weights.items()},
+        FoldLog(weights, len(inputs)),
+    )
+    context = Context(
+        options.freeze,
+        frozen,
+        is_functional=is_functional,
+        share=share,
+        log=log,
+        no_grad=True,
+        gate=gate,
+    )
+    report = rewrite_graph(module, list(rule_set(options.rules)), context)
+    held = {name: operator.attrgetter(name)(module) for name in lower.attributes(module.graph)}
+    read = frozenset(at for at in weights if inputs[at] in context.read)
+    compiled = Compiled(
+        lower.lower(module.graph), log.program(held), frozenset(weights), read, report
+    )
+    return compiled, _light(compiled.program, list(held.values()), share)
+
+
+def _light(program: Program, constants: Sequence[Any], share: Sharing) -> list[Any]:
+    """Of the constants, those that only frozen products read need not be kept once packed."""
+    packed, read = set(), set(slots_in(program.outputs))
+    for step in program.steps:
+        call = Linear(*step.args) if step.target is torch.ops.rewrite.linear.default else None
+        if call and call.frozen:
+            packed.add(call.weight)
+        read.update(slots_in(call._replace(weight=None)) if call and call.frozen else step.reads())  # type: ignore[arg-type]
+    slots = map(Slot, range(program.inputs - len(constants), program.inputs))
+    pairs = zip(slots, constants, strict=True)
+    return [share.only_packed(x) if slot in packed and slot not in read else x for slot, x in pairs]

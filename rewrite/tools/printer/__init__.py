@@ -1,0 +1,1 @@
+"""Write the calls of a graph as rule text, for `show` and `draft`."""

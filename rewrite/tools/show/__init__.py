@@ -1,0 +1,1 @@
+"""`rewrite show`: a model's graph as the `match` of a rule."""
