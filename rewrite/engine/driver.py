@@ -17,10 +17,10 @@ from rewrite.engine.apply.legality import Plan
 from rewrite.engine.apply.splice import Change, splice
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.engine.match import rereading
 from rewrite.engine.match.budget import Budget
 from rewrite.engine.match.index import Index
-from rewrite.engine.match.matcher import Match, Matcher
+from rewrite.engine.match.matcher import Matcher
+from rewrite.engine.match.matches import Match, blame_conditions, matches
 from rewrite.engine.match.search import MAX_STEPS
 from rewrite.engine.passes import cleanup, strides
 from rewrite.engine.passes.traced_autocast import Explicit
@@ -90,7 +90,7 @@ def rewrite_graph(
 def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Change] | None:
     """Apply the first match that is legal. If there are only others, raise the best reason."""
     refusal, most = None, int(MAX_MATCHES * matcher.share)
-    for match in matcher.matches(root):
+    for match in matches(matcher, root):
         if matcher.refused == most:
             matcher.builder.limit = f"only the first {most} ways to match are tried"
             break
@@ -106,7 +106,7 @@ def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Ch
             if declined.check == "frozen" and not matcher.facts.constants.freeze:
                 raise refusal from None
             if declined.check == "condition":
-                matcher.blame_conditions()
+                blame_conditions(matcher)
             if declined.check == "limit":
                 matcher.builder.limit = declined.reason
     if matcher.builder.limit:
@@ -141,12 +141,12 @@ class _Run:
         strides.correct_trace(facts)
         self.stages = sorted({rule.stage for rule in rules})
         self.index = Index(rules, facts)
-        self.effort = Budget()
+        self.budget = Budget()
         self.applied: list[tuple[Node, Rewrite]] = []
         self.declined: dict[Node, dict[Rule, Declined]] = defaultdict(dict)
         self.erased: dict[Rule, set[Node]] = defaultdict(set)
         # The roots to try again when a node changes.
-        self.watchers: dict[Any, list[Node]] = defaultdict(list)
+        self.watchers: dict[object, list[Node]] = defaultdict(list)
         # The rules that have led to each new node.
         self.lineage: dict[Node, tuple[Rule, ...]] = {}
 
@@ -167,16 +167,13 @@ class _Run:
 
     def _visit(self, node: Node, first: int, last: int) -> Iterable[Node]:
         """Try the rules at a node. Returns the nodes at which something may match now."""
-        seen: set[Any] = set()
+        seen: set[object] = set()
         for rule in self.index.rules_at(node):
-            if first <= rule.stage <= last and self.index.has_dtypes_for(rule):
+            if first <= rule.stage <= last:
                 matcher = self.observer.matcher(rule, self.index)
-                matcher.share = self.effort.share(rule, node)
+                matcher.share = self.budget.share(rule, node)
                 try:
-                    done = try_rule(matcher, node, self.observer)
-                    if not done and (second := rereading.after(matcher, node)):
-                        done = try_rule(matcher := second, node, self.observer)
-                    if done:
+                    if done := try_rule(matcher, node, self.observer):
                         return self._after(*done)
                 except Declined as declined:
                     self.declined[node][rule] = declined.with_traceback(None)
@@ -184,7 +181,7 @@ class _Run:
                     self.declined[node][rule] = Declined("size", str(error))
                 seen |= matcher.seen
                 used = max(matcher.steps / MAX_STEPS, matcher.refused / MAX_MATCHES)
-                self.effort.waste(rule, node, matcher.seen, used)
+                self.budget.waste(rule, node, matcher.seen, used)
         for value in seen:
             if type(value) is Node:
                 self.watchers[value].append(node)

@@ -23,6 +23,7 @@ from rewrite.engine.report import Check, Report
 from rewrite.files import source_hash
 from rewrite.frontends import history
 from rewrite.frontends.subgraphs import inline
+from rewrite.ops.shapes import Ranges
 from rewrite.patterns.loader import builtin, rule_set
 from rewrite.replacements.operators import OPERATORS
 
@@ -83,7 +84,10 @@ def rewrite_lowered(
     module: GraphModule, rules: RuleSet, weights: Mapping[Node, Tensor] | None = None
 ) -> Report:
     """Rewrite a graph that Inductor takes next. With `weights`, those are frozen."""
-    context = Context(weights is not None, weights or {}, is_lowered=True, is_functional=True)
+    ranges: Ranges = None if inductor.V.aot_compilation is True else "guarded"
+    context = Context(
+        weights is not None, weights or {}, ranges=ranges, is_lowered=True, is_functional=True
+    )
     graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
     before = {node for part in graphs for node in part.graph.nodes}
     report = rewrite_graph(module, list(rules), context)

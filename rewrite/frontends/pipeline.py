@@ -82,6 +82,7 @@ def compile_graph(
     context = Context(
         options.freeze,
         frozen,
+        ranges="guarded",
         is_functional=is_functional,
         share=share,
         log=log,

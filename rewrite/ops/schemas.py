@@ -141,6 +141,7 @@ def names_in(namespace: str) -> set[str]:
     return {name.removeprefix(prefix).split(".")[0] for name in known}
 
 
+@cache
 def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
     """The overloads that can stand in a traced graph, without TorchScript's own or `out=`."""
     every = (getattr(packet, name) for name in packet.overloads())

@@ -1,7 +1,7 @@
 """Where the engine compares sizes. An answer is True, False, or None for unknown.
 
 Nothing here asks PyTorch's shape environment to decide: it would add a guard, and it assumes
-that a dynamic size is at least 2 where the exported program also accepts 1.
+that a dynamic size is at least 2. Dynamo guards that, but an exported program also accepts 1.
 """
 
 from __future__ import annotations
@@ -10,19 +10,24 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import sympy
 import torch
 
-from rewrite.compat.symbols import ValueRanges, bound_sympy, refusing_guards
+from rewrite.compat.symbols import ValueRanges, bound_sympy, functions, refusing_guards
 
 Size = int | torch.SymInt
 Truth = bool | None
+_SYMBOLIC = torch.SymInt, torch.SymFloat, sympy.Expr
+Ranges = Mapping[sympy.Symbol, Any] | Literal["guarded"] | None
+"""Those that a program states for its sizes, or the tracer's own, if Dynamo guards them."""
 
 
 def expression(size: Any) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
+    return (
+        size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else sympy.sympify(size)
+    )
 
 
 def simplest(size: Any) -> Any:
@@ -30,6 +35,24 @@ def simplest(size: Any) -> Any:
     if isinstance(size, torch.SymInt) and size.node.expr.is_Integer:
         return int(size.node.expr)
     return size
+
+
+def sizes_of(tensor: torch.Tensor) -> list[Any]:
+    return [expression(size) if type(size) is torch.SymInt else size for size in tensor.shape]
+
+
+def strides_of(tensor: torch.Tensor) -> list[Any]:
+    """As formulas. PyTorch puts in `max(1, size)`, which matters only for an empty tensor."""
+    strides = tensor.stride()
+    return [_without_max(expression(x)) if type(x) is torch.SymInt else x for x in strides]
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_max(stride: sympy.Expr) -> sympy.Expr:
+    def is_floor(part: sympy.Expr) -> bool:
+        return isinstance(part, functions.Max | sympy.Max) and part.args[:-1] == (1,)
+
+    return stride.replace(is_floor, lambda part: part.args[-1])
 
 
 def every(truths: Iterable[Truth]) -> Truth:
@@ -53,13 +76,13 @@ def negated(truth: Truth) -> Truth:
 class Sizes:
     """What is known about the sizes of one graph."""
 
-    def __init__(self, shape_env: Any = None, ranges: Mapping[Any, Any] | None = None) -> None:
-        self._shape_env = shape_env
-        self._stated = ranges or {}
+    def __init__(self, shape_env: Any = None, ranges: Ranges = None) -> None:
+        self._shape_env, self._is_guarded = shape_env, ranges == "guarded"
+        self._stated = ranges if isinstance(ranges, Mapping) else {}
         self._bounds = functools.cache(self._find_bounds)
 
     def equal(self, a: Any, b: Any) -> Truth:
-        if not isinstance(a, torch.SymInt) and not isinstance(b, torch.SymInt):
+        if not isinstance(a, _SYMBOLIC) and not isinstance(b, _SYMBOLIC):
             return a == b
         if expression(a) == expression(b):
             return True
@@ -67,13 +90,13 @@ class Sizes:
         return True if low == high == 0 else False if low > 0 or high < 0 else None
 
     def less(self, a: Any, b: Any) -> Truth:
-        if not isinstance(a, torch.SymInt) and not isinstance(b, torch.SymInt):
+        if not isinstance(a, _SYMBOLIC) and not isinstance(b, _SYMBOLIC):
             return a < b
         low, high = self._bounds(expression(a) - expression(b))
         return True if high < 0 else False if low >= 0 else None
 
     def at_most(self, a: Any, b: Any) -> Truth:
-        if not isinstance(a, torch.SymInt) and not isinstance(b, torch.SymInt):
+        if not isinstance(a, _SYMBOLIC) and not isinstance(b, _SYMBOLIC):
             return a <= b
         return negated(self.less(b, a))
 
@@ -99,7 +122,7 @@ class Sizes:
         """Whether tensors of one shape provably agree on every stride that matters."""
         if any(self.equal(size, 0) for size in a.shape):
             return True
-        axes = zip(a.shape, a.stride(), b.stride(), strict=True)
+        axes = zip(a.shape, strides_of(a), strides_of(b), strict=True)
         differing = [size for size, x, y in axes if not self.equal(x, y)]
         if not all(self.equal(size, 1) for size in differing):
             return False
@@ -107,7 +130,7 @@ class Sizes:
 
     def _is_channels_last(self, tensor: torch.Tensor) -> bool:
         """Whether operators answer in channels-last. PyTorch also asks the axes of size 1."""
-        shape, strides = tensor.shape, tensor.stride()
+        shape, strides = sizes_of(tensor), strides_of(tensor)
         if len(shape) not in (4, 5) or self.equal(strides[1], 0):
             return False
         least: Any = 0
@@ -124,7 +147,7 @@ class Sizes:
 
     def dense_order(self, tensor: torch.Tensor) -> list[int] | None:
         """The permutation that makes a tensor contiguous, if there provably is one."""
-        shape, strides = tensor.shape, tensor.stride()
+        shape, strides = sizes_of(tensor), strides_of(tensor)
         if any(self.equal(size, 0) for size in shape):
             return list(range(len(shape)))
         order: list[int] = []
@@ -142,7 +165,7 @@ class Sizes:
 
     def order_with_gaps(self, tensor: torch.Tensor) -> list[int] | None:
         """The axes from the outermost, if they provably have an order and no stride is 0."""
-        shape, strides = tensor.shape, tensor.stride()
+        shape, strides = sizes_of(tensor), strides_of(tensor)
         axes = [axis for axis, size in enumerate(shape) if not self.equal(size, 1)]
         places = {a: sum(bool(self.less(strides[a], strides[b])) for b in axes) for a in axes}
         if len(set(places.values())) < len(axes) or any(self.equal(strides[a], 0) for a in axes):
@@ -156,7 +179,7 @@ class Sizes:
             return True
         order, reach = self.order_with_gaps(tensor), 0
         for axis in reversed(order or ()):
-            size, stride = tensor.shape[axis], tensor.stride(axis)
+            size, stride = sizes_of(tensor)[axis], strides_of(tensor)[axis]
             if not (self.equal(size, 1) or self.less(reach, stride)):
                 return False
             reach = reach + (size - 1) * stride
@@ -182,8 +205,7 @@ class Sizes:
         known = stated or getattr(self._shape_env, "var_to_range", {}).get(symbol)
         if known is None:
             return ValueRanges.unknown_int()
-        # A lower bound of 2 is the tracer's assumption, and nothing checks it at run time.
-        if known.lower == 2:
+        if known.lower == 2 and not self._is_guarded:  # it is only the tracer's assumption
             return ValueRanges(1 if stated else 0, known.upper)
         return known
 

@@ -47,6 +47,8 @@ RESHAPES = _aten(
     "clone contiguous alias"
 )
 
+# Whether these give a view or a copy is left open, so a program must not rely on either.
+MAY_COPY = _aten("reshape reshape_as flatten")
 # A rule that writes one of these means any way to get that shape.
 PLAIN_RESHAPES = _aten("reshape view _unsafe_view")
 # These fail on strides that `reshape` can serve with a copy.
@@ -98,7 +100,7 @@ VIEWS_IF_ONE_OPERAND = _aten("einsum cartesian_prod")
 METADATA_READS = _aten("sym_size sym_numel _assert_tensor_metadata")
 
 # These read only the shape or dtype of `other`. With each goes the call that does without it.
-READS_METADATA_OF_OTHER = {
+READS_METADATA_OF_OTHER: dict[object, OpOverload] = {
     torch.ops.aten.expand_as.default: torch.ops.aten.expand.default,
     torch.ops.aten.view_as.default: torch.ops.aten.view.default,
     torch.ops.aten.reshape_as.default: torch.ops.aten.reshape.default,
@@ -106,7 +108,10 @@ READS_METADATA_OF_OTHER = {
 }
 
 # The result depends on the first argument's shape and dtype, not on its values.
-IGNORES_VALUES = _aten("zeros_like ones_like full_like new_zeros new_ones new_full")
+IGNORES_VALUES = _aten(
+    "zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones "
+    "new_full new_empty"
+)
 
 # These take a slower kernel unless the last axis of each argument is dense.
 SLOW_WITHOUT_ROWS = _aten("scaled_dot_product_attention")

@@ -1,6 +1,7 @@
 """The zoo through the back end and through Inductor. `REWRITE_WHOLE_ZOO=1` runs every model."""
 
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -46,3 +47,20 @@ def test_the_inductor_pass_fuses(name):
     backend = "inductor" if WHOLE else inductor_passes_only
     with rewrite.install_inductor_pass(), config.patch(freezing=True):
         check(name, lambda model: torch.compile(model, backend=backend))
+
+
+def fused_calls(run, inputs):
+    run(*inputs)
+    with rewrite.record_kernels() as calls:
+        run(*inputs)
+    return Counter(call.operator for call in calls if call.operator != "linear")
+
+
+@pytest.mark.sampled(one_in=12)
+@pytest.mark.parametrize("freeze", [True, False])
+@pytest.mark.parametrize("name", zoo.SPECS)
+@torch.no_grad()
+def test_accelerate_fuses_every_attention_norm_and_convolution_that_optimize_does(name, freeze):
+    model, example, _ = zoo.build(name)
+    static = fused_calls(rewrite.optimize(model, example, freeze=freeze).module, example)
+    assert not static - fused_calls(rewrite.accelerate(model, freeze=freeze), example)

@@ -7,7 +7,10 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import rewrite
-from rewrite.engine.match import narrow
+from rewrite.engine.graph.facts import Context, GraphFacts
+from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.match.index import Index
+from tests.engine.support import traced
 
 N, K, G = 24, 64, 4
 
@@ -126,10 +129,10 @@ rule of_codes(q: int8[N]):
     match: return abs(relu(q.to(float32)))
     replace: return relu(q.to(float32))
 """)
-    needs = {rule.name: narrow.need_of(rule) for rule in (*rules, *rewrite.builtin())}
-    assert {name: need for name, need in needs.items() if need} == {
-        "of_codes": {torch.int8},
-        "quantized_linear": {torch.int8, torch.uint8},
-    }
+    index = Index(
+        rules,
+        GraphFacts(graph := traced(lambda x: x.relu().abs(), randn(4)), Fakes(graph), Context()),
+    )
+    assert not any(map(index.rules_at, graph.graph.nodes))
     result = rewrite.optimize(lambda x: x.trunc().relu().abs(), (randn(4),), rules=rules)
     assert result.report.counts == {"narrowed": 1, "of_codes": 1}

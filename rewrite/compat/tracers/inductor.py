@@ -14,11 +14,12 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
 from torch._inductor.lowering import lowerings
+from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
 from rewrite.compat.tracers.dynamo import written_positions
 
-__all__ = ["CustomGraphPass", "config", "lowerings", "select_decomp_table"]
+__all__ = ["CustomGraphPass", "V", "config", "lowerings", "select_decomp_table"]
 
 
 def set_in_every_thread(name: str, value: Any) -> Callable[[], None]:

@@ -9,6 +9,7 @@ import torch
 
 from rewrite.compiler.builtins.record import Graph, define
 from rewrite.compiler.terms import Kind
+from rewrite.ops.axes import labels
 from rewrite.values import Declined, Value
 
 
@@ -35,24 +36,6 @@ def as_matmul(graph: Graph, equation: str, x: Value, y: Value) -> list[Any]:
     b = _arranged(graph, y, right, [*batch, *summed, column])
     axes = [[*batch, row, column].index(label) for label in result]
     return [a, b, None if axes == sorted(axes) else axes]
-
-
-def labels(equation: str, ranks: list[int]) -> list[list[str]]:
-    """The labels of both operands and of the result, with `...` written out."""
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    texts = inputs.split(",")
-    if len(texts) != len(ranks):
-        raise Declined("build", f"the einsum `{equation}` does not have two operands")
-    if not arrow:
-        once = sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1)
-        output = "..." + "".join(once)
-    hidden = [rank - len(text.replace("...", "")) for text, rank in zip(texts, ranks, strict=True)]
-
-    def spelled(text: str, count: int) -> list[str]:
-        before, dots, after = text.partition("...")
-        return [*before, *(str(at) for at in range(-count, 0) if dots), *after]
-
-    return list(map(spelled, [*texts, output], [*hidden, max(hidden)]))
 
 
 def _arranged(graph: Graph, value: Value, own: list[str], wanted: list[str]) -> Value:

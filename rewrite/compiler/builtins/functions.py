@@ -36,7 +36,7 @@ def _extreme(plain: Any, symbolic: Any) -> Callable[[Any, Any], Any]:
 define("abs", (NUMBER,), NUMBER, on_tensors="abs")(abs)
 define("exp", (NUMBER,), NUMBER, on_tensors="exp")(math.exp)
 define("log", (NUMBER,), NUMBER, on_tensors="log")(math.log)
-define("sqrt", (NUMBER,), NUMBER, on_tensors="sqrt")(math.sqrt)
+define("sqrt", (NUMBER,), NUMBER, on_tensors="sqrt")(torch.sym_sqrt)
 define("max", (NUMBER,) * 2, NUMBER, on_tensors="max", commutes=True)(_extreme(max, torch.sym_max))
 define("min", (NUMBER,) * 2, NUMBER, on_tensors="min", commutes=True)(_extreme(min, torch.sym_min))
 define("finite", (NUMBER,), Kind.FLAG)(lambda n: isinstance(n, torch.SymInt) or math.isfinite(n))

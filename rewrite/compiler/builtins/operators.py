@@ -112,6 +112,8 @@ def _times(a: Any, b: Any) -> Any:
 
 @define("**", on_tensors="pow")
 def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, torch.SymInt | torch.SymFloat):
+        return base**exponent
     # A float cannot grow until it fills the memory.
     return base**exponent if abs(exponent) <= 64 and abs(base) < 2**64 else math.pow(base, exponent)
 

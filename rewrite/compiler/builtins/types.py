@@ -11,7 +11,7 @@ from rewrite.compiler.builtins.classes import Function
 from rewrite.compiler.terms import Kind
 from rewrite.values import Value
 
-NUMBERS = (int, float, complex, torch.SymInt)
+NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
 
 
 class ValueType(NamedTuple):

@@ -15,7 +15,7 @@ from rewrite.engine.graph import statements
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.match.matcher import Match
+from rewrite.engine.match.matches import Match
 from rewrite.values import FOLD, Built, Declined, Value, leaves
 
 
@@ -26,7 +26,7 @@ class Replacement:
     results: tuple[Value, ...]
     calls: tuple[Built, ...]  # each after its arguments
     operands: tuple[Node, ...]  # the nodes that it reads when the program runs
-    sizes: Mapping[Any, Value | int]  # what computes each symbolic size among its arguments
+    sizes: Mapping[Any, Value | float]  # what computes each symbolic size among its arguments
 
 
 def evaluator_for(match: Match, facts: GraphFacts) -> Evaluator:
@@ -75,15 +75,15 @@ def build(match: Match, evaluator: Evaluator, facts: GraphFacts) -> Replacement:
     results = tuple(given[at] for at in match.places)
     if not all(isinstance(result, Value) for result in results):
         raise Declined("build", "the replacement does not return a tensor")
-    if match.finish:
-        results = (match.finish(evaluator.builder, results[0]),)
-    sizes: dict[Any, Value | int] = {}
+    if match.undo:
+        results = (match.undo(evaluator.builder, results[0]),)
+    sizes: dict[Any, Value | float] = {}
 
     def arguments(value: Value) -> list[Value]:
         if isinstance(value, Node) or value.op == FOLD:
             return []
         found = list(leaves([value.args, value.kwargs]))
-        for size in [leaf for leaf in found if isinstance(leaf, torch.SymInt)]:
+        for size in [leaf for leaf in found if isinstance(leaf, torch.SymInt | torch.SymFloat)]:
             found.append(sizes.setdefault(size.node.expr, facts.size_nodes.computing(size)))
         return [leaf for leaf in found if isinstance(leaf, Value)]
 

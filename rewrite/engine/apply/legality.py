@@ -14,13 +14,14 @@ import torch
 from torch.fx import Node
 
 from rewrite.compat.fakes import storage_of
+from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
 from rewrite.engine.apply import waivers, writes
 from rewrite.engine.apply.building import Replacement
 from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.match.matcher import Match
-from rewrite.ops import effects, traits
+from rewrite.engine.match.matches import Match
+from rewrite.ops import effects, schemas, traits
 from rewrite.ops.views import View
 from rewrite.values import FOLD, Built, Declined, Value, tensors_in, title
 
@@ -34,7 +35,7 @@ class Plan:
     erased: tuple[Node, ...]
     before: Node  # where the replacement goes
     copied: frozenset[Node]  # roots whose result needs storage or strides of its own
-    queries: Mapping[Node, Value | int]  # what now answers each size query on an erased node
+    queries: Mapping[Node, Value | float]  # what now answers each size query on an erased node
     waivers: tuple[str, ...]  # that it needs
 
 
@@ -79,7 +80,8 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
         user: _answer(user, node, facts)
         for node in erased
         for user in node.users
-        if node not in match.roots and _is_query(user, node) and user.users and user not in erased
+        if node not in match.roots and user not in erased and _is_query(user, node)
+        if user.users or effects.waiver_for(user)
     }
     return Plan(match, replacement, erased, before, copied, queries, tuple(needed))
 
@@ -88,19 +90,33 @@ def _is_query(user: Node, node: Node) -> bool:
     """Whether a user reads only the shape or dtype of a node."""
     if user.target in traits.READS_METADATA_OF_OTHER:
         return len(user.args) == 2 and user.args[0] is not node
+    if (
+        isinstance(user.target, OpOverload)
+        and schemas.name_of(user.target) in traits.IGNORES_VALUES
+    ):
+        return node not in user.args[1:]
     return reads_metadata(user)
 
 
-def _answer(query: Node, node: Node, facts: GraphFacts) -> Value | int:
+def _answer(query: Node, node: Node, facts: GraphFacts) -> Value | float:
     """What a query gives, computed without the node that it asks about."""
-    if query.target not in traits.READS_METADATA_OF_OTHER:
+    if reads_metadata(query):
         return facts.size_nodes.computing(facts.fakes.of(query))
-    held, target = facts.fakes.of(node), traits.READS_METADATA_OF_OTHER[query.target]
+    held, answer = facts.fakes.of(node), {"val": facts.fakes.of(query)}
+    if (target := traits.READS_METADATA_OF_OTHER.get(query.target)) is None:
+        layout = tuple(
+            list(map(facts.size_nodes.computing, x)) for x in (held.shape, held.stride())
+        )
+        kind = {"dtype": held.dtype, "device": held.device}
+        blank = Built(
+            torch.ops.aten.empty_strided.default, layout, kind, {"val": facts.fakes.like(held)}
+        )
+        return Built(query.target, (blank, *query.args[1:]), dict(query.kwargs), answer)
     is_cast = target is torch.ops.aten.to.dtype
     if is_cast and held.device != facts.fakes.of(query.all_input_nodes[0]).device:
         raise Declined("device", "`type_as` takes its device from inside the match")
     borrowed = held.dtype if is_cast else list(map(facts.size_nodes.computing, held.shape))
-    return Built(target, (query.args[0], borrowed), {}, {"val": facts.fakes.of(query)})
+    return Built(target, (query.args[0], borrowed), {}, answer)
 
 
 def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[Node]:
@@ -288,7 +304,11 @@ def check_lost_view(root: Node, inputs: set[Node], facts: GraphFacts) -> None:
     aliases = facts.aliases
     if not aliases.may_share(root, *inputs) or aliases.is_only_view(root):
         return
-    if aliases.is_written(root) or aliases.escapes(root):
+    inside = itertools.takewhile(lambda view: view not in inputs, reversed(aliases.lineage(root)))
+    reshapes = (x for x in inside if type(x) is Node and facts.calls.name(x) in traits.MAY_COPY)
+    if aliases.is_written(root) or (
+        aliases.escapes(root) and all(map(aliases.surely_views, reshapes))
+    ):
         raise Declined("alias", "the original is a view of its input, and the replacement is not")
 
 

@@ -43,7 +43,7 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
     nodes: dict[Value, Node] = {}
 
     def argument(leaf: Any) -> Any:
-        if isinstance(leaf, torch.SymInt):
+        if isinstance(leaf, torch.SymInt | torch.SymFloat):
             leaf = replacement.sizes[leaf.node.expr]
         return nodes.get(leaf, leaf) if isinstance(leaf, Value) else leaf
 
@@ -78,7 +78,9 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
             with facts.graph.inserting_before(query):
                 steps = post_order([size], lambda v: v.all_input_nodes if type(v) is Built else ())
                 emit((step for step in steps if isinstance(step, Built)), query)
-            facts.redirect(query, nodes.setdefault(query, argument(size)))
+            if isinstance(answer := nodes.setdefault(query, argument(size)), Node):
+                facts.aliases.adopt(answer, query, [answer])
+            facts.redirect(query, answer)
             touched += [query, *query.all_input_nodes]
     for node in sorted(plan.erased, reverse=True):
         for user in list(node.users):

@@ -9,7 +9,7 @@ from torch.fx import Node
 from rewrite.compat.operators import OpOverload
 from rewrite.engine.apply.building import Replacement
 from rewrite.engine.apply.writes import between
-from rewrite.engine.match.matcher import Match
+from rewrite.engine.match.matches import Match
 from rewrite.ops import effects
 from rewrite.values import Declined, title
 

@@ -19,7 +19,7 @@ from rewrite.engine.apply import saving
 from rewrite.engine.apply.building import Replacement
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.match.matcher import Match
+from rewrite.engine.match.matches import Match
 from rewrite.ops import effects, schemas, traits
 from rewrite.values import FOLD, Declined, Value, title, values_in
 

@@ -32,6 +32,7 @@ Dtypes = tuple[torch.dtype | None, ...]
 """A tensor's dtype in each case. None if the program fails there, or if the value is no tensor."""
 
 _NO_TENSOR: Dtypes = (None,) * len(_CASES)
+_CALLS: dict[Hashable, list[Dtypes]] = {}
 
 
 class Autocast:
@@ -41,7 +42,6 @@ class Autocast:
         self._graph, self._fakes, self._weights = graph, fakes, weights
         self._is_on = self._is_due = is_on
         self._dtypes: dict[Node, list[Dtypes]] = {}
-        self._calls: dict[Hashable, list[Dtypes]] = {}
         # For each node that has replaced another, the dtypes that its users had.
         self._wanted: dict[Node, Dtypes] = {}
         self._wanted_by: dict[tuple[Node, Node], Dtypes] = {}
@@ -175,22 +175,21 @@ class Autocast:
         # Layers repeat, so most calls have been seen before, if with other sizes.
         count = len(self._results(node))
         key = node.target, count, *map(self._signature, leaves((args, kwargs))), *kwargs
-        if key not in self._calls:
+        if key not in _CALLS:
             try:
                 found = [self._run(node, args, kwargs, case) for case in range(len(_CASES))]
             except LookupError:
                 return self._from_outside(node)
-            self._calls[key] = list(zip(*(row or [None] * count for row in found), strict=True))
-        return self._calls[key]
+            _CALLS[key] = list(zip(*(row or [None] * count for row in found), strict=True))
+        return _CALLS[key]
 
-    def _signature(self, leaf: Any) -> Hashable:
+    def _signature(self, leaf: object) -> object:
         if not isinstance(leaf, Node):
-            return repr(type(leaf) if type(leaf) in (int, float) else leaf)
-        held = self._fakes.tensor(leaf)
-        if held is None:
-            return repr(type(self._fakes.of(leaf)))
-        units = tuple(type(size) is int and size == 1 for size in held.shape)
-        return self._dtypes[leaf][0], held.device, units
+            return type(leaf) if type(leaf) in (int, float) else repr(leaf)
+        if (held := self._fakes.tensor(leaf)) is None:
+            return type(self._fakes.of(leaf))
+        units = [type(size) is int and size == 1 for size in self._fakes.shape(leaf)]
+        return self._dtypes[leaf][0], held.device, *units
 
     def _run(self, node: Node, args: Any, kwargs: Any, case: int) -> list[Any] | None:
         """The dtypes of a call in one case, or None if it fails. Raises for odd arguments."""

@@ -13,6 +13,7 @@ from torch.fx import Node
 from rewrite.compat import functional
 from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler.builtins.types import NUMBERS, schema_type
+from rewrite.compiler.terms import Term, post_order
 from rewrite.engine.graph import statements
 from rewrite.engine.graph.aliases import real_users
 from rewrite.engine.graph.constants import MAX_READ_BYTES
@@ -21,19 +22,21 @@ from rewrite.ops import effects, schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
 from rewrite.ops.shapes import simplest
 from rewrite.ops.views import View
-from rewrite.values import AFTER, FOLD, Absent, Built, Declined, Value, call_key, mapped
+from rewrite.values import AFTER, FOLD, Absent, Built, Declined, Value, call_key, mapped, values_in
 
 aten = torch.ops.aten
 
 MAX_LOOPED = 100_000
+_VIRTUAL = "virtual"
 
 
 class Builder:
     """Makes `Built` calls with their fake results. Each method raises `Declined` if it cannot."""
 
-    def __init__(self, facts: GraphFacts) -> None:
+    def __init__(self, facts: GraphFacts, is_virtual: bool = False) -> None:
+        """A virtual call is only matched against, and never enters the graph."""
         self.facts, self.sizes, self.memo = facts, facts.sizes, facts.memo
-        self._made: dict[Any, Built] = {}  # backtracking builds the same calls again and again
+        self._is_virtual = is_virtual
         # Why an answer may be incomplete. It is reported only if the rule then does not fire.
         self.limit: str | None = None
         self._items = 0
@@ -48,24 +51,21 @@ class Builder:
             raise Declined("build", f"{what} needs a tensor")
         return fake
 
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> Built:
-        return self.built(target, args, kwargs, is_virtual=False)
-
-    def built(self, target: Any, args: Any, kwargs: Any, is_virtual: bool) -> Built:
-        """An imagined call is only matched against, and never enters the graph."""
+    def call(self, target: object, *args: object, **kwargs: object) -> Built:
+        """Backtracking builds the same calls again and again, and so does each rule at a node."""
         args, kwargs = mapped((args, kwargs), _plain)
-        key = target, call_key(args), call_key(kwargs), is_virtual
-        if key not in self._made or not self.shares:
-            held = self.facts.fakes.recalled(target, args, kwargs, is_virtual)
-            self._made[key] = Built(target, args, kwargs, {"val": held})
-        return self._made[key]
+        made = self.facts.scratch if self.shares else {}
+        if (key := (target, call_key(args), call_key(kwargs), self._is_virtual)) not in made:
+            held = self.facts.fakes.run(target, args, kwargs, self._is_virtual)
+            made[key] = Built(target, args, kwargs, {"val": held, _VIRTUAL: self._is_virtual})
+        return made[key]
 
     def overloaded(self, forms: Sequence[tuple[OpOverload, dict[str, Any]]]) -> Any:
         """A call of the first overload that takes these values."""
         for op, args in forms:
             args.update({name: self.listed(args[name]) for name in _lists_of_tensors(op)})
             if all(_accepts(p, args[p.name]) for p in schemas.parameters(op)):
-                return self._named(op, args)
+                return self.named(op, args)
         for op, args in forms:
             if schemas.name_of(op) in traits.TAKES_NUMBERS and isinstance(args["self"], NUMBERS):
                 if isinstance(args["other"], Value):
@@ -88,7 +88,7 @@ class Builder:
                 forms.append((op, schemas.by_name(op, operands, {})))
         return self.overloaded(forms)
 
-    def _named(self, op: OpOverload, args: Mapping[str, Any]) -> Built:
+    def named(self, op: OpOverload, args: Mapping[str, Any]) -> Built:
         floats = {p.name for p in schemas.parameters(op) if p.type == "float"}
         typed = {n: float(v) if n in floats and v is not None else v for n, v in args.items()}
         if self.wrapper and statements.writes(op):
@@ -100,7 +100,7 @@ class Builder:
 
     def _twin(self, op: OpOverload, args: dict[str, Any]) -> Built:
         """What an in-place operator would store."""
-        result, target = self._named(*schemas.respell(op, args)), next(iter(args.values()))
+        result, target = self.named(*schemas.respell(op, args)), next(iter(args.values()))
         old, new = self.tensor(target, "a write"), self.tensor(result, "a write")
         if old.dtype != new.dtype or not self.sizes.same_shape(old.shape, new.shape):
             raise Declined("build", f"the result of `{short_name(op)}` does not fit its argument")
@@ -217,7 +217,16 @@ class Builder:
         return joint[0] if joint and joint[1] == sorted(joint[1]) else value
 
 
-def _plain(leaf: Any) -> Any:
+def needs_virtual(values: Mapping[Term, object]) -> bool:
+    """A pattern may match a virtual call, but no rule may keep one."""
+
+    def parts(value: Value) -> list[Value]:
+        return value.all_input_nodes if isinstance(value, Built) else []
+
+    return any(part.meta.get(_VIRTUAL) for part in post_order(values_in(dict(values)), parts))
+
+
+def _plain(leaf: object) -> object:
     return int(leaf) if isinstance(leaf, Axis) else simplest(leaf)
 
 

@@ -7,8 +7,6 @@ from collections import ChainMap
 from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping
 from typing import Any
 
-import torch
-
 from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler import axes, terms
 from rewrite.compiler.builtins import operators
@@ -167,8 +165,8 @@ class Evaluator:
             if builtin.on_tensors and any(isinstance(arg, Value) for arg in args):
                 return self.builder.arithmetic(builtin.on_tensors, *args)
         result = builtin.body(self.builder, *args) if builtin.needs_graph else builtin.body(*args)
-        if isinstance(result, torch.SymFloat | complex):
-            raise ValueError("the result is not a plain real number")
+        if isinstance(result, complex):
+            raise ValueError("the result is not a real number")
         return simplest(result)
 
     def _counts_from_the_end(self, test: terms.Apply) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from rewrite.engine.graph.normal_form import Calls
 from rewrite.engine.graph.size_nodes import SizeNodes
 from rewrite.engine.report import Place
 from rewrite.ops import effects, schemas, traits
+from rewrite.ops.shapes import Ranges
 
 # What tells where in the user's model a node comes from.
 ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
@@ -41,7 +42,7 @@ class Context:
     weights: Mapping[Node, Tensor] = field(default_factory=dict)
     literals: Mapping[Node, Tensor] = field(default_factory=dict)
     written: frozenset[Node] = frozenset()  # weights that the caller of the graph updates
-    ranges: Mapping[Any, Any] | None = None
+    ranges: Ranges = None
     autocast: bool = False  # the graph may be called under autocast
     is_lowered: bool = False  # a compiler takes the graph next, so PyTorch's kernels never run it
     is_body: bool = False  # the body of a `cond` or the like, which can store no tensor
@@ -109,6 +110,7 @@ class GraphFacts:
             if all(user in self.dead for user in node.users) and is_removable(node):
                 self.dead[node] = None
         self.memo: dict[Any, Any] = {}  # for functions of the language that are slow to compute
+        self.scratch: dict[Hashable, Any] = {}  # as `memo`, but emptied when the graph changes
         # A graph inside `torch.compile` has autocast's casts in it already, and runs without.
         autocast = context.autocast and not is_inside_compile()
         self.autocast = Autocast(self.graph, fakes, self.constants.stored, autocast)
@@ -151,11 +153,13 @@ class GraphFacts:
 
     def erase(self, node: Node) -> None:
         self.graph.erase_node(node)
+        self.scratch.clear()
         self.calls.forget(node)
         self.constants.release(node)
         self.copies.discard(node)
 
     def redirect(self, old: Node, new: Node) -> None:
+        self.scratch.clear()
         self.constants.replace(old, new)
         self.autocast.replace(old, new)
         for user in old.replace_all_uses_with(new):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,14 +24,10 @@ from rewrite.compat.fakes import (
 from rewrite.compat.operators import short_name
 from rewrite.compat.symbols import NeedsGuard
 from rewrite.engine.graph import eager_strides
-from rewrite.ops.shapes import Sizes
+from rewrite.ops.shapes import Ranges, Size, Sizes, simplest
 from rewrite.values import Declined, Value, first_line, leaves, mapped, tensors_in
 
-aten = torch.ops.aten
-
 _UNSET = object()
-# The views that readings make.
-_REARRANGING = (aten.permute.default, aten.reshape.default, aten.expand.default)
 
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
@@ -39,14 +35,14 @@ _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 class Fakes:
     """Gives the fake tensor of a value, and the fake result of a call that is not in the graph."""
 
-    def __init__(self, module: GraphModule, ranges: Mapping[Any, Any] | None = None) -> None:
+    def __init__(self, module: GraphModule, ranges: Ranges = None) -> None:
         self._module = module
         self.mode = _mode_of(module)
         self.sizes = Sizes(self.mode.shape_env, ranges)
         self._adopted: dict[Value, Any] = {}
         self._dense: dict[Value, torch.Tensor | None] = {}
-        self._layouts: dict[tuple[Any, str], _Layout] = {}
-        self._recalled: dict[tuple[Any, str, bool], tuple[Any, Any]] = {}
+        self._shapes: dict[Value, list[Size]] = {}
+        self._results: dict[Hashable, torch.Tensor] = {}
         self._numbers: dict[Any, int] = {}
         self._eager = eager_strides.EagerStrides()
 
@@ -65,7 +61,7 @@ class Fakes:
         """The arguments of a call, with what each value holds in its place."""
         return mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
 
-    def tensor(self, value: Any) -> torch.Tensor | None:
+    def tensor(self, value: object) -> torch.Tensor | None:
         """The fake tensor of a value that is an ordinary dense tensor."""
         if not isinstance(value, Value):
             return None
@@ -75,11 +71,18 @@ class Fakes:
             self._dense[value] = held if is_dense and not held.is_nested else None
         return self._dense[value]
 
+    def shape(self, value: Value) -> list[Size]:
+        """Of a tensor, with plain numbers where they are known. The list must not be changed."""
+        if value not in self._shapes:
+            self._shapes[value] = list(map(simplest, self.of(value).shape))
+        return self._shapes[value]
+
     def update(self, node: Node, held: Any) -> None:
         node.meta["val"] = held
         node.meta.pop("tensor_meta", None)
         self._adopted.pop(node, None)
         self._dense.pop(node, None)
+        self._shapes.pop(node, None)
 
     def _adopt(self, leaf: Any) -> Any:
         if type(leaf) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
@@ -110,8 +113,10 @@ class Fakes:
             shape, strides = ([sizes[a] for a in axes] for sizes in (tensor.shape, tensor.stride()))
             return self._new((torch.Size(shape), tuple(strides), tensor.dtype, tensor.device), True)
 
-    def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The fake result of a call on values, or on fake tensors."""
+    def run(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_virtual: bool = False
+    ) -> Any:
+        """The fake result of a call on values, or on fake tensors. Virtual calls may share one."""
         args, kwargs = self.of_arguments(args, kwargs)
         if target is operator.getitem and isinstance(args[0], list | tuple):
             if not -len(args[0]) <= args[1] < len(args[0]):
@@ -121,32 +126,21 @@ class Fakes:
         symbolic = any(map(is_symbolic, flat))
         # Layers repeat, and a fake call costs ten times as much as a fake tensor.
         key = target, repr(mapped((args, kwargs), self._described))
-        if key in self._layouts:
+        if (known := self._results.get(key)) is not None:
             with contextlib.suppress(NeedsGuard):
-                return self._new(self._layouts[key], symbolic)
+                return known if is_virtual else self._new(_layout_of(known), symbolic)
         result = self.dispatch(target, args, kwargs, symbolic)
         result = self.as_in_eager_mode(target, args, kwargs, result)
         if _is_new(result, tensors_in(flat)):
-            self._layouts[key] = _layout_of(result)
+            self._results[key] = result
         return result
 
-    def recalled(self, target: Any, args: Any, kwargs: Any, is_virtual: bool) -> Any:
-        """As `run`, but the same object again for the same view, or for a call that is never made.
-
-        Each rule at a node asks for the same readings of it.
-        """
-        if not (is_virtual or target in _REARRANGING):
-            return self.run(target, args, kwargs)
-        given = self.of_arguments(args, kwargs)
-        names = mapped(
-            given, lambda a: (id(a),) if isinstance(a, torch.Tensor) else self._described(a)
+    def have_one_type(self, a: Value, b: Value) -> bool:
+        ours, theirs = tensors_in(self.of(a)), tensors_in(self.of(b))
+        return len(ours) == len(theirs) and all(
+            (x.dtype, x.device) == (y.dtype, y.device) and self.sizes.same_shape(x.shape, y.shape)
+            for x, y in zip(ours, theirs, strict=True)
         )
-        if known := self._recalled.get(key := (target, repr(names), is_virtual)):
-            return known[0]
-        result = self.run(target, *given)
-        if is_virtual or storage_of(result) == storage_of(given[0][0]):
-            self._recalled[key] = result, given  # which keeps the ids apart
-        return result
 
     def _described(self, leaf: Any) -> Any:
         """A signature with a short name for each symbolic size, since printing one is slow."""

@@ -13,7 +13,7 @@ from rewrite.compat import functional
 from rewrite.compat.operators import OpOverload
 from rewrite.compat.symbols import NeedsGuard
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.ops import effects, schemas, traits
+from rewrite.ops import axes, effects, schemas, traits
 from rewrite.ops.shapes import simplest
 from rewrite.ops.views import View, permutation, view_kind
 from rewrite.values import Declined, Value, leaves
@@ -43,7 +43,7 @@ class Calls:
         self._fakes = fakes
         self._known: dict[Value, NormalCall | None] = {}
 
-    def of(self, value: Any) -> NormalCall | None:
+    def of(self, value: object) -> NormalCall | None:
         if not isinstance(value, Value):
             return None
         try:
@@ -61,31 +61,34 @@ class Calls:
             return schemas.name_of(inner)
         return GETITEM if value.target is operator.getitem else None
 
-    def op(self, value: Any) -> OpOverload | None:
+    def op(self, value: object) -> OpOverload | None:
         return getattr(self.of(value), "op", None)
 
-    def view(self, value: Any) -> View | None:
+    def view(self, value: object) -> View | None:
         return getattr(self.of(value), "view", None)
 
-    def source(self, value: Any) -> Any:
+    def source(self, value: object) -> Any:
         return getattr(self.of(value), "source", None)
 
-    def computes(self, value: Any) -> bool:
+    def computes(self, value: object) -> bool:
         """Whether a value is a call that does more than rearrange, copy or cast a tensor."""
         call = self.of(value)
         return call is not None and not call.view and call.name not in traits.PERMUTES
 
+    def axes(self, call: NormalCall) -> axes.AxesMap | None:
+        return axes.map_of(call.op, self._fakes.of_arguments(call.args, {})[0])
+
     def forget(self, value: Value) -> None:
         self._known.pop(value, None)
 
-    def chain(self, value: Any, *kinds: View) -> list[Any]:
+    def chain(self, value: object, *kinds: View) -> list[Any]:
         """`value`, and each value that it comes from by such views alone."""
         chain = [value]
         while (call := self.of(chain[-1])) and call.view in kinds:
             chain.append(call.source)
         return chain
 
-    def two_permutations(self, value: Any) -> tuple[Value, list[int]] | None:
+    def two_permutations(self, value: object) -> tuple[Value, list[int]] | None:
         """For a permutation of a permutation, the tensor before both and their joint order."""
         outer = self.of(value)
         inner = self.of(outer.source) if outer and outer.name in traits.PERMUTES else None

@@ -22,7 +22,10 @@ _OPERATORS = (
     ((functions.Mod, functions.PythonMod, sympy.Mod), operator.mod),
     ((functions.Max, sympy.Max), torch.sym_max),
     ((functions.Min, sympy.Min), torch.sym_min),
+    ((functions.FloatTrueDiv, functions.IntTrueDiv), operator.truediv),
+    (functions.FloatPow, operator.pow),
 )
+_UNARY = {"ToFloat": torch.sym_float, "OpaqueUnaryFn_sqrt": torch.sym_sqrt}
 
 
 class SizeNodes:
@@ -47,10 +50,12 @@ class SizeNodes:
                     sources.setdefault(expression(size), query)
         return sources
 
-    def computing(self, size: Any) -> Value | int:
+    def computing(self, size: Any) -> Value | float:
         wanted = expression(size)
-        if wanted.is_Integer:
-            return int(wanted)
+        if wanted.is_Integer or wanted.is_Float:
+            return int(wanted) if wanted.is_Integer else float(wanted)
+        if unary := _UNARY.get(type(wanted).__name__):
+            return self._call(unary, self.computing(wanted.args[0]))
         if wanted in self._sources:
             return self._sources[wanted]
         for kinds, function in _OPERATORS:
@@ -66,11 +71,11 @@ class SizeNodes:
                 return self._reduce(operator.floordiv, shifted, int(factor))
         raise Declined("size", f"the graph has no way to compute the size {wanted}")
 
-    def _reduce(self, function: Any, *operands: Value | int) -> Value | int:
-        def call(a: Value | int, b: Value | int) -> Value:
-            return Built(function, (a, b), {}, {"val": self._fakes.run(function, (a, b), {})})
+    def _reduce(self, function: Any, *operands: Value | float) -> Value | float:
+        return functools.reduce(functools.partial(self._call, function), operands)
 
-        return functools.reduce(call, operands)
+    def _call(self, function: object, *args: Value | float) -> Value:
+        return Built(function, args, {}, {"val": self._fakes.run(function, args, {})})
 
 
 def _binds(node: Any) -> bool:

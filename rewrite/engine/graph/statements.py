@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch.fx import Node
 
@@ -16,6 +16,8 @@ from rewrite.compat import functional
 from rewrite.compat.operators import OpOverload, schema_of
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import effects, schemas
+from rewrite.ops.views import View
+from rewrite.values import leaves
 
 
 def results(facts: GraphFacts, call: Node) -> list[list[Node]]:
@@ -25,6 +27,31 @@ def results(facts: GraphFacts, call: Node) -> list[list[Node]]:
         if user.target is operator.getitem and user not in facts.dead:
             found[cast(int, user.args[1])].append(user)
     return found
+
+
+class Run(NamedTuple):
+    """Some of the `total` results of a call, in order, with the nodes that pick and copy them."""
+
+    call: Node
+    start: int
+    stop: int
+    total: int
+    nodes: list[Node]
+
+    @property
+    def is_all(self) -> bool:
+        return self.stop - self.start == self.total
+
+
+def run_of_results(facts: GraphFacts, items: object) -> Run | None:
+    chains = [facts.calls.chain(x, View.IDENTITY) for x in items] if type(items) is list else []
+    ends = [chain[-1] for chain in chains]
+    if not ends or any(getattr(end, "target", None) is not operator.getitem for end in ends):
+        return None
+    call, start = ends[0].args
+    if any(end.args != (call, start + at) for at, end in enumerate(ends)):
+        return None
+    return Run(call, start, start + len(ends), len(facts.fakes.of(call)), leaves(chains))
 
 
 def holders(facts: GraphFacts, call: Any, slot: str | int, with_buffer: bool) -> list[Node]:

@@ -1,12 +1,11 @@
 """All the rules' patterns, compiled into one automaton that reads a graph from its inputs up.
 
-A `Subpattern` is a term with its variables, types and conditions left out: only operators and
-numbers remain. A node's `State` is the set of those that it has. That follows from its operator
-and the states of its arguments alone, and the same few combinations recur. So a node costs one
-lookup however many rules there are, and rules that use the same pattern share the work.
+A `Subpattern` is a term without its variables, shapes and conditions: only operators, numbers and
+dtypes remain. A node's `State` is the set of the subpatterns that it fits. That follows from its
+operator and dtype and the states of its arguments, and the same few combinations recur. So a node
+costs one lookup however many rules there are, and rules that use the same pattern share the work.
 
-If a node lacks a term's form, the term cannot match there. If it has it, the matcher decides. The
-index adds the forms that a node has under its other `readings`.
+If a node lacks a term's subpattern, the term cannot match there. If it has it, the matcher decides.
 """
 
 from __future__ import annotations
@@ -23,36 +22,35 @@ import torch
 
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler import terms
-from rewrite.compiler.terms import Kind, Rule, Term, Use, Var
+from rewrite.compiler.terms import Kind, Rule, TensorType, Term, Use, Var
 from rewrite.engine.match import pattern_analysis
-from rewrite.engine.match.equivalents import reassociation, unary_functions
-from rewrite.engine.match.equivalents.decompositions.origins import Candidates
 from rewrite.ops import traits
 from rewrite.ops.schemas import name_of, parameters
 from rewrite.ops.views import View
 
-# Nested patterns can give a term exponentially many contexts. Later ones ignore their arguments,
+# Nested patterns can give a term exponentially many instances. Later ones ignore their arguments,
 # which only leaves more for the matcher to decide.
-_MAX_CONTEXTS = 10_000
-_EINSUM = torch.ops.aten.einsum.default
+_MAX_INSTANCES = 10_000
 
 
 @dataclass(eq=False, slots=True)
 class Subpattern:
     implies: list[Subpattern] = field(default_factory=list)
-    """The forms of which this one is an alternative."""
+    """The subpatterns of which this one is an alternative."""
 
 
 State = frozenset[Subpattern]
+_Need = tuple[object, dict[str, Subpattern]]
+"""An operator or a kind of view, and what it needs of each argument."""
 
 
 @dataclass(eq=False, slots=True)
 class Instance:
-    """The forms of a pattern's terms, for one choice of forms for its parameters."""
+    """The subpatterns of a pattern's terms, for one choice of subpatterns for its parameters."""
 
-    forms: dict[Term, Subpattern]
+    subpatterns: dict[Term, Subpattern]
     inner: dict[Use, Instance] = field(default_factory=dict)
-    whole: Subpattern = field(default_factory=Subpattern)
+    any_case: Subpattern = field(default_factory=Subpattern)
 
 
 @functools.lru_cache(maxsize=32)
@@ -66,55 +64,66 @@ class Automaton:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = sorted(rules, key=lambda rule: rule.stage)
         self._anything, self._plain = Subpattern(), Subpattern()
-        self._forms: dict[Hashable, Subpattern] = {}  # by structure, so that equal terms share one
+        self._subpatterns: dict[
+            Hashable, Subpattern
+        ] = {}  # by structure, so that equal terms share one
         self._numbers: dict[float, Subpattern] = defaultdict(Subpattern)
-        # By operator or kind of view: a form, and the forms that it needs of the arguments.
-        self._needs: dict[Any, list[tuple[Subpattern, dict[str, Subpattern]]]] = defaultdict(list)
-        self._contexts: dict[Hashable, Instance] = {}
+        # By operator or kind of view: a subpattern, and what it needs of the arguments.
+        self._needs: dict[object, list[tuple[Subpattern, dict[str, Subpattern]]]] = defaultdict(
+            list
+        )
+        self._instances: dict[Hashable, Instance] = {}
         self._unread: list[tuple[terms.Pattern, Instance]] = []
-        self.curves: dict[Term, tuple[unary_functions.Formula, Var, list[Subpattern]]] = {}
-        """The terms that are fixed functions of one variable, with the forms that each has."""
+        self._dtypes: dict[torch.dtype, Subpattern] = defaultdict(Subpattern)
+        self.calls: dict[Term, list[Subpattern]] = defaultdict(list)
+        """Each call in the rules, with its subpattern in each instance."""
         self.top = Instance({})
         self._add([output for rule in rules for output in rule.outputs], self.top)
-        for pattern, context in self._unread:
+        for pattern, instance in self._unread:
             result = pattern.result.parts if pattern.result else ()
-            self._add([*result, *(t for case in pattern.cases for t in case.terms)], context)
+            self._add([*result, *(t for case in pattern.cases for t in case.terms)], instance)
             for case in pattern.cases:
-                context.forms[case.body].implies.append(context.whole)
+                instance.subpatterns[case.body].implies.append(instance.any_case)
 
         self._implied = functools.cache(lambda f: frozenset(terms.post_order([f], _implies)))
         self._states: dict[State, State] = {}
         self.transition = functools.cache(self._transition)
-        self.bracketed = functools.cache(self._bracketed)
         self.joined = functools.cache(lambda *states: self._state(itertools.chain(*states)))
-        self.like = functools.lru_cache(maxsize=4096)(self._like)
         self.rules_at = functools.cache(self._rules_at)
-        self.whole = functools.cache(self._whole)
-        self.suspects = Candidates(
-            dict.fromkeys(h for h in self._needs if isinstance(h, OpOverload))
-        )
+        self.of_type = functools.cache(self._of_type)
+        self.of_operators = functools.cache(self._of_operators)
+        self.operators = frozenset(op for op in self._needs if isinstance(op, OpOverload))
+        self.any_tensor = self._state(self._dtypes.values())
         self.tensor, self.plain = self._state([]), self._state([self._plain])
-        self.numbers = {n: self._state([self._plain, form]) for n, form in self._numbers.items()}
+        self.numbers = {n: self._state([self._plain, sub]) for n, sub in self._numbers.items()}
         self.any_number = self._state([self._plain, *self._numbers.values()])
-        self.unknown = self._state([self._plain, *self._numbers.values(), *self._forms.values()])
+        self.unknown = self._state(
+            [*self.any_number, *self.any_tensor, *self._subpatterns.values()]
+        )
 
-    def _add(self, roots: Sequence[Term], context: Instance) -> None:
+    def _add(self, roots: Sequence[Term], instance: Instance) -> None:
         for term in terms.walk(*roots):
-            if term not in context.forms:
-                context.forms[term] = form = self._form(term, context)
-                if isinstance(term, terms.Call) and (curve := unary_functions.of_term(term)):
-                    self.curves.setdefault(term, (*curve, []))[2].append(form)
+            if term not in instance.subpatterns:
+                instance.subpatterns[term] = sub = self._subpattern(term, instance)
+                if isinstance(term, terms.Call):
+                    self.calls[term].append(sub)
 
-    def _form(self, term: Term, context: Instance) -> Subpattern:
-        """The form of a term whose parts have theirs."""
-        inner = [context.forms[part] for part in term.parts]
+    def _subpattern(self, term: Term, instance: Instance) -> Subpattern:
+        """The subpattern of a term whose parts have theirs."""
+        inner = [instance.subpatterns[part] for part in term.parts]
         match term:
             case Use():
-                context.inner[term] = self._enter(term, inner)
-                return context.inner[term].whole
+                instance.inner[term] = self._enter(term, inner)
+                return instance.inner[term].any_case
             case terms.Call():
                 needs = [
-                    (op, {name: context.forms.get(arg, self._anything) for name, arg in by.items()})
+                    (
+                        op,
+                        {
+                            name: instance.subpatterns.get(arg, self._anything)
+                            for name, arg in by.items()
+                        },
+                    )
                     for op, by in term.forms.items()
                 ]
                 # A step that is used twice may meet a copy in one place, and its source in another.
@@ -132,43 +141,47 @@ class Automaton:
                 return inner[0]
             case terms.Const() if term.kind is Kind.NUMBER and term.value == term.value:
                 return self._numbers[term.value]
+            case Var(
+                declared=terms.Declaration(
+                    TensorType(dtype=terms.Const() as dtype, many=False), None
+                )
+            ):
+                return self._dtypes[dtype.value]
         return self._anything if term.kind in (Kind.TENSOR, Kind.ANY) else self._plain
 
-    def _shared(
-        self, options: list[Subpattern], needs: list[tuple[Any, dict[str, Subpattern]]]
-    ) -> Subpattern:
-        """The form of a value that has one of `options`, or is a call that meets one of `needs`."""
+    def _shared(self, options: list[Subpattern], needs: Sequence[_Need]) -> Subpattern:
+        """For a value that fits one of `options`, or is a call that meets one of `needs`."""
         key = *options, *((head, *args.items()) for head, args in needs)
-        if key not in self._forms:
-            form = self._forms[key] = Subpattern()
+        if key not in self._subpatterns:
+            sub = self._subpatterns[key] = Subpattern()
             for option in options:
-                option.implies.append(form)
+                option.implies.append(sub)
             for head, args in needs:
-                # Any number of reshapes are one, so the source of a reshape needs the same form.
-                self._needs[head].append((form, {"self": form} if head is View.RESHAPE else args))
-        return self._forms[key]
+                # Any number of reshapes are one, so the source of a reshape needs the same.
+                self._needs[head].append((sub, {"self": sub} if head is View.RESHAPE else args))
+        return self._subpatterns[key]
 
     def _enter(self, use: Use, arguments: list[Subpattern]) -> Instance:
-        # An argument that grows with each recursion would give contexts without end.
+        # An argument that grows with each recursion would give instances without end.
         grows = pattern_analysis.recurses(use)
         given: dict[Term, Subpattern] = {
-            param: form
-            for param, arg, form in zip(use.pattern.params, use.args, arguments, strict=True)
-            if param.kind in (Kind.TENSOR, Kind.ANY) and form is not self._anything
-            if (type(arg) is Var or not grows) and len(self._contexts) < _MAX_CONTEXTS
+            param: sub
+            for param, arg, sub in zip(use.pattern.params, use.args, arguments, strict=True)
+            if param.kind in (Kind.TENSOR, Kind.ANY) and sub is not self._anything
+            if (type(arg) is Var or not grows) and len(self._instances) < _MAX_INSTANCES
         }
         key = use.pattern, *given.items()
-        if key not in self._contexts:
-            self._contexts[key] = Instance(given)
-            self._unread.append((use.pattern, self._contexts[key]))
-        return self._contexts[key]
+        if key not in self._instances:
+            self._instances[key] = Instance(given)
+            self._unread.append((use.pattern, self._instances[key]))
+        return self._instances[key]
 
-    def _state(self, forms: Iterable[Subpattern]) -> State:
-        state = self._implied(self._anything).union(*map(self._implied, forms))
+    def _state(self, subpatterns: Iterable[Subpattern]) -> State:
+        state = self._implied(self._anything).union(*map(self._implied, subpatterns))
         return self._states.setdefault(state, state)
 
     def _transition(self, op: Any, view: View | None, own: State, *args: State) -> State:
-        """The state of a call, from its arguments' states. `own` holds forms that it has anyway."""
+        """The state of a call, from its arguments' states and what it has by its `own` type."""
         found, source = list(own), next(iter(args), own)
         if view is View.IDENTITY:
             found += source
@@ -178,53 +191,36 @@ class Automaton:
         found += self._met(op, named)
         if pair := traits.commuting_arguments(name_of(op)):
             found += self._met(op, named | {pair[0]: named[pair[1]], pair[1]: named[pair[0]]})
-        if name_of(op) in traits.MATRIX_PRODUCTS:  # with its axes moved, it is read as an einsum
-            found += [form for form, _ in self._needs.get(_EINSUM, ())]
         is_permuted = name_of(op) in traits.PERMUTES  # two of these may cancel
         found += self._met(View.RESHAPE if is_permuted else view, {"self": source})
         return self._state(found)
 
-    def _whole(self, ops: tuple[OpOverload, ...]) -> State:
+    def _of_type(self, dtype: torch.dtype, may_be_number: bool) -> State:
+        own = [self._dtypes[dtype]] if dtype in self._dtypes else []
+        return self._state([*own, *(self.any_number if may_be_number else ())])
+
+    def _of_operators(self, ops: tuple[OpOverload, ...]) -> State:
         """The state of what may be a call of these on anything, or one of its results."""
-        calls = self._state(form for op in ops for form, _ in self._needs[op])
+        calls = self._state(sub for op in ops for sub, _ in self._needs.get(op, ()))
         return self.joined(calls, self.transition(operator.getitem, None, self.tensor, calls))
 
-    def _bracketed(
-        self, family: reassociation.Family, operands: reassociation.Operands[State]
-    ) -> State:
-        """The state of a sum or a product, with its brackets anywhere."""
-        if len(operands) == 1:
-            return operands[0][0]
-        states = []
-        for op, *sides in reassociation.splits(family, operands):
-            left, right = (self.bracketed(family, side) for side in sides)
-            alpha = [self.numbers.get(1, self.plain)] * (len(parameters(op)) - 2)
-            own = self.any_number if self._plain in left & right else self.tensor
-            states.append(self.transition(op, None, own, left, right, *alpha))
-        return self.joined(*states)
+    def of_terms(self, *calls: Term) -> State:
+        return self._state(sub for call in calls for sub in self.calls[call])
 
-    def _like(self, formula: unary_functions.Formula, dtype: Any) -> tuple[list[Term], State]:
-        """The terms that are the same function, and the state that they give."""
-        found = [
-            t for t, curve in self.curves.items() if unary_functions.agree(formula, curve[0], dtype)
-        ]
-        return found, self._state(form for term in found for form in self.curves[term][2])
-
-    def _met(self, head: Any, args: Mapping[str, Any]) -> list[Subpattern]:
+    def _met(self, head: object, args: Mapping[str, State]) -> list[Subpattern]:
         return [
-            form
-            for form, needs in self._needs.get(head, ())
+            sub
+            for sub, needs in self._needs.get(head, ())
             if all(need in args[name] for name, need in needs.items())
         ]
 
-    def _rules_at(self, name: str | None, state: State, is_reread: bool) -> list[Rule]:
-        """The rules that may match at a call of this name, in the order in which to try them.
-
-        Under another reading, the call may have another name.
-        """
+    def _rules_at(self, name: str | None, state: State) -> list[Rule]:
+        """The rules that may match at a call of this name, or of any, in the order to try them."""
         firsts = ((rule, rule.outputs[0]) for rule in self._rules)
-        possible = ((r, pattern_analysis.roots(t)) for r, t in firsts if self.top.forms[t] in state)
-        return [rule for rule, roots in possible if roots is None or name in roots or is_reread]
+        possible = (
+            (r, pattern_analysis.roots(t)) for r, t in firsts if self.top.subpatterns[t] in state
+        )
+        return [rule for rule, roots in possible if roots is None or name is None or name in roots]
 
 
 _implies = operator.attrgetter("implies")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from torch.fx import Node
 
@@ -19,13 +18,13 @@ class Budget:
     """Each node is charged with the failed searches that passed it on their way from another."""
 
     def __init__(self) -> None:
-        self._wasted: dict[tuple[Rule, Any], float] = defaultdict(float)
+        self._wasted: dict[tuple[Rule, object], float] = defaultdict(float)
 
     def share(self, rule: Rule, root: Node) -> float:
         """The part of the usual limits that a search from this node gets."""
         return REDUCED_SHARE if self._wasted.get((rule, root), 0) >= WASTE_ALLOWED else 1.0
 
-    def waste(self, rule: Rule, root: Node, seen: Iterable[Any], used: float) -> None:
+    def waste(self, rule: Rule, root: Node, seen: Iterable[object], used: float) -> None:
         if used > REDUCED_SHARE:
             for node in seen:
                 if node is not root:

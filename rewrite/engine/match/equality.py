@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,11 @@ MAX_COMPARED = 64
 
 def same_plain(facts: GraphFacts, wanted: Any, found: Any) -> bool:
     """For numbers, sizes, lists, dtypes and the like."""
+    if type(wanted) is int and type(found) is int:
+        return wanted == found
     if isinstance(wanted, list):
-        if not isinstance(found, list) or len(wanted) != len(found):
-            return False
-        return all(same_plain(facts, a, b) for a, b in zip(wanted, found, strict=True))
+        is_alike = isinstance(found, list) and len(wanted) == len(found)
+        return is_alike and all(map(same_plain, repeat(facts), wanted, found))
     if isinstance(found, Value) and isinstance(wanted, int | float | About):
         found = facts.constants.number(found)
     if isinstance(wanted, About):
@@ -89,18 +91,10 @@ def same_calls(facts: GraphFacts, first: Value, second: Value) -> bool:
                 return False
         elif a is not b and pair not in seen:
             seen.add(pair)
-            if not _same_types(facts, a, b) or (inner := _operands(facts, a, b)) is None:
+            if not facts.fakes.have_one_type(a, b) or (inner := _operands(facts, a, b)) is None:
                 return False
             pairs += inner
     return True
-
-
-def _same_types(facts: GraphFacts, a: Value, b: Value) -> bool:
-    ours, theirs = (tensors_in(facts.fakes.of(value)) for value in (a, b))
-    return len(ours) == len(theirs) and all(
-        (x.dtype, x.device) == (y.dtype, y.device) and facts.sizes.same_shape(x.shape, y.shape)
-        for x, y in zip(ours, theirs, strict=True)
-    )
 
 
 def _operands(facts: GraphFacts, a: Value, b: Value) -> list[tuple[Any, Any]] | None:
@@ -109,7 +103,7 @@ def _operands(facts: GraphFacts, a: Value, b: Value) -> list[tuple[Any, Any]] | 
     x, y = facts.calls.of(a), facts.calls.of(b)
     if a is b:
         return []
-    if not _same_types(facts, a, b):
+    if not facts.fakes.have_one_type(a, b):
         return None
     if a.target is operator.getitem and b.target is operator.getitem:
         return list(zip(a.args, b.args, strict=True))
@@ -128,7 +122,7 @@ def _operands(facts: GraphFacts, a: Value, b: Value) -> list[tuple[Any, Any]] | 
     return mapped(pairs, as_typed) if is_single else pairs
 
 
-def as_typed(leaf: Any) -> Any:
+def as_typed(leaf: Any) -> object:
     """The shortest number that is the same in float32. Some decompositions round to that."""
     is_in_range = type(leaf) is float and 1e-37 < abs(leaf) < 1e38
     return float(str(np.float32(leaf))) if is_in_range else leaf

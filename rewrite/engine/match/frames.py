@@ -16,8 +16,8 @@ class Frame:
 
     use: Use | None = None
     caller: Frame | None = None
-    context: Instance = field(default_factory=lambda: Instance({}))
-    subject: Any = None
+    instance: Instance = field(default_factory=lambda: Instance({}))
+    subject: object = None
     """The value that the pattern is to match."""
     values: dict[Term, Any] = field(default_factory=dict)
     causes: dict[Term, int] = field(default_factory=dict)

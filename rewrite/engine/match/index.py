@@ -1,26 +1,19 @@
-"""The automaton's state at each node of one graph, kept current while the graph changes."""
+"""The automaton's state at each value of one graph, kept current while the graph changes."""
 
 from __future__ import annotations
 
-import contextlib
 import operator
-from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import torch
 from torch.fx import Node
 
 from rewrite.compat.graphs import is_erased
-from rewrite.compat.operators import OpOverload
 from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler.terms import Rule, Term
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.graph.normal_form import NormalCall
-from rewrite.engine.match import narrow
+from rewrite.engine.match import pattern_analysis
 from rewrite.engine.match.automaton import State, compiled
-from rewrite.engine.match.equivalents import axes, reassociation, roots, symbols, unary_functions
-from rewrite.engine.match.equivalents.decompositions import origins
+from rewrite.engine.match.equivalents.provider import Equivalents
 from rewrite.ops import traits
 from rewrite.ops.views import View
 from rewrite.values import Value
@@ -31,121 +24,82 @@ class Index:
 
     def __init__(self, rules: Iterable[Rule], facts: GraphFacts) -> None:
         self.facts, self.automaton = facts, compiled(tuple(rules))
-        self._states: dict[Node, State] = {}
-        self._as_roots: dict[Node, State] = {}  # a view is looked through only from its users
-        self._bent: set[Node] = set()  # elementwise calls that come after a function such as tanh
-        self._algebraic: set[Node] = set()  # with other brackets, or another formula
-        self._narrow: set[torch.dtype] = set()
-        self.ambiguous: set[Node] = set()
-        """The nodes that may have another reading."""
+        self._states: dict[Value, State] = {}
+        self._as_roots: dict[Value, State] = {}  # a view is looked through only from its users
+        self.ambiguous: set[Value] = set()
+        """The values that may have equivalents."""
         self.parts: set[Node] = set()
-        """The nodes that may come from the decomposition of an operator that a rule names."""
-        self.wholes: dict[Node, tuple[OpOverload, ...]] = {}
-        """Those of them that may give its result, each with the operators."""
+        """The nodes that may lie inside a single call of an equivalent."""
+        self.stale: dict[Node, None] = {}
+        """The nodes whose states `update` has yet to compute again."""
+        self.equivalents = Equivalents(self)
         for node in facts.graph.nodes:
-            calls, steps = self.automaton.suspects.of(node)
-            if calls or steps:
-                self.parts.add(node)
-                if ending := origins.ending(node, calls, steps, facts):
-                    self.wholes[node] = ending
             self._states[node] = self._computed(node)
 
     def rules_at(self, node: Node) -> Sequence[Rule]:
         if node.op != "call_function":
             return ()
-        state = self._as_roots.get(node) or self._states[node]
-        is_reread = node in self._algebraic or node in self.wholes
-        return self.automaton.rules_at(self.facts.calls.name(node), state, is_reread)
+        name = None if self._may_have_any_name(node) else self.facts.calls.name(node) or ""
+        return self.automaton.rules_at(name, self._as_roots.get(node) or self._states[node])
 
-    def has_dtypes_for(self, rule: Rule) -> bool:
-        """False if a rule needs an 8-bit tensor of a kind that the graph has never had."""
-        need = narrow.need_of(rule)
-        return need is None or not need.isdisjoint(self._narrow)
+    def may_be_root(self, output: Term, node: Node) -> bool:
+        """By its operator alone."""
+        roots = pattern_analysis.roots(output)
+        is_named = roots is None or self.facts.calls.name(node) in roots
+        return node.op == "call_function" and (is_named or self._may_have_any_name(node))
 
-    def curves(self, value: Any) -> dict[Term, list[unary_functions.Curve]]:
-        """For each of the rules' terms, the ways in which a value is that function of a tensor."""
-        found: dict[Term, list[unary_functions.Curve]] = {}
-        for curve in unary_functions.of_node(self.facts, value) if value in self._bent else ():
-            for term in self.automaton.like(curve.formula, self.facts.fakes.of(value).dtype)[0]:
-                wanted = self.automaton.curves[term][0]
-                if not self.facts.has_gradients or unary_functions.slopes_agree(
-                    curve.formula, wanted
-                ):
-                    found.setdefault(term, []).append(curve)
-        return found
+    def _may_have_any_name(self, node: Node) -> bool:
+        return node in self.ambiguous and (node in self.parts or node not in self._as_roots)
 
-    def state(self, value: Any) -> State:
-        if isinstance(value, Value):  # a call that a `with` clause has built is not in the graph
-            return self._states.get(value, self.automaton.unknown)  # type: ignore[arg-type]
+    def state(self, value: object) -> State:
+        if isinstance(value, Value):
+            if (state := self._states.get(value)) is None:
+                state = self._states[value] = self._computed(value)
+            return state
         if type(value) is list and value and isinstance(value[0], Value):
             return self.automaton.unknown  # it may be a call's results, or matches of a loop
-        if type(value) in (int, float):
+        if type(value) is int or type(value) is float:
             return self.automaton.numbers.get(value, self.automaton.plain)
         return self.automaton.any_number
 
     def update(self, nodes: Iterable[Node]) -> list[Node]:
         """Take in new nodes, and nodes with new arguments. Returns those with a new state."""
-        changed, worklist, kinds = [], deque(nodes), len(self._narrow)
-        while worklist:
-            node = worklist.popleft()
-            state = None if is_erased(node) else self._computed(node)
-            if state is not None and state is not self._states.get(node):
+        changed = []
+        self.stale |= dict.fromkeys(nodes)
+        while self.stale:
+            del self.stale[node := next(iter(self.stale))]
+            if not is_erased(node) and (state := self._computed(node)) is not self._states.get(
+                node
+            ):
                 self._states[node] = state
                 changed.append(node)
-                worklist += node.users
-        return changed if len(self._narrow) == kinds else list(self.facts.graph.nodes)
+                self.stale |= node.users
+        return changed
 
-    def _computed(self, node: Node) -> State:
-        automaton, fake = self.automaton, self.facts.fakes.tensor(node)
-        if fake is not None and narrow.is_narrow(fake.dtype):
-            self._narrow.add(fake.dtype)
+    def _computed(self, value: Value) -> State:
+        automaton, call = self.automaton, self.facts.calls.of(value)
+        fake = self.facts.fakes.tensor(value)
         # A tensor of rank 0 may be a constant, and so stand for a number.
-        own = automaton.tensor if fake is not None and fake.dim() else automaton.any_number
-        if node in self.wholes:
-            own = automaton.joined(own, automaton.whole(self.wholes[node]))
-        if node.target is operator.getitem:
-            return automaton.transition(node.target, None, own, self.state(node.args[0]))
-        if call := self.facts.calls.of(node):
-            states = map(self.state, call.args.values())
-            own = automaton.transition(call.op, call.view, own, *states)
-            with contextlib.suppress(NeedsGuard):  # a reading that holds only for some sizes
-                return self._reread(node, call, own)
-        return own
-
-    def _reread(self, node: Node, call: NormalCall, state: State) -> State:
-        """`state`, with the forms that the node has under its other readings."""
-        automaton, facts, others = self.automaton, self.facts, []
-        if call.view or call.name in traits.PERMUTES:
-            if call.source in self._bent and call.view is View.IDENTITY:
-                self._bent.add(node)
-            if call.source in self._as_roots or axes.beneath(facts.calls, node):
-                self._as_roots[node] = self._as_root(call, state)
-                others.append(self.state(call.source))
-        elif unary_functions.is_pure(call.op):
-            for flat in reassociation.flattenings(facts, node):
-                operands = tuple((self.state(x), is_inverse) for x, is_inverse in flat.operands)
-                others.append(automaton.bracketed(flat.family, operands))
-            if unary_functions.is_nonlinear(call.op) or not self._bent.isdisjoint(
-                node.all_input_nodes
-            ):
-                self._bent.add(node)
-                for curve in unary_functions.of_node(facts, node):
-                    like, forms = automaton.like(curve.formula, facts.fakes.of(node).dtype)
-                    others += [forms] * bool(like)
-            self._algebraic.update([node] * bool(others))
-        if (
-            others
-            or roots.may_turn(call)
-            or axes.padded_vectors(facts, call)
-            or symbols.has_symbol(facts, call)
-        ):
-            self.ambiguous.add(node)
-        return automaton.joined(state, *others) if others else state
-
-    def _as_root(self, call: NormalCall, state: State) -> State:
-        """A view's state, without what a copy takes over from a view's other readings."""
-        if call.view is not View.IDENTITY or call.source not in self._as_roots:
-            return state
-        others = map(self.state, list(call.args.values())[1:])
-        own, source = self.automaton.tensor, self._as_roots[call.source]
-        return self.automaton.transition(call.op, call.view, own, source, *others)
+        own = (
+            automaton.any_number if fake is None else automaton.of_type(fake.dtype, not fake.dim())
+        )
+        state = as_root = own
+        if value.target is operator.getitem:
+            state = automaton.transition(value.target, None, own, self.state(value.args[0]))
+        elif call:
+            args = list(map(self.state, call.args.values()))
+            state = as_root = automaton.transition(call.op, call.view, own, *args)
+            if call.view is View.IDENTITY and (source := self._as_roots.get(call.source)):
+                as_root = automaton.transition(call.op, call.view, own, source, *args[1:])
+        for provider in self.equivalents.providers:
+            try:
+                more = provider.state(value, call)
+            except NeedsGuard:  # it holds only for some sizes
+                continue
+            if more is not None:
+                self.ambiguous.add(value)
+                state = automaton.joined(state, more)
+                as_root = as_root if provider.rounds else automaton.joined(as_root, more)
+        if call and (call.view or call.name in traits.PERMUTES):
+            self._as_roots[value] = as_root
+        return state

@@ -1,133 +1,146 @@
-"""Every way in which a rule matches at a node, best first."""
+"""The state of one search for one rule. The functions in `steps/` take it further."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from torch.fx import Node
 
 from rewrite.compiler import terms
-from rewrite.compiler.builtins.operators import truth
-from rewrite.compiler.terms import Rule, Term
-from rewrite.engine.graph import statements
+from rewrite.compiler.terms import Rule, Term, Use
 from rewrite.engine.graph.builder import Builder
-from rewrite.engine.graph.evaluate import Unbound, from_the_front
+from rewrite.engine.graph.evaluate import Evaluator
+from rewrite.engine.match.equivalents.provider import Equivalent, Request
 from rewrite.engine.match.frames import Frame
-from rewrite.engine.match.search import DONE, EVERY_CHOICE
-from rewrite.engine.match.steps import siblings
-from rewrite.engine.match.steps.basic import Taken
-from rewrite.engine.match.steps.outputs import Outputs
+from rewrite.engine.match.index import Index
+from rewrite.engine.match.search import DONE, Goal, Outcome, Search
+from rewrite.ops.views import View
 from rewrite.values import Declined, Value
 
+Step = Callable[["Matcher", Any, Any, Frame, Goal], Outcome]
+"""Matches one term against one value, and gives the goals to go on with."""
+Taken = tuple[terms.Pattern | terms.Either, int]
+_S = TypeVar("_S", bound=Step)
 
-@dataclass(frozen=True)
-class Match:
-    """`roots` are the nodes that the rule's results replace, and `covered` all that it matched."""
-
-    rule: Rule
-    roots: tuple[Node, ...]
-    places: tuple[int, ...]
-    """For each root, which of the `count` results replaces it. An unused result has no root."""
-    count: int
-    statements: tuple[Node, ...]
-    covered: tuple[Node, ...]
-    bindings: Mapping[Term, Any]
-    """The variables."""
-    steps: Mapping[Term, Any]
-    """What each term of the rule has matched, if a statement or a condition needs that."""
-    path: tuple[Taken, ...]
-    """The number of the case that each use of a pattern took, and the same for `maybe` steps."""
-    ask: Callable[[terms.Use, Any, list[Any]], bool]
-    finish: Callable[[Builder, Value], Value] | None = None
-    """If the root was read with its axes rearranged, this puts the replacement's back."""
-
-    @property
-    def anchor(self) -> Node:
-        """The node that stands for the match in a report."""
-        return (self.roots or self.statements)[0]
+STEPS: dict[type, Step] = {}
+"""By the type of the term."""
+NODES_PER_STEP = 8
+"""Walking along a chain counts towards the limit too, at about its real cost."""
 
 
-class Matcher(Outputs):
-    """One search for one rule. Each step matches one term against one value.
+def step(*kinds: type) -> Callable[[_S], _S]:
+    def register(function: _S) -> _S:
+        STEPS.update(dict.fromkeys(kinds, function))
+        return function
 
-    `explain` overrides `miss`, `may_match` and `goal`, to see or to forgive a mismatch.
-    """
+    return register
 
-    def matches(self, root: Node) -> Iterator[Match]:
-        rule, top = self.rule, self.top
-        goal = self.then(self._test, rule.selects, None, top, DONE) if rule.selects else DONE
-        goal = self.then(self.retry, True, None, top, goal)
-        goal = self.then(self._defaults, rule.variables, None, top, goal)
-        goal = self.then(self.retry, False, None, top, goal)
-        for at in reversed(range(len(rule.outputs))):
-            goal = self.then(self._output, rule.outputs[at], None if at else root, top, goal)
-        for _ in self.solutions(goal):
-            if self.roots.keys() <= self.covered.keys() and (match := self._match()):
-                yield match
 
-    def _match(self) -> Match | None:
-        rule, values = self.rule, self.top.values
-        written = tuple(map(self._call_of, rule.old_writes.calls))
-        if not statements.are_alike(self.facts, written):
-            return None
-        first = next(iter(self.roots))  # this may have been matched under another reading
-        results = [nodes for term in rule.replaced for nodes in self._results(term, first)]
-        places: dict[Node, int] = {}
-        for at, nodes in enumerate(results):
-            places |= {node: at for node in nodes if node not in places}
-        found: dict[Term, Any] = {var: values[var] for var in rule.variables if var in values}
-        if len(places) > 1:
-            found = {var: siblings.earliest(v, self.covered) for var, v in found.items()}
-        if not (places or written):
-            return None
-        return Match(
-            rule,
-            roots=tuple(places),
-            places=tuple(places.values()),
-            count=len(results),
-            statements=written,
-            covered=tuple({**self.covered, **places}),
-            bindings=found,
-            steps=dict(values) if written or rule.requires else {},
-            path=tuple(self._path.values()),
-            ask=self.ask,
+class Matcher(Search):
+    """`explain` overrides `miss`, `may_match` and `goal`, to see or to forgive a mismatch."""
+
+    is_strict = True
+
+    def __init__(self, rule: Rule, index: Index) -> None:
+        super().__init__()
+        self.rule, self.index, self.facts = rule, index, index.facts
+        self.builder, self.top = Builder(self.facts), Frame(instance=index.automaton.top)
+        self.roots: dict[Node, None] = {}
+        self.covered: dict[Node, None] = {}
+        self.path: dict[tuple[Frame, Term], Taken] = {}
+        self.seen: set[object] = set()
+        """The nodes that the search looked at: if none changes, neither does its outcome."""
+        self.refused = 0  # matches that the driver has declined
+        self.may_round = False
+        self.requests: list[tuple[Value, Request]] | None = []
+        """While the graph is matched as it is written, where an equivalent might have helped."""
+
+    def miss(self, wanted: object, found: object, frame: Frame, rest: Goal | None) -> Goal | None:
+        """A term, type or condition does not hold. `rest` is given if the search could go on."""
+        return None
+
+    def failed(self, failure: Declined) -> None:
+        if failure.check == "limit":
+            self.builder.limit = failure.reason
+
+    def may_match(self, term: Term, value: object, frame: Frame) -> bool:
+        wanted = frame.instance.subpatterns.get(term)
+        if wanted is None or wanted in self.index.state(value):
+            return True
+        if type(value) is Node:
+            self.seen.add(value)
+        return False
+
+    def goal(self, term: Term, value: object, frame: Frame, rest: Goal) -> Goal:
+        if type(term) is terms.Anything:
+            return rest
+        return Goal(STEPS[type(term)], term, value, frame, rest, self.cause)
+
+    def cover(self, values: Iterable[object]) -> None:
+        for value in values:
+            if type(value) is Node:
+                self.record(self.covered, value, None)
+
+    def through_identities(self, value: object) -> list[Any]:
+        """A value, and those of which it is only a copy. A root must be matched itself."""
+        chain = self.facts.calls.chain(value, View.IDENTITY)
+        if isinstance(value, Value):
+            self.seen.update(chain)
+            self.steps += len(chain) // NODES_PER_STEP
+        is_root = type(value) is Node and value in self.roots
+        return chain[:1] if is_root and value not in self.covered else chain
+
+    def or_equivalents(
+        self, take: Step, term: Term, chain: list[Any], frame: Frame, rest: Goal
+    ) -> Outcome:
+        """Take a step on a value and its sources, and then on each equivalent of the last."""
+        value = chain[-1]
+        if not isinstance(value, Value) or value not in self.index.ambiguous:
+            return take(self, term, chain, frame, rest)
+        # Where a root is only a view, the rule has its turn at the call under it.
+        may_round = self.may_round and (value not in self.roots or self.facts.calls.computes(value))
+        wanted = frame.instance.subpatterns.get(term) if self.is_strict else None
+        request = Request(term, wanted, may_round and term not in self.rule.old_writes.calls)
+        if self.requests is not None:
+            self.requests.append((value, request))
+            return take(self, term, chain, frame, rest)
+
+        def attempt(other: Equivalent | None) -> Goal:
+            self.cover([*chain[:-1], *other.covers] if other else ())
+            return self.then(take, term, [other.value] if other else chain, frame, rest)
+
+        return map(attempt, [None, *self.equivalents(value, request)])
+
+    def equivalents(self, value: Value, request: Request) -> list[Equivalent]:
+        """Those whose last call is of the term's kind."""
+        found, calls, term = (
+            self.index.equivalents.of(value, request),
+            self.facts.calls,
+            request.term,
         )
+        self.steps += len(found)
+        self.seen.update(node for other in found for node in other.covers)
+        if isinstance(term, terms.Call):
+            return [other for other in found if calls.op(other.value) in term.forms]
+        view = View.CAST if isinstance(term, terms.Cast) else None
+        return [other for other in found if calls.view(other.value) is view]
 
-    def _results(self, term: Term, first: Node) -> list[list[Node]]:
-        """For each result that a term stands for, the nodes that hold it."""
-        facts = self.facts
-        if isinstance(term, terms.After):
-            call = self._call_of(term.args[0])
-            holders = statements.holders(facts, call, term.slot, with_buffer=True)
-            own = statements.holders(facts, call, term.slot, with_buffer=False)
-            return [own or [node for node in holders if node in self.covered]]
-        if isinstance(term, terms.Some):
-            start, stop = (from_the_front(self._evaluator(self.top), end) for end in term.args[1:])
-            return statements.results(facts, self._call_of(term.args[0]))[start:stop]
-        if isinstance(term, terms.Each):
-            return [[node] for node in self.top.values[term]]
-        node = first if term is self.rule.outputs[0] else self._call_of(term)
-        is_several = isinstance(facts.fakes.of(node), list | tuple)
-        return statements.results(facts, node) if is_several else [[node]]
+    def evaluator(self, frame: Frame) -> Evaluator:
+        def read(var: Term) -> object:
+            source, home = frame.resolve(var)
+            if source in home.values:
+                return self.bound(source, home)
+            return self.evaluator(home).value(source)
 
-    def blame_conditions(self) -> None:
-        """The last match failed a `require`. Skip those that would fail it in the same way."""
-        causes = []
-        for test in (t for required in self.rule.requires for t in terms.conjuncts(required.test)):
-            self.cause = 0
-            with contextlib.suppress(Declined, Unbound):
-                if not truth(self._evaluate(test, self.top)) and self.cause != EVERY_CHOICE:
-                    causes.append(self.cause)
-        self.cause = min(causes, default=EVERY_CHOICE)
+        return Evaluator(self.builder, read, self.ask)
 
-    def ask(self, use: terms.Use, value: Any, given: list[Any]) -> bool:
+    def ask(self, use: Use, value: object, given: list[object]) -> bool:
+        """Whether a value matches a fragment, in a search of its own. A None in `given` is open."""
         search, frame = Matcher(self.rule, self.index), Frame()
         search.seen = self.seen
         for arg, known in zip(use.args, given, strict=True):
             if known is not None:
                 search.bind(arg, known, frame)
-        goal = search.goal(use, value, frame, search.then(search.retry, True, None, frame, DONE))
+        goal = search.goal(use, value, frame, search.then(Search.retry, True, None, frame, DONE))
         return any(True for _ in search.solutions(goal))

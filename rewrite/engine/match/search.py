@@ -11,9 +11,9 @@ each place on the stack.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from rewrite.compiler.terms import Term
 from rewrite.engine.graph.evaluate import Unbound
@@ -29,11 +29,11 @@ EVERY_CHOICE = -1
 
 @dataclass(eq=False, slots=True)
 class Goal:
-    """A call that is still to be made, `step(term, value, frame, rest)`, and the goals after it."""
+    """A call of `step` that is still to be made, with its arguments, and the goals after it."""
 
-    step: Callable[[Any, Any, Frame, Goal], Outcome]
-    term: Any
-    value: Any
+    step: Callable[..., Outcome]
+    term: object
+    value: object
     frame: Frame
     rest: Goal
     cause: int
@@ -41,6 +41,10 @@ class Goal:
 
 Outcome = Goal | Iterator[Goal | None] | None
 DONE, _EXHAUSTED = object.__new__(Goal), object.__new__(Goal)
+
+
+def choice(attempt: Callable[[_T], Goal | None], options: Sequence[_T]) -> Outcome:
+    return attempt(options[0]) if len(options) == 1 else map(attempt, options)
 
 
 @dataclass(slots=True)
@@ -57,7 +61,7 @@ class Search:
 
     def __init__(self) -> None:
         self.steps = 0
-        self.share = 1.0  # of the usual limits; see `effort.py`
+        self.share = 1.0  # of the usual limits; see `budget.py`
         self.cause = 0  # of the running step, with that of all it has read
         self.waiting: tuple[Goal, ...] = ()  # for a variable that nothing has bound yet
         self._trail: list[dict[Any, Any]] = []
@@ -65,7 +69,7 @@ class Search:
 
     def then(
         self,
-        step: Callable[[_T, _V, Frame, Goal], Outcome],
+        step: Callable[[Self, _T, _V, Frame, Goal], Outcome],
         term: _T,
         value: _V,
         frame: Frame,
@@ -79,7 +83,7 @@ class Search:
             table[key] = value
             self._trail.append(table)
 
-    def bind(self, term: Term, value: Any, frame: Frame) -> None:
+    def bind(self, term: Term, value: object, frame: Frame) -> None:
         frame.values[term], frame.causes[term] = value, self.cause
         self._trail.append(frame.values)
 
@@ -114,7 +118,7 @@ class Search:
             elif goal is not None:
                 self.cause = goal.cause
                 try:
-                    outcome = goal.step(goal.term, goal.value, goal.frame, goal.rest)
+                    outcome = goal.step(self, goal.term, goal.value, goal.frame, goal.rest)
                 except Unbound:
                     self.waiting += (goal,)
                     outcome = goal.rest
@@ -153,7 +157,7 @@ class Search:
         self.cause, now = EVERY_CHOICE, (len(self._trail), len(self.waiting))
         if not self.waiting or progress == now:
             return None if self.waiting and must_finish else rest
-        rest = self.then(self.retry, must_finish, now, frame, rest)
+        rest = self.then(Search.retry, must_finish, now, frame, rest)
         for goal in reversed(self.waiting):
             rest = self.then(goal.step, goal.term, goal.value, goal.frame, rest)
         self.waiting = ()

@@ -37,14 +37,14 @@ def verified(facts: GraphFacts, name: str, builds_on_fakes: bool = False) -> Ite
 
     With `builds_on_fakes`, the results of its new calls come from running them, and are trusted.
     """
-    before = {n: _Call(n.target, n.args, n.kwargs, n.meta.get("val")) for n in facts.graph.nodes}
+    before = {n: (n.target, n.args, n.kwargs, n.meta.get("val")) for n in facts.graph.nodes}
     yield
     for node in facts.graph.nodes:
         old = before.get(node)
         now = node.target, node.args, node.kwargs, node.meta.get("val")
         if old and all(map(operator.is_, old, now)):
             continue
-        if fault := next(_faults(node, old, facts, builds_on_fakes), None):
+        if fault := next(_faults(node, old and _Call(*old), facts, builds_on_fakes), None):
             raise InternalError(f"after {name}, `{title(node)}` at {Place.of(node)} {fault}")
 
 

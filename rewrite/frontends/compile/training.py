@@ -211,6 +211,7 @@ def _candidate(
     body, is_builtin = copy_graph(traced), set(rules) <= set(builtin())
     # In a functional graph no replacement overwrites what the backward pass may need.
     context = Context(
+        ranges="guarded",
         autocast=is_autocast,
         is_region=is_autocast,
         is_body=True,

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewrite.kernels.options import NO_EXTRAS, Extras, Options
+from rewrite.ops import axes
 from rewrite.replacements.operators import checks, scores
 from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator, lowered, zeros_from
@@ -213,6 +214,7 @@ OPERATOR = Operator(
     call=Attention,
     reference=reference,
     shape=shape,
+    axes=lambda call: axes.attention(call.q.dim(), bool(call.causal or call.causal_bias)),
     sample=lambda t, b, n: Attention(
         t(b, 4, n, 4), t(b, 2, n, 4), t(1, 2, n, 3), t(n, n), None, -math.inf, 0.3, True, True
     ),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rewrite.ops import axes
 from rewrite.replacements.operators import activations, checks
 from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator, lowered, promoted, zeros_from
@@ -142,6 +143,7 @@ OPERATOR = Operator(
     call=Conv,
     reference=reference,
     shape=shape,
+    axes=lambda c: axes.convolution(c.x.dim(), c.x.dim(), c.groups == 1 and not c.transposed),
     sample=lambda t, b, n: Conv(
         t(b, 2, n, 3), t(2, 2, 3, 3), t(2), [1, 1], [1, 1], [1, 1], 1, t(b, 2, n, 3), "silu"
     ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from string import ascii_uppercase
 from typing import NamedTuple
 
 import torch
@@ -66,6 +67,7 @@ OPERATOR = Operator(
     call=GroupNorm,
     reference=lambda call: laid_out(activations.chosen(call)(normalized(call)), call),
     shape=shape,
+    axes=lambda call: "n{0}, C, C -> n{0}".format(ascii_uppercase[2 : 1 + call.x.dim()]),
     sample=lambda t, b, n: GroupNorm(t(b, 4, n), 2, t(4), t(4), 1e-3, "silu", 0.01, True),
     order=lambda call, rank: (0, *range(2, rank), 1) if call.channels_last else range(rank),
     autocast=_autocast,

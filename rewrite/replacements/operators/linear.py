@@ -89,6 +89,9 @@ OPERATOR = Operator(
     call=Linear,
     reference=reference,
     shape=shape,
+    axes=lambda call: "...K, {0}K, {0}, ...{0}, ...{0} -> ...{0}".format(
+        "N" if call.gated else "n"
+    ),
     sample=lambda t, b, n: Linear(t(b, n, 4), t(6, 4), t(6), "gelu", t(3), t(b, n, 3), True),
     autocast=under_autocast,
     kernels=("native", "triton"),

@@ -144,6 +144,7 @@ def _operator(name: str, call: type, sample: Callable[..., Any]) -> Operator[Any
         call=call,
         reference=reference,
         shape=partial(_shape, name),
+        axes=lambda call: f"{'...D, ' * (1 + (name != plain))}D, D -> ...D",
         results=1 if name == plain else 2,
         autocast=partial(_autocast, name),
         recorded_as=plain,

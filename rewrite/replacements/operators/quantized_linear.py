@@ -83,6 +83,7 @@ OPERATOR: Operator[QuantizedLinear] = Operator(
     call=QuantizedLinear,
     reference=lambda call: linear.reference(plain(call)),
     shape=shape,
+    axes=lambda call: "...K, nC, nG, nG, n, ...n, ...n -> ...n",
     sample=_sample,
     autocast=lambda device, call: linear.under_autocast(device, plain(call)),
     kernels=("native", "triton"),

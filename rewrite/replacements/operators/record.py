@@ -83,6 +83,8 @@ class Operator(Generic[Call]):
     """A call with most options, from a maker of tensors and two sizes that may be symbolic."""
     order: Callable[[Call, int], Sequence[int]] = lambda call, rank: range(rank)
     """The axes of a result of a given rank as they lie in memory, the outermost first."""
+    axes: Callable[[Call], str | None] = lambda call: None
+    """Its map of axes, as `ops/axes.py` describes."""
     results: int = 1
     autocast: Callable[[str, Call], Any] | None = None
     """Takes the device type, and runs with autocast off. Without it, autocast is ignored."""

@@ -52,6 +52,7 @@ OPERATOR = Operator(
     call=Rotary,
     reference=reference,
     shape=shape,
+    axes=lambda call: "...D, ...D, ...D -> ...D",
     sample=lambda t, b, n: Rotary(t(b, n, 4), t(n, 4), t(n, 4), True),
     autocast=_autocast,
     kernels=("native", "triton"),

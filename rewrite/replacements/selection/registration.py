@@ -11,6 +11,7 @@ import torch
 from rewrite.compat import dispatch
 from rewrite.compat.dispatch import DispatchKeySet
 from rewrite.compat.operators import OpOverload
+from rewrite.ops import axes
 from rewrite.replacements.operators.record import Operator, empty
 from rewrite.replacements.selection import selector
 from rewrite.replacements.selection.recompute import recomputed
@@ -71,6 +72,7 @@ def register(record: Operator[Any], recorded: Callable[[Any], Any] | None = None
 
         return call
 
+    axes.MAPS[f"rewrite.{name}"] = lambda args: record.axes(record.call(**args))
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     LIBRARY.impl(name, operator.autograd, "Autograd", with_keyset=True)
     for device, key in dispatch.AUTOCAST_KEYS.items():

@@ -14,7 +14,6 @@ from rewrite.diagnostics import printable, short_place
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer
 from rewrite.engine.graph.facts import GraphFacts
-from rewrite.engine.match import pattern_analysis
 from rewrite.engine.match.budget import Budget
 from rewrite.engine.match.index import Index
 from rewrite.engine.report import Place, Report
@@ -124,15 +123,13 @@ class Recorder(Observer):
     def after_stage(self, stage: int, index: Index) -> None:
         facts = index.facts
         for rule in (rule for rule in self._rules if rule.stage == stage):
-            roots, claimed = pattern_analysis.roots(rule.outputs[0]), set[Node]()
-            found, effort = [], Budget()
+            claimed = set[Node]()
+            found, budget = [], Budget()
             for node in reversed(facts.graph.nodes):
                 is_new = node not in claimed and node not in facts.made and node not in facts.dead
-                if not is_new or node.op != "call_function":
+                if not (is_new and index.may_be_root(rule.outputs[0], node)):
                     continue
-                if roots is not None and facts.calls.name(node) not in roots:
-                    continue
-                if nearly := forgiving.nearest(rule, node, index, effort):
+                if nearly := forgiving.nearest(rule, node, index, budget):
                     claimed.update(nearly.match.covered)
                     at = nearly.mismatch.node
                     place = Place.of(at if isinstance(at, Node) else node)

@@ -15,7 +15,8 @@ from rewrite.compiler.terms import Condition, Rule, Term, Var
 from rewrite.engine.match.budget import Budget
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.index import Index
-from rewrite.engine.match.matcher import Match, Matcher
+from rewrite.engine.match.matcher import Matcher
+from rewrite.engine.match.matches import Match, matches
 from rewrite.engine.match.search import EVERY_CHOICE, MAX_STEPS, Goal, Outcome
 from rewrite.values import Declined, Value
 
@@ -51,21 +52,21 @@ class Nearly:
     known: dict[Term, Any]  # what the frame of the mismatch had bound
 
 
-def nearest(rule: Rule, root: Node, index: Index, effort: Budget) -> Nearly | None:
+def nearest(rule: Rule, root: Node, index: Index, budget: Budget) -> Nearly | None:
     """The largest match at a node that has one fault, unless there is a match with none."""
     exact, matcher = Matcher(rule, index), _Forgiving(rule, index)
-    exact.share = matcher.share = effort.share(rule, root)
+    exact.share = matcher.share = budget.share(rule, root)
     found = []
     try:
-        if next(exact.matches(root), None):
+        if next(matches(exact, root), None):
             return None
-        for match in itertools.islice(matcher.matches(root), _MAX_MATCHES):
+        for match in itertools.islice(matches(matcher, root), _MAX_MATCHES):
             found.append(matcher.nearly(match))
     except Declined:  # the limit on backtracking: what was found so far still stands
         pass
     finally:
         used = (exact.steps + matcher.steps) / MAX_STEPS
-        effort.waste(rule, root, exact.seen | matcher.seen, used)
+        budget.waste(rule, root, exact.seen | matcher.seen, used)
     size = sum(isinstance(term, terms.Call | terms.Use) for term in terms.walk(*rule.outputs))
     near = [nearly for nearly in found if nearly.steps - 1 >= _enough(nearly.mismatch, size)]
     return max(near, key=lambda nearly: (_matched(nearly), -nearly.mismatch.fault), default=None)
@@ -85,10 +86,15 @@ def _matched(nearly: Nearly) -> int:
 
 
 class _Forgiving(Matcher):
+    is_strict = False
+
     def __init__(self, rule: Rule, index: Index) -> None:
         super().__init__(rule, index)
-        self.cause = EVERY_CHOICE  # whether a mismatch is the first depends on all that came before
         self._forgiven: dict[None, Mismatch] = {}  # a table, so that backtracking takes it back
+
+    def restart(self) -> None:
+        super().restart()
+        self.cause = EVERY_CHOICE  # whether a mismatch is the first depends on all that came before
 
     def nearly(self, match: Match) -> Nearly:
         mismatch = self._forgiven[None]
@@ -114,17 +120,18 @@ class _Forgiving(Matcher):
         return rest
 
     def may_match(self, term: Term, value: Any, frame: Frame) -> bool:
-        return True  # the wrong operator may be the one mismatch
+        # The wrong operator may be the one mismatch.
+        return not self._forgiven or super().may_match(term, value, frame)
 
     def goal(self, term: Term, value: Any, frame: Frame, rest: Goal) -> Goal:
-        if type(value) is Node and term not in frame.values:
+        if isinstance(value, Value) and term not in frame.values:
             if type(term) is terms.Call and value not in self.roots:
-                return self.then(self._other_calls, term, value, frame, rest)
+                return self.then(_Forgiving._other_calls, term, value, frame, rest)
             if type(term) is Var and term.declared.type in _STAND_INS:
-                return self.then(self._tensor_for_number, term, value, frame, rest)
+                return self.then(_Forgiving._tensor_for_number, term, value, frame, rest)
         return super().goal(term, value, frame, rest)
 
-    def _tensor_for_number(self, var: Var, value: Node, frame: Frame, rest: Goal) -> Outcome:
+    def _tensor_for_number(self, var: Var, value: Value, frame: Frame, rest: Goal) -> Outcome:
         fake = self.facts.fakes.tensor(value)
         is_small = fake is not None and all(self.facts.sizes.equal(n, 1) for n in fake.shape[-2:])
         is_tensor = self.facts.constants.number(value) is value
@@ -133,7 +140,7 @@ class _Forgiving(Matcher):
             return super().goal(var, _STAND_INS[str(var.declared.type)], frame, rest)
         return super().goal(var, value, frame, rest)
 
-    def _other_calls(self, term: terms.Call, value: Node, frame: Frame, rest: Goal) -> Outcome:
+    def _other_calls(self, term: terms.Call, value: Value, frame: Frame, rest: Goal) -> Outcome:
         exact = super().goal(term, value, frame, rest)
         node = self.through_identities(value)[-1]
         call = self.facts.calls.of(node)

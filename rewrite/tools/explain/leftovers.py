@@ -15,6 +15,7 @@ from rewrite.engine.match import pattern_analysis
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Matcher
+from rewrite.engine.match.matches import matches
 from rewrite.engine.match.search import EVERY_CHOICE, Goal
 from rewrite.ops import traits
 from rewrite.tools.explain.forgiving import Fault, Mismatch
@@ -63,21 +64,21 @@ def _is_of_a_reduction(root: Node, index: Index) -> bool:
 
 
 def _furthest(rule: Rule, anchor: Node, index: Index) -> Furthest | None:
-    after, roots = [anchor], pattern_analysis.roots(rule.outputs[0])
+    after = [anchor]
     for node in after:
         after += [user for user in node.users if user not in after][: _MAX_ROOTS - len(after)]
     best = Furthest(rule, anchor, None, {}, (False, 0))
     for root in after:
-        if root.op == "call_function" and (roots is None or index.facts.calls.name(root) in roots):
-            search = _Watched(rule, index, best, set(after))
+        if index.may_be_root(rule.outputs[0], root):
+            search = _Probe(rule, index, best, set(after))
             with contextlib.suppress(Declined):
-                if any(anchor in match.covered for match in search.matches(root)):
+                if any(anchor in match.covered for match in matches(search, root)):
                     return None
             best = search.best
     return best
 
 
-class _Watched(Matcher):
+class _Probe(Matcher):
     """Keeps the mismatch at which most had matched, among those that concern the anchor."""
 
     def __init__(self, rule: Rule, index: Index, best: Furthest, after: set[Node]) -> None:
@@ -94,9 +95,10 @@ class _Watched(Matcher):
             return None
         steps = sum(map(self.facts.calls.computes, self.covered))
         is_other_call = isinstance(wanted, terms.Call | terms.Item) and isinstance(found, Value)
+        is_written = self.requests is not None
         progress = anchor in self.covered, 3 * steps + is_other_call + 2 * isinstance(wanted, tuple)
         # Optional steps are tried first, so the last to fail at a place is the one that is needed.
-        if steps and (progress > best or (is_other_call and progress == best)):
+        if steps and (progress > best or (is_other_call and progress == best and is_written)):
             if is_other_call:
                 fault, wanted = Fault.OTHER_CALL, self._outermost(wanted, found, frame)
             elif isinstance(wanted, tuple):

@@ -28,7 +28,7 @@ class _Real(Fakes):
         held = value.meta["val"] if isinstance(value, Value) else None
         return held if isinstance(held, torch.Tensor) else None
 
-    def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *_: bool) -> Any:
         args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
         name = short_name(target)
         try:

@@ -48,6 +48,8 @@ def _check_attention(name: str, args: dict[str, Any]) -> None:
     q, k, v = args["query"], args["key"], args["value"]
     if any(x.dim() > 2 and not x.shape[-3] for x in (k, v)):
         raise RuntimeError("PyTorch divides by the number of heads")
+    if k.shape[-2:-1] != v.shape[-2:-1]:
+        raise RuntimeError("PyTorch would read past the keys or the values")
     if name == _FLASH:  # even its meta kernel checks nothing, so ask its only caller
         choice = attention_choice(q, k, v, args["attn_mask"], enable_gqa=True)
         if choice != SDPBackend.FLASH_ATTENTION.value or not (q.numel() and k.shape == v.shape):

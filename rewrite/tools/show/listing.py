@@ -21,6 +21,7 @@ from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Matcher
+from rewrite.engine.match.matches import matches
 from rewrite.engine.report import Place, frames_of
 from rewrite.patterns.loader import parse
 from rewrite.tools.printer import blocks, expressions, rule_text
@@ -156,7 +157,7 @@ class _Listing:
         index = Index([rule], self._facts)
         for node in reversed(self._fragment.nodes):
             try:
-                if rule in index.rules_at(node) and any(Matcher(rule, index).matches(node)):
+                if rule in index.rules_at(node) and any(matches(Matcher(rule, index), node)):
                     return ""
             except Declined as limit:
                 return f"This is too much for one match: {limit}. Take a part of it."

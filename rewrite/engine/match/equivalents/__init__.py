@@ -1,5 +1,10 @@
-"""Other ways to read a value: with its axes in another order, other brackets, or another formula.
+"""Expressions that give the same as a value of the graph, and that a rule may match in its place.
 
-A reading is a call that is not in the graph, and gives the same as the value but for rounding. The
-graph itself never changes for one.
+Each kind is a `Provider` in a module of its own here. The index asks the providers which patterns
+a value may match through them, and the matcher asks for the expressions. The graph never changes
+for one: its calls are *virtual*.
 """
+
+from rewrite._startup import import_modules_of
+
+import_modules_of(__name__)

@@ -1,4 +1,4 @@
-"""Read a view of a call as that call on views of its operands.
+"""A view of a call is that call on views of its operands, as far as its map of axes allows.
 
 `exp(x).mT` is `exp(x.mT)`, and `sum(x, [0], keepdim=True).mT` is `sum(x.mT, [1], keepdim=True)`.
 Step by step, this shows a pattern a fragment with its axes where the pattern has them.
@@ -6,220 +6,135 @@ Step by step, this shows a pattern a fragment with its axes where the pattern ha
 
 from __future__ import annotations
 
+import contextlib
 import math
-import string
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
+from torch.fx import Node
 
-from rewrite.compiler.builtins import einsum
+from rewrite.compat.symbols import NeedsGuard
 from rewrite.engine.graph.builder import Builder
-from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.graph.normal_form import Calls, NormalCall
-from rewrite.engine.match.equivalents.provider import Reading
-from rewrite.ops import schemas, traits
-from rewrite.ops.shapes import Sizes, simplest
-from rewrite.ops.views import View, permutation
-from rewrite.values import Declined, Value, mapped
-
-aten = torch.ops.aten
+from rewrite.engine.match.automaton import State
+from rewrite.engine.match.equivalents.moving import Moving
+from rewrite.engine.match.equivalents.provider import Equivalent, Provider, Request
+from rewrite.ops import axes, traits
+from rewrite.ops.shapes import Size
+from rewrite.ops.views import View, inverse, permutation
+from rewrite.values import Declined, Value
 
 MAX_VIEWS = 6
 """In a row, between two steps of a pattern."""
-# A permutation of a layer does not pass it, but one after the next step may undo it.
-_PASSED = traits.ALONG_AXES | traits.MATRIX_PRODUCTS | traits.LAYERS
+MAX_CALLS = 24
+"""Before a root, among which a reduction is looked for."""
+
+_TURNING = traits.ALONG_AXES | traits.PERMUTES
 
 
-def rearranges(call: NormalCall | None) -> bool:
-    return call is not None and (call.view is View.RESHAPE or call.name in traits.PERMUTES)
+class Axes(Provider):
+    _has_turns = False  # whether the graph permutes, or reduces any axis but the last
+
+    def state(self, value: Value, call: NormalCall | None) -> State | None:
+        if call and call.name in _TURNING:
+            self._has_turns |= call.args.get("dim") not in (-1, [-1])
+        if call and call.name in traits.MATRIX_PRODUCTS:  # with its axes moved, it is an einsum
+            return self.automaton.of_operators((torch.ops.aten.einsum.default,))
+        if call and call.source and call.view is not View.IDENTITY:
+            return self.index.state(call.source) if beneath(self.facts.calls, value) else None
+        return None
+
+    def of(self, value: Value, request: Request) -> Iterable[Equivalent]:
+        return filter(None, [pushed(self, value)])
+
+    def of_root(self, root: Node) -> Iterator[Equivalent]:
+        """The root with the axes that its fragment works along at the end."""
+        call, fake = self.facts.calls.of(root), self.facts.fakes.tensor(root)
+        if call is None or fake is None or fake.dim() < 2:
+            return
+        if not (self._has_turns or call.name in traits.MATRIX_PRODUCTS | traits.PER_CHANNEL):
+            return
+        shape, every = self.facts.fakes.shape(root), list(range(fake.dim()))
+        is_per_channel = call.name in traits.PER_CHANNEL and len(shape) > 2
+        if call.name in traits.MATRIX_PRODUCTS:
+            ends = [[axis] for axis in every[0 if "equation" in call.args else -2 : -1]]
+        else:
+            ends = [[1]] if is_per_channel else self._working_axes(root, shape)
+        orders = [([a for a in every if a not in end] + end, len(end)) for end in ends]
+        for order, count in orders + [(back, 1) for back in self._unpermuted(root)]:
+            permuted = [shape[axis] for axis in order]
+            merged = [*permuted[:-count], math.prod(permuted[-count:])]
+            moving = Moving(self, [root], root)
+            with contextlib.suppress(Declined, NeedsGuard):
+                if is_per_channel:  # it is the same on a matrix with a column for each channel
+                    rows = moving.permuted(call.args["input"], order)
+                    moving.change(
+                        call, input=moving.reshaped(rows, [math.prod(merged[:-1]), merged[-1]])
+                    )
+                else:
+                    moving.permute(order)
+                    moving.reshape(merged)
+                if moving.value is not root:
+                    yield Equivalent(moving.value, moving.covers, partial(_undo, order, permuted))
+
+    def _working_axes(self, root: Node, shape: Sequence[Size]) -> list[list[int]]:
+        """Those of the reductions that the root is computed from, element by element."""
+        found: list[list[int]] = []
+        queue = [root]
+        for value in queue:
+            call = self.facts.calls.of(value)
+            if call is None or len(queue) > MAX_CALLS:
+                continue
+            if call.name in traits.ALONG_AXES and (own := self.facts.calls.axes(call)):
+                is_new = own.mixed() not in (*found, [len(shape) - 1])
+                if is_new and self.facts.sizes.same_shape(
+                    self.facts.fakes.shape(call.args["self"]), shape
+                ):
+                    found.append(own.mixed())
+            elif call.view or call.name in traits.PERMUTES or traits.is_elementwise(call.op):
+                queue += [operand for operand in value.all_input_nodes if operand not in queue]
+        return found
+
+    def _unpermuted(self, value: Value) -> Iterator[list[int]]:
+        """If a value is a function of one permuted tensor, the axes that undo the permutation."""
+        for _ in range(MAX_CALLS):
+            call, sources = self.facts.calls.of(value), value.all_input_nodes
+            if call is None or len(sources) != 1:
+                return
+            if call.name in traits.PERMUTES:
+                yield inverse(permutation(call.name, call.args, len(self.facts.fakes.shape(value))))
+            if not (call.view is View.IDENTITY or traits.is_elementwise(call.op)):
+                return
+            value = sources[0]
 
 
-def beneath(calls: Calls, value: Any) -> list[Value]:
-    """The views and copies that lead to a value, and then the call that they can pass."""
+def _undo(order: list[int], permuted: list[Size], builder: Builder, result: Value) -> Value:
+    return builder.permute(builder.reshape(result, permuted), inverse(order))
+
+
+def beneath(calls: Calls, value: Value) -> list[Value]:
+    """The views and copies that lead to a value, and then a call that they may pass."""
     chain = [value]
-    while (call := calls.of(chain[-1])) and (rearranges(call) or call.view is View.IDENTITY):
+    while (call := calls.of(chain[-1])) and (
+        call.view in (View.RESHAPE, View.IDENTITY) or call.name in traits.PERMUTES
+    ):
         if len(chain) > MAX_VIEWS:
             return []
         chain.append(call.source)
     is_viewed = any(calls.view(view) is not View.IDENTITY for view in chain[:-1])
-    is_passed = call and is_viewed and (traits.is_elementwise(call.op) or call.name in _PASSED)
-    return chain if is_passed else []
+    return chain if is_viewed and call and axes.has_map(call.op) else []
 
 
-def padded_vectors(facts: GraphFacts, call: NormalCall) -> list[str]:
-    """The operands of a sum or a product that are `[1, ..., 1, N]`, beside one that is more."""
-    if call.name not in traits.TAKES_NUMBERS:
-        return []
-    pair = {name: facts.fakes.tensor(call.args[name]) for name in ("self", "other")}
-    a, b = pair.values()
-    if a is None or b is None or not 1 < a.dim() == b.dim():
-        return []
-
-    def is_vector(x: Any) -> bool:
-        equal = facts.sizes.equal
-        return all(equal(size, 1) for size in x.shape[:-1]) and not equal(x.shape[-1], 1)
-
-    names = [name for name, operand in pair.items() if is_vector(operand)]
-    return names if len(names) == 1 else []
-
-
-def pushed(builder: Builder, value: Value) -> Reading | None:
+def pushed(provider: Provider, value: Value) -> Equivalent | None:
     """If a value is a view of a call, that call on views."""
-    chain = beneath(builder.facts.calls, value)
-    if not chain:
-        return None
-    reading = Arranging(builder, list(chain), chain[-1])
-    for view in reversed(chain[:-1]):
-        call, shape = reading.call_of(view), reading.shape_of(view)
-        if call.name in traits.PERMUTES:
-            reading.permute(permutation(call.name, call.args, len(shape)))
-        elif call.view is View.RESHAPE:
-            reading.reshape(shape)
-    return reading
-
-
-class Arranging(Reading):
-    """A reading that `permute` and `reshape` move on. Each raises `Declined` if it cannot."""
-
-    def call_of(self, value: Any) -> NormalCall:
-        if (call := self.builder.facts.calls.of(value)) is None:
-            raise _stuck()
-        return call
-
-    def shape_of(self, value: Any) -> list[Any]:
-        return list(map(simplest, self.builder.tensor(value, "a view").shape))
-
-    def permute(self, axes: list[int]) -> None:
-        call, rank = self.call_of(self.value), len(axes)
-        if axes == sorted(axes):
-            return
-        if traits.is_elementwise(call.op):
-            self._elementwise(call, rank, lambda operand: self.permuted(operand, axes))
-        elif call.name in traits.MATRIX_PRODUCTS:
-            operands, (*inputs, result) = self._as_einsum(call)
-            equation = f"{','.join(inputs)}->{''.join(result[axis] for axis in axes)}"
-            args = dict(equation=equation, tensors=operands, path=None)
-            self.value = self.call(aten.einsum.default, args)
-        elif (own := self.axes_of(call)) and call.args.get("keepdim", True):
-            moved = sorted(axes.index(axis) - rank for axis in own)
-            self._along(call, self.permuted(call.args["self"], axes), moved)
-        else:
-            raise _stuck()
-
-    def reshape(self, shape: list[Any]) -> None:
-        call, old, sizes = self.call_of(self.value), self.shape_of(self.value), self.builder.sizes
-        if sizes.same_shape(old, shape):
-            return
-        keeps_rows = bool(old and shape and sizes.equal(old[-1], shape[-1]))
-        if traits.is_elementwise(call.op):
-            self._elementwise(call, len(old), lambda x: self._broadcast_as(x, old, shape))
-        elif call.name == "aten.linear" and keeps_rows:
-            x = call.args["input"]
-            x = self.reshaped(x, [*shape[:-1], self.shape_of(x)[-1]])
-            self.value = self.call(call.op, call.args | {"input": x})
-        elif own := self.axes_of(call):
-            self._reshape_along(call, own, shape, keeps_rows)
-        else:
-            raise _stuck()
-
-    def axes_of(self, call: NormalCall) -> list[int]:
-        """The axes that a call such as a reduction works along, counted from the front."""
-        given = call.args.get("dim") if call.name in traits.ALONG_AXES else None
-        given = [given] if isinstance(given, int) else given or []
-        rank = len(self.shape_of(call.args["self"])) if given else 0
-        return sorted(int(axis) % rank for axis in given) if rank else []
-
-    def permuted(self, value: Value, axes: list[int]) -> Value:
-        calls = self.builder.facts.calls
-        *copies, inner = calls.chain(value, View.IDENTITY)
-        if (call := calls.of(inner)) and call.name in traits.PERMUTES:
-            first = permutation(call.name, call.args, len(axes))
-            self.covers += [*copies, inner]
-            return self.permuted(call.source, [first[axis] for axis in axes])
-        return self.builder.permute(value, axes)
-
-    def reshaped(self, value: Value, shape: Sequence[Any]) -> Value:
-        result = self.builder.reshape(value, shape)
-        chain = self.builder.facts.calls.chain(value, View.IDENTITY, View.RESHAPE)
-        self.covers += chain[: chain.index(result)] if result in chain else ()
-        return result
-
-    def _elementwise(self, call: NormalCall, rank: int, move: Callable[[Value], Value]) -> None:
-        def moved(operand: Any) -> Any:
-            if self.builder.facts.fakes.tensor(operand) is None or not self.shape_of(operand):
-                return operand
-            own = self.shape_of(operand)
-            return move(self.reshaped(operand, [*[1] * (rank - len(own)), *own]))
-
-        if call.op in traits.READS_METADATA_OF_OTHER:
-            dtype = self.builder.tensor(self.value, "a view").dtype
-            args = schemas.by_name(aten._to_copy.default, (moved(call.source),), {"dtype": dtype})
-            self.value = self.call(aten._to_copy.default, args)
-            return
-        self.value = self.call(call.op, mapped(call.args, moved))
-        self.strip_vectors()
-
-    def strip_vectors(self) -> None:
-        """Give a gain or a bias the one axis with which a pattern would declare it."""
-        call = self.call_of(self.value)
-        if names := padded_vectors(self.builder.facts, call):
-            flat = {n: self.reshaped(call.args[n], self.shape_of(call.args[n])[-1:]) for n in names}
-            self.value = self.call(call.op, call.args | flat)
-
-    def _broadcast_as(self, operand: Value, old: list[Any], new: list[Any]) -> Value:
-        """The view of an operand that broadcasts to `new` as the operand does to `old`."""
-        own, sizes = self.shape_of(operand), self.builder.sizes
-        spread, shape = list(own), []
-        for before, after in _groups(old, new, sizes):
-            if all(sizes.equal(size, 1) for size in own[before]):
-                shape += [1] * len(new[after])
-            else:
-                spread[before], shape = old[before], shape + new[after]
-        return self.reshaped(self.builder.expand(operand, spread), shape)
-
-    def _reshape_along(
-        self, call: NormalCall, own: list[int], shape: list[Any], keeps_rows: bool
-    ) -> None:
-        source, sizes = call.args["self"], self.builder.sizes
-        whole = self.shape_of(source)
-        are_last, reduces = own == list(range(own[0], len(whole))), "keepdim" in call.args
-        if reduces and sizes.same_shape(shape, [1 if a in own else n for a, n in enumerate(whole)]):
-            self._along(call, source, [axis - len(whole) for axis in own])
-        elif are_last and (shape and sizes.equal(shape[-1], 1) if reduces else keeps_rows):
-            rows = self.reshaped(source, [*shape[:-1], math.prod(whole[own[0] :])])
-            self._along(call, rows, [-1])
-        else:
-            raise _stuck()
-
-    def _along(self, call: NormalCall, source: Value, axes: list[int]) -> None:
-        changed = {"self": source, "dim": axes if isinstance(call.args["dim"], list) else axes[0]}
-        if "keepdim" in call.args:
-            changed["keepdim"] = True
-        self.value = self.call(call.op, call.args | changed)
-
-    def _as_einsum(self, call: NormalCall) -> tuple[list[Value], list[str]]:
-        """The operands of a product, and the labels of their axes and of the result's."""
-        operands = call.args.get("tensors") or list(call.args.values())
-        ranks = [len(self.shape_of(operand)) for operand in operands]
-        if "equation" not in call.args and min(ranks) < 2:
-            raise _stuck()
-        labels = einsum.labels(call.args.get("equation", "...ij,...jk->...ik"), ranks)
-        every = dict.fromkeys(label for part in labels for label in part)
-        letters = dict(zip(every, string.ascii_letters, strict=False))
-        return operands, ["".join(map(letters.__getitem__, part)) for part in labels]
-
-
-def _stuck() -> Declined:
-    return Declined("build", "the view cannot pass this call")
-
-
-def _groups(old: list[Any], new: list[Any], sizes: Sizes) -> list[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same elements before a reshape and after it."""
-    cuts = [(0, 0)]
-    for i in range(1, len(old)):
-        ends = range(cuts[-1][1] + 1, len(new))
-        j = next((j for j in ends if sizes.equal(math.prod(old[:i]), math.prod(new[:j]))), None)
-        cuts += [(i, j)] if j else []
-    pairs = zip(cuts, [*cuts[1:], (len(old), len(new))], strict=True)
-    return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in pairs]
+    memo, key = provider.facts.scratch, (pushed, value)
+    if key not in memo:
+        memo[key] = None
+        if chain := beneath(provider.facts.calls, value):
+            moving = Moving(provider, list(chain), chain[-1])
+            with contextlib.suppress(Declined):
+                for view in reversed(chain[:-1]):
+                    moving.take(view)
+                memo[key] = Equivalent(moving.value, moving.covers)
+    return memo[key]

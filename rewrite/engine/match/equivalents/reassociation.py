@@ -1,20 +1,21 @@
-"""Read a sum or a product with other brackets: `x * (r * w)` as `(x * r) * w`, or `x * w / r`."""
+"""A sum or a product with other brackets: `x * (w / r)` is `(x * w) / r`, and `x + -y` is `x - y`."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.fx import Node
 
-from rewrite.compat.operators import OpOverload
+from rewrite.compat.operators import OpOverload, short_name
 from rewrite.engine.graph.aliases import real_users
-from rewrite.engine.graph.builder import Builder
-from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.graph.normal_form import NormalCall
-from rewrite.engine.match.equivalents.provider import Reading, virtual
+from rewrite.engine.match.automaton import Automaton, State
+from rewrite.engine.match.equivalents.axes import beneath, pushed
+from rewrite.engine.match.equivalents.provider import Equivalent, Provider, Request
 from rewrite.ops.views import View
 from rewrite.values import Value
 
@@ -25,90 +26,115 @@ MAX_OPERANDS = 4
 """That change places at once. Each may be a sum or a product itself."""
 MAX_LENGTH = 8
 """Operands of the whole sum or product."""
+MAX_FLATTENINGS = 64
 
 Operands = tuple[tuple[_T, bool], ...]
 """Each with whether it is subtracted, or divides."""
 
 
-Pushed = Callable[[Any], Reading | None]
-"""Reads a view of a call as that call."""
-
-
 class Family(NamedTuple):
-    """An operator whose brackets can move, and its inverse."""
+    """An operator whose brackets can move, its inverse, and the inverse of one operand."""
 
     joins: OpOverload
     parts: OpOverload
+    inverts: OpOverload
 
 
-_SUM, _PRODUCT = Family(aten.add.Tensor, aten.sub.Tensor), Family(aten.mul.Tensor, aten.div.Tensor)
-_FAMILIES = {op: family for family in (_SUM, _PRODUCT) for op in family}
+_SUM = Family(aten.add.Tensor, aten.sub.Tensor, aten.neg.default)
+_PRODUCT = Family(aten.mul.Tensor, aten.div.Tensor, aten.reciprocal.default)
+_FAMILIES: dict[object, Family] = {op: family for family in (_SUM, _PRODUCT) for op in family[:2]}
 
 
-class Flat(NamedTuple):
-    """A sum or a product without its brackets, and the calls that had them."""
+class Reassociation(Provider):
+    order = 1
 
-    family: Family
-    operands: Operands[Any]
-    covers: list[Value]
-
-
-def flattenings(facts: GraphFacts, value: Value, pushed: Pushed = lambda _: None) -> list[Flat]:
-    """Each way to take out brackets that leaves three operands or more, up to the limit."""
-    call, fake = facts.calls.of(value), facts.fakes.tensor(value)
-    family = _FAMILIES.get(call.op) if call else None
-    if family is None or fake is None or not fake.is_floating_point():
-        return []
-
-    def opened(operand: Any) -> tuple[NormalCall, list[Value]] | None:
-        chain = facts.calls.chain(operand, View.IDENTITY)
-        if reading := pushed(chain[-1]):
-            chain = [*chain, *reading.covers, reading.value]
-        call = facts.calls.of(chain[-1])
-        if call is None or call.op not in family or call.args.get("alpha", 1) != 1:
+    def state(self, value: Value, call: NormalCall | None) -> State | None:
+        family = call and _FAMILIES.get(call.op)
+        if not (family and any(self._may_open(x, family) for x in value.all_input_nodes)):
             return None
-        inner = chain[operand is value :]
-        is_shared = any(isinstance(node, Node) and len(real_users(node)) > 1 for node in inner)
-        is_mixed = not all(_has_dtype(facts, call.args[n], fake.dtype) for n in ("self", "other"))
-        return None if is_shared or is_mixed else (call, chain)
+        if not (found := self._flattenings(value, family, moves_views=False)):
+            return None
+        states = (_state(self.automaton, family, self._states(flat)) for flat, _ in found)
+        return self.automaton.joined(*states)
 
-    found = [(Flat(family, ((value, False),), []), 0)]
-    for (_, operands, covers), start in found:
-        for at in range(start, len(operands) if len(operands) < MAX_OPERANDS else 0):
-            operand, is_inverse = operands[at]
-            if parts := opened(operand):
-                call, chain = parts
-                first = call.args["self"], is_inverse
-                second = call.args["other"], is_inverse != (call.op is family.parts)
-                more = (*operands[:at], first, second, *operands[at + 1 :])
-                found.append((Flat(family, more, covers + chain), at))
-    flats = [flat for flat, _ in found if len(flat.operands) > 2]
-    return [] if flats and _is_long(facts, family, value) else flats
+    def of(self, value: Value, request: Request) -> Iterator[Equivalent]:
+        family = _FAMILIES.get(self.facts.calls.op(value))
+        if family is None or getattr(request.term, "forms", {}).keys().isdisjoint(family):
+            return
+        for operands, covers in self._flattenings(value, family, moves_views=True):
+            for op, *sides in _splits(family, operands):
+                state = _joined(self.automaton, family, op, *map(self._states, sides))
+                if request.subpattern is None or request.subpattern in state:
+                    left, right = (self._total(family, side) for side in sides)
+                    yield Equivalent(self.virtual.arithmetic(short_name(op), left, right), covers)
+
+    def _may_open(self, operand: Value, family: Family) -> bool:
+        call = self.facts.calls.of(operand)
+        return call is not None and (call.op in family or call.source is not None)
+
+    def _states(self, operands: Operands[object]) -> Operands[State]:
+        return tuple((self.index.state(operand), is_inverse) for operand, is_inverse in operands)
+
+    def _total(self, family: Family, operands: Operands[object]) -> object:
+        # It starts with a tensor that is added, or that multiplies, if there is one.
+        (total, _), *rest = sorted(operands, key=lambda x: (x[1], not isinstance(x[0], Value)))
+        for operand, is_inverse in rest:
+            total = self.virtual.arithmetic(short_name(family[is_inverse]), total, operand)
+        return total
+
+    def _flattenings(
+        self, value: Value, family: Family, moves_views: bool
+    ) -> list[tuple[Operands[object], list[Value]]]:
+        """Each way to take out brackets beyond the outermost, with those calls."""
+        calls, fake = self.facts.calls, self.facts.fakes.tensor(value)
+        if fake is None or not fake.is_floating_point():
+            return []
+
+        def has_dtype(operand: object) -> bool:
+            held = self.facts.fakes.tensor(operand)
+            return type(operand) in (int, float) if held is None else held.dtype == fake.dtype
+
+        found: list[tuple[Operands[object], list[Value], int]] = [(((value, False),), [], 0)]
+        for operands, covers, start in found:
+            for at in range(start, len(operands) if len(operands) < MAX_OPERANDS and len(found) < MAX_FLATTENINGS else 0):
+                operand, is_inverse = operands[at]
+                chain = calls.chain(operand, View.IDENTITY)
+                if not moves_views:  # for a state, the call under them is as good
+                    chain += beneath(calls, chain[-1])[1:]
+                elif moved := pushed(self, chain[-1]):
+                    chain += [*moved.covers, moved.value]
+                call = calls.of(chain[-1])
+                if call is None or call.op not in family or call.args.get("alpha", 1) != 1:
+                    continue
+                pair, inner = list(call.args.values())[:2], chain[operand is value :]
+                is_shared = any(type(node) is Node and len(real_users(node)) > 1 for node in inner)
+                if not is_shared and all(map(has_dtype, pair)):
+                    signs = [is_inverse, is_inverse != (call.op is not family.joins)][-len(pair) :]
+                    more = *operands[:at], *zip(pair, signs, strict=True), *operands[at + 1 :]
+                    found.append((more, covers + chain, at))
+        flat = [(operands, covers) for operands, covers, _ in found[2:]]
+        return [] if flat and self._is_long(value, family) else flat
+
+    def _is_long(self, value: Value, family: Family) -> bool:
+        """Whether a call is part of a sum or product that is too long to search in every order."""
+        calls = [value]
+        for call in calls:
+            users = real_users(call) if isinstance(call, Node) else []
+            inner = [
+                x for x in call.all_input_nodes if not isinstance(x, Node) or len(x.users) == 1
+            ]
+            for other in inner + users * (len(users) == 1):
+                if other not in calls and self.facts.calls.op(other) in family:
+                    calls.append(other)
+            if len(calls) >= MAX_LENGTH:
+                return True
+        return False
 
 
-def _is_long(facts: GraphFacts, family: Family, value: Value) -> bool:
-    """Whether a call is part of a sum or product that is too long to search in every order."""
-    calls = [value]
-    for call in calls:
-        users = real_users(call) if isinstance(call, Node) else []
-        inner = [x for x in call.all_input_nodes if not isinstance(x, Node) or len(x.users) == 1]
-        for other in inner + users * (len(users) == 1):
-            if other not in calls and facts.calls.op(other) in family:
-                calls.append(other)
-        if len(calls) >= MAX_LENGTH:
-            return True
-    return False
-
-
-def _has_dtype(facts: GraphFacts, operand: Any, dtype: torch.dtype) -> bool:
-    fake = facts.fakes.tensor(operand)
-    return type(operand) in (int, float) if fake is None else fake.dtype == dtype
-
-
-def splits(
+def _splits(
     family: Family, operands: Operands[_T]
 ) -> Iterator[tuple[OpOverload, Operands[_T], Operands[_T]]]:
-    """Each last operation that could give the whole, with the operands on its two sides."""
+    """Each last operation that could give the total, with the operands on its two sides."""
     for sides in itertools.product((True, False), repeat=len(operands)):
         left = tuple(itertools.compress(operands, sides))
         right = tuple(operand for operand, side in zip(operands, sides, strict=True) if not side)
@@ -120,23 +146,21 @@ def splits(
             yield family.parts, left, tuple((operand, not inverse) for operand, inverse in right)
 
 
-def readings(
-    builder: Builder, value: Value, wanted: Sequence[OpOverload], pushed: Pushed
-) -> Iterator[Reading]:
-    """Those whose last operation is one that is `wanted`."""
+@functools.lru_cache(maxsize=1 << 14)
+def _state(automaton: Automaton, family: Family, operands: Operands[State]) -> State:
+    """Of a sum or a product, with its brackets anywhere."""
+    if len(operands) == 1:
+        return operands[0][0]
+    return automaton.joined(*(_joined(automaton, family, *x) for x in _splits(family, operands)))
 
-    def joined(op: OpOverload, *pair: Any) -> Any:
-        return virtual(builder.arithmetic(op.overloadpacket.__name__, *pair))
 
-    def whole(family: Family, operands: Operands[Any]) -> Any:
-        # It starts with a tensor that is added, or that multiplies, if there is one.
-        (total, _), *rest = sorted(operands, key=lambda x: (x[1], not isinstance(x[0], Value)))
-        for operand, is_inverse in rest:
-            total = joined(family[is_inverse], total, operand)
-        return total
-
-    for family, operands, covers in flattenings(builder.facts, value, pushed):
-        for op, left, right in splits(family, operands):
-            if op in wanted:
-                total = joined(op, whole(family, left), whole(family, right))
-                yield Reading(builder, covers, total)
+def _joined(automaton: Automaton, family: Family, op: OpOverload, *sides: Operands[State]) -> State:
+    left, right = (_state(automaton, family, side) for side in sides)
+    alpha = [automaton.numbers.get(1, automaton.plain)] if family is _SUM else []
+    are_numbers = automaton.plain <= left and automaton.plain <= right
+    own = (
+        automaton.joined(automaton.any_tensor, automaton.any_number)
+        if are_numbers
+        else automaton.any_tensor
+    )
+    return automaton.transition(op, None, own, left, right, *alpha)

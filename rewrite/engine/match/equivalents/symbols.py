@@ -1,32 +1,35 @@
-"""Read a number that is known only at run time, such as the root of a size, as a tensor."""
+"""A number that is known only at run time, such as the root of a size, is a tensor of rank 0."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
-from rewrite.engine.graph.builder import Builder
-from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.graph.normal_form import NormalCall
-from rewrite.engine.match.equivalents.provider import Reading
+from rewrite.engine.match.automaton import State
+from rewrite.engine.match.equivalents.provider import Equivalent, Provider, Request
 from rewrite.ops import traits
 from rewrite.values import Value
 
 
-def has_symbol(facts: GraphFacts, call: NormalCall) -> bool:
-    """Whether a call is arithmetic of a tensor with such a number."""
-    other = call.args["other"] if call.name in traits.TAKES_NUMBERS else None
-    held = facts.fakes.of(other) if isinstance(other, Value) else other
-    return type(held) in (torch.SymInt, torch.SymFloat)
+class Symbols(Provider):
+    order = 4
 
+    def state(self, value: Value, call: NormalCall | None) -> State | None:
+        other = call.args["other"] if call and call.name in traits.TAKES_NUMBERS else None
+        held = self.facts.fakes.of(other) if isinstance(other, Value) else other
+        return self.automaton.tensor if type(held) in (torch.SymInt, torch.SymFloat) else None
 
-def readings(builder: Builder, value: Value) -> list[Reading]:
-    call, result = builder.facts.calls.of(value), builder.facts.fakes.tensor(value)
-    if not (call and has_symbol(builder.facts, call)) or result is None:
-        return []
-    if not result.is_floating_point() or not result.dim():
-        return []
-    kind = dict(dtype=torch.promote_types(result.dtype, torch.float32), device=result.device)
-    number = builder.call(torch.ops.aten.scalar_tensor.default, call.args["other"], **kind)
-    reading = Reading(builder, [value])
-    reading.value = reading.call(call.op, call.args | {"other": number})
-    return [reading] if builder.tensor(reading.value, "a number").dtype == result.dtype else []
+    def of(self, value: Value, request: Request) -> Iterator[Equivalent]:
+        call, result = self.facts.calls.of(value), self.builder.tensor(value, "a number")
+        if call and self.state(value, call) and result.is_floating_point() and result.dim():
+            kind = dict(
+                dtype=torch.promote_types(result.dtype, torch.float32), device=result.device
+            )
+            number = self.builder.call(
+                torch.ops.aten.scalar_tensor.default, call.args["other"], **kind
+            )
+            found = self.virtual.named(call.op, call.args | {"other": number})
+            if self.facts.fakes.have_one_type(value, found):
+                yield Equivalent(found, [value])

@@ -1,1 +1,5 @@
-"""The steps of a search, for each kind of term. Each class here adds to the one before it."""
+"""How each type of term is matched. Every module here adds its steps to the matcher's table."""
+
+from rewrite._startup import import_modules_of
+
+import_modules_of(__name__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
-from typing import Any
+from typing import TypeVar
 
 from torch.fx import Node
 
@@ -13,49 +13,43 @@ from rewrite.engine.match.index import Index
 from rewrite.ops import traits
 from rewrite.ops.views import View
 
+_T = TypeVar("_T")
+
 MAX_CANDIDATES = 256
 MAX_DISTANCE = 4096
 """Nodes between two matches that share no tensor."""
 
 
 def candidates(
-    output: Term, shared: Iterable[Any], covered: Container[Node], index: Index, seen: set[Any]
+    output: Term,
+    shared: Iterable[object],
+    covered: Container[Node],
+    index: Index,
+    seen: set[object],
 ) -> Iterator[Node]:
     """The nodes that could be the root of `output`, nearest to the shared tensors first."""
-    facts, roots, form = (
-        index.facts,
-        pattern_analysis.roots(output),
-        index.automaton.top.forms[output],
-    )
     for node in _downstream(output, shared, index, seen):
-        may_be_root = roots is None or facts.calls.name(node) in roots or node in index.wholes
-        if node in facts.copies or not may_be_root:
-            continue
-        views = facts.calls.chain(node, View.IDENTITY, View.RESHAPE)
-        if not any(value in covered for value in views) and form in index.state(node):
+        views = index.facts.calls.chain(node, View.IDENTITY, View.RESHAPE)
+        if _may_match(output, node, index) and not any(value in covered for value in views):
             yield node
 
 
-def before(output: Term, root: Node, index: Index) -> Iterator[Node]:
-    """The same for matches that share nothing. Those after `root` have had their turn."""
-    facts, roots, form = (
-        index.facts,
-        pattern_analysis.roots(output),
-        index.automaton.top.forms[output],
-    )
-    node = root.prev
+def before(output: Term, node: Node, index: Index) -> Iterator[Node]:
+    """The same for matches that share nothing. Those after `node` have had their turn."""
     for _ in range(MAX_DISTANCE):
-        if node.op == "root":
+        if (node := node.prev).op == "root":
             return
-        is_call = node.op == "call_function" and node not in facts.dead and node not in facts.copies
-        may_be_root = roots is None or facts.calls.name(node) in roots or node in index.wholes
-        if is_call and may_be_root and form in index.state(node):
+        if node not in index.facts.dead and _may_match(output, node, index):
             yield node
-        node = node.prev
+
+
+def _may_match(output: Term, node: Node, index: Index) -> bool:
+    has_state = index.automaton.top.subpatterns[output] in index.state(node)
+    return has_state and node not in index.facts.copies and index.may_be_root(output, node)
 
 
 def _downstream(
-    output: Term, shared: Iterable[Any], index: Index, seen: set[Any]
+    output: Term, shared: Iterable[object], index: Index, seen: set[object]
 ) -> Iterator[Node]:
     """Breadth first, through the calls that a match of `output` could contain."""
     facts, free = index.facts, pattern_analysis.repeated_operators(output) | traits.MAYBE_RESHAPES
@@ -70,7 +64,7 @@ def _downstream(
         for node in level:
             for user in node.users:
                 name = facts.calls.name(user)
-                is_inside = user in index.parts and user not in index.wholes
+                is_inside = user in index.parts and user not in index.ambiguous
                 if pattern_analysis.ANY in free and (call := facts.calls.of(user)):
                     is_inside |= traits.is_elementwise(call.op)
                 depth = depths[node] + (name not in free and not is_inside)
@@ -84,9 +78,9 @@ def _downstream(
         yield from level
 
 
-def earliest(value: Any, covered: Iterable[Node]) -> Any:
+def earliest(value: _T, covered: Iterable[Node]) -> _T | Node:
     """Of the equal views that the outputs each take for themselves, the one that comes first."""
-    if type(value) is not Node or value.target not in traits.STRICT_VIEWS:
+    if not isinstance(value, Node) or value.target not in traits.STRICT_VIEWS:
         return value
-    written = value.target, value.args, value.kwargs
-    return min([value, *(n for n in covered if (n.target, n.args, n.kwargs) == written)])
+    written, views = (value.target, value.args, value.kwargs), list[Node]([value])
+    return min(views + [n for n in covered if (n.target, n.args, n.kwargs) == written])

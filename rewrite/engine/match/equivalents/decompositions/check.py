@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
@@ -13,12 +15,11 @@ from torch.fx import Node
 from rewrite.compat import decompositions
 from rewrite.compat.fakes import is_symbolic
 from rewrite.compat.operators import OpOverload, schema_of
-from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.equality import same_calls
 from rewrite.engine.match.equivalents.decompositions import guesses, origins
 from rewrite.engine.match.equivalents.decompositions.origins import Region
-from rewrite.engine.match.equivalents.provider import Reading
+from rewrite.engine.match.equivalents.provider import Equivalent, Provider
 from rewrite.ops import schemas, traits
 from rewrite.values import Built, Declined, Value, call_key, mapped
 
@@ -26,15 +27,18 @@ MAX_GUESSES = 64
 _NEVER_DECOMPOSED = traits.RESHAPES | traits.CASTS | traits.EXPANDS
 
 
-class _Input(NamedTuple):
+@dataclass(frozen=True)
+class _Input:
     """Stands for one of a region's inputs, so that an answer serves every layer."""
 
     at: int
 
 
-def whole(builder: Builder, root: Node, op: OpOverload, known: Mapping[str, Any]) -> Reading | None:
+def recomposed(
+    provider: Provider, root: Node, op: OpOverload, known: Mapping[str, object]
+) -> Equivalent | None:
     """`root` as a call of `op` with the `known` arguments, or as one of that call's results."""
-    facts = builder.facts
+    facts, builder = provider.facts, provider.virtual
     gives_one = [str(result.type) for result in schema_of(op).returns] == ["Tensor"]
     if gives_one and isinstance(facts.fakes.of(root), list | tuple):
         return None
@@ -43,28 +47,23 @@ def whole(builder: Builder, root: Node, op: OpOverload, known: Mapping[str, Any]
         if key not in facts.memo:
             facts.memo[key] = _solved(op, known, region, facts)
         if facts.memo[key]:
-            (pattern, item), reading = facts.memo[key], Reading(builder, list(region.nodes))
-            args = {name: _filled(arg, region) for name, arg in pattern.items()}
-            reading.value = reading.call(op, args)
-            if item is not None:
-                reading.value = builder.item(reading.value, item)
-            return reading
+            pattern, item = facts.memo[key]
+            call = builder.named(op, mapped(pattern, partial(_filled, region)))
+            return Equivalent(call if item is None else builder.item(call, item), region.nodes)
     return None
 
 
-def _filled(arg: Any, region: Region) -> Any:
-    if isinstance(arg, list):
-        return [_filled(item, region) for item in arg]
+def _filled(region: Region, arg: object) -> object:
     return region.inputs[arg.at] if isinstance(arg, _Input) else arg
 
 
 def _signature(region: Region, facts: GraphFacts) -> Hashable:
     places = {node: at for at, node in enumerate((*region.inputs, *region.nodes))}
 
-    def described(leaf: Any) -> Any:
+    def described(leaf: Node) -> object:
         return (places[leaf],) if leaf in places else facts.fakes.of(leaf)
 
-    def argument(leaf: Any) -> Any:
+    def argument(leaf: object) -> object:
         return described(leaf) if isinstance(leaf, Node) else leaf
 
     calls = [(n.target, repr(mapped((n.args, n.kwargs), argument))) for n in region.nodes]
@@ -123,7 +122,7 @@ def _decomposed(
             schemas.normal_operator(inner) in present or schemas.name_of(inner) in _NEVER_DECOMPOSED
         )
 
-    def value_of(leaf: Any) -> Any:
+    def value_of(leaf: object) -> object:
         return values.get(id(leaf), leaf) if isinstance(leaf, Tensor) else leaf
 
     def record(inner: OpOverload, positional: Any, named: Any, result: Any) -> None:

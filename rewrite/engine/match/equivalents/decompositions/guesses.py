@@ -42,7 +42,7 @@ def arguments(
             yield {p.name: value for p, value in zip(params, chosen, strict=True)}
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(leaf: object) -> object:
     return int(leaf) if isinstance(leaf, schemas.Axis) else leaf
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Node
 
@@ -26,58 +25,55 @@ MAX_CALLS = 64
 _NAME = re.compile(r"aten\.(\w+)|<.*?(?:function|method) '?(?:\S+\.)?(\w+)|(\w+)$")
 
 
-class Candidates:
-    """Of the operators that some rules name, those that a node may be a part of."""
-
-    def __init__(self, wanted: Collection[OpOverload]) -> None:
-        self._wanted = wanted
-        self._named = functools.lru_cache(maxsize=4096)(self._named_like)
-
-    def of(self, node: Node) -> tuple[Operators, Operators]:
-        """Those that its call may be, and those that its step may be."""
-        meta = node.meta
-        sources, function = meta.get("from_node"), meta.get("torch_fn")
-        called = sources[0].target if sources else function[1] if function else ""
-        if "<locals>" in called and meta.get("source_fn_stack"):  # a wrapper, as of `max_pool2d`
-            called = short_name(meta["source_fn_stack"][-1][1])
-        return self._named(called, meta.get("original_aten"), node.target)
-
-    def _named_like(self, called: str, step: Any, own: Any) -> tuple[Operators, Operators]:
-        match = _NAME.search(called)
-        name = match[match.lastindex or 0].strip("_") if match else ""
-        itself = schemas.normal_operator(own) if isinstance(own, OpOverload) else own
-        step = schemas.normal_operator(step) if isinstance(step, OpOverload) else None
-        is_whole = name in (short_name(own).strip("_"), short_name(itself))
-
-        def may_be_call(op: OpOverload) -> bool:
-            if short_name(op) == short_name(itself):  # as `upsample_nearest2d` calls itself
-                return is_composite(op) and itself not in self._wanted
-            # `F.cross_entropy` calls `cross_entropy_loss`.
-            is_named = f"{short_name(op)}_".startswith(f"{name}_") and bool(name) and not is_whole
-            return is_named or (step is not None and short_name(op) == short_name(step))
-
-        calls = tuple(op for op in self._wanted if may_be_call(op) and may_decompose(op))
-        return calls, (step,) if step in self._wanted and step is not itself else ()
+def candidates(node: Node, wanted: frozenset[OpOverload]) -> tuple[Operators, Operators]:
+    """Of the wanted operators, those that a node's call may be, and those that its step may be."""
+    meta = node.meta
+    sources, function = meta.get("from_node"), meta.get("torch_fn")
+    called = sources[0].target if sources else function[1] if function else ""
+    if "<locals>" in called and meta.get("source_fn_stack"):  # a wrapper, as of `max_pool2d`
+        called = short_name(meta["source_fn_stack"][-1][1])
+    return _named_like(called, meta.get("original_aten"), node.target, wanted)
 
 
-def _call_of(node: Node) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _named_like(
+    called: str, original: object, own: object, wanted: frozenset[OpOverload]
+) -> tuple[Operators, Operators]:
+    match = _NAME.search(called)
+    name = match[match.lastindex or 0].strip("_") if match else ""
+    itself = schemas.normal_operator(own) if isinstance(own, OpOverload) else own
+    step = schemas.normal_operator(original) if isinstance(original, OpOverload) else None
+    is_intact = name in (short_name(own).strip("_"), short_name(itself))
+
+    def may_be_call(op: OpOverload) -> bool:
+        if short_name(op) == short_name(itself):  # as `upsample_nearest2d` calls itself
+            return is_composite(op) and itself not in wanted
+        # `F.cross_entropy` calls `cross_entropy_loss`.
+        is_named = f"{short_name(op)}_".startswith(f"{name}_") and bool(name) and not is_intact
+        return is_named or (step is not None and short_name(op) == short_name(step))
+
+    calls = tuple(op for op in sorted(wanted, key=str) if may_be_call(op) and may_decompose(op))
+    return calls, (step,) if step and step in wanted and step is not itself else ()
+
+
+def _call_of(node: Node) -> object:
     sources = node.meta.get("from_node")
     return sources[0].name if sources else node.meta.get("torch_fn")
 
 
-def _step_of(node: Node) -> Any:
+def _step_of(node: Node) -> object:
     """A call such as `layer_norm` may take steps that are decomposed in their turn."""
     return _call_of(node), node.meta.get("original_aten")
 
 
 def ending(node: Node, calls: Operators, steps: Operators, facts: GraphFacts) -> Operators:
-    """Those of a node's suspects whose result it may give."""
+    """Those of a node's candidates whose result it may give."""
     if facts.calls.view(node) is View.IDENTITY:
         return ()
     is_last = isinstance(facts.fakes.of(node), list | tuple)
     is_last |= any(facts.calls.view(user) is View.IDENTITY for user in node.users)
 
-    def ends(origin: Callable[[Node], Any]) -> bool:
+    def ends(origin: Callable[[Node], object]) -> bool:
         return is_last or any(origin(user) != origin(node) for user in node.users)
 
     return tuple(dict.fromkeys(calls * ends(_call_of) + steps * ends(_step_of)))
