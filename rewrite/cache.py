@@ -31,11 +31,11 @@ def directory() -> Path:
     raise FileNotFoundError("there is no home directory to keep a cache in")
 
 
-def path_of(folder: str, key: str, suffix: str) -> Path:
-    return directory() / folder / (hashlib.sha256(key.encode()).hexdigest()[:32] + suffix)
+def _path_of(key: str) -> Path:
+    return directory() / "built" / (hashlib.sha256(key.encode()).hexdigest()[:32] + _SUFFIX)
 
 
-def write(path: Path, data: bytes) -> None:
+def _write(path: Path, data: bytes) -> None:
     """In one step, since processes that share the directory must never read half a file."""
     if path.is_symlink():  # it leads to a file that is not the cache's
         return
@@ -49,7 +49,7 @@ def write(path: Path, data: bytes) -> None:
 def load(key: str) -> Any:
     """What was stored under `key`, or None."""
     with suppress(OSError):
-        path = path_of("built", key, _SUFFIX)
+        path = _path_of(key)
         data = path.read_bytes()
         if data[:_SEAL] == _seal(key, data[_SEAL:]):
             with suppress(OSError):  # the directory may be read-only
@@ -67,7 +67,7 @@ def store(key: str, value: Any) -> None:
     if len(data) > MAX_BYTES // 4:
         return
     with suppress(OSError):
-        write(path := path_of("built", key, _SUFFIX), _seal(key, data) + data)
+        _write(path := _path_of(key), _seal(key, data) + data)
         _trim(path.parent)
 
 

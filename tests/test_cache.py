@@ -5,7 +5,6 @@ import os
 import pytest
 
 from rewrite import cache, files
-from rewrite.replacements.selection import tuning_cache
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "0123456789abcdef" * 2, "my.rewrite-cache"])
@@ -20,28 +19,26 @@ def test_a_user_s_file_neither_counts_nor_goes(name, monkeypatch, tmp_path):
     assert len(os.listdir(mine.parent)) == 2 + 5
 
 
-@pytest.mark.parametrize("module", [cache, tuning_cache])
-def test_nothing_is_written_through_a_link(module, monkeypatch, tmp_path):
+def test_nothing_is_written_through_a_link(monkeypatch, tmp_path):
     monkeypatch.setenv("REWRITE_CACHE_DIR", str(tmp_path))
-    module.store("key", {"library": 1.0})
+    cache.store("key", {"library": 1.0})
     (entry,) = tmp_path.glob("*/*")
     (mine := tmp_path / "mine").write_text("mine")
     entry.unlink()
     entry.symlink_to(mine)
-    module.store("key", {"library": 2.0})
-    assert mine.read_text() == "mine" and not module.load("key")
+    cache.store("key", {"library": 2.0})
+    assert mine.read_text() == "mine" and not cache.load("key")
 
 
-@pytest.mark.parametrize("module", [cache, tuning_cache])
-def test_the_working_directory_is_never_taken_for_a_home(module, monkeypatch, tmp_path):
+def test_the_working_directory_is_never_taken_for_a_home(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("REWRITE_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", "relative")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert cache.directory() == tmp_path / "home" / ".cache" / "rewrite"
     monkeypatch.setattr(os.path, "expanduser", lambda path: path)  # as with no home
-    module.store("key", {"library": 1.0})
-    assert not module.load("key") and not os.listdir(tmp_path)
+    cache.store("key", {"library": 1.0})
+    assert not cache.load("key") and not os.listdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert cache.directory() == tmp_path / "rewrite"
 

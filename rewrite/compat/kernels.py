@@ -19,7 +19,7 @@ from rewrite.compat.operators import attention_choice
 gelu_ = torch._C._nn.gelu_  # type: ignore[attr-defined,unused-ignore]
 
 # A weight is packed once and serves any number of rows: a layout chosen for this many is as fast
-# for few, but not the other way round. MKL does not document that, so the probe tries it.
+# for few, but not the other way round.
 PACKED_ROWS = 512
 
 
@@ -46,20 +46,12 @@ def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
-def mkl_linear() -> Any:
-    return torch.ops.mkl._mkl_linear
-
-
 def onednn_linear() -> Any:
     return torch.ops.mkldnn._linear_pointwise
 
 
 def onednn_conv() -> Any:
     return torch.ops.mkldnn._convolution_pointwise
-
-
-def pack_for_mkl(weight: Tensor) -> Tensor:
-    return torch.ops.mkl._mkl_reorder_linear_weight(weight.detach().contiguous(), PACKED_ROWS)
 
 
 def pack_for_onednn(weight: Tensor) -> Tensor:

@@ -74,3 +74,10 @@ def interceptors(module: nn.Module) -> tuple[object, ...]:
         module._compiled_call_impl,
         "forward" in module.__dict__,
     )
+
+
+def with_layers(module: nn.Module, layers: dict[str, Any]) -> nn.Module:
+    """A shallow copy that has these layers."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _modules=layers)
+    return copy

@@ -68,9 +68,7 @@ NORMS = {
     "layer by std": lambda x, w: (
         centred(x) / (x.std(-1, correction=0, keepdim=True) ** 2 + EPS).sqrt() * w
     ),
-    "layer by vector_norm": lambda x, w: (
-        (d := centred(x)) * (length(d) ** 2 / 8 + EPS).rsqrt() * w
-    ),
+    "layer by vector_norm": lambda x, w: (d := centred(x)) * (length(d) ** 2 / 8 + EPS).rsqrt() * w,
     "layer by a sample's variance": lambda x, w: (
         centred(x) * (x.var(-1, keepdim=True) * (7 / 8) + EPS).rsqrt() * w
     ),
@@ -106,7 +104,10 @@ CASTS = {
 @pytest.mark.parametrize("name", CASTS)
 def test_a_norm_with_its_casts_in_other_places(name):
     x, w = randn(2, 5, 8).bfloat16(), randn(8).bfloat16()
-    found = set(calls(optimized(CASTS[name], x, w).module)) - {"_assert_tensor_metadata", "autocast"}
+    found = set(calls(optimized(CASTS[name], x, w).module)) - {
+        "_assert_tensor_metadata",
+        "autocast",
+    }
     assert found in ({"rms_norm"}, {"layer_norm"})
 
 
@@ -120,7 +121,10 @@ LAYERS = {
     "norm of a view": (lambda m, x: m.two(m.fc(x[0]).view(5, 2, 4)), "batch_norm"),
     "norm of a sum": (lambda m, x: m.bn(m.conv(x.mT) + m.other(x.mT)), "batch_norm"),
     "norm of a residual": (lambda m, x: m.bn(m.conv(x.mT) + x.mT), "batch_norm"),
-    "norm of a flattened conv": (lambda m, x: m.flat(m.conv(x.mT[..., :1]).flatten(1)), "batch_norm"),
+    "norm of a flattened conv": (
+        lambda m, x: m.flat(m.conv(x.mT[..., :1]).flatten(1)),
+        "batch_norm",
+    ),
     "norm of an image": (lambda m, x: m.image(m.conv(x.mT)[..., None]), "batch_norm"),
 }
 
@@ -129,7 +133,9 @@ LAYERS = {
 def test_a_layer_takes_in_what_follows_it(name):
     program, gone = LAYERS[name]
     convs = {name: nn.Conv1d(8, 8, 3, padding=1) for name in ("conv", "other")}
-    norms = dict(bn=nn.BatchNorm1d(8), two=nn.BatchNorm1d(2), flat=nn.BatchNorm1d(8), image=nn.BatchNorm2d(8))
+    norms = dict(
+        bn=nn.BatchNorm1d(8), two=nn.BatchNorm1d(2), flat=nn.BatchNorm1d(8), image=nn.BatchNorm2d(8)
+    )
     model = Net(program, fc=nn.Linear(8, 8), **convs, **{n: trained(m) for n, m in norms.items()})
     assert gone not in calls(optimized(model.eval(), randn(2, 5, 8), freeze=True).module)
 

@@ -49,7 +49,6 @@ def kernels(fn):
 
 def need(kernel):
     """Skip where PyTorch was built without a kernel. A probe that fails elsewhere is a failure."""
-    library = torch.backends.mkl if kernel == "mkl_linear" else torch.backends.mkldnn
-    if not (library.is_available() and torch.backends.mkldnn.is_available()):
+    if not torch.backends.mkldnn.is_available():
         pytest.skip(f"this build of PyTorch has no {kernel}")
     assert probes.works(kernel, torch.float32)

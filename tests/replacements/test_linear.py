@@ -75,24 +75,19 @@ def test_a_product_over_nothing_leaves_the_bias():
     assert_close(ops.linear(*args), chain(*args))
 
 
-@pytest.mark.parametrize(
-    ("probe", "kernel"),
-    [("mkl_linear", "mkl::_mkl_linear"), ("onednn_linear", "mkldnn::_linear_pointwise")],
-)
-def test_a_frozen_weight_is_packed_once(probe, kernel, monkeypatch):
-    need(probe)
-    monkeypatch.setattr(probes, "_probe", lambda name, dtype: name == probe)
+def test_a_frozen_weight_is_packed_once():
+    need("onednn_linear")
     x, (weight, bias) = randn(150, WIDTH), layer()
     for activation in ("relu", "gelu_tanh"):
         run = partial(ops.linear, x, weight, bias, activation, frozen=True)
         assert_close(run(), chain(x, weight, bias, activation))
-        assert kernel in kernels(run)
+        assert "mkldnn::_linear_pointwise" in kernels(run)
         assert not any("reorder" in name for name in kernels(run))
 
 
 @pytest.mark.usefixtures("either_backend")
 def test_many_lengths_and_uses_make_one_packed_copy():
-    need("mkl_linear")
+    need("onednn_linear")
     (weight, bias), before = layer(), None
     for rows, gated in ((40, False), (1, False), (17, True), (300, False), (1, True)):
         x = randn(rows, WIDTH)
@@ -158,7 +153,7 @@ def test_a_frozen_weight_that_is_replaced_anyway_is_packed_again():
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", ["none", "gelu_tanh"])
 def test_the_packed_copy_dies_with_its_weight(activation, gated):
-    need("mkl_linear")
+    need("onednn_linear")
     gc.collect()
     before = len(packing._entries)
     weight, bias = layer()
@@ -186,14 +181,14 @@ def test_switching_off_onednn_switches_off_packing(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
 def test_the_probe_rejects_a_bad_kernel(fault, monkeypatch):
-    def kernel(x, packed, weight, bias, rows):
+    def kernel(x, packed, *_):
         if fault == "missing":
             raise NotImplementedError
-        return x @ weight.T
+        return x @ packed.to_dense().T
 
-    need("mkl_linear")
-    monkeypatch.setattr(torch.ops.mkl, "_mkl_linear", kernel)
-    assert not probes._probe.__wrapped__("mkl_linear", torch.float32)
+    need("onednn_linear")
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", kernel)
+    assert not probes._probe.__wrapped__("onednn_linear", torch.float32)
 
 
 def test_probes_leave_the_random_generator_alone():

@@ -7,6 +7,8 @@ import copy
 import functools
 import math
 import os
+import sys
+from math import sqrt
 
 import pytest
 import torch
@@ -109,17 +111,48 @@ def test_a_number_that_is_rounded_stays(whole):
     assert text.startswith("# Drafted only for where `s` is 2.0.\n") and "x * 6" in text
 
 
-def test_a_rule_that_only_an_output_of_the_graph_declines_is_no_failure():
+def test_a_copying_reshape_may_become_another_copy():
     def before(x, n):
         b, h, d = x.shape
         return x[:, :, None].expand(b, h, n, d).reshape(b, h * n, d)
 
     text = rewrite.draft(before, lambda x, n: x.repeat_interleave(n, 1), (randn(2, 3, 4), 5))
-    assert text.startswith("# This rule is declined where its result is an output of the graph")
-    assert "unsqueeze(x, 2)" in text
-    assert fires(text, lambda x: before(x, 3).sin(), randn(4, 2, 6))
+    assert "declined" not in text and "unsqueeze(x, 2)" in text
+    assert fires(text, lambda x: before(x, 3), randn(4, 2, 6))
     graph = make_fx(lambda x: before(x, 3).sin(), tracing_mode="symbolic")(randn(4, 2, 6))
     assert rewrite.apply(graph, rewrite.parse(text)).applied
+
+
+def test_a_rule_that_only_an_output_of_the_graph_declines_is_no_failure():
+    def before(x):
+        return x.t().t()
+
+    text = rewrite.draft(before, lambda x: x * 1, X)
+    assert text.startswith("# This rule is declined where its result is an output of the graph")
+    assert fires(text, lambda x: before(x).sin(), randn(4, 6))
+    assert not fires(text, before, randn(4, 6))
+
+
+def by_root(x):
+    return x / sqrt(x.shape[-1])
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return x / math.sqrt(x.shape[-1])
+
+
+@pytest.mark.parametrize("before", [by_root, Scaled(), nn.Sequential(Scaled())])
+def test_sizes_are_followed_through_math_and_nothing_is_patched(before):
+    seen = set()
+
+    def after(x):
+        seen.add(sys.modules["math"].sqrt)
+        return x * x.shape[-1] ** -0.5
+
+    text = rewrite.draft(before, after, X)
+    assert seen == {sqrt}
+    assert fires(text, before, randn(5, 9))
 
 
 def test_a_dtype_that_the_functions_ask_about_stays():

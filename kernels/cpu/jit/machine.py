@@ -10,9 +10,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+import llvmlite
 import llvmlite.binding as llvm
 from torch import Tensor
 
+from rewrite.cache import load, store
+from rewrite.files import source_hash
+from rewrite.gc_pause import gc_paused
 from rewrite.kernels import launch
 from rewrite.kernels.cpu.jit import builder, threads
 from rewrite.kernels.cpu.jit.builder import Builder
@@ -28,9 +32,6 @@ WORKSPACE, FAULT = -1, -2
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _building = threading.RLock()
-
-keeper: Callable[[str, Callable[[], Any]], Any] = lambda key, build: build()  # noqa: E731
-"""Whoever sets this may answer with what a build for the same key and source has given before."""
 
 
 class Kernel(NamedTuple):
@@ -88,9 +89,13 @@ def compiled(
     write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
 ) -> Kernel:
     """The kernel that `write` builds for `spec`, which holds all that it is specialised on."""
-    key = repr((write.__module__, write.__qualname__, target, spec))
+    versions = source_hash("kernels"), llvmlite.__version__
+    key = repr((versions, write.__module__, write.__qualname__, target, spec))
     with _building:
-        code, name, *arguments = keeper(key, lambda: _built(write, target, spec))
+        if (built := load(key)) is None:
+            with gc_paused():
+                store(key, built := _built(write, target, spec))
+        code, name, *arguments = built
         return Kernel(_linked(code, name), *arguments)
 
 

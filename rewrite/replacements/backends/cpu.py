@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,14 +11,11 @@ import llvmlite
 import torch
 from torch import Tensor
 
-from rewrite import cache
-from rewrite.files import source_hash
-from rewrite.gc_pause import gc_paused
 from rewrite.kernels.cpu import few_rows, group_norm, linear, norms, product, quantized, rotary
 from rewrite.kernels.cpu.attention import tiled
 from rewrite.kernels.cpu.attention.scores import Steps
 from rewrite.kernels.cpu.conv import direct, transposed
-from rewrite.kernels.cpu.jit import machine, targets, threads
+from rewrite.kernels.cpu.jit import targets, threads
 from rewrite.kernels.cpu.jit.operands import require_supported
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.window import Geometry
@@ -37,7 +34,6 @@ from rewrite.replacements.operators.norms import Norm
 from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 from rewrite.replacements.operators.record import Plan, Trial
 from rewrite.replacements.operators.rotary import Rotary
-from rewrite.replacements.selection.tuning_cache import versions
 from rewrite.weights.packing import Packing
 
 # A call with fewer multiply-adds or rows is bound by its launch or by memory, where ours wins.
@@ -52,17 +48,6 @@ _DOTS = {
     torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"),
     torch.float16: ("amx-fp16", "avx512fp16", "fullfp16"),
 }
-
-
-def _kept(key: str, build: Callable[[], Any]) -> Any:
-    key = f"{source_hash('kernels')} {llvmlite.__version__} {key}"
-    if (built := cache.load(key)) is None:
-        with gc_paused():
-            cache.store(key, built := build())
-    return built
-
-
-machine.keeper = _kept
 
 
 def supports(call: Any) -> tuple[Target]:
@@ -159,7 +144,7 @@ def trial(call: Any) -> Trial[Any] | None:
     kind, shapes = found
     scalars = [arg is not None if name in shapes else arg for name, arg in call._asdict().items()]
     kind = *kind, str(scalars), torch.get_num_threads(), torch.backends.mkldnn.enabled
-    environment = f"{target.processor} {target.features}, {versions(llvmlite)}"
+    environment = f"{target.processor} {target.features}, llvmlite {llvmlite.__version__}"
     return Trial(kind, environment, partial(_sample, call, shapes), _MARGIN, _ROUNDS)
 
 

@@ -26,7 +26,6 @@ from rewrite.replacements.operators.norms import Norm
 from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 from rewrite.replacements.operators.record import Plan, Trial
 from rewrite.replacements.operators.rotary import Rotary
-from rewrite.replacements.selection.tuning_cache import versions
 
 Args = tuple[Any, ...]
 
@@ -89,7 +88,7 @@ def trial(call: Any) -> Trial[Any]:
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     kind = *module.shape_class(*binding.outline().values(), **options), *binding.kind
-    return Trial(kind, f"{name}, {versions(triton)}", sample)
+    return Trial(kind, f"{name}, triton {triton.__version__}", sample)
 
 
 class _Direct:

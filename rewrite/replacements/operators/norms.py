@@ -147,7 +147,6 @@ def _operator(name: str, call: type, sample: Callable[..., Any]) -> Operator[Any
         axes=lambda call: f"{'...D, ' * (1 + (name != plain))}D, D -> ...D",
         results=1 if name == plain else 2,
         autocast=partial(_autocast, name),
-        recorded_as=plain,
         sample=sample,
         kernels=("native", "triton"),
         left_to_inductor=True,

@@ -92,8 +92,6 @@ class Operator(Generic[Call]):
     """For a call that no implementation need know, a function that makes simpler calls."""
     hints: Sequence[str] = ()
     """Arguments that change no value. A pattern that leaves one out takes any value."""
-    recorded_as: str | None = None
-    """Its name in `record_kernels`, if that is not `name`."""
     kernels: Sequence[Literal["native", "triton"]] = ()
     """The back ends that have a kernel of our own for it."""
     left_to_inductor: bool = False

@@ -164,12 +164,12 @@ def _with_kernel(
         choice = tuner.TUNER.choose(operator, kernel, call)
     if choice.config is None:
         return _library(operator, call, choice.reason)._replace(lasts=choice.lasts)
-    record = KernelCall(operator.recorded_as or operator.name, kernel.backend, str(choice.config))
+    record = KernelCall(operator.name, kernel.backend, str(choice.config))
     return Chosen(kernel.prepare(call, choice.config), record, kernel)
 
 
 def _library(operator: Operator[Any], call: Any, reason: str) -> Chosen:
-    record = KernelCall(operator.recorded_as or operator.name, "library", reason)
+    record = KernelCall(operator.name, "library", reason)
     if (operator.name, "library") in _disabled:
         return Chosen(operator.plan_of(call, operator.reference))
     return Chosen(operator.implementations[-1].prepare(call, None), record)

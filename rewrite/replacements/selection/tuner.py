@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewrite import closeness, values
+from rewrite import cache, closeness, values
 from rewrite.compat.dispatch import matmul_precision
+from rewrite.files import source_hash
 from rewrite.kernels.unsupported import TooLarge, Unsupported
 from rewrite.replacements.operators.record import Implementation, Operator, Trial
-from rewrite.replacements.selection import clocks, tuning_cache
+from rewrite.replacements.selection import clocks
 from rewrite.replacements.selection.records import KernelWarning
 
 LIBRARY = "library"
@@ -57,14 +58,15 @@ class Tuner:
             if key in self._choices:
                 return self._choices[key]
             named = {str(config): config for config in configs}
-            disk_key = f"{trial.environment} {key[1:]}"
-            seconds = tuning_cache.load(disk_key)
+            code = source_hash("kernels", "replacements")
+            disk_key = f"{trial.environment} {torch.__version__} {code} {key[1:]}"
+            seconds = cache.load(disk_key) or {}
             try:
                 if LIBRARY not in seconds or not seconds.keys() <= {LIBRARY, *named}:
                     if _capturing(first.device):
                         return Choice(None, "not tuned before a CUDA graph was captured", False)
                     seconds = self._measure(operator, kernel, named, trial)
-                    tuning_cache.store(disk_key, seconds)
+                    cache.store(disk_key, seconds)
             except Unsupported as error:
                 return Choice(reason=str(error))
             except torch.OutOfMemoryError:
@@ -101,13 +103,13 @@ class Tuner:
         trial: Trial[Any],
     ) -> dict[str, float]:
         def bound(way: Implementation[Any], call: Any, config: Any = None) -> Callable[[], Any]:
-            return partial(way.prepare(call, config), *operator.tensors(call))
+            return functools.partial(way.prepare(call, config), *operator.tensors(call))
 
         # The library gets a sample of its own, since a weight has only one packed copy.
         sample, library = trial.sample(), operator.implementations[-1]
         runs = {LIBRARY: bound(library, trial.sample())}
         expected, device = runs[LIBRARY](), sample[0].device
-        widened = cache(lambda: bound(library, operator.call(*map(_widen, sample)))())
+        widened = functools.cache(lambda: bound(library, operator.call(*map(_widen, sample)))())
         tolerance = TF32_TOLERANCE if uses_tf32(sample[0]) else TOLERANCES[sample[0].dtype]
         seconds, too_large = {LIBRARY: self._clock(runs[LIBRARY], device)}, None
         for name, config in configs.items():

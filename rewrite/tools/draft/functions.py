@@ -118,7 +118,13 @@ class Pair:
             self._captured[id(tensor)] = len(self.inputs) - 1 if place is None else place
             self._kept.append(tensor)
 
-    def call(self, side: int, values: Sequence[Any], mode: Swapping | None = None) -> list[Tensor]:
+    def call(
+        self,
+        side: int,
+        values: Sequence[Any],
+        mode: Swapping | None = None,
+        wrap: Any = lambda f: f,
+    ) -> list[Tensor]:
         """The tensors that a function returns, given a value for each input."""
         given = pytree.tree_unflatten(values[: self._arguments], self._layout)
         count = len(given) - (0 if side and self._by_position else len(self._keywords))
@@ -126,7 +132,7 @@ class Pair:
         mode.swaps = {key: values[at] for key, at in self._captured.items() if at < len(values)}
         with mode:
             keywords = dict(zip(self._keywords, given[count:], strict=False))
-            result = self.functions[side](*given[:count], **keywords)
+            result = wrap(self.functions[side])(*given[:count], **keywords)
         results = [mode.swap(leaf) for leaf in pytree.tree_leaves(result) if leaf is not None]
         for other in (leaf for leaf in results if not isinstance(leaf, Tensor)):
             kind = re.sub("^Sym", "", type(other).__name__).lower()

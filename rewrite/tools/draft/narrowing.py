@@ -121,9 +121,9 @@ def _whole_quotients(trace: Trace) -> Iterator[Any]:
 
 def _of_scalars(sketch: RuleDraft, text: Text, numbers: list[float]) -> Iterator[Limit]:
     examples = {given.name: given.example for given in sketch.trace.inputs}
-    traced = {text.in_variables(tree): v for v, tree in sketch.trace.ledger.values.items()}
+    traced = {str(formula): value for value, formula in text.numbers.floats.items()}
     own = {
-        expressions.name(name): examples[name] if name == scalar else traced[expressions.name(name)]
+        expressions.name(name): examples[name] if name == scalar else traced[name]
         for scalar, name in text.scalars.items()
     }
     if any(number <= 0 for number in numbers):

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
 from rewrite.dsl import syntax
 from rewrite.dsl.printer import print_expression
 from rewrite.dsl.syntax import Expression
-from rewrite.tools.draft import scalars
 from rewrite.tools.draft.functions import SIDES, DraftError
 from rewrite.tools.draft.traces import Side, Trace
 from rewrite.tools.printer import blocks, expressions, rule_text
@@ -61,7 +63,7 @@ class Text:
         self.symbols = self._symbols()
         self._floats = dict(trace.ledger.values)
         self.numbers = Numbers(self.symbols, sketch.batch, self.batch, self._floats)
-        self._changes: dict[Expression, Expression] = {}
+        self._changes: dict[sympy.Expr, sympy.Expr] = {}
         self._notes: list[str] = []
         self.scalars = self._bind_scalars()
 
@@ -81,28 +83,24 @@ class Text:
         A match cannot bind `s` from `x * (1 / s)`. It binds the quotient, and `s` follows from it.
         """
         before = self._sketch.trace.before
-        found = [self._floats.get(v) for _, v in before.arguments() if isinstance(v, float)]
-        given = [scalar for scalar in self._inputs if scalar.role == "scalar"]
-        bound = {s.name: s.name for s in given if expressions.name(s.name) in found}
-        for scalar in (s for s in given if s.name not in bound):
-            unknown = {s.name for s in given} - bound.keys()
-            for tree in filter(None, found):
-                if unknown.intersection(syntax.mentions(tree)) == {scalar.name}:
-                    name = Names(self._names.taken).first_free("cdefgh", "c")
-                    if value := scalars.solved(tree, scalar.name, expressions.name(name)):
-                        bound[scalar.name] = self._names.fresh(name)
-                        value = scalars.substituted(value, self._changes)
-                        self._changes |= {
-                            tree: expressions.name(name),
-                            expressions.name(scalar.name): value,
-                        }
-                        self._notes.append(f"`{name}` is `{print_expression(tree)}`.")
-                        break
-        self._floats.update({v: self.in_variables(tree) for v, tree in self._floats.items()})
-        return bound
-
-    def in_variables(self, tree: Expression) -> Expression:
-        return scalars.substituted(tree, self._changes)
+        numbers = (value for _, value in before.arguments() if isinstance(value, float))
+        found = [self._floats[value] for value in numbers if value in self._floats]
+        given = {sympy.Symbol(x.name): x.name for x in self._inputs if x.role == "scalar"}
+        self.symbols |= given
+        bound = {symbol: name for symbol, name in given.items() if symbol in found}
+        for symbol, formula in itertools.product(given, found):
+            if formula.free_symbols - bound.keys() != {symbol}:
+                continue
+            new = sympy.Symbol(name := Names(self._names.taken).first_free("cdefgh", "c"))
+            with contextlib.suppress(NotImplementedError, IndexError):  # sympy finds no solution
+                value = sympy.solve(formula - new, symbol, rational=False)[-1]
+                self._changes |= {formula: new, symbol: value.xreplace(self._changes)}
+                bound[symbol] = self.symbols[new] = self._names.fresh(name)
+                self._notes.append(
+                    f"`{name}` is `{print_expression(self.numbers.formula(formula))}`."
+                )
+        self._floats.update({v: x.xreplace(self._changes) for v, x in self._floats.items()})
+        return {given[symbol]: name for symbol, name in bound.items()}
 
     def blocks(self) -> tuple[Block, Block]:
         trace = self._sketch.trace
@@ -177,7 +175,9 @@ class Text:
             yield from map(self.numbers.formula, trace.asked)
         except Unspellable as error:
             raise DraftError(f"the functions branch on {error}") from error
-        yield from map(self.in_variables, trace.ledger.conditions)
+        yield from (
+            self.numbers.formula(x.xreplace(self._changes)) for x in trace.ledger.conditions
+        )
         yield from self._sketch.conditions
 
 

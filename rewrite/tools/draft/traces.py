@@ -29,8 +29,8 @@ from rewrite.compiler.terms import post_order
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.ops import effects, schemas
-from rewrite.tools.draft import scalars
 from rewrite.tools.draft.functions import SIDES, DraftError, Inputs, Pair, Swapping
+from rewrite.tools.draft.math_calls import following
 from rewrite.tools.draft.scalars import Ledger
 from rewrite.tools.printer import blocks
 from rewrite.values import described, title
@@ -169,7 +169,7 @@ def _traced(pair: Pair, side: int, values: list[Any], symbols: Symbols, mode: Sw
 
     def function(*traced: Any) -> list[Tensor]:
         given = dict(zip(places, traced, strict=True))
-        return pair.call(side, [given.get(at, value) for at, value in enumerate(values)], mode)
+        return pair.call(side, [given.get(at, x) for at, x in enumerate(values)], mode, following)
 
     try:
         with (
@@ -178,7 +178,6 @@ def _traced(pair: Pair, side: int, values: list[Any], symbols: Symbols, mode: Sw
             undisturbed(),
             symbols.mode,
             enable_python_dispatcher(),
-            scalars.following_math(),
         ):
             # Each side gets its own tensors, as an in-place call may change a shape.
             own = [x.clone() if isinstance(x := values[at], Tensor) else x for at in places]

@@ -33,6 +33,7 @@ _SIGNS = {
     **{"StrictLessThan": "<", "LessThan": "<=", "StrictGreaterThan": ">", "GreaterThan": ">="},
 }
 _FUNCTIONS = {"Max": "max", "Min": "min", "Abs": "abs", "OpaqueUnaryFn_sqrt": "sqrt"}
+_FUNCTIONS |= {"exp": "exp", "log": "log"}
 
 
 class Unspellable(Exception):
@@ -118,18 +119,19 @@ class Numbers:
     """Writes numbers and symbolic sizes in a rule's variables.
 
     `symbols` names the sizes. `batch` is a run of them that `*B` stands for, under `batch_name`.
-    `floats` gives the expression behind each number that was computed from a scalar variable.
+    `floats` gives the formula behind each number that was computed from a scalar variable.
     """
 
     symbols: Mapping[Any, str]
     batch: tuple[Any, ...] = ()
     batch_name: str = ""
-    floats: Mapping[float, Expression] = field(default_factory=dict)
+    floats: Mapping[float, sympy.Expr] = field(default_factory=dict)
 
     def one(self, value: Any) -> Expression:
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return self.formula(value.node.expr)
-        return (isinstance(value, float) and self.floats.get(value)) or constant(value)
+        is_computed = isinstance(value, float) and value in self.floats
+        return self.formula(self.floats[value]) if is_computed else constant(value)
 
     def batch_at(self, items: Sequence[Any]) -> slice:
         """The place of `*B` in a list of sizes. It is empty if there is none."""
@@ -149,10 +151,14 @@ class Numbers:
 
     def formula(self, expr: Any) -> Expression:
         kind = type(expr).__name__
-        if expr.is_Integer or expr.is_Float:
-            return self.one(int(expr) if expr.is_Integer else float(expr))
+        if expr.is_Integer or expr.is_Float or (expr.is_Number and not expr.is_Rational):
+            return constant(int(expr) if expr.is_Integer else float(expr))
         if expr.is_Symbol and expr in self.symbols and expr not in self.batch:
             return name(self.symbols[expr])
+        if (expr.is_Mul or expr.is_Pow) and (parts := sympy.fraction(expr))[1] != 1:
+            return binary(self.formula(parts[0]), "/", self.formula(parts[1]))
+        if expr.is_Pow and expr.exp == sympy.S.Half:
+            return call("sqrt", self.formula(expr.base))
         if expr.is_Mul or expr.is_Symbol:
             return self._product(expr)
         if expr.is_Add:

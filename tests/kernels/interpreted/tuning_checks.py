@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from rewrite import cache
 from rewrite.kernels.gpu import attention, linear, norm
 from rewrite.kernels.gpu.chip import CHIPS
 from rewrite.kernels.samples import Noise
 from rewrite.kernels.unsupported import TooLarge
 from rewrite.replacements.backends import gpu
 from rewrite.replacements.operators import OPERATORS
-from rewrite.replacements.selection import selector, tuning_cache
+from rewrite.replacements.selection import selector
 from rewrite.replacements.selection import tuner as tuning
 from rewrite.replacements.selection.records import KernelWarning, record_kernels
 from rewrite.replacements.selection.tuner import Tuner
@@ -89,7 +90,7 @@ def test_another_width_or_precision_is_tuned_afresh():
 
 def test_timings_from_another_gpu_or_version_are_not_used(monkeypatch):
     assert run(scripted(3, 1, 2)) == FIRST
-    monkeypatch.setattr(tuning_cache, "source_hash", lambda *folders: "another")
+    monkeypatch.setattr(tuning, "source_hash", lambda *folders: "another")
     assert run(scripted(3, 2, 1)) == SECOND
 
 
@@ -98,7 +99,7 @@ def test_timings_from_another_gpu_or_version_are_not_used(monkeypatch):
 )
 def test_a_damaged_cache_is_tuned_again(text):
     run(scripted(3, 1, 2))
-    (path,) = tuning_cache.cache.directory().rglob("*.json")
+    (path,) = cache.directory().rglob("*.rewrite-cache")
     path.write_text(text)
     assert run(scripted(3, 2, 1)) == SECOND
 

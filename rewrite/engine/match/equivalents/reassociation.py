@@ -1,4 +1,4 @@
-"""A sum or a product with other brackets: `x * (w / r)` is `(x * w) / r`, and `x + -y` is `x - y`."""
+"""A sum or a product with other brackets: `x * (w / r)` is `(x * w) / r`, `x + -y` is `x - y`."""
 
 from __future__ import annotations
 
@@ -96,7 +96,12 @@ class Reassociation(Provider):
 
         found: list[tuple[Operands[object], list[Value], int]] = [(((value, False),), [], 0)]
         for operands, covers, start in found:
-            for at in range(start, len(operands) if len(operands) < MAX_OPERANDS and len(found) < MAX_FLATTENINGS else 0):
+            for at in range(
+                start,
+                len(operands)
+                if len(operands) < MAX_OPERANDS and len(found) < MAX_FLATTENINGS
+                else 0,
+            ):
                 operand, is_inverse = operands[at]
                 chain = calls.chain(operand, View.IDENTITY)
                 if not moves_views:  # for a state, the call under them is as good

@@ -1,7 +1,4 @@
-"""`linear` on the matrix kernels that PyTorch ships.
-
-A frozen weight is packed by MKL in fp32, and by oneDNN in half precision or where MKL is missing.
-"""
+"""`linear` on the matrix kernels that PyTorch ships. oneDNN packs a frozen weight."""
 
 from __future__ import annotations
 
@@ -48,28 +45,19 @@ def prepare(call: Linear) -> Plan:
 
 def _product(call: Linear) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """Chooses how to compute `activation(x @ weight.T + bias)`."""
-    activate, rows = chosen(call, IN_PLACE), call.x.numel() // call.x.shape[-1]
+    activate, epilogue = chosen(call, IN_PLACE), ONEDNN.get(call.activation)
     layout = call.weight.shape, call.weight.stride(), call.weight.dtype
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return activate(F.linear(x, weight, bias))
 
-    def on_mkl(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        packed = packing.packed(weight, ("mkl", layout), kernels.pack_for_mkl)
-        if packed is None:
-            return plain(x, weight, bias)
-        return activate(kernels.mkl_linear().default(x, packed, weight, bias, rows))
-
     def on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         packed = packing.packed(weight, ("onednn", layout), kernels.pack_for_onednn)
         if packed is None:
             return plain(x, weight, bias)
-        bias, epilogue = None if bias is None else bias.contiguous(), ONEDNN.get(call.activation)
+        bias = None if bias is None else bias.contiguous()
         y = kernels.onednn_linear().default(x, packed, bias, *epilogue or ONEDNN["none"])
         return y if epilogue else activate(y)
 
-    if call.frozen and call.x.is_cpu and call.weight.numel() >= _MIN_PACKED:
-        for kernel, product in (("mkl_linear", on_mkl), ("onednn_linear", on_onednn)):
-            if probes.works(kernel, call.x.dtype):
-                return product
-    return plain
+    is_worth_it = call.frozen and call.x.is_cpu and call.weight.numel() >= _MIN_PACKED
+    return on_onednn if is_worth_it and probes.works("onednn_linear", call.x.dtype) else plain

@@ -64,17 +64,6 @@ def _flash(dtype: torch.dtype) -> bool:
     )
 
 
-def _mkl_linear(dtype: torch.dtype) -> bool:
-    if dtype != torch.float32:
-        return False
-    weight, bias = _sample(dtype, 70, 40), _sample(dtype, 70)
-    packed = kernels.pack_for_mkl(weight)
-    return all(
-        _agree(kernels.mkl_linear()(x, packed, weight, bias, len(x)), x @ weight.T + bias)
-        for x in (_sample(dtype, rows, 40) for rows in (1, 7, kernels.PACKED_ROWS + 9))
-    )
-
-
 def _onednn_linear(dtype: torch.dtype) -> bool:
     if not kernels.onednn_takes(dtype):
         return False
@@ -106,7 +95,6 @@ def _onednn_conv(dtype: torch.dtype) -> bool:
 
 _PROBES: dict[str, Callable[[torch.dtype], bool]] = {
     "flash": _flash,
-    "mkl_linear": _mkl_linear,
     "onednn_linear": _onednn_linear,
     "onednn_conv": _onednn_conv,
 }
