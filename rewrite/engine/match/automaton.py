@@ -40,7 +40,8 @@ class Subpattern:
 
 
 State = frozenset[Subpattern]
-_Need = tuple[object, dict[str, Subpattern]]
+_Arguments = dict[str, Subpattern]
+_Need = tuple[object, _Arguments]
 """An operator or a kind of view, and what it needs of each argument."""
 
 
@@ -64,14 +65,13 @@ class Automaton:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = sorted(rules, key=lambda rule: rule.stage)
         self._anything, self._plain = Subpattern(), Subpattern()
-        self._subpatterns: dict[
-            Hashable, Subpattern
-        ] = {}  # by structure, so that equal terms share one
+        # By structure, so that equal terms share one.
+        self._subpatterns: dict[Hashable, Subpattern] = {}
         self._numbers: dict[float, Subpattern] = defaultdict(Subpattern)
         # By operator or kind of view: a subpattern, and what it needs of the arguments.
-        self._needs: dict[object, list[tuple[Subpattern, dict[str, Subpattern]]]] = defaultdict(
-            list
-        )
+        self._needs: dict[object, list[tuple[Subpattern, _Arguments]]] = defaultdict(list)
+        # For a subpattern, that of the values of which some permutation fits it.
+        self._unpermuted: dict[Subpattern, Subpattern] = defaultdict(Subpattern)
         self._instances: dict[Hashable, Instance] = {}
         self._unread: list[tuple[terms.Pattern, Instance]] = []
         self._dtypes: dict[torch.dtype, Subpattern] = defaultdict(Subpattern)
@@ -80,6 +80,9 @@ class Automaton:
         self.top = Instance({})
         self._add([output for rule in rules for output in rule.outputs], self.top)
         for pattern, instance in self._unread:
+            for var, (param, is_permuted) in pattern_analysis.sources(pattern).items():
+                if sub := instance.subpatterns.get(param):
+                    instance.subpatterns[var] = self._unpermuted[sub] if is_permuted else sub
             result = pattern.result.parts if pattern.result else ()
             self._add([*result, *(t for case in pattern.cases for t in case.terms)], instance)
             for case in pattern.cases:
@@ -89,16 +92,19 @@ class Automaton:
         self._states: dict[State, State] = {}
         self.transition = functools.cache(self._transition)
         self.joined = functools.cache(lambda *states: self._state(itertools.chain(*states)))
+        self.viewed = functools.cache(
+            lambda *states: self._state(self._views(self.joined(*states)))
+        )
         self.rules_at = functools.cache(self._rules_at)
         self.of_type = functools.cache(self._of_type)
         self.of_operators = functools.cache(self._of_operators)
         self.operators = frozenset(op for op in self._needs if isinstance(op, OpOverload))
-        self.any_tensor = self._state(self._dtypes.values())
+        self._permutes = [op for op in self.operators if name_of(op) in traits.PERMUTES]
         self.tensor, self.plain = self._state([]), self._state([self._plain])
         self.numbers = {n: self._state([self._plain, sub]) for n, sub in self._numbers.items()}
         self.any_number = self._state([self._plain, *self._numbers.values()])
         self.unknown = self._state(
-            [*self.any_number, *self.any_tensor, *self._subpatterns.values()]
+            [*self.any_number, *self._dtypes.values(), *self._subpatterns.values()]
         )
 
     def _add(self, roots: Sequence[Term], instance: Instance) -> None:
@@ -116,15 +122,10 @@ class Automaton:
                 instance.inner[term] = self._enter(term, inner)
                 return instance.inner[term].any_case
             case terms.Call():
+                of = instance.subpatterns.get
                 needs = [
-                    (
-                        op,
-                        {
-                            name: instance.subpatterns.get(arg, self._anything)
-                            for name, arg in by.items()
-                        },
-                    )
-                    for op, by in term.forms.items()
+                    (op, {name: of(arg, self._anything) for name, arg in args.items()})
+                    for op, args in term.forms.items()
                 ]
                 # A step that is used twice may meet a copy in one place, and its source in another.
                 return self._shared(inner[:1] if term.op in traits.MAYBE_RESHAPES else [], needs)
@@ -178,7 +179,16 @@ class Automaton:
 
     def _state(self, subpatterns: Iterable[Subpattern]) -> State:
         state = self._implied(self._anything).union(*map(self._implied, subpatterns))
-        return self._states.setdefault(state, state)
+        if state not in self._states:
+            views = self._views(state)
+            more = {own for sub, own in self._unpermuted.items() if sub in views} - state
+            self._states[state] = self._state(state | more) if more else state
+        return self._states[state]
+
+    def _views(self, state: State) -> State:
+        """All that a permutation or a reshape of a value in this state can fit."""
+        found = [sub for op in self._permutes for sub, by in self._needs[op] if by["self"] in state]
+        return state.union(*map(self._implied, found))
 
     def _transition(self, op: Any, view: View | None, own: State, *args: State) -> State:
         """The state of a call, from its arguments' states and what it has by its `own` type."""

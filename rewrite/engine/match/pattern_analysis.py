@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rewrite.compiler import terms
@@ -58,6 +59,21 @@ def height(output: Term) -> int:
         )
         heights[term] = below + inside + isinstance(term, (Call, terms.Invoke, *_ITEMS))
     return heights[output]
+
+
+@functools.lru_cache(maxsize=4096)
+def sources(pattern: Pattern) -> dict[Term, tuple[Var, bool]]:
+    """The local variables that `with` hands to a parameter, and whether it permutes them first."""
+    found: dict[Term, set[tuple[Var, bool] | None]] = defaultdict(set)
+    for case in pattern.cases:
+        handed: dict[Term, tuple[Var, bool]] = {}
+        for param, term in case.bindings:
+            is_permuted = isinstance(term, Call) and term.op in traits.PERMUTES
+            handed[term.parts[0] if is_permuted else term] = param, is_permuted
+        for var in walk(case.body):
+            if isinstance(var, Var) and var not in pattern.params:
+                found[var].add(handed.get(var))
+    return {var: way for var, (way, *others) in found.items() if way and not others}
 
 
 def _reachable(*starts: Term) -> list[Term]:

@@ -25,6 +25,8 @@ from rewrite.ops.shapes import Size
 from rewrite.ops.views import View, inverse, permutation
 from rewrite.values import Declined, Value
 
+aten = torch.ops.aten
+
 MAX_VIEWS = 6
 """In a row, between two steps of a pattern."""
 MAX_CALLS = 24
@@ -39,11 +41,19 @@ class Axes(Provider):
     def state(self, value: Value, call: NormalCall | None) -> State | None:
         if call and call.name in _TURNING:
             self._has_turns |= call.args.get("dim") not in (-1, [-1])
-        if call and call.name in traits.MATRIX_PRODUCTS:  # with its axes moved, it is an einsum
-            return self.automaton.of_operators((torch.ops.aten.einsum.default,))
-        if call and call.source and call.view is not View.IDENTITY:
-            return self.index.state(call.source) if beneath(self.facts.calls, value) else None
-        return None
+        calls, automaton = self.facts.calls, self.automaton
+        if call and call.name in traits.MATRIX_PRODUCTS and "equation" not in call.args:
+            # With its axes moved, it is a product of views of its operands, in either order.
+            chains = (_views(calls, operand) for operand in call.args.values())
+            a, b = (automaton.viewed(*map(self.index.state, chain)) for chain in chains)
+            product = partial(automaton.transition, aten.matmul.default, None, automaton.tensor)
+            return automaton.joined(product(a, b), product(b, a))
+        if not (call and call.source and (chain := beneath(calls, value))):
+            return None
+        state = self.index.state(call.source)
+        if call.name in traits.PERMUTES and calls.name(chain[-1]) in traits.MATRIX_PRODUCTS:
+            return automaton.joined(state, automaton.of_operators((aten.einsum.default,)))
+        return None if call.view is View.IDENTITY else state
 
     def of(self, value: Value, request: Request) -> Iterable[Equivalent]:
         return filter(None, [pushed(self, value)])
@@ -113,16 +123,21 @@ def _undo(order: list[int], permuted: list[Size], builder: Builder, result: Valu
     return builder.permute(builder.reshape(result, permuted), inverse(order))
 
 
+def _views(calls: Calls, value: Value) -> list[Value]:
+    """A value, and those of which it is a permutation, a reshape or a copy."""
+    chain = [value]
+    while len(chain) <= MAX_VIEWS and (call := calls.of(chain[-1])):
+        if not (call.view in (View.RESHAPE, View.IDENTITY) or call.name in traits.PERMUTES):
+            break
+        chain.append(call.source)
+    return chain
+
+
 def beneath(calls: Calls, value: Value) -> list[Value]:
     """The views and copies that lead to a value, and then a call that they may pass."""
-    chain = [value]
-    while (call := calls.of(chain[-1])) and (
-        call.view in (View.RESHAPE, View.IDENTITY) or call.name in traits.PERMUTES
-    ):
-        if len(chain) > MAX_VIEWS:
-            return []
-        chain.append(call.source)
-    is_viewed = any(calls.view(view) is not View.IDENTITY for view in chain[:-1])
+    *views, last = chain = _views(calls, value)
+    call = calls.of(last)
+    is_viewed = any(calls.view(view) is not View.IDENTITY for view in views)
     return chain if is_viewed and call and axes.has_map(call.op) else []
 
 

@@ -54,16 +54,17 @@ class Reassociation(Provider):
             return None
         if not (found := self._flattenings(value, family, moves_views=False)):
             return None
-        states = (_state(self.automaton, family, self._states(flat)) for flat, _ in found)
-        return self.automaton.joined(*states)
+        states = _States(self.automaton, family, self.facts.fakes.of(value).dtype)
+        return self.automaton.joined(*(_bracketed(states, self._states(x)) for x, _ in found))
 
     def of(self, value: Value, request: Request) -> Iterator[Equivalent]:
         family = _FAMILIES.get(self.facts.calls.op(value))
         if family is None or getattr(request.term, "forms", {}).keys().isdisjoint(family):
             return
         for operands, covers in self._flattenings(value, family, moves_views=True):
+            states = _States(self.automaton, family, self.facts.fakes.of(value).dtype)
             for op, *sides in _splits(family, operands):
-                state = _joined(self.automaton, family, op, *map(self._states, sides))
+                state = states.of_split(op, *map(self._states, sides))
                 if request.subpattern is None or request.subpattern in state:
                     left, right = (self._total(family, side) for side in sides)
                     yield Equivalent(self.virtual.arithmetic(short_name(op), left, right), covers)
@@ -96,12 +97,9 @@ class Reassociation(Provider):
 
         found: list[tuple[Operands[object], list[Value], int]] = [(((value, False),), [], 0)]
         for operands, covers, start in found:
-            for at in range(
-                start,
-                len(operands)
-                if len(operands) < MAX_OPERANDS and len(found) < MAX_FLATTENINGS
-                else 0,
-            ):
+            if len(operands) >= MAX_OPERANDS or len(found) >= MAX_FLATTENINGS:
+                continue
+            for at in range(start, len(operands)):
                 operand, is_inverse = operands[at]
                 chain = calls.chain(operand, View.IDENTITY)
                 if not moves_views:  # for a state, the call under them is as good
@@ -151,21 +149,24 @@ def _splits(
             yield family.parts, left, tuple((operand, not inverse) for operand, inverse in right)
 
 
+class _States(NamedTuple):
+    """The states of sums, or of products, in one dtype."""
+
+    automaton: Automaton
+    family: Family
+    dtype: torch.dtype
+
+    def of_split(self, op: OpOverload, *sides: Operands[State]) -> State:
+        automaton, (left, right) = self.automaton, (_bracketed(self, side) for side in sides)
+        alpha = [automaton.numbers.get(1, automaton.plain)] if self.family is _SUM else []
+        own = automaton.of_type(self.dtype, automaton.plain <= left & right)
+        return automaton.transition(op, None, own, left, right, *alpha)
+
+
 @functools.lru_cache(maxsize=1 << 14)
-def _state(automaton: Automaton, family: Family, operands: Operands[State]) -> State:
-    """Of a sum or a product, with its brackets anywhere."""
+def _bracketed(states: _States, operands: Operands[State]) -> State:
+    """The state of a sum or a product, with its brackets anywhere."""
     if len(operands) == 1:
         return operands[0][0]
-    return automaton.joined(*(_joined(automaton, family, *x) for x in _splits(family, operands)))
-
-
-def _joined(automaton: Automaton, family: Family, op: OpOverload, *sides: Operands[State]) -> State:
-    left, right = (_state(automaton, family, side) for side in sides)
-    alpha = [automaton.numbers.get(1, automaton.plain)] if family is _SUM else []
-    are_numbers = automaton.plain <= left and automaton.plain <= right
-    own = (
-        automaton.joined(automaton.any_tensor, automaton.any_number)
-        if are_numbers
-        else automaton.any_tensor
-    )
-    return automaton.transition(op, None, own, left, right, *alpha)
+    splits = _splits(states.family, operands)
+    return states.automaton.joined(*itertools.starmap(states.of_split, splits))

@@ -47,9 +47,17 @@ def _cases(m: Matcher, use: Use, cases: list[int], frame: Frame, rest: Goal) -> 
         m.record(m.path, (frame, use), (use.pattern, at))
         is_bare = not (case.bindings or case.condition or case.defaulted)
         goal = rest if is_bare else m.then(_finish, case, m.waiting, frame, rest)
-        return m.goal(case.body, frame.subject, frame, goal)
+        goal = m.goal(case.body, frame.subject, frame, goal)
+        if case.condition and m.is_strict and frame.values.keys() >= _variables(case.condition):
+            return m.then(test, case.condition, None, frame, goal)  # it may save the search
+        return goal
 
     return choice(attempt, cases)
+
+
+@functools.lru_cache(maxsize=4096)
+def _variables(condition: Condition) -> set[Term]:
+    return {term for term in terms.walk(condition.test) if isinstance(term, Var)}
 
 
 def _finish(m: Matcher, case: Case, before: object, frame: Frame, rest: Goal) -> Outcome:
