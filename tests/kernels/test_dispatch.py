@@ -53,7 +53,7 @@ def test_every_operator_goes_through_the_selector_and_is_planned_once(name, monk
     ran = (
         ("native", host().name) if "native" in operator.kernels else ("library", "no kernel on cpu")
     )
-    assert calls == [KernelCall(name.removeprefix("add_"), *ran)] * 5
+    assert calls == [KernelCall(name, *ran)] * 5
 
 
 def test_plans_do_not_pile_up(monkeypatch):
