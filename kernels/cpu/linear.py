@@ -59,9 +59,8 @@ def launch(
     # Both are built now, so that no later length waits for the compiler.
     for kernel in (write, few_rows.write) if limit else ():
         machine.compiled(kernel, planner.target, spec)
-    kernel, blocking = (
-        (few_rows.write, few_rows.blocking) if rows <= limit else (write, product.blocking)
-    )
+    kernel = few_rows.write if rows <= limit else write
+    blocking = few_rows.blocking if rows <= limit else product.blocking
     sizes = blocking(planner.target, rows, features, depth, gated)
     planner.launch(kernel, spec, *tensors, **strides, **sizes)
     return out

@@ -26,9 +26,8 @@ def write(k: Builder, dtype: torch.dtype) -> None:
             with k.loop(0, ys.taps) as tap_y, k.loop(0, xs.taps) as tap_x:
                 at_y, at_x = ys.source(y, tap_y), xs.source(x, tap_x)
                 with k.when(at_y.is_index_of(ys.size) & at_x.is_index_of(xs.size)):
-                    new = image.vector(
-                        ((n * ys.size + at_y) * xs.size + at_x) * channels + c, count
-                    )
+                    pixel = (n * ys.size + at_y) * xs.size + at_x
+                    new = image.vector(pixel * channels + c, count)
                     most.set(((new > most.get()) | ~new.equals(new)).choose(new, most.get()))
             out.store((line * xs.out + x) * channels + c, most.get(), count)
 

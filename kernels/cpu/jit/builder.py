@@ -11,7 +11,7 @@ planner.launch(double, torch.float32, source, result, tasks=rows, threads=2, siz
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Generic
 
 import torch
@@ -101,10 +101,8 @@ class Builder:
     def cell(self, first: V) -> Cell[V]:
         return Cell(self, first)
 
-    @contextmanager
-    def when(self, test: Test) -> Iterator[None]:
-        with self.code.if_then(test.ir):
-            yield
+    def when(self, test: Test) -> AbstractContextManager[object]:
+        return self.code.if_then(test.ir)
 
     @contextmanager
     def loop(self, start: Int | int, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
@@ -148,9 +146,8 @@ class Builder:
             taken = self._in_share(owner, 0)
 
             def take() -> Int:
-                return first + Int(
-                    self.code, self.code.atomic_rmw("add", taken, I64(1), "monotonic")
-                )
+                count = self.code.atomic_rmw("add", taken, I64(1), "monotonic")
+                return first + Int(self.code, count)
 
             with self.until(take, stop) as task:
                 yield task

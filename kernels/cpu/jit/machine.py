@@ -51,7 +51,6 @@ class Kernel(NamedTuple):
 class Launch(NamedTuple):
     """A kernel with its arguments."""
 
-    name: str
     entry: Entry
     numbers: bytes
     workspace: int
@@ -80,8 +79,8 @@ class Planner(launch.Planner):
         offsets: Any = [
             (p.base, p.layout.offset) if type(p) is Place else (p or WORKSPACE, 0) for p in places
         ]
-        name, size = write.__module__.rpartition(".")[2], kernel.share * numbers["threads"]
-        self.launches.append(Launch(name, kernel.entry, kernel.numbers(**numbers), size, offsets))
+        size = kernel.share * numbers["threads"]
+        self.launches.append(Launch(kernel.entry, kernel.numbers(**numbers), size, offsets))
 
 
 @cache
@@ -126,14 +125,6 @@ def _engine() -> Any:
     llvm.check_jit_execution()
     machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
     return llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
-
-
-def assembly(
-    write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
-) -> str:
-    """The same kernel as text, for any target."""
-    _, machine, module = _optimized(write, target, spec)
-    return str(machine.emit_assembly(module))
 
 
 @cache

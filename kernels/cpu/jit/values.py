@@ -97,19 +97,48 @@ class Test(Value):
         return ~(~self).any()
 
 
-class Int(Value):
+class Number(Value):
+    """What integers and floats share. LLVM has an instruction for each kind."""
+
+    _prefix: str
+    _comparison: str
+
+    def _instruction(self, name: str) -> Callable[..., ir.Value]:
+        return getattr(self.code, self._prefix + name)
+
+    def __add__(self, other: Self | float) -> Self:
+        return self._apply(self._instruction("add"), other)
+
+    def __sub__(self, other: Self | float) -> Self:
+        return self._apply(self._instruction("sub"), other)
+
+    def __mul__(self, other: Self | float) -> Self:
+        return self._apply(self._instruction("mul"), other)
+
+    def __neg__(self) -> Self:
+        return self._new(self._instruction("neg")(self.ir))
+
+    def _compare(self, how: str, other: Self | float) -> Test:
+        return Test(self.code, getattr(self.code, self._comparison)(how, *self.aligned(other)))
+
+    def __lt__(self, other: Self | float) -> Test:
+        return self._compare("<", other)
+
+    def __gt__(self, other: Self | float) -> Test:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Self | float) -> Test:
+        return self._compare(">=", other)
+
+    def equals(self, other: Self | float) -> Test:
+        return self._compare("==", other)
+
+
+class Int(Number):
     """A size or an offset, in 64 bits. Only numbers that are not negative may be divided."""
 
-    def __add__(self, other: Int | int) -> Int:
-        return self._apply(self.code.add, other)
-
-    def __sub__(self, other: Int | int) -> Int:
-        return self._apply(self.code.sub, other)
-
-    def __mul__(self, other: Int | int) -> Int:
-        return self._apply(self.code.mul, other)
-
-    __radd__, __rmul__ = __add__, __mul__
+    _prefix, _comparison = "", "icmp_signed"
+    __radd__, __rmul__ = Number.__add__, Number.__mul__
 
     def __floordiv__(self, other: Int | int) -> Int:
         return self._apply(self.code.udiv, other)
@@ -122,24 +151,6 @@ class Int(Value):
 
     def ceil_div(self, other: Int | int) -> Int:
         return (self + other - 1) // other
-
-    def __neg__(self) -> Int:
-        return self._new(self.code.neg(self.ir))
-
-    def _compare(self, how: str, other: Int | int) -> Test:
-        return Test(self.code, self.code.icmp_signed(how, *self.aligned(other)))
-
-    def __lt__(self, other: Int | int) -> Test:
-        return self._compare("<", other)
-
-    def __gt__(self, other: Int | int) -> Test:
-        return self._compare(">", other)
-
-    def __ge__(self, other: Int | int) -> Test:
-        return self._compare(">=", other)
-
-    def equals(self, other: Int | int) -> Test:
-        return self._compare("==", other)
 
     def is_index_of(self, size: Int) -> Test:
         return Test(self.code, self.code.icmp_unsigned("<", *self.aligned(size)))
@@ -157,17 +168,10 @@ class Int(Value):
         return Test(self.code, self.code.icmp_signed("<", kind(list(range(lanes))), bound))
 
 
-class Real(Value):
+class Real(Number):
     """A float32. No operation on it is reordered or fused unless the kernel says so."""
 
-    def __add__(self, other: Real | float) -> Real:
-        return self._apply(self.code.fadd, other)
-
-    def __sub__(self, other: Real | float) -> Real:
-        return self._apply(self.code.fsub, other)
-
-    def __mul__(self, other: Real | float) -> Real:
-        return self._apply(self.code.fmul, other)
+    _prefix, _comparison = "f", "fcmp_ordered"
 
     def __truediv__(self, other: Real | float) -> Real:
         return self._apply(self.code.fdiv, other)
@@ -183,9 +187,6 @@ class Real(Value):
         kind = values[0].type
         return self._new(call(self.code, f"llvm.{name}.{suffix(kind)}", kind, *values))
 
-    def __neg__(self) -> Real:
-        return self._new(self.code.fneg(self.ir))
-
     def __abs__(self) -> Real:
         return self._intrinsic("fabs")
 
@@ -195,18 +196,6 @@ class Real(Value):
     def fma(self, factor: Real | float, addend: Real | float) -> Real:
         """self * factor + addend, rounded once."""
         return self._intrinsic("fma", factor, addend)
-
-    def _compare(self, how: str, other: Real | float) -> Test:
-        return Test(self.code, self.code.fcmp_ordered(how, *self.aligned(other)))
-
-    def __lt__(self, other: Real | float) -> Test:
-        return self._compare("<", other)
-
-    def __gt__(self, other: Real | float) -> Test:
-        return self._compare(">", other)
-
-    def equals(self, other: Real | float) -> Test:
-        return self._compare("==", other)
 
     def at_least(self, bound: Real | float) -> Real:
         """The larger of the two. A NaN here stays, and a NaN in `bound` is ignored."""

@@ -57,7 +57,7 @@ class NativePlan:
         addresses = [0 if base is None else address_of(base) for base in bases]
         if any(map(is_freed, bases, addresses)):
             raise RuntimeError("a tensor has elements but no memory; was its storage freed?")
-        for _, entry, numbers, size, places in launches:
+        for entry, numbers, size, places in launches:
             workspace = threads.workspace(size)
             known = *addresses, workspace.address
             entry(numbers, struct.pack(f"{len(places)}Q", *[known[at] + n for at, n in places]))

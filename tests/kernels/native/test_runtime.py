@@ -211,9 +211,7 @@ def test_every_kernel_builds_for_each_kind_of_processor(kind):
         (tiled.write, heads),
     ):
         # The register tile's loop has all its multiply-adds, and keeps nothing on the stack.
-        blocks = re.split(
-            r"\n\.LBB|\n\s+(?:j[a-z]+|b\.[a-z]+)\s", machine.assembly(write, kind, form)
-        )
+        blocks = re.split(r"\n\.LBB|\n\s+(?:j[a-z]+|b\.[a-z]+)\s", assembly(write, kind, form))
         tile = max(
             blocks, key=lambda block: len(re.findall(FUSED[kind.name], block)) * is_tile(block)
         )
@@ -230,10 +228,15 @@ def test_every_kernel_builds_for_each_kind_of_processor(kind):
         (norms.write, norms.Specialization(torch.float16, True, True, FLOAT, FLOAT)),
         (rotary.write, rotary.Specialization(torch.bfloat16, True, True)),
     ):
-        text = machine.assembly(write, kind, form)
+        text = assembly(write, kind, form)
         assert ("zmm" in text) == (kind is targets.AVX512)
         # Nothing is left to a library: the only calls are the two into OpenMP.
         assert set(re.findall(r"\b(__\w+|mem(?:set|cpy)|fmaf|sqrtf)\b", text)) == set()
+
+
+def assembly(write, target, spec):
+    _, compiler, module = machine._optimized(write, target, spec)
+    return str(compiler.emit_assembly(module))
 
 
 def is_tile(block):
