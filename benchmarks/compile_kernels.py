@@ -19,15 +19,18 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+sys.path.insert(0, str(Path(__file__).parent.parent))  # for `benchmarks.gpu_parts`
+
+from benchmarks.gpu_parts.chips import CHIPS, run_once
 from rewrite.kernels.gpu import attention, linear, norm, quantized, rotary
-from rewrite.kernels.gpu.chip import CHIPS, INTERPRETED, Chip
-from rewrite.kernels.gpu.planner import run_once
+from rewrite.kernels.gpu.chip import INTERPRETED, Chip
 
 PLAIN = dict(fill=-math.inf, scale=0.125, causal=False, causal_bias=0.0, safe=False) | dict(
     cap=None, low=None, high=None, floor=None
@@ -177,8 +180,10 @@ def calls() -> Iterator[Call]:
     for dtype, width in ((HALF, 384), (BRAIN, 2048), (FLOAT, 4096), (BRAIN, 8192), (HALF, 20000)):
         x, w = torch.empty(100, width, dtype=dtype), torch.empty(width, dtype=dtype)
         sampled = ("sm_90",) * (width == 384)
-        yield Call(f"d{width}", norm.layer_norm, (x, x, w, w), dict(eps=1e-5), sampled=sampled)
-    yield Call(f"d{width}", norm.rms_norm, (x, None, w), dict(eps=1e-5, offset=1.0))
+        options = dict(centred=True, eps=1e-5)
+        yield Call(f"d{width} layer_norm", norm.norm, (x, x, w, w), options, sampled=sampled)
+    options = dict(centred=False, eps=1e-5, offset=1.0)
+    yield Call(f"d{width} rms_norm", norm.norm, (x, None, w, None), options)
     for dtype, width, interleaved in ((BRAIN, 128, False), (HALF, 80, True), (FLOAT, 6, False)):
         x, sampled = torch.empty(2, 4, 9, width, dtype=dtype), ("sm_90",) * (width == 128)
         options = dict(interleaved=interleaved)

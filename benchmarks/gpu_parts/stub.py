@@ -22,6 +22,7 @@ import torch
 import triton
 from triton.backends.nvidia.driver import CudaDriver
 
+from benchmarks.gpu_parts.chips import CHIPS
 from rewrite.compiler.builtins import operators
 from rewrite.frontends.check.trial import Trial
 from rewrite.kernels.gpu import chip
@@ -48,7 +49,7 @@ def launches() -> int:
 
 @cache
 def _driver(arch: str) -> SimpleNamespace:
-    known = chip.CHIPS[arch]
+    known = CHIPS[arch]
     major, minor = divmod(int(arch[3:]), 10)
     facts = dict(major=major, minor=minor, processors=known.processors)
     for name, value in (facts | dict(shared_memory=known.shared_memory)).items():

@@ -122,18 +122,8 @@ def ensure_context(device: torch.device) -> None:
         cuda.cuCtxSetCurrent(context)
 
 
-CHIPS = {
-    chip.arch: chip
-    for chip in (
-        Chip("sm_80", 108, 163 * 1024),
-        Chip("sm_86", 84, 99 * 1024),
-        Chip("sm_90", 132, 227 * 1024),
-        Chip("sm_100", 148, 227 * 1024),
-        Chip("gfx90a", 104, 64 * 1024),
-        Chip("gfx942", 304, 64 * 1024),
-    )
-}
-"""One chip of each kind, for building and interpreting kernels where there is no GPU."""
+HOPPER = Chip("sm_90", 132, 227 * 1024)
+"""The chip that the interpreter stands for."""
 
 
 def chip_of(device: torch.device) -> Chip:
@@ -141,7 +131,7 @@ def chip_of(device: torch.device) -> Chip:
     if isinstance(tl.cdiv, triton.JITFunction) == INTERPRETED:
         raise Unsupported("TRITON_INTERPRET changed after triton was imported; set it at start-up")
     if INTERPRETED and device.type in ("cpu", "cuda"):
-        return CHIPS["sm_90"]
+        return HOPPER
     if not torch.empty(0, device=device).is_cuda:
         hint = "; set TRITON_INTERPRET=1 at start-up to interpret them" * (device.type == "cpu")
         raise Unsupported(f"the kernels need a GPU, and the tensors are on {device}{hint}")

@@ -12,7 +12,8 @@ import math
 import torch
 from torch import Tensor
 
-from rewrite.kernels.gpu.planner import Planner, Tiles, is_aligned
+from rewrite.kernels.gpu.launches import Described
+from rewrite.kernels.gpu.planner import Planner, is_aligned
 
 # Offsets inside one tile, of at most 256 rows, are 32-bit.
 MAX_STRIDE = 2**22
@@ -53,9 +54,8 @@ def as_rows(planner: Planner, tensor: Tensor, unit: int) -> Tensor:
 
 
 def dense(planner: Planner, tensor: Tensor) -> Tensor:
-    return (
-        tensor if tensor.is_contiguous() and is_aligned(tensor) else planner.derived(_copy, tensor)
-    )
+    is_ready = tensor.is_contiguous() and is_aligned(tensor)
+    return tensor if is_ready else planner.derived(_copy, tensor)
 
 
 def as_matrix(planner: Planner, tensor: Tensor) -> Tensor:
@@ -78,8 +78,8 @@ def describable(tensor: Tensor) -> bool:
     )
 
 
-def describe(tensor: Tensor, *tile: int) -> Tiles:
+def describe(planner: Planner, tensor: Tensor, *tile: int) -> Described:
     """A descriptor for tiles of the last two axes. It reads zeros past the tensor's edges."""
     steps = [stride or tensor.shape[-1] for stride in strides(tensor)[:-1]]
     block = [1] * (tensor.dim() - len(tile)) + list(tile)
-    return Tiles(tensor, [*steps, 1], block)
+    return Described(planner.place(tensor), [*steps, 1], block)

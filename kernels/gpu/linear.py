@@ -123,8 +123,8 @@ def linear(
     strides = [layout.strides(operand, unit)[0] for operand in operands[:2]]
     if descriptors:
         tile = (spec.block_k, spec.block_n) if transposed else (spec.block_n, spec.block_k)
-        operands[0] = layout.describe(x, spec.block_m, spec.block_k)
-        operands[1:] = (layout.describe(half, *tile) for half in operands[1:])
+        operands[0] = layout.describe(planner, x, spec.block_m, spec.block_k)
+        operands[1:] = (layout.describe(planner, half, *tile) for half in operands[1:])
     out = target = planner.empty((m, n), x.dtype)
     extras = [out if e is None else layout.dense(planner, e) for e in (bias, factor, residual)]
 

@@ -15,9 +15,6 @@ from rewrite.kernels.gpu.device.norm import normalize
 from rewrite.kernels.gpu.planner import Planner
 from rewrite.kernels.gpu.specialization import BaseSpecialization
 
-Result = Tensor | tuple[Tensor, Tensor]
-"""The norm; with a residual, the norm and the sum before it."""
-
 
 @dataclass(frozen=True)
 class Specialization(BaseSpecialization):
@@ -33,45 +30,7 @@ class Specialization(BaseSpecialization):
     bias: bool
 
 
-def rms_norm(
-    planner: Planner, x: Tensor, residual: Tensor | None, weight: Tensor | None, **options: Any
-) -> Result:
-    """RMSNorm of `x + residual`, times `weight + offset`."""
-    return _normalize(planner, x, residual, weight, None, centred=False, **options)
-
-
-def layer_norm(
-    planner: Planner, x: Tensor, residual: Tensor | None, *affine: Any, **options: Any
-) -> Result:
-    """LayerNorm of `x + residual`. `affine` are its weight and bias."""
-    return _normalize(planner, x, residual, *affine, centred=True, **options)
-
-
-def configs(
-    chip: Chip, x: Tensor, *others: Tensor | None, **options: Any
-) -> tuple[RowsConfig, ...]:
-    """The configurations worth timing for this call, the default first."""
-    return rows_configs(x.shape[1])
-
-
-def shape_class(x: Tensor, *others: Tensor | None, **options: Any) -> tuple[object, ...]:
-    """What calls must have in common to share one choice of kernel."""
-    return (
-        samples.length_class(len(x)),
-        x.shape[1],
-        *(other is not None and other.dtype for other in others),
-    )
-
-
-def typical(
-    x: Tensor, residual: Tensor | None, *affine: Tensor | None, **options: Any
-) -> tuple[Tensor | None, ...]:
-    """This call in bounded memory, with its own weight and bias and with noise for the rest."""
-    rows, noise = samples.typical_rows(len(x), x.shape[1]), samples.Noise(x.device)
-    return (noise.rows_like(x, rows), noise.rows_like(residual, rows), *affine)
-
-
-def _normalize(
+def norm(
     planner: Planner,
     x: Tensor,
     residual: Tensor | None,
@@ -82,7 +41,8 @@ def _normalize(
     eps: float,
     offset: float = 0.0,
     config: RowsConfig | None = None,
-) -> Result:
+) -> Tensor | tuple[Tensor, Tensor]:
+    """LayerNorm of `x + residual` if `centred`, and else RMSNorm. With a residual, the sum too."""
     config = config or configs(planner.chip, x)[0]
     m, width = x.shape
     block = min(layout.power_of_two(width), config.elements)
@@ -110,3 +70,27 @@ def _normalize(
         num_warps=config.warps,
     )
     return out if total is None else (out, total)
+
+
+def configs(
+    chip: Chip, x: Tensor, *others: Tensor | None, **options: Any
+) -> tuple[RowsConfig, ...]:
+    """The configurations worth timing for this call, the default first."""
+    return rows_configs(x.shape[1])
+
+
+def shape_class(x: Tensor, *others: Tensor | None, **options: Any) -> tuple[object, ...]:
+    """What calls must have in common to share one choice of kernel."""
+    return (
+        samples.length_class(len(x)),
+        x.shape[1],
+        *(other is not None and other.dtype for other in others),
+    )
+
+
+def typical(
+    x: Tensor, residual: Tensor | None, *affine: Tensor | None, **options: Any
+) -> tuple[Tensor | None, ...]:
+    """This call in bounded memory, with its own weight and bias and with noise for the rest."""
+    rows, noise = samples.typical_rows(len(x), x.shape[1]), samples.Noise(x.device)
+    return (noise.rows_like(x, rows), noise.rows_like(residual, rows), *affine)

@@ -4,27 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rewrite.kernels import launch
 from rewrite.kernels.gpu.chip import Chip, chip_of, require_supported
-from rewrite.kernels.gpu.launches import Copies, Described, Launch, play
+from rewrite.kernels.gpu.launches import Copies, Launch, play
 from rewrite.kernels.launch import Launcher, Schedule, start_of, twins
 
 ALIGNMENT = 16
 """Triton builds one kernel for addresses that are multiples of this, and another for the rest."""
-
-
-class Tiles(NamedTuple):
-    """An argument that the kernel gets as a tensor descriptor, with tiles of this shape."""
-
-    tensor: Tensor
-    strides: list[int]
-    tile: list[int]
 
 
 class Planner(launch.Planner):
@@ -49,13 +40,8 @@ class Planner(launch.Planner):
     ) -> None:
         """Run `programs` instances of `kernel`. See `Chip.options` for the rest."""
         options = self.chip.options(programs, roomy, options)
-        kept = tuple(map(self._argument, args))
+        kept = tuple(self.place(arg) if isinstance(arg, Tensor) else arg for arg in args)
         self.launches.append(Launch(self.chip, self._device, kernel, programs, kept, options))
-
-    def _argument(self, arg: Any) -> Any:
-        if isinstance(arg, Tiles):
-            return Described(self.place(arg.tensor), arg.strides, arg.tile)
-        return self.place(arg) if isinstance(arg, Tensor) else arg
 
 
 def plan(launcher: Launcher, *operands: Tensor | None, chip: Chip | None = None) -> Launcher:
@@ -79,13 +65,6 @@ def plan(launcher: Launcher, *operands: Tensor | None, chip: Chip | None = None)
         return play(*known.get(offsets) or declared(offsets), device, list(tensors), addresses)
 
     return run
-
-
-def run_once(
-    launcher: Launcher, *operands: Tensor | None, chip: Chip | None = None, **options: Any
-) -> Any:
-    """Plan one call of a launcher, and run it."""
-    return plan(partial(launcher, **options), *operands, chip=chip)(*operands)
 
 
 def is_aligned(twin: Tensor) -> bool:

@@ -18,17 +18,14 @@ def quantized_linear(
     weight: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
-    bias: Tensor | None,
-    factor: Tensor | None,
-    residual: Tensor | None,
-    *,
+    *epilogue: Tensor | None,
     config: LinearConfig | None = None,
     **options: Any,
 ) -> Tensor:
     """`linear` with the weight `(codes - zeros) * scales`. For the codes, see `kernels.codes`."""
     config = config or configs(planner.chip, x)[0]
     options |= dict(gated=False, config=config, tables=(scales, zeros))
-    return linear.linear(planner, x, weight, bias, factor, residual, **options)
+    return linear.linear(planner, x, weight, *epilogue, **options)
 
 
 def configs(chip: Chip, x: Tensor, *others: Tensor | None, **_: Any) -> tuple[LinearConfig, ...]:

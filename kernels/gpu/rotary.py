@@ -73,6 +73,5 @@ def typical(x: Tensor, *tables: Tensor, **options: Any) -> tuple[Tensor, ...]:
     noise, (*outer, length, width) = samples.Noise(x.device), x.shape
     length = samples.typical_rows(length, width)
     heads = max(samples.typical_rows(math.prod(outer) * length, width) // length, 1)
-    return noise.like(x, (1, heads, length, width)), *(
-        noise.like(x, (length, width)) for _ in tables
-    )
+    sample = noise.like(x, (1, heads, length, width))
+    return sample, *(noise.like(x, (length, width)) for _ in tables)

@@ -100,11 +100,11 @@ def test_norms(device, dtype, width):
     x, residual = torch.randn(2, rows, width, device=device).to(dtype)
     weight, bias = torch.randn(2, width, device=device).to(dtype)
     want, total = oracle.norm(x, residual, weight, bias, eps=1e-5, offset=0.0, centred=True)
-    for got in results("layer_norm", (x, residual, weight, bias), dict(eps=1e-5)):
+    for got in results("norm", (x, residual, weight, bias), dict(centred=True, eps=1e-5)):
         oracle.assert_matches(got[0], want, dtype)
         oracle.assert_matches(got[1], total, dtype)
     want, _ = oracle.norm(x, None, weight, None, eps=1e-6, offset=1.0, centred=False)
-    for got in results("rms_norm", (x, None, weight), dict(eps=1e-6, offset=1.0)):
+    for got in results("norm", (x, None, weight, None), dict(centred=False, eps=1e-6, offset=1.0)):
         oracle.assert_matches(got, want, dtype)
 
 

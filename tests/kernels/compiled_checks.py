@@ -10,8 +10,8 @@ import torch
 import triton
 
 from benchmarks.compile_kernels import CALLS, OfflineChip, Resources, assembly, faults
+from benchmarks.gpu_parts.chips import CHIPS, run_once
 from rewrite.kernels.gpu import attention, linear, norm
-from rewrite.kernels.gpu.chip import CHIPS
 from rewrite.kernels.gpu.configs import (
     HEAD_WIDTHS,
     LinearConfig,
@@ -19,7 +19,6 @@ from rewrite.kernels.gpu.configs import (
     linear_configs,
     rows_configs,
 )
-from rewrite.kernels.gpu.planner import run_once
 from tests.kernels.hard_cases import PLAIN
 from tests.kernels.precision import fp32_precision
 
@@ -40,7 +39,8 @@ def linear_call(rows):
 
 
 def norm_call(rows):
-    return norm.rms_norm, (empty(24, rows).T, empty(rows, 24), None), dict(eps=1e-6, offset=0.0)
+    args = (empty(24, rows).T, empty(rows, 24), None, None)
+    return norm.norm, args, dict(centred=False, eps=1e-6, offset=0.0)
 
 
 @pytest.mark.parametrize(

@@ -169,8 +169,8 @@ def test_a_row_whose_scores_all_overflow_is_nan_without_a_kernel(monkeypatch):
 
 
 def test_the_driver_refuses_a_tensor_map_that_a_real_one_would(monkeypatch):
-    def askew(tensor, *tile):
-        return describe(tensor, *tile)._replace(strides=[2**40, 1])
+    def askew(planner, tensor, *tile):
+        return describe(planner, tensor, *tile)._replace(strides=[2**40, 1])
 
     describe = layout.describe
     monkeypatch.setattr(layout, "describe", askew)

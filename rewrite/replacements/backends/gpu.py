@@ -100,8 +100,23 @@ class _Direct:
 
 
 def _bind(call: Any) -> _Binding:
-    binders: Any = {Attention: _attention, Linear: _linear, Rotary: _rotary}
-    return (binders | {QuantizedLinear: _quantized}).get(type(call), _norm)(call)
+    match call:
+        case Attention():
+            return _attention(call)
+        case Rotary():
+            return _rotary(call)
+        case Linear():
+            names, shape = "x weight bias factor residual", linear_shape(call)
+            options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
+            return _on_matrices(linear.linear, linear, call, names, options, shape)
+        case QuantizedLinear():
+            names = "x weight scales zeros bias factor residual"
+            options = dict(activation=call.activation, slope=call.slope)
+            shape = *call.x.shape[:-1], len(call.weight)
+            return _on_matrices(quantized.quantized_linear, quantized, call, names, options, shape)
+    n = Norm.of(call)
+    options = dict(centred=n.centred, eps=n.eps, offset=n.offset)
+    return _on_matrices(norm.norm, norm, call, "x residual weight bias", options, tuple(n.x.shape))
 
 
 def _attention(call: Attention) -> _Binding:
@@ -119,50 +134,26 @@ def _attention(call: Attention) -> _Binding:
     return _Binding(attention.attention, attention, given, operands, options, shape, kind, more)
 
 
-def _matrix(steps: Planner, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-    return None if tensor is None else layout.as_matrix(steps, tensor.expand(shape))
-
-
-def _linear(call: Linear) -> _Binding:
-    shape = linear_shape(call)
-
-    def operands(steps: Planner, x: Tensor, weight: Tensor, bias: Any, *extras: Any) -> Any:
-        factor, residual = (_matrix(steps, extra, shape) for extra in extras)
-        x = layout.as_matrix(steps, x)
-        return dict(x=x, weight=weight, bias=bias, factor=factor, residual=residual)
-
-    given = call.x, call.weight, call.bias, call.factor, call.residual
-    options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
-    return _Binding(linear.linear, linear, given, operands, options, shape)
-
-
-def _quantized(call: QuantizedLinear) -> _Binding:
-    shape = *call.x.shape[:-1], len(call.weight)
-
-    def operands(steps: Planner, x: Tensor, *others: Any) -> Any:
-        factor, residual = (_matrix(steps, extra, shape) for extra in others[4:])
-        stored = dict(zip(("weight", "scales", "zeros", "bias"), others, strict=False))
-        return dict(x=layout.as_matrix(steps, x), **stored, factor=factor, residual=residual)
-
-    given, options = (*call[:5], *call[6:8]), dict(activation=call.activation, slope=call.slope)
-    return _Binding(quantized.quantized_linear, quantized, given, operands, options, shape)
-
-
-def _norm(given: Any) -> _Binding:
-    call, shape = Norm.of(given), tuple(given.x.shape)
-    names = [name for name in ("x", "residual", "weight", "bias") if name in given._fields]
+def _on_matrices(
+    launcher: Launcher,
+    module: ModuleType,
+    call: Any,
+    names: str,
+    options: dict[str, Any],
+    shape: tuple[int, ...],
+) -> _Binding:
+    """The launcher takes the tensors `names`, with x and any factor or residual as matrices."""
+    own = [name for name in names.split() if name in call._fields]
 
     def operands(steps: Planner, *tensors: Any) -> dict[str, Any]:
-        named = dict(zip(names, tensors, strict=True))
-        return {
-            name: _matrix(steps, named.pop(name, None), shape) for name in ("x", "residual")
-        } | named
+        named: dict[str, Any] = dict.fromkeys(names.split()) | dict(zip(own, tensors, strict=True))
+        for name in ("factor", "residual"):
+            if named.get(name) is not None:
+                named[name] = layout.as_matrix(steps, named[name].expand(shape))
+        return named | {"x": layout.as_matrix(steps, named["x"])}
 
-    tensors = tuple(getattr(call, name) for name in names)
-    if call.centred:
-        return _Binding(norm.layer_norm, norm, tensors, operands, dict(eps=call.eps), shape)
-    options = dict(eps=call.eps, offset=call.offset)
-    return _Binding(norm.rms_norm, norm, tensors, operands, options, shape)
+    given = tuple(getattr(call, name) for name in own)
+    return _Binding(launcher, module, given, operands, options, shape)
 
 
 def _rotary(call: Rotary) -> _Binding:

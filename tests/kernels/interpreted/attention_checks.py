@@ -3,8 +3,8 @@ from math import inf
 import pytest
 import torch
 
+from benchmarks.gpu_parts.chips import CHIPS
 from rewrite.kernels.gpu.attention import attention, configs
-from rewrite.kernels.gpu.chip import CHIPS
 from tests.kernels import oracle
 from tests.kernels.hard_cases import CASES, LOWEST, PLAIN
 from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_inputs

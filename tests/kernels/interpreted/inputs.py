@@ -13,7 +13,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rewrite.kernels.gpu.chip import CHIPS, DTYPES
+from benchmarks.gpu_parts.chips import CHIPS
+from rewrite.kernels.gpu.chip import DTYPES
 
 
 class Inputs(random.Random):

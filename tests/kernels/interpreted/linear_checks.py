@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rewrite.kernels.gpu.chip import CHIPS, DTYPES
+from benchmarks.gpu_parts.chips import CHIPS
+from rewrite.kernels.gpu.chip import DTYPES
 from rewrite.kernels.gpu.linear import ACTIVATIONS, configs, linear
 from tests.kernels import oracle
 from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_inputs

@@ -5,8 +5,8 @@ import torch
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from benchmarks.gpu_parts.chips import run_once
 from rewrite.kernels.gpu.chip import Chip
-from rewrite.kernels.gpu.planner import run_once
 
 NAN_BITS = {"bf16": np.uint16(0x7FC0), "fp16": np.float16("nan"), "fp32": np.float32("nan")}
 

@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from rewrite.kernels.gpu.chip import CHIPS, Unsupported
-from rewrite.kernels.gpu.planner import run_once
+from benchmarks.gpu_parts.chips import CHIPS, run_once
+from rewrite.kernels.gpu.chip import Unsupported
 
 
 @triton.jit

@@ -1,10 +1,14 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from rewrite.kernels.gpu.norm import configs, layer_norm, rms_norm
+from rewrite.kernels.gpu.norm import configs, norm
 from tests.kernels import oracle
 from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_inputs
+
+layer_norm, rms_norm = partial(norm, centred=True), partial(norm, centred=False)
 
 
 @for_random_inputs(60)
@@ -27,7 +31,7 @@ def test_any_call_matches_the_oracle(memory, seed):
         got = memory.run(layer_norm, x, residual, weight, bias, eps=eps, **launch)
     else:
         bias, offset = None, draw.one_of(0.0, 1.0)
-        got = memory.run(rms_norm, x, residual, weight, eps=eps, offset=offset, **launch)
+        got = memory.run(rms_norm, x, residual, weight, bias, eps=eps, offset=offset, **launch)
     want, want_total = oracle.norm(
         x, residual, weight, bias, eps=eps, offset=offset, centred=centred
     )
@@ -60,7 +64,7 @@ def test_the_sum_is_rounded_before_it_is_normalised(memory):
 
 def test_offsets_past_two_to_the_31(memory):
     x = far_apart(torch.randn(600, 16).half(), 2**22, 1)
-    y, _ = memory.run(rms_norm, x, x, None, eps=1e-6, offset=0.0)
+    y, _ = memory.run(rms_norm, x, x, None, None, eps=1e-6, offset=0.0)
     want, _ = oracle.norm(x, x, None, None, eps=1e-6, offset=0.0, centred=False)
     oracle.assert_matches(y, want, x.dtype)
     assert memory.passes_over(x) == 2

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.gpu_parts.chips import CHIPS
 from rewrite import cache
 from rewrite.kernels.gpu import attention, linear, norm
-from rewrite.kernels.gpu.chip import CHIPS
 from rewrite.kernels.samples import Noise
 from rewrite.kernels.unsupported import TooLarge
 from rewrite.replacements.backends import gpu
