@@ -76,9 +76,8 @@ def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
             pack = partial(product.pack, gated=call.gated, target=target)
             unpack = partial(product.unpack, features=len(call.weight), gated=call.gated)
             packing = Packing(_use(call.weight, target, call.gated), pack, unpack)
-            return given(linear.launch, "activation slope gated"), {
-                1: packing
-            } if call.frozen else {}
+            packings = {1: packing} if call.frozen else {}
+            return given(linear.launch, "activation slope gated"), packings
         case QuantizedLinear():
             return given(quantized.launch, "activation slope"), _quantized(call, target)
         case Conv():

@@ -36,9 +36,7 @@ _OPTIONS = "float fill, float scale, bool safe, bool causal, float causal_bias"
 _HEADS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep"
 _THREE = "Tensor, Tensor, Tensor"  # not a list, which PyTorch could not run on batched gradients
 _DENSE = torch.contiguous_format
-_MAX_LOGSUMEXP = (
-    500.0  # a larger logsumexp, of either sign, has too few digits left to give weights
-)
+_MAX_LOGSUMEXP = 500.0  # a larger one, of either sign, has too few digits left to give weights
 _NAMES = [option.split()[1] for option in _OPTIONS.split(", ")]
 _MASK_COPIES: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 

@@ -69,3 +69,12 @@ def elementwise(operator: str, first: Tensor, shape: Sequence[int], **named: Ten
         if tensor is not None:
             alike(operator, name, tensor, first)
             broadcasts(operator, name, tensor.shape, shape)
+
+
+def affine(operator: str, first: Tensor, features: int, **named: Tensor | None) -> None:
+    """A norm's weight and bias, each of which may have a dtype of its own."""
+    for name, tensor in named.items():
+        if tensor is not None:
+            floating(operator, name, tensor)
+            beside(operator, name, tensor, first)
+            sized(operator, name, tensor.shape, (features,))

@@ -55,8 +55,7 @@ class Conv(NamedTuple):
 def reference(call: Conv) -> Tensor:
     x, weight, bias, stride, padding, dilation, groups = call[:7]
     if surely(x.numel() == 0) or surely(weight.numel() == 0):  # PyTorch refuses some of these
-        y = zeros_from(shape(call), x, weight)
-        y = _plus_bias(y, bias)
+        y = _plus_bias(zeros_from(shape(call), x, weight), bias)
     else:
         kind = call.transposed, call.per_axis("output_padding")
         y = torch.convolution(x, weight, bias, stride, padding, dilation, *kind, groups)

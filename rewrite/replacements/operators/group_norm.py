@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewrite.replacements.operators import activations, checks
+from rewrite.replacements.operators import activations, checks, norms
 from rewrite.replacements.operators.checks import fault, surely
 from rewrite.replacements.operators.record import Operator
 
@@ -28,12 +28,9 @@ class GroupNorm(NamedTuple):
 
 
 def normalized(call: GroupNorm) -> Tensor:
-    x, groups, *terms = call[:4]
-    if any(term is not None and term.dtype != x.dtype for term in terms):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        weight, bias = (None if term is None else term.to(wide) for term in terms)
-        return torch.group_norm(x.to(wide), groups, weight, bias, call.eps).to(x.dtype)
-    return torch.group_norm(*call[:5])
+    wide, weight, bias = norms.in_one_dtype(call.x, call.weight, call.bias)
+    y = torch.group_norm(wide, call.groups, weight, bias, call.eps)
+    return y if wide is call.x else y.to(call.x.dtype)
 
 
 def laid_out(y: Tensor, call: GroupNorm) -> Tensor:
@@ -46,11 +43,7 @@ def shape(call: GroupNorm) -> Sequence[int]:
     activations.check("group_norm", call.activation)
     if call.groups < 1 or surely(x.shape[1] % call.groups != 0):
         raise fault("group_norm", f"{x.shape[1]} channels do not make {call.groups} groups")
-    for label, term in (("weight", call.weight), ("bias", call.bias)):
-        if term is not None:
-            checks.floating("group_norm", label, term)
-            checks.beside("group_norm", label, term, x)
-            checks.sized("group_norm", label, term.shape, (x.shape[1],))
+    checks.affine("group_norm", x, x.shape[1], weight=call.weight, bias=call.bias)
     return x.shape
 
 

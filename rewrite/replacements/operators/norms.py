@@ -89,13 +89,18 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Ten
     return y.to(x.dtype).contiguous()
 
 
+def in_one_dtype(x: Tensor, *terms: Tensor | None) -> list[Any]:
+    """PyTorch's kernels need that. If a weight or a bias has another, all get at least fp32."""
+    if all(term is None or term.dtype == x.dtype for term in terms):
+        return [x, *terms]
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return [None if tensor is None else tensor.to(wide) for tensor in (x, *terms)]
+
+
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    dtype = x.dtype
-    if (weight is not None and weight.dtype != dtype) or (bias is not None and bias.dtype != dtype):
-        wide = torch.promote_types(dtype, torch.float32)
-        weight, bias = (None if term is None else term.to(wide) for term in (weight, bias))
-        return layer_norm(x.to(wide), weight, bias, eps).to(dtype)
-    return torch.layer_norm(x, (x.shape[-1],), weight, bias, eps).contiguous()
+    wide, weight, bias = in_one_dtype(x, weight, bias)
+    y = torch.layer_norm(wide, (x.shape[-1],), weight, bias, eps).contiguous()
+    return y if wide is x else y.to(x.dtype)
 
 
 def reference(call: AnyNorm) -> Any:
@@ -112,11 +117,7 @@ def _shape(name: str, call: AnyNorm) -> torch.Size:
     norm, x = Norm.of(call), call.x
     checks.floating(name, "x", x, 1)
     checks.elementwise(name, x, x.shape, residual=norm.residual)
-    for label, term in (("weight", norm.weight), ("bias", norm.bias)):
-        if term is not None:
-            checks.floating(name, label, term)
-            checks.beside(name, label, term, x)
-            checks.sized(name, label, term.shape, (x.shape[-1],))
+    checks.affine(name, x, x.shape[-1], weight=norm.weight, bias=norm.bias)
     return x.shape
 
 

@@ -124,19 +124,19 @@ class Operator(Generic[Call]):
     @cached_property
     def tensors(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
         """Of all the arguments of a call, those that a plan takes."""
-        return values.picker(
-            [at for at, kind in enumerate(self.types.values()) if "Tensor" in kind]
-        )
+        return values.picker([at for at, test in enumerate(self._is_tensor) if test])
 
     @cached_property
     def scalars(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        return values.picker(
-            [at for at, kind in enumerate(self.types.values()) if "Tensor" not in kind]
-        )
+        return values.picker([at for at, test in enumerate(self._is_tensor) if not test])
+
+    @cached_property
+    def _is_tensor(self) -> list[bool]:
+        return ["Tensor" in kind for kind in self.types.values()]
 
     def plan_of(self, call: Call, compute: Callable[[Call], Any]) -> Plan:
         """The plan that puts its tensors into `call`, and hands that to `compute`."""
-        is_tensor = [kind.startswith("Tensor") for kind in self.types.values()]
+        is_tensor = self._is_tensor
         scalars = [None if test else arg for arg, test in zip(call, is_tensor, strict=True)]
 
         def plan(*tensors: Any) -> Any:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from rewrite.compat import dispatch
 from rewrite.compat.dispatch import DispatchKeySet
-from rewrite.compat.operators import OpOverload
 from rewrite.ops import axes
 from rewrite.replacements.operators.record import Operator, empty
 from rewrite.replacements.selection import selector
@@ -19,42 +17,30 @@ from rewrite.replacements.selection.recompute import recomputed
 LIBRARY = torch.library.Library("rewrite", "FRAGMENT")
 
 
-@dataclass(frozen=True)
-class _Operator:
-    """A registered operator, as its autograd kernel needs it."""
-
-    overload: OpOverload
-    kernel: Callable[..., Any]
-    reference: Callable[..., Any]
-    recorded: Callable[..., Any] | None
-
-    def below_autograd(self, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
-        # A second trip through the dispatcher would double the cost of a call.
-        if keys.raw_repr() in dispatch.ORDINARY:
-            return self.kernel(*args)
-        return dispatch.redispatch_below_autograd(self.overload, keys, *args)
-
-    def autograd(self, keys: DispatchKeySet, *args: Any) -> Any:
-        if dispatch.forward_ad_level() >= 0:
-            return self.reference(*args)
-        if not (torch.is_grad_enabled() and dispatch.any_requires_grad(*args)):
-            return self.below_autograd(keys, args)
-        if dispatch.is_transformed():
-            return self.reference(*args)  # torch.func cannot enter a Function from a kernel
-        if self.recorded:
-            return self.recorded(*args)
-        return recomputed(lambda *given: self.below_autograd(keys, given), self.reference, args)
-
-
 def register(record: Operator[Any], recorded: Callable[[Any], Any] | None = None) -> None:
     """Make ``torch.ops.rewrite.<name>``. `recorded` computes the calls that record gradients."""
     name = LIBRARY.define(record.schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload, kernel = getattr(torch.ops.rewrite, name).default, selector.kernel_of(record)
 
-    def spread(function: Callable[[Any], Any]) -> Callable[..., Any]:
-        return lambda *args: function(record.call(*args))
+    def reference(*args: Any) -> Any:
+        return record.reference(record.call(*args))
 
-    operator = _Operator(overload, kernel, spread(record.reference), recorded and spread(recorded))
+    def below_autograd(keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
+        # A second trip through the dispatcher would double the cost of a call.
+        if keys.raw_repr() in dispatch.ORDINARY:
+            return kernel(*args)
+        return dispatch.redispatch_below_autograd(overload, keys, *args)
+
+    def autograd(keys: DispatchKeySet, *args: Any) -> Any:
+        if dispatch.forward_ad_level() >= 0:
+            return reference(*args)
+        if not (torch.is_grad_enabled() and dispatch.any_requires_grad(*args)):
+            return below_autograd(keys, args)
+        if dispatch.is_transformed():
+            return reference(*args)  # torch.func cannot enter a Function from a kernel
+        if recorded:
+            return recorded(record.call(*args))
+        return recomputed(lambda *given: below_autograd(keys, given), reference, args)
 
     def fake(*args: Any) -> Any:
         call = record.call(*args)
@@ -74,7 +60,7 @@ def register(record: Operator[Any], recorded: Callable[[Any], Any] | None = None
 
     axes.MAPS[f"rewrite.{name}"] = lambda args: record.axes(record.call(**args))
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    LIBRARY.impl(name, operator.autograd, "Autograd", with_keyset=True)
+    LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
     for device, key in dispatch.AUTOCAST_KEYS.items():
         LIBRARY.impl(name, under_autocast(device), key)
     torch.library.register_fake(overload, fake, lib=LIBRARY)

@@ -179,13 +179,10 @@ def _recover(
     operator: Operator[Any], call: Any, mode: str, chosen: Chosen, error: Exception
 ) -> Chosen:
     """The library's plan in place of one that raised, if the fault may be the kernel's own."""
-    if chosen.kernel is None or not _may_be_the_kernel(chosen, error):
+    kernel = chosen.kernel
+    if kernel is None or not (isinstance(error, Unsupported) or kernel.builds_at_launch):
         raise error
-    return _library(operator, call, _excuse(operator, chosen.kernel, call, mode, error))
-
-
-def _may_be_the_kernel(chosen: Chosen, error: Exception) -> bool:
-    return isinstance(error, Unsupported) or bool(chosen.kernel and chosen.kernel.builds_at_launch)
+    return _library(operator, call, _excuse(operator, kernel, call, mode, error))
 
 
 def _excuse(

@@ -164,14 +164,11 @@ def _agrees(result: Any, expected: Any, widened: Callable[[], Any], tolerance: f
 
     In half precision the library rounds at each step, and can be the less accurate of the two.
     """
-    for index, (got, want) in enumerate(
-        zip(values.tensors_in(result), values.tensors_in(expected), strict=True)
-    ):
-        near = _near(got, want, tolerance)
-        if (
-            not near.all()
-            and not (near | _near(got, values.tensors_in(widened())[index], tolerance)).all()
-        ):
+    pairs = zip(values.tensors_in(result), values.tensors_in(expected), strict=True)
+    for index, (got, want) in enumerate(pairs):
+        if not (near := _near(got, want, tolerance)).all():
+            near |= _near(got, values.tensors_in(widened())[index], tolerance)
+        if not near.all():
             return False
     return True
 

@@ -66,23 +66,11 @@ def attempt(given: Heads, options: Options) -> Tensor | None:
     # faster on dense keys and values to pay for their copies.
     q = row_major(q)
     (k, k_peak), (v, v_peak) = _dense(k), _dense(v)
-    unscaled = _peak(q) * k_peak * q.shape[3]
-    products = _Products(q, k, options.scale, unscaled * abs(options.scale))
-    if not (unscaled < _HUGE and products.rough < _HUGE and v_peak < _HUGE):
-        return None
-    if options.low is not None or options.high is not None:
-        low = -math.inf if options.low is None else options.low
-        high = math.inf if options.high is None else options.high
-        room = min(-low, high)
-        if math.isnan(low) or math.isnan(high) or not products.bound(room) < room:
-            return None
-
     bias, keep = (None if mask is None else unexpanded(mask) for mask in (bias, keep))
-    top = 0.0 if bias is None else float(bias.amax())
-    if not top < _HUGE:
+    if not (bounds := _bounds(Heads(q, k, v, bias, keep), options, k_peak, v_peak)):
         return None
-    ceiling, future = _hidden(Heads(q, k, v, bias, keep), options, products, top)
 
+    products, top, ceiling, future = bounds
     added, kept, skips = bias, keep, future == -math.inf
     if q.numel() // q.shape[3] * k.shape[2] >= _WORTH_A_LOOK:
         if bias is not None and top == 0 and float(bias.amin()) == 0:
@@ -117,13 +105,10 @@ def as_one_mask(given: Heads, options: Options) -> OneMask | None:
     q, k, v, bias, keep = given
     if not (all(x.numel() for x in (q, k, v)) and _suits(given, options)):
         return None
-    unscaled = _peak(q) * _peak(k) * q.shape[3]
-    products = _Products(q, k, options.scale, unscaled * abs(options.scale))
     bias, keep = (None if mask is None else unexpanded(mask) for mask in (bias, keep))
-    top = 0.0 if bias is None else float(bias.amax())
-    if not all(size < _HUGE for size in (unscaled, products.rough, _peak(v), top)):
+    if not (bounds := _bounds(Heads(q, k, v, bias, keep), options, _peak(k), _peak(v))):
         return None
-    ceiling, future = _hidden(Heads(q, k, v, bias, keep), options, products, top)
+    products, _, ceiling, future = bounds
     causal, rows, keys = future == -math.inf, slice(0, q.shape[2]), k.shape[2]
     if not causal and bias is not None and bias.shape[2:] == (rows.stop, keys):
         later = torch.arange(keys) > torch.arange(rows.stop)[:, None]
@@ -137,9 +122,25 @@ def as_one_mask(given: Heads, options: Options) -> OneMask | None:
     return OneMask(added, causal, _clear_of(ceiling))
 
 
-def _hidden(given: Heads, options: Options, products: _Products, top: float) -> tuple[float, float]:
-    """The ceiling, and what to add to the scores of later keys. `top` is the highest bias."""
-    q, _, _, bias, keep = given
+def _bounds(
+    given: Heads, options: Options, k_peak: float, v_peak: float
+) -> tuple[_Products, float, float, float] | None:
+    """The products, the highest bias, the ceiling, and what to add to the scores of later keys.
+
+    None if a sum may overflow, or if a score may reach `low` or `high`.
+    """
+    q, k, _, bias, keep = given
+    unscaled = _peak(q) * k_peak * q.shape[3]
+    products = _Products(q, k, options.scale, unscaled * abs(options.scale))
+    top = 0.0 if bias is None else float(bias.amax())
+    if not all(size < _HUGE for size in (unscaled, products.rough, v_peak, top)):
+        return None
+    if options.low is not None or options.high is not None:
+        low = -math.inf if options.low is None else options.low
+        high = math.inf if options.high is None else options.high
+        room = min(-low, high)
+        if math.isnan(low) or math.isnan(high) or not products.bound(room) < room:
+            return None
     ceiling = -math.inf if options.floor is None else options.floor
     if rounds_masks(q.dtype, bias, options):
         ceiling = max(ceiling, SWALLOWS)
@@ -150,7 +151,7 @@ def _hidden(given: Heads, options: Options, products: _Products, top: float) -> 
         highest = future + products.bound(_HIDES - future)
         if highest < _HIDES:
             future, ceiling = -math.inf, max(ceiling, highest + top)
-    return ceiling, future
+    return products, top, ceiling, future
 
 
 def _suits(given: Heads, options: Options) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rewrite.kernels.options import SHRINK, TINY
-from rewrite.replacements.operators.norms import AnyNorm, Norm
+from rewrite.replacements.operators.norms import AnyNorm, Norm, in_one_dtype
 from rewrite.replacements.operators.record import Plan
 
 
@@ -43,10 +43,8 @@ def without_overflow(
     shrunken. Looking would stall an accelerator, and no variance of fp16 overflows. A negative
     `eps` gives NaN for another reason.
     """
-    dtype, terms = x.dtype, (weight, bias)
-    if any(term is not None and term.dtype != dtype for term in terms):
-        x = x.to(torch.promote_types(dtype, torch.float32))
-        weight, bias = (None if term is None else term.to(x.dtype) for term in terms)
+    dtype = x.dtype
+    x, weight, bias = in_one_dtype(x, weight, bias)
     y, scales = compute(x, weight, bias, eps)
     if x.is_cpu and dtype != torch.float16 and eps >= 0 and not scales.min().item() > 0:
         shrink, tiny = (SHRINK**7, TINY**8) if dtype == torch.float64 else (SHRINK, TINY)

@@ -31,7 +31,7 @@ def works(kernel: str, dtype: torch.dtype) -> bool:
 def _probe(kernel: str, dtype: torch.dtype) -> bool:
     try:
         with torch.no_grad():
-            return _PROBES[kernel](dtype)
+            return (kernel == "flash" or kernels.onednn_takes(dtype)) and _PROBES[kernel](dtype)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False
 
@@ -65,8 +65,6 @@ def _flash(dtype: torch.dtype) -> bool:
 
 
 def _onednn_linear(dtype: torch.dtype) -> bool:
-    if not kernels.onednn_takes(dtype):
-        return False
     x, weight, bias = _sample(dtype, 3, 8), _sample(dtype, 5, 8), _sample(dtype, 5)
     x[0, 0] = math.nan
     packed = kernels.pack_for_onednn(weight)
@@ -78,8 +76,6 @@ def _onednn_linear(dtype: torch.dtype) -> bool:
 
 
 def _onednn_conv(dtype: torch.dtype) -> bool:
-    if not kernels.onednn_takes(dtype):
-        return False
     x, weight, bias = _sample(dtype, 1, 3, 5, 5), _sample(dtype, 4, 3, 2, 2), _sample(dtype, 4)
     x[0, 0, 0, 0] = math.nan
     geometry = ([0, 0], [1, 1], [1, 1], 1)
