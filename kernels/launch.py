@@ -109,7 +109,6 @@ def twins(operands: Sequence[Tensor | None], offsets: Sequence[int] = ()) -> lis
 def _twin(tensor: Any, offset: Any) -> Tensor:
     if not offset:
         return Layout.of(tensor).empty("meta")
-    shape, steps, start = tensor.shape, tensor.stride(), offset // tensor.itemsize
-    extent = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
-    whole = torch.empty(start + extent, dtype=tensor.dtype, device="meta")
-    return whole.as_strided(shape, steps, start)
+    start = offset // tensor.itemsize
+    whole = torch.empty(start + strides.extent(tensor), dtype=tensor.dtype, device="meta")
+    return whole.as_strided(tensor.shape, tensor.stride(), start)

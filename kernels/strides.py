@@ -21,3 +21,9 @@ def unexpanded(tensor: Tensor, axes: int | None = None) -> Tensor:
     """Shrink each axis of stride 0, or each such among the first `axes`, to size 1."""
     steps = tensor.stride()[:axes]
     return tensor[tuple(slice(None if step else 1) for step in steps)] if 0 in steps else tensor
+
+
+def extent(tensor: Tensor) -> int:
+    """The elements of its storage from a tensor's first to its last."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * step for size, step in axes) if tensor.numel() else 0

@@ -8,10 +8,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import Graph, GraphModule, Node
 
-from rewrite.compat.fakes import enable_python_dispatcher
 from rewrite.compat.operators import OpOverload
 from rewrite.compat.tracers import dynamo, inductor
 from rewrite.compat.tracers.inductor import CustomGraphPass, config
@@ -22,7 +20,7 @@ from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.report import Check, Report
 from rewrite.files import source_hash
 from rewrite.frontends import history
-from rewrite.frontends.subgraphs import inline
+from rewrite.frontends.subgraphs import all_modules, all_nodes, inline, traced
 from rewrite.ops.shapes import Ranges
 from rewrite.patterns.loader import builtin, rule_set
 from rewrite.replacements.operators import OPERATORS
@@ -88,8 +86,7 @@ def rewrite_lowered(
     context = Context(
         weights is not None, weights or {}, ranges=ranges, is_lowered=True, is_functional=True
     )
-    graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
-    before = {node for part in graphs for node in part.graph.nodes}
+    graphs, before = all_modules(module), set(all_nodes(module))
     report = rewrite_graph(module, list(rules), context)
     for part in graphs:
         _decompose(part, (node for node in part.graph.nodes if node not in before))
@@ -138,19 +135,6 @@ def _decompose(module: GraphModule, nodes: Iterable[Node]) -> None:
     for node in list(nodes):
         op = node.target
         if isinstance(op, OpOverload) and op.namespace == "aten" and op not in inductor.lowerings:
-            inline(module, node, _traced(node, fakes), node.all_input_nodes, node.name)
+            body = traced(node, op, fakes, decomposition_table=inductor.select_decomp_table())
+            inline(module, node, body, node.all_input_nodes, node.name)
     module.recompile()
-
-
-def _traced(node: Node, fakes: Fakes) -> GraphModule:
-    inputs = node.all_input_nodes
-
-    def call(*values: Any) -> Any:
-        known = dict(zip(inputs, values, strict=True))
-        args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
-
-    with fakes.mode, enable_python_dispatcher():
-        traced = make_fx(call, inductor.select_decomp_table())(*map(fakes.of, inputs))
-    traced.graph.eliminate_dead_code()
-    return traced

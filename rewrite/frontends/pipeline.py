@@ -75,10 +75,8 @@ def compile_graph(
     """For calls that record no gradients. `weights` are the inputs that count as constants."""
     module = copy_graph(traced)
     inputs = module.graph.find_nodes(op="placeholder")
-    frozen, log = (
-        {inputs[at]: weight for at, weight in weights.items()},
-        FoldLog(weights, len(inputs)),
-    )
+    frozen = {inputs[at]: weight for at, weight in weights.items()}
+    log = FoldLog(weights, len(inputs))
     context = Context(
         options.freeze,
         frozen,

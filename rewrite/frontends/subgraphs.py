@@ -1,16 +1,38 @@
 """Graphs inside graphs: the bodies of control flow, of grad-mode regions and of decompositions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from rewrite.compat.fakes import enable_python_dispatcher
+from rewrite.engine.graph.fakes import Fakes
+
+
+def all_modules(module: GraphModule) -> list[GraphModule]:
+    """A module, and every `GraphModule` inside it."""
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
 
 
 def all_nodes(module: GraphModule) -> Iterator[Node]:
     """The nodes of a module's graph, and of every graph inside it."""
-    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    return (node for graph in graphs for node in graph.nodes)
+    return (node for part in all_modules(module) for node in part.graph.nodes)
+
+
+def traced(call: Node, function: Callable[..., Any], fakes: Fakes, **options: Any) -> GraphModule:
+    """`function` of a call's arguments, as a body that takes its `all_input_nodes`."""
+
+    def run(*values: Any) -> Any:
+        known = dict(zip(call.all_input_nodes, values, strict=True))
+        args, kwargs = map_arg((call.args, call.kwargs), known.__getitem__)
+        return function(*args, **kwargs)
+
+    with fakes.mode, enable_python_dispatcher():
+        body = make_fx(run, **options)(*map(fakes.of, call.all_input_nodes))
+    body.graph.eliminate_dead_code()
+    return body
 
 
 def inline(

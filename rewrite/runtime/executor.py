@@ -88,10 +88,11 @@ class Executor:
             return None
         chosen = selector.chosen_for(record, args)
         if chosen.record and chosen.record.backend == "native":
-            from rewrite.runtime.segment import planned  # it needs llvmlite
+            from rewrite.runtime.segment import Segment  # these need llvmlite
+            from rewrite.runtime.table import Table
 
-            steps = range(at, self._runs[at].stop)
-            if (new := planned(self.program, steps, values, self._steady)) and new.run(values):
+            table = Table(self.program, range(at, self._runs[at].stop), values, self._steady)
+            if table.rows and (new := Segment(table, values, self._steady)).run(values):
                 segments[at] = [new, *segments.get(at, ())][:MAX_SEGMENTS]
                 return new.stop
         # A size that is computed in the graph may differ for the same layouts.

@@ -51,10 +51,8 @@ class Step(NamedTuple):
         return Step, tuple(self)
 
     def __str__(self) -> str:
-        name, named = (
-            short_name(self.target),
-            [*((None, a) for a in self.args), *self.kwargs.items()],
-        )
+        name = short_name(self.target)
+        named = [*((None, a) for a in self.args), *self.kwargs.items()]
         if isinstance(op := self.target, OpOverload):
             name, given = full_name(op), schemas.by_name(op, self.args, self.kwargs)
             named = [

@@ -21,7 +21,6 @@ from rewrite.kernels.launch import Layout
 from rewrite.replacements.backends.native_plan import is_freed
 from rewrite.replacements.selection import records
 from rewrite.runtime import memory
-from rewrite.runtime.program import Program
 from rewrite.runtime.table import Table, Value
 from rewrite.values import mapped, picker
 from rewrite.weights.fingerprints import Fingerprint
@@ -40,14 +39,6 @@ class _Binding(NamedTuple):
     has_large: bool
     regions: Sequence[int]
     """Where the workspace and each region start in the arena, and then where it ends."""
-
-
-def planned(
-    program: Program, steps: range, values: Sequence[Any], steady: Collection[int]
-) -> Segment | None:
-    """As many of these steps as can be launched for such values; None if not even the first."""
-    table = Table(program, steps, values, steady)
-    return Segment(table, values, steady) if table.rows else None
 
 
 class Segment:

@@ -27,6 +27,7 @@ from torch import Tensor, UntypedStorage, cuda
 
 from rewrite.compat.dispatch import version_of
 from rewrite.compat.storage import address_of, is_marked, mark, storage_address
+from rewrite.kernels import strides
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -132,8 +133,7 @@ def _runs(weight: Tensor) -> list[tuple[int, int]]:
     """The start and the end of each run to sample."""
     if not (weight.numel() and weight.untyped_storage().nbytes()):
         return []
-    axes = zip(weight.shape, weight.stride(), strict=True)
-    extent = (1 + sum((size - 1) * step for size, step in axes)) * weight.itemsize
+    extent = strides.extent(weight) * weight.itemsize
     start, size = address_of(weight), min(extent, RUN_BYTES)
     starts = (start + (extent - size) * run // (RUNS - 1) for run in range(RUNS))
     return [(place, place + size) for place in starts]

@@ -11,7 +11,7 @@ import torch
 from torch._dynamo import exc, utils, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, is_from_local_source
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 from torch._dynamo.variables import base, builder, higher_order_ops, misc
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import TracingContext
@@ -21,8 +21,8 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rewrite.compat.dispatch import forward_ad_level
+from rewrite.compat.tracers import frames
 
-SETS_GRAD_MODE = torch._C._set_grad_enabled
 CHECKPOINT = tag_activation_checkpoint
 CUSTOM_GRADIENT = "autograd_function_apply"
 
@@ -45,20 +45,16 @@ def guard_forward_mode() -> None:
 def trace_again_without(operators: set[str]) -> None:
     """Have Dynamo start the frame again, and leave to Python what it has made these operators of.
     This returns if that has been done, or cannot be, as with `fullgraph=True`."""
-    try:
-        frame = InstructionTranslator.current_tx()
-    except AttributeError:  # Dynamo is not the caller
+    if not (frame := getattr(tls, "current_tx", None)):  # Dynamo is not the caller
         return
-    if frame and frame.one_graph:  # where only a custom `jvp` would be lost
+    if frame.one_graph:  # where only a custom `jvp` would be lost
         operators = {CUSTOM_GRADIENT} if forward_ad_level() >= 0 else set()
-    if frame:
-        known = _unwanted.setdefault(frame.output.compiler_fn, set())
-        if not known >= operators:
-            known |= operators
-            for name in operators:
-                _intercept(name)
-            frame.speculation_log.clear()  # the next trace takes another way
-            raise exc.TensorifyScalarRestartAnalysis  # the only restart that a back end may ask for
+    known = _unwanted.setdefault(frame.output.compiler_fn, set())
+    if not known >= operators:
+        known |= operators
+        for name in operators:
+            _intercept(name)
+        frames.restart()
 
 
 @functools.cache

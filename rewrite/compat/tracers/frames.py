@@ -140,6 +140,10 @@ def trace_again(change: Callable[[], contextlib.AbstractContextManager[Any]]) ->
     """Start the frame again with a change. If that has not helped, leave it to Python."""
     if not until_compiled(change):
         skip()
+    restart()
+
+
+def restart() -> NoReturn:
     tls.current_tx.speculation_log.clear()  # the graph may now break elsewhere
     raise TensorifyScalarRestartAnalysis  # the only restart that a back end may ask for
 

@@ -47,7 +47,8 @@ def _distance(got: Any, want: Any) -> tuple[float, float]:
     if isinstance(got, float) and isinstance(want, float):
         got, want = torch.tensor([got, want], dtype=torch.float64)
     if not (isinstance(got, Tensor) and isinstance(want, Tensor)):
-        is_same = type(got) is type(want) and _is_same_value(got, want)
+        is_comparable = isinstance(want, int | str | complex)
+        is_same = type(got) is type(want) and (not is_comparable or got == want)
         return (0.0, 0.0) if is_same else (math.inf, 1.0)
     ours, theirs = _parts(got), _parts(want)
     if got.dtype != want.dtype or [t.shape for t in ours] != [t.shape for t in theirs]:
@@ -80,7 +81,3 @@ def _errors(got: Tensor, want: Tensor) -> Tensor:
     typical = size[size > 0].median() if size.any() else 1.0
     errors = ((got - want).abs() / (size + typical)).nan_to_num(math.inf, math.inf)
     return errors.masked_fill(same(got, want), 0)
-
-
-def _is_same_value(got: Any, want: Any) -> bool:
-    return got == want if isinstance(want, int | str | complex) else True

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -104,10 +103,3 @@ class RandomState:
             generator.set_state(next(states))
         for device, module in self._devices.items():
             module.set_rng_state(next(states), device)
-
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.restore()

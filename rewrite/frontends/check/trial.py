@@ -126,7 +126,9 @@ class Trial:
         effects = self._reference.effects
         # Other threads may draw meanwhile, so the state is touched only if it must be.
         state = RandomState(self._inputs) if effects.draws else None
-        with _aside(), state.kept() if state else contextlib.nullcontext():
+        with _aside(), contextlib.ExitStack() as stack:
+            if state:
+                stack.callback(state.restore)
             inputs = self._reference.with_copies(self._inputs)
             with noise or contextlib.nullcontext():
                 results = leaves(call(*inputs))

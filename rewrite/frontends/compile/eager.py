@@ -28,6 +28,8 @@ from rewrite.frontends import decompositions
 from rewrite.frontends.compile import handlers, patches
 from rewrite.frontends.compile.partition import seems_to_write, value_of
 from rewrite.frontends.compile.subclasses import unwrapped
+from rewrite.frontends.subgraphs import all_modules
+from rewrite.kernels.strides import extent
 from rewrite.values import tensors_in
 
 
@@ -97,7 +99,7 @@ def writes_a_number(module: GraphModule) -> bool:
 
 def _call_by_identity(module: GraphModule, names: set[str]) -> None:
     """A graph's code looks a function up by name, and would find the patch that had called it."""
-    for part in (part for part in module.modules() if isinstance(part, GraphModule)):
+    for part in all_modules(module):
         for node in part.graph.nodes:
             if callable(node.target) and short_name(node.target) in names:
                 node.target = functools.partial(node.target)
@@ -196,10 +198,8 @@ def written_inputs(module: GraphModule) -> frozenset[int]:
 
 def _overlap_check(module: GraphModule) -> Callable[[Sequence[Any]], bool] | None:
     """If the graph writes to inputs, a test of whether one may share memory with another."""
-    given, written = (
-        list(map(value_of, module.graph.find_nodes(op="placeholder"))),
-        written_inputs(module),
-    )
+    given = list(map(value_of, module.graph.find_nodes(op="placeholder")))
+    written = written_inputs(module)
     is_dense = [isinstance(v, Tensor) and v.layout is torch.strided for v in unwrapped(given)]
     is_written = [at in written for at in itertools.compress(itertools.count(), is_dense)]
     has_wrappers = any(map(aot.is_wrapper, given))
@@ -211,7 +211,8 @@ def _overlap_check(module: GraphModule) -> Callable[[Sequence[Any]], bool] | Non
         sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
         if not _meet(map(storage_address, tensors), sizes, is_written):
             return False
-        return _meet(map(address_of, tensors), map(_bytes_spanned, tensors), is_written)
+        spans = (extent(tensor) * tensor.itemsize for tensor in tensors)
+        return _meet(map(address_of, tensors), spans, is_written)
 
     return overlap if written else None
 
@@ -223,8 +224,3 @@ def _meet(starts: Iterable[int], sizes: Iterable[int], chosen: Sequence[bool]) -
     own = list(itertools.compress(zip(starts, ends, strict=True), chosen))
     starts, ends = sorted(starts), sorted(ends)
     return any(bisect_left(starts, end) - bisect_right(ends, start) > 1 for start, end in own)
-
-
-def _bytes_spanned(tensor: Tensor) -> int:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0

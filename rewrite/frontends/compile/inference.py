@@ -219,14 +219,9 @@ class _Assembly:
         aot.forget_fake_results(self._mode)
         if is_new := any(before.get(at) is not piece for at, piece in self._chosen.items()):
             self._store()
-        how = (
-            "compiled earlier"
-            if not is_new
-            else "with repeated layers rewritten once" * (len(held) > 1)
-        )
-        return Candidate(
-            Executor(program, [*constants.values()], self.weights), report.of(program, how), read
-        )
+        once = "with repeated layers rewritten once" if len(held) > 1 else ""
+        report = report.of(program, once if is_new else "compiled earlier")
+        return Candidate(Executor(program, [*constants.values()], self.weights), report, read)
 
     def _fitted(
         self, number: int, weights: Mapping[int, Tensor], share: Sharing, gate: Gate | None

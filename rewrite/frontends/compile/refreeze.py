@@ -81,21 +81,18 @@ class FrozenGraph:
 
     def function_for(self, args: Sequence[Any]) -> Callable[..., Any]:
         with self._lock:
-            return self._module_for(args)
-
-    def _module_for(self, args: Sequence[Any]) -> Callable[..., Any]:
-        known = next((model for model in self._models if model.is_given(args)), None)
-        model = known or self._changed_or_new(args)
-        model.calls += 1
-        if frozen := model.frozen:
-            if not (changed := frozen[1].changed(args.__getitem__)):
-                return frozen[0]
-            model.frozen = None
-            model.changes.update(changed)
-        _thaw(model)
-        model.watch(args)
-        model.frozen = frozen = self._frozen({at: args[at] for at in model.positions}, args)
-        return frozen[0]
+            known = next((model for model in self._models if model.is_given(args)), None)
+            model = known or self._changed_or_new(args)
+            model.calls += 1
+            if frozen := model.frozen:
+                if not (changed := frozen[1].changed(args.__getitem__)):
+                    return frozen[0]
+                model.frozen = None
+                model.changes.update(changed)
+            _thaw(model)
+            model.watch(args)
+            model.frozen = frozen = self._frozen({at: args[at] for at in model.positions}, args)
+            return frozen[0]
 
     def _changed_or_new(self, args: Sequence[Any]) -> _Model:
         """A model that has lost some weights and kept others is the same model, changed."""

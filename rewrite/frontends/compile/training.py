@@ -19,7 +19,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from rewrite.compat.dispatch import forward_ad_level
+from rewrite.compat.dispatch import forward_ad_level, set_grad_enabled
 from rewrite.compat.fakes import FakeTensor, storage_of
 from rewrite.compat.graphs import copy_graph
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, short_name
@@ -57,7 +57,7 @@ def records_gradients(module: GraphModule) -> bool:
         return True
     is_on = torch.is_grad_enabled()
     for node in partition.calls_of(module.graph):
-        if node.target is autograd.SETS_GRAD_MODE:
+        if node.target is set_grad_enabled:
             is_on = bool(node.args[0])
         # A call without a result, such as `x[i] = y`, may write a history into an operand.
         held = [*map(value_of, node.all_input_nodes)] if value_of(node) is None else value_of(node)
@@ -91,7 +91,7 @@ def compiled(module: GraphModule, rules: Sequence[Rule], check: bool) -> Callabl
     """
     module, reports = copy_graph(module), list[Report]()
     _rewrite(module, functools.partial(_replace, rules, check, reports.append) if rules else None)
-    run, switches = module.forward, (autograd.SETS_GRAD_MODE, aot.OPENS_AUTOCAST)
+    run, switches = module.forward, (set_grad_enabled, aot.OPENS_AUTOCAST)
     if any(node.target in switches for node in all_nodes(module)):
         run = autograd.modes_restored_on_error()(run)
 

@@ -72,10 +72,8 @@ def _run(
 ) -> list[Any]:
     """Run a program on the inputs of the source's graph, and on its own folded ones."""
     names = (spec.arg.name for spec in source.graph_signature.input_specs)
-    known, stored = (
-        dict(zip(names, given, strict=True)),
-        {**program.constants, **program.state_dict},
-    )
+    known = dict(zip(names, given, strict=True))
+    stored = {**program.constants, **program.state_dict}
     specs = program.graph_signature.input_specs
     inputs = (known[s.arg.name] if s.arg.name in known else stored[str(s.target)] for s in specs)
     bodies = [attrgetter(name)(program.graph_module) for name in lower.attributes(program.graph)]

@@ -53,7 +53,7 @@ def rewritten(
     owner = getattr(model, "__self__", model)
     is_function = not isinstance(owner, nn.Module | ExportedProgram) and _has_weak_references(owner)
     roots = {**modules, **({"": owner} if is_function else {})}
-    again = functools.partial(_frozen, rules, check)
+    again = functools.partial(checked.rewritten, rules=rules, freeze=True, check=check)
     sync = FrozenWeightSync(trace, roots, read, again) if freeze else WeightSync(trace, roots)
     sync.install(module)
     sync.module_guards.is_own = functools.partial(_is_part_of, weakref.ref(module))
@@ -105,10 +105,3 @@ def _has_weak_references(value: Any) -> bool:
 def _is_part_of(module: weakref.ref[GraphModule], value: Any) -> bool:
     owner = value.__self__ if inspect.ismethod(value) else value
     return owner is not None and owner is module()
-
-
-def _frozen(
-    rules: Sequence[Rule], check: bool, source: ExportedProgram
-) -> tuple[ExportedProgram, set[str]]:
-    program, _, read = checked.rewritten(source, rules, True, check)
-    return program, read

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from rewrite.compat.process import exclusively, without_warnings
 from rewrite.compat.tracers import export
+from rewrite.frontends.export.programs import stored_tensors
 
 
 class _Origin(NamedTuple):
@@ -27,11 +28,9 @@ class _Origin(NamedTuple):
 
 
 def remember(module: GraphModule, program: ExportedProgram) -> None:
-    held = {**program.constants, **program.state_dict}
-    names = [name for name, value in held.items() if torch.is_tensor(value)]
-    module.meta[__name__] = _Origin(
-        export.holding(program, dict.fromkeys(names)), names, module.code
-    )
+    names = list(stored_tensors(program))
+    bare = export.holding(program, dict.fromkeys(names))
+    module.meta[__name__] = _Origin(bare, names, module.code)
 
 
 def reduced(finish: Callable[[GraphModule], None], module: GraphModule) -> tuple[Any, ...]:

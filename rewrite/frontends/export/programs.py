@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
     ConstantArgument,
@@ -46,6 +47,11 @@ def user_inputs(program: ExportedProgram) -> list[Any]:
         for node, spec in zip(nodes, specs, strict=True)
         if spec.kind is InputKind.USER_INPUT
     ]
+
+
+def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
+    held = {**program.constants, **program.state_dict}
+    return {name: value for name, value in held.items() if isinstance(value, Tensor)}
 
 
 def rewrite_program(

@@ -30,14 +30,16 @@ from rewrite.frontends.check.trial import Trial
 from rewrite.frontends.export import freezing, pickling
 from rewrite.frontends.export.capture.module_guards import ModuleGuards, place_of
 from rewrite.frontends.export.capture.tracing import Trace
+from rewrite.frontends.export.checked import Rewritten
+from rewrite.frontends.export.programs import stored_tensors
 from rewrite.weights.fingerprints import Fingerprints
 
-Freeze = Callable[[ExportedProgram], tuple[ExportedProgram, Collection[str]]]
-"""Gives the frozen program, and the names of the weights whose values went into it."""
+Freeze = Callable[[ExportedProgram], Rewritten]
 
 # A folded weight up to this size outlives its model, so that the others can be folded again.
 KEPT_BYTES = 1 << 16
 _DTYPE = operator.attrgetter("dtype")
+_CHANGED = "the model has changed since it was traced"
 AGAIN = 'Rewrite the model again, or use torch.compile(model, backend="rewrite")'
 
 
@@ -48,7 +50,7 @@ class WeightSync:
 
     def __init__(self, trace: Trace, roots: Mapping[str, Any]) -> None:
         """`roots` are the model's modules, and a function that stands for it."""
-        source, reads, tensors = trace.program, trace.reads, _stored(trace.program)
+        source, reads, tensors = trace.program, trace.reads, stored_tensors(trace.program)
         inputs = source.graph.find_nodes(op="placeholder")
         specs = zip(inputs, source.graph_signature.input_specs, strict=True)
         self.module_guards = ModuleGuards(
@@ -81,24 +83,21 @@ class WeightSync:
         self._ties = _ties(tensors)
         self._untied: Fingerprints[str] = Fingerprints({})
         self._marks: list[Any] | None = self._marks_now()
-        has_modules = len(reads.modules) > 0 or any(
-            isinstance(x, nn.Module) for x in roots.values()
-        )
+        has_modules = reads.modules or any(isinstance(x, nn.Module) for x in roots.values())
         self._hooks = global_hook_tables()[: 4 if self.has_gradients else 2] if has_modules else []
         self._traced_hooks = any(self._hooks[:2])
         self._change = ""
         self._lock = threading.Lock()
 
     def install(self, module: GraphModule) -> None:
-        weights = {name: ref() for name, ref in self._weights.items()}
-        self._bind_new(module, {name: t for name, t in weights.items() if t is not None})
+        self._take(module, self._alive())
 
     def update(self, module: GraphModule) -> str:
         """To be called before the module runs. Gives the change that it cannot follow, if any."""
         if self._traced_hooks or any(self._hooks):
             return "the model has a hook on every module, or had when it was traced"
         if self._values.changed(self._valued.get):
-            return "the model has changed since it was traced: a tensor that it reads as a number"
+            return f"{_CHANGED}: a tensor that it reads as a number"
         if self._flags and not self._flags_now().items() <= self._flags.items():
             return "the model reads `requires_grad`, which has changed for a weight"
         if not (self.module_guards.are_as_seen() and self._is_fresh()):
@@ -112,7 +111,7 @@ class WeightSync:
         if model is None:
             return ""
         source = export.holding(self._source, {n: ref() for n, ref in self._weights.items()})
-        doubt = "the model has changed since it was traced: what a cache of it holds"
+        doubt = f"{_CHANGED}: what a cache of it holds"
         with exclusively(), contextlib.suppress(Exception):  # if it cannot be told, the model runs
             reference = Reference.of(source.graph_module)
             trial = Trial(reference, export.flat_inputs(source, (args, kwargs)))
@@ -131,7 +130,10 @@ class WeightSync:
         return self._marks == self._marks_now() and not self._untied.changed(self._weight_now)
 
     def _flags_now(self) -> dict[str, bool]:
-        return {n: t.requires_grad for n, ref in self._weights.items() if (t := ref()) is not None}
+        return {name: tensor.requires_grad for name, tensor in self._alive().items()}
+
+    def _alive(self) -> dict[str, Tensor]:
+        return {name: t for name, ref in self._weights.items() if (t := ref()) is not None}
 
     def _weight_now(self, name: str) -> Tensor | None:
         return self._weights[name]()
@@ -141,11 +143,7 @@ class WeightSync:
         found = map(operator.call, self._weights.values())
         weights: list[Any] = [weight for weight in found if weight is not None]
         try:
-            return [
-                *map(address_of, weights),
-                *map(Tensor.stride, weights),
-                *map(_DTYPE, weights),
-            ]
+            return [*map(address_of, weights), *map(Tensor.stride, weights), *map(_DTYPE, weights)]
         except (TypeError, RuntimeError):
             return list(map(_address, weights))
 
@@ -154,7 +152,7 @@ class WeightSync:
         owned, cached, changed = self.module_guards.look()
         self._watch_caches(cached)
         self.has_new_caches = bool(cached)
-        now = {name: t for name, ref in self._weights.items() if (t := ref()) is not None} | owned
+        now = self._alive() | owned
         misfits = [name for name, tensor in now.items() if _layout(tensor) != self._layouts[name]]
         changed += [f"the dtype, device or shape of `{name}`" for name in misfits]
         # Tied weights that have become separate tensors are as good as tied while they are equal.
@@ -164,18 +162,13 @@ class WeightSync:
         for first, *others in untied:
             if not all(torch.equal(now[first], now[name]) for name in others):
                 changed.append(f"the tie between `{first}` and `{others[0]}`")
-        self._change = f"the model has changed since it was traced: {listed(changed)}" * bool(
-            changed
-        )
+        self._change = f"{_CHANGED}: {listed(changed)}" if changed else ""
         if not changed:
             self._take(module, now)
         self._weights.update((n, weakref.ref(t)) for n, t in now.items() if isinstance(t, Tensor))
         self._marks = self._marks_now()
 
     def _take(self, module: GraphModule, now: dict[str, Tensor]) -> None:
-        self._bind_new(module, now)
-
-    def _bind_new(self, module: GraphModule, now: dict[str, Tensor]) -> None:
         for name, tensor in now.items():
             if (address := (id(tensor), _address(tensor))) != self._addresses[name]:
                 _bind(module, name, tensor, self.has_gradients)
@@ -209,7 +202,7 @@ class FrozenWeightSync(WeightSync):
         )
 
     def _take(self, module: GraphModule, now: dict[str, Tensor]) -> None:
-        self._bind_new(module, now)
+        super()._take(module, now)
         if changed := self._fingerprints.changed(now.get):
             self._refreeze(module, now, f"the model's `{min(changed)}` has changed")
 
@@ -222,7 +215,7 @@ class FrozenWeightSync(WeightSync):
             )
         tensors = {name: self._weight(module, name, now) for name in self._weights}
         with exclusively():
-            program, read = self._freeze(export.holding(self._source, tensors))
+            program, _, read = self._freeze(export.holding(self._source, tensors))
             _become(module, program.module())
         pickling.remember(module, program)
         self._fingerprint({name: now[name] for name in read if name in now})
@@ -237,11 +230,6 @@ class FrozenWeightSync(WeightSync):
         if name in self._parameters:
             return nn.Parameter(tensor.detach(), requires_grad=False)
         return _plain(tensor)
-
-
-def _stored(program: ExportedProgram) -> dict[str, Tensor]:
-    held = {**program.constants, **program.state_dict}
-    return {name: value for name, value in held.items() if isinstance(value, Tensor)}
 
 
 def _become(module: GraphModule, other: GraphModule) -> None:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from rewrite.compat.fakes import storage_of
 from rewrite.engine.graph.aliases import Aliases
 from rewrite.engine.graph.fakes import Fakes
+from rewrite.frontends.subgraphs import all_modules
 from rewrite.values import leaves
 
 aten = torch.ops.aten
@@ -31,7 +32,7 @@ def call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) 
 
 def prune(module: GraphModule) -> None:
     """Remove each idle `contiguous` where nothing could tell a copy from its source."""
-    for part in [part for part in module.modules() if isinstance(part, GraphModule)]:
+    for part in all_modules(module):
         graph, fakes = part.graph, Fakes(part)
         calls = graph.find_nodes(op="call_function", target=aten.contiguous.default)
         if not (calls := [node for node in calls if _is_idle(node, fakes)]):

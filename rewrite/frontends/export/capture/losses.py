@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -104,7 +106,8 @@ class Watcher:
                 self.lost[region] = None
 
     def _switch(self, enabled: bool) -> None:
-        frames = list(_frames())
+        stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        frames = list(takewhile(lambda f: f.f_code is not torch.export.export.__code__, stack))
         if any(frame.f_code is CheckpointFunction.forward.__code__ for frame in frames):
             self.lost["the backward of a checkpoint with use_reentrant=True"] = None
             return
@@ -116,11 +119,3 @@ class Watcher:
                 self._regions.pop(context, None)
             else:
                 self._regions[context] = enabled
-
-
-def _frames() -> Iterator[FrameType]:
-    """The calls that are under way inside the trace, the innermost first."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not torch.export.export.__code__:
-        yield frame
-        frame = frame.f_back

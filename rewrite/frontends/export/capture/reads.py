@@ -181,12 +181,10 @@ class Reads(TorchFunctionMode):
         if event == "call" and str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
             self._compiler = frame
             self.names.add(ANY_NAME)
-        elif event == "c_call" and (name := getattr(called, "__name__", "")).startswith(
-            ("is", "get")
-        ):
-            if is_model_code(frame) or frame.f_globals is vars(
-                decompositions
-            ):  # which asks for the model
+        elif event == "c_call" and getattr(called, "__name__", "").startswith(("is", "get")):
+            # The decompositions ask for the model.
+            if is_model_code(frame) or frame.f_globals is vars(decompositions):
+                name = called.__name__
                 self.settings.update(key for key, names in _SETTINGS.items() if name in names)
         elif called is next and event == "c_call" and is_model_code(frame):
             for name in self._snapshot.iterators() & {*code.co_names, *code.co_freevars}:

@@ -118,10 +118,7 @@ class Tracer:
         found.reads, found.caches = call.reads, call.caches
         found.lengths.explore(call.conditions, functools.partial(self._at_size_one, call))
         if call.written:
-            found.fills, found.is_state_in_graph = (
-                listed(call.written),
-                call.assigns_buffers,
-            )
+            found.fills, found.is_state_in_graph = listed(call.written), call.assigns_buffers
             found.state = listed(call.written if call.assigns_buffers else self._state(call))
         return found
 
