@@ -19,10 +19,10 @@ RULES = (
 FACTORY = "import torch\ndef build():\n    return torch.nn.ReLU(), torch.ones(2)\n"
 STOPPED = """
 import pathlib, signal, sys
-from rewrite.commands import _output
+from rewrite.commands.common import output
 number = getattr(signal, sys.argv[1])
 signal.signal(number, getattr(signal, sys.argv[2]))
-with _output.replacing(pathlib.Path("out")) as draft:
+with output.replacing(pathlib.Path("out")) as draft:
     draft.write_text("new")
     signal.raise_signal(number)
 """
