@@ -60,28 +60,24 @@ def analyse(
 ) -> Analysis:
     """Parse and check rule text. After `most_errors` syntax errors, the rest goes unchecked."""
     tree, faults, lost = parse_leniently(source, most_errors, trees)
-    return _Checker(Analysis(source, tree, faults), spellings, importer, lost, params).check(tree)
+    found, spelt = Analysis(source, tree, faults), frozenset(spellings.values())
+    return _Checker(found, spelt, dict(spellings), lost, importer, params).check()
 
 
+@dataclass
 class _Checker:
-    def __init__(
-        self,
-        into: Analysis,
-        spellings: Mapping[str, Pattern],
-        importer: Importer,
-        lost: set[str],
-        params: Mapping[str, Any],
-    ) -> None:
-        self.analysis, self.importer, self.broken = into, importer, lost
-        self.params = params
-        self.visible = dict(spellings)
-        self.spellings = frozenset(spellings.values())
-        self.defined: dict[tuple[str, str], Span] = {}
-        self.faulty: set[Pattern] = set()
-        self.failures = 0
+    analysis: Analysis
+    spellings: frozenset[Pattern]
+    visible: dict[str, Pattern]
+    broken: set[str]
+    importer: Importer
+    params: Mapping[str, Any]
+    defined: dict[tuple[str, str], Span] = field(default_factory=dict)
+    faulty: set[Pattern] = field(default_factory=set)
+    failures: int = 0
 
-    def check(self, file: syntax.File) -> Analysis:
-        declared = []
+    def check(self) -> Analysis:
+        file, declared = self.analysis.tree, []
         for item in file.items:
             if isinstance(item, syntax.Setting):
                 with self._collecting():
@@ -95,15 +91,15 @@ class _Checker:
                     self.broken.add(item.name.text)
                     declared.append((item, *self._signature(item)))
         self.broken -= self.visible.keys()
-        whole = []
+        compiled = []
         for item, pattern, scope in declared:
             before = self.failures
             pattern.cases = tuple(self._cases(item, pattern, scope))
             if self.failures == before:
-                whole.append(pattern)
-        binding.find_inputs(whole)
+                compiled.append(pattern)
+        binding.find_inputs(compiled)
         self.faulty = {pattern for _, pattern, _ in declared}
-        for pattern in whole:
+        for pattern in compiled:
             found = list(binding.check_pattern(pattern))
             for case in pattern.cases:
                 if case.condition:
@@ -147,9 +143,8 @@ class _Checker:
                 if name.text not in offered:
                     module = ".".join(part.text for part in node.module)
                     message = f"`{module}` has no pattern `{name.text}`"
-                    raise fault(
-                        "unknown-pattern", message, name.span, did_you_mean(name.text, offered)
-                    )
+                    hint = did_you_mean(name.text, offered)
+                    raise fault("unknown-pattern", message, name.span, hint)
                 self._define("pattern", name)
                 self.visible[name.text] = offered[name.text]
                 self.analysis.links.add(name.span, offered[name.text].span)
@@ -191,9 +186,7 @@ class _Checker:
         for param in params[len(node.params) if isinstance(node, syntax.Pattern) else 0 :]:
             if param.out:
                 raise fault("misplaced", "only a parameter of a pattern can be `out`", param.span)
-        variables.declare(
-            scope, params, [node for node in types if node], Counter(syntax.mentions(node))
-        )
+        variables.declare(scope, params, types, Counter(syntax.mentions(node)))
         return scope
 
     def _signature(self, node: syntax.Pattern) -> tuple[Pattern, Scope]:
@@ -236,8 +229,8 @@ class _Checker:
         replaced = self._block(matching, node.match)
         requires, variants = [], []
         outputs: tuple[Term, ...] = ()
-        with self._collecting():
-            if self.failures == before:
+        if self.failures == before:
+            with self._collecting():
                 outputs = _outputs(node, replaced, matching.statements, scope)
         for require in node.requires:
             with self._collecting():

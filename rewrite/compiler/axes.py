@@ -13,10 +13,9 @@ from rewrite.ops import schemas
 
 def axis_variables(*roots: Term) -> frozenset[Term]:
     """The variables that stand where an operator takes an axis, here or inside a pattern."""
-    bodies = [case.body for pattern in terms.patterns_used(*roots) for case in pattern.cases]
     found: set[Term] = set()
     passed: list[tuple[Var, Term]] = []
-    for term in terms.walk(*roots, *bodies):
+    for term in terms.walk_with_patterns(*roots):
         if isinstance(term, terms.Call):
             for op, form in term.forms.items():
                 for axis in (form[p.name] for p in schemas.parameters(op) if p.is_axis):

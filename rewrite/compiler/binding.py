@@ -4,29 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from rewrite.compiler.terms import (
-    Apply,
-    Case,
-    Either,
-    Kind,
-    Loop,
-    Pattern,
-    Rule,
-    Term,
-    Use,
-    Var,
-    conditions,
-    operands,
-    post_order,
-    walk,
-)
+from rewrite.compiler import terms
+from rewrite.compiler.terms import Apply, Case, Either, Kind, Loop, Pattern, Rule, Term, Use, Var
 from rewrite.diagnostics import Diagnostic, Span
 
 
 def bound_by(*roots: Term) -> frozenset[Var]:
     """The variables that matching these terms always binds."""
     bound: dict[Term, frozenset[Var]] = {}
-    for term in walk(*roots):
+    for term in terms.walk(*roots):
         parts = [bound[part] for part in _binding_parts(term)]
         if isinstance(term, Either):
             bound[term] = frozenset.intersection(*parts)
@@ -41,7 +27,7 @@ def bound_by(*roots: Term) -> frozenset[Var]:
 
 def read_by(*roots: Term) -> list[Var]:
     """The variables whose values it takes to compute these terms."""
-    found = list(post_order(roots, operands))
+    found = list(terms.post_order(roots, terms.operands))
     own = {var for term in found if isinstance(term, Loop) for var in term.items}
     return [term for term in found if isinstance(term, Var) and term not in own]
 
@@ -49,7 +35,10 @@ def read_by(*roots: Term) -> list[Var]:
 def read_while_matching(*roots: Term) -> list[Var]:
     """The variables in the parts of a match that are computed, such as `prod(B)`."""
     computed = (
-        part for term in walk(*roots) for part in term.parts if part not in _binding_parts(term)
+        part
+        for term in terms.walk(*roots)
+        for part in term.parts
+        if part not in _binding_parts(term)
     )
     return [var for var in read_by(*computed) if not var.is_item]
 
@@ -98,7 +87,7 @@ def check_pattern(pattern: Pattern) -> Iterator[Diagnostic]:
 
 
 def check_rule(rule: Rule) -> Iterator[Diagnostic]:
-    computed = [*(condition.test for condition in conditions(rule)), *rule.results]
+    computed = [*(condition.test for condition in terms.conditions(rule)), *rule.results]
     needed = [*read_while_matching(*rule.outputs), *read_by(*computed)]
     yield from _unbound(needed, bound_by(*rule.outputs), "the match", None)
 

@@ -72,10 +72,8 @@ def _type(declared: TensorType | str | None) -> str:
 def _title(term: Term, name: Callable[[Pattern], str]) -> str:
     match term:
         case Var():
-            default = term.declared.default
-            return f"given {_type(term.declared.type)}" + (
-                f" = {label(default)}" if default else ""
-            )
+            default = f" = {label(term.declared.default)}" if term.declared.default else ""
+            return f"given {_type(term.declared.type)}{default}"
         case terms.Typed():
             return _type(term.type)
         case terms.Call():
@@ -109,9 +107,8 @@ def _print(lines: Sequence[_Line], name: Callable[[Pattern], str]) -> str:
             names[term] = title(term)
         else:
             names[term] = f"v{len(text)}"
-            text.append(
-                f"{names[term]} = {title(term)}({', '.join(names[p] for p in parts(term))})"
-            )
+            args = ", ".join(names[part] for part in parts(term))
+            text.append(f"{names[term]} = {title(term)}({args})")
     return "\n".join([*text, *(f"{role}: {names[term]}" for role, term in lines)])
 
 

@@ -6,7 +6,7 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 from rewrite.compat.operators import OpOverload
 from rewrite.diagnostics import Span
@@ -34,8 +34,15 @@ ASSUMPTIONS = ("finite", "no_grad")
 WAIVERS = ("collectives", "random", "shared")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Term:
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+class _Record:
+    """Each subclass is a frozen dataclass that compares by identity."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Term(_Record):
     """One expression of a checked rule. A term that is written twice is one object."""
 
     span: Span
@@ -49,8 +56,7 @@ class Term:
         return f"<{type(self).__name__} at {self.span}>"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class TensorType:
+class TensorType(_Record):
     """`frozen T[*B, D] on device`. `dtype` is a term, or one of `DTYPE_FAMILIES`."""
 
     span: Span
@@ -74,7 +80,6 @@ class Declaration:
     default: Const | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Var(Term):
     """A declared variable or, if `implicit`, a dtype, size or device named inside a type."""
 
@@ -90,17 +95,14 @@ class Var(Term):
         return self.declared.type.parts if isinstance(self.declared.type, TensorType) else ()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Const(Term):
     value: Any
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Anything(Term):
     """`_`, or each of the items of `...`."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Compound(Term):
     args: tuple[Term, ...]
 
@@ -129,28 +131,24 @@ class Cast(Compound):
     """`x.to(dtype)`: matches one cast, or none."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Item(Compound):
     """`x[i]`, where `x` is an operator with several results. Unpacking says how many."""
 
     count: int | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Either(Compound):
     """Alternatives, tried in order. A `maybe` step is the step or what came before it."""
 
     is_maybe: bool = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Apply(Compound):
     """A function or operator of the language itself; `function` is its key in `BUILTINS`."""
 
     function: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Typed(Compound):
     """A step with a type, as in `y: T[*B, D] = ...`."""
 
@@ -161,7 +159,6 @@ class Typed(Compound):
         return (*self.args, *self.type.parts)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Call(Compound):
     """A PyTorch operator. `args` are the ones that are not at their default, under `names`.
 
@@ -173,7 +170,6 @@ class Call(Compound):
     forms: Mapping[OpOverload, Mapping[str, Term]]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Use(Compound):
     """A call of a pattern, with one argument per parameter."""
 
@@ -190,7 +186,6 @@ class Some(Compound):
     """`call[start:stop]` in a match: a run of the results of a call."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class After(Compound):
     """What a call that writes leaves in the argument named `slot`, or gives as that result."""
 
@@ -205,7 +200,6 @@ class Matches(Compound):
     """`matches(x, fragment)`. `args` are `x`, and the fragment as the use of a pattern."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Loop(Compound):
     """A comprehension that is computed. `args` are its body, its test, and a list for each item."""
 
@@ -216,7 +210,6 @@ class Loop(Compound):
         return (*self.items, *self.args)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Each(Compound):
     """A comprehension that is matched. Its body is the use of a pattern with no name of its own."""
 
@@ -237,16 +230,14 @@ class Each(Compound):
         return self._elements[at]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Condition:
+class Condition(_Record):
     span: Span
     test: Term
     text: str
     message: str | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Case:
+class Case(_Record):
     """`case body if condition with bindings`: one way in which a pattern matches."""
 
     span: Span
@@ -275,8 +266,7 @@ class Pattern:
     inputs: frozenset[Var] = frozenset()  # parameters that it reads and does not always bind
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Writes:
+class Writes(_Record):
     """The statements of a block."""
 
     calls: tuple[Call, ...] = ()
@@ -286,8 +276,7 @@ class Writes:
     """The statements among all the steps, as they are written."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Rule:
+class Rule(_Record):
     """A checked rule: where `outputs` match and `requires` hold, `results` replace `replaced`.
 
     `outputs` are in the order in which they are searched for, and include statements. An item of
@@ -366,6 +355,11 @@ def patterns_used(*roots: Term, asked: bool = False) -> list[Pattern]:
                 cases = term.pattern.cases
                 queue.append(tuple(t for case in cases for t in case.terms[: None if asked else 1]))
     return list(found)
+
+
+def walk_with_patterns(*roots: Term) -> Iterator[Term]:
+    """As `walk`, and then through the cases of every pattern that matching the terms can reach."""
+    return walk(*roots, *(case.body for pattern in patterns_used(*roots) for case in pattern.cases))
 
 
 def conjuncts(test: Term) -> list[Term]:

@@ -6,7 +6,7 @@ Such a variable takes every dtype or device, so the rule would match more than i
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rewrite.compiler.builtins import constants
 from rewrite.compiler.terms import Kind
@@ -29,8 +29,7 @@ _OTHER_WORDS = {
 }
 
 
-@dataclass(frozen=True)
-class Typo:
+class Typo(NamedTuple):
     hint: str
     is_certain: bool  # if not, the name is also a word that a variable might have
 

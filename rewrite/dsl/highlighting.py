@@ -10,16 +10,7 @@ from typing import Any, ClassVar
 from pygments import format as formatted
 from pygments.formatters import TerminalFormatter
 from pygments.lexer import RegexLexer, bygroups, words
-from pygments.token import (
-    Comment,
-    Keyword,
-    Name,
-    Number,
-    Operator,
-    Punctuation,
-    String,
-    Whitespace,
-)
+from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Text
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _TYPES = (
@@ -43,13 +34,16 @@ class RulesLexer(RegexLexer):
             (r'"""[\s\S]*?"""', String.Doc),
             (r""""[^"\n]*"?|'[^'\n]*'?""", String),
             (rf"^@{_NAME}", Name.Decorator),
-            (rf"^(rule|pattern)([ \t]+)({_NAME})", bygroups(Keyword, Whitespace, Name.Function)),
+            (
+                rf"^(rule|pattern)([ \t]+)({_NAME})",
+                bygroups(Keyword, Text.Whitespace, Name.Function),
+            ),
             (r"^(?:rule|pattern|param)\b(?![ \t]*[=,])", Keyword),
             (
                 r"^([ \t]*)(case|given|match|require|replace|maybe)\b(?![ \t]*[=,])",
-                bygroups(Whitespace, Keyword),
+                bygroups(Text.Whitespace, Keyword),
             ),
-            (r"(\])([ \t]*)(on)\b", bygroups(Punctuation, Whitespace, Keyword)),
+            (r"(\])([ \t]*)(on)\b", bygroups(Punctuation, Text.Whitespace, Keyword)),
             (rf"(?:out|frozen|for){_BEFORE_NAME}", Keyword),
             (words(("from", "import", "return", "if", "else", "with"), suffix=r"\b"), Keyword),
             (words(("and", "or", "not", "in", "is"), suffix=r"\b"), Operator.Word),
@@ -60,7 +54,7 @@ class RulesLexer(RegexLexer):
             (r"(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+)(?:[eE][-+]?[0-9]+)?", Number),
             (r"->|\.\.\.|\*\*|//|[=!<>]=|[-+*/%@<>=]", Operator),
             (r"[()\[\],:.]", Punctuation),
-            (r"\n|[ \t\f\r]+", Whitespace),
+            (r"\n|[ \t\f\r]+", Text.Whitespace),
         ]
     }
 

@@ -87,7 +87,7 @@ class Parsed(NamedTuple):
 
 
 def parse_source(source: Source) -> syntax.File:
-    return syntax.File(source, parse_lines(source, range(len(source.lines))).items(source, 0))
+    return syntax.File(parse_lines(source, range(len(source.lines))).items(source, 0))
 
 
 def parse_lines(source: Source, lines: range) -> Parsed:

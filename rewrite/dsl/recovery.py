@@ -35,8 +35,8 @@ def parse_leniently(
         except RuleError as error:
             faults += error.diagnostics
             if len(faults) >= most:
-                return syntax.File(source, ()), faults, lost
+                return syntax.File(()), faults, lost
             for line in lines:
                 if line.startswith(("pattern", "from")):
                     lost.update(re.findall(r"\w+", line.partition("(")[0]))
-    return syntax.File(source, tuple(items)), faults, lost
+    return syntax.File(tuple(items)), faults, lost

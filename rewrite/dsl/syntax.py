@@ -5,91 +5,84 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import Any
+from typing import Any, dataclass_transform
 
-from rewrite.diagnostics import Source, Span
+from rewrite.diagnostics import Span
 
 
-@dataclass(frozen=True)
-class Syntax:
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class _Record:
+    """Each subclass is a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+
+class Syntax(_Record):
     span: Span = field(compare=False, repr=False)
 
 
-@dataclass(frozen=True)
 class Expression(Syntax):
     pass
 
 
-@dataclass(frozen=True)
 class Name(Expression):
     text: str
 
 
-@dataclass(frozen=True)
 class Number(Expression):
     text: str
 
 
-@dataclass(frozen=True)
 class String(Expression):
     value: str
 
 
-@dataclass(frozen=True)
 class Dots(Expression):
     """`...`: any number of items."""
 
 
-@dataclass(frozen=True)
 class Star(Expression):
     operand: Expression
 
 
-@dataclass(frozen=True)
 class List(Expression):
     items: tuple[Expression, ...]
 
 
-@dataclass(frozen=True)
 class Unary(Expression):
     operator: str
     operand: Expression
 
 
-@dataclass(frozen=True)
 class Binary(Expression):
     left: Expression
     operator: str
     right: Expression
 
 
-@dataclass(frozen=True)
 class Conditional(Expression):
     then: Expression
     test: Expression
     otherwise: Expression
 
 
-@dataclass(frozen=True)
 class Attribute(Expression):
     owner: Expression
     name: Name
 
 
-@dataclass(frozen=True)
 class Index(Expression):
     owner: Expression
     indices: tuple[Expression, ...]
 
 
-@dataclass(frozen=True)
 class Slice(Expression):
     start: Expression | None
     stop: Expression | None
     step: Expression | None = None
 
 
-@dataclass(frozen=True)
 class Loop(Expression):
     """A comprehension."""
 
@@ -99,7 +92,6 @@ class Loop(Expression):
     test: Expression | None
 
 
-@dataclass(frozen=True)
 class Binding(Syntax):
     """`name=value`, as a keyword argument or after `with`."""
 
@@ -107,14 +99,12 @@ class Binding(Syntax):
     value: Expression
 
 
-@dataclass(frozen=True)
 class Call(Expression):
     callee: Expression
     args: tuple[Expression, ...]
     keywords: tuple[Binding, ...]
 
 
-@dataclass(frozen=True)
 class Type(Syntax):
     frozen: bool
     name: Name
@@ -124,7 +114,6 @@ class Type(Syntax):
     """A list of such values."""
 
 
-@dataclass(frozen=True)
 class Param(Syntax):
     out: bool
     name: Name
@@ -132,12 +121,10 @@ class Param(Syntax):
     default: Expression | None
 
 
-@dataclass(frozen=True)
 class Given(Syntax):
     params: tuple[Param, ...]
 
 
-@dataclass(frozen=True)
 class Step(Syntax):
     """With no names, it is a statement."""
 
@@ -147,24 +134,20 @@ class Step(Syntax):
     value: Expression
 
 
-@dataclass(frozen=True)
 class Return(Syntax):
     values: tuple[Expression, ...]
 
 
-@dataclass(frozen=True)
 class Block(Syntax):
     steps: tuple[Step, ...]
     result: Return | None
 
 
-@dataclass(frozen=True)
 class Require(Syntax):
     test: Expression
     message: str | None
 
 
-@dataclass(frozen=True)
 class Case(Syntax):
     steps: tuple[Step, ...]
     result: Expression
@@ -172,7 +155,6 @@ class Case(Syntax):
     bindings: tuple[Binding, ...]
 
 
-@dataclass(frozen=True)
 class Pattern(Syntax):
     name: Name
     params: tuple[Param, ...]
@@ -182,7 +164,6 @@ class Pattern(Syntax):
     cases: tuple[Case, ...]
 
 
-@dataclass(frozen=True)
 class Rule(Syntax):
     decorators: tuple[Expression, ...]
     name: Name
@@ -194,13 +175,11 @@ class Rule(Syntax):
     replace: Block
 
 
-@dataclass(frozen=True)
 class Import(Syntax):
     module: tuple[Name, ...]
     names: tuple[Name, ...]
 
 
-@dataclass(frozen=True)
 class Setting(Syntax):
     """`param name: type = default`, which the caller of `load` may set."""
 
@@ -209,9 +188,7 @@ class Setting(Syntax):
     default: Expression | None
 
 
-@dataclass(frozen=True)
-class File:
-    source: Source = field(compare=False, repr=False)
+class File(_Record):
     items: tuple[Import | Setting | Pattern | Rule, ...]
 
 

@@ -97,17 +97,14 @@ def _triangles(graph: Graph, value: Any, rows: Any, columns: Any) -> tuple[Any, 
     if value is None or not (type(rows) is type(columns) is int):
         return None, None
     key = "triangles", value, rows, columns
-    if key not in graph.memo:
-        if (tensor := graph.read(value)) is None:
-            return None, None
+    if key not in graph.memo and (tensor := graph.read(value)) is not None:
         graph.memo[key] = None, None
         if tensor.numel() and rows and columns:
-            first = tensor[(0,) * tensor.dim()]
-            if (tensor == first).all():
-                graph.memo[key] = first.item(), first.item()
+            if (only := _only_value(tensor)) is not None:
+                graph.memo[key] = only, only
             elif tensor.shape[-2:] == (rows, columns):
-                corner = tensor[(*(0,) * (tensor.dim() - 1), -1)]
+                top = tensor[(0,) * (tensor.dim() - 1)]
                 below = torch.ones(rows, columns, dtype=torch.bool, device=tensor.device).tril()
-                if (tensor == torch.where(below, first, corner)).all():
-                    graph.memo[key] = first.item(), corner.item()
-    return graph.memo[key]
+                if (tensor == torch.where(below, top[0], top[-1])).all():
+                    graph.memo[key] = top[0].item(), top[-1].item()
+    return graph.memo.get(key, (None, None))

@@ -60,9 +60,8 @@ class Block(Lists):
             return self._statement(self.statements[-1], step)
         if not step.names:
             hint = "give it a name" if self.may_write else "only a rule can have statements"
-            raise fault(
-                "misplaced", "a line with no name must be a call that writes", step.span, hint
-            )
+            message = "a line with no name must be a call that writes"
+            raise fault("misplaced", message, step.span, hint)
         values = self._values(value, step)
         self.order += values
         return values
@@ -129,9 +128,8 @@ class Block(Lists):
         *views, base = path = _views(target)
         if self.mode is Mode.BUILD and views and isinstance(base, Var):
             message = f"`{names[0]}` may be a view of `{base.name}`"
-            raise fault(
-                "writes", message, self.scope.place(target), f"write to `{base.name}` itself"
-            )
+            hint = f"write to `{base.name}` itself"
+            raise fault("writes", message, self.scope.place(target), hint)
         self.scope.stop_sharing(base)
         for term in known.values():
             if term is not target and _may_overlap(_views(term), path):

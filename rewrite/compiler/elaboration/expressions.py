@@ -19,6 +19,8 @@ from rewrite.ops import schemas, traits
 
 COMPUTED = (terms.Var, Const, Apply, terms.Seq, terms.Star, terms.Loop)
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
+_OPERAND_KINDS = {"and": Kind.FLAG, "or": Kind.FLAG}
+_OPERAND_KINDS |= dict.fromkeys(("<", "<=", ">", ">="), Kind.NUMBER)
 NAMESPACES = {"": "aten", "torch": "aten", "fused": "rewrite"}
 
 
@@ -98,9 +100,8 @@ class Expressions:
         expect(owner, Kind.LIST, "indexing", span)
         if isinstance(owner, terms.Call):
             return self.scope.share(terms.Item(span, Kind.TENSOR, (owner, index)))
-        return self._apply(
-            "[]", Kind.TENSOR if holds_tensors(owner) else Kind.ANY, [owner, index], span
-        )
+        kind = Kind.TENSOR if holds_tensors(owner) else Kind.ANY
+        return self._apply("[]", kind, [owner, index], span)
 
     def unpacked(self, owner: Term, names: Sequence[syntax.Name], span: Span) -> list[Term]:
         """The values of `a, b = owner`. As in Python, there must be just as many as names."""
@@ -180,11 +181,8 @@ class Expressions:
             raise fault("wrong-type", f"`{sign}` compares with None only", span, "use `==`")
         if sign in ("in", "not in"):
             expect(args[1], Kind.LIST, f"`{sign}`", span)
-        operands = {"and": Kind.FLAG, "or": Kind.FLAG} | dict.fromkeys(
-            ("<", "<=", ">", ">="), Kind.NUMBER
-        )
         for arg in args:
-            expect(arg, operands.get(sign, Kind.ANY), f"`{sign}`", span)
+            expect(arg, _OPERAND_KINDS.get(sign, Kind.ANY), f"`{sign}`", span)
         return self._apply(sign, Kind.FLAG, args, span)
 
     def _conditional(self, node: syntax.Conditional) -> Term:
@@ -374,10 +372,9 @@ def holds_tensors(items: Term) -> bool:
 
 def _fits(builtin: Builtin | None, args: Sequence[Term]) -> bool:
     """Whether the text shows that a function is meant. A list must be known to be one."""
-    pairs = zip(builtin.takes or (), args, strict=True) if builtin else ()
     return builtin is not None and all(
         kind in (arg.kind, Kind.ANY) or (arg.kind is Kind.ANY and not builtin.on_tensors)
-        for kind, arg in pairs
+        for kind, arg in zip(builtin.takes or (), args, strict=True)
     )
 
 

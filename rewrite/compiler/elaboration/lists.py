@@ -50,10 +50,9 @@ class Lists(Expressions):
         name = node.text
         if name in self.asked and name not in (*self.steps, *self.scope.variables):
             step = self.asked[name]
-            is_call = not isinstance(step, COMPUTED)
-            return (
-                self.scope.share(terms.Matched(node.span, step.kind, (step,))) if is_call else step
-            )
+            if isinstance(step, COMPUTED):
+                return step
+            return self.scope.share(terms.Matched(node.span, step.kind, (step,)))
         if self.outer is None or name in self.steps or name == "_":
             return super().lookup(node)
         term = self.outer.lookup(node)
@@ -63,10 +62,9 @@ class Lists(Expressions):
         if term not in self.captured:
             declared = term.declared if isinstance(term, Var) else Declaration()
             # The type of a tensor is checked where its sizes have their names.
-            own = (
-                declared if isinstance(declared.type, str) else Declaration(None, declared.default)
-            )
-            self.captured[term] = Var(term.span, term.kind, name, declared=own)
+            if not isinstance(declared.type, str):
+                declared = Declaration(None, declared.default)
+            self.captured[term] = Var(term.span, term.kind, name, declared=declared)
         return self.captured[term]
 
     def is_namespace(self, name: str) -> bool:
@@ -114,18 +112,19 @@ class Lists(Expressions):
         kind = Kind.LIST if isinstance(owner, terms.Call) else owner.kind
         return self._apply("[:]", kind, [owner, *bounds], span)
 
-    def _bound(self, node: syntax.Expression | None, span: Span, *open_ends: int) -> Term:
+    def _bound(
+        self, node: syntax.Expression | None, span: Span, open_end: int | None = None
+    ) -> Term:
         """A graph may write an open end of a slice as None or as a number."""
         if node is not None:
             bound = self.compile(node)
             if bound.kind is not Kind.NONE:
                 expect(bound, Kind.NUMBER, "a slice", node.span)
             return bound
-        options = tuple(self.constant(end, span) for end in (*open_ends, None))
-        is_either = self.mode is Mode.MATCH and open_ends
-        return (
-            terms.Either(span, Kind.NUMBER, options, is_maybe=False) if is_either else options[-1]
-        )
+        if self.mode is not Mode.MATCH or open_end is None:
+            return self.constant(None, span)
+        options = self.constant(open_end, span), self.constant(None, span)
+        return terms.Either(span, Kind.NUMBER, options, is_maybe=False)
 
     def _part_of_tensor(self, tensor: Term, node: syntax.Index) -> Term:
         """The calls that tracing records. Axes after `...` are counted from the end."""
@@ -143,10 +142,8 @@ class Lists(Expressions):
                 axis += 1
                 continue
             if isinstance(index, syntax.Slice):
-                args += [
-                    self._bound(index.start, span, 0),
-                    self._bound(index.stop, span, sys.maxsize),
-                ]
+                args.append(self._bound(index.start, span, 0))
+                args.append(self._bound(index.stop, span, sys.maxsize))
                 args, name = [*args, self.compile(index.step)] if index.step else args, "slice"
             elif not _is_none(index):
                 args, name = [*args, self.compile(index)], "select"

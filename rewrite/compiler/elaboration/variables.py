@@ -5,23 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from rewrite.compiler import typos
+from rewrite.compiler import terms, typos
 from rewrite.compiler.builtins import constants
 from rewrite.compiler.builtins.record import Mode
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
 from rewrite.compiler.elaboration.expressions import Expressions, expect
 from rewrite.compiler.scope import Scope
-from rewrite.compiler.terms import (
-    Const,
-    Declaration,
-    Kind,
-    Seq,
-    Star,
-    TensorType,
-    Term,
-    Var,
-    walk,
-)
+from rewrite.compiler.terms import Const, Declaration, Kind, Seq, Star, TensorType, Term, Var
 from rewrite.diagnostics import did_you_mean, fault
 from rewrite.dsl import syntax
 
@@ -40,7 +30,7 @@ _NAMED: dict[Kind, Collection[str]] = {Kind.DTYPE: constants.DTYPES, Kind.DEVICE
 def declare(
     scope: Scope,
     params: Sequence[syntax.Param],
-    types: Sequence[syntax.Type],
+    types: Sequence[syntax.Type | None],
     mentions: Mapping[str, int],
 ) -> None:
     """Declare `params`, and the sizes, dtypes and devices that they and `types` name."""
@@ -70,7 +60,7 @@ def declare(
         if param.default:
             var.declared.default = default_of(scope, var, param.default)
     for var in scope.variables.values():
-        if var in walk(*var.parts):
+        if var in terms.walk(*var.parts):
             message = f"the type of `{var.name}` depends on `{var.name}` itself"
             raise fault("misplaced", message, var.span, "name the size, as in `T[N, N]`")
 

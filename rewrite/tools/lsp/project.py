@@ -51,7 +51,7 @@ class _Imports:
         try:
             source.from_text(text.text, text.name)
         except RuleError as error:  # it is too large
-            return Analysis(text, syntax.File(text, ()), list(error.diagnostics))
+            return Analysis(text, syntax.File(()), list(error.diagnostics))
         return self._loader.analyse(text, folder, MAX_ERRORS, trees)
 
     def _read(self, path: Path) -> Source:
