@@ -60,8 +60,8 @@ def analyse(
 ) -> Analysis:
     """Parse and check rule text. After `most_errors` syntax errors, the rest goes unchecked."""
     tree, faults, lost = parse_leniently(source, most_errors, trees)
-    found, spelt = Analysis(source, tree, faults), frozenset(spellings.values())
-    return _Checker(found, spelt, dict(spellings), lost, importer, params).check()
+    found, built_in = Analysis(source, tree, faults), frozenset(spellings.values())
+    return _Checker(found, built_in, dict(spellings), lost, importer, params).check()
 
 
 @dataclass
@@ -181,8 +181,7 @@ class _Checker:
         )
 
     def _scope(self, node: syntax.Pattern | syntax.Rule, types: list[syntax.Type | None]) -> Scope:
-        scope = self._empty_scope()
-        params = [*node.params, *(param for given in node.givens for param in given.params)]
+        scope, params = self._empty_scope(), syntax.declared(node)
         for param in params[len(node.params) if isinstance(node, syntax.Pattern) else 0 :]:
             if param.out:
                 raise fault("misplaced", "only a parameter of a pattern can be `out`", param.span)

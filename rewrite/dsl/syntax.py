@@ -192,6 +192,10 @@ class File(_Record):
     items: tuple[Import | Setting | Pattern | Rule, ...]
 
 
+def declared(item: Pattern | Rule) -> list[Param]:
+    return [*item.params, *(param for given in item.givens for param in given.params)]
+
+
 def mentions(node: Any, methods: bool = False) -> Iterator[str]:
     """The names that a part of the tree reads or binds, but not those that it declares."""
     stack = [node]

@@ -22,7 +22,7 @@ from rewrite.ops import schemas
 from rewrite.patterns.loader import imported_path
 from rewrite.tools.lsp import fixes, hover, symbols
 from rewrite.tools.lsp.hover import Description
-from rewrite.tools.lsp.project import Document, Project
+from rewrite.tools.lsp.project import Document
 from rewrite.tools.lsp.text import Edit
 
 MAX_ITEMS = 100
@@ -50,10 +50,10 @@ class _Choice(NamedTuple):
     also: Edit | None = None
 
 
-def complete(project: Project, document: Document, cursor: Span) -> types.CompletionList:
+def complete(document: Document, cursor: Span) -> types.CompletionList:
     line = cursor.source.lines[cursor.line - 1][: cursor.column - 1]
     typed = re.split(r"\W", line)[-1]
-    place = _Place(project, document, cursor, len(line) - len(typed) + 1)
+    place = _Place(document, cursor, len(line) - len(typed) + 1)
     choices: dict[str, _Choice] = {}
     for choice in () if typed[:1].isdigit() else place.choices():
         if typed.lower() in choice.name.lower():
@@ -77,8 +77,8 @@ def complete(project: Project, document: Document, cursor: Span) -> types.Comple
 class _Place:
     """Where a name is being typed, from `column` on."""
 
-    def __init__(self, project: Project, document: Document, cursor: Span, column: int) -> None:
-        self.project, self.document, self.line, self.column = project, document, cursor.line, column
+    def __init__(self, document: Document, cursor: Span, column: int) -> None:
+        self.document, self.column = document, column
         self.item = item_at(cursor.source, cursor.line)
         start = cursor.line, column
         self.earlier = [w for w in self.item.words if (w.span.line, w.span.column) < start]
@@ -162,7 +162,7 @@ class _Place:
         if not any(word.text == "import" for word in self.earlier):
             return _words(["import"], _Kind.Keyword)
         module, taken = ([word.text for word in words] for words in self.item.imports)
-        offered = symbols.offered_patterns(self.project, self.document, module)
+        offered = symbols.offered_patterns(self.document, module)
         return [_pattern(item) for name, item in offered.items() if name not in taken[:-1]]
 
     def _members(self) -> Iterator[_Choice]:
@@ -198,7 +198,7 @@ class _Place:
         if not at or self.earlier[at].text != "(" or self.last not in ("(", ","):
             return ()
         owner, dot, name = ["", "", *(word.text for word in self.earlier[:at])][-3:]
-        pattern = symbols.visible_patterns(self.project, self.document).get(name)
+        pattern = symbols.visible_patterns(self.document).get(name)
         if pattern and self.clause != "replace":
             pairs = itertools.pairwise(w for w in pattern.words if w.clause == "pattern")
             starts = (w for last, w in pairs if w.depth == 1 and last.text in ("(", ",", "out"))
@@ -213,7 +213,7 @@ class _Place:
         is_asking = any(self.earlier[at - 1].text == "matches" for at in self._open_brackets())
         is_match = self.clause in ("match", "case") or is_asking
         if is_match:
-            yield from map(_pattern, symbols.visible_patterns(self.project, self.document).values())
+            yield from map(_pattern, symbols.visible_patterns(self.document).values())
         if self.clause in ("match", "replace") and self.last == ":":
             yield from _words(["return"], _Kind.Keyword)
         yield from _functions()
@@ -223,7 +223,7 @@ class _Place:
             yield from _words(("fused", "aten"), _Kind.Module)
             yield from _operators("")
         if is_match:
-            for item in symbols.offered_patterns(self.project, self.document, ["builtin"]).values():
+            for item in symbols.offered_patterns(self.document, ["builtin"]).values():
                 yield _pattern(item)._replace(also=fixes.importing(self.document.source, item.name))
 
 

@@ -10,7 +10,7 @@ from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
 from rewrite.compiler.analysis import Analysis
-from rewrite.diagnostics import Diagnostic, Span, short_place
+from rewrite.diagnostics import Diagnostic, short_place
 from rewrite.tools.lint.run import lint_analysis
 from rewrite.tools.lsp.examples import Worker, WorkerFailed
 from rewrite.tools.lsp.project import Document, Project
@@ -48,7 +48,7 @@ class Publisher:
 
     def current(self, document: Document) -> Findings:
         """The findings for the text as it is now, which the editor has then been sent."""
-        analysis, shown = self._project.analysis(document), self._shown.get(document.uri)
+        analysis, shown = document.analysis(), self._shown.get(document.uri)
         if shown and shown.analysis is analysis and shown.version == document.version:
             return shown
         if shown is None or shown.analysis is not analysis:
@@ -88,32 +88,25 @@ class Publisher:
         return next((d for d in documents if not self.current(d).has_examples), None)
 
     def _publish(self, document: Document, shown: Findings) -> None:
-        found = [self.diagnostic(document, shown.analysis, finding) for finding in shown.found]
+        found = [diagnostic(document, shown.analysis, finding) for finding in shown.found]
         params = types.PublishDiagnosticsParams(document.uri, found, shown.version)
         self._server.text_document_publish_diagnostics(params)
 
-    def diagnostic(
-        self, document: Document, analysis: Analysis, finding: Diagnostic
-    ) -> types.Diagnostic:
-        message, related = f"{finding.message}\n{finding.hint}".strip(), None
-        if finding.span.source.name != document.source.name:
-            there = self._project.location(finding.span)
-            related = [types.DiagnosticRelatedInformation(there, finding.message)]
-            message = f"{short_place(finding.span)}: {message}"
-        is_unused = finding.code.startswith("unused-")
-        return types.Diagnostic(
-            range=document.text.range(_shown_at(analysis, finding)),
-            message=message,
-            severity=_SEVERITIES[finding.severity],
-            code=finding.code,
-            source="rewrite",
-            tags=[types.DiagnosticTag.Unnecessary] if is_unused else None,
-            related_information=related,
-        )
 
-
-def _shown_at(analysis: Analysis, finding: Diagnostic) -> Span:
+def diagnostic(document: Document, analysis: Analysis, finding: Diagnostic) -> types.Diagnostic:
     """A finding in another file is shown at the import that leads there."""
-    if finding.span.source.name == analysis.source.name:
-        return finding.span
-    return analysis.imported.get(finding) or point(analysis.source, 1, 1)
+    span, message, related = finding.span, f"{finding.message}\n{finding.hint}".strip(), None
+    if span.source.name != document.source.name:
+        there = document.project.location(span)
+        related = [types.DiagnosticRelatedInformation(there, finding.message)]
+        message = f"{short_place(span)}: {message}"
+        span = analysis.imported.get(finding) or point(analysis.source, 1, 1)
+    return types.Diagnostic(
+        range=document.text.range(span),
+        message=message,
+        severity=_SEVERITIES[finding.severity],
+        code=finding.code,
+        source="rewrite",
+        tags=[types.DiagnosticTag.Unnecessary] if finding.code.startswith("unused-") else None,
+        related_information=related,
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -35,18 +34,20 @@ def fixes(finding: Diagnostic, analysis: Analysis) -> Iterator[Fix]:
     span, code, hint = finding.span, finding.code, finding.hint
     source, line = span.source, span.source.lines[span.line - 1]
     name = next(iter(_QUOTED.findall(finding.message)), "")
+    lines = item_at(source, span.line).lines
+    owner = next((item for item in analysis.tree.items if item.span.line - 1 in lines), None)
     if code == "unknown-operator" and any(name in module.patterns for module in library()):
         yield Fix(f"Import `{name}` from `builtin`", importing(source, name))
     if meant := re.match(r"did you mean `([\w-]+)`\?", hint):
         yield from _respelt(finding, meant[1])
     if given := re.search(r"write `given (.+)`", hint):
-        yield from _declared(analysis, span, given[1])
+        yield from _declared(owner, span, given[1])
     elif code == "undeclared-variable" and finding.message.endswith("is not declared"):
-        yield from _declared(analysis, span, name)
+        yield from _declared(owner, span, name)
     if code in ("unused-import", "unused-variable", "unused-step", "duplicate-rule"):
-        yield from (Fix(f"Remove `{name}`", Edit(part, "")) for part in _removable(analysis, span))
+        yield from (Fix(f"Remove `{name}`", Edit(part, "")) for part in _removable(owner, span))
     if code == "fold-not-frozen":
-        yield from _frozen(analysis, span, _QUOTED.findall(finding.message)[-1])
+        yield from _frozen(owner, span, _QUOTED.findall(finding.message)[-1])
     if "plain quote" in hint and (plain := _PROSE.sub(_in_plain_quotes, line)) != line:
         whole = Span(source, span.line, 1, span.line, len(line) + 1)
         yield Fix("Use plain quotes", Edit(whole, plain))
@@ -95,13 +96,7 @@ def _respelt(finding: Diagnostic, meant: str) -> Iterator[Fix]:
         yield Fix(f"Change to `{meant}`", Edit(place, meant))
 
 
-def _owner(analysis: Analysis, span: Span) -> syntax.Syntax | None:
-    lines = item_at(span.source, span.line).lines
-    return next((item for item in analysis.tree.items if item.span.line - 1 in lines), None)
-
-
-def _declared(analysis: Analysis, span: Span, declaration: str) -> Iterator[Fix]:
-    owner = _owner(analysis, span)
+def _declared(owner: syntax.Syntax | None, span: Span, declaration: str) -> Iterator[Fix]:
     if isinstance(owner, syntax.Rule | syntax.Pattern):
         body = (owner.match if isinstance(owner, syntax.Rule) else owner.cases[0]).span
         indent = span.source.lines[body.line - 1][: body.column - 1]
@@ -109,22 +104,17 @@ def _declared(analysis: Analysis, span: Span, declaration: str) -> Iterator[Fix]
         yield Fix(f"Add `given {declaration}`", edit)
 
 
-def _frozen(analysis: Analysis, span: Span, name: str) -> Iterator[Fix]:
-    owner = _owner(analysis, span)
-    if not isinstance(owner, syntax.Rule):
-        return
-    for param in itertools.chain(owner.params, *(given.params for given in owner.givens)):
+def _frozen(owner: syntax.Syntax | None, span: Span, name: str) -> Iterator[Fix]:
+    for param in syntax.declared(owner) if isinstance(owner, syntax.Rule) else ():
         if param.name.text == name:
             at = (param.type.name if param.type else param.name).span
-            column, text = (
-                (at.column, "frozen ") if param.type else (at.end_column, ": frozen Tensor")
-            )
+            column = at.column if param.type else at.end_column
+            text = "frozen " if param.type else ": frozen Tensor"
             yield Fix(f"Declare `{name}` frozen", Edit(point(at.source, at.line, column), text))
 
 
-def _removable(analysis: Analysis, name: Span) -> Iterator[Span]:
+def _removable(owner: syntax.Syntax | None, name: Span) -> Iterator[Span]:
     """What to delete, so that the name at this place is no longer declared."""
-    owner = _owner(analysis, name)
     if isinstance(owner, syntax.Import):
         yield from _one_of(owner.names, name, owner)
     elif isinstance(owner, syntax.Setting | syntax.Rule) and owner.name.span == name:

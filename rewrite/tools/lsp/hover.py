@@ -14,7 +14,6 @@ from rewrite.diagnostics import Span
 from rewrite.dsl.outline import Item, item_at
 from rewrite.ops import schemas
 from rewrite.replacements.operators import OPERATORS
-from rewrite.tools.lsp.project import Document, Project
 from rewrite.tools.lsp.symbols import Symbol, link_of, meaning
 
 
@@ -32,9 +31,9 @@ class Description(NamedTuple):
         return f"```{self.language}\n{self.code}\n```\n\n{self.doc}".rstrip()
 
 
-def hover(project: Project, document: Document, symbol: Symbol) -> Description | None:
-    found, name = meaning(project, document, symbol), symbol.word.text
-    analysis = project.analysis(document)
+def hover(symbol: Symbol) -> Description | None:
+    found, name = meaning(symbol), symbol.word.text
+    analysis = symbol.document.analysis()
     if isinstance(found, Span):
         return _of_definition(found, analysis)
     if symbol.after != "(":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -66,23 +67,25 @@ class _Imports:
 class Document:
     """One file. Its imports are checked again only when their text has changed."""
 
-    def __init__(self, uri: str, text: Text, folder: Path, params: Params) -> None:
-        self.uri, self.text, self.folder = uri, text, folder
-        self.key = os.path.realpath(text.source.name)
+    def __init__(self, project: Project, uri: str, raw: str) -> None:
+        self.project, self.uri, path = project, uri, uris.to_fs_path(uri)
+        # A buffer that has no file yet imports from the workspace's folder.
+        self.folder = Path(path).parent if path else next(iter(project.roots), Path.cwd())
+        self.text = Text(path or uri, raw, project.codec)
+        self.key = os.path.realpath(self.source.name)
         self.version: int | None = None
-        self._params = params
         self._trees = dict(library_trees())
-        self._imports = _Imports(params)
+        self._imports = _Imports(project.params)
         self._analysis: Analysis | None = None
 
     @property
     def source(self) -> Source:
         return self.text.source
 
-    def analysis(self, unsaved: Unsaved) -> Analysis:
+    def analysis(self) -> Analysis:
         """The same object for as long as the file and its imports stay the same."""
-        if self._imports.are_stale(unsaved):
-            self._imports, self._analysis = _Imports(self._params), None
+        if self._imports.are_stale(unsaved := self.project.unsaved):
+            self._imports, self._analysis = _Imports(self.project.params), None
         if self._analysis is None or self._analysis.source != self.source:
             self._analysis = self._imports.analyse(self.source, self.folder, unsaved, self._trees)
         return self._analysis
@@ -92,7 +95,8 @@ class Document:
 
     def trial(self, changed: Source, unsaved: Unsaved) -> Analysis:
         """The analysis that the file would have after an edit."""
-        imports = _Imports(self._params) if self._imports.are_stale(unsaved) else self._imports
+        is_stale = self._imports.are_stale(unsaved)
+        imports = _Imports(self.project.params) if is_stale else self._imports
         return imports.analyse(changed, self.folder, unsaved, dict(self._trees))
 
 
@@ -103,37 +107,29 @@ def readable(path: Path, unsaved: Unsaved) -> Source | None:
         return None
 
 
+@dataclass
 class Project:
-    def __init__(self, codec: PositionCodec, roots: list[Path], params: Params) -> None:
-        self.roots = roots
-        self.documents: dict[str, Document] = {}
-        """The open ones, by URI. The one that was edited last is last."""
-        self._codec, self._params = codec, params
+    codec: PositionCodec
+    roots: list[Path]
+    params: Params
+    documents: dict[str, Document] = field(default_factory=dict)
+    """The open ones, by URI. The one that was edited last is last."""
 
     @property
     def unsaved(self) -> Unsaved:
         return {document.key: document.source for document in self.documents.values()}
 
     def put(self, uri: str, raw: str, version: int) -> None:
-        document = self.documents.pop(uri, None) or self._document(uri, raw)
-        document.text, document.version = Text(document.source.name, raw, self._codec), version
+        document = self.documents.pop(uri, None) or Document(self, uri, raw)
+        document.text, document.version = Text(document.source.name, raw, self.codec), version
         self.documents[uri] = document
-
-    def analysis(self, document: Document) -> Analysis:
-        return document.analysis(self.unsaved)
 
     def document_of(self, text: Source) -> Document:
         """The open document with this text's file, or else a new one that is not open."""
         key = os.path.realpath(text.name)
         same = (document for document in self.documents.values() if document.key == key)
-        return next(same, None) or self._document(Path(text.name).absolute().as_uri(), text.text)
+        return next(same, None) or Document(self, Path(text.name).absolute().as_uri(), text.text)
 
     def location(self, span: Span) -> types.Location:
         document = self.document_of(span.source)
         return types.Location(document.uri, document.text.range(span))
-
-    def _document(self, uri: str, raw: str) -> Document:
-        """A buffer that has no file yet imports from the workspace's folder."""
-        path = uris.to_fs_path(uri)
-        folder = Path(path).parent if path else next(iter(self.roots), Path.cwd())
-        return Document(uri, Text(path or uri, raw, self._codec), folder, self._params)

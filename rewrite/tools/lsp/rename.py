@@ -16,7 +16,7 @@ from rewrite.compiler.links import Target
 from rewrite.diagnostics import RuleError, Source, Span, short_place
 from rewrite.dsl.outline import Item, item_at, outline
 from rewrite.patterns.loader import LIBRARY, imported_path
-from rewrite.tools.lsp.project import Document, Project, read
+from rewrite.tools.lsp.project import Document, read
 from rewrite.tools.lsp.symbols import Symbol, link_of, links_by_end
 from rewrite.tools.lsp.text import Edit, edited
 
@@ -28,10 +28,8 @@ class Refused(JsonRpcException):
     MESSAGE = "The request cannot be carried out"
 
 
-def definition_to_rename(project: Project, document: Document, symbol: Symbol | None) -> Span:
-    if symbol is None:
-        raise Refused("There is no name here.")
-    name, analysis = symbol.word.text, project.analysis(document)
+def definition_to_rename(symbol: Symbol) -> Span:
+    name, analysis = symbol.word.text, symbol.document.analysis()
     link = link_of(analysis, symbol.word)
     if link is None and analysis.faults:
         raise _unclear(name, symbol.word.span)
@@ -43,31 +41,29 @@ def definition_to_rename(project: Project, document: Document, symbol: Symbol | 
     return place
 
 
-def uses(project: Project, document: Document, place: Span) -> dict[Document, list[Span]]:
+def uses(document: Document, place: Span) -> dict[Document, list[Span]]:
     """Every name that refers to the definition at `place`, its own too."""
     found = {}
-    for other in _users(project, document, place):
-        links = links_by_end(project.analysis(other)).values()
+    for other in _users(document, place):
+        links = links_by_end(other.analysis()).values()
         found[other] = [link.span for link in links if _is_same(link.target, place)]
     return found
 
 
-def rename(
-    project: Project, document: Document, symbol: Symbol | None, new: str
-) -> dict[Document, list[Edit]]:
-    place = definition_to_rename(project, document, symbol)
+def rename(symbol: Symbol, new: str) -> dict[Document, list[Edit]]:
+    document, place = symbol.document, definition_to_rename(symbol)
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", new) or new == "_":
         raise Refused(
             f"`{new}` cannot be a name. Use ASCII letters, digits and `_`, with no digit first."
         )
-    found = uses(project, document, place)
-    before = {other: project.analysis(other) for other in found}
+    found = uses(document, place)
+    before = {other: other.analysis() for other in found}
     for analysis in before.values():
         _check_complete(analysis, place, (place.text, new))
     edits = {other: [Edit(span, new) for span in spans] for other, spans in found.items()}
     changed = {other.key: edited(other.source, edits[other]) for other in found}
     for other in found:
-        after = other.trial(changed[other.key], {**project.unsaved, **changed})
+        after = other.trial(changed[other.key], {**document.project.unsaved, **changed})
         _check_same_meaning(before[other], after, new)
     return {other: some for other, some in edits.items() if some}
 
@@ -78,28 +74,29 @@ def _is_same(one: Target, other: Span) -> bool:
     return os.path.realpath(one.source.name) == os.path.realpath(other.source.name)
 
 
-def _users(project: Project, document: Document, place: Span) -> Iterator[Document]:
+def _users(document: Document, place: Span) -> Iterator[Document]:
     """The file of a definition and, for a part of a pattern, the files that import the pattern."""
+    project = document.project
     home, item = project.document_of(place.source), item_at(place.source, place.line)
     yield home
     if item.keyword != "pattern":
         return
     others = {other.key: other for other in project.documents.values()}
-    for text in _files_above(project, document, home, item.name):
+    for text in _files_above(document, home, item.name):
         others.setdefault(os.path.realpath(text.name), project.document_of(text))
     for other in others.values():
         if other.key != home.key and _imports(other, home, item.name):
             yield other
 
 
-def _files_above(project: Project, asker: Document, home: Document, name: str) -> Iterator[Source]:
+def _files_above(asker: Document, home: Document, name: str) -> Iterator[Source]:
     """Those that have `name` in them. An import only looks down, so no other file can import it."""
-    roots = [*project.roots, asker.folder, home.folder]
+    roots = [*asker.project.roots, asker.folder, home.folder]
     for folder in (home.folder, *home.folder.parents):
         is_ours = any(folder.is_relative_to(root) for root in roots)
         for path in filter(Path.is_file, sorted(folder.glob("*.rules")) if is_ours else ()):
             try:
-                text = read(path, project.unsaved)
+                text = read(path, asker.project.unsaved)
             except OSError as error:
                 raise Refused(f"{path} may use `{name}`, but: {error.strerror}.") from None
             except RuleError as error:

@@ -22,7 +22,7 @@ from rewrite.patterns import loader
 from rewrite.tools.lint.run import lint_analysis
 from rewrite.tools.lsp import completion, fixes, hover, rename, symbols
 from rewrite.tools.lsp.examples import Worker
-from rewrite.tools.lsp.findings import Publisher
+from rewrite.tools.lsp.findings import Publisher, diagnostic
 from rewrite.tools.lsp.project import Document, Project, library_trees
 from rewrite.tools.lsp.rename import Refused
 from rewrite.tools.lsp.text import Edit
@@ -60,9 +60,9 @@ class Server(LanguageServer):
             raise Refused(f"{params.text_document.uri} is not open.")
         return found
 
-    def symbol(self, params: Any) -> tuple[Document, symbols.Symbol | None]:
+    def symbol(self, params: Any) -> symbols.Symbol | None:
         document = self.document(params)
-        return document, symbols.symbol_at(document.text.point(params.position))
+        return symbols.symbol_at(document, document.text.point(params.position))
 
     def roots(self) -> list[Path]:
         folders = [folder.uri for folder in self.workspace.folders.values()]
@@ -113,9 +113,8 @@ def _initialize(ls: Server, _: types.InitializeParams) -> None:
 def _initialized(ls: Server, _: types.InitializedParams) -> None:
     watching = "workspace.did_change_watched_files.dynamic_registration"
     if get_capability(ls.client_capabilities, watching):
-        watched = types.DidChangeWatchedFilesRegistrationOptions(
-            [types.FileSystemWatcher("**/*.rules")]
-        )
+        watchers = [types.FileSystemWatcher("**/*.rules")]
+        watched = types.DidChangeWatchedFilesRegistrationOptions(watchers)
         wanted = types.Registration("rules", types.WORKSPACE_DID_CHANGE_WATCHED_FILES, watched)
         ls.client_register_capability(types.RegistrationParams([wanted]))
 
@@ -143,49 +142,53 @@ def _changed_on_disk(ls: Server, _: Any) -> None:
 
 def _completion(ls: Server, params: types.CompletionParams) -> types.CompletionList:
     document = ls.document(params)
-    return completion.complete(ls.project, document, document.text.point(params.position))
+    return completion.complete(document, document.text.point(params.position))
 
 
 def _hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
-    document, symbol = ls.symbol(params)
-    if symbol is None or (found := hover.hover(ls.project, document, symbol)) is None:
+    symbol = ls.symbol(params)
+    if symbol is None or (found := hover.hover(symbol)) is None:
         return None
     kinds = get_capability(ls.client_capabilities, "text_document.hover.content_format")
     if kinds and kinds[0] == types.MarkupKind.Markdown:
         contents = types.MarkupContent(types.MarkupKind.Markdown, found.markdown)
     else:
         contents = types.MarkupContent(types.MarkupKind.PlainText, found.plain)
-    return types.Hover(contents, document.text.range(symbol.word.span))
+    return types.Hover(contents, symbol.document.text.range(symbol.word.span))
 
 
 def _definition(ls: Server, params: types.DefinitionParams) -> types.Location | None:
-    document, symbol = ls.symbol(params)
-    found = symbols.meaning(ls.project, document, symbol) if symbol else None
+    found = symbols.meaning(symbol) if (symbol := ls.symbol(params)) else None
     return ls.project.location(found) if isinstance(found, Span) else None
 
 
 def _references(ls: Server, params: types.ReferenceParams) -> list[types.Location]:
-    document, symbol = ls.symbol(params)
-    place = symbols.meaning(ls.project, document, symbol) if symbol else None
-    if not isinstance(place, Span):
+    symbol = ls.symbol(params)
+    if symbol is None or not isinstance(place := symbols.meaning(symbol), Span):
         return []
     found = [
         types.Location(other.uri, other.text.range(span))
-        for other, spans in rename.uses(ls.project, document, place).items()
+        for other, spans in rename.uses(symbol.document, place).items()
         for span in spans
     ]
     own = None if params.context.include_declaration else ls.project.location(place)
     return [location for location in found if location != own]
 
 
-def _prepare_rename(ls: Server, params: types.PrepareRenameParams) -> types.Range | None:
-    document, symbol = ls.symbol(params)
-    rename.definition_to_rename(ls.project, document, symbol)
-    return document.text.range(symbol.word.span) if symbol else None
+def _symbol_to_rename(ls: Server, params: Any) -> symbols.Symbol:
+    if (symbol := ls.symbol(params)) is None:
+        raise Refused("There is no name here.")
+    return symbol
+
+
+def _prepare_rename(ls: Server, params: types.PrepareRenameParams) -> types.Range:
+    symbol = _symbol_to_rename(ls, params)
+    rename.definition_to_rename(symbol)
+    return symbol.document.text.range(symbol.word.span)
 
 
 def _rename(ls: Server, params: types.RenameParams) -> types.WorkspaceEdit:
-    return ls.workspace_edit(rename.rename(ls.project, *ls.symbol(params), params.new_name))
+    return ls.workspace_edit(rename.rename(_symbol_to_rename(ls, params), params.new_name))
 
 
 def _code_actions(ls: Server, params: types.CodeActionParams) -> list[types.CodeAction]:
@@ -198,7 +201,7 @@ def _code_actions(ls: Server, params: types.CodeActionParams) -> list[types.Code
         types.CodeAction(
             fix.title,
             _QUICK_FIX,
-            [ls.publisher.diagnostic(document, shown.analysis, finding)],
+            [diagnostic(document, shown.analysis, finding)],
             edit=ls.workspace_edit({document: [fix.edit]}),
         )
         for finding in shown.found

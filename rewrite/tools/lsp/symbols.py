@@ -5,7 +5,7 @@ The analysis says so wherever it has reached. In a rule with a fault, the outlin
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rewrite.compat.operators import OpOverloadPacket
 from rewrite.compiler.analysis import Analysis
@@ -14,28 +14,28 @@ from rewrite.compiler.links import Link
 from rewrite.diagnostics import Source, Span
 from rewrite.dsl.outline import Item, Word, item_at, outline
 from rewrite.patterns.loader import imported_path, library
-from rewrite.tools.lsp.project import Document, Project, readable
+from rewrite.tools.lsp.project import Document, readable
 from rewrite.tools.lsp.text import point
 
 
-@dataclass(frozen=True)
-class Symbol:
+class Symbol(NamedTuple):
     """A name, with the two words before it and the one after."""
 
+    document: Document
     item: Item
     word: Word
     before: tuple[str, str]
     after: str
 
 
-def symbol_at(cursor: Span) -> Symbol | None:
+def symbol_at(document: Document, cursor: Span) -> Symbol | None:
     item = item_at(cursor.source, cursor.line)
     texts = ["", "", *(word.text for word in item.words), ""]
     for at, word in enumerate(item.words):
         span = word.span
         touches = span.line == cursor.line and span.column <= cursor.column <= span.end_column
         if touches and word.is_name:
-            return Symbol(item, word, (texts[at], texts[at + 1]), texts[at + 3])
+            return Symbol(document, item, word, (texts[at], texts[at + 1]), texts[at + 3])
     return None
 
 
@@ -49,14 +49,14 @@ def link_of(analysis: Analysis, word: Word) -> Link | None:
     return links_by_end(analysis).get((word.span.line, word.span.end_column))
 
 
-def meaning(project: Project, document: Document, symbol: Symbol) -> Span | OpOverloadPacket | None:
+def meaning(symbol: Symbol) -> Span | OpOverloadPacket | None:
     """The place of a definition, or an operator."""
-    item, word, name = symbol.item, symbol.word, symbol.word.text
-    if link := link_of(project.analysis(document), word):
+    document, item, word, name = symbol.document, symbol.item, symbol.word, symbol.word.text
+    if link := link_of(document.analysis(), word):
         return link.target
     module, imported = item.imports
     if word in module:
-        texts = module_texts(project, document, [part.text for part in module])
+        texts = module_texts(document, [part.text for part in module])
         return point(texts[0], 1, 1) if texts else None
     variables = item.variables(word.span.line)
     owner, is_member = symbol.before[0], symbol.before[1] == "."
@@ -65,7 +65,7 @@ def meaning(project: Project, document: Document, symbol: Symbol) -> Span | OpOv
     if word.span == item.span:
         return word.span
     if symbol.after == "(" or word in imported:
-        pattern = visible_patterns(project, document).get(name)
+        pattern = visible_patterns(document).get(name)
         if pattern and word.clause not in ("replace", "require"):
             return pattern.span
         return operator_named("", name) or (variables[name].span if name in variables else None)
@@ -81,21 +81,22 @@ def defined(text: Source, keyword: str) -> dict[str, Item]:
     return {item.name: item for item in reversed(outline(text)) if item.keyword == keyword}
 
 
-def module_texts(project: Project, document: Document, module: list[str]) -> list[Source]:
+def module_texts(document: Document, module: list[str]) -> list[Source]:
     if module == ["builtin"]:
         return [analysis.source for analysis in library()]
-    text = readable(imported_path(document.folder, module), project.unsaved) if module else None
+    unsaved = document.project.unsaved
+    text = readable(imported_path(document.folder, module), unsaved) if module else None
     return [text] if text else []
 
 
-def offered_patterns(project: Project, document: Document, module: list[str]) -> dict[str, Item]:
-    texts = module_texts(project, document, module)
+def offered_patterns(document: Document, module: list[str]) -> dict[str, Item]:
+    texts = module_texts(document, module)
     return {name: item for text in texts for name, item in defined(text, "pattern").items()}
 
 
-def visible_patterns(project: Project, document: Document) -> dict[str, Item]:
+def visible_patterns(document: Document) -> dict[str, Item]:
     found: dict[str, Item] = {}
     for module, names in (item.imports for item in outline(document.source)):
-        offered = offered_patterns(project, document, [part.text for part in module])
+        offered = offered_patterns(document, [part.text for part in module])
         found |= {word.text: offered[word.text] for word in names if word.text in offered}
     return found | defined(document.source, "pattern")

@@ -17,44 +17,37 @@ def unused_names(analysis: Analysis) -> Iterator[Diagnostic]:
     file = analysis.tree
     definitions = [item for item in file.items if not isinstance(item, syntax.Import)]
     called = {name for item in definitions for name in syntax.mentions(item, methods=True)}
-    blocks = (side for rule in analysis.rules for side in (rule.old_writes, rule.new_writes))
-    writers = {call.span for side in blocks for call in side.calls}
+    sides = (side for rule in analysis.rules for side in (rule.old_writes, rule.new_writes))
+    writers = {call.span for side in sides for call in side.calls}
     for item in file.items:
         if isinstance(item, syntax.Import):
-            for name in item.names:
-                if name.text not in called:
-                    yield _warning("unused-import", f"`{name.text}` is never used", name)
-            continue
-        if isinstance(item, syntax.Setting):
-            if item.name.text not in called:
-                yield _warning("unused-variable", f"`{item.name.text}` is never used", item.name)
-            continue
-        mentioned = set(syntax.mentions(item))
-        for param in [*item.params, *(param for given in item.givens for param in given.params)]:
-            if param.name.text not in mentioned:
-                message = f"`{param.name.text}` is declared and never used"
-                yield _warning("unused-variable", message, param.name)
-        if isinstance(item, syntax.Rule):
-            yield from _unused_steps(item.match.steps, item.match.result, writers)
-            yield from _unused_steps(item.replace.steps, item.replace.result, writers)
+            yield from _unused("unused-import", item.names, called, "never used")
+        elif isinstance(item, syntax.Setting):
+            yield from _unused("unused-variable", [item.name], called, "never used")
         else:
-            for case in item.cases:
-                yield from _unused_steps(case.steps, case.result, writers)
+            names, read = [param.name for param in syntax.declared(item)], {*syntax.mentions(item)}
+            yield from _unused("unused-variable", names, read, "declared and never used")
+            blocks = (item.match, item.replace) if isinstance(item, syntax.Rule) else item.cases
+            for block in blocks:
+                yield from _unused_steps(block, writers)
 
 
-def _unused_steps(
-    steps: Sequence[syntax.Step], result: syntax.Syntax | None, writers: Container[Span]
+def _unused(
+    code: str, names: Sequence[syntax.Name], used: Container[str], what: str
 ) -> Iterator[Diagnostic]:
-    needed = set(syntax.mentions(result))
-    for step in reversed(steps):
+    for name in names:
+        if name.text not in used:
+            yield Diagnostic(code, f"`{name.text}` is {what}", name.span, "remove it", "warning")
+
+
+def _unused_steps(block: syntax.Block | syntax.Case, writers: set[Span]) -> Iterator[Diagnostic]:
+    needed = set(syntax.mentions(block.result))
+    for step in reversed(block.steps):
         names = {name.text for name in step.names}
         if names.isdisjoint(needed) and step.value.span not in writers:
             message = f"the result does not depend on `{step.names[0].text}`"
-            yield _warning("unused-step", message, step.names[0], "use it, or remove the step")
+            hint = "use it, or remove the step"
+            yield Diagnostic("unused-step", message, step.names[0].span, hint, "warning")
         if not step.maybe:
             needed -= names
         needed.update(syntax.mentions(step.value))
-
-
-def _warning(code: str, message: str, name: syntax.Name, hint: str = "remove it") -> Diagnostic:
-    return Diagnostic(code, message, name.span, hint, "warning")
