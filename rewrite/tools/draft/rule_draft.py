@@ -147,13 +147,10 @@ class Text:
         params = []
         for given in self._inputs:
             if given.name in shapes:
-                own = (
-                    expressions.name(dtype)
-                    if given.name in typed
-                    else expressions.constant(given.dtype)
-                )
-                shape = shapes[given.name]
-                params.append(f"{given.name}: {print_expression(own)}{print_expression(shape)}")
+                is_variable = given.name in typed
+                own = expressions.name(dtype) if is_variable else expressions.constant(given.dtype)
+                declared = expressions.indexed(own, *shapes[given.name].items)
+                params.append(f"{given.name}: {print_expression(declared)}")
             elif (name := self.scalars.get(given.name, given.name)) in used:
                 if given.role == "scalar":
                     params.append(f"{name}: Scalar")
@@ -175,9 +172,8 @@ class Text:
             yield from map(self.numbers.formula, trace.asked)
         except Unspellable as error:
             raise DraftError(f"the functions branch on {error}") from error
-        yield from (
-            self.numbers.formula(x.xreplace(self._changes)) for x in trace.ledger.conditions
-        )
+        for condition in trace.ledger.conditions:
+            yield self.numbers.formula(condition.xreplace(self._changes))
         yield from self._sketch.conditions
 
 

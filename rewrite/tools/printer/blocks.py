@@ -18,14 +18,8 @@ from rewrite.dsl.syntax import Expression
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.views import View
-from rewrite.tools.printer import expressions
-from rewrite.tools.printer.calls import (
-    CallWriter,
-    Style,
-    literal,
-    namespace_of,
-    operator_and_arguments,
-)
+from rewrite.tools.printer import calls, expressions
+from rewrite.tools.printer.calls import CallWriter, Style, operator_and_arguments
 from rewrite.tools.printer.expressions import Names, Unspellable
 from rewrite.values import tensors_in, title
 
@@ -75,7 +69,7 @@ def operands(node: Node, facts: GraphFacts) -> list[Node]:
 def namespaces(nodes: Sequence[Node]) -> set[str]:
     """A variable with one of these names would hide an operator."""
     targets = (effects.functionalized(node) or node.target for node in nodes)
-    return {"aten", *(namespace_of(op) for op in targets if isinstance(op, OpOverload))}
+    return {"aten", *(calls.namespace_of(op) for op in targets if isinstance(op, OpOverload))}
 
 
 def written_arguments(node: Node, facts: GraphFacts) -> dict[str, Node]:
@@ -142,7 +136,7 @@ class Writer:
                 self._copies.pop(result, None)
         steps = [node for node in nodes if node not in self._copies]
         if self._style.is_general:
-            steps = [node for node in steps if literal(node, facts) is None]
+            steps = [node for node in steps if calls.literal(node, facts) is None]
         read = [*results, *(arg for node in steps for arg in operands(node, facts))]
         uses = Counter(map(self._source, read))
         for node in steps:

@@ -121,15 +121,13 @@ class CallWriter:
             argument = written(params[1])
         elif name in traits.CASTS and self._only_casts():
             method = "to"
-            argument = (
-                written(shown["dtype"]) if "dtype" in shown else expressions.constant(result.dtype)
-            )
+            dtype = shown.get("dtype")
+            argument = written(dtype) if dtype else expressions.constant(result.dtype)
         else:
             return None
         items = argument.items if isinstance(argument, syntax.List) else ()
-        return expressions.call(
-            expressions.attribute(written(params[0]), method), *items or [argument]
-        )
+        callee = expressions.attribute(written(params[0]), method)
+        return expressions.call(callee, *items or [argument])
 
     def _subscript(self, name: str, shown: dict[str, Parameter]) -> Expression:
         args, written = self._args, self._written
@@ -188,11 +186,9 @@ class CallWriter:
     def _plain(self, value: Any) -> Expression:
         style = self._style
         if isinstance(value, torch.device) and style.is_general:
-            return (
-                expressions.name("_")
-                if style.is_match
-                else style.device or expressions.constant(value)
-            )
+            if style.is_match:
+                return expressions.name("_")
+            return style.device or expressions.constant(value)
         is_open = style.is_match and not style.is_general
         try:
             if is_open and isinstance(value, torch.SymFloat | torch.SymBool):

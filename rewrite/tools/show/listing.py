@@ -91,12 +91,10 @@ class _Listing:
         paths = [stored[node.name].split(".") for node in inputs if node.name in stored]
         columns = zip(*(path[:-1] for path in paths), strict=False)
         shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)))
-        self._inputs = {
-            node: self._names.fresh(
-                "_".join(stored.get(node.name, "").split(".")[shared:]) or node.name
-            )
-            for node in inputs
-        }
+        self._inputs: dict[Node, str] = {}
+        for node in inputs:
+            own = stored.get(node.name, "").split(".")[shared:]
+            self._inputs[node] = self._names.fresh("_".join(own) or node.name)
         self._names.taken.update(expressions.LINE_KEYWORDS)
         self._last: list[str] = []
         self._numbers = self._sizes(inputs)
@@ -123,8 +121,8 @@ class _Listing:
     def _type(self, node: Node) -> str:
         if (tensor := self._facts.fakes.tensor(node)) is None:
             return ""
-        shape = expressions.listed(map(self._size, tensor.shape))
-        return "".join(map(print_expression, (expressions.constant(tensor.dtype), shape)))
+        sizes = map(self._size, tensor.shape)
+        return print_expression(expressions.indexed(expressions.constant(tensor.dtype), *sizes))
 
     def _size(self, size: Any) -> Any:
         try:
