@@ -362,6 +362,10 @@ def walk_with_patterns(*roots: Term) -> Iterator[Term]:
     return walk(*roots, *(case.body for pattern in patterns_used(*roots) for case in pattern.cases))
 
 
+def calls_of(function: str, among: Iterable[Term]) -> list[Apply]:
+    return [term for term in among if isinstance(term, Apply) and term.function == function]
+
+
 def conjuncts(test: Term) -> list[Term]:
     """The parts of a condition that `and` joins."""
     if isinstance(test, Apply) and test.function == "and":

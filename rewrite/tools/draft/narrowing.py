@@ -24,7 +24,7 @@ from rewrite.tools.draft.rule_draft import RuleDraft, Text
 from rewrite.tools.draft.traces import Trace
 from rewrite.tools.printer import expressions
 from rewrite.tools.printer.expressions import Unspellable, symbol_of
-from rewrite.tools.verify.closeness import comparable
+from rewrite.tools.verify.closeness import are_finite
 from rewrite.tools.verify.trial import Trial
 from rewrite.values import leaves
 
@@ -66,7 +66,7 @@ def limits(sketch: RuleDraft, failure: Trial) -> Iterator[Limit]:
     yield from _of_operators(sketch, text, shapes)
     numbers = [n for call in program.calls for n in leaves([call.args, call.kwargs])]
     yield from _of_scalars(sketch, text, [n for n in numbers if type(n) in (int, float)])
-    if not all(comparable(tensor).isfinite().all() for tensor in failure.tensors):
+    if not are_finite(failure.tensors):
         yield Limit(assumption="finite")
     for dtype in dict.fromkeys(tensor.dtype for tensor in failure.tensors):
         if dtype in sketch.dtypes and dtype != sketch.dtype:

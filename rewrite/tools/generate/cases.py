@@ -29,8 +29,7 @@ class Alternative:
 
 def alternatives(rule: Rule) -> list[Alternative]:
     patterns = terms.patterns_used(*rule.outputs)
-    bodies = [case.body for pattern in patterns for case in pattern.cases]
-    steps = [term for term in terms.walk(*rule.outputs, *bodies) if isinstance(term, Either)]
+    steps = [term for term in terms.walk_with_patterns(*rule.outputs) if isinstance(term, Either)]
     found = [Alternative(step, at) for step in steps if step.is_maybe for at in (0, 1)]
     return found + [Alternative(p, at) for p in patterns for at in range(len(p.cases))]
 
@@ -65,7 +64,7 @@ def plainest_first(pattern: Pattern) -> list[int]:
 
 @lru_cache(maxsize=64)
 def asks_for_users(rule: Rule) -> bool:
-    return any(getattr(term, "function", "") == "users/1" for term in terms.walk(*computed(rule)))
+    return bool(terms.calls_of("users/1", terms.walk(*computed(rule))))
 
 
 @lru_cache(maxsize=64)

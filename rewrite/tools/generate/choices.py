@@ -18,6 +18,14 @@ _MAX_SIZE = 1 << 16
 # One number on each side of 0 and of 1, where conditions draw their lines, and those two.
 _TELLING = (-2.0, 3, 0.3, 0, 1)
 
+# The odds of a change. The choice at fault is mostly one of the last few before the dead end.
+_CHANGE_ANYWHERE, _MEAN_STEPS_BACK = 0.25, 4
+_CHANGE_RANK = 0.08  # it is asked first, and every shape depends on it
+_SIZE_FROM_RECIPE = 0.6  # so that the example mostly keeps its theme
+_BACK_TO_PLAIN = 0.5
+_SIMPLIFIED_SHARES = (0.2, 0.5, 0.8)
+_ANY_OPTION = 2520  # a multiple of 1 to 10, so its remainders pick evenly among that many options
+
 
 class Stuck(Exception):
     """These choices give no program. `found` and `wanted` are the values that should agree."""
@@ -96,19 +104,15 @@ class Choices:
             self._used[stream] += 1
         return self.taken[key]
 
-    def _copy(self) -> Choices:
+    def copy(self) -> Choices:
+        """The same answers, for another attempt."""
         other = copy.copy(self)
         other.taken, other.pinned = dict(self.taken), dict(self.pinned)
         other.asked, other.values, other.discrete = {}, {}, {}
         return other
 
-    def with_recipe(self, recipe: Recipe) -> Choices:
-        other = self._copy()
-        other.recipe = recipe
-        return other
-
     def with_values(self, values: Mapping[Hashable, Any]) -> Choices:
-        other = self._copy()
+        other = self.copy()
         other.pinned.update(values)
         return other
 
@@ -127,7 +131,7 @@ class Choices:
             others = [(self.taken[key] + step) % count for step in steps if step]
             answers = {"scalars": _TELLING, "sizes": (1,)}.get(stream, others)
             for turn, answer in enumerate(a for a in answers if a != self.taken[key]):
-                other = self._copy()
+                other = self.copy()
                 other.pinned.pop(key, None)
                 other.taken[key] = answer
                 rounds.append((turn, other))
@@ -135,27 +139,28 @@ class Choices:
 
     def changed(self) -> Choices:
         """These choices with one or two drawn again, most likely ones made just before the end."""
-        other, keys, rng = self._copy(), list(self.asked), self.random
+        other, keys, rng = self.copy(), list(self.asked), self.random
         for _ in range(rng.choice((1, 1, 2)) if keys else 0):
-            back = rng.randrange(len(keys)) if rng.random() < 0.25 else int(rng.expovariate(0.25))
+            is_anywhere = rng.random() < _CHANGE_ANYWHERE
+            back = (
+                rng.randrange(len(keys))
+                if is_anywhere
+                else int(rng.expovariate(1 / _MEAN_STEPS_BACK))
+            )
             key = keys[-1 - back % len(keys)]
-            if "rank" in self.asked and rng.random() < 0.08:
+            if "rank" in self.asked and rng.random() < _CHANGE_RANK:
                 key = "rank"
             other.pinned.pop(key, None)
             other.taken[key] = self._redraw(self.asked[key], self.taken[key])
         return other
 
-    @property
-    def unusual_count(self) -> int:
-        return len(self._unusual())
-
-    def _unusual(self) -> list[Hashable]:
+    def unusual(self) -> list[Hashable]:
         return [k for k, s in self.asked.items() if s in ("path", "quirks") and self.taken[k]]
 
     def simplified(self) -> Choices:
         """These choices with some of the cases and quirks put back to the plainest."""
-        other, odd = self._copy(), self._unusual()
-        share = self.random.choice((0.2, 0.5, 0.8))
+        other, odd = self.copy(), self.unusual()
+        share = self.random.choice(_SIMPLIFIED_SHARES)
         for key in odd:
             if len(odd) == 1 or self.random.random() < share:
                 other.taken[key] = 0
@@ -164,12 +169,16 @@ class Choices:
     def _redraw(self, stream: str, old: Any) -> Any:
         rng = self.random
         if stream == "sizes":
-            return rng.choice(self.recipe.sizes) if rng.random() < 0.6 else rng.randint(1, 8)
+            return (
+                rng.choice(self.recipe.sizes)
+                if rng.random() < _SIZE_FROM_RECIPE
+                else rng.randint(1, 8)
+            )
         if stream == "scalars":
             return rng.choice(SCALARS)
         if stream == "rank":
             return rng.randrange(4)
-        return 0 if old and rng.random() < 0.5 else rng.randrange(1, 2520)
+        return 0 if old and rng.random() < _BACK_TO_PLAIN else rng.randrange(1, _ANY_OPTION)
 
     def repairs(self, stuck: Stuck) -> Iterator[Choices]:
         """These choices with one value set to what might make `found` equal `wanted`."""

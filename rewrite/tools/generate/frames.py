@@ -12,18 +12,7 @@ from rewrite.compiler.builtins.functions import About
 from rewrite.compiler.builtins.operators import truth
 from rewrite.compiler.builtins.record import BUILTINS
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
-from rewrite.compiler.terms import (
-    Apply,
-    Condition,
-    Const,
-    Kind,
-    Pattern,
-    Seq,
-    Star,
-    TensorType,
-    Term,
-    Var,
-)
+from rewrite.compiler.terms import Apply, Condition, Const, Seq, Star, TensorType, Term, Var
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator, Unbound
 from rewrite.engine.match.equality import same_plain
@@ -184,7 +173,7 @@ def asks_about_graph(term: Term) -> bool:
     )
 
 
-def recursion(pattern: Pattern, frame: CaseFrame | None) -> int:
+def recursion(pattern: terms.Pattern, frame: CaseFrame | None) -> int:
     count = 0
     while frame and frame.use:
         count += frame.use.pattern is pattern
@@ -195,4 +184,4 @@ def recursion(pattern: Pattern, frame: CaseFrame | None) -> int:
 def is_input(term: Term, frame: CaseFrame) -> bool:
     while (argument := frame.argument(term) if isinstance(term, Var) else None) and frame.caller:
         term, frame = argument, frame.caller
-    return isinstance(term, Var) and term.kind in (Kind.TENSOR, Kind.ANY)
+    return isinstance(term, Var) and term.kind in (terms.Kind.TENSOR, terms.Kind.ANY)

@@ -26,7 +26,7 @@ from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Unbound
 from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Parameter
-from rewrite.tools.generate import cases, guesses
+from rewrite.tools.generate import cases, guesses, safe_call
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Choices, Stuck
 from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_graph, is_input, recursion
@@ -36,7 +36,7 @@ from rewrite.values import Declined, Value, leaves, values_in
 _MAX_RECURSION = 2
 _MAX_DEPTH = 150
 _MAX_STEPS = 5_000
-_MAX_ELEMENTS = 1 << 22
+_MOSTLY, _SELDOM = (True, True, False), (False, False, True)
 
 
 class Expected(NamedTuple):
@@ -110,9 +110,7 @@ class Generator:
             for leaf in inputs_of(values_in(top.values.get(var))):
                 leaf.private = True
         program = Example(tuple(outputs), self.choices.recipe, calls, tuple(values_in(steps)))
-        is_read = cases.asks_for_users(rule) and self.choices.variant(
-            "readers", (True, True, False)
-        )
+        is_read = cases.asks_for_users(rule) and self.choices.variant("readers", _MOSTLY)
         return program.with_readers() if is_read else program
 
     def make(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
@@ -151,9 +149,7 @@ class Generator:
             value = self._local(var, frame, want)
             is_frozen = getattr(var.declared.type, "frozen", False) and isinstance(value, Input)
             if is_frozen and any(asks_about_graph(c.test) for c in self.rule.requires):
-                value.triangular = self.choices.variant(
-                    (frame.key, var, "even"), (True, True, False)
-                )
+                value.triangular = self.choices.variant((frame.key, var, "even"), _MOSTLY)
         self.bindings.give(var, value, frame)
         return value
 
@@ -181,9 +177,8 @@ class Generator:
                 return self.make(param, frame, want)
             is_tensor = var.kind in (Kind.TENSOR, Kind.ANY) and not want.kind
             if is_tensor and not param.out and var in binding.read_by(formula):
-                return self._stand_in(
-                    var, self.make(param, frame, Expected()), formula, frame, want
-                )
+                model = self.make(param, frame, Expected())
+                return self._stand_in(var, model, formula, frame, want)
         return self._draw((frame.key, var), want)
 
     def _stand_in(
@@ -207,7 +202,7 @@ class Generator:
     def _anything(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
         return self._draw((frame.key, term), want, usually_absent=True)
 
-    def _draw(self, key: Hashable, want: Expected, usually_absent: bool = False) -> Any:
+    def _draw(self, key: tuple[Any, ...], want: Expected, usually_absent: bool = False) -> Any:
         kind = want.kind
         if want.parameter and not (kind or want.shapes):
             kind = schema_type(want.parameter.type).declared
@@ -220,18 +215,17 @@ class Generator:
             first = self._draw((key, 0), want)
             return [first, self._draw((key, 1), want._replace(like=first.meta["val"]))]
         if kind:
-            return self.guesses.value(key, kind, want.parameter, want.like, _is_own(key))
+            is_own = key[0] == 0 and isinstance(key[1], Var)  # a variable of the rule itself
+            return self.guesses.value(key, kind, want.parameter, want.like, is_own)
         templates = [self.bindings.template(*pair) for pair in want.shapes]
         like = None if want.like is None else want.like.shape
         shape = self.guesses.shape(key, templates, like, want.place)
-        if math.prod(shape) > _MAX_ELEMENTS:
+        if math.prod(shape) > safe_call.MAX_ELEMENTS:
             raise Stuck(f"an input of shape {shape} is too large to test")
         leaf = Input.of(want.name, shape, self._dtype(key, want))
         leaf.positive = bool(want.parameter and want.parameter.name.endswith("_var"))
         if any(map(asks_about_graph, cases.computed(self.rule))) and self.guesses.shapes:
-            leaf.frozen = leaf.triangular = self.choices.variant(
-                (key, "frozen"), (False, False, True)
-            )
+            leaf.frozen = leaf.triangular = self.choices.variant((key, "frozen"), _SELDOM)
         return leaf
 
     def _dtype(self, key: Hashable, want: Expected) -> torch.dtype:
@@ -299,7 +293,8 @@ class Generator:
         except Declined:
             # In a graph, a number may be a constant tensor.
             args, slots = forms[0][1], schemas.parameters(op)
-            numbers = [p.name for p in slots if p.type == "Tensor" and _is_number(args[p.name])]
+            operands = (p.name for p in slots if p.type == "Tensor")
+            numbers = [name for name in operands if isinstance(args[name], int | float)]
             if not numbers or first is None:
                 raise
             wrap = functools.partial(self.builder.call, torch.ops.aten.scalar_tensor.default)
@@ -405,7 +400,7 @@ class Generator:
 def _in_place(op: OpOverload) -> OpOverload:
     """The operator that a statement names, which a match has in its normal form."""
     packet = None if statements.writes(op) else schemas.find(op.namespace, f"{short_name(op)}_")
-    twins = (other for other in (schemas.overloads(packet) if packet else ()))
+    twins = schemas.overloads(packet) if packet else []
     return next((other for other in twins if schemas.normal_operator(other) is op), op)
 
 
@@ -425,12 +420,3 @@ def _turn(parameter: Parameter, term: Term, frame: CaseFrame) -> int:
             return 0 if is_main else 1 if named else 2
         term, frame = argument, frame.caller
     return 2 if isinstance(term, terms.Anything) else 0
-
-
-def _is_own(key: Any) -> bool:
-    """Whether a choice is that of one of the rule's own variables."""
-    return key[0] == 0 and isinstance(key[1], Var)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)

@@ -29,6 +29,7 @@ _FILTERS = ("conv1d.weight", "conv2d.weight", "conv3d.weight", "convolution.weig
 _ADDENDS = ("addmm.self", "baddbmm.self")
 _PRODUCTS = ("matmul.", "mm.", "bmm.", "addmm.", "baddbmm.", "einsum.")
 _EQUATIONS = ("...ij,...jk->...ik", "aij,ajk->iak", "abij,abjk->aibk", "...ij,...kj->...ik")
+_PADS = ([1, 1], [1, 1, 2, 2], [0, 1], [2, 2, 0, 0], [2, 1, 0, 1], [1, 1, 0, 0, 2, 2], [-1, -1])
 _STRINGS: dict[str, tuple[str, ...]] = {
     "equation": _EQUATIONS,
     "approximate": ("none", "tanh"),
@@ -60,9 +61,6 @@ class Guesses:
     def __init__(self, choices: Choices, strings: Sequence[str]) -> None:
         self.choices, self.strings = choices, strings
         self.shapes: list[list[int]] = []  # of the tensors so far
-
-    def _known_sizes(self) -> list[int]:
-        return list(dict.fromkeys(size for shape in self.shapes for size in shape))
 
     def shape(
         self, key: Hashable, templates: Sequence[Template], like: Sequence[int] | None, place: str
@@ -114,7 +112,7 @@ class Guesses:
         return self.choices.quirk((key, "like"), shapes)
 
     def _named_size(self, key: Hashable, usual: int | None) -> int:
-        known = self._known_sizes()
+        known = list(dict.fromkeys(size for shape in self.shapes for size in shape))
         reused = self.choices.quirk((key, "reuse"), [usual, *known, *_halves(known), None])
         return self.choices.size(key) if reused is None else reused
 
@@ -187,11 +185,12 @@ class Guesses:
             return [self.choices.scalar((key, at)) for at in range(2)]
         shape = list(like.shape) if like is not None else []
         name = parameter.name if parameter else ""
+        is_axis = bool(parameter and parameter.is_axis)
         options: Sequence[Any]
         if kind == "Int":
-            options = _ints(name, bool(parameter and parameter.is_axis), shape)
+            options = _ints(name, is_axis, shape)
         elif kind in ("Ints", "Dims"):
-            options = self._lists(key, name, bool(parameter and parameter.is_axis), shape)
+            options = self._lists(key, name, is_axis, shape)
         elif kind == "Str":
             options = [*_STRINGS.get(name, ()), *self.strings, ""]
         elif kind == "DType":
@@ -228,15 +227,7 @@ class Guesses:
             )
             return [*cuts, *finer, *([1] * size for size in shape), [last]]
         if name == "pad":
-            return [
-                [1, 1],
-                [1, 1, 2, 2],
-                [0, 1],
-                [2, 2, 0, 0],
-                [2, 1, 0, 1],
-                [1, 1, 0, 0, 2, 2],
-                [-1, -1],
-            ]
+            return list(map(list, _PADS))
         if not shape:  # a shape to be made, as for `full`
             return [[last], [], [1, last - 1], [fresh] * 2, [fresh] * 3, [1, 2]]
         return [[last], shape, shape[-2:], [1, last - 1], [1, 2], [fresh] * len(shape), shape[::-1]]
@@ -251,11 +242,9 @@ def _every_value(kind: str, parameter: Parameter | None, rank: int) -> Sequence[
         return ()
     if kind == "Int":
         return range(rank + 1)  # some operators add an axis
-    subsets = (itertools.combinations(range(rank), count) for count in range(rank + 1))
-    is_order = parameter.name == "dims" and rank <= 4
-    return list(
-        map(list, itertools.permutations(range(rank)) if is_order else itertools.chain(*subsets))
-    )
+    if parameter.name == "dims" and rank <= 4:
+        return list(map(list, itertools.permutations(range(rank))))
+    return [list(axes) for n in range(rank + 1) for axes in itertools.combinations(range(rank), n)]
 
 
 def _halves(sizes: Sequence[int]) -> list[int]:

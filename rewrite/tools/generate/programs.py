@@ -50,10 +50,8 @@ def inputs_of(values: Iterable[Any], by_value: bool = False) -> list[Input]:
     """The inputs behind values; with `by_value`, not those that only lend their shape."""
 
     def arguments(value: Value) -> Sequence[Value]:
-        lends = (
-            isinstance(value.target, OpOverload)
-            and schemas.name_of(value.target) in traits.IGNORES_VALUES
-        )
+        op = value.target
+        lends = isinstance(op, OpOverload) and schemas.name_of(op) in traits.IGNORES_VALUES
         return value.all_input_nodes[by_value and lends :]
 
     return [value for value in post_order(values, arguments) if isinstance(value, Input)]
@@ -109,17 +107,14 @@ class Example:
             if call.op == AFTER:
                 held[call] = held[call.args[0]]
                 continue
-            held[call] = safe_call.call(
-                call.target, *mapped((call.args, call.kwargs), partial(read, call))
-            )
+            args, kwargs = mapped((call.args, call.kwargs), partial(read, call))
+            held[call] = safe_call.call(call.target, args, kwargs)
         return [held[output] for output in self.outputs] + [held[leaf] for leaf in self.written]
 
     @cached_property
     def written(self) -> list[Input]:
         """The inputs whose new contents the caller sees. They count as further results."""
-        targets: list[Value] = [
-            target for call in self.statements for target in effects.written_by(call)
-        ]
+        targets: list[Value] = [x for call in self.statements for x in effects.written_by(call)]
         reached = set(post_order(targets, _viewed))
         return [leaf for leaf in self.inputs if leaf in reached and not leaf.private]
 
@@ -187,9 +182,8 @@ class Example:
 def _viewed(value: Value) -> Sequence[Value]:
     op = value.target
     is_view = isinstance(op, OpOverload) and traits.viewed_arguments(op)
-    return (
-        value.all_input_nodes[:1] if is_view or value.op == AFTER or op is operator.getitem else []
-    )
+    shares_storage = is_view or value.op == AFTER or op is operator.getitem
+    return value.all_input_nodes[:1] if shares_storage else []
 
 
 def _data(leaf: Input, kind: str, positive: bool, generator: torch.Generator) -> Tensor:

@@ -23,6 +23,10 @@ from rewrite.tools.generate.recipes import Recipe
 
 _PATIENCE = 60  # attempts without getting further
 _MAX_ATTEMPTS, _NEAR_ATTEMPTS = 400, 6
+# The odds of going on from an attempt that got less far, and from one with more quirks.
+_STEP_BACK, _LESS_PLAIN = 0.15, 0.2
+_SIMPLIFY = 0.2  # the odds that the next attempt drops quirks, and does not draw a choice again
+_UNTHINNED_CASES = 15  # in a rule with more, fewer of them leave the plain path at once
 
 
 def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Example:
@@ -34,7 +38,8 @@ def neighbours(rule: Rule, program: Example, aim: Alternative | None) -> Iterato
     """This program on other data, and then with one other choice in the case that it aims at."""
     yield replace(program, recipe=replace(program.recipe, values="whole"))
     choices, keys = program.origin
-    coarse = choices.with_recipe(replace(program.recipe, dtype=torch.bfloat16, values="small"))
+    coarse = choices.copy()
+    coarse.recipe = replace(program.recipe, dtype=torch.bfloat16, values="small")
     for other in (coarse, *choices.neighbours()):
         with contextlib.suppress(Stuck):
             yield _search(rule, aim, other, keys, _NEAR_ATTEMPTS)
@@ -58,9 +63,9 @@ def _search(
             break
         further = stuck is None or found.position > stuck.position
         level = stuck is not None and found.position == stuck.position
-        is_plain = trial.unusual_count <= choices.unusual_count
+        is_plain = len(trial.unusual()) <= len(choices.unusual())
         # A step back, now and then, leaves a path on which there is no way forward.
-        wanders = rng.random() < (1.0 if level else 0.15) * (1.0 if is_plain else 0.2)
+        wanders = rng.random() < (1.0 if level else _STEP_BACK) * (1.0 if is_plain else _LESS_PLAIN)
         if further or (wanders and not repairs):
             is_new = stuck is None or (found.found, found.wanted) != (stuck.found, stuck.wanted)
             choices, stuck = trial, found
@@ -68,7 +73,7 @@ def _search(
         if repairs:
             trial = repairs.pop(0)
         else:
-            trial = choices.simplified() if rng.random() < 0.2 else choices.changed()
+            trial = choices.simplified() if rng.random() < _SIMPLIFY else choices.changed()
     assert furthest is not None
     raise furthest
 
@@ -92,4 +97,4 @@ def variations(rule: Rule, program: Example, most: int) -> Iterator[Example]:
 
 @functools.lru_cache(maxsize=64)
 def _density(rule: Rule) -> float:
-    return min(1.0, 15 / (1 + len(alternatives(rule))))
+    return min(1.0, _UNTHINNED_CASES / (1 + len(alternatives(rule))))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,22 +17,22 @@ from rewrite.engine.apply.legality import Plan
 from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.report import Refusal, Report
-from rewrite.tools.generate.cases import Alternative
+from rewrite.tools.generate.cases import Alternative, computed
 from rewrite.tools.generate.programs import Example
 
 
-@dataclass(frozen=True)
-class Rewritten:
-    module: GraphModule
-    report: Report
-    fired: tuple[Rule, ...]
-    taken: frozenset[Alternative]
+class Rewritten(Observer):
+    """Rewrites a traced program in place, and notes which rules and cases have fired."""
 
-
-class _Coverage(Observer):
-    def __init__(self) -> None:
+    def __init__(
+        self, module: GraphModule, program: Example, data: Sequence[Tensor], rules: Sequence[Rule]
+    ) -> None:
         self.fired: list[Rule] = []
         self.taken: set[Alternative] = set()
+        inputs = zip(module.graph.find_nodes(op="placeholder"), program.inputs, data, strict=True)
+        weights = {node: tensor for node, leaf, tensor in inputs if leaf.frozen}
+        context = Context(bool(weights), weights, no_grad=any(map(_asks_for_inference, rules)))
+        self.report = rewrite_graph(module, rules, context, self)
 
     def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
         self.fired.append(plan.match.rule)
@@ -48,23 +47,12 @@ def traced(program: Example, tensors: Sequence[Tensor]) -> GraphModule:
     return trace(*(tensor.clone() if program.statements else tensor for tensor in tensors))
 
 
-def rewritten(
-    module: GraphModule, program: Example, tensors: Sequence[Tensor], rules: Sequence[Rule]
-) -> Rewritten:
-    inputs = zip(module.graph.find_nodes(op="placeholder"), program.inputs, tensors, strict=True)
-    weights = {node: tensor for node, leaf, tensor in inputs if leaf.frozen}
-    coverage = _Coverage()
-    context = Context(bool(weights), weights, no_grad=any(map(_asks_for_inference, rules)))
-    report = rewrite_graph(module, rules, context, coverage)
-    return Rewritten(module, report, tuple(coverage.fired), frozenset(coverage.taken))
-
-
 @functools.lru_cache(256)
 def _asks_for_inference(rule: Rule) -> bool:
-    own = *rule.outputs, *rule.results, *(condition.test for condition in rule.requires)
+    own = *rule.outputs, *computed(rule)
     cases = (case for pattern in terms.patterns_used(*own, asked=True) for case in pattern.cases)
     used = terms.walk(*own, *(term for case in cases for term in case.terms))
-    return any(isinstance(term, terms.Apply) and term.function == "is_inference" for term in used)
+    return bool(terms.calls_of("is_inference", used))
 
 
 def disagreement(program: Example, report: Report) -> Refusal | None:

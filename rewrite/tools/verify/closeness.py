@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -96,6 +96,10 @@ class Reference:
 def comparable(tensor: Tensor) -> Tensor:
     """PyTorch has few operators for float8."""
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    return all(comparable(tensor).isfinite().all() for tensor in tensors)
 
 
 def _wide(leaf: Any) -> Any:

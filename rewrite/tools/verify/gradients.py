@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rewrite.tools.generate.programs import Example
+from rewrite.tools.verify.closeness import are_finite
 from rewrite.values import tensors_in
 
 # A share of the largest gradient. A wrong rule is off by far more, and rounding by far less.
@@ -29,12 +30,12 @@ def difference(program: Example, tensors: Sequence[Tensor], module: Callable[...
         return ""
     try:
         wanted = _gradients(program, tensors, lambda *given: program.run(given))
-        if not wanted or not all(gradient.isfinite().all() for gradient in wanted.values()):
+        if not wanted or not are_finite(wanted.values()):
             return ""
         found = _gradients(program, tensors, module)
-    except (RuntimeError, NotImplementedError):
+    except RuntimeError:
         return ""
-    largest = max(float(x.abs().max()) if x.numel() else 0.0 for x in wanted.values())
+    largest = max(float(x.abs().max()) for x in wanted.values())
     for name, want in wanted.items():
         got = found.get(name, torch.zeros_like(want))
         wrong = ~((got - want).abs() <= _TOLERANCE * largest + _FLOOR)
@@ -59,7 +60,7 @@ def _gradients(
         results = [y for y in tensors_in(run(*given)) if y.requires_grad and y.is_floating_point()]
     if not results:
         return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
-    if not all(y.isfinite().all() for y in results):
+    if not are_finite(results):
         return {}
     loss = sum((y.flatten() * torch.arange(1, y.numel() + 1).cos()).sum() for y in results)
     found = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)  # type: ignore[arg-type]

@@ -83,8 +83,7 @@ def verify_rule(
             elif not run.taken[aim]:
                 run.draw(recipes.DISTINCT, 1, aim)
         # Where programs are hard to find, most draws are skipped. Make up for some of them.
-        if 0 < run.counts[Outcome.AGREED] < examples // 3:
-            enough = examples // 3
+        if 0 < run.counts[Outcome.AGREED] < (enough := examples // 3):
             run.draw(recipes.DISTINCT, examples, None, lambda: run.counts[Outcome.AGREED] >= enough)
     counts, failure = run.counts, run.failure
     if failure:

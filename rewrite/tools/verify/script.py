@@ -59,10 +59,8 @@ def script(rule: Rule, trial: Trial, imports: Sequence[str] = ()) -> str:
         "torch.testing.assert_close(got, want, rtol=0, atol=rounding, equal_nan=True)",
     ]
     if rule.numerics == "exact":
-        pairs = (
-            "zip(got, want)" if len(program.outputs) + len(program.written) > 1 else "[(got, want)]"
-        )
-        lines.append(f"for a, b in {pairs}:")
+        is_tuple = len(program.outputs) + len(program.written) > 1
+        lines.append(f"for a, b in {'zip(got, want)' if is_tuple else '[(got, want)]'}:")
         lines.append("    assert (a.signbit() == b.signbit())[b == 0].all(), 'a zero changes sign'")
     return "\n".join(lines) + "\n"
 

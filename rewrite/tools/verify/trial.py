@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from rewrite.tools.generate import trace
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.programs import Example
 from rewrite.tools.verify import gradients
-from rewrite.tools.verify.closeness import Reference, comparable
+from rewrite.tools.verify.closeness import Reference, are_finite, comparable
 from rewrite.values import described, first_line
 
 _OF_LAYOUT = ("alias", "strides")
@@ -52,9 +53,7 @@ def try_program(rule: Rule, program: Example) -> Trial:
     except Exception as error:
         return Trial(Outcome.SKIPPED, f"the original fails: {first_line(error)}")
 
-    if "finite" in rule.assumptions and not all(
-        comparable(x).isfinite().all() for x in (*tensors, *wanted)
-    ):
+    if "finite" in rule.assumptions and not are_finite([*tensors, *wanted]):
         return Trial(Outcome.SKIPPED, "the example is not finite")
 
     def failed(reason: str, tolerance: float = 0.0) -> Trial:
@@ -65,7 +64,7 @@ def try_program(rule: Rule, program: Example) -> Trial:
     except Exception as error:
         return Trial(Outcome.SKIPPED, f"the original cannot be traced: {first_line(error)}")
     try:
-        done = trace.rewritten(graph, program, tensors, [rule])
+        done = trace.Rewritten(graph, program, tensors, [rule])
     except RuleError as error:
         return failed(error.message)
     if not done.fired:
@@ -79,7 +78,7 @@ def try_program(rule: Rule, program: Example) -> Trial:
     copies = [_copy(tensor) for tensor in tensors]
     try:
         with torch.random.fork_rng([], enabled="random" in rule.waivers):
-            got = done.module(*copies)
+            got = graph(*copies)
     except Exception as error:
         return failed(f"the replacement raises {described(error)}")
     for leaf, before, after in zip(program.inputs, tensors, copies, strict=True):
@@ -93,26 +92,23 @@ def try_program(rule: Rule, program: Example) -> Trial:
                 which = f"`{program.names[program.written[at - len(program.outputs)]]}` afterwards"
             return failed(f"{which} {difference.text}", difference.tolerance)
     is_checked = "no_grad" not in rule.assumptions
-    if is_checked and (lost := gradients.difference(program, tensors, done.module)):
+    if is_checked and (lost := gradients.difference(program, tensors, graph)):
         return replace(failed(lost), of_gradients=True)
     if not wanted or not all(result.numel() for result in wanted):
         return Trial(Outcome.EMPTY)
     if any(comparable(result).isnan().all() for result in wanted):
         return Trial(Outcome.ALL_NAN)
-    return Trial(Outcome.AGREED, taken=done.taken)
+    return Trial(Outcome.AGREED, taken=frozenset(done.taken))
 
 
 def _original(program: Example) -> tuple[list[Tensor], list[Tensor]]:
     """Inputs and results. Ordinary data is made positive if the program needs that."""
     tensors = program.tensors()
-    try:
+    with contextlib.suppress(RuntimeError, IndexError):
         results = program.run([_copy(tensor) for tensor in tensors])
-        if program.recipe.values != "ordinary" or not any(
-            comparable(r).isnan().any() for r in results
-        ):
+        is_ordinary = program.recipe.values == "ordinary"
+        if not (is_ordinary and any(comparable(result).isnan().any() for result in results)):
             return tensors, results
-    except (RuntimeError, IndexError):
-        pass
     tensors = program.tensors(positive=True)
     return tensors, program.run([_copy(tensor) for tensor in tensors])
 

@@ -21,6 +21,7 @@ from rewrite.tools.lint.codes import RuleOrder, check
 _SAMPLES = 4
 # Before a rule is called shadowed, it gets this many chances to fire.
 _CHANCES = 32
+_UNMATCHED = "it does not match them; is one call written as two results, or a result only a view?"
 
 
 @check(RuleOrder, "dtype-mismatch", "shape-mismatch", "endless-rewrite", "shadowed", "never-fires")
@@ -49,15 +50,15 @@ def _misbehaviour(rule: Rule, together: Sequence[Rule]) -> Iterator[Diagnostic]:
             return
         if alone and obstacles is not None:
             is_told = any(refusal.check in ("frozen", "fold") for refusal in alone.report.declined)
-            obstacles = None if alone.fired or is_told else obstacles + Counter([_obstacle(alone)])
+            why = next((refusal.reason for refusal in alone.report.declined), _UNMATCHED)
+            obstacles = None if alone.fired or is_told else obstacles + Counter([why])
         if among:
             is_shadowed = rule not in among.fired
             rivals.update(dict.fromkeys(among.fired[:1]))
     if obstacles and not _depends_on_the_graph(rule):
         message = f"`{rule.name}` never fires on programs made from its own match"
-        yield Diagnostic(
-            "never-fires", message, rule.span, obstacles.most_common(1)[0][0], "warning"
-        )
+        hint = obstacles.most_common(1)[0][0]
+        yield Diagnostic("never-fires", message, rule.span, hint, "warning")
     if is_shadowed and rivals:
         named = " or ".join(f"`{rival.name}`" for rival in rivals)
         message = f"`{rule.name}` never fires in its examples, because {named} fires first"
@@ -70,13 +71,6 @@ def _depends_on_the_graph(rule: Rule) -> bool:
     cases = (case for pattern in patterns_used(*rule.outputs) for case in pattern.cases)
     conditions = (*rule.requires, *(case.condition for case in cases))
     return any(asks_about_graph(condition.test) for condition in conditions if condition)
-
-
-def _obstacle(done: trace.Rewritten) -> str:
-    unmatched = (
-        "it does not match them; is one call written as two results, or a result only a view?"
-    )
-    return next((refusal.reason for refusal in done.report.declined), unmatched)
 
 
 def _samples(rule: Rule) -> Iterator[Example]:
@@ -103,4 +97,4 @@ def _run(program: Example, rules: Sequence[Rule]) -> trace.Rewritten | None:
         module = trace.traced(program, tensors)
     except Exception:  # `verify` reports a rule that has no example which can be traced
         return None
-    return trace.rewritten(module, program, tensors, rules)
+    return trace.Rewritten(module, program, tensors, rules)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rewrite.compiler import terms, typos
 from rewrite.compiler.elaboration.expressions import holds_tensors
@@ -61,7 +61,7 @@ def _outermost_uses(body: Term) -> list[Use]:
 @check(Rule, "fold-not-frozen")
 def unfrozen_folds(rule: Rule) -> Iterator[Diagnostic]:
     computed = list(terms.walk(*rule.results, *(c.test for c in rule.requires)))
-    frozen = {arg for term in _calls_of("is_frozen", computed) for arg in term.args}
+    frozen = {arg for term in terms.calls_of("is_frozen", computed) for arg in term.args}
     frozen.update(var for var in rule.variables if _is_frozen(var))
     for loop in (term for term in computed if isinstance(term, terms.Loop)):
         frozen.update(loop.items)  # what they run over is looked at in its turn
@@ -69,7 +69,7 @@ def unfrozen_folds(rule: Rule) -> Iterator[Diagnostic]:
         if isinstance(term, Use):
             pairs = zip(term.pattern.params, term.args, strict=True)
             frozen.update(arg for param, arg in pairs if _is_frozen(param))
-    for fold in _calls_of("fold", computed):
+    for fold in terms.calls_of("fold", computed):
         for var in terms.post_order(fold.args, _read_by_value):
             if not isinstance(var, Var) or var in frozen:
                 continue
@@ -77,10 +77,6 @@ def unfrozen_folds(rule: Rule) -> Iterator[Diagnostic]:
                 message = f"`fold` needs the values of `{var.name}`, which is not frozen"
                 hint = f"declare it as `{var.name}: frozen ...`"
                 yield Diagnostic("fold-not-frozen", message, fold.span, hint)
-
-
-def _calls_of(function: str, among: Iterable[Term]) -> list[Apply]:
-    return [term for term in among if isinstance(term, Apply) and term.function == function]
 
 
 def _is_frozen(var: Var) -> bool:
@@ -94,9 +90,8 @@ def _read_by_value(term: Term) -> tuple[Term, ...]:
         return term.args[1:]
     if isinstance(term, terms.Loop):
         read = set(terms.post_order(term.args[:1], _read_by_value))
-        return term.args[0], *(
-            s for i, s in zip(term.items, term.args[2:], strict=True) if i in read
-        )
+        pairs = zip(term.items, term.args[2:], strict=True)
+        return term.args[0], *(source for item, source in pairs if item in read)
     if isinstance(term, Apply) and (term.function.startswith(".") or term.kind is Kind.FLAG):
         return ()
     return terms.operands(term)
