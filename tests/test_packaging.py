@@ -47,14 +47,15 @@ def test_kernels_is_no_package_at_the_top():
     assert (ROOT / "kernels").is_dir() and not (ROOT / "kernels/__init__.py").exists()
 
 
-def test_kernels_know_nothing_of_the_rest():
+def test_kernels_know_nothing_of_the_rest_but_the_cache_on_disk():
     imports = [
         line.split()[1]
         for path in (ROOT / "kernels").rglob("*.py")
         for line in path.read_text().splitlines()
         if line.strip().startswith(("from rewrite", "import rewrite"))
     ]
-    assert imports and all(name.startswith("rewrite.kernels") for name in imports)
+    others = {name for name in imports if not name.startswith("rewrite.kernels")}
+    assert others == {"rewrite.cache", "rewrite.files", "rewrite.gc_pause"}
 
 
 @pytest.mark.sampled(one_in=4)
