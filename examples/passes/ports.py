@@ -57,6 +57,33 @@ def rms_quant_into(dest: Tensor, x: Tensor, w: Tensor, scale: Tensor, eps: float
     dest.copy_(fp8(rms(x, w, eps), scale))
 
 
+@writes("total")
+def add_expert(
+    total: Tensor,
+    x: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    number: int,
+) -> None:
+    rows, slots = torch.where(choices == number)
+    y = F.linear(F.silu(F.linear(x[rows], up)), down)
+    total.index_add_(0, rows, y * weights[rows, slots, None])
+
+
+@writes("keys", "values")
+def cache_attention(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, start: int, end: int
+) -> Tensor:
+    keys[:, :, start:end], values[:, :, start:end] = k, v
+    heads = (q @ keys[:, :, :end].mT).softmax(-1) @ values[:, :, :end]
+    return heads.transpose(1, 2).flatten(2).contiguous()
+
+
+cache_attention.register_fake(lambda q, *_: q.new_empty(q.transpose(1, 2).flatten(2).shape))
+
+
 @writes("x", "residual")
 def add_rms_inplace(x: Tensor, residual: Tensor, w: Tensor, eps: float) -> None:
     x.copy_(rms(residual.add_(x), w, eps))

@@ -239,12 +239,13 @@ class _Checker:
             variants.append((name, matching.condition(test)))
         building = Block(scope, Mode.BUILD, {}, frozenset(matching.steps), may_write=True)
         has_statements = any(not step.names for step in node.replace.steps)
-        building.writes_at_all = has_statements or bool(said.waivers.keys() - {"shared"})
+        building.writes_at_all = has_statements or bool(said.waivers.keys() - {"shared", "dtype"})
         results = self._block(building, node.replace)
         if self.failures > before:
             return
         _check_counts(node, replaced, results)
         both = [var for var in matching.finals if var in building.finals]
+        ends = (*replaced, *(matching.finals[var] for var in both))
         used = set(terms.walk(*results, *building.statements))
         returned = node.replace.result.values if node.replace.result else ()
         rule = Rule(
@@ -255,12 +256,12 @@ class _Checker:
             stage=said.stage,
             params=tuple(scope.variables[param.name.text] for param in node.params),
             variables=tuple(scope.variables.values()),
-            outputs=outputs,
+            outputs=(*outputs, *(term for term in ends if isinstance(term, terms.Updated))),
             requires=tuple(requires),
             steps=tuple(step for step in building.order if step in used),
             results=(*results, *(building.finals[var] for var in both)),
             returned=returned[0].span if len(returned) == 1 else node.name.span,
-            replaced=(*replaced, *(matching.finals[var] for var in both)),
+            replaced=ends,
             old_writes=matching.writes,
             new_writes=building.writes,
             waivers=said.waivers,
@@ -321,7 +322,7 @@ def _outputs(
         if isinstance(term, (*COMPUTED, terms.Anything)):
             message = "a match must return the result of an operator"
             raise fault("empty-match", message, scope.place(term), "this would match every tensor")
-    outputs = [term for term in replaced if not isinstance(term, terms.After | terms.Some)]
+    outputs = [t for t in replaced if not isinstance(t, terms.After | terms.Updated | terms.Some)]
     runs = [term.args[0] for term in replaced if isinstance(term, terms.Some)]
     # The search starts at the last call, as it does where nothing is written.
     late = [term for term in outputs if statements and statements[-1] in terms.walk(term)]

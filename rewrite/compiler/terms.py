@@ -31,7 +31,7 @@ class Kind(enum.Enum):
 
 NUMERICS = ("exact", "signed_zero", "rounding")
 ASSUMPTIONS = ("finite", "no_grad")
-WAIVERS = ("collectives", "random", "shared")
+WAIVERS = ("asserts", "collectives", "dtype", "random", "shared")
 
 
 @dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
@@ -192,6 +192,19 @@ class After(Compound):
     slot: str | int
 
 
+class Updated(Compound):
+    """A tensor after a write to a slice of it. `args` is the scatter that would compute that."""
+
+    @property
+    def before(self) -> Term:
+        return self.args[0].parts[0]
+
+    @property
+    def statement(self) -> Term:
+        written = self.args[0].parts[1]
+        return written.statement if isinstance(written, Updated) else written.parts[0]
+
+
 class Matched(Compound):
     """In a condition, the value that a step of the match has matched."""
 
@@ -270,7 +283,7 @@ class Writes(_Record):
     """The statements of a block."""
 
     calls: tuple[Call, ...] = ()
-    finals: Mapping[Var, After] = field(default_factory=dict)
+    finals: Mapping[Var, Term] = field(default_factory=dict)
     """What each variable that is written holds at the end."""
     order: tuple[Term, ...] = ()
     """The statements among all the steps, as they are written."""

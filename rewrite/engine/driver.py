@@ -128,7 +128,7 @@ def _cut_short(limit: str, first: Declined | None) -> Declined:
 def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
     evaluator = building.evaluator_for(match, facts)
     building.check_conditions(match, evaluator)
-    kept = legality.check_match(match, facts)
+    match, kept = legality.check_match(match, facts)
     building.check_frozen(match, facts)
     return legality.plan(match, kept, building.build(match, evaluator, facts), facts)
 

@@ -112,6 +112,8 @@ def waiver_for(node: Any) -> str | None:
         return None
     if op.namespace in _COLLECTIVES:
         return "collectives"
+    if name_of(op) in traits.ASSERTS:
+        return "asserts"
     return "random" if _is_random(op) and name_of(op) not in _DECLARED else None
 
 

@@ -787,6 +787,51 @@ PORTS["linear_cross_entropy"] = Port(
 )
 
 
+def experts(counted=False):
+    def run(x, router, up, down):
+        weights, choices = F.linear(x, router).softmax(-1).topk(2)
+        total, counts = torch.zeros_like(x), []
+        for number in range(len(router)):
+            rows, slots = torch.where(choices == number)
+            y = F.linear(F.silu(F.linear(x[rows], up[number])), down[number])
+            total.index_add_(0, rows, y * weights[rows, slots, None])
+            counts += [rows.sum()] if counted else []
+        return total, counts
+
+    return program(run, randn(6, 8), router=randn(4, 8), up=randn(4, 5, 8), down=randn(4, 8, 5))
+
+
+PORTS["expert_loop"] = Port(
+    "Mixtral: each expert's `where`, gather, layers and `index_add_` are one kernel.",
+    experts,
+    has(add_expert=4, where=0, _assert_scalar=0),
+    near_miss=partial(experts, counted=True),
+)
+
+
+def cached_attention(writes_first=True):
+    def run(q, k, v, keys, values):
+        def write():
+            keys[:, :, 3:5], values[:, :, 3:5] = k, v
+
+        if writes_first:
+            write()
+        y = (q @ keys[:, :, :5].mT).softmax(-1) @ values[:, :, :5]
+        if not writes_first:
+            write()
+        return y.transpose(1, 2).flatten(2)
+
+    return program(run, *(randn(1, 2, length, 4) for length in (2, 2, 2, 8, 8)))
+
+
+PORTS["cache_attention"] = Port(
+    "vLLM, flash-attn: the write to the cache and the attention over it are one kernel.",
+    cached_attention,
+    has(cache_attention=1, copy_=0, softmax=0),
+    near_miss=partial(cached_attention, writes_first=False),
+)
+
+
 PORTS["bias_dropout_add"] = Port(
     "Megatron, flash-attn: bias, a live dropout and the residual add are one kernel.",
     lambda: program(lambda x, b, r: F.dropout(x + b, 0.25) + r, randn(4, 8), randn(8), randn(4, 8)),

@@ -17,6 +17,8 @@ every_port = pytest.mark.parametrize("name", PORTS)
 NEED_RANKS = ("gather_matmuls", "gather_one_matmul", "split_all_reduce")
 # `auto_functionalized` gives such a write as strides into a base, which no rule matches.
 WRITE_TO_VIEWS = ("qk_norm_rope",)
+# Dynamo traces through a size that depends on the data only when it may not break the graph.
+SIZED_BY_DATA = ("expert_loop",)
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +47,9 @@ def test_it_fires_under_the_back_end(name):
     port, rules = PORTS[name], rewrite.load(FOLDER / f"{name}.rules")
     model, inputs = port.build()
     torch.compiler.reset()
-    fast = torch.compile(model, backend="rewrite", options={"rules": rules, "freeze": port.freeze})
+    rewrite.compile_reports(clear=True)
+    options = {"rules": rules, "freeze": port.freeze}
+    fast = torch.compile(model, backend="rewrite", fullgraph=name in SIZED_BY_DATA, options=options)
     got = observe(fast, inputs, False)
     report = rewrite.compile_reports()[-1]
     assert bool(report.applied) == (name not in WRITE_TO_VIEWS), report

@@ -7,8 +7,11 @@ statements is a graph of values like any other, and can match a graph that has n
 from __future__ import annotations
 
 import copy
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from rewrite.compat.operators import schema_of
 from rewrite.compiler import terms
@@ -22,6 +25,11 @@ from rewrite.diagnostics import Span, fault
 from rewrite.dsl import syntax
 from rewrite.ops import schemas, traits
 
+_SCATTERS = {
+    "aten.slice": torch.ops.aten.slice_scatter,
+    "aten.select": torch.ops.aten.select_scatter,
+}
+
 
 @dataclass
 class Block(Lists):
@@ -30,11 +38,13 @@ class Block(Lists):
     may_write: bool = False
     order: list[Term] = field(default_factory=list)
     statements: list[Call] = field(default_factory=list)
-    finals: dict[Var, After] = field(default_factory=dict)
+    finals: dict[Var, Term] = field(default_factory=dict)
     line: syntax.Step | None = None
     writes_at_all: bool = False
     stale: dict[Term, str] = field(default_factory=dict)
     """Values that share their storage with one that has been written since, and its name."""
+    slices: dict[Term, tuple[Term, Term]] = field(default_factory=dict)
+    """For a slice after a write to it, the call that took it and what it is now a slice of."""
 
     @property
     def writes(self) -> Writes:
@@ -53,6 +63,8 @@ class Block(Lists):
         if (step.maybe or step.type) and (self.mode is not Mode.MATCH or len(step.names) > 1):
             message = "only a step of a match, with one name, can be `maybe` or have a type"
             raise fault("misplaced", message, step.span)
+        if self.may_write and not step.names and getattr(step.value, "text", "") == "pass":
+            return []
         self.line = step
         value = self.compile(step.value)
         self.line = None
@@ -60,7 +72,7 @@ class Block(Lists):
             return self._statement(self.statements[-1], step)
         if not step.names:
             hint = "give it a name" if self.may_write else "only a rule can have statements"
-            message = "a line with no name must be a call that writes"
+            message = "a line with no name must be a call that writes, or an assert"
             raise fault("misplaced", message, step.span, hint)
         values = self._values(value, step)
         self.order += values
@@ -108,7 +120,7 @@ class Block(Lists):
         self.order.append(call)
         op, form = next(iter(call.forms.items()))
         # In a match, `x.add_(y)` has become `add(x, y)`.
-        for p in calls.written(op) or schemas.parameters(op)[:1]:
+        for p in () if calls.is_assert(op) else calls.written(op) or schemas.parameters(op)[:1]:
             if form[p.name].kind is not Kind.NONE:
                 self._write(form[p.name], After(call.span, Kind.TENSOR, (call,), p.name))
         count = len(schema_of(op).returns)
@@ -118,41 +130,60 @@ class Block(Lists):
         return [After(name.span, Kind.TENSOR, (call,), at) for at, name in enumerate(step.names)]
 
     def _write(self, target: Term, after: After) -> None:
-        known: dict[str, Term] = {**self.scope.variables, **self.steps}
-        names = [name for name, term in known.items() if term is target]
         if isinstance(target, terms.Anything):
             return
+        known: dict[str, Term] = {**self.scope.variables, **self.steps}
+        *_, base = path = self._views(target)
+        new = self._updates(path, after)
+        names = [name for term in new for name in known if known[name] is term]
         if not names or target.kind not in (Kind.TENSOR, Kind.ANY):
-            message = "a statement can write only to a tensor that is a variable or a named step"
+            message = "a statement can write only to a variable, a named step, or a slice of one"
             raise fault("writes", message, self.scope.place(target))
-        *views, base = path = _views(target)
-        if self.mode is Mode.BUILD and views and isinstance(base, Var):
-            message = f"`{names[0]}` may be a view of `{base.name}`"
-            hint = f"write to `{base.name}` itself"
+        variable = next((v for v, now in self.finals.items() if now is base), base)
+        if self.mode is Mode.BUILD and base not in new and isinstance(variable, Var):
+            message = f"`{names[0]}` may be a view of `{variable.name}`"
+            hint = f"write to `{variable.name}` itself, or to a slice of it"
             raise fault("writes", message, self.scope.place(target), hint)
         self.scope.stop_sharing(base)
         for term in known.values():
-            if term is not target and _may_overlap(_views(term), path):
+            if term not in new and _may_overlap(self._views(term), path):
                 self.stale[term] = names[0]
         for name in names:
-            self.steps[name] = after
-            var = self.scope.variables.get(name)
-            if var is not None and (var is target or self.finals.get(var) is target):
-                self.finals[var] = after
+            old, var = known[name], self.scope.variables.get(name)
+            self.steps[name] = new[old]
+            if var is not None and old in (var, self.finals.get(var)):
+                self.finals[var] = new[old]
+
+    def _updates(self, path: list[Term], after: After) -> dict[Term, Term]:
+        """The new contents of what is written, and of each tensor that it is a slice of."""
+        new: dict[Term, Term] = {path[0]: after}
+        for view, source in itertools.pairwise(path):
+            taken = self.slices[view][0] if view in self.slices else view
+            if isinstance(view, terms.Typed):
+                new[source] = new[view]
+            elif isinstance(taken, Call) and taken.op in _SCATTERS:
+                _, *where = next(iter(taken.forms.values())).values()
+                options: Any = dict(matching=self.mode is Mode.MATCH, scope=self.scope)
+                args = [source, new[view], *where]
+                scatter = calls.check_call(_SCATTERS[taken.op], args, {}, after.span, **options)
+                new[source] = terms.Updated(after.span, Kind.TENSOR, (scatter,))
+                self.slices[new[view]] = taken, new[source]
+            else:
+                break
+        return new
+
+    def _views(self, term: Term) -> list[Term]:
+        """A term, and each that it may be a view of."""
+        path = [term]
+        while (last := path[-1]) in self.slices or _is_view(last):
+            path.append(self.slices[last][1] if last in self.slices else last.parts[0])
+        return path
 
 
 def _is_statement(packet: Any, line: syntax.Step) -> bool:
     """With a name, `y = x.add_(z)` is a step like any other."""
-    writers = [op for op in schemas.overloads(packet) if calls.written(op)]
+    writers = [op for op in schemas.overloads(packet) if calls.written(op) or calls.is_assert(op)]
     return bool(writers) and (not line.names or writers[0].namespace != "aten")
-
-
-def _views(term: Term) -> list[Term]:
-    """A term, and each that it may be a view of."""
-    path = [term]
-    while _is_view(path[-1]):
-        path.append(path[-1].parts[0])
-    return path
 
 
 def _is_view(term: Term) -> bool:

@@ -33,7 +33,7 @@ def check_call(
     binder = _Binder(span, matching, scope)
     candidates = schemas.overloads(packet)
     if is_statement:
-        candidates = [op for op in candidates if written(op)]
+        candidates = [op for op in candidates if written(op) or is_assert(op)]
     elif not matching:
         candidates = [op for op in candidates if not written(op)]
         if not candidates:
@@ -83,6 +83,10 @@ def check_call(
 
 def written(op: OpOverload) -> list[Parameter]:
     return [p for p in schemas.parameters(op) if p.written]
+
+
+def is_assert(op: OpOverload) -> bool:
+    return schemas.name_of(op) in traits.ASSERTS
 
 
 def literal(term: Term) -> Any:

@@ -31,7 +31,7 @@ class Replacement:
 
 def evaluator_for(match: Match, facts: GraphFacts) -> Evaluator:
     rule, builder = match.rule, Builder(facts)
-    if rule.new_writes.calls or rule.waivers.keys() - {"shared"}:
+    if rule.new_writes.calls or rule.waivers.keys() - {"shared", "dtype"}:
         builder.shares, builder.wrapper = False, statements.form_for(facts, match.statements)
     return Evaluator(
         builder, lambda term: match.bindings.get(term, match.steps.get(term)), match.ask

@@ -16,7 +16,7 @@ from torch.fx import Node
 from rewrite.compat.fakes import storage_of
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
-from rewrite.engine.apply import waivers, writes
+from rewrite.engine.apply import data_sizes, retyping, waivers, writes
 from rewrite.engine.apply.building import Replacement
 from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
@@ -37,14 +37,16 @@ class Plan:
     copied: frozenset[Node]  # roots whose result needs storage or strides of its own
     queries: Mapping[Node, Value | float]  # what now answers each size query on an erased node
     waivers: tuple[str, ...]  # that it needs
+    retyped: Mapping[Node, object]  # with the waiver `dtype`, what each node after it will hold
 
 
-def check_match(match: Match, facts: GraphFacts) -> set[Node]:
-    """The checks that need no replacement. Returns the matched nodes that have to stay."""
-    waivers.check_match(match)
+def check_match(match: Match, facts: GraphFacts) -> tuple[Match, set[Node]]:
+    """The checks that need no replacement. Gives the whole match, and its nodes that must stay."""
+    waivers.check_calls(match.covered, match)
+    match = data_sizes.with_readers(match, facts)
     kept = _kept(match, (), facts)
     check_shared(match, kept, facts)
-    return kept
+    return match, kept
 
 
 def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFacts) -> Plan:
@@ -65,6 +67,8 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
     needed += ["shared"] * ("shared" in match.rule.waivers and bool(_costly(kept, facts)))
     check_devices(replacement, facts)
     check_results(match, replacement, facts)
+    retyped = retyping.after(match, replacement, facts) if "dtype" in match.rule.waivers else {}
+    needed += ["dtype"] * bool(retyped)
     check_separate_roots(match, inputs, facts)
     check_own_writes(match, erased, inputs, facts)
     if match.statements or match.rule.new_writes.calls:
@@ -81,9 +85,9 @@ def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFa
         for node in erased
         for user in node.users
         if node not in match.roots and user not in erased and _is_query(user, node)
-        if user.users or effects.waiver_for(user)
+        if user.users or effects.waiver_for(user) == "random"
     }
-    return Plan(match, replacement, erased, before, copied, queries, tuple(needed))
+    return Plan(match, replacement, erased, before, copied, queries, tuple(needed), retyped)
 
 
 def _is_query(user: Node, node: Node) -> bool:
@@ -208,7 +212,12 @@ def check_results(match: Match, replacement: Replacement, facts: GraphFacts) -> 
             raise Declined("result", "only dense tensors can be replaced")
         for what, same, was, now in (
             ("shape", facts.sizes.same_shape(old.shape, new.shape), [*old.shape], [*new.shape]),
-            ("dtype", old.dtype == new.dtype, old.dtype, new.dtype),
+            (
+                "dtype",
+                old.dtype == new.dtype or "dtype" in match.rule.waivers,
+                old.dtype,
+                new.dtype,
+            ),
             ("device", old.device == new.device, old.device, new.device),
         ):
             if not same:

@@ -61,6 +61,9 @@ def splice(plan: Plan, facts: GraphFacts, announce: Callable[[Plan, GraphFacts],
             nodes[call] = node
             made.append(node)
 
+    for node, held in plan.retyped.items():
+        facts.retype(node, held)
+        rewired.append(node)
     with facts.graph.inserting_before(plan.before):
         emit(replacement.calls, match.anchor)
         for root, result in zip(match.roots, replacement.results, strict=True):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from torch.fx import Node
 
@@ -14,13 +14,11 @@ from rewrite.ops import effects
 from rewrite.values import Declined, title
 
 
-def check_match(match: Match) -> None:
-    for node in match.covered:
+def check_calls(calls: Iterable[Node], match: Match) -> None:
+    for node in calls:
         if effects.effect_of(node) is effects.Effect.EFFECT and not _is_waived(node, match):
             reason = f"`{title(node)}` has an effect, or draws random numbers"
             raise Declined("effect", reason + _hint(node))
-        if node.meta.get("unbacked_bindings"):
-            raise Declined("effect", f"`{title(node)}` gives a size that depends on the data")
 
 
 def check_replacement(match: Match, replacement: Replacement) -> None:
@@ -39,12 +37,12 @@ def used(
     """The waivers for effects that a rewrite needs. Effects of one kind still keep their order."""
     kinds = {kind: None for call in replacement.calls if (kind := effects.waiver_for(call))}
     for node in match.covered:
-        if kind := effects.waiver_for(node):
+        if (kind := effects.waiver_for(node)) and kind in match.rule.waivers:
             kinds[kind] = None
             if node not in erased:
                 raise Declined("shared", f"`{title(node)}` has an effect, and cannot run twice")
             for other in between(node, before):
-                if other not in erased and effects.waiver_for(other) == kind:
+                if other not in erased and effects.waiver_for(other) == kind != "asserts":
                     raise Declined("effect", f"`{title(node)}` cannot move past `{title(other)}`")
     return list(kinds)
 

@@ -77,7 +77,9 @@ class Builder:
         missing = [name for name, value in args.items() if value is None or _has_none(value)]
         if any(p.name in missing and not p.optional for p in schemas.parameters(op)):
             raise Absent(f"an argument of `{short_name(op)}`")
-        raise Declined("build", f"`{wrong.name}` of `{short_name(op)}` has the wrong type")
+        is_dynamic = isinstance(args[wrong.name], torch.SymInt | torch.SymFloat)
+        fault = "cannot depend on a dynamic size" if is_dynamic else "has the wrong type"
+        raise Declined("build", f"`{wrong.name}` of `{short_name(op)}` {fault}")
 
     def arithmetic(self, name: str, *operands: Any) -> Any:
         """`a * b` and the like, where an operand has turned out to be a tensor."""
@@ -116,9 +118,11 @@ class Builder:
         if call.target.namespace == "aten" and self.facts.fakes.tensor(call) is not None:
             return call
         buffer = schemas.by_name(call.target, call.args, call.kwargs)[slot]
-        return buffer and Built(
-            AFTER, (buffer, call), {}, {"val": self.facts.fakes.of(buffer)}, AFTER
-        )
+        return buffer and self.written(buffer, call)
+
+    def written(self, buffer: Value, call: Value) -> Built:
+        """A tensor, for those who read it after a call has written to it."""
+        return Built(AFTER, (buffer, call), {}, {"val": self.facts.fakes.of(buffer)}, AFTER)
 
     def spend(self, items: int) -> None:
         """Comprehensions nest, so their items are counted together."""

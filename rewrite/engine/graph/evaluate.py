@@ -91,6 +91,10 @@ class Evaluator:
                 return builder.item(results, index, term.count)
             case terms.After():
                 return builder.after(self.value(term.args[0]), term.slot)
+            case terms.Updated():
+                if builder.wrapper:
+                    return self.value(term.args[0])
+                return builder.written(self.value(term.before), self.value(term.statement))
             case terms.Loop():
                 return self._loop(term)
             case terms.Matched():

@@ -104,6 +104,7 @@ class GraphFacts:
         # Copies that stand for an old layout until `layout.settle` drops or completes them.
         self.copies: set[Node] = set()
         self.made: set[Node] = set()
+        self.retyped: set[Node] = set()  # since the verifier last looked
         # Code that was dead from the start is no user of a value. The first rewrite erases it.
         self.dead: dict[Node, None] = {}
         for node in reversed(self.graph.nodes):
@@ -157,6 +158,16 @@ class GraphFacts:
         self.calls.forget(node)
         self.constants.release(node)
         self.copies.discard(node)
+
+    def retype(self, node: Node, held: Any) -> None:
+        """A node's arguments, or its result, have another dtype from now on."""
+        self.retyped.add(node)
+        if reads_metadata(node) and node.kwargs.get("dtype"):
+            node.update_kwarg("dtype", None)
+        elif node.op != "output":
+            self.fakes.update(node, held)
+        self.calls.forget(node)
+        self.constants.release(node)
 
     def redirect(self, old: Node, new: Node) -> None:
         self.scratch.clear()

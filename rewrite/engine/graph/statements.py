@@ -79,8 +79,12 @@ def holders(facts: GraphFacts, call: Any, slot: str | int, with_buffer: bool) ->
 
 def are_alike(facts: GraphFacts, calls: Sequence[Node]) -> bool:
     """Whether all of them write, or else all stand in a functional graph for calls that would."""
-    writes = {bool(effects.written_by(call)) for call in calls}
+    writes = {bool(effects.written_by(call)) for call in calls if not is_assert(call)}
     return len(writes) < 2 and (writes != {False} or facts.functional is not None)
+
+
+def is_assert(call: Node) -> bool:
+    return effects.waiver_for(call) == "asserts"
 
 
 def form_for(facts: GraphFacts, matched: Sequence[Node]) -> Any:

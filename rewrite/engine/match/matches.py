@@ -131,6 +131,8 @@ def _results(m: Matcher, term: Term) -> list[list[Node]]:
         holders = statements.holders(facts, call, term.slot, with_buffer=True)
         own = statements.holders(facts, call, term.slot, with_buffer=False)
         return [own or [node for node in holders if node in m.covered]]
+    if isinstance(term, terms.Updated):
+        return [[m.top.values[scatter] for scatter in term.args if scatter in m.top.values]]
     if isinstance(term, terms.Some):
         start, stop = (from_the_front(m.evaluator(m.top), end) for end in term.args[1:])
         return statements.results(facts, outputs.call_of(m, term.args[0]))[start:stop]

@@ -42,10 +42,11 @@ def verified(facts: GraphFacts, name: str, builds_on_fakes: bool = False) -> Ite
     for node in facts.graph.nodes:
         old = before.get(node)
         now = node.target, node.args, node.kwargs, node.meta.get("val")
-        if old and all(map(operator.is_, old, now)):
+        if (old and all(map(operator.is_, old, now))) or node in facts.retyped:
             continue
         if fault := next(_faults(node, old and _Call(*old), facts, builds_on_fakes), None):
             raise InternalError(f"after {name}, `{title(node)}` at {Place.of(node)} {fault}")
+    facts.retyped.clear()
 
 
 def _faults(node: Node, old: _Call | None, facts: GraphFacts, is_built: bool) -> Iterator[str]:

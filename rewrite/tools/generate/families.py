@@ -46,6 +46,10 @@ class Families(Generator):
     def _after(self, term: terms.After, frame: CaseFrame, want: Expected) -> Any:
         return self.builder.after(self.make(term.args[0], frame, Expected()), term.slot)
 
+    def _updated(self, term: terms.Updated, frame: CaseFrame, want: Expected) -> Any:
+        call = self.make(term.statement, frame, Expected())
+        return self.builder.written(self.make(term.before, frame, want), call)
+
     def _some(self, term: terms.Some, frame: CaseFrame, want: Expected) -> list[Any]:
         results = self.builder.listed(self.make(term.args[0], frame, Expected()))
         for var in binding.read_by(*term.args[1:]):

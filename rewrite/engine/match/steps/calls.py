@@ -155,3 +155,18 @@ def _statement(m: Matcher, term: terms.After, value: object, frame: Frame, rest:
         return m.goal(term.args[0], option[0], frame, rest)
 
     return map(attempt, options) if options else m.miss(term, value, frame, None)
+
+
+@step_once(terms.Updated)
+def _updated(m: Matcher, term: terms.Updated, value: object, frame: Frame, rest: Goal) -> Outcome:
+    """A functional graph has the scatter. In any other, it is the tensor that a call writes to."""
+    storages = m.facts.aliases.storages(value) if isinstance(value, Node) else frozenset()
+    writers = sorted(set(m.facts.aliases.writers(storages - {OUTSIDE})))
+    m.seen.update(writers)
+
+    def attempt(call: Node | None) -> Goal:
+        if call is None:
+            return m.goal(term.args[0], value, frame, rest)
+        return m.goal(term.before, value, frame, m.goal(term.statement, call, frame, rest))
+
+    return map(attempt, [None, *writers])

@@ -18,6 +18,7 @@ from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.matcher import Matcher
 from rewrite.engine.match.search import EVERY_CHOICE, Goal, Outcome
 from rewrite.engine.match.steps import lists, siblings
+from rewrite.ops import effects
 from rewrite.ops.views import View
 from rewrite.values import leaves
 
@@ -41,6 +42,13 @@ def call_of(m: Matcher, term: Term) -> Node:
 def output(m: Matcher, term: Term, root: Node | None, frame: Frame, rest: Goal) -> Outcome:
     if m.roots:  # where a further output may be depends on all that has matched so far
         m.cause = EVERY_CHOICE
+    if isinstance(term, terms.Updated):  # it has a node of its own only in a functional graph
+        if effects.written_by(call_of(m, term.statement)):
+            return rest
+        if term in frame.values:
+            m.record(m.roots, frame.values[term], None)
+            return rest
+        term = term.args[0]
     if root is None and term in frame.values:
         root = call_of(m, term)
     elif root is None:

@@ -47,7 +47,7 @@ class Numbering:
                 self._numbers[node] = self._numbers[node.all_input_nodes[0]]
             else:
                 key = self._key(node, at)
-                if draws := effects.waiver_for(node):
+                if draws := effects.waiver_for(node) in ("random", "collectives"):
                     key = key, ("earlier", at) if at < start else len(self.effects)
                 number = self._numbers[node] = known.setdefault(key, len(known))
                 self._last_write.update(dict.fromkeys(written, number))

@@ -1,0 +1,59 @@
+"""With the waiver `dtype`, a result may have another dtype, which the calls after it then take."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from rewrite.compat.operators import OpOverload
+from rewrite.engine.apply.building import Replacement
+from rewrite.engine.graph.aliases import reads_metadata
+from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.match.matches import Match
+from rewrite.ops import traits
+from rewrite.values import Declined, tensors_in, title
+
+
+def after(match: Match, replacement: Replacement, facts: GraphFacts) -> dict[Node, Any]:
+    """What the results will hold, and each call that then has an argument of another dtype."""
+    fakes, new = facts.fakes, dict[Node, Any]()
+    for root, result in zip(match.roots, replacement.results, strict=True):
+        if (dtype := fakes.of(result).dtype) != fakes.of(root).dtype:
+            new[root] = fakes.run(torch.ops.aten._to_copy.default, (root,), {"dtype": dtype})
+    waiting = {user for root in new for user in root.users}
+    while waiting := waiting.difference(match.covered, facts.dead, new):
+        node = min(waiting)
+        new[node] = _result(node, new, facts)
+        if _dtypes(new[node]) != _dtypes(fakes.of(node)) and node.op != "output":
+            waiting.update(node.users)
+    # A cast may become a view, or stop being one.
+    if facts.aliases.is_written(*(node for node in new if node.op != "output")):
+        raise Declined("dtype", "a tensor that would get another dtype is written")
+    return new
+
+
+def _result(node: Node, new: dict[Node, Any], facts: GraphFacts) -> Any:
+    fakes, op = facts.fakes, node.target
+    if reads_metadata(node) or (node.op == "output" and not (facts.is_body or facts.is_lowered)):
+        return fakes.of(node)
+    args, kwargs = map_arg((node.args, node.kwargs), lambda x: new.get(x, x))
+    is_known = op is operator.getitem or isinstance(op, OpOverload)
+    if not is_known or node.meta.get("unbacked_bindings") or op is torch.ops.aten.view.dtype:
+        what = "the graph's caller" if node.op == "output" else f"`{title(node)}`"
+        raise Declined("dtype", f"{what} cannot take another dtype")
+    # Not every fake kernel checks what the real one does.
+    was, now = (
+        {dtype for dtype in _dtypes(fakes.of_arguments(*given)) if dtype.is_floating_point}
+        for given in ((node.args, node.kwargs), (args, kwargs))
+    )
+    if isinstance(op, OpOverload) and len(now) > max(len(was), 1) and not traits.is_pointwise(op):
+        raise Declined("dtype", f"`{title(node)}` would mix {' and '.join(sorted(map(str, now)))}")
+    held = fakes.run(op, args, kwargs)
+    return held if _dtypes(held) != _dtypes(fakes.of(node)) else fakes.of(node)
+
+
+def _dtypes(held: Any) -> list[torch.dtype]:
+    return [tensor.dtype for tensor in tensors_in(held)]
