@@ -19,15 +19,17 @@ from typing import Any
 
 import timing
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor import pattern_matcher
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule, subgraph_rewriter
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import rewrite
 
 aten = torch.ops.aten
-WIDTH, EPS = 16, 1e-6
+NORMS, WIDTH, EPS = 1000, 16, 1e-6
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 RMS_NORM = """
@@ -50,29 +52,33 @@ def fused(x: Tensor, w: Tensor) -> Tensor:
     return torch.ops.rewrite.rms_norm.default(x, w, EPS)
 
 
-def chain(nodes: int) -> GraphModule:
-    """A graph with an RMSNorm, of six calls, in every ten nodes."""
-    graph, mode = Graph(), FakeTensorMode()
+# What lies between two norms. It takes the norm's result, its input, and a square matrix.
+Between = Callable[[Tensor, Tensor, Tensor], Tensor]
+GRAPHS: dict[str, Between] = {
+    "products": lambda y, x, m: (y.sin() * y + y).tanh(),
+    "residual": lambda y, x, m: (y.tanh() * 0.5 + x).sin(),
+    "views": lambda y, x, m: torch.cat(y.view(4, 2, 8).transpose(0, 1).cumsum(0).unbind(), 1).cos(),
+    "masks": lambda y, x, m: (y.masked_fill(x > 1, 0).abs().cummax(0).values - x.flip(1)).sin(),
+    "layers": lambda y, x, m: (F.gelu(y @ m) + x).sin(),
+}
 
-    def typed(node: torch.fx.Node, *shape: int) -> torch.fx.Node:
-        meta = torch.empty(shape, device="meta")
-        node.meta["val"] = mode.fake_tensor_converter.from_meta_and_device(
-            mode, meta, torch.device("cpu")
-        )
-        return node
 
-    def call(op: Any, *args: Any, width: int = WIDTH) -> torch.fx.Node:
-        return typed(graph.call_function(op, args), 4, width)
+def inputs() -> tuple[Tensor, Tensor, Tensor]:
+    return torch.randn(4, WIDTH), torch.rand(WIDTH), torch.randn(WIDTH, WIDTH) / WIDTH
 
-    x, w = typed(graph.placeholder("x"), 4, WIDTH), typed(graph.placeholder("w"), WIDTH)
-    for _ in range(nodes // 10):
-        mean = call(aten.mean.dim, call(aten.pow.Tensor_Scalar, x, 2), [-1], True, width=1)
-        root = call(aten.rsqrt.default, call(aten.add.Tensor, mean, EPS, width=1), width=1)
-        y = call(aten.mul.Tensor, call(aten.mul.Tensor, x, root), w)
-        y = call(aten.mul.Tensor, call(aten.tanh.default, y), 0.5)
-        x = call(aten.sin.default, call(aten.add.Tensor, y, x))
+
+def chain(between: Between, norms: int) -> GraphModule:
+    """RMSNorms of six calls each. One block is traced and then copied, since tracing is slow."""
+    block = make_fx(lambda x, w, m: between(written_out(x, w), x, m), tracing_mode="fake")
+    source, graph = block(*inputs()).graph, Graph()
+    taken = source.find_nodes(op="placeholder")
+    x, *weights = map(graph.node_copy, taken)
+    for _ in range(norms):
+        x = graph.graph_copy(source, dict(zip(taken, (x, *weights), strict=True)))
     graph.output(x)
-    return GraphModule(torch.nn.Module(), graph)
+    module = GraphModule(torch.nn.Module(), graph)
+    FakeTensorProp(module).propagate(*inputs())  # each value needs a fake tensor of its own
+    return module
 
 
 def idle_rules(count: int) -> rewrite.RuleSet:
@@ -86,20 +92,27 @@ def idle_rules(count: int) -> rewrite.RuleSet:
     return rewrite.parse("\n".join(texts))
 
 
-def on_chain(nodes: int, work: Callable[[GraphModule], Any]) -> Job:
+def on_chain(module: GraphModule, norms: int, work: Callable[[GraphModule], Any]) -> Job:
+    given = inputs()
+    want = module(*given)
+
     def prepare() -> tuple[Callable[[], Any], Callable[[], None]]:
-        module = chain(nodes)
-        x, w = torch.randn(4, WIDTH), torch.randn(WIDTH)
-        want = module(x, w)
+        graph = Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        own = GraphModule(torch.nn.Module(), graph)
 
         def check() -> None:
-            norms = (torch.ops.rewrite.rms_norm.default, torch.ops.rewrite.add_rms_norm.default)
-            assert sum(node.target in norms for node in module.graph.nodes) == nodes // 10
-            torch.testing.assert_close(module(x, w), want, rtol=1e-3, atol=1e-3)
+            ops = (torch.ops.rewrite.rms_norm.default, torch.ops.rewrite.add_rms_norm.default)
+            assert sum(node.target in ops for node in own.graph.nodes) == norms
+            torch.testing.assert_close(own(*given), want, rtol=1e-3, atol=1e-3)
 
-        return lambda: work(module), check
+        return lambda: work(own), check
 
     return prepare
+
+
+def with_fx(module: GraphModule) -> None:
+    subgraph_rewriter.replace_pattern(module, written_out, fused)
 
 
 def inductor_pass() -> Callable[[GraphModule], None]:
@@ -122,11 +135,11 @@ def model_jobs() -> dict[str, Job]:
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(MODEL, attn_implementation="eager", dtype=torch.float32)
-    inputs = {"input_ids": torch.randint(100, (1, 512)), "use_cache": False}
+    given = {"input_ids": torch.randint(100, (1, 512)), "use_cache": False}
 
     def export() -> torch.export.ExportedProgram:
         with torch.no_grad():
-            return torch.export.export(model, (), inputs)
+            return torch.export.export(model, (), given)
 
     def apply() -> tuple[Callable[[], Any], Callable[[], None]]:
         module, reports = export().graph_module, []
@@ -136,7 +149,7 @@ def model_jobs() -> dict[str, Job]:
 
         return lambda: reports.append(rewrite.apply(module)), check
 
-    return {"export SmolLM2": lambda: (export, lambda: None), "library on SmolLM2": apply}
+    return {"export SmolLM2": lambda: (export, lambda: None), "built-in on SmolLM2": apply}
 
 
 def measure(jobs: dict[str, Job], runs: int) -> dict[str, list[float]]:
@@ -162,27 +175,31 @@ def main() -> None:
     one = rewrite.parse(RMS_NORM)
     many = idle_rules(1000) + one
     assert len(many) == 1001
-    jobs = {
-        "one rule": on_chain(10_000, lambda module: rewrite.apply(module, one)),
-        "1,000 idle rules": on_chain(10_000, lambda module: rewrite.apply(module, many)),
-        "library": on_chain(10_000, rewrite.apply),
-        "library, 100,000 nodes": on_chain(100_000, rewrite.apply),
-        "subgraph_rewriter": on_chain(
-            10_000, lambda module: subgraph_rewriter.replace_pattern(module, written_out, fused)
+    graphs = {name: chain(between, NORMS) for name, between in GRAPHS.items()}
+    jobs: dict[str, Job] = {}
+    for name, module in graphs.items():
+        jobs[f"fx, {name}"] = on_chain(module, NORMS, with_fx)
+        jobs[f"built-in, {name}"] = on_chain(module, NORMS, rewrite.apply)
+    first = graphs["products"]
+    jobs |= {
+        "one rule": on_chain(first, NORMS, lambda module: rewrite.apply(module, one)),
+        "1,000 idle rules": on_chain(first, NORMS, lambda module: rewrite.apply(module, many)),
+        "Inductor": on_chain(first, NORMS, inductor_pass()),
+        "built-in, 5x as long": on_chain(
+            chain(GRAPHS["products"], 5 * NORMS), 5 * NORMS, rewrite.apply
         ),
-        "Inductor": on_chain(10_000, inductor_pass()),
     }
-    pairs = [
-        ("subgraph_rewriter", "one rule"),
-        ("subgraph_rewriter", "library"),
+    pairs = [(f"fx, {name}", f"built-in, {name}") for name in graphs] + [
+        ("fx, products", "one rule"),
         ("Inductor", "one rule"),
         ("1,000 idle rules", "one rule"),
-        ("library, 100,000 nodes", "library"),
+        ("built-in, 5x as long", "built-in, products"),
     ]
     if not options.skip_model:
         jobs |= model_jobs()
-        pairs.append(("library on SmolLM2", "export SmolLM2"))
-    rewrite.apply(chain(10))  # the rules are loaded once in a process
+        pairs.append(("built-in on SmolLM2", "export SmolLM2"))
+    for between in GRAPHS.values():  # the rules are loaded and compiled once in a process
+        rewrite.apply(chain(between, 3))
     seconds = measure(jobs, options.runs)
     ratios = {f"{a} / {b}": timing.ratio(seconds[a], seconds[b]) for a, b in pairs}
     machine = timing.machine()

@@ -1,4 +1,4 @@
-"""An operator takes two new files, and a function or a lint check one. No other file changes."""
+"""An operator takes two new files, and a function, a lint check or an equivalence one."""
 
 import shutil
 from pathlib import Path
@@ -93,7 +93,39 @@ for name, is_found in ("Mine", True), ("mine", False):
         file.write(f"rule {name}(x):\\n    match: return abs(abs(x))\\n    replace: return abs(x)")
     assert ("[upper-case]" in CliRunner().invoke(app, ["lint", path]).output) == is_found
 """
+EQUIVALENCE = """
+import torch
+from rewrite.engine.match.equivalents.provider import Equivalent, Provider
+
+aten = torch.ops.aten
+
+class Logarithms(Provider):
+    def state(self, value, call):
+        if call and call.op is aten.log1p.default:
+            return self.automaton.of_operators((aten.log.default,))
+
+    def of(self, value, request):
+        call = self.facts.calls.of(value)
+        if call and call.op is aten.log1p.default:
+            more = self.virtual.call(aten.add.Tensor, call.args["self"], 1)
+            yield Equivalent(self.virtual.call(aten.log.default, more), [value])
+"""
+USE_EQUIVALENCE = """
+import rewrite, torch
+
+rules = rewrite.parse(
+    "@numerics(rounding)\\n"
+    "rule mine(x: T[N], y: T[N]):\\n"
+    "    match: return y * log(x + 1)\\n"
+    "    replace: return special_xlog1py(y, x)"
+)
+x, y = torch.rand(2, 5) + 1
+result = rewrite.optimize(lambda x, y: y * x.log1p(), (x, y), rules=rules)
+assert result.report.counts == {"mine": 1}
+torch.testing.assert_close(result.module(x, y), y * x.log1p())
+"""
 ADDITIONS = {
+    "equivalence": (USE_EQUIVALENCE, {"engine/match/equivalents": EQUIVALENCE}),
     "operator": (
         USE_OPERATOR,
         {"replacements/operators": RECORD, "replacements/backends/aten": LIBRARY_PATH},
@@ -103,7 +135,7 @@ ADDITIONS = {
 }
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=4)
 @pytest.mark.parametrize("addition", ADDITIONS)
 def test_new_files_are_all_that_it_takes(addition, tmp_path):
     use, files = ADDITIONS[addition]

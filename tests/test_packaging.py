@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,9 @@ def test_installing_never_replaces_the_triton_that_pytorch_brought():
     extras = project["optional-dependencies"]
     wanted = [*project["dependencies"], *extras["dev"], *extras["hf"]]
     assert not any("triton" in name for name in wanted) and "triton" in extras["triton"][0]
+
+
+def test_no_folder_has_more_than_13_modules():
+    paths = [path for top in ("rewrite", "kernels") for path in (ROOT / top).rglob("[!_]*.py")]
+    counts = Counter(path.parent for path in paths)
+    assert counts and {folder: n for folder, n in counts.items() if n > 13} == {}

@@ -118,6 +118,11 @@ PROGRAMS = [
     ("frozen_layer_norm", lambda m, x: m.ln(m.fc(x))),
     ("outer_product", lambda m, x: x[..., :1] @ x[:, :1]),
     ("single_batch", lambda m, x: x[:1] @ x[1:]),
+    ("gate_second", lambda m, x: F.glu(m.fc(x))),
+    ("subtracted_linear", lambda m, x: x - m.fc(x)),
+    ("subtracted_conv", lambda m, x: x - m.conv(x)),
+    ("sum_bn", lambda m, x: m.bn(m.conv(x) + x)),
+    ("reshaped_bn", lambda m, x: m.bn(m.fc(x[0]).view(8, 8, 1))),
 ]
 FOR_INFERENCE = [
     ("plain_linear", lambda m, x: m.fc(x)),
@@ -127,7 +132,7 @@ FOR_INFERENCE = [
 NEED_FREEZE = {
     *("conv_bn", "conv_transpose_bn", "linear_bn", "linear_scale", "conv", "gated_unit"),
     *("merge_qkv", "merge_pair", "pack_linear", "frozen_layer_norm", "bn_linear", "conv_transpose"),
-    "branches_bn",
+    *("branches_bn", "subtracted_conv", "sum_bn", "reshaped_bn"),
 }
 every_program = pytest.mark.parametrize("name, program", PROGRAMS, ids=[n for n, _ in PROGRAMS])
 
@@ -141,8 +146,8 @@ def assert_agree(model, module, x, dtype):
 
 
 def test_every_rule_has_a_program():
-    # `widened_silu` matches casts that only a program in half precision has.
-    named = {name for name, _ in PROGRAMS + FOR_INFERENCE} | {"widened_silu"}
+    # The widened rules match casts that only a program in half precision has.
+    named = {name for name, _ in PROGRAMS + FOR_INFERENCE} | {"widened_silu", "widened_layer_norm"}
     assert named == {r.name for r in rewrite.builtin()}
 
 

@@ -81,11 +81,16 @@ def test_a_written_out_layer_becomes_one_call(rule, spelling, core, dtype):
         lambda x: x * (x.mT.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(),
         lambda x: x * (x.pow(2).mean(-1) + 1e-6).rsqrt(),
         lambda x: x * (mean(x.bfloat16().float().pow(2)) + 1e-6).rsqrt(),
-        lambda x: x * x[0] - rotate(x) * x[1],
+        lambda x: x * x[0] + x.roll(1, -1) * x[1],
     ],
 )
 def test_a_lookalike_is_left_alone(near_miss):
     assert not optimized(near_miss, randn(8, 8)).report.applied
+
+
+def test_a_rotation_the_other_way_is_rotary_too():
+    result = optimized(lambda x: x * x[0] - rotate(x) * x[1], randn(8, 8))
+    assert result.report.counts == {"rotary": 1}
 
 
 PRODUCTS = [

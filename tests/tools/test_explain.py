@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import rewrite
-from tests.acceptance.cases import CASES, cubes
+from tests.acceptance.cases import CASES, Plain, cubes
 
 NAMES = list(CASES)
 NEAR_MISSES = NAMES[NAMES.index("softmax_over_queries") : NAMES.index("bn_is_training")]
@@ -190,3 +190,24 @@ def test_wrong_usage_is_status_2(args, message, command, saved):
 def test_a_softmax_or_a_norm_that_is_left_gets_its_nearest_rule(function, rule, reason):
     misses = rewrite.explain(function, (torch.rand(2, 4, 4),)).near_misses
     assert any(miss.rule.endswith(rule) and reason in miss.reason for miss in misses), misses
+
+
+def test_a_near_miss_is_seen_through_another_order_of_axes():
+    def channels_first(x):
+        return x * (x.pow(3).mean(1, keepdim=True) + 1e-6).rsqrt()
+
+    rules = rewrite.builtin().only("rms_norm")
+    (miss,) = rewrite.explain(channels_first, (torch.rand(2, 4, 3, 5),), rules=rules).near_misses
+    assert "exponent" in miss.reason and "3" in miss.reason
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_near_miss_is_seen_through_a_decomposition():
+    rules = rewrite.parse(
+        "rule mine(x, y):\n    match: return softplus(x, 2) * sin(y)\n    replace: return x"
+    )
+    model = Plain(lambda x, y: nn.functional.softplus(x, 2) * y.cos())
+    program = torch.export.export(model, tuple(torch.randn(2, 3))).run_decompositions()
+    assert "softplus" not in str(program.graph)
+    (miss,) = rewrite.explain(program, rules=rules).near_misses
+    assert "sin" in miss.reason and "cos" in miss.reason

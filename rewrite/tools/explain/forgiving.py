@@ -120,8 +120,9 @@ class _Forgiving(Matcher):
         return rest
 
     def may_match(self, term: Term, value: Any, frame: Frame) -> bool:
-        # The wrong operator may be the one mismatch.
-        return not self._forgiven or super().may_match(term, value, frame)
+        # The wrong operator may be the one mismatch. The index is asked first all the same, since
+        # that is when it learns whether a virtual call has equivalents.
+        return super().may_match(term, value, frame) or not self._forgiven
 
     def goal(self, term: Term, value: Any, frame: Frame, rest: Goal) -> Goal:
         if isinstance(value, Value) and term not in frame.values:
@@ -146,7 +147,8 @@ class _Forgiving(Matcher):
         call = self.facts.calls.of(node)
         if self._forgiven or call is None or call.op in term.forms:
             return exact
-        return self._around(term, node, frame, rest) if self.facts.calls.computes(node) else exact
+        others = self._around(term, node, frame, rest) if self.facts.calls.computes(node) else ()
+        return itertools.chain([exact], others)  # the first may go on through an equivalent
 
     def _around(self, term: terms.Call, node: Node, frame: Frame, rest: Goal) -> Iterator[Goal]:
         """Read a call as one that is in the way, or else as one in the place of the rule's."""

@@ -57,10 +57,13 @@ def test_a_random_draw_is_not_removed():
     assert_declined("effect", program, randn(3), rules=rules)
 
 
-def test_a_size_that_depends_on_data_is_not_removed():
+def test_a_size_that_depends_on_data_is_not_removed_if_it_is_read():
+    def program(x, m):
+        picked = x.masked_select(m)
+        return picked.sum() / picked.shape[0]
+
     rules = rule("sum(masked_select(x, m))", "sum(x * m)", "x: T[N], m: Bool[N]")
-    program = lambda x, m: x.masked_select(m).sum()  # noqa: E731
-    assert_declined("effect", program, randn(4), randn(4) > 0, rules=rules)
+    assert_declined("effect", program, randn(4), torch.arange(4) > 0, rules=rules)
 
 
 def test_a_replacement_draws_no_random_numbers():

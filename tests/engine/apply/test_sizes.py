@@ -124,3 +124,29 @@ def test_a_squeeze_still_drops_a_dynamic_size_of_one(axes):
     module = rewrite.optimize(model, (randn(3, 4),), dynamic_shapes=shapes).module
     x = randn(1, 4)
     torch.testing.assert_close(module(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("match", "more", "replace", "function"),
+    [
+        ("sum(x, [3]) / D", "require D > 0", "mean(x, [3])", lambda x: x.sum(3) / x.shape[3]),
+        ("sin(x)[:, -1]", "", "sin(x[:, -1])", lambda x: x.sin()[:, -1].softmax(-1)),
+        (
+            "scaled_dot_product_attention(x, x, x)",
+            "",
+            "softmax(x @ x.mT / sqrt(D), -1) @ x",
+            lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x) + 1,
+        ),
+        ("abs(-x)", "", "abs(x)", lambda x: (y := -x).abs() + torch.ones_like(y)),
+    ],
+    ids=["a positive size", "the last token", "the root of a size", "a query"],
+)
+@torch.no_grad()
+def test_the_back_end_matches_on_dynamic_sizes(match, more, replace, function):
+    torch.compiler.reset()
+    rewrite.compile_reports(clear=True)
+    options = {"rules": rule(match, replace, "x: T[B, H, L, D]", more)}
+    fast = torch.compile(function, backend="rewrite", dynamic=True, options=options)
+    for x in (torch.randn(2, 3, 5, 8), torch.randn(3, 2, 4, 6)):
+        torch.testing.assert_close(fast(x), function(x))
+    assert [report.counts for report in rewrite.compile_reports()] == [{"mine": 1}]
