@@ -80,7 +80,7 @@ def optimize(
         trace = tracing.Trace.of(exported(model, args, kwargs, dynamic_shapes))
     else:
         trace = _tracer(model, args, kwargs, dynamic_shapes).trace()
-    return Result(*module.rewritten(trace, model, list(chosen), freeze, is_wanted(check, chosen)))
+    return Result(*module.rewritten(trace, model, chosen, freeze, is_wanted(check, chosen)))
 
 
 @exclusively()
@@ -101,7 +101,7 @@ def explain(
     >>> rewrite.explain(attention, qkv).counts["attention"]
     1
     """
-    chosen = list(rule_set(rules))
+    chosen = rule_set(rules)
     recorder = Recorder(chosen)
     source = exported(model, args, kwargs, dynamic_shapes)
     return recorder.explanation(programs.rewrite_program(source, chosen, freeze, recorder)[1])
@@ -133,7 +133,7 @@ def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
 
         return rewrite_lowered(graph_module, chosen)
     context = Context(autocast=True, is_functional=is_inside_compile())
-    return rewrite_graph(graph_module, list(chosen), context)
+    return rewrite_graph(graph_module, chosen, context)
 
 
 def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any) -> ExportedProgram:

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from rewrite.commands.common.options import Imports, Model, Params, Rules
+from rewrite.commands.common.options import (
+    Freeze,
+    Imports,
+    Model,
+    Params,
+    Rules,
+    Skip,
+    StopAfter,
+    Then,
+    Tolerance,
+)
 from rewrite.commands.common.output import check_place, failing, replacing, spare_inputs
 from rewrite.commands.common.progress import progress
 from rewrite.commands.common.rule_files import fail, import_all, load_rules, reading
@@ -17,22 +27,23 @@ from rewrite.diagnostics import printable
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-_FREEZE = "Treat the weights as constants: more is fused, and there are no gradients."
 _PORTABLE = "Write only PyTorch's own operators, so that the file loads without this package."
 _CHECK = "Compare the outputs on the example inputs before writing."
-_TOLERANCE = "The relative difference that the check allows.  [default: by dtype]"
 
 
 def command(
     source: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pt2 file to write.")],
     rules: Rules = None,
+    then: Then = None,
     imports: Imports = None,
     params: Params = None,
-    freeze: Annotated[bool, typer.Option("--freeze", help=_FREEZE)] = False,
+    freeze: Freeze = False,
     portable: Annotated[bool, typer.Option("--portable", help=_PORTABLE)] = False,
     check: Annotated[bool, typer.Option(help=_CHECK)] = True,
-    tolerance: Annotated[float | None, typer.Option(min=0, help=_TOLERANCE)] = None,
+    tolerance: Tolerance = None,
+    stop_after: StopAfter = None,
+    skip: Skip = None,
 ) -> None:
     """Rewrite a model, check it, and save it as an exported program."""
     import_all(imports)
@@ -50,12 +61,11 @@ def command(
             typer.echo(printable(f"warning: {output} will not hold {others}"), err=True)
         if check and program.example_inputs is None:
             fail(f"{source} has no example inputs to check on; pass --no-check")
-        chosen, files = load_rules(rules, params)  # after the model, which may register operators
+        # After the model, which may register operators.
+        chosen, files = load_rules(rules, then, params, stop_after, skip)
         spare_inputs("--output", output, source, files)
         with progress("rewriting") as say:
-            rewritten, report = programs.rewrite_program(
-                program, list(chosen), freeze, _counter(say)
-            )
+            rewritten, report = programs.rewrite_program(program, chosen, freeze, _counter(say))
             rewritten = in_standard_operators(rewritten) if portable else rewritten
         typer.echo(f"{report}\n")
         with replacing(output) as draft:

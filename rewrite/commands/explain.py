@@ -10,10 +10,19 @@ import typer
 
 from rewrite.commands.common import output
 from rewrite.commands.common.models import Form, FormOption, load_model
-from rewrite.commands.common.options import Imports, Model, Params, Rules
+from rewrite.commands.common.options import (
+    Freeze,
+    Imports,
+    Model,
+    Params,
+    Rules,
+    Skip,
+    StopAfter,
+    Then,
+)
 from rewrite.commands.common.progress import progress
 from rewrite.commands.common.rule_files import fail, import_all, load_rules, reading
-from rewrite.diagnostics import did_you_mean
+from rewrite.diagnostics import did_you_mean, printable
 
 _SVG = "Draw each kind of rewritten fragment, before and after."
 _EXPECT = "Exit with 1 unless the rule fires this many times. Repeatable."
@@ -22,12 +31,16 @@ _EXPECT = "Exit with 1 unless the rule fires this many times. Repeatable."
 def command(
     source: Model,
     rules: Rules = None,
+    then: Then = None,
     imports: Imports = None,
     params: Params = None,
     form: FormOption = Form.export,
-    freeze: Annotated[bool, typer.Option("--freeze", help="Treat weights as constants.")] = False,
+    freeze: Freeze = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help=_SVG)] = None,
     expect: Annotated[list[str] | None, typer.Option(metavar="RULE=COUNT", help=_EXPECT)] = None,
+    numbered: Annotated[bool, typer.Option("--list", help="List the rewrites by number.")] = False,
+    stop_after: StopAfter = None,
+    skip: Skip = None,
 ) -> None:
     """Show what would be rewritten in a model, and why other fragments would not."""
     expected = dict(map(_expectation, expect or ()))
@@ -39,14 +52,15 @@ def command(
     program = load_model(source, form)
     with reading():
         # After the model, which may register operators.
-        chosen, files = load_rules(rules, params)
+        chosen, files = load_rules(rules, then, params, stop_after, skip)
         if svg:
             output.spare_inputs("--svg", svg, source, files)
         for name in expected.keys() - set(chosen.names):
             fail(f"no rule `{name}`; {did_you_mean(name, chosen.names, 'see --rules')}")
         with progress("matching"):
             explanation = api.explain(program, rules=chosen, freeze=freeze)
-    typer.echo(str(explanation))
+    made = sorted(explanation.report.applied, key=lambda rewrite: rewrite.number)
+    typer.echo(printable("\n".join(map(str, made))) if numbered else str(explanation))
     if svg:
         with output.failing(svg):
             output.write(svg, explanation.svg().encode())

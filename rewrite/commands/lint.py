@@ -29,7 +29,7 @@ def command(
     from rewrite.tools.lint import output, run
 
     with reading():
-        findings = run.lint(files, settings(params))
+        findings = run.lint(files, settings(params, may_call=False))
     if text := output.FORMATS[style](findings, len(files)):
         typer.echo(text)
     raise typer.Exit(1 if findings else 0)

@@ -25,7 +25,7 @@ def command(
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
     if importlib.util.find_spec("pygls") is None:
         fail('the language server needs pygls; run `pip install ".[lsp]"` in a clone of rewrite')
-    values, replies = settings(params), _private_stdout()
+    values, replies = settings(params, may_call=False), _private_stdout()
     from rewrite.tools.lsp import examples, server
 
     # Last, and only for now: PyTorch tries optional modules, for which a file here could stand in.

@@ -10,6 +10,7 @@ from typing import Any
 
 from rewrite.compiler import axes, binding, terms
 from rewrite.compiler.builtins import constants
+from rewrite.compiler.builtins.callbacks import Callback
 from rewrite.compiler.builtins.record import Mode
 from rewrite.compiler.builtins.types import VALUE_TYPES
 from rewrite.compiler.elaboration import variables
@@ -48,6 +49,7 @@ class Analysis:
     links: Links = field(default_factory=Links)
     imported: dict[Diagnostic, Span] = field(default_factory=dict)
     """The faults that an import has brought, each with that import."""
+    origin: terms.Origin | None = None
 
 
 def analyse(
@@ -56,12 +58,13 @@ def analyse(
     importer: Importer,
     most_errors: int,
     params: Mapping[str, Any],
+    origin: terms.Origin,
     trees: Trees | None = None,
 ) -> Analysis:
     """Parse and check rule text. After `most_errors` syntax errors, the rest goes unchecked."""
     tree, faults, lost = parse_leniently(source, most_errors, trees)
-    found, built_in = Analysis(source, tree, faults), frozenset(spellings.values())
-    return _Checker(found, built_in, dict(spellings), lost, importer, params).check()
+    found, built_in = Analysis(source, tree, faults, origin=origin), frozenset(spellings.values())
+    return _Checker(found, built_in, dict(spellings), lost, importer, params, origin).check()
 
 
 @dataclass
@@ -72,6 +75,7 @@ class _Checker:
     broken: set[str]
     importer: Importer
     params: Mapping[str, Any]
+    origin: terms.Origin
     defined: dict[tuple[str, str], Span] = field(default_factory=dict)
     faulty: set[Pattern] = field(default_factory=set)
     failures: int = 0
@@ -153,6 +157,8 @@ class _Checker:
         name, settings = node.name.text, self.analysis.settings
         self._define("param", node.name)
         self.analysis.links.settings[name] = node.name.span
+        if node.type.span.text == "Function":
+            return self._callback(node)
         kind, declared = variables.kind_of(node.type), node.type.name.text
         if node.type.many or kind in (Kind.TENSOR, Kind.FUNCTION) or name in constants.RESERVED:
             message = "a `param` has a name of its own, and a type such as `Int`, `Str` or `Ints`"
@@ -173,6 +179,17 @@ class _Checker:
         elif not node.default:
             hint = f'pass `params={{"{name}": ...}}` or `--param {name}=...`, or give it a default'
             raise fault("bad-param", f"`{name}` has no value", node.span, hint)
+
+    def _callback(self, node: syntax.Setting) -> None:
+        name, body = node.name.text, self.params.get(node.name.text)
+        body = None if type(body) is str else body  # `lint` and the editor import no function
+        self.analysis.settings[name] = Callback(name, node.name.span, body)
+        if node.default or name in (*constants.RESERVED, "matches"):
+            raise fault(
+                "wrong-type", "a `Function` has a name of its own, and no default", node.span
+            )
+        if not (body is None or callable(body)):
+            raise fault("bad-param", f"`{name}` takes Function, not {body!r}", node.span)
 
     def _empty_scope(self) -> Scope:
         found = self.analysis
@@ -267,6 +284,7 @@ class _Checker:
             assumptions=frozenset(said.assumptions),
             selects=_none_of([test for _, test in variants]),
             settings=self.params,
+            origin=self.origin,
         )
         if found := [*binding.check_rule(rule), *axes.check_conditions(requires, *rule.outputs)]:
             raise RuleError(*found)

@@ -276,6 +276,17 @@ class Writes(_Record):
     """The statements among all the steps, as they are written."""
 
 
+class Origin(_Record):
+    """How to check a file again. It pickles as that call, so a pickle holds text and not terms."""
+
+    load: Callable[..., Any]
+    args: tuple[Any, ...]
+    is_builtin: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.load, self.args
+
+
 class Rule(_Record):
     """A checked rule: where `outputs` match and `requires` hold, `results` replace `replaced`.
 
@@ -302,6 +313,7 @@ class Rule(_Record):
     assumptions: frozenset[str]  # what `verify` may take for granted
     selects: Condition | None  # which matches are this rule's, if it shares its definition
     settings: Mapping[str, Any]  # what the caller gave for the file's `param` lines
+    origin: Origin
 
     def __repr__(self) -> str:
         return f"<rule {self.name} at {self.span}>"
@@ -364,6 +376,13 @@ def walk_with_patterns(*roots: Term) -> Iterator[Term]:
 
 def calls_of(function: str, among: Iterable[Term]) -> list[Apply]:
     return [term for term in among if isinstance(term, Apply) and term.function == function]
+
+
+def asks(rule: Rule, function: str) -> list[Apply]:
+    """The calls of a function anywhere in a rule, or in a pattern that it uses."""
+    own = *rule.outputs, *rule.results, *rule.new_writes.calls, *(c.test for c in conditions(rule))
+    cases = (case for pattern in patterns_used(*own, asked=True) for case in pattern.cases)
+    return calls_of(function, walk(*own, *(term for case in cases for term in case.terms)))
 
 
 def conjuncts(test: Term) -> list[Term]:

@@ -15,7 +15,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _TYPES = (
     *("Tensor", "Float", "Integer", "Bool", "Scalar", "Scalars", "Int", "Ints", "Dims", "Flag"),
-    *("Str", "DType", "Device", "Op", "Pointwise", "Chain", "Region"),
+    *("Str", "DType", "Device", "Op", "Pointwise", "Chain", "Region", "Function"),
 )
 _CONSTANTS = ("True", "False", "None", "inf", "nan", "pi")
 _BEFORE_NAME = r"(?=[ \t]+(?!(?:if|else|with|for|and|or|not|in|is)\b)[A-Za-z_])"

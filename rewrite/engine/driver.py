@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from rewrite.compat.graphs import is_erased
 from rewrite.compat.symbols import NeedsGuard
+from rewrite.compiler.ruleset import RuleSet
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import fault
 from rewrite.engine.apply import building, legality
 from rewrite.engine.apply.legality import Plan
 from rewrite.engine.apply.splice import Change, splice
+from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.match.budget import Budget
@@ -49,8 +52,8 @@ class Observer:
     def after_rewrite(self, plan: Plan, change: Change) -> None:
         """The plan has been carried out."""
 
-    def after_stage(self, stage: int, index: Index) -> None:
-        """No rule of this stage, or of an earlier one, fires any more."""
+    def after_stage(self, stage: int, phase: Sequence[Rule], index: Index) -> None:
+        """Of the rules of a phase, none of this stage or of an earlier one fires any more."""
 
 
 def rewrite_graph(
@@ -61,6 +64,10 @@ def rewrite_graph(
 ) -> Report:
     """Rewrite a graph in place, with the bodies of its control flow."""
     context, report = context or Context(), Report()
+    context = replace(context, gate=(gate := context.gate or Gate()))
+    phases: Sequence[Sequence[Rule]] = [rules]
+    if isinstance(rules, RuleSet):
+        phases, gate.last, gate.skipped = rules.phases, rules.last, rules.skipped
     bodies = {
         body: effects.higher_order_name(node)
         for node in module.graph.nodes
@@ -68,18 +75,18 @@ def rewrite_graph(
         for body in effects.subgraphs(node)
     }
     for body, kind in bodies.items():
-        report += rewrite_graph(
-            body, rules, context.of_body(kind == "wrap_with_autocast"), observer
-        )
+        inner = rewrite_graph(body, rules, context.of_body(kind == "wrap_with_autocast"), observer)
+        report += inner.inside(next(name for name, part in module.named_modules() if part is body))
     fakes = Fakes(module, context.ranges)
     with fakes.session():
         # Whether any other body runs under autocast is for its caller to say.
         is_open = context.autocast and (context.is_region or not context.is_body)
         explicit = Explicit(module.graph, fakes, context.is_region) if is_open else None
-        run = _Run(GraphFacts(module, fakes, context), rules, observer or Observer())
+        run = _Run(GraphFacts(module, fakes, context), observer or Observer())
         try:
             with verified(run.facts, "the rules", builds_on_fakes=True):
-                run.rewrite()
+                for phase in phases:
+                    run.rewrite(phase)
         finally:
             if explicit and not (run.applied or context.freeze):
                 explicit.undo()
@@ -96,7 +103,7 @@ def try_rule(matcher: Matcher, root: Node, observer: Observer) -> tuple[Plan, Ch
             break
         try:
             plan = plan_rewrite(match, matcher.facts)
-            if not matcher.facts.admits(f"the rule `{match.rule.name}`", match.anchor):
+            if not matcher.facts.gate.admits_rewrite(match.rule.name, match.anchor):
                 return None
             return plan, splice(plan, matcher.facts, observer.before_rewrite)
         except Declined as declined:
@@ -136,34 +143,34 @@ def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
 class _Run:
     """The worklist for one graph, and what has happened to it so far."""
 
-    def __init__(self, facts: GraphFacts, rules: Sequence[Rule], observer: Observer) -> None:
+    def __init__(self, facts: GraphFacts, observer: Observer) -> None:
         self.facts, self.observer = facts, observer
         strides.correct_trace(facts)
-        self.stages = sorted({rule.stage for rule in rules})
-        self.index = Index(rules, facts)
-        self.budget = Budget()
         self.applied: list[tuple[Node, Rewrite]] = []
         self.declined: dict[Node, dict[Rule, Declined]] = defaultdict(dict)
         self.erased: dict[Rule, set[Node]] = defaultdict(set)
-        # The roots to try again when a node changes.
-        self.watchers: dict[object, list[Node]] = defaultdict(list)
         # The rules that have led to each new node.
         self.lineage: dict[Node, tuple[Rule, ...]] = {}
 
-    def rewrite(self) -> None:
-        gate = self.facts.gate
-        for stage in self.stages:
+    def rewrite(self, rules: Sequence[Rule]) -> None:
+        """Run one phase to its end."""
+        self.facts.scratch.clear()  # equivalents depend on the rules
+        self.index, self.budget, gate = Index(rules, self.facts), Budget(), self.facts.gate
+        # The roots to try again when a node changes.
+        self.watchers: dict[object, list[Node]] = defaultdict(list)
+        is_watched = gate.limit is not None or gate.last is not None
+        for stage in sorted({rule.stage for rule in rules}):
             # A stack, so that consumers come first and the largest match wins. With each node
             # goes the first stage that has yet to be tried there.
             stack = dict.fromkeys(self.facts.graph.nodes, stage)
-            while stack and not (gate and gate.is_shut):
+            while stack and not (is_watched and gate.ends_rewriting):
                 node, first = stack.popitem()
                 if is_erased(node) or node in self.facts.dead or node in self.facts.copies:
                     continue
                 for again in self._visit(node, first, stage):
                     stack.pop(again, None)
                     stack[again] = 0
-            self.observer.after_stage(stage, self.index)
+            self.observer.after_stage(stage, rules, self.index)
 
     def _visit(self, node: Node, first: int, last: int) -> Iterable[Node]:
         """Try the rules at a node. Returns the nodes at which something may match now."""
@@ -191,7 +198,8 @@ class _Run:
         self.observer.after_rewrite(plan, change)
         rule, root = plan.match.rule, plan.match.anchor
         waivers = tuple((kind, rule.waivers[kind]) for kind in plan.waivers)
-        self.applied.append((root, Rewrite(rule.name, Place.of(root), waivers)))
+        done = Rewrite(rule.name, Place.of(root, True), waivers, self.facts.gate.number)
+        self.applied.append((root, done))
         self.erased[rule].update(plan.erased)
         history = max((self.lineage.pop(node, ()) for node in plan.erased), key=len)
         # The original graph has only so many nodes, so a rewrite that erases one cannot loop.

@@ -19,7 +19,7 @@ _IN_TORCH = f"{os.sep}torch{os.sep}"
 def modules_of(node: Node) -> dict[str, str]:
     """The paths of the modules that a call was made in, outermost first. Each visit has a key."""
     stack = node.meta.get("nn_module_stack") or {}
-    return {key: re.sub(r"^L\['self'\]\.?", "", str(entry[0])) for key, entry in stack.items()}
+    return {key: re.sub(r"^[LG]\['\w+'\]\.?", "", str(entry[0])) for key, entry in stack.items()}
 
 
 def frames_of(node: Node, own: bool = False) -> list[tuple[str, int]]:
@@ -34,14 +34,20 @@ class Place:
 
     module: str
     source: str
+    node: str = ""
+    """For a rewrite, the call in the graph that it replaced. One line may make many calls."""
 
     @staticmethod
-    def of(node: Node) -> Place:
+    def of(node: Node, is_exact: bool = False) -> Place:
         modules, frames = ["", *modules_of(node).values()], frames_of(node, own=True)
         source = f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
-        return Place(modules[-1], source)
+        return Place(modules[-1], source, node.name if is_exact else "")
 
     def __str__(self) -> str:
+        return f"{self.in_model}, node {self.node}" if self.node else self.in_model
+
+    @property
+    def in_model(self) -> str:
         if self.module and self.source:
             return f"{self.module} ({self.source})"
         return self.module or self.source or "the graph"
@@ -54,6 +60,11 @@ class Rewrite:
     rule: str
     place: Place
     waivers: tuple[tuple[str, str], ...] = ()
+    number: int = 0
+    """It counts a graph's rewrites from 1, in the order in which they were made."""
+
+    def __str__(self) -> str:
+        return f"rewrite {self.number}: `{self.rule}` at {self.place}"
 
 
 @dataclass(frozen=True)
@@ -101,6 +112,15 @@ class Report:
             self, paths=(f"runs as {program!r}" + f", {how}" * bool(how),), programs=(program,)
         )
 
+    def inside(self, part: str, earlier: int = 0) -> Report:
+        """For a part of a graph, which has named its nodes and maybe counted for itself."""
+
+        def moved(done: Rewrite) -> Rewrite:
+            place = replace(done.place, node=f"{part}.{done.place.node}")
+            return replace(done, place=place, number=done.number + earlier)
+
+        return replace(self, applied=tuple(map(moved, self.applied)))
+
     @property
     def checked(self) -> bool:
         """Whether each graph was compared with the traced one on real inputs."""
@@ -123,7 +143,7 @@ class Report:
         yield f"{'rule':<{width}}  rewrites  first at" if counts else "no rule fired"
         for rule, count in counts.items():
             first = next(rewrite.place for rewrite in self.applied if rewrite.rule == rule)
-            yield f"{rule:<{width}}  {count:>8}  {first}"
+            yield f"{rule:<{width}}  {count:>8}  {first.in_model}"
         if self.folded:
             yield f"constants folded: {self.folded}"
         for check, count in Counter(self.checks).items():

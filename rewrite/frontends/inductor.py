@@ -13,13 +13,14 @@ from torch.fx import Graph, GraphModule, Node
 from rewrite.compat.operators import OpOverload
 from rewrite.compat.tracers import dynamo, inductor
 from rewrite.compat.tracers.inductor import CustomGraphPass, config
-from rewrite.compiler.ruleset import RuleSet, texts
+from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.report import Check, Report
 from rewrite.files import source_hash
 from rewrite.frontends import history
+from rewrite.frontends.options import for_this_frame
 from rewrite.frontends.subgraphs import all_modules, all_nodes, inline, traced
 from rewrite.ops.shapes import Ranges
 from rewrite.patterns.loader import builtin, rule_set
@@ -55,11 +56,11 @@ class InductorPass(CustomGraphPass):
         return [self.previous] if self.previous else []
 
     def uuid(self) -> Hashable | None:
-        """Inductor's cache key. None, which turns its caches off, if an earlier pass has none."""
+        """Inductor's cache key. None, which turns its caches off, if a part of it has none."""
         keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._earlier()]
-        if any(key is None for key in keys):
+        # Inductor's own key has no module paths.
+        if (rules := self.rules.key) is None or None in keys or self.rules.asking("module_path"):
             return None
-        rules = repr([(rule.name, rule.stage, texts(rule)) for rule in self.rules])
         return hashlib.sha256(rules.encode()).hexdigest(), config.freezing, source_hash(), *keys
 
     def remove(self) -> None:
@@ -87,7 +88,7 @@ def rewrite_lowered(
         weights is not None, weights or {}, ranges=ranges, is_lowered=True, is_functional=True
     )
     graphs, before = all_modules(module), set(all_nodes(module))
-    report = rewrite_graph(module, list(rules), context)
+    report = rewrite_graph(module, for_this_frame(rules), context)
     for part in graphs:
         _decompose(part, (node for node in part.graph.nodes if node not in before))
     return report + Report(checks=(Check("Inductor gives its passes no real inputs"),))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rewrite.compat.tracers import dynamo
 from rewrite.compiler.ruleset import RuleSet
-from rewrite.diagnostics import did_you_mean
+from rewrite.diagnostics import did_you_mean, listed
 from rewrite.frontends.check.first_use import is_wanted
 from rewrite.patterns.loader import rule_set
 
@@ -16,6 +18,19 @@ class Options(NamedTuple):
     """None for the built-in ones, which a graph from the cache need not load."""
     freeze: bool
     check: bool
+
+
+def for_this_frame(rules: RuleSet) -> RuleSet:
+    """Dynamo gives a layer that it traces alone no path, and uses its graph for all like layers."""
+    if not (names := rules.asking("module_path")) or not dynamo.traces_only_a_part():
+        return rules
+    warnings.warn(
+        "a part of the model is traced on its own, as after a graph break, so `module_path` is not "
+        f"known there, and these rules are left out: {listed(names)}. Remove the break, or use "
+        "rewrite.optimize",
+        stacklevel=1,
+    )
+    return rules.without(*names)
 
 
 def read_options(options: Mapping[str, Any], mode: str | None = None) -> Options:

@@ -17,7 +17,7 @@ from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.fold_log import FoldLog
-from rewrite.engine.report import Place, Report
+from rewrite.engine.report import Report
 from rewrite.frontends.options import Options
 from rewrite.patterns.loader import rule_set
 from rewrite.replacements.operators.linear import Linear
@@ -55,10 +55,10 @@ class Compiled:
         """With the module path `new` in the place of `old`."""
 
         def moved(entry: Any) -> Any:
-            module, source = entry.place.module, entry.place.source
+            module = entry.place.module
             if module.startswith(old):
                 module = new + module.removeprefix(old)
-            return replace(entry, place=Place(module, source))
+            return replace(entry, place=replace(entry.place, module=module))
 
         applied, declined = self.report.applied, self.report.declined
         return Report((*map(moved, applied),), (*map(moved, declined),), self.report.folded)
@@ -87,12 +87,12 @@ def compile_graph(
         no_grad=True,
         gate=gate,
     )
-    report = rewrite_graph(module, list(rule_set(options.rules)), context)
+    report = rewrite_graph(module, rule_set(options.rules), context)
     held = {name: operator.attrgetter(name)(module) for name in lower.attributes(module.graph)}
     read = frozenset(at for at in weights if inputs[at] in context.read)
-    compiled = Compiled(
-        lower.lower(module.graph), log.program(held), frozenset(weights), read, report
-    )
+    # A caller's function may answer differently next time, so its decisions are never replayed.
+    folds = log.program(held) if options.rules is None or options.rules.key else None
+    compiled = Compiled(lower.lower(module.graph), folds, frozenset(weights), read, report)
     return compiled, _light(compiled.program, list(held.values()), share)
 
 

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import rewrite.replacements  # noqa: F401  (rules call the fused operators)
 from rewrite.compiler.analysis import SPELLINGS, Analysis, analyse
+from rewrite.compiler.elaboration.calls import literal
 from rewrite.compiler.ruleset import RuleSet
-from rewrite.compiler.terms import Pattern
+from rewrite.compiler.terms import Origin, Pattern, asks
 from rewrite.diagnostics import RuleError, Source, UnknownParam, did_you_mean, fault
 from rewrite.dsl import source, syntax
+from rewrite.dsl.paths import files_at, imported_path
 from rewrite.dsl.recovery import Trees
 
 Params = Mapping[str, Any] | None
+Functions = Mapping[str, Callable[..., Any]] | None
 
 LIBRARY = Path(__file__).parent
 MAX_IMPORT_DEPTH = 32
@@ -36,8 +39,9 @@ class Loader:
         spellings: Mapping[str, Pattern] | None = None,
         params: Params = None,
         read: Callable[[Path], Source] = source.from_file,
+        is_builtin: bool = False,
     ) -> None:
-        self._read = read
+        self._read, self._is_builtin = read, is_builtin
         self._params = dict(params or {})
         self._declared: set[str] = set()
         self._spellings = _spellings() if spellings is None else spellings
@@ -50,7 +54,8 @@ class Loader:
         return list(self._modules)
 
     def rules(self, path: Path) -> RuleSet:
-        return RuleSet(_valid(self.file(path)).rules)
+        """Those of a file, a folder or a package."""
+        return RuleSet(rule for file in files_at(path) for rule in _runnable(self.file(file)))
 
     def file(self, path: Path) -> Analysis:
         key = path.resolve()
@@ -66,8 +71,12 @@ class Loader:
         self, text: Source, folder: Path, most_errors: int = 1, trees: Trees | None = None
     ) -> Analysis:
         """Check text, saved or not, whose imports are in `folder`. No fault is raised."""
-        importer = partial(self._import, folder=folder)
-        found = analyse(text, self._spellings, importer, most_errors, self._params, trees)
+        imports: dict[tuple[str, ...], Any] = {}
+        origin = Origin(_reloaded, (text, self._params, imports))
+        if self._is_builtin:
+            origin = Origin(_library_file, (Path(text.name).stem,), True)
+        importer = partial(self._import, folder=folder, imports=imports)
+        found = analyse(text, self._spellings, importer, most_errors, self._params, origin, trees)
         self._declared.update(found.settings)
         return found
 
@@ -83,24 +92,56 @@ class Loader:
                 f"no `param {name}`; {did_you_mean(str(name), self._declared, known)}"
             )
 
-    def _import(self, node: syntax.Import, folder: Path) -> Mapping[str, Pattern]:
-        names, span = [part.text for part in node.module], node.module[0].span
-        if names == ["builtin"]:
-            return {name: p for module in library() for name, p in module.patterns.items()}
+    def _import(
+        self, node: syntax.Import, folder: Path, imports: dict[tuple[str, ...], Any]
+    ) -> Mapping[str, Pattern]:
+        names, span = tuple(part.text for part in node.module), node.module[0].span
+        if names == ("builtin",):
+            return _library_patterns()
         path = imported_path(folder, names)
         if path.resolve() in self._open:
             raise fault("bad-import", f"{path} ends up importing itself", span)
         if len(self._open) >= MAX_IMPORT_DEPTH:
             raise fault("too-deep", f"imports may nest {MAX_IMPORT_DEPTH} deep", span)
         try:
-            return _valid(self.file(path)).patterns
+            found = _valid(self.file(path))
         except OSError as error:
-            hint = "name a .rules file beside this one, or `builtin`"
+            hint = "name a .rules file beside this one or in an installed package, or `builtin`"
             raise fault("bad-import", f"cannot read {path}: {error.strerror}", span, hint) from None
+        imports[names] = found.origin
+        return found.patterns
 
 
-def imported_path(folder: Path, module: Sequence[str]) -> Path:
-    return folder.joinpath(*module).with_suffix(".rules")
+def _reloaded(
+    text: Source, params: Mapping[str, Any], imports: Mapping[tuple[str, ...], Analysis]
+) -> Analysis:
+    """A file from a pickle. Pickles name this function and `_library_file`, so both must stay."""
+
+    def importer(node: syntax.Import) -> Mapping[str, Pattern]:
+        found = imports.get(tuple(part.text for part in node.module))
+        return found.patterns if found else _library_patterns()
+
+    origin = Origin(_reloaded, (text, params, {name: a.origin for name, a in imports.items()}))
+    return _valid(analyse(text, _spellings(), importer, 1, params, origin))
+
+
+def _library_file(name: str) -> Analysis:
+    return library()[_FILES.index(name)]
+
+
+def _library_patterns() -> Mapping[str, Pattern]:
+    return {name: pattern for module in library() for name, pattern in module.patterns.items()}
+
+
+def _runnable(module: Analysis) -> RuleSet:
+    """Checking a file takes none of the caller's functions, but using its rules does."""
+    for rule in _valid(module).rules:
+        for callback in (literal(call.args[0]) for call in asks(rule, "ask")):
+            if callback.body is None:
+                name = callback.name
+                hint = f'pass `functions={{"{name}": ...}}` or `--param {name}=MODULE:NAME`'
+                raise callback.fault("is not given", hint)
+    return RuleSet(module.rules)
 
 
 def _valid(module: Analysis) -> Analysis:
@@ -117,7 +158,7 @@ def _spellings() -> Mapping[str, Pattern]:
 
 @cache
 def library() -> tuple[Analysis, ...]:
-    loader = Loader()
+    loader = Loader(is_builtin=True)
     return tuple(_valid(loader.file(path)) for path in library_files())
 
 
@@ -136,10 +177,13 @@ def builtin() -> RuleSet:
     return RuleSet(rule for module in library() for rule in module.rules)
 
 
-def load(path: str | os.PathLike[str], params: Params = None) -> RuleSet:
-    """The rules of a `.rules` file. A fault in it is a `RuleError`.
+def load(
+    path: str | os.PathLike[str], params: Params = None, functions: Functions = None
+) -> RuleSet:
+    """The rules of a `.rules` file, of all those under a folder, or of `"pkg:package.file"`.
 
-    `params` sets the `param` lines of the file, and of those that it imports.
+    `params` sets the `param` lines of the files, and of those that they import. `functions` sets
+    those of type `Function`, which conditions call. A fault in a file is a `RuleError`.
 
     >>> import pathlib, rewrite
     >>> text = "rule twice(x):\\n  match: return relu(relu(x))\\n  replace: return relu(x)"
@@ -147,13 +191,15 @@ def load(path: str | os.PathLike[str], params: Params = None) -> RuleSet:
     >>> rewrite.load("mine.rules")
     RuleSet(twice)
     """
-    loader = Loader(params=params)
+    loader = Loader(params=_given(params, functions))
     rules = loader.rules(Path(path))
     loader.check_params()
     return rules
 
 
-def parse(text: str, name: str = "<string>", params: Params = None) -> RuleSet:
+def parse(
+    text: str, name: str = "<string>", params: Params = None, functions: Functions = None
+) -> RuleSet:
     """The rules in `text`. Errors call it `name`, and it imports from the working directory.
 
     >>> import rewrite
@@ -166,10 +212,16 @@ def parse(text: str, name: str = "<string>", params: Params = None) -> RuleSet:
     """
     if not isinstance(text, str):
         raise TypeError(f"expected rule text as a str, got {type(text).__name__}; see `load`")
-    loader = Loader(params=params)
-    rules = RuleSet(_valid(loader.analyse(source.from_text(text, name), Path())).rules)
+    loader = Loader(params=_given(params, functions))
+    rules = _runnable(loader.analyse(source.from_text(text, name), Path()))
     loader.check_params()
     return rules
+
+
+def _given(params: Params, functions: Functions) -> Params:
+    if not isinstance(functions, Mapping | None):
+        raise TypeError(f"`functions` must map names to functions, not be {functions!r}")
+    return {**(params or {}), **(functions or {})}
 
 
 def rule_set(rules: RuleSet | None) -> RuleSet:
@@ -179,6 +231,7 @@ def rule_set(rules: RuleSet | None) -> RuleSet:
     if not isinstance(rules, RuleSet):
         raise TypeError(
             f"`rules` must be a RuleSet, not {type(rules).__name__}; "
-            "make one with rewrite.load(path), rewrite.parse(text) or rewrite.builtin()"
+            "make one with rewrite.load(path), rewrite.parse(text) or rewrite.builtin(), "
+            "and join several with + or `then`"
         )
     return rules

@@ -79,7 +79,8 @@ def test_respelled_rules_have_one_canonical_text(tree, rng):
 )
 def test_rules_that_differ_have_different_texts(matches):
     assert len({text_of(rule(match)) for match in matches}) == len(matches)
-    assert len(rewrite.RuleSet(r for match in matches for r in rewrite.parse(rule(match)))) > 1
+    named = (rule(match, name=f"r{at}") for at, match in enumerate(matches))
+    assert len(rewrite.parse("".join(named))) > 1
 
 
 def test_of_two_duplicates_the_first_is_kept():

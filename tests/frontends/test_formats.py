@@ -106,6 +106,15 @@ def test_each_construct_of_release_0_2_keeps_its_meaning():
     assert_close(result.module(*inputs), model(*inputs), atol=1e-5, rtol=1e-5)
 
 
+def test_each_construct_of_release_0_3_keeps_its_meaning():
+    model, x = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(2))), randn(2, 3)
+    functions = {"allowed": lambda *given: given == (3, torch.float32)}
+    rules = rewrite.load(FIXTURES / "0.3.rules", functions=functions)
+    result = rewrite.optimize(model, (x,), rules=rules)
+    assert [done.place.module for done in result.report.applied] == ["0"]
+    assert_close(result.module(x), model(x))
+
+
 def test_the_rule_files_use_the_whole_language():
     sources = [Source(path.name, path.read_text()) for path in FIXTURES.rglob("*.rules")]
     trees = [parser.parse_lines(source, range(len(source.lines))).tree for source in sources]

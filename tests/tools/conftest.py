@@ -21,6 +21,7 @@ def saved(tmp_path, monkeypatch):
 
     def save(text, name="mine.rules"):
         path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
         path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
         return path
 

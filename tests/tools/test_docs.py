@@ -25,7 +25,9 @@ BLOCK = re.compile(r"^```(\w+)(?: title=(\S+))?\n(.*?)^```$", re.MULTILINE | re.
 
 
 @pytest.mark.sampled(one_in=2)
-@pytest.mark.parametrize("page", ["tutorial", "language", "lint", "tools", "architecture"])
+@pytest.mark.parametrize(
+    "page", ["tutorial", "language", "lint", "tools", "architecture", "debugging", "packaging"]
+)
 def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     blocks = BLOCK.findall((DOCS / f"{page}.md").read_text("utf-8"))

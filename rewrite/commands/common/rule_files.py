@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import importlib
 import os
+import pkgutil
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import typer
 
 from rewrite.diagnostics import RuleError, UnknownParam, printable
+from rewrite.dsl.paths import files_at
 
 if TYPE_CHECKING:
     from rewrite.compiler.ruleset import RuleSet
@@ -40,13 +44,22 @@ def reading() -> Iterator[None]:
         fail(str(error))
 
 
-def settings(params: Iterable[str] | None) -> dict[str, Any]:
+class _Reference(str):
+    """MODULE:NAME. Only a `param` of type `Function` calls it, and so imports the module."""
+
+    def __call__(self, *args: Any) -> Any:
+        _search_here()
+        return pkgutil.resolve_name(self)(*args)
+
+
+def settings(params: Iterable[str] | None, may_call: bool = True) -> dict[str, Any]:
     """A value is read as a Python literal if it is one, and else as a string."""
     found = {}
     for name, equals, text in (param.partition("=") for param in params or ()):
         if not equals:
             fail(f"--param takes NAME=VALUE, not {name}")
-        found[name] = text
+        is_reference = may_call and re.fullmatch(r"[\w.]+:[^\W\d][\w.]*", text)
+        found[name] = _Reference(text) if is_reference else text
         with contextlib.suppress(ValueError, SyntaxError):
             found[name] = ast.literal_eval(text)
     return found
@@ -59,46 +72,44 @@ def rule_files(paths: Iterable[Path]) -> list[Path]:
             from rewrite.patterns.loader import library_files
 
             files = library_files()
-        elif path.is_dir():
-            files = sorted(_under(path))
-            if not files:
-                fail(f"{path} holds no .rules file")
-        elif path.exists():
-            files = [path]
         else:
-            fail(f"{path}: No such file or directory")
+            with reading():
+                files = files_at(path)
         for file in files:
             found.setdefault(os.path.realpath(file), file)
     return list(found.values())
 
 
 def load_rules(
-    names: Sequence[str] | None, params: Iterable[str] | None = None
+    names: Sequence[str] | None,
+    later: Sequence[str] | None,
+    params: Iterable[str] | None,
+    last: int | None = None,
+    skipped: Sequence[int] | None = None,
 ) -> tuple[RuleSet, list[Path]]:
-    """The rules that `--rules` names, and every file that they come from."""
+    """The rules that `--rules` and `--then` name, and every file that they come from."""
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.patterns.loader import Loader, builtin, library_files
 
+    def named(name: str) -> RuleSet:
+        return builtin() if name == BUILTIN else loader.rules(Path(name))
+
     loader = Loader(params=settings(params))
-    sets = [
-        builtin() if name == BUILTIN else loader.rules(Path(name)) for name in names or [BUILTIN]
-    ]
+    rules = sum(map(named, names or [BUILTIN]), RuleSet())
+    rules = functools.reduce(RuleSet.then, map(named, later or ()), rules).skip(*skipped or ())
     loader.check_params()
-    return sum(sets, RuleSet()), [*loader.paths, *library_files()]
+    return rules if last is None else rules.stop_after(last), [*loader.paths, *library_files()]
 
 
-def _under(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        visible = (name for name in names if not name.startswith("."))
-        yield from (Path(parent, name) for name in visible if name.endswith(".rules"))
+def _search_here() -> None:
+    """An installed command does not look in the working directory, as `python -m` does."""
+    if not {"", os.getcwd()} & set(sys.path):
+        sys.path.insert(0, os.getcwd())
 
 
 def import_all(modules: Iterable[str] | None) -> None:
     for name in modules or ():
-        # An installed command does not look in the working directory, as `python -m` does.
-        if not {"", os.getcwd()} & set(sys.path):
-            sys.path.insert(0, os.getcwd())
+        _search_here()
         try:
             importlib.import_module(name)
         except (Exception, SystemExit) as error:

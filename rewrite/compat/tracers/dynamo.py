@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,18 @@ def shape_env() -> Any:
     """Of the graph being compiled; None outside `torch.compile`."""
     context = TracingContext.try_get()
     return context.fake_mode.shape_env if context and context.fake_mode else None
+
+
+def traces_only_a_part() -> bool:
+    """Whether the frame being compiled starts anywhere but at the outermost running module."""
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    calls = (torch.nn.Module._call_impl.__code__, torch.nn.Module._wrapped_call_impl.__code__)
+    running = [f.f_locals["self"] for f, _ in traceback.walk_stack(None) if f.f_code in calls]
+    if tracer is None or not running:
+        return False
+    outermost = getattr(running[-1], "_orig_mod", running[-1])
+    given = {id(value) for value in tracer.f_locals.values() if isinstance(value, torch.nn.Module)}
+    return given != {id(outermost)}
 
 
 def specialize_settings() -> None:

@@ -65,7 +65,9 @@ def _comparison(sign: str, test: Callable[[Sizes, Any, Any], Truth], **traits: A
     define(sign, needs_graph=True, **traits)(lambda graph, a, b: flag(test(graph.sizes, a, b)))
 
 
-def _is_among(sizes: Sizes, value: Any, items: list[Any]) -> Truth:
+def _is_among(sizes: Sizes, value: Any, items: list[Any] | str) -> Truth:
+    if isinstance(items, str):
+        return value in items
     return some(equal(sizes, value, item) for item in items)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from rewrite.compat.operators import OpOverloadPacket, schema_of
 from rewrite.compiler import terms
 from rewrite.compiler.builtins import constants
+from rewrite.compiler.builtins.callbacks import Callback
 from rewrite.compiler.builtins.record import BUILTINS, Builtin, Mode, function_names
 from rewrite.compiler.elaboration import calls
 from rewrite.compiler.scope import Scope
@@ -130,6 +131,8 @@ class Expressions:
         if found := self.steps.get(name) or self.scope.variables.get(name):
             return found
         if name in self.scope.settings and name not in self.matched:
+            if isinstance(self.scope.settings[name], Callback):
+                raise fault("wrong-type", f"`{name}` is a function, so call it", node.span)
             return self.constant(self.scope.settings[name], node.span)
         if name in constants.CONSTANTS and name not in self.matched:
             return self.constant(constants.CONSTANTS[name], node.span)
@@ -180,7 +183,8 @@ class Expressions:
         if sign in ("is", "is not") and args[1].kind is not Kind.NONE:
             raise fault("wrong-type", f"`{sign}` compares with None only", span, "use `==`")
         if sign in ("in", "not in"):
-            expect(args[1], Kind.LIST, f"`{sign}`", span)
+            is_text = args[1].kind is Kind.STRING
+            expect(args[not is_text], Kind.STRING if is_text else Kind.LIST, f"`{sign}`", span)
         for arg in args:
             expect(arg, _OPERAND_KINDS.get(sign, Kind.ANY), f"`{sign}`", span)
         return self._apply(sign, Kind.FLAG, args, span)
@@ -208,6 +212,9 @@ class Expressions:
                 raise fault("wrong-arity", f"`{keyword.name.text}` is given twice", keyword.span)
             keywords[keyword.name.text] = (keyword.name.span, term)
         if isinstance(callee, syntax.Name):
+            if isinstance(callback := self.scope.settings.get(callee.text), Callback):
+                self.scope.links.add(callee.span, callback.span)
+                return self._ask(callback, args, keywords, node.span)
             return self._named(callee.text, callee.span, args, keywords, node.span)
         if not isinstance(callee, syntax.Attribute):
             raise fault("wrong-type", "only operators and patterns can be called", callee.span)
@@ -221,6 +228,14 @@ class Expressions:
             args.append(self.constant(constants.CAST_METHODS[name.text], name.span))
             return self._named("to", name.span, args, {}, node.span)
         return self._named(name.text, name.span, args, keywords, node.span)
+
+    def _ask(self, callback: Callback, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
+        if self.mode is not Mode.TEST or keys:
+            message = f"`{callback.name}` is called only in a condition, with arguments by position"
+            raise fault("misplaced", message, span)
+        for arg in args:
+            expect(arg, Kind.ANY, f"`{callback.name}`", span)
+        return self._apply("ask", Kind.ANY, [self.constant(callback, span), *args], span)
 
     def is_namespace(self, name: str) -> bool:
         if name in self.steps or name in self.scope.variables or name in self.matched:

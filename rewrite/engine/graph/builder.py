@@ -18,6 +18,7 @@ from rewrite.engine.graph import statements
 from rewrite.engine.graph.aliases import real_users
 from rewrite.engine.graph.constants import MAX_READ_BYTES
 from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.report import Place
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
 from rewrite.ops.shapes import simplest
@@ -136,6 +137,13 @@ class Builder:
         self.tensor(value, "`users`")
         found = real_users(value) if isinstance(value, Node) else []
         return [user for user in found if user not in self.facts.dead]
+
+    def module_path(self, value: Any) -> str:
+        self.tensor(value, "`module_path`")
+        call = self.facts.calls.chain(value, View.IDENTITY)[-1]
+        if not (isinstance(call, Node) and call.op == "call_function"):
+            raise Declined("condition", "the argument of `module_path` is no call of the model")
+        return Place.of(call).module
 
     def _reflected(self, op: OpOverload, args: dict[str, Any]) -> Built:
         """`2 - x` and its kind, with the tensor first, as tracing would write them."""

@@ -19,7 +19,17 @@ from rewrite.engine.graph.aliases import OUTSIDE, Aliases
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.ops import effects, schemas, traits
-from rewrite.values import FOLD, Built, Declined, Value, first_line, leaves, mapped, tensors_in
+from rewrite.values import (
+    FOLD,
+    Built,
+    Declined,
+    Value,
+    first_line,
+    leaves,
+    mapped,
+    tensors_in,
+    title,
+)
 
 # Nothing larger is computed merely to look at it.
 MAX_READ_BYTES = 1 << 28
@@ -76,6 +86,9 @@ class Constants:
         return self.origin(value) <= (Origin.WEIGHT if self.freeze else Origin.LITERAL)
 
     def why_unknown(self, value: Value) -> str:
+        for part in _built([value]):
+            if _is_custom(part) and effects.effect_of(part) is effects.Effect.UNKNOWN:
+                return f"calls `{title(part)}`, which is not declared pure; see `declare_effects`"
         return {
             Origin.LITERAL: "is computed on each call, and stored only with freeze=True",
             Origin.WEIGHT: "is a weight, and weights are constants only with freeze=True",
@@ -119,7 +132,7 @@ class Constants:
             return None
         if op is operator.getitem or value.op == FOLD:
             return value.all_input_nodes
-        if not isinstance(op, OpOverload) or not traits.is_repeatable(op):
+        if not isinstance(op, OpOverload) or not (traits.is_repeatable(op) or _is_custom(value)):
             return None
         if effects.effect_of(value) is not effects.Effect.PURE or effects.written_by(value):
             return None
@@ -192,8 +205,8 @@ class Constants:
 
         `is_lowered` says that autocast may round it again, to a dtype with less range.
         """
-        made = post_order(value.args, lambda v: v.all_input_nodes if isinstance(v, Built) else ())
-        steps = [v for v in made if isinstance(v, Built) and self.is_known(v)]
+        # A custom operator gets the dtypes that the rule gives it, as if the program ran it.
+        steps = [v for v in _built(value.args) if self.is_known(v) and not _is_custom(v)]
         fake = self._fakes.of(value)
         if not any(
             isinstance(v.target, OpOverload) and traits.is_pointwise(v.target) for v in steps
@@ -241,7 +254,7 @@ class Constants:
                 raise Declined(
                     "fold", f"a constant cannot be computed: {first_line(error)}"
                 ) from error
-            if isinstance(step, Node):
+            if isinstance(step, Node) or _is_custom(step):
                 if _types(done[step]) != _types(self._fakes.of(step)):  # as under autocast
                     raise Declined("fold", "a constant's shape or dtype is not the traced one")
                 if size_in_bytes(done[step]) <= _MAX_CACHED_BYTES:
@@ -272,6 +285,24 @@ class Constants:
         if node.op == "get_attr" and node.meta.get("folded"):
             self.stored.pop(node, None)
             delattr(self._module, str(node.target))
+
+
+def _is_custom(value: Value) -> bool:
+    """A rule's call of a user's operator. The model's own calls of one are never folded."""
+    op = value.target
+    if isinstance(value, Node) or not isinstance(op, OpOverload):
+        return False
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return op.namespace not in traits.DOCUMENTED_NAMESPACES and not is_random
+
+
+def _built(values: Sequence[Value]) -> list[Built]:
+    """The new calls that lead to some values, as far back as a custom operator."""
+
+    def parts(value: Value) -> Sequence[Value]:
+        return value.all_input_nodes if isinstance(value, Built) and not _is_custom(value) else ()
+
+    return [value for value in post_order(values, parts) if isinstance(value, Built)]
 
 
 def size_in_bytes(held: Any) -> int:

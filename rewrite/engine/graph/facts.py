@@ -22,7 +22,6 @@ from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.engine.graph.normal_form import Calls
 from rewrite.engine.graph.size_nodes import SizeNodes
-from rewrite.engine.report import Place
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.shapes import Ranges
 
@@ -80,7 +79,8 @@ class GraphFacts:
         self.fakes, self.sizes = fakes, fakes.sizes
         self.is_body, self.is_lowered = context.is_body, context.is_lowered
         self.has_gradients = not (context.no_grad or context.freeze or context.is_lowered)
-        self.gate, self.is_inference = context.gate, context.no_grad and not context.is_body
+        self.gate = context.gate or Gate()
+        self.is_inference = context.no_grad and not context.is_body
         wrappers = [
             v for v in functional.VERSIONS if self.graph.find_nodes(op="call_function", target=v)
         ]
@@ -124,7 +124,7 @@ class GraphFacts:
 
     def admits(self, step: str, node: Node | None = None) -> bool:
         """Whether to take a step that the graph is right without."""
-        return self.gate is None or self.gate.admits(step, Place.of(node) if node else None)
+        return self.gate.admits(step, node)
 
     def ignores_layout(self, node: Node) -> bool:
         """Whether a call cannot tell a tensor from a copy of it, or from one with other strides."""

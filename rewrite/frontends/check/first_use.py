@@ -69,7 +69,7 @@ class FirstUse:
             return Outcome(None, Report(checks=(AS_TRACED,)))
         skipped = "" if self._check else "pass check=True to check it"
         skipped = skipped or ("there are no example inputs" if inputs is None else "")
-        search = _Search(build, None if skipped else Trial(self.reference, inputs or ()))
+        search = Search(build, None if skipped else Trial(self.reference, inputs or ()))
         candidate, fault = search.attempt(Gate(self._left_out) if self._left_out else None)
         if fault:
             candidate = self._repaired(search, fault)
@@ -78,7 +78,7 @@ class FirstUse:
         check = Check(skipped or search.skipped, tuple(self._left_out.values()))
         return Outcome(candidate, replace(candidate.report, checks=(check,)), search.bad_input)
 
-    def _repaired(self, search: _Search, first: _Fault) -> Candidate | None:
+    def _repaired(self, search: Search, first: _Fault) -> Candidate | None:
         known = len(self._left_out)
         for count in range(MAX_FAULTS + 1):
             candidate, fault = search.attempt(gate := Gate(self._left_out))
@@ -94,7 +94,7 @@ class FirstUse:
         return None if fault else candidate
 
 
-class _Search:
+class Search:
     """Builds and tries one graph, again and again. Without a trial, only errors are faults."""
 
     def __init__(self, build: Build, trial: Trial | None) -> None:
@@ -138,6 +138,6 @@ class _Search:
         for operator, backend in dict.fromkeys((call.operator, call.backend) for call in ran):
             selector.set_disabled(operator, backend, True)
             if not self.attempt(None, candidate)[1]:
-                return Step(f"the {backend} kernel of `{operator}`", step.place)
+                return Step(f"the {backend} kernel of `{operator}`", step.node, step.number)
             selector.set_disabled(operator, backend, False)
         return step

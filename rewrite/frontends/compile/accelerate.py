@@ -23,9 +23,11 @@ from rewrite.compat.dispatch import (
 from rewrite.compat.modules import compiled_call, global_hook_tables, own_call, set_compiled_call
 from rewrite.compat.tracers import dynamo, frames, guards
 from rewrite.compiler.ruleset import RuleSet
+from rewrite.engine.report import modules_of
 from rewrite.frontends.compile import eager, patches
 from rewrite.frontends.compile.backend import backend
 from rewrite.frontends.options import read_options
+from rewrite.frontends.subgraphs import all_nodes
 from rewrite.gc_pause import gc_paused
 from rewrite.strict import InternalError, give_up
 from rewrite.values import described
@@ -79,13 +81,14 @@ def accelerate(
     """
     options = dict(rules=rules, freeze=freeze, check=check)
     read_options(options)  # now, and not in the middle of a call
-    for module in _checked(model, "accelerate").modules():
+    needs_paths = bool(rules and rules.asking("module_path"))
+    for path, module in _checked(model, "accelerate").named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             continue
         # A single layer has nothing to be fused with.
         if module is model or next(module.children(), None) is not None:
             _restore(module)
-            set_compiled_call(module, _Accelerated(module, options))
+            set_compiled_call(module, _Accelerated(module, _Backend(options, path * needs_paths)))
     return model
 
 
@@ -123,8 +126,8 @@ def _enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 class _Accelerated:
     """Stands in for the call of one module. Only the outermost of nested calls is traced."""
 
-    def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
-        self._module, self._options, self.before = module, options, compiled_call(module)
+    def __init__(self, module: nn.Module, backend: _Backend) -> None:
+        self._module, self._backend, self.before = module, backend, compiled_call(module)
         # Dynamo keeps and counts graphs by code object, so each module gets one of its own.
         self.entry = types.FunctionType(_enter.__code__.replace(), globals())
         self._compiled: Callable[..., Any] | None = None
@@ -162,7 +165,7 @@ class _Accelerated:
         if torch.compiler.is_compiling() or self._runs_as_before():
             return own_call(self._module)(*args, **kwargs)
         if self._compiled is None:
-            self._compiled = frames.compiled(self.entry, _Backend(self._options), _compile_frame)
+            self._compiled = frames.compiled(self.entry, self._backend, _compile_frame)
         has_floats = float in map(type, (*args, *kwargs.values()))
         call = _Call(self._module, time.monotonic(), has_floats, self._snapshot_now())
         try:
@@ -212,6 +215,8 @@ class _Backend:
     """Dynamo shares the graphs of a function among back ends that are equal."""
 
     options: dict[str, Any]
+    path: str
+    """That of the module in its model, if a rule asks. `generate()` calls an encoder directly."""
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if call := _OUTERMOST.call:
@@ -219,4 +224,8 @@ class _Backend:
             if (waited := time.monotonic() - call.start) > QUIET_SECONDS and sys.stderr.isatty():
                 news = f"preparing {type(call.module).__name__} for new inputs"
                 print(f"rewrite: {news} ({waited:.0f} s so far)", file=sys.stderr)
+        for node in all_nodes(graph) if self.path else ():
+            paths = {"": "", **modules_of(node)}.items()
+            stack = {key: (f"{self.path}.{path}".rstrip("."), nn.Module) for key, path in paths}
+            node.meta["nn_module_stack"] = stack
         return backend(graph, inputs, self.options)

@@ -20,7 +20,7 @@ from rewrite.frontends.check.first_use import AS_TRACED, Candidate
 from rewrite.frontends.check.reference import Effects, Reference
 from rewrite.frontends.compile import eager, inference, partition, subclasses, training
 from rewrite.frontends.compile.supervised import supervised
-from rewrite.frontends.options import Options, read_options
+from rewrite.frontends.options import Options, for_this_frame, read_options
 from rewrite.frontends.pipeline import compile_graph
 from rewrite.patterns.loader import rule_set
 from rewrite.runtime.executor import Executor
@@ -41,6 +41,7 @@ def backend(
 ) -> Callable[..., Any]:
     """The `torch_dynamo_backends` entry point."""
     chosen = read_options(options or {}, mode)
+    chosen = chosen._replace(rules=chosen.rules and for_this_frame(chosen.rules))
     eager.vet(module)
     if not eager.writes_a_number(module):
         dynamo.specialize_settings()
@@ -54,7 +55,7 @@ def backend(
         if eager.must_run_as_traced(module, example_inputs):
             return _as_traced(module, trains)
         if trains:
-            return training.compiled(module, list(rule_set(chosen.rules)), chosen.check)
+            return training.compiled(module, rule_set(chosen.rules), chosen.check)
         run = inference.compiled(module, example_inputs, chosen, eager.written_inputs(module))
         with aot.keeping_draws():
             run = run or _through_autograd(module, example_inputs, chosen)
@@ -80,7 +81,7 @@ def _through_autograd(
 
     def without_gradients(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         weights = dynamo.weight_positions(graph) if options.freeze else ()
-        reference = Reference.of(graph, list(rule_set(options.rules)))
+        reference = Reference.of(graph, rule_set(options.rules))
         if len(graph.graph.find_nodes(op="placeholder")) == len(given):
             effects.append(reference.effects._replace(written=dynamo.written_positions()))
         build = functools.partial(_candidate, graph, options)

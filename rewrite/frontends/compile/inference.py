@@ -20,7 +20,7 @@ from rewrite.compat.fakes import FakeTensor, is_symbolic
 from rewrite.compat.graphs import code_of
 from rewrite.compat.operators import OpOverload
 from rewrite.compat.tracers import aot, dynamo
-from rewrite.compiler.ruleset import RuleSet, texts
+from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Place, Report
 from rewrite.files import source_hash
@@ -156,7 +156,8 @@ class _Assembly:
         self.effects = Effects(written)
         self._key: str | None = None
         has_wrappers = any(aot.is_wrapper(value_of(n)) for n in numbers)  # no key names their code
-        if not has_wrappers and sum(len(piece.calls) for piece in found) >= MIN_CACHED:
+        has_key = not has_wrappers and (options.rules is None or options.rules.key)
+        if has_key and sum(len(piece.calls) for piece in found) >= MIN_CACHED:
             wiring = [(p.text, *part[1:]) for p, part in zip(found, self._parts, strict=True)]
             places = [Place.of(node) for piece in found for node in piece.calls]
             about = self.weights, sorted(written), options.freeze, _named(options.rules)
@@ -204,7 +205,7 @@ class _Assembly:
         slots = {key: Slot(at) for at, key in enumerate(constants, self._inputs)}
         count = self._inputs + len(constants)
         values: dict[int, Any] = {at: Slot(at) for at in range(self._inputs)}
-        steps, read, report = list[Step](), set[int](), Report()
+        steps, read, report, latest = list[Step](), set[int](), Report(), 0
         for number, (part, own) in enumerate(zip(self._parts, held, strict=True)):
             given = [*map(values.get, part.inputs), *(slots[id(constant)] for constant in own)]
             results = lower.append(steps, count, (piece := self._chosen[number]).program, given)
@@ -212,7 +213,12 @@ class _Assembly:
             for at in self._dense.intersection(part.outputs):
                 (values[at],) = lower.append(steps, count, _CONTIGUOUS, [values[at]])
             read.update(part.inputs[at] for at in piece.read)
-            report += piece.report_for(part.kind.path, part.path)
+            done = piece.report_for(part.kind.path, part.path)
+            if len(held) > 1:  # each piece has counted from its own start
+                numbers = [rewrite.number for rewrite in done.applied]
+                done = done.inside(f"part_{number}", latest + 1 - min(numbers or [1]))
+                latest = max([latest, *(rewrite.number for rewrite in done.applied)])
+            report += done
         program = lower.finished(count, steps, [values[at] for at in self._results])
         for kind in () if gate else self._kinds:
             kind.traced = None  # it is large, and seldom needed again
@@ -261,6 +267,4 @@ def _ends(graph: Graph) -> tuple[int, int]:
 
 def _named(rules: RuleSet | None) -> Any:
     """The built-in rules are part of the source, and need not be loaded for this."""
-    return (
-        rules if rules is None else [(r.name, r.stage, texts(r), r.span.source.text) for r in rules]
-    )
+    return rules if rules is None else (rules.key, [rule.span.source.text for rule in rules])

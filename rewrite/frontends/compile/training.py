@@ -90,7 +90,8 @@ def compiled(module: GraphModule, rules: Sequence[Rule], check: bool) -> Callabl
     place, since its checkpoints would give wrong gradients.
     """
     module, reports = copy_graph(module), list[Report]()
-    _rewrite(module, functools.partial(_replace, rules, check, reports.append) if rules else None)
+    replacing = functools.partial(_replace, rules, check, reports.append, Gate())
+    _rewrite(module, replacing if rules else None)
     run, switches = module.forward, (set_grad_enabled, aot.OPENS_AUTOCAST)
     if any(node.target in switches for node in all_nodes(module)):
         run = autograd.modes_restored_on_error()(run)
@@ -179,6 +180,7 @@ def _replace(
     rules: Sequence[Rule],
     check: bool,
     record: Callable[[Report], None],
+    counter: Gate,
     module: GraphModule,
     piece: Piece,
 ) -> None:
@@ -188,8 +190,9 @@ def _replace(
         return
     with aot.outside_compile():
         traced = aot.traced_above_autograd(piece.graph(), given, fakes[0].fake_mode)
-        build = functools.partial(_candidate, traced, rules, aot.is_autocast_on())
-        first = build(None)
+        build = functools.partial(_candidate, traced, rules, aot.is_autocast_on(), counter.number)
+        first = build(gate := Gate())
+    counter.number = gate.number  # the stretches of a graph share one report
     if not first.report.applied:
         return record(first.report)
     reference = Reference.of(traced, rules)
@@ -206,9 +209,10 @@ def _replace(
 
 
 def _candidate(
-    traced: GraphModule, rules: Sequence[Rule], is_autocast: bool, gate: Gate | None
+    traced: GraphModule, rules: Sequence[Rule], is_autocast: bool, earlier: int, gate: Gate
 ) -> Candidate:
     body, is_builtin = copy_graph(traced), set(rules) <= set(builtin())
+    gate.number = earlier
     # In a functional graph no replacement overwrites what the backward pass may need.
     context = Context(
         ranges="guarded",
@@ -222,4 +226,5 @@ def _candidate(
     report = rewrite_graph(body, rules, context, recomputation)
     if recomputation and report.applied:
         recomputation.attach()
+    report = report.inside(f"after_{earlier}") if earlier else report
     return Candidate(body.forward, report)  # not the module, which global hooks would see

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from rewrite.compat.tracers.export import flat_inputs
 from rewrite.compiler.terms import Rule
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Report
-from rewrite.frontends.check.first_use import Candidate, FirstUse
+from rewrite.frontends.check.first_use import Candidate, FirstUse, Search
 from rewrite.frontends.check.reference import Reference
+from rewrite.frontends.check.trial import Trial, Unchecked
 from rewrite.frontends.export.programs import rewrite_program
 from rewrite.runtime import lower
 from rewrite.runtime.executor import Executor
@@ -38,26 +40,59 @@ def rewritten(
     check: bool,
     has_gradients: bool = True,
 ) -> Rewritten:
-    def build(gate: Gate | None) -> Candidate:
-        read: set[str] = set()
-        program, report = rewrite_program(
-            source, rules, freeze, read=read, gate=gate, has_gradients=has_gradients
-        )
-        lowered = lower.lower(program.graph)
-        return Candidate(
-            partial(_run, program, lowered, source), report.of(lowered), (program, read)
-        )
-
-    inputs = None
-    with contextlib.suppress(TypeError, ValueError):  # there are none, or they no longer fit
-        inputs = list(map(_alias, flat_inputs(source, source.example_inputs)))
     first_use = FirstUse(Reference.of(source.graph_module, rules), check)
-    candidate, report, _ = first_use.build(build, inputs)
+    build = partial(_candidate, source, rules, freeze, has_gradients)
+    candidate, report, _ = first_use.build(build, _inputs(source))
     if candidate is None:
         program = rewrite_program(source, (), False, has_gradients=has_gradients)[0]
         return Rewritten(program, report, set())
     program, read = candidate.rest
     return Rewritten(program, report, read)
+
+
+def bisected(
+    source: ExportedProgram, rules: Sequence[Rule], freeze: bool, tolerance: float | None
+) -> tuple[bool, str]:
+    """Whether the rules keep the result, and else what changes it first. May raise `Unchecked`."""
+    if (inputs := _inputs(source)) is None:
+        raise Unchecked("it has no example inputs")
+    reference = Reference.of(source.graph_module, rules)
+    reference = replace(
+        reference,
+        effects=reference.effects._replace(obstacle=""),  # the caller has asked for many runs
+        tolerance=reference.tolerance if tolerance is None else tolerance,
+    )
+    search = Search(partial(_candidate, source, rules, freeze, True), Trial(reference, inputs))
+    _, fault = search.attempt(gate := Gate())
+    if search.skipped:
+        raise Unchecked(search.skipped)
+    if not fault:
+        return True, "no rewrite changes the result" if gate.number else "no rule fired"
+    if not (step := search.culprit(gate)):
+        return False, f"the result changes without any rewrite: {fault.text}"
+    which = f"rewrite {step.number} of {gate.number}" if step.number else "a step after the rules"
+    return False, f"{which} is the first to change the result:\n  {step}\nin the end, {fault.text}"
+
+
+def _candidate(
+    source: ExportedProgram,
+    rules: Sequence[Rule],
+    freeze: bool,
+    has_gradients: bool,
+    gate: Gate | None,
+) -> Candidate:
+    read: set[str] = set()
+    program, report = rewrite_program(
+        source, rules, freeze, read=read, gate=gate, has_gradients=has_gradients
+    )
+    lowered = lower.lower(program.graph)
+    return Candidate(partial(_run, program, lowered, source), report.of(lowered), (program, read))
+
+
+def _inputs(source: ExportedProgram) -> list[Any] | None:
+    with contextlib.suppress(TypeError, ValueError):  # there are none, or they no longer fit
+        return list(map(_alias, flat_inputs(source, source.example_inputs)))
+    return None
 
 
 def _alias(value: Any) -> Any:

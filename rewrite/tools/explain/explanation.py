@@ -97,7 +97,7 @@ def _grouped(pairs: Sequence[tuple[_T, Place]]) -> dict[_T, list[Place]]:
 
 
 def _several(places: Sequence[Place]) -> str:
-    return f"{places[0]}" + (f" and {len(places) - 1} more" if len(places) > 1 else "")
+    return places[0].in_model + (f" and {len(places) - 1} more" if len(places) > 1 else "")
 
 
 def _who(rule: Rule, check: str, reason: str, text: str) -> str:
@@ -120,9 +120,9 @@ class Recorder(Observer):
         if key not in self._fragments:
             self._fragments[key] = Fragment.of(plan, facts)
 
-    def after_stage(self, stage: int, index: Index) -> None:
+    def after_stage(self, stage: int, phase: Sequence[Rule], index: Index) -> None:
         facts = index.facts
-        for rule in (rule for rule in self._rules if rule.stage == stage):
+        for rule in (rule for rule in phase if rule.stage == stage):
             claimed = set[Node]()
             found, budget = [], Budget()
             for node in reversed(facts.graph.nodes):
@@ -136,14 +136,18 @@ class Recorder(Observer):
                     miss = NearMiss(rule.name, place, nearly.steps, wording.sentence(nearly, facts))
                     found.append((set(nearly.match.covered), miss))
             self._misses += reversed(found)
-        if stage == max(rule.stage for rule in self._rules):
+        if stage == max(rule.stage for rule in phase):
             told = [nodes for nodes, _ in self._misses if nodes.isdisjoint(self._erased)]
-            for node, stuck in leftovers.unexplained(self._rules, index, set().union(*told)):
+            for node, stuck in leftovers.unexplained(phase, index, set().union(*told)):
                 reason = wording.stuck_at(stuck, facts)
                 miss = NearMiss(stuck.rule.name, Place.of(node), 0, reason)
                 self._misses.append(({node}, miss))
 
     def explanation(self, report: Report) -> Explanation:
         # A fragment that another rule has taken since is no longer a miss.
-        misses = tuple(miss for nodes, miss in self._misses if nodes.isdisjoint(self._erased))
+        # A rule that is in two phases may have missed it twice.
+        left = {
+            (frozenset(n), miss): miss for n, miss in self._misses if n.isdisjoint(self._erased)
+        }
+        misses = tuple(left.values())
         return Explanation(report, misses, self._rules, tuple(self._fragments.values()))

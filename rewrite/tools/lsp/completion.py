@@ -18,8 +18,8 @@ from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
 from rewrite.compiler.elaboration.expressions import NAMESPACES, operator_named
 from rewrite.diagnostics import Span
 from rewrite.dsl.outline import Item, Word, item_at
+from rewrite.dsl.paths import imported_path
 from rewrite.ops import schemas
-from rewrite.patterns.loader import imported_path
 from rewrite.tools.lsp import fixes, hover, symbols
 from rewrite.tools.lsp.hover import Description
 from rewrite.tools.lsp.project import Document
@@ -134,6 +134,7 @@ class _Place:
 
     def _types(self) -> Iterator[_Choice]:
         yield from _words([*DTYPE_FAMILIES, *VALUE_TYPES], _Kind.Class)
+        yield from _words(["Function"] * (self.clause == "param"), _Kind.Class)
         pairs = itertools.pairwise(self.item.words)
         used = (word.text for word, after in pairs if after.text == "[")
         declared = (name for name in used if name in self.variables and name[0].isupper())

@@ -15,7 +15,8 @@ from rewrite.compiler.analysis import Analysis
 from rewrite.compiler.links import Target
 from rewrite.diagnostics import RuleError, Source, Span, short_place
 from rewrite.dsl.outline import Item, item_at, outline
-from rewrite.patterns.loader import LIBRARY, imported_path
+from rewrite.dsl.paths import imported_path
+from rewrite.patterns.loader import LIBRARY
 from rewrite.tools.lsp.project import Document, read
 from rewrite.tools.lsp.symbols import Symbol, link_of, links_by_end
 from rewrite.tools.lsp.text import Edit, edited
@@ -38,6 +39,8 @@ def definition_to_rename(symbol: Symbol) -> Span:
         raise Refused(f"`{name}` is not a variable, a step, a pattern, a rule or a `param`.")
     if Path(os.path.realpath(place.source.name)).parent == LIBRARY.resolve():
         raise Refused(f"`{name}` belongs to the built-in library, which a rename does not change.")
+    if "site-packages" in Path(place.source.name).parts:
+        raise Refused(f"`{name}` belongs to an installed package, which a rename does not change.")
     return place
 
 

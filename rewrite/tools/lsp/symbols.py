@@ -13,7 +13,8 @@ from rewrite.compiler.elaboration.expressions import operator_named
 from rewrite.compiler.links import Link
 from rewrite.diagnostics import Source, Span
 from rewrite.dsl.outline import Item, Word, item_at, outline
-from rewrite.patterns.loader import imported_path, library
+from rewrite.dsl.paths import imported_path
+from rewrite.patterns.loader import library
 from rewrite.tools.lsp.project import Document, readable
 from rewrite.tools.lsp.text import point
 

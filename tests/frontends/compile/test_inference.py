@@ -64,6 +64,8 @@ def test_layers_share_one_rewrite_and_keep_their_own_weights_and_names(work):
     (report,) = rewrite.compile_reports()
     places = [done.place.module for done in report.applied if done.rule == "gated_unit"]
     assert places == [str(at) for at in range(len(model))]
+    numbers = sorted(done.number for done in report.applied)
+    assert numbers == list(range(1, len({done.place.node for done in report.applied}) + 1))
     for each in (model, fast):
         each[3].up.weight.mul_(3)
     assert_close(fast(x), model(x))
@@ -133,7 +135,7 @@ def test_a_guard_that_tracing_added_comes_back_from_the_cache(monkeypatch, work)
     """A decomposition may branch on a size where Dynamo's own trace did not."""
     op = torch.ops.aten.sin.default
     branching = {op: lambda x: x + 1 if len(x.shape) and x.shape[0] > 4 else x - 1}
-    monkeypatch.setattr(inference.layers, "DECOMPOSITIONS", branching)
+    monkeypatch.setattr(inference.decompositions, "DECOMPOSITIONS", branching)
     for traces, sizes in ((1, [6]), (2, [7, 3]), (3, [8])):
         torch.compiler.reset()
         fast = torch.compile(

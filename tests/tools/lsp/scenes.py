@@ -90,6 +90,17 @@ def a_library_that_a_rule_names_is_not_imported(editor, folder):
 
 
 @scene
+def a_function_of_the_callers_need_not_be_given(editor, folder):
+    text = "param wanted: Function\n\n" + rule().replace(
+        "    replace", "    require wanted(x)\n    replace"
+    )
+    uri = folder.open(text)
+    editor.diagnostics(uri, [])
+    assert "param wanted: Function" in str(editor.hover(uri, "require wan|ted"))
+    assert len(editor.references(uri, "require wan|ted")) == 2
+
+
+@scene
 def a_half_written_rule_hides_no_other(editor, folder):
     for half in ("rule a(x):\n", "rule a(x:\n", "rule a(x):\n    given b,\n", "pattern \n"):
         uri = folder.open(f"{half}\n@stage(1)\n{rule('rellu(x)')}")

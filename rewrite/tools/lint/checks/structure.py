@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from rewrite.compiler import terms, typos
 from rewrite.compiler.elaboration.expressions import holds_tensors
-from rewrite.compiler.ruleset import by_match, texts
+from rewrite.compiler.ruleset import by_match, name_clashes, texts
 from rewrite.compiler.terms import Apply, Kind, Pattern, Rule, TensorType, Term, Use, Var
 from rewrite.diagnostics import Diagnostic, short_place
 from rewrite.ops import traits
+from rewrite.patterns.loader import LIBRARY
 from rewrite.tools.lint.codes import RuleOrder, check
 
 
@@ -40,7 +42,12 @@ def left_recursion(pattern: Pattern) -> Iterator[Diagnostic]:
 
 @check(RuleOrder, "duplicate-rule", "conflict")
 def duplicates(order: RuleOrder) -> Iterator[Diagnostic]:
-    for first, *others in by_match(order.together):
+    groups = by_match(order.together)
+    kept = (group[0] for group in groups)  # the library's own files may be among those checked
+    yield from name_clashes(
+        r for r in kept if Path(r.span.source.name).resolve().parent != LIBRARY.resolve()
+    )
+    for first, *others in groups:
         other = f"`{first.name}` ({short_place(first.span)})"
         for rule in others:
             if texts(first) == texts(rule):
