@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import sympy
 from torch.utils._sympy import functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
@@ -14,6 +15,20 @@ __all__ = ["ValueRanges", "bound_sympy", "functions"]
 
 class NeedsGuard(Exception):
     """A computation holds only for some of the sizes that the program accepts."""
+
+
+def guard_exact_quotients(shape_env: Any) -> None:
+    """If `s // 2` and `(s + 1) // 2` are both guarded to be `h`, tell PyTorch that `s` is `2 * h`.
+
+    The guard follows from the others, so it excludes no size. PyTorch does not derive it.
+    """
+    equal = {guard.expr.args for guard in shape_env.guards if isinstance(guard.expr, sympy.Eq)}
+    equal |= {pair[::-1] for pair in equal}
+    for floor, quotient in sorted(equal, key=str):
+        if isinstance(floor, functions.FloorDiv) and not quotient.has(functions.FloorDiv):
+            size, parts = floor.args
+            if (functions.FloorDiv(size + parts - 1, parts), quotient) in equal:
+                shape_env.evaluate_expr(sympy.Eq(size, parts * quotient))
 
 
 @contextlib.contextmanager

@@ -15,7 +15,13 @@ from typing import Any, Literal
 import sympy
 import torch
 
-from rewrite.compat.symbols import ValueRanges, bound_sympy, functions, refusing_guards
+from rewrite.compat.symbols import (
+    ValueRanges,
+    bound_sympy,
+    functions,
+    guard_exact_quotients,
+    refusing_guards,
+)
 
 Size = int | torch.SymInt
 Truth = bool | None
@@ -80,6 +86,8 @@ class Sizes:
         self._shape_env, self._is_guarded = shape_env, ranges == "guarded"
         self._stated = ranges if isinstance(ranges, Mapping) else {}
         self._bounds = functools.cache(self._find_bounds)
+        if shape_env and self._is_guarded:
+            guard_exact_quotients(shape_env)
 
     def equal(self, a: Any, b: Any) -> Truth:
         if not isinstance(a, _SYMBOLIC) and not isinstance(b, _SYMBOLIC):

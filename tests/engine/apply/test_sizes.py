@@ -150,3 +150,19 @@ def test_the_back_end_matches_on_dynamic_sizes(match, more, replace, function):
     for x in (torch.randn(2, 3, 5, 8), torch.randn(3, 2, 4, 6)):
         torch.testing.assert_close(fast(x), function(x))
     assert [report.counts for report in rewrite.compile_reports()] == [{"mine": 1}]
+
+
+@torch.no_grad()
+def test_two_halves_that_are_guarded_to_be_equal_make_an_even_size():
+    def turn(x, cos, sin):
+        a, b = x[..., ::2], x[..., 1::2]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    rewrite.compile_reports(clear=True)
+    fast = rewrite.accelerate(Plain(turn))
+    for pairs in (8, 5):
+        inputs = torch.randn(3, 9, 2 * pairs), torch.randn(9, pairs), torch.randn(9, pairs)
+        torch.testing.assert_close(fast(*inputs), turn(*inputs))
+    assert [report.counts for report in rewrite.compile_reports()] == [{"rotary": 1}]
+    with pytest.raises(RuntimeError, match="size"):
+        fast(torch.randn(3, 9, 11), *inputs[1:])
