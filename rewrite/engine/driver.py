@@ -27,7 +27,7 @@ from rewrite.engine.match.matches import Match, blame_conditions, matches
 from rewrite.engine.match.search import MAX_STEPS
 from rewrite.engine.passes import cleanup, strides
 from rewrite.engine.passes.traced_autocast import Explicit
-from rewrite.engine.passes.verifier import verified
+from rewrite.engine.passes.verifier import Verifier
 from rewrite.engine.report import Place, Refusal, Report, Rewrite
 from rewrite.ops import effects
 from rewrite.values import Declined
@@ -84,9 +84,10 @@ def rewrite_graph(
         explicit = Explicit(module.graph, fakes, context.is_region) if is_open else None
         run = _Run(GraphFacts(module, fakes, context), observer or Observer())
         try:
-            with verified(run.facts, "the rules", builds_on_fakes=True):
-                for phase in phases:
-                    run.rewrite(phase)
+            verifier = Verifier(run.facts)
+            for phase in phases:
+                run.rewrite(phase)
+            verifier.check("the rules", builds_on_fakes=True)
         finally:
             if explicit and not (run.applied or context.freeze):
                 explicit.undo()
@@ -159,10 +160,14 @@ class _Run:
         # The roots to try again when a node changes.
         self.watchers: dict[object, list[Node]] = defaultdict(list)
         is_watched = gate.limit is not None or gate.last is not None
-        for stage in sorted({rule.stage for rule in rules}):
+        stages = sorted({rule.stage for rule in rules})
+        # By stage, the nodes at which one of its rules may match.
+        self.due: dict[int, set[Node]] = defaultdict(set)
+        for stage in stages:
+            nodes = self.facts.graph.nodes if stage == stages[0] else sorted(self.due[stage])
             # A stack, so that consumers come first and the largest match wins. With each node
             # goes the first stage that has yet to be tried there.
-            stack = dict.fromkeys(self.facts.graph.nodes, stage)
+            stack = dict.fromkeys(nodes, stage)
             while stack and not (is_watched and gate.ends_rewriting):
                 node, first = stack.popitem()
                 if is_erased(node) or node in self.facts.dead or node in self.facts.copies:
@@ -176,7 +181,9 @@ class _Run:
         """Try the rules at a node. Returns the nodes at which something may match now."""
         seen: set[object] = set()
         for rule in self.index.rules_at(node):
-            if first <= rule.stage <= last:
+            if rule.stage > last:
+                self.due[rule.stage].add(node)
+            elif rule.stage >= first:
                 matcher = self.observer.matcher(rule, self.index)
                 matcher.share = self.budget.share(rule, node)
                 try:
@@ -231,11 +238,13 @@ class _Run:
 
 def _clean_up(facts: GraphFacts) -> int:
     """Run the passes. Returns how many constants they have folded."""
+    verifier = Verifier(facts)
 
     def run(name: str, change: Callable[[GraphFacts], Any], is_optional: bool = True) -> Any:
         if not is_optional or facts.admits(name):
-            with verified(facts, name):
-                return change(facts)
+            result = change(facts)
+            verifier.check(name)
+            return result
 
     run("the removal of dead code", cleanup.remove_dead_code)
     run("the repair of strides", strides.settle, is_optional=False)

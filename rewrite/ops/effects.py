@@ -95,13 +95,18 @@ def effect_of(node: Any) -> Effect:
         return Effect.EFFECT if _draws(op, by_name(op, node.args, node.kwargs)) else Effect.PURE
     if _has_effect(op):
         return Effect.EFFECT
-    is_known = op.namespace in traits.DOCUMENTED_NAMESPACES and schema_of(op).returns
+    is_known = op.namespace in traits.DOCUMENTED_NAMESPACES and _gives_results(op)
     return Effect.PURE if is_known else Effect.UNKNOWN
+
+
+@cache
+def _gives_results(op: OpOverload) -> bool:
+    return bool(schema_of(op).returns)
 
 
 def _has_effect(op: OpOverload) -> bool:
     """A call that neither gives nor writes anything must be there for something else."""
-    is_idle = not (schema_of(op).returns or any(p.written for p in parameters(op)))
+    is_idle = not (_gives_results(op) or any(p.written for p in parameters(op)))
     return is_idle or op.namespace in _COLLECTIVES or _DECLARED.get(name_of(op)) is Effect.EFFECT
 
 

@@ -170,6 +170,8 @@ def check_gradient_paths(inputs: set[Node], replacement: Replacement, facts: Gra
             u.op == "output" or (_gives_back(u, facts) and is_returned(u)) for u in node.users
         )
 
+    if inputs.issubset(replacement.operands):
+        return
     read = set(post_order(replacement.operands, sources))
     for node in post_order(sorted(inputs), sources):
         held = facts.fakes.tensor(node)

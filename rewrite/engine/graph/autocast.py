@@ -42,6 +42,7 @@ class Autocast:
         self._graph, self._fakes, self._weights = graph, fakes, weights
         self._is_on = self._is_due = is_on
         self._dtypes: dict[Node, list[Dtypes]] = {}
+        self._layouts: dict[Node, Hashable] = {}  # all else that a result's dtype can depend on
         # For each node that has replaced another, the dtypes that its users had.
         self._wanted: dict[Node, Dtypes] = {}
         self._wanted_by: dict[tuple[Node, Node], Dtypes] = {}
@@ -130,7 +131,7 @@ class Autocast:
             if isinstance(self._fakes.of(parent), list | tuple):
                 return [self._dtypes[parent][node.args[1]]]
         results = self._results(node)
-        has_floats = any(isinstance(held, Tensor) and held.is_floating_point() for held in results)
+        has_floats = any(isinstance(x, Tensor) and x.dtype.is_floating_point for x in results)
         if not (isinstance(node.target, OpOverload) and has_floats):
             return self._from_outside(node)
         if self._keeps_dtype(node):
@@ -188,8 +189,10 @@ class Autocast:
             return type(leaf) if type(leaf) in (int, float) else repr(leaf)
         if (held := self._fakes.tensor(leaf)) is None:
             return type(self._fakes.of(leaf))
-        units = [type(size) is int and size == 1 for size in self._fakes.shape(leaf)]
-        return self._dtypes[leaf][0], held.device, *units
+        if leaf not in self._layouts:
+            units = [type(size) is int and size == 1 for size in self._fakes.shape(leaf)]
+            self._layouts[leaf] = held.device, *units
+        return self._dtypes[leaf][0], self._layouts[leaf]
 
     def _run(self, node: Node, args: Any, kwargs: Any, case: int) -> list[Any] | None:
         """The dtypes of a call in one case, or None if it fails. Raises for odd arguments."""

@@ -22,7 +22,7 @@ import torch
 
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler import terms
-from rewrite.compiler.terms import Kind, Rule, TensorType, Term, Use, Var
+from rewrite.compiler.terms import Case, Kind, Rule, TensorType, Term, Use, Var
 from rewrite.engine.match import pattern_analysis
 from rewrite.ops import traits
 from rewrite.ops.schemas import name_of, parameters
@@ -49,7 +49,7 @@ _Need = tuple[object, _Arguments]
 class Instance:
     """The subpatterns of a pattern's terms, for one choice of subpatterns for its parameters."""
 
-    subpatterns: dict[Term, Subpattern]
+    subpatterns: dict[Term | Case, Subpattern]
     inner: dict[Use, Instance] = field(default_factory=dict)
     any_case: Subpattern = field(default_factory=Subpattern)
 
@@ -86,7 +86,8 @@ class Automaton:
             result = pattern.result.parts if pattern.result else ()
             self._add([*result, *(t for case in pattern.cases for t in case.terms)], instance)
             for case in pattern.cases:
-                instance.subpatterns[case.body].implies.append(instance.any_case)
+                instance.subpatterns[case] = sub = self._of_case(case.body, pattern, instance)
+                sub.implies.append(instance.any_case)
 
         self._implied = functools.cache(lambda f: frozenset(terms.post_order([f], _implies)))
         self._states: dict[State, State] = {}
@@ -150,6 +151,12 @@ class Automaton:
                 return self._dtypes[dtype.value]
         return self._anything if term.kind in (Kind.TENSOR, Kind.ANY) else self._plain
 
+    def _of_case(self, body: Term, pattern: terms.Pattern, instance: Instance) -> Subpattern:
+        """A cast may be no call at all, but a pattern that repeats it then gets no further."""
+        if type(body) is terms.Cast and getattr(body.args[0], "pattern", None) is pattern:
+            return self._shared([], [(View.CAST, {"self": instance.subpatterns[body.args[0]]})])
+        return instance.subpatterns[body]
+
     def _shared(self, options: list[Subpattern], needs: Sequence[_Need]) -> Subpattern:
         """For a value that fits one of `options`, or is a call that meets one of `needs`."""
         key = *options, *((head, *args.items()) for head, args in needs)
@@ -165,7 +172,7 @@ class Automaton:
     def _enter(self, use: Use, arguments: list[Subpattern]) -> Instance:
         # An argument that grows with each recursion would give instances without end.
         grows = pattern_analysis.recurses(use)
-        given: dict[Term, Subpattern] = {
+        given: dict[Term | Case, Subpattern] = {
             param: sub
             for param, arg, sub in zip(use.pattern.params, use.args, arguments, strict=True)
             if param.kind in (Kind.TENSOR, Kind.ANY) and sub is not self._anything

@@ -64,7 +64,7 @@ class Matcher(Search):
         if failure.check == "limit":
             self.builder.limit = failure.reason
 
-    def may_match(self, term: Term, value: object, frame: Frame) -> bool:
+    def may_match(self, term: Term | terms.Case, value: object, frame: Frame) -> bool:
         wanted = frame.instance.subpatterns.get(term)
         if wanted is None or wanted in self.index.state(value):
             return True

@@ -31,22 +31,29 @@ class _Call(NamedTuple):
     held: Any
 
 
-@contextlib.contextmanager
-def verified(facts: GraphFacts, name: str, builds_on_fakes: bool = False) -> Iterator[None]:
-    """Raise `InternalError` if the block breaks the graph.
+class Verifier:
+    def __init__(self, facts: GraphFacts) -> None:
+        self._facts = facts
+        self._seen = {n: (n.target, n.args, n.kwargs, n.meta.get("val")) for n in facts.graph.nodes}
 
-    With `builds_on_fakes`, the results of its new calls come from running them, and are trusted.
-    """
-    before = {n: (n.target, n.args, n.kwargs, n.meta.get("val")) for n in facts.graph.nodes}
-    yield
-    for node in facts.graph.nodes:
-        old = before.get(node)
-        now = node.target, node.args, node.kwargs, node.meta.get("val")
-        if (old and all(map(operator.is_, old, now))) or node in facts.retyped:
-            continue
-        if fault := next(_faults(node, old and _Call(*old), facts, builds_on_fakes), None):
-            raise InternalError(f"after {name}, `{title(node)}` at {Place.of(node)} {fault}")
-    facts.retyped.clear()
+    def check(self, name: str, builds_on_fakes: bool = False) -> None:
+        """Raise `InternalError` if the pass of this name has broken the graph.
+
+        With `builds_on_fakes`, the results of new calls come from running them, and are trusted.
+        """
+        facts = self._facts
+        for node in facts.graph.nodes:
+            old, now = (
+                self._seen.get(node),
+                (node.target, node.args, node.kwargs, node.meta.get("val")),
+            )
+            if old and all(map(operator.is_, old, now)):
+                continue
+            self._seen[node] = now
+            faults = _faults(node, old and _Call(*old), facts, builds_on_fakes)
+            if node not in facts.retyped and (fault := next(faults, None)):
+                raise InternalError(f"after {name}, `{title(node)}` at {Place.of(node)} {fault}")
+        facts.retyped.clear()
 
 
 def _faults(node: Node, old: _Call | None, facts: GraphFacts, is_built: bool) -> Iterator[str]:
@@ -58,20 +65,27 @@ def _faults(node: Node, old: _Call | None, facts: GraphFacts, is_built: bool) ->
     if node.op == "get_attr":
         stored = operator.attrgetter(str(node.target))(facts.module)
         yield from _changes("holds", fakes.of(node), stored, facts)
-    elif old and old.target == node.target and len(was := _operands(old)) == len(_operands(node)):
-        for a, b in zip(was, _operands(node), strict=True):
-            if a is not b:
-                yield from _changes("takes", fakes.of(a), fakes.of(b), facts)
+    elif old and old.target == node.target and (pairs := _operand_pairs(old, node)) is not None:
+        for a, b in pairs:
+            yield from _changes("takes", fakes.of(a), fakes.of(b), facts)
     elif isinstance(node.target, OpOverload) and (old or not is_built):
         with contextlib.suppress(Declined):  # some calls cannot run without a guard
             inferred = fakes.run(node.target, node.args, node.kwargs)
             yield from _changes("gives", fakes.of(node), inferred, facts)
 
 
-def _operands(call: Node | _Call) -> list[Node]:
-    """Those that hold tensors. A size may have become a plain number."""
-    nodes = (leaf for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, Node))
-    return [node for node in nodes if tensors_in(node.meta.get("val"))]
+def _operand_pairs(old: _Call, new: Node) -> list[tuple[Node, Node]] | None:
+    """The tensor operands that differ, if there are as many. A size may have become a number."""
+    was, now = (
+        [x for x in leaves((call.args, call.kwargs)) if isinstance(x, Node) and _has_tensors(x)]
+        for call in (old, new)
+    )
+    pairs = zip(was, now, strict=False)
+    return [(a, b) for a, b in pairs if a is not b] if len(was) == len(now) else None
+
+
+def _has_tensors(node: Node) -> bool:
+    return isinstance(held := node.meta.get("val"), Tensor) or bool(tensors_in(held))
 
 
 def _changes(verb: str, old: Any, new: Any, facts: GraphFacts) -> Iterator[str]:

@@ -119,7 +119,7 @@ class _Forgiving(Matcher):
             self._forgive(fault, wanted, found, frame, next(reversed(self.covered), None))
         return rest
 
-    def may_match(self, term: Term, value: Any, frame: Frame) -> bool:
+    def may_match(self, term: Term | terms.Case, value: Any, frame: Frame) -> bool:
         # The wrong operator may be the one mismatch. The index is asked first all the same, since
         # that is when it learns whether a virtual call has equivalents.
         return super().may_match(term, value, frame) or not self._forgiven

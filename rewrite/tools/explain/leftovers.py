@@ -85,7 +85,7 @@ class _Probe(Matcher):
         super().__init__(rule, index)
         self.best, self.share, self._after = best, _SHARE, after
 
-    def may_match(self, term: Term, value: Any, frame: Frame) -> bool:
+    def may_match(self, term: Term | terms.Case, value: Any, frame: Frame) -> bool:
         return True
 
     def miss(self, wanted: Any, found: Any, frame: Frame, rest: Goal | None) -> Goal | None:

@@ -72,10 +72,12 @@ class Broadcasts(Provider):
         if call.name not in traits.TAKES_NUMBERS:
             return None
         fakes, pair = self.facts.fakes, (call.args["self"], call.args["other"])
-        if any(fakes.tensor(x) is None for x in pair):
+        if fakes.tensor(pair[0]) is None or fakes.tensor(pair[1]) is None:
             return None
         shapes = list(map(fakes.shape, pair))
-        if not 1 < len(shapes[0]) == len(shapes[1]):
+        if not 1 < len(shapes[0]) == len(shapes[1]) or not (
+            _is_one(shapes[0][0]) or _is_one(shapes[1][0])
+        ):
             return None
         first, second = (
             all(map(_is_one, shape[:-1])) and not _is_one(shape[-1]) for shape in shapes

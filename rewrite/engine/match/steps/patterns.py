@@ -32,7 +32,7 @@ def _use(m: Matcher, use: Use, value: object, caller: Frame, rest: Goal) -> Outc
             return None  # left recursion: it would never get further
         above = above.caller
     frame = Frame(use, caller, caller.instance.inner.get(use.like or use) or Instance({}), value)
-    cases = [n for n, case in enumerate(use.pattern.cases) if m.may_match(case.body, value, frame)]
+    cases = [n for n, case in enumerate(use.pattern.cases) if m.may_match(case, value, frame)]
     if not cases:
         return None
     rest = m.then(_hand_over, _hand_over_order(use), None, frame, rest)
