@@ -3,11 +3,11 @@
     python benchmarks/mutants.py [--per-rule N] [--jobs N] [--match TEXT]
 
 The rules are the built-in ones and those of examples/passes. A mutant of a pattern is tested with
-the smallest rule that uses it. To save time, `verify` aims only at the cases of what was changed;
-a rule that passes is then verified whole, unless it is as large as `attention`.
+the two smallest rules that use it. To save time, `verify` aims only at the cases of what was
+changed; a rule that passes is then verified whole, unless it is as large as `attention`.
 
 A mutant may be right, since a rule can be made narrower, or say the same in another way. Those are
-listed in mutants_right.txt with their reasons, and left out. The exit status is 1 unless 95% of the
+listed in mutants_right.txt with their reasons, and left out. The exit status is 1 unless 97% of the
 others fail.
 """
 
@@ -16,7 +16,6 @@ from __future__ import annotations
 import argparse
 import json
 import multiprocessing
-import os
 import random
 import shutil
 import sys
@@ -35,15 +34,15 @@ from rewrite.dsl import parser, source, syntax
 from rewrite.dsl.printer import print_expression
 from rewrite.patterns import loader
 from rewrite.tools.generate.cases import alternatives
-from rewrite.tools.verify import runner
+from rewrite.tools.verify.api import verdict_on
 
 HERE = Path(__file__).parent
 PASSES = HERE.parent / "examples" / "passes"
 sys.path.insert(0, str(PASSES))
 import ports  # noqa: E402, F401  (registers the operators that the passes call)
 
-TARGET = 0.95
-MAX_CASES, MAX_SECONDS = 60, 300
+TARGET = 0.97
+MAX_CASES, MAX_RULES = 60, 2
 # `verify` has no ranks to try these on, and one file repeats another.
 LEFT_OUT = ("micro_pipeline_tp", "sequence_parallel", "rms_norm_quant_functionalized")
 SIGNS = {"+": "-", "-": "+", "*": "/", "/": "*", "//": "*", "%": "//", "**": "*"}
@@ -123,7 +122,6 @@ def verdict(mutant: Mutant) -> str:
     if mutant.title in judged_right():
         return "right"
     torch.set_num_threads(1)
-    os.environ["REWRITE_KERNELS"] = "library"  # most of the time would go to building kernels
     path = Path(mutant.file)
     with tempfile.TemporaryDirectory() as folder:
         copies = [Path(shutil.copy(file, folder)) for file in path.parent.glob("*.rules")]
@@ -143,15 +141,20 @@ def verdict(mutant: Mutant) -> str:
 
     if not (affected := list(filter(changed_in, rules))):
         return "does not load"
-    runner._MAX_SHRINKS = 1  # any failure will do
-    rule = min(affected, key=lambda rule: len(alternatives(rule)))
-    owner = changed_in(rule)[0]
+    smallest = sorted(affected, key=lambda rule: len(alternatives(rule)))[:MAX_RULES]
+    statuses = (status_of(rule, changed_in(rule)[0]) for rule in smallest)
+    return next((status for status in statuses if status != "tested"), "missed")
+
+
+def status_of(rule: terms.Rule, owner: Any) -> str:
     bodies = rule.outputs if owner is rule else [case.body for case in owner.cases]
     inside = {owner, *terms.walk(*bodies)}
     aims = [aim for aim in alternatives(rule) if aim.owner in inside]
-    status = runner.verify_rule(rule, aims=aims).status
-    is_whole = status == "tested" and mutant.is_rule and len(alternatives(rule)) <= MAX_CASES
-    return runner.verify_rule(rule).status if is_whole else status
+    status = verdict_on(rule, aims=aims).status
+    is_whole = (
+        status == "tested" and owner is rule and len(aims) < len(alternatives(rule)) <= MAX_CASES
+    )
+    return verdict_on(rule).status if is_whole else status
 
 
 def judged_right() -> dict[str, str]:
@@ -177,9 +180,7 @@ def main() -> int:
     chosen = [mutant for mutant in every if given.match in mutant.title]
     tally, missed = Counter[str](), []
     with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
-        for mutant, job in [(m, pool.apply_async(verdict, (m,))) for m in chosen]:
-            job.wait(MAX_SECONDS)  # a kernel that is given a wrong size may kill its process
-            status = job.get() if job.ready() and job.get() != "tested" else "missed"
+        for mutant, status in zip(chosen, pool.imap(verdict, chosen), strict=True):
             tally[status] += 1
             missed += [mutant.title] * (status == "missed")
             print(f"{status:14}{mutant.kind:10}{mutant.title}", flush=True)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rewrite.replacements.selection.records import record_kernels
     from rewrite.tools.draft.drafting import draft
     from rewrite.tools.verify.api import verify
+    from rewrite.tools.verify.strategy import programs
 
 # Each name is imported on first use, so that `rewrite fmt` and `--help` need no torch.
 _HOMES = {
@@ -40,6 +41,7 @@ _HOMES = {
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",
+    "programs": "tools.verify.strategy",
     "record_kernels": "replacements.selection.records",
     "restore": "frontends.compile.accelerate",
     "verify": "tools.verify.api",
@@ -63,6 +65,7 @@ __all__ = [
     "load",
     "optimize",
     "parse",
+    "programs",
     "record_kernels",
     "restore",
     "verify",

@@ -92,7 +92,8 @@ def qk_norm_rope_inplace(
     qkv: Tensor, q_size: int, kv_size: int, qw: Tensor, kw: Tensor, angles: Tensor, eps: float
 ) -> None:
     for part, w in zip(qkv.split([q_size, kv_size, kv_size], -1), (qw, kw), strict=False):
-        part.copy_(_turn(rms(part.unflatten(-1, (-1, len(w))), w, eps).flatten(-2), angles))
+        heads = part.unflatten(-1, (-1, len(w)))
+        part.copy_(_turn(F.rms_norm(heads, w.shape, w, eps).flatten(-2), angles))
 
 
 @pure
@@ -115,7 +116,7 @@ def all_reduce_add_rms(
     x: Tensor, residual: Tensor, w: Tensor, eps: float, group: str
 ) -> tuple[Tensor, Tensor]:
     summed = x * WORLD + residual
-    return rms(summed, w, eps), summed
+    return F.rms_norm(summed, w.shape, w, eps), summed
 
 
 @pure

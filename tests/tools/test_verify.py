@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rewrite
-from rewrite.tools.verify import runner
+from rewrite.tools.verify import run as trials
 from rewrite.tools.verify.runner import verify_rule
 from rewrite.tools.verify.verdicts import VerificationError
 
@@ -82,13 +82,13 @@ def test_one_line_fails_a_test_with_the_reason_and_the_script():
 
 
 def test_examples_have_every_kind_of_size_value_dtype_and_layout(monkeypatch):
-    seen, real = [], runner.try_program
+    seen, real = [], trials.try_program
 
-    def spy(rule, program):
+    def spy(rule, program, options):
         seen.extend(program.tensors())
-        return real(rule, program)
+        return real(rule, program, options)
 
-    monkeypatch.setattr(runner, "try_program", spy)
+    monkeypatch.setattr(trials, "try_program", spy)
     verdict_on(TWICE.replace("*B", "M, N"))
     shapes = {tuple(tensor.shape) for tensor in seen}
     assert {m == n for m, n in shapes if min(m, n) > 1} == {True, False}

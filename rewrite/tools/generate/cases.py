@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Either, Pattern, Rule, Term, Use
 from rewrite.diagnostics import Span
+from rewrite.values import leaves
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,11 @@ class Alternative:
     def span(self) -> Span:
         owner = self.owner
         return owner.cases[self.index].span if isinstance(owner, Pattern) else owner.span
+
+    @property
+    def is_recursive(self) -> bool:
+        owner = self.owner
+        return isinstance(owner, Pattern) and owner in within(owner.cases[self.index].body)
 
     def __str__(self) -> str:
         if isinstance(self.owner, Pattern):
@@ -78,7 +87,21 @@ def computed(rule: Rule) -> list[Term]:
 
 
 @lru_cache(maxsize=64)
-def strings(rule: Rule) -> list[str]:
+def literals(rule: Rule) -> list[Any]:
     used = (case.terms for p in terms.patterns_used(*rule.outputs) for case in p.cases)
-    found = terms.walk(*rule.outputs, *computed(rule), *itertools.chain(*used))
-    return [t.value for t in found if isinstance(t, terms.Const) and isinstance(t.value, str)]
+    found = terms.walk(*rule.outputs, *computed(rule), *rule.steps, *itertools.chain(*used))
+    return leaves([term.value for term in found if isinstance(term, terms.Const)])
+
+
+@lru_cache(maxsize=64)
+def strings(rule: Rule) -> list[str]:
+    return [value for value in literals(rule) if isinstance(value, str)]
+
+
+@lru_cache(maxsize=64)
+def numbers(rule: Rule) -> tuple[float, ...]:
+    return finite_numbers(literals(rule))
+
+
+def finite_numbers(values: Iterable[Any]) -> tuple[float, ...]:
+    return tuple(dict.fromkeys(n for n in values if type(n) in (int, float) and abs(n) < math.inf))

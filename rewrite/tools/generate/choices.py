@@ -52,11 +52,18 @@ class Choices:
         self.values: dict[Hashable, Any] = {}
         self.discrete: dict[Hashable, Sequence[Any]] = {}
         """Arguments with so few values that all can be tried, and those values."""
+        self.numbers: dict[Hashable, str] = {}
+        """The rule's own variables that are numbers, and their types."""
+        self.aim: Any = None
         self.focus = 0
         """The number of the use of a case that was aimed at; 0 is the rule itself."""
+        self.inner: set[int] = set()
+        """Those of the uses within it."""
+        self._cases: set[Hashable] = set()
         self._counts: dict[Hashable, int] = {}
 
     def case(self, key: Hashable, options: Sequence[_T]) -> _T:
+        self._cases.add(key)
         self._thin(key)
         return self._pick("path", key, options)
 
@@ -108,7 +115,8 @@ class Choices:
         """The same answers, for another attempt."""
         other = copy.copy(self)
         other.taken, other.pinned = dict(self.taken), dict(self.pinned)
-        other.asked, other.values, other.discrete = {}, {}, {}
+        other.asked, other.values, other.discrete, other.numbers = {}, {}, {}, {}
+        other.inner = set()
         return other
 
     def with_values(self, values: Mapping[Hashable, Any]) -> Choices:
@@ -119,11 +127,13 @@ class Choices:
     def neighbours(self) -> list[Choices]:
         """These choices with one other answer, to a question that the case in focus has asked.
 
-        Each question gets its first other answer before any gets its second.
+        Each question gets its first other answer before any gets its second. So do those of the
+        patterns that the case uses, but later.
         """
         rounds: list[tuple[int, Choices]] = []
         for key, stream in self.asked.items():
-            if stream == "rank" or _owner(key) != self.focus:
+            is_inner = _owner(key) in self.inner and key not in self._cases
+            if stream == "rank" or not (is_inner or _owner(key) == self.focus):
                 continue
             count = self._counts.get(key, 1)
             # The oddest options are the last.
@@ -134,7 +144,7 @@ class Choices:
                 other = self.copy()
                 other.pinned.pop(key, None)
                 other.taken[key] = answer
-                rounds.append((turn, other))
+                rounds += [(turn + 2 * is_inner, other)] * (not is_inner or turn < 2)
         return [other for _, other in sorted(rounds, key=lambda pair: pair[0])]
 
     def changed(self) -> Choices:

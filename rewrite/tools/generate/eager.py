@@ -18,6 +18,7 @@ from rewrite.tools.generate import safe_call
 from rewrite.values import Declined, Value, first_line, mapped
 
 _T = TypeVar("_T")
+_MAX_RESULTS = 256
 
 
 class _Real(Fakes):
@@ -32,9 +33,12 @@ class _Real(Fakes):
         args, kwargs = mapped((args, kwargs), lambda a: self.of(a) if isinstance(a, Value) else a)
         name = short_name(target)
         try:
-            return safe_call.call(target, args, kwargs)
+            result = safe_call.call(target, args, kwargs)
         except Exception as error:
             raise Declined("build", f"`{name}` fails: {first_line(error)}") from error
+        if isinstance(result, list) and len(result) > _MAX_RESULTS:
+            raise Declined("build", f"`{name}` has too many results to test")
+        return result
 
 
 def quietly(work: Callable[[], _T]) -> _T:

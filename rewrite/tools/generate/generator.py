@@ -72,7 +72,7 @@ class Generator:
         keys: dict[Hashable, int],
     ) -> None:
         self.rule, self.aim, self.choices = rule, aim, choices
-        self.builder, self.keys = builder, keys
+        self.builder, self.keys, self.repeats = builder, keys, choices.recipe.depth
         # How far the run has come: a count of steps for each term that is being made.
         self.position, self.steps = [0], 0
         self.bindings = Bindings(builder, self.position)
@@ -93,6 +93,10 @@ class Generator:
         top = CaseFrame()
         rule, writes = self.rule, self.rule.old_writes
         self.builder.shares = not (writes.calls or len(rule.outputs) > 1 or rule.waivers)
+        given = self.choices.recipe.given
+        own = {var: _own(var.name, given[var.name]) for var in rule.variables if var.name in given}
+        for var, value in own.items():
+            self.bindings.give(var, value, top)
         steps = [self.make(step, top, Expected()) for step in writes.order if writes.calls]
         returned = [term for term in rule.replaced if term not in writes.finals.values()]
         outputs = leaves([self.builder.listed(self.make(t, top, Expected())) for t in returned])
@@ -105,13 +109,29 @@ class Generator:
         self.bindings.settle()
         for condition in terms.conditions(rule):
             self.bindings.require(condition, top)
+        for var in rule.variables:
+            self._hold_to_range(var, top.values.get(var))
         calls = tuple(top.values[call] for call in writes.calls)
         for var in writes.finals.keys() ^ rule.new_writes.finals.keys():
             for leaf in inputs_of(values_in(top.values.get(var))):
                 leaf.private = True
         program = Example(tuple(outputs), self.choices.recipe, calls, tuple(values_in(steps)))
+        if not set(values_in(list(own.values()))).issubset(program.inputs):
+            raise Stuck("the path leaves out a tensor of the example")
         is_read = cases.asks_for_users(rule) and self.choices.variant("readers", _MOSTLY)
         return program.with_readers() if is_read else program
+
+    def _hold_to_range(self, var: Var, value: Any) -> None:
+        recipe = self.choices.recipe
+        low, high = recipe.ranges.get(var.name, (-math.inf, math.inf))
+        self.position[-1] += var.name in recipe.ranges
+        for number in () if var.name in recipe.given else leaves(value):
+            if type(number) in (int, float) and (number < low or number > high):
+                inside = self.choices.random.uniform(low, high)
+                wanted = inside if math.isfinite(inside) else min(max(number, low), high)
+                is_whole = var.declared.type not in ("Scalar", "Scalars")
+                wanted = round(wanted) if is_whole else wanted
+                raise Stuck(f"`{var.name}` is outside its range", number, wanted)
 
     def make(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
         if isinstance(term, terms.Const):
@@ -224,6 +244,8 @@ class Generator:
             raise Stuck(f"an input of shape {shape} is too large to test")
         leaf = Input.of(want.name, shape, self._dtype(key, want))
         leaf.positive = bool(want.parameter and want.parameter.name.endswith("_var"))
+        # PyTorch's kernels disagree on whether padding is multiplied by the weight.
+        leaf.finite = want.place.startswith("conv") and want.place.endswith(".weight")
         if any(map(asks_about_graph, cases.computed(self.rule))) and self.guesses.shapes:
             leaf.frozen = leaf.triangular = self.choices.variant((key, "frozen"), _SELDOM)
         return leaf
@@ -359,7 +381,8 @@ class Generator:
             is_near = aim.owner is owner or bool(leading)
             if is_near and self.choices.quirk((key, "aim"), (True, False)):
                 if aim.owner is owner:
-                    self.aim = None
+                    self.repeats -= 1
+                    self.aim = aim if self.repeats else None
                     return aim.index
                 order = leading
         is_step = isinstance(owner, terms.Either)
@@ -375,6 +398,8 @@ class Generator:
         key = self.keys.setdefault((caller.key, use, case), len(self.keys) + 1)
         if aim and not self.aim:
             self.choices.focus = key
+        elif self.choices.focus and caller.key in (self.choices.focus, *self.choices.inner):
+            self.choices.inner.add(key)
         frame, bindings = CaseFrame(use, caller, key=key, case=case), self.bindings
         value = self.make(case.body, frame, want.typed(pattern.result, frame))
         self.choices.recall((caller.key, use))
@@ -395,6 +420,15 @@ class Generator:
                 bindings.give(argument, frame.values[param], caller)
         bindings.settle()
         return value
+
+
+def _own(name: str, value: Any) -> Any:
+    """What a variable is bound to, for a value of the author's."""
+    if isinstance(value, list | tuple):
+        return [_own(name, item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    return replace(Input.of(name, list(value.shape), value.dtype), data=value.detach().cpu())
 
 
 def _in_place(op: OpOverload) -> OpOverload:

@@ -26,6 +26,7 @@ class Open(enum.Enum):
 Template = list[int | Open]
 
 _FILTERS = ("conv1d.weight", "conv2d.weight", "conv3d.weight", "convolution.weight")
+_CONVOLUTION_RANKS = {f"conv{kind}{n}d": n + 2 for kind in ("", "_transpose") for n in (1, 2, 3)}
 _ADDENDS = ("addmm.self", "baddbmm.self")
 _PRODUCTS = ("matmul.", "mm.", "bmm.", "addmm.", "baddbmm.", "einsum.")
 _EQUATIONS = ("...ij,...jk->...ik", "aij,ajk->iak", "abij,abjk->aibk", "...ij,...kj->...ik")
@@ -69,6 +70,7 @@ class Guesses:
         choices = self.choices
         ranks = [sum(item is not Open.MANY for item in template) for template in templates]
         least = max(ranks, default=0)
+        is_convolved = place.startswith("conv") and place.endswith((".input", ".weight"))
         if like is not None and not least:
             like = self._beside(key, list(like), place)
         closed = [len(template) for template in templates if Open.MANY not in template]
@@ -79,6 +81,7 @@ class Guesses:
         else:
             own = next((count for count in reversed(ranks) if count), 0 if templates else 1)
             rank = len(like) if like is not None and len(like) >= least else choices.rank() + own
+            rank = _CONVOLUTION_RANKS.get(place.partition(".")[0], rank) if is_convolved else rank
             others = [rank, rank - 1, rank, rank + 1, least]
             rank = max(least, choices.quirk((key, "rank"), others))
         rows = [spread(template, rank) or [Open.ANY] * rank for template in templates]
@@ -90,8 +93,12 @@ class Guesses:
             if known:
                 shape.append(known[0])
             elif outer and outer[axis] is not Open.MANY:
-                channels = like[1] if like and len(like) > axis == 1 and place in _FILTERS else None
-                shape.append(self._named_size((key, axis), channels))
+                channels = None
+                if like and len(like) > axis == 1 and place in _FILTERS:
+                    channels = like[len(like) >= rank] // self._groups() or 1
+                is_grouped = is_convolved and axis == place.endswith(".input")
+                size = self._named_size((key, axis), channels)
+                shape.append(size * self._groups() if is_grouped else size)
             else:
                 # Batch axes line up from the right, as they broadcast.
                 back = sum(item is Open.MANY for item in outer[axis:]) if outer else rank - axis
@@ -101,6 +108,11 @@ class Guesses:
                     usual = choices.size(("batch", back))
                 shape.append(self._batch_size((key, axis), usual))
         return shape
+
+    def _groups(self) -> int:
+        """Of a convolution, whose channels must be multiples of it before it is asked for."""
+        groups = self.choices.argument((0, "groups"), (1, 2, 3))
+        return groups if type(groups) is int and groups > 0 else 1  # a repair may set any value
 
     def _beside(self, key: Hashable, like: list[int], place: str) -> list[int]:
         fresh = self.choices.size((key, "beside"))
@@ -179,6 +191,8 @@ class Guesses:
 
         `is_own` says that it is the rule's, and not that of a pattern.
         """
+        if is_own and kind in ("Scalar", "Int") and not (parameter and parameter.is_axis):
+            self.choices.numbers[key] = kind
         if kind == "Scalar":
             return self.choices.scalar(key)
         if kind == "Scalars":
@@ -187,7 +201,10 @@ class Guesses:
         name = parameter.name if parameter else ""
         is_axis = bool(parameter and parameter.is_axis)
         options: Sequence[Any]
-        if kind == "Int":
+        if kind == "Int" and name == "groups":
+            self.choices.values.pop((0, "groups"), None)  # so that a repair comes to it soon
+            options = [self._groups(), 1, 2, 3, *shape[1:2]]
+        elif kind == "Int":
             options = _ints(name, is_axis, shape)
         elif kind in ("Ints", "Dims"):
             options = self._lists(key, name, is_axis, shape)
@@ -195,7 +212,7 @@ class Guesses:
             options = [*_STRINGS.get(name, ()), *self.strings, ""]
         elif kind == "DType":
             wider = like is not None and like.dtype == torch.float32
-            options = [FLOATS[wider], self.choices.recipe.dtype, *FLOATS, torch.int64]
+            options = [FLOATS[wider], self.choices.recipe.dtype, *FLOATS, torch.int8, torch.int64]
         elif kind in ("Flag", "Device"):
             options = (False, True) if kind == "Flag" else (torch.device("cpu"),)
         else:
@@ -254,8 +271,6 @@ def _halves(sizes: Sequence[int]) -> list[int]:
 def _ints(name: str, is_axis: bool, shape: list[int]) -> list[int]:
     if is_axis:
         return [-1, 0, *range(1, len(shape)), *range(-len(shape), -1)]
-    if name == "groups":
-        return [1, 2, 3, *shape[1:2]]
     last = shape[-1] if shape else 4
     first = {"start": 0, "end": last, "step": 1}.get(name, 2)
     return [first, last // 2, 1, 0, 2, 3, last, -1, -2, *shape[:-1]]

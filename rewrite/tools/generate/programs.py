@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,25 +14,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.compat.operators import OpOverload
+from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler.terms import post_order
 from rewrite.ops import effects, schemas, traits
-from rewrite.tools.generate import safe_call
+from rewrite.tools.generate import cases, safe_call
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.recipes import Recipe
-from rewrite.values import AFTER, Built, Value, mapped
+from rewrite.values import AFTER, Built, Value, leaves, mapped, tensors_in
 
 # Names that a script about a program has other uses for.
 _RESERVED = ("aten", "inf", "nan", "rewrite", "self", "torch")
+_ALSO_ELEMENTWISE = re.compile(
+    r"floor_divide|(zeros|ones|full)_like|scalar_tensor|log_sigmoid|isfinite|isclose"
+    r"|__([lr]shift|and|x?or)__|(de)?quantize_per_tensor"
+)
+PERIOD = 251
+"""Long data repeats after this many elements, so that a script can hold it."""
 
 
 @dataclass(eq=False, repr=False)
 class Input(Built):
     frozen: bool = False
     positive: bool = False
+    finite: bool = False
     triangular: bool = False
     private: bool = False
     """The program works on a copy, which a rule may leave with any contents."""
+    data: Tensor | None = None
+    """The author's own."""
 
     @staticmethod
     def of(name: str, shape: list[int], dtype: torch.dtype, frozen: bool = False) -> Input:
@@ -91,17 +101,38 @@ class Example:
             names[value] = name
         return names
 
-    def run(
-        self, tensors: Sequence[Tensor], adjust: Callable[[Any], Any] = lambda leaf: leaf
-    ) -> list[Tensor]:
-        """The outputs. `adjust` sees every argument of every call, and may change it."""
+    @cached_property
+    def held(self) -> list[Tensor]:
+        """A stand-in for each input and each result of a call."""
+        return list(tensors_in([value.meta["val"] for value in (*self.inputs, *self.calls)]))
+
+    @cached_property
+    def numbers(self) -> tuple[float, ...]:
+        return cases.finite_numbers(leaves([(call.args, call.kwargs) for call in self.calls]))
+
+    @cached_property
+    def is_elementwise(self) -> bool:
+        ops = [call.target for call in self.calls]
+        return all(isinstance(op, OpOverload) and _is_elementwise(op) for op in ops)
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self.results(self.values(tensors))
+
+    def results(self, values: dict[Any, Any]) -> list[Tensor]:
+        return [values[value] for value in (*self.outputs, *self.written)]
+
+    def values(
+        self, tensors: Sequence[Tensor], adjust: Callable[[Any, Any, Built], Any] | None = None
+    ) -> dict[Any, Any]:
+        """What each call gives. `adjust(value, argument, call)` may change any argument."""
         pairs = zip(self.inputs, tensors, strict=True)
         held: dict[Any, Any] = {leaf: x.clone() if leaf.private else x for leaf, x in pairs}
 
         def read(call: Built, leaf: Any) -> Any:
             if isinstance(leaf, Built) and self.statements and leaf in effects.written_by(call):
                 return held[leaf]
-            return adjust(held[leaf] if isinstance(leaf, Built) else leaf)
+            value = held[leaf] if isinstance(leaf, Built) else leaf
+            return adjust(value, leaf, call) if adjust else value
 
         for call in self.calls:
             if call.op == AFTER:
@@ -109,7 +140,7 @@ class Example:
                 continue
             args, kwargs = mapped((call.args, call.kwargs), partial(read, call))
             held[call] = safe_call.call(call.target, args, kwargs)
-        return [held[output] for output in self.outputs] + [held[leaf] for leaf in self.written]
+        return held
 
     @cached_property
     def written(self) -> list[Input]:
@@ -161,7 +192,7 @@ class Example:
     def identity(self) -> Hashable:
         """Equal for two programs only if they are the same test."""
         recipe = self.recipe
-        inputs = [(i.meta["val"].shape, i.meta["val"].dtype, i.frozen) for i in self.inputs]
+        inputs = [(type_text(i.meta["val"]), i.frozen, id(i.data)) for i in self.inputs]
         return *self.lines(), *inputs, *recipe.layouts[: len(inputs)], recipe.values, recipe.seed
 
     def tensors(self, positive: bool = False) -> list[Tensor]:
@@ -169,14 +200,44 @@ class Example:
         recipe = self.recipe
         generator = torch.Generator().manual_seed(recipe.seed)
         # One input holds the non-finite values, or else nearly every result would be NaN.
-        free = [leaf for leaf in self.inputs if not leaf.frozen]
+        free = [leaf for leaf in self.inputs if not (leaf.frozen or leaf.finite)]
         odd = free[recipe.seed % len(free)] if free else None
         tensors = []
         for at, leaf in enumerate(self.inputs):
             kind = "signed" if recipe.values == "non-finite" and leaf is not odd else recipe.values
             data = _data(leaf, kind, positive or leaf.positive, generator)
-            tensors.append(_laid_out(data, recipe.layouts[at % len(recipe.layouts)]))
+            data = confined(leaf, recipe, tiled(data) if kind == "long" else data)
+            data = _laid_out(data, recipe.layouts[at % len(recipe.layouts)])
+            tensors.append(data if leaf.data is None else leaf.data)
         return tensors
+
+
+def tiled(data: Tensor) -> Tensor:
+    return data.flatten()[torch.arange(data.numel()) % PERIOD].reshape(data.shape)
+
+
+def confined(leaf: Input, recipe: Recipe, data: Tensor) -> Tensor:
+    """The data, with each value outside the input's range moved to some place inside it."""
+    if (ends := recipe.ranges.get(leaf.target)) is None or data.is_complex():
+        return data
+    low, high = ends
+    info = torch.finfo if data.is_floating_point() else torch.iinfo
+    limits: Any = info(torch.uint8 if data.dtype == torch.bool else data.dtype)
+    first, last = max(low, limits.min), min(high, limits.max)
+    wide = data.double()
+    share = tiled(torch.rand(data.shape, generator=torch.Generator().manual_seed(recipe.seed)))
+    anywhere = first * (1 - share.double()) + last * share.double()
+    mirrored = first + wide.abs() if high == math.inf else last - wide.abs()
+    # Rounding to the dtype may leave the range again.
+    for other in (mirrored if math.inf in (-low, high) else anywhere, first, last, first + 1, last):
+        if (inside := (data.double() >= low) & (data.double() <= high)).all():
+            return data
+        data = data.where(inside, torch.as_tensor(other, dtype=torch.float64).to(data.dtype))
+    raise Stuck(f"{data.dtype} has no value in the range of `{leaf.target}`")
+
+
+def _is_elementwise(op: OpOverload) -> bool:
+    return traits.is_elementwise(op) or bool(_ALSO_ELEMENTWISE.fullmatch(short_name(op)))
 
 
 def _viewed(value: Value) -> Sequence[Value]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int64, torch.int32, torch.int8, torch.uint8, torch.int16)
 SCALARS = (0.5, 2.0, 3, 0.25, -2.0, 0.3, 1.5, 1e-3, -0.7, 4)
 LAYOUTS = ("contiguous", "contiguous", "transposed", "strided")
+
+Ranges = Mapping[str, tuple[float, float]]
 
 # Each number picks from a list whose first item is the plainest, so zeros make a plain program.
 _PATHS = (0, 0, 0, 0, 1, 1, 2, 3, 4, 5)
@@ -32,6 +35,10 @@ class Recipe:
     layouts: tuple[str, ...]
     values: str
     seed: int
+    depth: int = 1  # how many times in a row a recursive case is taken, if it is aimed at
+    # What the author says about the rule's variables: their ranges, and one example's values.
+    ranges: Ranges = field(default_factory=dict, compare=False)
+    given: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -45,19 +52,22 @@ class Theme:
     scalars: tuple[float, ...] = SCALARS
     values: tuple[str, ...] = ("ordinary",)
     paths: tuple[int, ...] = _PATHS
+    ranks: tuple[int, ...] = (1, 2, 2, 0, 3)
+    depth: int = 1
 
     def recipe(self, choose: Callable[[Sequence[Any], int], Sequence[Any]]) -> Recipe:
         """A recipe from `choose`, which picks a number of items out of some options."""
         return Recipe(
             path=tuple(choose(self.paths, 19)),
             quirks=tuple(choose(self.quirks, 23)),
-            rank=choose((1, 2, 2, 0, 3), 1)[0],
+            rank=choose(self.ranks, 1)[0],
             sizes=self._spread(tuple(choose(self.sizes, 7))),
             dtype=choose(self.dtypes, 1)[0],
             scalars=tuple(choose(self.scalars, 4)),
             layouts=tuple(choose(LAYOUTS, 3)),
             values=choose(self.values, 1)[0],
             seed=choose(range(256), 1)[0],
+            depth=self.depth,
         )
 
     def _spread(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -73,10 +83,9 @@ DISTINCT = Theme("distinct sizes", 0.15, spread="distinct")
 EQUAL = Theme("equal sizes", 0.1, spread="equal")
 QUIRKY = Theme("broadcasts and mixed dtypes", 0.15, quirks=_MANY_QUIRKS)
 # Nothing else is going on, so that no mask and no rounding hides what one case does.
-PLAIN = tuple(
-    Theme("plain", 0, (3, 2, 4), spread, quirks=(0,), dtypes=FLOATS[:1], paths=(0,))
-    for spread in ("distinct", "equal")
-)
+PLAIN = Theme("plain", 0, (3, 2, 4), "distinct", (0,), FLOATS[:1], paths=(0,), ranks=(2, 1, 0))
+PLAIN_EQUAL = replace(PLAIN, spread="equal", ranks=(1, 2, 0))
+PLAIN_TWICE = replace(PLAIN, depth=2)
 THEMES = (
     DISTINCT,
     EQUAL,
@@ -90,5 +99,5 @@ THEMES = (
         values=("whole", "large", "small", "signed"),
     ),
     Theme("non-finite values", 0.15, scalars=(*SCALARS, -math.inf), values=("non-finite",)),
-    Theme("integers", 0.05, dtypes=(torch.int64, torch.int32)),
+    Theme("integers", 0.05, dtypes=INTEGERS),
 )

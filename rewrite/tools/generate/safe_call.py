@@ -16,6 +16,8 @@ from rewrite.values import Built, mapped, tensors_in
 
 MAX_ELEMENTS = 1 << 22
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_LOWEST = (-(2**31), -(2**63))
 
 
 def call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -34,10 +36,19 @@ def call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 raise RuntimeError(f"a result would have over {MAX_ELEMENTS:,} elements")
     if name in ("scaled_dot_product_attention", _FLASH):
         _check_attention(name, schemas.by_name(target, args, kwargs))
+    if name in _DIVISIONS and all(map(_holds, args, (_LOWEST, (-1,)))):
+        raise RuntimeError("the processor traps on this quotient")
     if effects.effect_of(Built(target, tuple(args), dict(kwargs))) is effects.Effect.EFFECT:
         with torch.random.fork_rng([]):  # only here, since it takes back other threads' draws too
             return target(*args, **kwargs)
     return target(*args, **kwargs)
+
+
+def _holds(value: Any, integers: Sequence[int]) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return type(value) is int and value in integers
+    is_signed = value.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
+    return is_signed and any((value.long() == n).any() for n in integers)
 
 
 def _on_meta(leaf: Any) -> Any:

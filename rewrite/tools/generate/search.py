@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rewrite.compiler.terms import Rule
-from rewrite.tools.generate.cases import Alternative, alternatives
+from rewrite.tools.generate.cases import Alternative, alternatives, numbers
 from rewrite.tools.generate.choices import Choices, Stuck
 from rewrite.tools.generate.eager import eager_builder
 from rewrite.tools.generate.families import Families
@@ -26,6 +26,9 @@ _MAX_ATTEMPTS, _NEAR_ATTEMPTS = 400, 6
 # The odds of going on from an attempt that got less far, and from one with more quirks.
 _STEP_BACK, _LESS_PLAIN = 0.15, 0.2
 _SIMPLIFY = 0.2  # the odds that the next attempt drops quirks, and does not draw a choice again
+LONG_SIZES = (256, 2048, 32768)
+"""Where bfloat16 and float16 stop counting exactly, and int16 ends."""
+MAX_LONG_ELEMENTS = 1 << 20
 _UNTHINNED_CASES = 15  # in a rule with more, fewer of them leave the plain path at once
 
 
@@ -45,10 +48,51 @@ def neighbours(rule: Rule, program: Example, aim: Alternative | None) -> Iterato
             yield _search(rule, aim, other, keys, _NEAR_ATTEMPTS)
 
 
+def converted(rule: Rule, program: Example, **changes: Any) -> Iterator[Example]:
+    """The program with another dtype, rank or other sizes, if there is one close to it."""
+    choices, keys = program.origin
+    other = choices.copy()
+    other.recipe = replace(program.recipe, **changes)
+    for key, stream in choices.asked.items():
+        if stream in changes:
+            del other.taken[key]
+    with contextlib.suppress(Stuck):
+        yield _search(rule, choices.aim, other, keys, 2 * _NEAR_ATTEMPTS)
+
+
+def resized(rule: Rule, program: Example, limit: int, step: int = 1) -> Iterator[Example]:
+    """The program with one size at a time set to `limit + step`, or else to a multiple past it."""
+    choices, keys = program.origin
+    for key in [key for key, stream in choices.asked.items() if stream == "sizes"]:
+        old = choices.values[key] or 1
+        for size in dict.fromkeys((limit + step, old * (limit // old + 1) if step > 0 else limit)):
+            other = choices.with_values({key: size})
+            other.recipe = replace(program.recipe, values="long")
+            with contextlib.suppress(Stuck):
+                found = _search(rule, choices.aim, other, keys, 1)
+                if found.signature() == program.signature() and found.lines() == program.lines():
+                    break
+                if max(x.numel() for x in found.held) <= MAX_LONG_ELEMENTS:
+                    yield found
+                break
+
+
+def renumbered(rule: Rule, program: Example) -> Iterator[Example]:
+    """The program with one of the rule's numbers at a time on each side of each of its literals."""
+    choices, keys = program.origin
+    marks = [n for n in numbers(rule) if n not in (0, 1, -1) and 1e-4 < abs(n) < 1e5]
+    ends = [end for pair in program.recipe.ranges.values() for end in pair if math.isfinite(end)]
+    for number in (*ends, *(n + step for n in marks for step in (1, 0, -1)), -1, 0, 300):
+        for key, kind in choices.numbers.items():
+            if kind == "Scalar" or (kind == "Int" and type(number) is int):
+                with contextlib.suppress(Stuck):
+                    yield _search(rule, choices.aim, choices.with_values({key: number}), keys, 1)
+
+
 def _search(
     rule: Rule, aim: Alternative | None, choices: Choices, keys: dict[Hashable, int], attempts: int
 ) -> Example:
-    builder = eager_builder()
+    builder, choices.aim = eager_builder(), aim
     stuck = furthest = None
     repairs: list[Choices] = []
     trial, deadline, rng = choices, _PATIENCE, choices.random

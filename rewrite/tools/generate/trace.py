@@ -55,6 +55,11 @@ def _asks_for_inference(rule: Rule) -> bool:
     return bool(terms.calls_of("is_inference", used))
 
 
+def needs_readers(program: Example, report: Report) -> bool:
+    """Whether the rule was declined because the caller could tell a view from a copy."""
+    return not program.has_readers and any(r.check in ("alias", "strides") for r in report.declined)
+
+
 def disagreement(program: Example, report: Report) -> Refusal | None:
     """The refusal, if any, that shows the two sides of a rule to differ in shape or dtype.
 

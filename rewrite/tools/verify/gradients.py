@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rewrite.tools.generate.programs import Example
 from rewrite.tools.verify.closeness import are_finite
+from rewrite.tools.verify.options import Options
 from rewrite.values import tensors_in
 
 # A share of the largest gradient. A wrong rule is off by far more, and rounding by far less.
@@ -16,17 +17,18 @@ _TOLERANCE = 1e-2
 _FLOOR = 1e-3
 
 
-def difference(program: Example, tensors: Sequence[Tensor], module: Callable[..., object]) -> str:
+def difference(
+    program: Example, tensors: Sequence[Tensor], module: Callable[..., object], options: Options
+) -> str:
     """Empty if they agree, or cannot be compared.
 
     Only ordinary data in full precision is tried, since at a tie either side's gradient is right.
     An operator with no gradient raises an error in the backward pass, which misleads nobody.
     """
-    held = tensors_in([value.meta["val"] for value in (*program.inputs, *program.calls)])
     if program.recipe.values != "ordinary" or program.statements:
         return ""
     # Some backward kernels divide by the size of an empty tensor.
-    if any(not x.numel() or (x.is_floating_point() and x.itemsize < 4) for x in held):
+    if any(not x.numel() or (x.is_floating_point() and x.itemsize < 4) for x in program.held):
         return ""
     try:
         wanted = _gradients(program, tensors, lambda *given: program.run(given))
@@ -36,9 +38,10 @@ def difference(program: Example, tensors: Sequence[Tensor], module: Callable[...
     except RuntimeError:
         return ""
     largest = max(float(x.abs().max()) for x in wanted.values())
+    allowed = (_TOLERANCE + options.rtol) * largest + _FLOOR + options.atol
     for name, want in wanted.items():
         got = found.get(name, torch.zeros_like(want))
-        wrong = ~((got - want).abs() <= _TOLERANCE * largest + _FLOOR)
+        wrong = ~((got - want).abs() <= allowed)
         if wrong.any():
             place = tuple(wrong.nonzero()[0].tolist())
             values = f"{got[place]:.6g} at {list(place)}, and should be {want[place]:.6g}"

@@ -1,64 +1,44 @@
-"""Draw examples for a rule with Hypothesis, theme by theme and then case by case."""
+"""Draw examples for a rule: theme by theme, at the edges of sizes and values, and case by case."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 import math
-import tempfile
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import hypothesis
 import torch
-from hypothesis import configuration, strategies
 
 from rewrite.compiler.analysis import SPELLINGS
 from rewrite.compiler.terms import Pattern, Rule
 from rewrite.diagnostics import short_place
-from rewrite.tools.generate import cases, recipes
+from rewrite.tools.generate import cases, recipes, search
 from rewrite.tools.generate.cases import Alternative
-from rewrite.tools.generate.choices import Stuck
-from rewrite.tools.generate.eager import quietly
 from rewrite.tools.generate.programs import Example
-from rewrite.tools.generate.recipes import Recipe, Theme
-from rewrite.tools.generate.search import generate, neighbours, variations
+from rewrite.tools.verify.options import Options
+from rewrite.tools.verify.run import Run, Wrong
 from rewrite.tools.verify.script import script
-from rewrite.tools.verify.trial import Outcome, Trial, try_program
+from rewrite.tools.verify.trial import Outcome, Trial
 from rewrite.tools.verify.verdicts import Verdict
 
 EXAMPLES = 100
-_MAX_SHRINKS = 120
+MAX_RANK = 6
 _MAX_EMPTY_HANDED = 3
+_MAX_SWEEP_CALLS = 1024
 _VARIED = 2
 _EXPLORED_FROM = 50  # examples; fewer ask for a quick answer
+_DEFAULTS = Options()
+_COUNTS_TO = {torch.bfloat16: (256,), torch.float16: (2048, 32768), torch.int8: (256,)}
 
 
-class _Wrong(Exception):
-    """Tells Hypothesis that an example fails."""
-
-
-@contextlib.contextmanager
-def _scratch_home() -> Iterator[None]:
-    """Hypothesis would leave a .hypothesis folder in the caller's working directory."""
-    before = vars(configuration).get("__hypothesis_home_directory")  # it has no getter
-    with tempfile.TemporaryDirectory() as scratch:
-        configuration.set_hypothesis_home_dir(scratch)
-        try:
-            yield
-        finally:
-            configuration.set_hypothesis_home_dir(before)
-
-
-@_scratch_home()
 def verify_rule(
     rule: Rule,
     examples: int = EXAMPLES,
     seed: int = 0,
     imports: Sequence[str] = (),
+    options: Options = _DEFAULTS,
     aims: Sequence[Alternative] | None = None,
     on_failure: Callable[[Trial], object] = bool,
 ) -> Verdict:
@@ -66,198 +46,208 @@ def verify_rule(
 
     `on_failure` gets the smallest trial that has failed, if one has.
     """
-    run = _Run(rule, seed)
+    run = Run(rule, examples, seed, options)
     every = cases.alternatives(rule) if aims is None else aims
     # What `@` and `.mT` match is tried too, but most of it is beside the point of any one rule.
     own = [a for a in every if not (isinstance(a.owner, Pattern) and a.owner.name in SPELLINGS)]
-    with contextlib.suppress(_Wrong):
+    with contextlib.suppress(Wrong):
+        for given in options.inputs_for(rule):
+            _follow(run, given)
+        for aim in aims or ():
+            _cover(run, aim, 1)
         for theme in recipes.THEMES:
             if not ("finite" in rule.assumptions and "non-finite" in theme.values):
                 run.draw(theme, math.ceil(examples * theme.share))
-        run.vary(examples)
-        run.explore(None, examples // _EXPLORED_FROM * 25 // 2)
+        _vary(run)
+        _explore(run, None, examples // _EXPLORED_FROM * 25 // 2)
         for aim in every:
             if aim in own:
-                run.cover(aim, max(2, examples // 25))
-                run.explore(aim, examples // _EXPLORED_FROM * 6 * isinstance(aim.owner, Pattern))
+                _cover(run, aim, max(2, examples // 25))
+                _explore(run, aim, examples // _EXPLORED_FROM * 6 * isinstance(aim.owner, Pattern))
             elif not run.taken[aim]:
                 run.draw(recipes.DISTINCT, 1, aim)
         # Where programs are hard to find, most draws are skipped. Make up for some of them.
         if 0 < run.counts[Outcome.AGREED] < (enough := examples // 3):
             run.draw(recipes.DISTINCT, examples, None, lambda: run.counts[Outcome.AGREED] >= enough)
+        plain = _stretch(run)
+        _probe(run)
+        _lengthen(run, plain)
     counts, failure = run.counts, run.failure
     if failure:
         on_failure(failure)
+    is_tested = counts[Outcome.AGREED] and not run.unused_example
+    is_exact = rule.numerics == "exact" and not options.is_lossy
     return Verdict(
         rule=rule.name,
         span=rule.span,
+        status="failed" if failure else "tested" if is_tested else "untested",
+        reason=failure.reason if failure else "" if is_tested else run.why_untested(),
+        script=script(rule, failure, imports, is_exact) if failure else "",
         numerics=rule.numerics,
+        tolerance=(options.rtol, options.atol) if options.is_lossy else None,
         examples=counts[Outcome.AGREED],
         empty=counts[Outcome.EMPTY],
         all_nan=counts[Outcome.ALL_NAN],
         skipped=counts[Outcome.SKIPPED],
+        crashes=run.crashes,
         covered=tuple(f"{short_place(a.span)}, {a}" for a in own if run.taken[a]),
         uncovered=tuple(f"{short_place(a.span)}, {a}" for a in own if not run.taken[a]),
-        reason=failure.reason if failure else run.why_untested(),
-        script=script(rule, failure, imports) if failure else "",
+        tried={var.name: run.tried[var.name] for var in rule.variables if var.name in run.tried},
+        exhaustive=tuple(run.exhaustive),
     )
 
 
-class _Run:
-    """The trials of one rule so far, and the smallest that has failed."""
+def _follow(run: Run, given: Mapping[str, Any]) -> None:
+    """Try one of the author's examples, along a few paths."""
+    themes = recipes.PLAIN, *[recipes.DISTINCT] * 3
+    drawn = (replace(run.recipe(t, not at), given=given) for at, t in enumerate(themes))
+    trials = [run.checked(run.generated(recipe, None)) for recipe in drawn]
+    if all(trial.outcome is Outcome.SKIPPED for trial in trials):
+        number = [example is given for example in run.options.inputs].index(True) + 1
+        run.unused_example = f"it does not fire on your example {number}: {trials[0].reason}"
 
-    def __init__(self, rule: Rule, seed: int) -> None:
-        self.rule, self.seed = rule, seed
-        self.counts: Counter[Outcome] = Counter()
-        self.taken: Counter[Alternative] = Counter()
-        self.obstacles: Counter[str] = Counter()
-        self.failure: Trial | None = None
-        self._trials: dict[Hashable, Trial] = {}
-        self._agreed: list[Example] = []
-        self._examples: dict[Alternative | None, Example] = {}
-        self._shrinks = self._rounds = self._empty_handed = 0
 
-    def cover(self, aim: Alternative, times: int) -> None:
-        """Aim at an alternative until the matcher has taken it often enough, or it seems unable."""
-        self._empty_handed = 0
+def _cover(run: Run, aim: Alternative, times: int) -> None:
+    """Aim at an alternative until the matcher has taken it often enough, or it seems unable."""
+    run.empty_handed = 0
 
-        def is_done() -> bool:
-            hopeless = self._empty_handed >= _MAX_EMPTY_HANDED and not self.taken[aim]
-            return self.taken[aim] >= times or hopeless
+    def is_done() -> bool:
+        hopeless = run.empty_handed >= _MAX_EMPTY_HANDED and not run.taken[aim]
+        return run.taken[aim] >= times or hopeless
 
-        for theme in (recipes.DISTINCT, recipes.EQUAL, recipes.QUIRKY):
-            self._empty_handed = min(self._empty_handed, _MAX_EMPTY_HANDED - 1)
-            if not is_done():
-                self.draw(theme, 2 * times, aim, is_done)
+    for theme in (recipes.DISTINCT, recipes.EQUAL, recipes.QUIRKY):
+        run.empty_handed = min(run.empty_handed, _MAX_EMPTY_HANDED - 1)
+        run.draw(theme, 2 * times, aim, is_done)
 
-    def explore(self, aim: Alternative | None, most: int) -> None:
-        """Take a plain program by way of `aim`, and change that case's choices one at a time."""
-        for theme in recipes.PLAIN if most else ():
-            usual = self._examples.pop(aim, None)
-            self.draw(theme, 3, aim, lambda: aim in self._examples)
-            if program := self._examples.pop(aim, usual):
-                self._try_all(itertools.islice(neighbours(self.rule, program, aim), most))
 
-    def _try_all(self, programs: Iterable[Example]) -> None:
-        for program in quietly(lambda: list(programs)):
-            self._stop_if_failed(quietly(functools.partial(self._tried, program)))
+def _explore(run: Run, aim: Alternative | None, most: int) -> None:
+    """Take a plain program by way of `aim`, and change that case's choices one at a time."""
+    themes = [recipes.PLAIN, recipes.PLAIN_EQUAL]
+    themes += [recipes.PLAIN_TWICE] * bool(aim and aim.is_recursive)
+    for theme in themes if most and (aim is None or run.taken[aim]) else ():
+        usual = run.latest.pop(aim, None)
+        run.draw(theme, 3, aim, lambda: aim in run.latest)
+        if program := run.latest.pop(aim, usual):
+            run.try_all(search.neighbours(run.rule, program, aim), most)
 
-    def _stop_if_failed(self, trial: Trial) -> None:
-        if trial.outcome is Outcome.FAILED:
-            self.failure = trial  # Hypothesis runs the smallest failure last
-            raise _Wrong
 
-    def vary(self, most: int) -> None:
-        """Try the small discrete choices in full, on a few programs that have agreed."""
+def _vary(run: Run) -> None:
+    """Try the small discrete choices in full, on a few programs that have agreed."""
 
-        def size(program: Example) -> tuple[bool, bool, int, bool]:
-            """Three axes are the fewest on which two permutations differ in their order."""
-            first = program.inputs[0].meta["val"] if program.inputs else torch.empty(0)
-            return (
-                min(first.shape, default=0) < 2,
-                first.dim() != 3,
-                -len(program.origin[0].discrete),
-                first.dtype != torch.float32,
-            )
-
-        agreed = [p for p in self._agreed if p.origin[0].discrete and p.recipe.values == "ordinary"]
-        by_dtype = {
-            str([x.meta["val"].dtype for x in p.inputs]): p
-            for p in sorted(agreed, key=size, reverse=True)
-        }
-        for program in sorted(by_dtype.values(), key=size)[:_VARIED]:
-            self._try_all(variations(self.rule, program, most))
-
-    def draw(
-        self,
-        theme: Theme,
-        count: int,
-        aim: Alternative | None = None,
-        is_done: Callable[[], bool] = bool,
-    ) -> None:
-        self._rounds += 1
-
-        @hypothesis.seed(self.seed * 100_003 + self._rounds)
-        @hypothesis.settings(
-            max_examples=count,
-            database=None,
-            deadline=None,
-            phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
-            report_multiple_bugs=False,
-            suppress_health_check=list(hypothesis.HealthCheck),
-            verbosity=hypothesis.Verbosity.quiet,
+    def size(program: Example) -> tuple[bool, bool, int, bool]:
+        """Three axes are the fewest on which two permutations differ in their order."""
+        first = program.inputs[0].meta["val"] if program.inputs else torch.empty(0)
+        return (
+            min(first.shape, default=0) < 2,
+            first.dim() != 3,
+            -len(program.origin[0].discrete),
+            first.dtype != torch.float32,
         )
-        @hypothesis.given(_recipes(theme))
-        def agrees(recipe: Recipe) -> None:
-            if self.failure or not is_done():
-                self._check(recipe, aim)
 
-        try:
-            agrees()
-        except _Wrong:
-            self._simplify(aim)
-            raise
-
-    def _simplify(self, aim: Alternative | None) -> None:
-        """Hypothesis shrinks within a theme. Small sizes and whole numbers read better still."""
-        self._shrinks = 0
-        changes: list[dict[str, Any]] = [{"sizes": (2,)}, {"rank": 0}, {"values": "whole"}]
-        for change in changes:
-            assert self.failure and self.failure.program
-            recipe = self.failure.program.recipe
-            if "sizes" not in change or min(recipe.sizes) > 1:
-                with contextlib.suppress(_Wrong):
-                    self._check(dataclasses.replace(recipe, **change), aim)
-
-    def _check(self, recipe: Recipe, aim: Alternative | None) -> None:
-        if (recipe, aim) not in self._trials:
-            if self._shrinks >= _MAX_SHRINKS:
-                return
-            self._trials[recipe, aim] = quietly(lambda: self._try(recipe, aim))
-        self._stop_if_failed(self._trials[recipe, aim])
-
-    def _try(self, recipe: Recipe, aim: Alternative | None) -> Trial:
-        try:
-            program = generate(self.rule, recipe, aim)
-        except Stuck as stuck:
-            self._empty_handed += 1
-            self._shrinks += bool(self.failure)
-            return self._counted(Trial(Outcome.SKIPPED, f"no program was found: {stuck.reason}"))
-        trial = self._tried(program)
-        self._agreed += [program] * (trial.outcome is Outcome.AGREED and aim is None)
-        if trial.outcome is Outcome.AGREED and (aim is None or aim in trial.taken):
-            self._examples[aim] = program
-        return trial
-
-    def _tried(self, program: Example) -> Trial:
-        if (key := program.identity()) not in self._trials:
-            self._shrinks += bool(self.failure)
-            self._trials[key] = self._counted(try_program(self.rule, program))
-        return self._trials[key]
-
-    def _counted(self, trial: Trial) -> Trial:
-        if not self.failure:
-            self.counts[trial.outcome] += 1
-            self.taken.update(trial.taken)
-            if trial.outcome is Outcome.SKIPPED:
-                self.obstacles[trial.reason] += 1
-        return trial
-
-    def why_untested(self) -> str:
-        if self.counts[Outcome.AGREED]:
-            return ""
-        if self.counts[Outcome.EMPTY] or self.counts[Outcome.ALL_NAN]:
-            return (
-                "it fired only where the results are empty or all NaN, so no values were compared"
-            )
-        return f"it never fired; most often, {self.obstacles.most_common(1)[0][0]}"
+    agreed = sorted((p for p, _ in run.agreed if p.origin[0].discrete), key=size)
+    for program in _distinct(agreed, _dtypes)[:_VARIED]:
+        run.try_all(search.variations(run.rule, program, run.examples), run.examples)
 
 
-@strategies.composite
-def _recipes(draw: strategies.DrawFn, theme: Theme) -> Recipe:
-    return theme.recipe(lambda options, count: draw(_several(options, count)))
+def _stretch(run: Run) -> list[Example]:
+    """Take a plain program to each number, dtype and rank. Gives it in each dtype."""
+    drawn = [p for p, _ in run.agreed if p.origin[0].aim is None and not p.recipe.given]
+    if not drawn or run.examples < _EXPLORED_FROM // 2:
+        return []
+    rule, plain = run.rule, min(drawn, key=_oddness)
+    run.try_all(search.renumbered(rule, plain), run.examples // 4)
+    for rank in range(MAX_RANK + 1) if "rank" in plain.origin[0].asked else ():
+        run.try_all(search.converted(rule, plain, rank=rank, sizes=(2, 3, 2)))
+    dtypes = (*recipes.FLOATS, *recipes.INTEGERS)
+    trials = [
+        t for dtype in dtypes for t in run.try_all(search.converted(rule, plain, dtype=dtype))
+    ]
+    return _distinct([plain, *(trial.program for trial in trials)], _dtypes)
 
 
-@functools.cache
-def _several(options: Sequence[Any], count: int) -> strategies.SearchStrategy[Sequence[Any]]:
-    return strategies.tuples(*[strategies.sampled_from(options)] * count)
+def _lengthen(run: Run, programs: Sequence[Example]) -> None:
+    """Try long sizes on the first program, and on the others where their dtype stops counting."""
+    most = run.examples // 12
+    ends = [end for pair in run.options.ranges.values() for end in pair]
+    marks = {n for n in (*cases.numbers(run.rule), *ends) if type(n) is int and 3 < n <= 2**16}
+    near = [(n, step) for n in sorted(marks)[-most:] for step in (-1, 0, 1, n + 1)]
+    limits = search.LONG_SIZES[: 1 if run.examples < _EXPLORED_FROM else None]
+    for limit, step in sorted({*near, *((limit, 1) for limit in limits)}):
+        for at, program in enumerate(programs):
+            if not at or (step == 1 and limit in _COUNTS_TO.get(program.recipe.dtype, ())):
+                for trial in run.try_all(search.resized(run.rule, program, limit, step), most):
+                    run.try_data(trial, run.values(trial).probes())
+
+
+def _probe(run: Run) -> None:
+    """Run extreme data through a program for each dtype, and for each case."""
+    agreed = sorted(run.agreed, key=lambda pair: _oddness(pair[0]))
+    trials, most = [trial for _, trial in agreed], math.ceil(run.examples / 10)
+    chosen = _distinct(trials, lambda trial: _dtypes(trial.program))[:most]
+    if run.examples >= _EXPLORED_FROM:
+        numbers = _distinct(trials, lambda trial: trial.program.numbers)
+        chosen += numbers[: most // 2]
+        chosen += [next((t for t in trials if a in t.taken), trials[0]) for a in run.taken]
+    for trial in _distinct(chosen, id):
+        run.try_data(trial, run.values(trial).probes())
+    swept = [trial for trial in trials if run.values(trial).can_sweep]
+    swept.sort(key=lambda trial: not run.values(trial).is_exhaustive)
+    by_dtype = _distinct(swept, lambda trial: _dtypes(trial.program))
+    by_case = _distinct(swept, lambda trial: (_dtypes(trial.program), trial.taken))
+    by_call = _distinct(swept, lambda trial: (_dtypes(trial.program), *trial.program.lines()))
+    for trial in _distinct(by_dtype + by_case + by_call, id)[: run.examples // 4]:
+        _sweep(run, trial)
+
+
+def _sweep(run: Run, small: Trial) -> None:
+    assert small.program
+    size = 2**14 // max(1, small.tensors[0].numel()) * max(small.tensors[0].shape, default=1)
+    longer = run.try_all(search.resized(run.rule, small.program, size), 1)
+    large = next((trial for trial in longer if run.values(trial).can_sweep), small)
+    values = run.values(large)
+    data = list(itertools.islice(values.sweep(), _MAX_SWEEP_CALLS + 1))
+    try:
+        trials = run.try_data(large, data[:_MAX_SWEEP_CALLS])
+    except Wrong:
+        failure = run.failure
+        if failure and failure.place and len(failure.place) == failure.tensors[0].dim():
+            pairs = zip(small.tensors, failure.tensors, strict=False)
+            run.try_data(small, [[x[failure.place].expand_as(y).clone() for y, x in pairs]])
+        raise
+    is_whole = len(trials) == len(data) and all(
+        trial.tensors is x for trial, x in zip(trials, data, strict=True)
+    )
+    if values.is_exhaustive and is_whole and large.program:
+        named = ", ".join(map(_typed, large.program.inputs))
+        limits = " in range" * any(x.target in run.options.ranges for x in large.program.inputs)
+        limits += ", where the match is defined" * any(trial.left_out for trial in trials)
+        run.exhaustive[named + limits] = None
+
+
+def _distinct(items: Iterable[Any], key: Callable[[Any], Hashable]) -> list[Any]:
+    """The first item for each key."""
+    found: dict[Hashable, Any] = {}
+    for item in items:
+        found.setdefault(key(item), item)
+    return list(found.values())
+
+
+def _dtypes(program: Example) -> frozenset[torch.dtype]:
+    return frozenset(tensor.dtype for tensor in program.held)
+
+
+def _oddness(program: Example) -> tuple[int, ...]:
+    """Least for a program in float32 with a few axes of distinct sizes, and no quirks."""
+    shapes = [leaf.meta["val"].shape for leaf in program.inputs]
+    return (
+        any(not shape or 1 in shape for shape in shapes),
+        len(_dtypes(program) - {torch.float32, torch.bool}),
+        any(number in (0, 1) for number in program.recipe.scalars),
+        len(program.origin[0].unusual()),
+        abs(program.recipe.rank - 1),
+        -len({size for shape in shapes for size in shape}),
+    )
+
+
+def _typed(leaf: Any) -> str:
+    return f"{leaf.target}: {str(leaf.meta['val'].dtype).removeprefix('torch.')}"

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from rewrite.closeness import same
 from rewrite.compiler.terms import Rule
+from rewrite.tools.generate.programs import PERIOD, tiled
+from rewrite.tools.verify.closeness import comparable
 from rewrite.tools.verify.trial import Trial
 
 _MAX_LISTED = 4096
@@ -23,7 +26,7 @@ _GRADIENTS = (
 )
 
 
-def script(rule: Rule, trial: Trial, imports: Sequence[str] = ()) -> str:
+def script(rule: Rule, trial: Trial, imports: Sequence[str], is_exact: bool) -> str:
     """Names are identifiers, and all other text goes through `repr`, so none can become code."""
     program = trial.program
     assert program is not None
@@ -58,7 +61,7 @@ def script(rule: Rule, trial: Trial, imports: Sequence[str] = ()) -> str:
         "torch.testing.assert_close(ours, theirs, rtol=0, atol=rounding, equal_nan=True)",
         "torch.testing.assert_close(got, want, rtol=0, atol=rounding, equal_nan=True)",
     ]
-    if rule.numerics == "exact":
+    if is_exact:
         is_tuple = len(program.outputs) + len(program.written) > 1
         lines.append(f"for a, b in {'zip(got, want)' if is_tuple else '[(got, want)]'}:")
         lines.append("    assert (a.signbit() == b.signbit())[b == 0].all(), 'a zero changes sign'")
@@ -77,7 +80,16 @@ def _literal(tensor: Tensor) -> str:
     shape, dtype = list(tensor.shape), tensor.dtype
     if not tensor.numel():
         return f"torch.empty({shape}, dtype={dtype})"
-    if tensor.numel() > _MAX_LISTED:
+    flat = comparable(tensor).flatten()
+    odd = (~same(flat, tiled(flat))).nonzero()[:, 0]
+    if len(flat) > 2 * PERIOD and len(odd) <= 1:
+        text = (
+            f"{_literal(tensor.flatten()[:PERIOD].clone())}[torch.arange({len(flat)}) % {PERIOD}]"
+        )
+        if len(odd):
+            text += f".put_({_literal(odd.clone())}, {_literal(tensor.flatten()[odd])})"
+        text += f".reshape({shape})"
+    elif len(flat) > _MAX_LISTED:
         text = f"torch.randn({shape}).to({dtype})"
     else:
         text = f"torch.tensor({tensor.tolist()}, dtype={dtype})"
