@@ -3,8 +3,8 @@
     python benchmarks/mutants.py [--per-rule N] [--jobs N] [--match TEXT]
 
 The rules are the built-in ones and those of examples/passes. A mutant of a pattern is tested with
-the two smallest rules that use it. To save time, `verify` aims only at the cases of what was
-changed; a rule that passes is then verified whole, unless it is as large as `attention`.
+the two smallest rules that use it. To save time, `verify` then aims only at that pattern's cases.
+For a rule as large as `attention`, it aims only at the rule's own `maybe` steps.
 
 A mutant may be right, since a rule can be made narrower, or say the same in another way. Those are
 listed in mutants_right.txt with their reasons, and left out. The exit status is 1 unless 97% of the
@@ -129,8 +129,9 @@ def verdict(mutant: Mutant) -> str:
         files = loader.Loader()
         try:
             rules = list(files.rules(Path(folder, path.name)))
-            if path.parent == loader.LIBRARY:
-                rules = [rule for copy in sorted(copies) for rule in files.rules(copy)]
+            if path.parent == loader.LIBRARY and not mutant.is_rule:
+                users = [copy for copy in copies if f"from {path.stem} import" in copy.read_text()]
+                rules += [rule for copy in sorted(users) for rule in files.rules(copy)]
         except RuleError:
             return "does not load"
 
@@ -147,14 +148,11 @@ def verdict(mutant: Mutant) -> str:
 
 
 def status_of(rule: terms.Rule, owner: Any) -> str:
+    if owner is rule and len(alternatives(rule)) <= MAX_CASES:
+        return verdict_on(rule).status
     bodies = rule.outputs if owner is rule else [case.body for case in owner.cases]
     inside = {owner, *terms.walk(*bodies)}
-    aims = [aim for aim in alternatives(rule) if aim.owner in inside]
-    status = verdict_on(rule, aims=aims).status
-    is_whole = (
-        status == "tested" and owner is rule and len(aims) < len(alternatives(rule)) <= MAX_CASES
-    )
-    return verdict_on(rule).status if is_whole else status
+    return verdict_on(rule, aims=[aim for aim in alternatives(rule) if aim.owner in inside]).status
 
 
 def judged_right() -> dict[str, str]:

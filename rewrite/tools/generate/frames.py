@@ -95,8 +95,7 @@ class Bindings:
         if isinstance(wanted, Value) and isinstance(found, Value):
             wanted, found = (list(value.meta["val"].shape) for value in (wanted, found))
         if not same_plain(self.builder.facts, wanted, found):
-            wanted = wanted.value if isinstance(wanted, About) else wanted
-            raise Stuck(f"what is written at {term.span} cannot be met", found, wanted)
+            raise Stuck(f"what is written at {term.span} cannot be met", found, concrete(wanted))
 
     def _give_items(self, term: Seq, items: Any, frame: Frame) -> None:
         stars = [part for part in term.args if isinstance(part, Star)]
@@ -162,6 +161,11 @@ class Bindings:
         if test.function in ("<", ">") and isinstance(wanted, int | float):
             wanted += 1 if test.function == ">" else -1
         return Stuck(reason, found, wanted, nearby)
+
+
+def concrete(value: Any) -> Any:
+    """For `about(c)`, a number that is as far from `c` as float32 may have put it."""
+    return value.value * (1 + 2**-22) if isinstance(value, About) else value
 
 
 @functools.lru_cache(maxsize=4096)

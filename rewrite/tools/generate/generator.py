@@ -17,7 +17,6 @@ import torch
 
 from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler import binding, terms
-from rewrite.compiler.builtins.functions import About
 from rewrite.compiler.builtins.types import schema_type
 from rewrite.compiler.elaboration.expressions import holds_tensors
 from rewrite.compiler.terms import Kind, Pattern, Rule, TensorType, Term, Var
@@ -29,13 +28,21 @@ from rewrite.ops.schemas import Parameter
 from rewrite.tools.generate import cases, guesses, safe_call
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Choices, Stuck
-from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_graph, is_input, recursion
+from rewrite.tools.generate.frames import (
+    Bindings,
+    CaseFrame,
+    asks_about_graph,
+    concrete,
+    is_input,
+    recursion,
+)
 from rewrite.tools.generate.programs import Example, Input, inputs_of
 from rewrite.values import Declined, Value, leaves, values_in
 
 _MAX_RECURSION = 2
 _MAX_DEPTH = 150
 _MAX_STEPS = 5_000
+_MAX_WINDOW = 1024  # of a convolution, some of whose kernels take time in its square
 _MOSTLY, _SELDOM = (True, True, False), (False, False, True)
 
 
@@ -240,12 +247,14 @@ class Generator:
         templates = [self.bindings.template(*pair) for pair in want.shapes]
         like = None if want.like is None else want.like.shape
         shape = self.guesses.shape(key, templates, like, want.place)
-        if math.prod(shape) > safe_call.MAX_ELEMENTS:
+        is_filter = want.place.startswith("conv") and want.place.endswith(".weight")
+        is_slow = is_filter and math.prod(shape[2:]) > _MAX_WINDOW
+        if is_slow or math.prod(shape) > safe_call.MAX_ELEMENTS:
             raise Stuck(f"an input of shape {shape} is too large to test")
         leaf = Input.of(want.name, shape, self._dtype(key, want))
         leaf.positive = bool(want.parameter and want.parameter.name.endswith("_var"))
         # PyTorch's kernels disagree on whether padding is multiplied by the weight.
-        leaf.finite = want.place.startswith("conv") and want.place.endswith(".weight")
+        leaf.finite = is_filter
         if any(map(asks_about_graph, cases.computed(self.rule))) and self.guesses.shapes:
             leaf.frozen = leaf.triangular = self.choices.variant((key, "frozen"), _SELDOM)
         return leaf
@@ -262,8 +271,7 @@ class Generator:
     def _apply(self, term: terms.Apply | terms.Loop, frame: CaseFrame, want: Expected) -> Any:
         for var in binding.read_by(term):
             self.make(var, frame, Expected(like=want.like))
-        value = self.bindings.evaluate(term, frame)
-        return value.value if isinstance(value, About) else value
+        return concrete(self.bindings.evaluate(term, frame))
 
     _loop = _apply
 

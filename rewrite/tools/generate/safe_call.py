@@ -36,6 +36,8 @@ def call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 raise RuntimeError(f"a result would have over {MAX_ELEMENTS:,} elements")
     if name in ("scaled_dot_product_attention", _FLASH):
         _check_attention(name, schemas.by_name(target, args, kwargs))
+    if name == "convolution" and any(x.dim() > 5 for x in tensors_in(args)):
+        raise RuntimeError("PyTorch has no kernel for over three spatial axes")
     if name in _DIVISIONS and all(map(_holds, args, (_LOWEST, (-1,)))):
         raise RuntimeError("the processor traps on this quotient")
     if effects.effect_of(Built(target, tuple(args), dict(kwargs))) is effects.Effect.EFFECT:

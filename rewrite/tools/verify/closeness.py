@@ -122,7 +122,8 @@ class Reference:
         """Where a result says nothing about the rule.
 
         There the match casts a number to an integer dtype that cannot hold it, or breaks the
-        rule's assumption. Or the rule rounds, and the match overflows.
+        rule's assumption. Or the rule rounds, and the match overflows, or goes on with a matrix
+        product of an infinite input: in another order that may be NaN, which a ReLU would show.
         """
         found = torch.zeros(shape if self.by_element else (), dtype=torch.bool)
         for mask in self._undefined:
@@ -134,7 +135,16 @@ class Reference:
         masks = []
         if "finite" in self.rule.assumptions:
             masks += [~comparable(x).isfinite() for x in (*self.tensors, *self.results)]
+        is_rounded = rounds(self.rule, self.options)
+        has_infinity = is_rounded and any(comparable(x).isinf().any() for x in self.tensors)
+        summed: set[Any] = set()
         for call in self.program.calls:
+            if reads := summed.intersection(call.all_input_nodes):
+                masks += [
+                    comparable(x).isinf() for x in tensors_in([self.values[v] for v in reads])
+                ]
+            if reads or (has_infinity and _is_product(call.target)):
+                summed.add(call)
             operands = [self.values[x] if isinstance(x, Built) else x for x in _arguments(call)]
             floats = [comparable(x) for x in tensors_in(operands) if x.is_floating_point()]
             for y in tensors_in(self.values[call]):
@@ -144,8 +154,7 @@ class Reference:
                     and not (_is_inexact(y) or y.dtype == torch.bool)
                 ):
                     masks.append(floats[0].double().trunc() != y.double())
-                is_checked = rounds(self.rule, self.options) and y.is_floating_point()
-                if is_checked and (mask := comparable(y).isinf()).any():
+                if is_rounded and y.is_floating_point() and (mask := comparable(y).isinf()).any():
                     for x in floats:
                         mask = mask & (x.isfinite() if self.by_element else x.isfinite().all())
                     if not any(type(x) is float and math.isinf(x) for x in operands):
@@ -206,6 +215,11 @@ def _arguments(call: Built) -> list[Any]:
 
 def is_cast(op: object) -> bool:
     return isinstance(op, OpOverload) and schemas.name_of(op) in traits.CASTS
+
+
+def _is_product(op: object) -> bool:
+    products = traits.LAYERS | traits.MATRIX_PRODUCTS | {"aten.addmm"}
+    return isinstance(op, OpOverload) and schemas.name_of(op) in products
 
 
 def _is_step(call: Built) -> bool:

@@ -186,7 +186,7 @@ def _probe(run: Run) -> None:
     chosen = _distinct(trials, lambda trial: _dtypes(trial.program))[:most]
     if run.examples >= _EXPLORED_FROM:
         numbers = _distinct(trials, lambda trial: trial.program.numbers)
-        chosen += numbers[: most // 2]
+        chosen += sorted(numbers, key=lambda trial: 0 not in trial.program.numbers)[: most // 2]
         chosen += [next((t for t in trials if a in t.taken), trials[0]) for a in run.taken]
     for trial in _distinct(chosen, id):
         run.try_data(trial, run.values(trial).probes())
