@@ -3,7 +3,7 @@
     python benchmarks/mutants.py [--per-rule N] [--jobs N] [--match TEXT]
 
 The rules are the built-in ones and those of examples/passes. A mutant of a pattern is tested with
-the two smallest rules that use it. To save time, `verify` then aims only at that pattern's cases.
+the smallest rule that uses it. To save time, `verify` then aims only at that pattern's cases.
 For a rule as large as `attention`, it aims only at the rule's own `maybe` steps.
 
 A mutant may be right, since a rule can be made narrower, or say the same in another way. Those are
@@ -42,7 +42,7 @@ sys.path.insert(0, str(PASSES))
 import ports  # noqa: E402, F401  (registers the operators that the passes call)
 
 TARGET = 0.97
-MAX_CASES, MAX_RULES = 60, 2
+MAX_CASES = 60
 # `verify` has no ranks to try these on, and one file repeats another.
 LEFT_OUT = ("micro_pipeline_tp", "sequence_parallel", "rms_norm_quant_functionalized")
 SIGNS = {"+": "-", "-": "+", "*": "/", "/": "*", "//": "*", "%": "//", "**": "*"}
@@ -142,9 +142,9 @@ def verdict(mutant: Mutant) -> str:
 
     if not (affected := list(filter(changed_in, rules))):
         return "does not load"
-    smallest = sorted(affected, key=lambda rule: len(alternatives(rule)))[:MAX_RULES]
-    statuses = (status_of(rule, changed_in(rule)[0]) for rule in smallest)
-    return next((status for status in statuses if status != "tested"), "missed")
+    rule = min(affected, key=lambda rule: len(alternatives(rule)))
+    status = status_of(rule, changed_in(rule)[0])
+    return "missed" if status == "tested" else status
 
 
 def status_of(rule: terms.Rule, owner: Any) -> str:
@@ -176,6 +176,7 @@ def main() -> int:
         m for path in paths if path.stem not in LEFT_OUT for m in mutants(path, given.per_rule)
     ]
     chosen = [mutant for mutant in every if given.match in mutant.title]
+    random.Random(0).shuffle(chosen)  # a run that is cut short is then a fair sample
     tally, missed = Counter[str](), []
     with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
         for mutant, status in zip(chosen, pool.imap(verdict, chosen), strict=True):

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import re
 import shlex
 import sys
@@ -25,7 +26,9 @@ BLOCK = re.compile(r"^```(\w+)(?: title=(\S+))?\n(.*?)^```$", re.MULTILINE | re.
 
 
 @pytest.mark.sampled(one_in=2)
-@pytest.mark.parametrize("page", ["tutorial", "language", "lint", "tools", "architecture"])
+@pytest.mark.parametrize(
+    "page", ["tutorial", "language", "lint", "tools", "architecture", "testing"]
+)
 def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     blocks = BLOCK.findall((DOCS / f"{page}.md").read_text("utf-8"))
@@ -38,7 +41,11 @@ def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkey
             monkeypatch.delitem(sys.modules, title.removesuffix(".py"), raising=False)
             importlib.invalidate_caches()
         elif language == "python":
-            exec(compile(text, f"{page}.md", "exec"), {})
+            exec(compile(text, f"{page}.md", "exec"), names := {})
+            for test in (names[name] for name in names if name.startswith("test_")):
+                marks = [m for m in getattr(test, "pytestmark", ()) if m.name == "parametrize"]
+                for args in itertools.product(*(mark.args[1] for mark in marks)):
+                    test(*args)
         elif language == "rules":
             path = saved(text, "example.rules")
             for tool in (["fmt", "--check"], ["lint"]):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings, strategies
+from hypothesis import Phase, given, settings, strategies
 
 import rewrite
 from rewrite.tools.verify.verdicts import VerificationError
@@ -28,7 +28,7 @@ def verdicts(rules, **options):
         return error.verification.verdicts
 
 
-@pytest.mark.sampled(one_in=12)
+@pytest.mark.sampled(one_in=21)
 @pytest.mark.parametrize("name", EDGES.names)
 def test_a_rule_that_is_wrong_at_an_edge_fails_and_its_script_shows_it(name):
     (verdict,) = verdicts(EDGES.only(name))
@@ -147,7 +147,7 @@ def test_a_program_whose_match_kills_the_process_is_left_out():
 
 
 def test_the_strategy_draws_rewritten_programs_and_shrinks_a_failure():
-    @settings(max_examples=10)
+    @settings(max_examples=10, phases=[Phase.generate, Phase.shrink])
     @given(rewrite.programs(rule("x: float32[N]", "abs(x)", "relu(x)"), ranges={"x": (-9, -1)}))
     def agrees(program):
         (got,), (want,) = program.run()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -88,7 +89,12 @@ def _samples(draw: strategies.DrawFn, rules: Sequence[Rule], options: Options) -
 
 @functools.cache
 def _several(items: Sequence[Any], count: int) -> strategies.SearchStrategy[Sequence[Any]]:
-    return strategies.tuples(*[strategies.sampled_from(items)] * count)
+    """One draw for all of them, since each step of shrinking has to trace a program."""
+    if count == 1:
+        return strategies.tuples(strategies.sampled_from(items))
+    seeds = strategies.integers(1, 2**16)
+    mixed = seeds.map(lambda seed: random.Random(seed).choices(items, k=count))
+    return strategies.just([items[0]] * count) | mixed
 
 
 @torch.no_grad()
