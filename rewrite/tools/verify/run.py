@@ -146,7 +146,7 @@ class Run:
     def _shrunk(self, failure: Trial, aim: Alternative | None) -> Trial:
         """Keep each simpler recipe that still fails. Each crash would cost a new process."""
         self.failure = failure
-        for change in itertools.islice(_simplifications(), 0 if failure.has_crashed else None):
+        for change in [] if failure.has_crashed else 2 * list(_simplifications()):
             assert failure.program
             recipe = failure.program.recipe
             if (simpler := replace(recipe, **change(recipe))) != recipe:
