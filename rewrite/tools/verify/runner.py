@@ -172,7 +172,7 @@ def _lengthen(run: Run, programs: Sequence[Example]) -> None:
     marks = {n for n in (*cases.numbers(run.rule), *ends) if type(n) is int and 3 < n <= 2**16}
     near = [(n, step) for n in sorted(marks)[-most:] for step in (-1, 0, 1, n + 1)]
     limits = search.LONG_SIZES[: 1 if run.examples < _EXPLORED_FROM else None]
-    for limit, step in sorted({*near, *((limit, 1) for limit in limits)}):
+    for limit, step in sorted({(0, 0), (1, 0), *near, *((limit, 1) for limit in limits)}):
         for at, program in enumerate(programs):
             if not at or (step == 1 and limit in _COUNTS_TO.get(program.recipe.dtype, ())):
                 for trial in run.try_all(search.resized(run.rule, program, limit, step), most):
