@@ -146,12 +146,13 @@ class Run:
     def _shrunk(self, failure: Trial, aim: Alternative | None) -> Trial:
         """Keep each simpler recipe that still fails. Each crash would cost a new process."""
         self.failure = failure
-        for change in [] if failure.has_crashed else 2 * list(_simplifications()):
-            assert failure.program
-            recipe = failure.program.recipe
+        assert failure.program
+        recipe = failure.program.recipe  # a trial from the cache has an earlier one
+        for change in () if failure.has_crashed else _simplifications():
             if (simpler := replace(recipe, **change(recipe))) != recipe:
                 trial = self.generated(simpler, aim)
-                failure = trial if trial.outcome is Outcome.FAILED else failure
+                if trial.outcome is Outcome.FAILED:
+                    failure, recipe = trial, simpler
         return failure
 
     def why_untested(self) -> str:
