@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
+from rewrite.compat.fakes import SYMBOLIC
 from rewrite.compat.operators import OpOverload
 from rewrite.engine.apply.building import Replacement
 from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.matches import Match
-from rewrite.ops import traits
-from rewrite.values import Declined, tensors_in, title
+from rewrite.ops import effects, traits
+from rewrite.values import Declined, mapped, tensors_in, title
 
 
 def after(match: Match, replacement: Replacement, facts: GraphFacts) -> dict[Node, Any]:
@@ -52,7 +54,35 @@ def _result(node: Node, new: dict[Node, Any], facts: GraphFacts) -> Any:
     if isinstance(op, OpOverload) and len(now) > max(len(was), 1) and not traits.is_pointwise(op):
         raise Declined("dtype", f"`{title(node)}` would mix {' and '.join(sorted(map(str, now)))}")
     held = fakes.run(op, args, kwargs)
+    if _kernel_refuses(node, args, kwargs, facts):
+        raise Declined("dtype", f"`{title(node)}` has no kernel for the new dtype")
     return held if _dtypes(held) != _dtypes(fakes.of(node)) else fakes.of(node)
+
+
+def _kernel_refuses(node: Node, args: Any, kwargs: Any, facts: GraphFacts) -> bool:
+    """Whether the CPU's kernel takes tensors of one element in the old dtypes, and not the new."""
+    op: Any = node.target
+    if getattr(op, "namespace", "") != "aten" or effects.effect_of(node) is effects.Effect.EFFECT:
+        return False
+
+    def small(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return torch.zeros([1] * leaf.dim(), dtype=leaf.dtype, device="cpu")
+        return 1 if isinstance(leaf, SYMBOLIC) else leaf
+
+    def runs(held: Any) -> bool:
+        try:
+            positional, named = mapped(held, small)
+            with warnings.catch_warnings(action="ignore"):
+                op(*positional, **named)
+        except NotImplementedError:  # another device may have the kernel
+            return any(tensor.device.type != "cpu" for tensor in tensors_in(held))
+        except Exception:
+            return False
+        return True
+
+    given = facts.fakes.of_arguments
+    return not runs(given(args, kwargs)) and runs(given(node.args, node.kwargs))
 
 
 def _dtypes(held: Any) -> list[torch.dtype]:

@@ -135,3 +135,12 @@ def test_a_call_that_cannot_take_the_dtype_declines(use):
     result = rewrite.optimize(model, inputs, rules=rewrite.parse(LOWER + WIDE))
     assert not result.report.applied and refusals(result.report) == {"dtype"}
     assert_close(result.module(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize(
+    "use", [torch.nn.functional.cross_entropy, lambda x, index: x.index_fill(0, index, 1.0)]
+)
+def test_a_kernel_that_needs_int64_declines_though_its_fake_does_not(use):
+    x, rules = randn(4, 4), rewrite.parse('@waive(dtype, "no int64 here")' + NARROW)
+    result = rewrite.optimize(lambda x: use(x, x.argmax(1)), (x,), rules=rules)
+    assert not result.report.applied and refusals(result.report) == {"dtype"}
