@@ -18,6 +18,7 @@ from rewrite.ops.shapes import simplest
 from rewrite.ops.views import View, permutation, view_kind
 from rewrite.values import Declined, Value, leaves
 
+_MAX_CANCELLING = 10  # calls, from a permutation to the one that it undoes
 GETITEM = "getitem"
 
 
@@ -97,6 +98,35 @@ class Calls:
             return None
         first, second = (permutation(c.name, c.args, source.dim()) for c in (inner, outer))
         return inner.source, [first[axis] for axis in second]
+
+    def cancelling(self, value: object) -> list[Value]:
+        """From a permutation to the tensor whose order it restores, through those that it undoes
+        and the reshapes between them. Empty if there is no such tensor."""
+        sizes, chain = self._fakes.sizes, list[Any]([value])
+        order: list[int] = []  # where the last axes of `value` lie now, without those of size 1
+        while len(chain) <= _MAX_CANCELLING and (call := self.of(chain[-1])):
+            is_reshape = call.view in (View.IDENTITY, View.RESHAPE)
+            may_pass = is_reshape or call.name in traits.PERMUTES
+            if not may_pass or self._fakes.tensor(call.source) is None:
+                break
+            shape = self._fakes.shape(call.source)
+            long = [axis for axis, size in enumerate(shape) if not sizes.equal(size, 1)]
+            if is_reshape:
+                ends = [n for n in self._fakes.shape(chain[-1]) if not sizes.equal(n, 1)]
+                if not sizes.same_shape(
+                    ends[-len(order) :], [shape[a] for a in long[-len(order) :]]
+                ):
+                    break
+            else:
+                axes = permutation(call.name, call.args, len(shape))
+                moved = [long.index(axis) - len(long) for axis in axes if axis in long]
+                order = [*moved[: len(moved) - len(order)], *(moved[at] for at in order)]
+                while order and order[0] == -len(order):
+                    del order[0]
+            chain.append(call.source)
+            if not order:
+                return chain
+        return []
 
     def _read(self, value: Value) -> NormalCall | None:
         written = value.target

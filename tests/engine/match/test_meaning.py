@@ -104,3 +104,29 @@ def test_no_axis_follows_the_last(condition, i, j, fired):
     rules = rule(match, replace, "x: T[...], i: Int, j: Int", f"require {condition}")
     result = optimized(lambda x: x.flip(i).cumsum(j), randn(2, 3, 4), rules=rules)
     assert result.report.counts["mine"] == fired
+
+
+RESHAPED = """
+@numerics(exact)
+rule r(x: Float[...]):
+    match:
+        y: Float[*S] = sin(x).reshape(...)
+        return cos(y)
+    replace: return cos(-sin(x.reshape(*S)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("views", "count"),
+    [
+        (lambda y: y.mT.reshape(4, 3, 3).mT, 1),
+        (lambda y: y[..., None].permute(0, 1, 4, 3, 2).reshape(4, 3, 3).mT, 1),
+        (lambda y: y.mT.reshape(3, 4, 3).mT, 0),
+        (lambda y: y.transpose(0, 1).reshape(4, 3, 3).mT, 0),
+        (lambda y: y.permute(1, 0, 3, 2).reshape(4, 3, 3).mT, 0),
+    ],
+)
+def test_permutations_cancel_across_a_reshape_of_the_batch(views, count):
+    rules = rewrite.parse(RESHAPED)
+    result = optimized(lambda x: views(x.sin()).cos(), randn(2, 2, 3, 3), rules=rules)
+    assert result.report.counts["r"] == count

@@ -11,7 +11,7 @@ from rewrite.engine.match.matcher import NODES_PER_STEP, Matcher
 from rewrite.engine.match.search import Goal, Outcome, choice
 from rewrite.engine.match.steps.variables import step_once
 from rewrite.ops.shapes import Size
-from rewrite.ops.views import View, keeps_order
+from rewrite.ops.views import View
 from rewrite.values import Value
 
 
@@ -46,17 +46,16 @@ def _last_call(m: Matcher, term: Compound, chain: list[Value], frame: Frame, res
 
 
 def _reshape(m: Matcher, term: Compound, value: Value, frame: Frame, rest: Goal) -> Outcome:
-    """Two permutations that cancel are passed together, so there is no stopping between them."""
+    """Permutations that cancel are passed together, so there is no stopping between them."""
     calls, chain, depths, source = m.facts.calls, list[Value](), list[int](), value
     while True:
         run = calls.chain(source, View.IDENTITY, View.RESHAPE)
         depths += range(len(chain), len(chain) + len(run))
         chain += run
-        joint = calls.two_permutations(run[-1])
-        if not (joint and keeps_order(joint[1], m.facts.fakes.of(joint[0]), m.facts.sizes)):
+        if not (passed := calls.cancelling(run[-1])):
             break
-        chain.append(calls.source(run[-1]))
-        source = joint[0]
+        chain += passed[1:-1]
+        source = passed[-1]
     m.seen.update(chain)
     m.steps += len(chain) // NODES_PER_STEP
     if type(term.args[0]) in (terms.Var, terms.Expand):
