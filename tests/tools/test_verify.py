@@ -265,3 +265,30 @@ def test_a_gradient_that_only_the_replacement_has_is_a_fault():
     text = "rule twice(x: Float[N]):\n    match: return detach(x) * 2\n    replace: return x + x"
     with pytest.raises(VerificationError, match=r"the gradient of `x` .* should be 0"):
         rewrite.verify(rewrite.parse(text))
+
+
+def test_a_rule_that_may_change_a_dtype_is_held_to_the_values():
+    text = """
+@waive(dtype, "no int64")
+rule r(x: float32[M, N]):
+    match: return argmax(x, 1)
+    replace: return {}(x, 1)[1].to(int32)
+"""
+    assert rewrite.verify(rewrite.parse(text.format("max")), examples=8).verdicts
+    with pytest.raises(AssertionError, match="should be"):
+        rewrite.verify(rewrite.parse(text.format("min")), examples=8)
+
+
+def test_the_script_of_a_rule_with_a_function_imports_it():
+    text = """
+param wanted: Function
+rule r(x: float32[N]):
+    match: return sin(x)
+    require wanted(N)
+    replace: return cos(x)
+"""
+    with pytest.raises(AssertionError) as failure:
+        rewrite.verify(rewrite.parse(text, functions={"wanted": bool}), examples=4)
+    script = textwrap.dedent(str(failure.value).partition("shows it:")[2].rpartition("\n")[0])
+    with pytest.raises(AssertionError, match="not close"):
+        exec(script, {})

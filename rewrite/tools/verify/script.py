@@ -33,7 +33,9 @@ def script(rule: Rule, trial: Trial, imports: Sequence[str], is_exact: bool) -> 
     tensors = dict(zip(program.inputs, trial.tensors, strict=True))
     frozen = {program.names[leaf]: t for leaf, t in tensors.items() if leaf.frozen}
     free = {program.names[leaf]: t for leaf, t in tensors.items() if not leaf.frozen}
-    lines = ["from math import inf, nan", "", "import torch", "", "import rewrite"]
+    lines = ["from math import inf, nan"]
+    lines += ["from pkgutil import resolve_name"] * any(map(callable, rule.settings.values()))
+    lines += ["", "import torch", "", "import rewrite"]
     lines += [f"import {name}" for name in imports if all(map(str.isidentifier, name.split(".")))]
     lines += ["", "aten = torch.ops.aten", "", "", "class Original(torch.nn.Module):"]
     if frozen:
@@ -54,12 +56,13 @@ def script(rule: Rule, trial: Trial, imports: Sequence[str], is_exact: bool) -> 
     ]
     if trial.of_gradients:
         return "\n".join([*lines, *_GRADIENTS]) + "\n"
+    same_dtype = ", check_dtype=False" * ("dtype" in rule.waivers)
     lines += [
         "ours, theirs = ([tensor.clone() for tensor in inputs] for _ in range(2))",
         "got, want = result.module(*ours), Original()(*theirs)",
         f"rounding = {trial.tolerance:.3g}",
         "torch.testing.assert_close(ours, theirs, rtol=0, atol=rounding, equal_nan=True)",
-        "torch.testing.assert_close(got, want, rtol=0, atol=rounding, equal_nan=True)",
+        f"torch.testing.assert_close(got, want, rtol=0, atol=rounding, equal_nan=True{same_dtype})",
     ]
     if is_exact:
         is_tuple = len(program.outputs) + len(program.written) > 1
@@ -70,10 +73,21 @@ def script(rule: Rule, trial: Trial, imports: Sequence[str], is_exact: bool) -> 
 
 def _loading(rule: Rule) -> str:
     source = rule.span.source
-    params = f", params={dict(rule.settings)!r}" if rule.settings else ""
+    plain = {name: value for name, value in rule.settings.items() if not callable(value)}
+    params = f", params={plain!r}" if plain else ""
+    functions = [
+        f"{name!r}: resolve_name({f'{value.__module__}:{_name_of(value)}'!r})"
+        for name, value in rule.settings.items()
+        if callable(value)
+    ]
+    params += f", functions={{{', '.join(functions)}}}" if functions else ""
     if os.path.isfile(source.name):
         return f"rewrite.load({source.name!r}{params})"
     return f"rewrite.parse({source.text!r}{params})"
+
+
+def _name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 def _literal(tensor: Tensor) -> str:

@@ -145,6 +145,8 @@ def _compared(trial: Trial, reference: Reference) -> Trial:
     for leaf, before, after in zip(program.inputs, trial.tensors, copies, strict=True):
         if leaf not in program.written and not same(comparable(after), comparable(before)).all():
             return replace(failed, reason=f"the replacement writes to `{program.names[leaf]}`")
+    if "dtype" in reference.rule.waivers:
+        got = [result.to(want.dtype) for result, want in zip(got, wanted, strict=True)]
     for at, result in enumerate(got):
         if found := reference.difference(at, result):
             which = f"result {at + 1}" if len(program.outputs) > 1 else "the result"
