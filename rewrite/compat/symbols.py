@@ -18,8 +18,9 @@ class NeedsGuard(Exception):
 
 
 def guard_exact_quotients(shape_env: Any) -> None:
-    """If `s // 2` and `(s + 1) // 2` are both guarded to be `h`, tell PyTorch that `s` is `2 * h`.
+    """If `s // 2` is guarded to be `h` with no remainder, tell PyTorch that `s` is `2 * h`.
 
+    There is none if `s % 2` is guarded to be 0, or `(s + 1) // 2` to be `h` too.
     The guard follows from the others, so it excludes no size. PyTorch does not derive it.
     """
     equal = {guard.expr.args for guard in shape_env.guards if isinstance(guard.expr, sympy.Eq)}
@@ -27,7 +28,8 @@ def guard_exact_quotients(shape_env: Any) -> None:
     for floor, quotient in sorted(equal, key=str):
         if isinstance(floor, functions.FloorDiv) and not quotient.has(functions.FloorDiv):
             size, parts = floor.args
-            if (functions.FloorDiv(size + parts - 1, parts), quotient) in equal:
+            ceiling, rest = functions.FloorDiv(size + parts - 1, parts), functions.Mod(size, parts)
+            if (ceiling, quotient) in equal or (rest, sympy.S.Zero) in equal:
                 shape_env.evaluate_expr(sympy.Eq(size, parts * quotient))
 
 

@@ -1,9 +1,12 @@
 import pytest
 import torch
 from torch import nn, randn
+from torch._dynamo.source import ConstantSource
 from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import rewrite
+from rewrite.ops.shapes import Sizes
 from tests.acceptance.cases import Net, Plain
 from tests.acceptance.check import compare, count_ops
 from tests.engine.support import attention, calls, optimized, rule
@@ -166,3 +169,10 @@ def test_two_halves_that_are_guarded_to_be_equal_make_an_even_size():
     assert [report.counts for report in rewrite.compile_reports()] == [{"rotary": 1}]
     with pytest.raises(RuntimeError, match="size"):
         fast(torch.randn(3, 9, 11), *inputs[1:])
+
+
+def test_a_guarded_quotient_with_no_remainder_fixes_the_size():
+    env = ShapeEnv()
+    size = env.create_symintnode(env.create_symbol(6, ConstantSource("s")), hint=6)
+    assert size % 3 == 0 and size // 3 == 2
+    assert Sizes(env, "guarded").equal(size, 6)
