@@ -64,6 +64,12 @@ def programs(
     """A Hypothesis strategy of programs on which one of the rules fires, with their inputs.
 
     `ranges` is as for `verify`. Nothing is compared: that is left to your test.
+
+    >>> import hypothesis, rewrite
+    >>> strategy = rewrite.programs(rewrite.builtin().only("silu"))
+    >>> hypothesis.find(strategy, lambda program: True, settings=hypothesis.settings(
+    ...     phases=[hypothesis.Phase.generate], database=None)).rule
+    'silu'
     """
     chosen = list(rules if isinstance(rules, RuleSet) else load(rules))
     if not chosen:

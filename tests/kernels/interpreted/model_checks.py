@@ -44,5 +44,6 @@ def test_whisper_gives_the_same_output_on_the_kernels(memory):
         assert compare(original, rewritten, zoo.build("whisper", seed=1).inputs) == []
     assert count_ops(rewritten, "softmax") == 0
     assert attention_launches(memory) == sites
-    on_triton = {(name, "triton") for name in ("attention", "linear", "layer_norm")}
+    names = "attention", "linear", "layer_norm", "add_layer_norm"
+    on_triton = {(name, "triton") for name in names}
     assert {(call.operator, call.backend) for call in calls} == {*on_triton, ("conv", "library")}

@@ -44,7 +44,7 @@ def _unused_steps(block: syntax.Block | syntax.Case, writers: set[Span]) -> Iter
     needed = set(syntax.mentions(block.result))
     for step in reversed(block.steps):
         names = {name.text for name in step.names}
-        if names.isdisjoint(needed) and step.value.span not in writers:
+        if names and names.isdisjoint(needed) and step.value.span not in writers:
             message = f"the result does not depend on `{step.names[0].text}`"
             hint = "use it, or remove the step"
             yield Diagnostic("unused-step", message, step.names[0].span, hint, "warning")
