@@ -114,6 +114,15 @@ def test_each_construct_of_release_0_3_keeps_its_meaning():
     assert [done.place.module for done in result.report.applied] == ["0"]
     assert_close(result.module(x), model(x))
 
+    def best(table, row):
+        torch._assert_async(row.isfinite().all(), "not finite")
+        table[1] = row
+        return table.argmax(1)
+
+    result = rewrite.optimize(best, (x.clone(), row := randn(3)), rules=rules)
+    assert result.report.counts == {"drop_assert": 1, "narrow": 1}
+    assert_close(result.module(x.clone(), row), best(x.clone(), row).int())
+
 
 def test_the_rule_files_use_the_whole_language():
     sources = [Source(path.name, path.read_text()) for path in FIXTURES.rglob("*.rules")]

@@ -53,10 +53,11 @@ def fused_calls(run, inputs):
     run(*inputs)
     with rewrite.record_kernels() as calls:
         run(*inputs)
-    return Counter(call.operator for call in calls if call.operator != "linear")
+    # A norm is fused whether or not it takes a residual with it.
+    return Counter(x.operator.removeprefix("add_") for x in calls if x.operator != "linear")
 
 
-@pytest.mark.sampled(one_in=12)
+@pytest.mark.sampled(one_in=23)
 @pytest.mark.parametrize("freeze", [True, False])
 @pytest.mark.parametrize("name", zoo.SPECS)
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import random
 import types
@@ -320,3 +321,20 @@ def test_an_array_and_a_flag_of_a_weight_are_followed(function, change, freeze):
     change(model)
     with pytest.warns(UserWarning, match="has changed"):
         assert_close(result.module(x), model(x))
+
+
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model():
+    other = {"__name__": "other", "count": 0}  # a module that times collections, as Hypothesis does
+    exec("def callback(*_):\n    global count\n    count += 1", other)
+
+    def model(x):
+        gc.collect(0)
+        return x * x.sigmoid()
+
+    gc.callbacks.append(other["callback"])
+    try:
+        result = rewrite.optimize(model, (x := randn(3),))
+    finally:
+        gc.callbacks.remove(other["callback"])
+    assert other["count"] and result.report.counts == {"silu": 1}
+    assert_close(result.module(x), model(x))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import gc
 import itertools
 import sys
 from collections import defaultdict
@@ -89,7 +90,7 @@ class Reads(TorchFunctionMode):
         self._inputs = {id(x): at for at, x in enumerate(inputs) if isinstance(x, Tensor)}
         self._origins = {id(inputs[at]): (inputs[at], {at}) for at in self._inputs.values()}
         self._sizes: list[Any] = []  # as origins, they have the numbers below zero
-        self._compiler: FrameType | None = None
+        self._skipped: FrameType | None = None
         self._tests: dict[CodeType, list[tuple[str, str]]] = {}
 
     def origins(self, tensors: Sequence[Any]) -> set[int]:
@@ -174,13 +175,15 @@ class Reads(TorchFunctionMode):
 
     def _profile(self, frame: FrameType, event: str, called: Any) -> None:
         code = frame.f_code
-        if self._compiler is not None:  # Dynamo reads the bodies of a `cond`, and does not run them
-            if frame is self._compiler and event == "return":
-                self._compiler = None
+        if self._skipped is not None:  # Dynamo reads the bodies of a `cond`, and does not run them
+            if frame is self._skipped and event == "return":
+                self._skipped = None
             return
         if event == "call" and str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
-            self._compiler = frame
+            self._skipped = frame
             self.names.add(ANY_NAME)
+        elif event == "call" and any(code is getattr(f, "__code__", None) for f in gc.callbacks):
+            self._skipped = frame  # the collector has called it, and not the model
         elif event == "c_call" and getattr(called, "__name__", "").startswith(("is", "get")):
             # The decompositions ask for the model.
             if is_model_code(frame) or frame.f_globals is vars(decompositions):
