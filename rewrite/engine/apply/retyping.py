@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
+from rewrite.compat import process
 from rewrite.compat.fakes import SYMBOLIC
 from rewrite.compat.operators import OpOverload
 from rewrite.engine.apply.building import Replacement
@@ -73,7 +73,7 @@ def _kernel_refuses(node: Node, args: Any, kwargs: Any, facts: GraphFacts) -> bo
     def runs(held: Any) -> bool:
         try:
             positional, named = mapped(held, small)
-            with warnings.catch_warnings(action="ignore"):
+            with process.without_warnings():
                 op(*positional, **named)
         except NotImplementedError:  # another device may have the kernel
             return any(tensor.device.type != "cpu" for tensor in tensors_in(held))
