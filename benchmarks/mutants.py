@@ -3,7 +3,8 @@
     python benchmarks/mutants.py [--per-rule N] [--jobs N] [--match TEXT]
 
 The rules are the built-in ones and those of examples/passes. A mutant of a pattern is tested with
-the smallest rule that uses it. To save time, `verify` then aims only at that pattern's cases.
+the rules that use it, up to the five smallest, since it may be wrong for only one of them. To save
+time, `verify` then aims only at that pattern's cases.
 For a rule as large as `attention`, it aims only at the rule's own `maybe` steps.
 
 A mutant may be right, since a rule can be made narrower, or say the same in another way. Those are
@@ -42,7 +43,7 @@ sys.path.insert(0, str(PASSES))
 import ports  # noqa: E402, F401  (registers the operators that the passes call)
 
 TARGET = 0.97
-MAX_CASES = 60
+MAX_CASES, MAX_RULES = 60, 5
 # `verify` has no ranks to try these on, and one file repeats another.
 LEFT_OUT = ("micro_pipeline_tp", "sequence_parallel", "rms_norm_quant_functionalized")
 SIGNS = {"+": "-", "-": "+", "*": "/", "/": "*", "//": "*", "%": "//", "**": "*"}
@@ -142,9 +143,10 @@ def verdict(mutant: Mutant) -> str:
 
     if not (affected := list(filter(changed_in, rules))):
         return "does not load"
-    rule = min(affected, key=lambda rule: len(alternatives(rule)))
-    status = status_of(rule, changed_in(rule)[0])
-    return "missed" if status == "tested" else status
+    for rule in sorted(affected, key=lambda rule: len(alternatives(rule)))[:MAX_RULES]:
+        if (status := status_of(rule, changed_in(rule)[0])) != "tested":
+            return status
+    return "missed"
 
 
 def status_of(rule: terms.Rule, owner: Any) -> str:

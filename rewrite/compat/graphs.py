@@ -18,6 +18,11 @@ def is_erased(node: Node) -> bool:
     return node._erased
 
 
+def lazily_compiled(graph: Graph) -> GraphModule:
+    """A module that generates its Python code only when it is called."""
+    return _LazyGraphModule({}, graph)
+
+
 def code_of(module: GraphModule) -> Callable[..., Any]:
     """The function of a graph that has no attributes. It does not keep the graph alive."""
     _LazyGraphModule.force_recompile(module)

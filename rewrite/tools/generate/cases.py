@@ -30,6 +30,13 @@ class Alternative:
         owner = self.owner
         return isinstance(owner, Pattern) and owner in within(owner.cases[self.index].body)
 
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        """Those that its condition names."""
+        owner = self.owner
+        condition = owner.cases[self.index].condition if isinstance(owner, Pattern) else None
+        return finite_numbers(_constants([condition.test] if condition else []))
+
     def __str__(self) -> str:
         if isinstance(self.owner, Pattern):
             return f"case {self.index + 1} of `{self.owner.name}`"
@@ -89,8 +96,11 @@ def computed(rule: Rule) -> list[Term]:
 @lru_cache(maxsize=64)
 def literals(rule: Rule) -> list[Any]:
     used = (case.terms for p in terms.patterns_used(*rule.outputs) for case in p.cases)
-    found = terms.walk(*rule.outputs, *computed(rule), *rule.steps, *itertools.chain(*used))
-    return leaves([term.value for term in found if isinstance(term, terms.Const)])
+    return _constants([*rule.outputs, *computed(rule), *rule.steps, *itertools.chain(*used)])
+
+
+def _constants(roots: Iterable[Term]) -> list[Any]:
+    return leaves([term.value for term in terms.walk(*roots) if isinstance(term, terms.Const)])
 
 
 @lru_cache(maxsize=64)

@@ -124,11 +124,11 @@ class Choices:
         other.pinned.update(values)
         return other
 
-    def neighbours(self) -> list[Choices]:
+    def neighbours(self, numbers: Sequence[float]) -> list[Choices]:
         """These choices with one other answer, to a question that the case in focus has asked.
 
         Each question gets its first other answer before any gets its second. So do those of the
-        patterns that the case uses, but later.
+        patterns that the case uses, but later. `numbers` are those in its condition.
         """
         rounds: list[tuple[int, Choices]] = []
         for key, stream in self.asked.items():
@@ -139,7 +139,9 @@ class Choices:
             # The oddest options are the last.
             steps = dict.fromkeys(sign * step % count for step in range(1, 5) for sign in (1, -1))
             others = [(self.taken[key] + step) % count for step in steps if step]
-            answers = {"scalars": _TELLING, "sizes": (1,)}.get(stream, others)
+            answers = {"scalars": dict.fromkeys((*numbers, *_TELLING)), "sizes": (1,)}.get(
+                stream, others
+            )
             for turn, answer in enumerate(a for a in answers if a != self.taken[key]):
                 other = self.copy()
                 other.pinned.pop(key, None)

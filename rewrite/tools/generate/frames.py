@@ -153,7 +153,10 @@ class Bindings:
             test = test.args[0]
         if not isinstance(test, Apply) or test.function not in ("==", "in", "<", "<=", ">", ">="):
             return Stuck(reason)
-        found, wanted = (self.evaluate(arg, frame) for arg in test.args)
+        sides = _nearly_equal(test)
+        found, wanted = (self.evaluate(arg, frame) for arg in sides or test.args)
+        if sides:
+            return Stuck(reason, found, wanted)
         if test.function == "in" and wanted:
             return Stuck(reason, found, wanted[0], [n for n in wanted if type(n) in (int, float)])
         written = [t.value for t in terms.walk(test) if isinstance(t, Const)]
@@ -161,6 +164,15 @@ class Bindings:
         if test.function in ("<", ">") and isinstance(wanted, int | float):
             wanted += 1 if test.function == ">" else -1
         return Stuck(reason, found, wanted, nearby)
+
+
+def _nearly_equal(test: Apply) -> tuple[Term, ...]:
+    """`a` and `b`, for `abs(a - b) < c`."""
+    size = test.args[0]
+    if test.function not in ("<", "<=") or not (isinstance(size, Apply) and size.function == "abs"):
+        return ()
+    gap = size.args[0]
+    return gap.args if isinstance(gap, Apply) and gap.function == "-" else ()
 
 
 def concrete(value: Any) -> Any:

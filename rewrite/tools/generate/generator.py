@@ -198,14 +198,19 @@ class Generator:
         """A variable of a case. `with` may compute from it what the caller's argument matches."""
         for param, formula in frame.case.bindings if frame.case else ():
             argument = frame.argument(param)
-            if argument is None or frame.caller is None or param in frame.values:
+            if argument is None or frame.caller is None:
+                continue
+            if param in frame.values:
+                if operand := _operand(frame.values[param], formula, var):
+                    return operand
                 continue
             if formula is var:
                 return self.make(param, frame, want)
             is_tensor = var.kind in (Kind.TENSOR, Kind.ANY) and not want.kind
             if is_tensor and not param.out and var in binding.read_by(formula):
                 model = self.make(param, frame, Expected())
-                return self._stand_in(var, model, formula, frame, want)
+                operand = _operand(model, formula, var)
+                return operand or self._stand_in(var, model, formula, frame, want)
         return self._draw((frame.key, var), want)
 
     def _stand_in(
@@ -213,6 +218,11 @@ class Generator:
     ) -> Any:
         """A value for `var` such that `formula` might come out like `model`."""
         key = frame.key, var
+        is_joint = isinstance(formula, terms.Call) and all(type(t) is Var for t in formula.args)
+        # No call of several variables can be inverted. So every other time, wait for that call.
+        is_waiting = is_joint and len(formula.parts) > 1 and self.choices.recipe.seed % 2
+        if is_waiting and not isinstance(model, Input):
+            raise Stuck(f"the caller does not compute what is written at {formula.span}")
         way = self.choices.variant((key, "way"), ("inverse", "itself", "alike"))
         if way == "itself" or not isinstance(model, Value):
             return model
@@ -437,6 +447,15 @@ def _own(name: str, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     return replace(Input.of(name, list(value.shape), value.dtype), data=value.detach().cpu())
+
+
+def _operand(call: Any, formula: Term, var: Var) -> Any:
+    """If `call` has the operator of `formula`, its argument in the place of `var`."""
+    forms = formula.forms if isinstance(formula, terms.Call) and isinstance(call, Value) else {}
+    for name, term in forms.get(call.target, {}).items() if forms else ():
+        if term is var:
+            return schemas.by_name(call.target, call.args, call.kwargs)[name]
+    return None
 
 
 def _in_place(op: OpOverload) -> OpOverload:

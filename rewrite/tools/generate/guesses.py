@@ -146,6 +146,7 @@ class Guesses:
             for factor in (2, 3)
             if size % factor == 0
         ]
+        shapes += [[*old[:at], old[at] * old[at + 1], *old[at + 2 :]] for at in range(len(old) - 1)]
         known = [item for item in written if isinstance(item, int)]
         if len(known) >= len(written) - 1:
             rest = count // max(1, math.prod(known))

@@ -43,7 +43,7 @@ def neighbours(rule: Rule, program: Example, aim: Alternative | None) -> Iterato
     choices, keys = program.origin
     coarse = choices.copy()
     coarse.recipe = replace(program.recipe, dtype=torch.bfloat16, values="small")
-    for other in (coarse, *choices.neighbours()):
+    for other in (coarse, *choices.neighbours(aim.numbers if aim else ())):
         with contextlib.suppress(Stuck):
             yield _search(rule, aim, other, keys, _NEAR_ATTEMPTS)
 

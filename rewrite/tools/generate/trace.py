@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
 
 from rewrite.compat import process
+from rewrite.compat.fakes import FakeTensorMode, laid_out
+from rewrite.compat.graphs import lazily_compiled
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Rule
 from rewrite.engine.apply.legality import Plan
@@ -19,6 +22,7 @@ from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.report import Refusal, Report
 from rewrite.tools.generate.cases import Alternative, computed
 from rewrite.tools.generate.programs import Example
+from rewrite.values import AFTER, Built, mapped
 
 
 class Rewritten(Observer):
@@ -39,12 +43,36 @@ class Rewritten(Observer):
         self.taken.update(Alternative(*taken) for taken in plan.match.path)
 
 
-@process.tracing()
+@process.exclusively()
 @torch.no_grad()
 def traced(program: Example, tensors: Sequence[Tensor]) -> GraphModule:
-    """Operators are recorded as they are called, as `torch.export` records them."""
-    trace = make_fx(lambda *args: program.run(args), tracing_mode="fake", pre_dispatch=True)
-    return trace(*(tensor.clone() if program.statements else tensor for tensor in tensors))
+    """The program's calls as a graph, as `torch.export` would record them in much more time."""
+    graph, mode = Graph(), FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    nodes: dict[Any, Node] = {}
+
+    def record(target: Any, args: Any, kwargs: Any) -> Node:
+        node = graph.call_function(target, args, kwargs)
+        args, kwargs = map_arg((args, kwargs), lambda given: given.meta["val"])
+        with mode:
+            node.meta["val"] = result = target(*args, **kwargs)
+        if bindings := compute_unbacked_bindings(mode.shape_env, result):
+            node.meta["unbacked_bindings"] = bindings
+        return node
+
+    for leaf, x in zip(program.inputs, tensors, strict=True):
+        nodes[leaf] = graph.placeholder(program.names[leaf])
+        nodes[leaf].meta["val"] = laid_out(mode, (x.shape, x.stride(), x.dtype, x.device))
+    for leaf in (leaf for leaf in program.inputs if leaf.private):
+        nodes[leaf] = record(torch.ops.aten.clone.default, (nodes[leaf],), {})
+    for call in program.calls:
+        args, kwargs = mapped(
+            (call.args, call.kwargs), lambda a: nodes[a] if isinstance(a, Built) else a
+        )
+        nodes[call] = new = args[0] if call.op == AFTER else record(call.target, args, kwargs)
+        # After `x.add_(y)`, a tracer calls `x` by the name of that call.
+        nodes.update({v: new for v, old in nodes.items() if old.meta["val"] is new.meta["val"]})
+    graph.output([nodes[value] for value in (*program.outputs, *program.written)])
+    return lazily_compiled(graph)
 
 
 @functools.lru_cache(256)
