@@ -104,7 +104,8 @@ def explain(
     chosen = rule_set(rules)
     recorder = Recorder(chosen)
     source = exported(model, args, kwargs, dynamic_shapes)
-    return recorder.explanation(programs.rewrite_program(source, chosen, freeze, recorder)[1])
+    program, report = programs.rewrite_program(source, chosen, freeze, recorder)
+    return recorder.explanation(report, program.graph)
 
 
 def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:

@@ -5,6 +5,7 @@ process, as two ranks that hold equal data.
 """
 
 import torch
+import torch.ao.quantization.fx._decomposed  # noqa: F401  (registers the operators of `qd`)
 import torch.nn.functional as F
 from torch import Tensor
 

@@ -16,6 +16,7 @@ from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.values import Int
+from rewrite.kernels.cpu.live import listed
 from rewrite.kernels.cpu.product import Product, Specialization
 from rewrite.kernels.cpu.tile import copy_row
 
@@ -27,26 +28,27 @@ def write(k: Builder, spec: Specialization) -> None:
 def multiply(k: Builder, dtype: torch.dtype, declare: Callable[[], Product]) -> None:
     """Declares x, and writes its product with the rows of a weight."""
     x, (stride,) = k.tensor(dtype), k.integers("row_stride")
+    p = declare()
 
     def gather(top: Int, height: Int, front: Int, size: Int, rows: Callable[[Int], Memory]) -> None:
         with k.loop(0, height) as row:
-            copy_row(k, x + ((top + row) * stride + front), size, rows(row))
+            copy_row(k, x + (p.row(top + row) * stride + front), size, rows(row))
 
-    declare().write(gather, lambda row, front: x + (row * stride + front))
+    p.write(gather, lambda row, front: x + (row * stride + front))
 
 
 def launch(
     planner: Planner,
     x: Tensor,
     weight: Tensor,
-    *epilogue: Tensor | None,
+    *rest: Tensor | None,
     activation: str,
     slope: float,
     gated: bool,
     packed: torch.dtype | None = None,
 ) -> Tensor:
-    """`epilogue` is bias, factor and residual. If `packed`, `product.pack` stands for `weight`."""
-    *batch, depth = x.shape
+    """`rest` is bias, factor, residual and live. If `packed`, `product.pack` is the weight."""
+    (*batch, depth), (*epilogue, live) = x.shape, rest
     rows, features = math.prod(batch), len(weight) // (1 + gated)
     by_columns = weight.stride(1) != 1 and weight.stride(0) == 1
     given = (tensor is not None for tensor in epilogue)
@@ -56,13 +58,16 @@ def launch(
     stored = weight.T if layout == "by columns" else weight
     tensors, strides = arranged(planner, x, stored, bool(packed), *epilogue, out)
     limit = few_rows.max_rows(x.dtype, layout)
+    many = spec._replace(listed=live is not None)
     # Both are built now, so that no later length waits for the compiler.
-    for kernel in (write, few_rows.write) if limit else ():
-        machine.compiled(kernel, planner.target, spec)
-    kernel = few_rows.write if rows <= limit else write
-    blocking = few_rows.blocking if rows <= limit else product.blocking
-    sizes = blocking(planner.target, rows, features, depth, gated)
-    planner.launch(kernel, spec, *tensors, **strides, **sizes)
+    for kernel, own in ((write, many), (few_rows.write, spec)) if limit else ():
+        machine.compiled(kernel, planner.target, own)
+    if rows <= limit:
+        sizes = few_rows.blocking(planner.target, rows, features, depth, gated)
+        planner.launch(few_rows.write, spec, *tensors, **strides, **sizes)
+    else:
+        sizes = product.blocking(planner.target, rows, features, depth, gated)
+        planner.launch(write, many, *tensors, *listed(planner, live, out), **strides, **sizes)
     return out
 
 

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu.elementwise import as_rows, as_vectors
-from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory, rounded
 from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.cpu.live import Rows, blocking
 from rewrite.kernels.options import SHRINK, TINY
 
 _CHAINS = 4  # sums kept apart, so that an addition need not wait for the one before
-_TASK = 1 << 13  # elements
 
 
 class Specialization(NamedTuple):
@@ -29,6 +28,7 @@ class Specialization(NamedTuple):
     residual: bool
     weight: torch.dtype | None
     bias: torch.dtype | None
+    live: bool = False
 
 
 def _sum(k: Builder, width: Int, term: Callable[[Int, Int | None], Real]) -> Real:
@@ -48,11 +48,10 @@ def write(k: Builder, spec: Specialization) -> None:
     xs, residuals = k.tensor(spec.dtype), k.tensor(spec.dtype)
     weight, bias = (k.tensor(dtype or spec.dtype) for dtype in (spec.weight, spec.bias))
     outs, totals = k.tensor(spec.dtype), k.tensor(spec.dtype)
-    rows, width, block, x_stride, residual_stride = k.integers(
-        "rows width block x_stride residual_stride"
-    )
+    rows, (x_stride, residual_stride) = Rows(k, spec.live), k.integers("x_stride residual_stride")
+    width, results = rows.width, (outs, totals)[: 1 + spec.residual]
     eps, offset, size = k.reals("eps offset size")
-    with k.tasks() as task, k.loop(task * block, (task * block + block).min(rows)) as row:
+    with k.tasks() as task, rows.each(task, *results) as row:
         given, residual = xs + row * x_stride, residuals + row * residual_stride
         x, out = totals + row * width if spec.residual else given, outs + row * width
 
@@ -107,20 +106,19 @@ def launch(
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
+    live: Tensor | None,
     *,
     centred: bool,
     **numbers: float,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The norm, and the sum if there is a residual. The numbers are `eps` and `offset`."""
-    dtypes = [None if term is None else term.dtype for term in (weight, bias)]
-    spec = Specialization(x.dtype, centred, residual is not None, *dtypes)
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    gain, shift = (None if term is None else term.dtype for term in (weight, bias))
+    spec = Specialization(x.dtype, centred, residual is not None, gain, shift, live is not None)
     x, numbers["x_stride"] = as_rows(planner, x)
     residual, numbers["residual_stride"] = as_rows(planner, residual, x.shape)
-    out, block = planner.empty(x.shape, x.dtype), -(-_TASK // width)
+    out = planner.empty(x.shape, x.dtype)
     total = None if residual is None else planner.empty(x.shape, x.dtype)
-    numbers |= dict(rows=rows, width=width, size=width, block=block, tasks=-(-rows // block))
-    numbers["threads"] = threads.team(4 * rows * width) if rows > block else 1
-    terms = as_vectors(planner, weight, bias)
-    planner.launch(write, spec, x, residual, *terms, out, total, **numbers)
+    flags, sizes = blocking(planner, live, x.shape)
+    tensors = x, residual, *as_vectors(planner, weight, bias), out, total, flags
+    planner.launch(write, spec, *tensors, **numbers, **sizes, size=x.shape[-1])
     return out if total is None else (out, total)

@@ -49,6 +49,8 @@ class Specialization(NamedTuple):
     slope: float = 0.01
     normalized: bool = False
     """Whether the sums are first scaled and shifted, by float32 vectors for factor and bias."""
+    listed: bool = False
+    """Whether only some rows are computed, which `live.listed` has found."""
 
 
 def epilogue(k: Builder, spec: Specialization) -> list[Memory]:
@@ -118,7 +120,7 @@ class Sweep(NamedTuple):
 
 
 class Product:
-    """Declares the tensors weight, bias, factor, residual and result, and writes the kernel."""
+    """Declares weight, bias, factor, residual, result and any list of rows. Writes the kernel."""
 
     def __init__(
         self,
@@ -138,6 +140,14 @@ class Product:
         )
         self.span = k.width // (1 + spec.gated)
         """Columns of the result that one panel gives."""
+        self._all_rows = self.rows
+        if spec.listed:
+            self._list = k.tensor(torch.int64)
+            self.rows = self._list.integer(0)
+
+    def row(self, number: Int) -> Int:
+        """Where one of the rows that are computed lies in the tensors."""
+        return self._list.integer((number + 1).min(self.rows)) if self.spec.listed else number
 
     def write(self, gather: Gather, preview: Callable[[Int, Int], Memory] | None = None) -> None:
         """`preview(row, front)` is where `gather` will read, so that it can be asked for early."""
@@ -145,10 +155,14 @@ class Product:
         down, across, step = k.integers("down across step")
         gathered, sums = k.scratch(MAX_ROWS * _PITCH), k.scratch(MAX_ROWS * MAX_COLUMNS)
         tiles, panels = self.rows.ceil_div(ROWS), self.features.ceil_div(self.span)
+        if self.spec.listed:  # fewer blocks, and no shorter ones
+            (team,) = k.integers("threads")
+            fewer = (down * tiles).ceil_div(self._all_rows.ceil_div(ROWS))
+            down = (fewer.ceil_div(team) * team).min(down).min(tiles)
         is_deep, held = depth > step, k.cell(k.integer(-1))
         # Sums that need no keeping all take the same place, which stays in the cache.
         kept = is_deep.choose(k.integer(k.width), 0)
-        with k.tasks() as task:
+        with k.tasks(down * across) as task:
             i, j = divmod(task, across)
             top = tiles * i // down * ROWS
             height = (tiles * (i + 1) // down * ROWS).min(self.rows) - top
@@ -169,7 +183,8 @@ class Product:
                         start = (panel - first) * share
                         with k.loop(start, (start + share).min(step), line) as at:
                             for r in range(ROWS):
-                                preview(next_top + row + r, next_front).prefetch(at, nearest=False)
+                                ahead = self.row(next_top + row + r)
+                                preview(ahead, next_front).prefetch(at, nearest=False)
 
                 with k.loop(first, stop) as panel:
                     after = (panel + 1 < stop).choose(
@@ -199,7 +214,7 @@ class Product:
             count, here = (height - row).min(ROWS), sums + row * kept
             fetch_rows(panel, row)
             with k.when(is_last), k.loop(0, count) as r:
-                self._prefetch(top + row + r, column)
+                self._prefetch(self.row(top + row + r), column)
 
             def add(rows: int, skip: Int | int, depth: Int, part: Any, is_new: Test) -> None:
                 left = gathered + (row * _PITCH + skip)
@@ -277,7 +292,7 @@ class Product:
         is_cheap = spec.activation in ("none", "relu")
 
         def operand(tensor: Memory, stride: Int, r: Int, place: int) -> Real:
-            return (tensor + (top + r) * stride).vector(
+            return (tensor + self.row(top + r) * stride).vector(
                 column + place, self.features - column - place
             )
 
@@ -308,5 +323,5 @@ class Product:
                     y *= operand(self.factor, self.factor_stride, r, place)
                 if spec.residual and not spec.residual_first:
                     y += operand(self.residual, self.residual_stride, r, place)
-                out = self.out + (top + r) * self.features
+                out = self.out + self.row(top + r) * self.features
                 out.store(column + place, y, self.features - column - place)

@@ -17,6 +17,7 @@ from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
+from rewrite.kernels.cpu.live import listed
 from rewrite.kernels.cpu.product import Product, Sweep
 
 Codes = Literal["bytes", "nibbles", "signed nibbles"]
@@ -97,22 +98,24 @@ def launch(
     weight: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
-    *epilogue: Tensor | None,
+    *rest: Tensor | None,
     activation: str,
     slope: float,
     packed: torch.dtype | None = None,
 ) -> Tensor:
     """`product.pack` stands for the scales and zeros. With `packed`, which is its dtype, `pack`
     stands for the weight."""
-    *batch, depth = x.shape
+    (*batch, depth), (*epilogue, live) = x.shape, rest
     layout: Any = "packed" if packed else "by rows"
     given = (tensor is not None for tensor in epilogue)
-    inner = product.Specialization(x.dtype, layout, activation, False, *given)._replace(slope=slope)
+    inner = product.Specialization(x.dtype, layout, activation, False, *given)
+    inner = inner._replace(slope=slope, listed=live is not None)
     nibbles: Codes = "signed nibbles" if weight.dtype == torch.int8 else "nibbles"
     codes = nibbles if packed == torch.uint8 else "bytes"
     spec = Specialization(inner, codes, None if zeros is None else zeros.dtype)
     out = planner.empty((*batch, len(weight)), x.dtype)
-    (x, *rest), numbers = linear.arranged(planner, x, weight, bool(packed), *epilogue, out)
+    (x, *others), numbers = linear.arranged(planner, x, weight, bool(packed), *epilogue, out)
     numbers |= product.blocking(planner.target, math.prod(batch), len(weight), depth, False)
-    planner.launch(write, spec, x, scales, zeros, *rest, **numbers, group=depth // scales.shape[1])
+    tensors = x, scales, zeros, *others, *listed(planner, live, out)
+    planner.launch(write, spec, *tensors, **numbers, group=depth // scales.shape[1])
     return out

@@ -63,6 +63,7 @@ class Specialization(BaseSpecialization):
     score_factor: str = "none"
     weight_factor: str = "none"
     sink: bool = False
+    live: bool = False
     q_scale: float = 1.0
     """The share of the scale that the queries take before their products."""
 
@@ -119,13 +120,14 @@ def attention(
     config: AttentionConfig | None = None,
     token_major: bool = False,
     standard: bool = False,
+    live: Tensor | None = None,
     **named: Any,
 ) -> Tensor:
     """Attention of q `[B, H, L, E]` over k `[B, Hk, S, E]` and v `[B, Hk, S, F]`.
 
     `rarer` and `named` are the fields of `Extras` and `Options`. If `token_major`, the result lies
     as `[B, L, H, F]`. If `standard`, the masks act as in PyTorch's own function, which adds either
-    kind in float32.
+    kind in float32. `live` has a byte for each row of q.
     """
     chip, options = planner.chip, Options(**named)
     config = config or configs(chip, q, k, v, bias, keep, *rarer, **named)[0]
@@ -148,6 +150,7 @@ def attention(
         spec, score_factor=kinds[0], weight_factor=kinds[1], sink=extras.sink is not None
     )
     spec = replace(spec, surveyed=spec.surveyed and not spec.factored, q_scale=q_scale)
+    spec = replace(spec, live=live is not None and not spec.decoding)
     read = zip(extras, (*kinds, "strided"), strict=True)
     given, steps = zip(*(_mask(planner, x, keys, kind) for x, kind in read), strict=True)
     more = [q if x is None else _loadable(x) for x in given]
@@ -190,7 +193,8 @@ def attention(
         q,
         layout.describe(planner, k, spec.block_n, spec.block_e) if spec.descriptors else k,
         layout.describe(planner, v, spec.block_n, spec.block_f) if spec.descriptors else v,
-        *(*masks, *more, out, partials, peaks, survey, *layout.strides(q, unit)[:3], *strides),
+        *(*masks, *more, live if spec.live else out, out, partials, peaks, survey),
+        *(*layout.strides(q, unit)[:3], *strides),
         *(*steps[0], *steps[1], *steps[2][:3]),
         *(*survey_strides, *out_strides, kv_heads, group, queries, keys, span, splits),
         *(terms, spec),

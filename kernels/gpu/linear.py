@@ -58,6 +58,7 @@ class Specialization(BaseSpecialization):
     bias: bool
     factor: bool
     residual: bool
+    live: bool = False
     bits: int = 0
     """Of each code of a quantised weight."""
     zeros: bool = False
@@ -78,11 +79,12 @@ def linear(
     slope: float = 0.01,
     config: LinearConfig | None = None,
     tables: tuple[Tensor, Tensor | None] | None = None,
+    live: Tensor | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * factor + residual`, for x `[M, K]` and weight `[N, K]`.
 
     If `gated`, the weight is `[2N, K]`, and the second half multiplies the activated first half.
-    `tables` are the scales and zeros of a quantised weight.
+    `tables` are the scales and zeros of a quantised weight. `live` has a byte for each row.
     """
     if activation not in ACTIVATIONS:
         raise Unsupported(f"no activation {activation!r}")
@@ -119,6 +121,7 @@ def linear(
         bias=bias is not None,
         factor=factor is not None,
         residual=residual is not None,
+        live=live is not None,
     )
     strides = [layout.strides(operand, unit)[0] for operand in operands[:2]]
     if descriptors:
@@ -148,7 +151,7 @@ def linear(
         kernel,
         min(tiles, chip.processors) if spec.persistent else tiles * splits,
         *(operands[0], *weights),
-        *(tiles, m, n, k, span, *extras, target, spec),
+        *(tiles, m, n, k, span, *extras, target, out if live is None else live, spec),
         num_warps=config.warps,
         num_stages=config.stages,
         roomy=m <= MAX_SKINNY_ROWS,

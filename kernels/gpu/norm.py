@@ -28,6 +28,7 @@ class Specialization(BaseSpecialization):
     residual: bool
     weight: bool
     bias: bool
+    live: bool = False
 
 
 def norm(
@@ -41,6 +42,7 @@ def norm(
     eps: float,
     offset: float = 0.0,
     config: RowsConfig | None = None,
+    live: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """LayerNorm of `x + residual` if `centred`, and else RMSNorm. With a residual, the sum too."""
     config = config or configs(planner.chip, x)[0]
@@ -55,6 +57,7 @@ def norm(
         residual=residual is not None,
         weight=weight is not None,
         bias=bias is not None,
+        live=live is not None,
     )
     x = layout.as_rows(planner, x, spec.unit)
     added = x if residual is None else layout.as_rows(planner, residual, spec.unit)
@@ -64,7 +67,7 @@ def norm(
     planner.launch(
         normalize,
         layout.ceil_div(m, spec.rows),
-        *(x, added, *affine, out, out if total is None else total),
+        *(x, added, *affine, out, out if total is None else total, out if live is None else live),
         *(layout.strides(x, spec.unit)[0], layout.strides(added, spec.unit)[0]),
         *(m, float(eps), float(offset), spec),
         num_warps=config.warps,

@@ -150,7 +150,7 @@ class _Run:
         self.applied: list[tuple[Node, Rewrite]] = []
         self.declined: dict[Node, dict[Rule, Declined]] = defaultdict(dict)
         self.erased: dict[Rule, set[Node]] = defaultdict(set)
-        # The rules that have led to each new node.
+        # The rules that have led to each node that this stage has made.
         self.lineage: dict[Node, tuple[Rule, ...]] = {}
 
     def rewrite(self, rules: Sequence[Rule]) -> None:
@@ -164,6 +164,7 @@ class _Run:
         # By stage, the nodes at which one of its rules may match.
         self.due: dict[int, set[Node]] = defaultdict(set)
         for stage in stages:
+            self.lineage.clear()
             nodes = self.facts.graph.nodes if stage == stages[0] else sorted(self.due[stage])
             # A stack, so that consumers come first and the largest match wins. With each node
             # goes the first stage that has yet to be tried there.
@@ -208,10 +209,10 @@ class _Run:
         done = Rewrite(rule.name, Place.of(root, True), waivers, self.facts.gate.number)
         self.applied.append((root, done))
         self.erased[rule].update(plan.erased)
+        # A stage starts with only so many nodes, so a rewrite that erases one of them cannot loop.
+        may_loop = all(map(self.lineage.__contains__, plan.erased))
         history = max((self.lineage.pop(node, ()) for node in plan.erased), key=len)
-        # The original graph has only so many nodes, so a rewrite that erases one cannot loop.
-        if self.facts.made.issuperset(plan.erased):
-            history += (rule,)
+        history += (rule,) * may_loop
         if len(history) > MAX_GENERATIONS:
             raise _endless(history)
         self.lineage.update(dict.fromkeys(change.made, history))

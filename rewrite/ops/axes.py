@@ -9,14 +9,14 @@ As in broadcasting, a tensor is aligned with the end of its term, and a size of 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rewrite.compat.operators import OpOverload
-from rewrite.ops import schemas, traits
+from rewrite.ops import schemas, traits, views
 
 Arguments = Mapping[str, Any]
 """Of a call, by name, with real or fake tensors."""
@@ -32,6 +32,21 @@ class AxesMap(NamedTuple):
         """The axes of an operand along which elements depend on each other."""
         return [axis for axis, label in enumerate(self.operands[operand]) if label.isupper()]
 
+    def carried(self, operand: int) -> dict[int, int]:
+        """From each independent axis of the result to that of an operand, if it has one."""
+        own = self.operands[operand]
+        return _same_axes(self.result, own, lambda label: not label.isupper())
+
+    def shared(self, first: int, second: int) -> dict[int, int]:
+        """From the axes of one operand to the same ones of another."""
+        return _same_axes(self.operands[first], self.operands[second], bool)
+
+
+def _same_axes(a: list[str], b: list[str], counts: Callable[[str], bool]) -> dict[int, int]:
+    """They are counted from the end. A diagonal is no axis."""
+    both = (label for label in a if counts(label) and a.count(label) == b.count(label) == 1)
+    return {a.index(label) - len(a): b.index(label) - len(b) for label in both}
+
 
 def batch_rank(labels: Sequence[str]) -> int:
     """How many leading axes are from `...`. The call treats them alike, in any order and shape."""
@@ -46,6 +61,17 @@ def _along(args: Arguments) -> str | None:
     own = [(ascii_uppercase if a in axes else ascii_lowercase)[a] for a in range(min(axes), rank)]
     kept = own if args.get("keepdim", True) else filter(str.islower, own)
     return f"...{''.join(own)} -> ...{''.join(kept)}"
+
+
+def _permute(name: str, args: Arguments) -> str:
+    own = ascii_lowercase[: args["self"].dim()]
+    return f"{own} -> {''.join(own[axis] for axis in views.permutation(name, args, len(own)))}"
+
+
+def _cat(args: Arguments) -> str | None:
+    term, _, result = (_along({**args, "self": args["tensors"][0]}) or "").partition(" -> ")
+    is_even = len({x.dim() for x in args["tensors"]}) == 1
+    return f"{', '.join([term] * len(args['tensors']))} -> {result}" if term and is_even else None
 
 
 def _einsum(args: Arguments) -> str:
@@ -84,9 +110,9 @@ def _convolution(args: Arguments) -> str:
 
 
 def attention(rank: int, is_causal: bool) -> str:
-    """With a term for each of five masks. Heads may be shared in groups, so they count as mixed."""
+    """With a term for each of six masks. Heads may be shared in groups, so they count as mixed."""
     batch, rows = "...H" * (rank > 2), "L" if is_causal else "l"
-    masks = f", {batch}{rows}S" * 5
+    masks = f", {batch}{rows}S" * 6
     return f"{batch}{rows}E, {batch}SE, {batch}SF{masks} -> {batch}{rows}F"
 
 
@@ -106,6 +132,16 @@ MAPS: dict[str, Callable[[Arguments], str | None]] = {
     "aten.scaled_dot_product_attention": _attention,
 }
 """By operator, besides the elementwise ones. A fused operator's record adds its own."""
+_WITHOUT_EQUIVALENTS: dict[str, Callable[[Arguments], str | None]] = {
+    **{name: partial(_permute, name) for name in traits.PERMUTES},
+    **dict.fromkeys(traits.EXPANDS, lambda args: "... -> ..."),
+    **dict.fromkeys((*traits.SLICES, *traits.SPLITS, "aten.narrow"), _along),
+    **dict.fromkeys(("aten.select", "aten.unbind"), lambda args: _along({**args, "keepdim": 0})),
+    "aten.cat": _cat,
+    "aten.native_layer_norm": _norm,
+    "aten.addmm": lambda args: "ij, iK, Kj -> ij",
+}
+"""The matcher moves no view across these."""
 
 
 @cache
@@ -120,7 +156,8 @@ def map_of(op: OpOverload, args: Arguments) -> AxesMap | None:
     if traits.is_elementwise(op):
         text: str | None = ", ".join(["..."] * len(given)) + " -> ..."
     else:
-        text = MAPS[schemas.name_of(op)](args) if has_map(op) else None
+        read = MAPS.get(name := schemas.name_of(op)) or _WITHOUT_EQUIVALENTS.get(name)
+        text = read(args) if read else None
     if text is None:
         return None
     terms, _, result = text.partition("->")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ def inverse(axes: list[int]) -> list[int]:
     return [axes.index(axis) for axis in range(len(axes))]
 
 
-def permutation(name: str, args: dict[str, Any], rank: int) -> list[int]:
+def permutation(name: str, args: Mapping[str, Any], rank: int) -> list[int]:
     """The axes of the source, in the order that one of `traits.PERMUTES` gives them."""
     axes = list(range(rank))
     if rank < 2:

@@ -119,7 +119,7 @@ class Executor:
         return True
 
     def _call(self, at: int) -> _Reader:
-        target, args, kwargs, _ = self.program.steps[at]
+        target, args, kwargs, *_ = self.program.steps[at]
         function, given, named = _QUICKER.get(target, target), *map(self._reader, (args, kwargs))
         call = self._calls[at] = lambda values: function(*given(values), **named(values))
         return call

@@ -15,7 +15,7 @@ from rewrite.ops import effects, schemas, traits
 from rewrite.ops.effects import Effect
 from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.operators.record import Operator
-from rewrite.runtime.program import Program, Slot, Step, filled, slots_in
+from rewrite.runtime.program import Program, Slot, Step, Type, filled, slots_in
 from rewrite.values import mapped
 
 aten = torch.ops.aten
@@ -40,6 +40,7 @@ def lower(graph: Graph) -> Program:
     given, names = graph.find_nodes(op="placeholder"), attributes(graph)
     slots: dict[Any, Any] = {key: Slot(at) for at, key in enumerate((*given, *names))}
     inputs, steps = len(slots), list[Step]()
+    types = [_type(node.meta.get("val")) for node in given] + [None] * len(names)
 
     def plain(nested: Any) -> Any:
         return mapped(nested, lambda leaf: slots[leaf] if isinstance(leaf, Node) else leaf)
@@ -47,12 +48,13 @@ def lower(graph: Graph) -> Program:
     for node in graph.nodes:
         if node.op == "get_attr":
             slots[node] = slots[node.target]
+            types[slots[node]] = _type(node.meta.get("val"))
         elif _is_its_operand(node):
             slots[node] = slots[node.args[0]]
         elif node.op == "call_function" and not _checks_a_dtype(node):
             slots[node] = Slot(inputs + len(steps))
             steps.append(_step(node, plain(node.args), plain(node.kwargs)))
-    return finished(inputs, steps, plain(graph.output_node().args[0]))
+    return finished(types, steps, plain(graph.output_node().args[0]))
 
 
 def _step(node: Any, args: Any, kwargs: Any) -> Step:
@@ -62,9 +64,12 @@ def _step(node: Any, args: Any, kwargs: Any) -> Step:
         args, kwargs = tuple(named[name] for name in record.types), {}
     elif _drops_indices(node):
         target, held = aten.max_pool2d.default, held and held[0]
+    return Step(target, args, kwargs, _type(held), node.name)
+
+
+def _type(held: Any) -> Type | None:
     is_dense = isinstance(held, torch.Tensor) and not held.is_nested
-    kind = (held.dtype, tuple(map(_expression, held.shape))) if is_dense else None
-    return Step(target, args, kwargs, kind)
+    return (held.dtype, tuple(map(_expression, held.shape))) if is_dense else None
 
 
 def _is_its_operand(node: Any) -> bool:
@@ -85,31 +90,38 @@ def _checks_a_dtype(node: Node) -> bool:
 
 
 def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else size
+    size = size.node.expr if isinstance(size, torch.SymInt) else size
+    return int(size) if getattr(size, "is_Integer", False) else size
 
 
 def fused(target: Any) -> Operator[Any] | None:
     return OPERATORS.get(short_name(target)) if traits.is_fused(target) else None
 
 
-def append(steps: list[Step], inputs: int, piece: Program, given: Sequence[Any]) -> list[Any]:
-    """Add a piece to the steps of a program with so many inputs. Returns its outputs."""
-    slots = [*given, *(Slot(inputs + len(steps) + at) for at in range(len(piece.steps)))]
+def append(steps: list[Step], types: list[Any], piece: Program, given: Sequence[Any]) -> list[Any]:
+    """Add a piece to a program's steps, and to the types of its inputs. Returns its outputs."""
+    for slot, kind in zip(given, piece.types, strict=False):
+        if type(slot) is Slot and slot < len(types):
+            types[slot] = kind
+    slots = [*given, *(Slot(len(types) + len(steps) + at) for at in range(len(piece.steps)))]
     steps += (step.with_slots(slots) for step in piece.steps)
     return list(filled(piece.outputs, slots))
 
 
-def finished(inputs: int, steps: Iterable[Step], outputs: Sequence[Any]) -> Program:
-    """The program of these steps, without their repeats, and with its segments."""
-    steps, outputs = _without_repeats(inputs, list(steps), outputs)
-    segments = []
+def finished(types: Sequence[Any], steps: Iterable[Step], outputs: Sequence[Any]) -> Program:
+    """The program of these steps, without their repeats, for inputs of these types."""
+    steps, outputs = _without_repeats(len(types), list(steps), outputs)
     # Python may switch on a mode or autocast, which a segment would not notice.
     is_opaque = any(map(effects.is_opaque, steps))
+    return Program(len(types), steps, outputs, () if is_opaque else segments(steps), types)
+
+
+def segments(steps: Sequence[Step]) -> list[range]:
+    found = []
     for is_launchable, run in itertools.groupby(enumerate(steps), lambda s: _is_launchable(s[1])):
-        calls = [at for at, step in run if fused(step.target)]
-        if is_launchable and calls and not is_opaque:
-            segments.append(range(calls[0], calls[-1] + 1))
-    return Program(inputs, steps, outputs, segments)
+        if is_launchable and (calls := [at for at, step in run if fused(step.target)]):
+            found.append(range(calls[0], calls[-1] + 1))
+    return found
 
 
 def _is_launchable(step: Step) -> bool:

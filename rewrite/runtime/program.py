@@ -22,14 +22,20 @@ class Slot(int):
         return f"v{int(self)}"
 
 
+Type = tuple[torch.dtype, tuple[Any, ...]]
+"""The dtype and the symbolic shape of a tensor."""
+
+
 class Step(NamedTuple):
     """A call whose arguments may hold slots."""
 
     target: Callable[..., Any]
     args: Any
     kwargs: Any
-    type: tuple[torch.dtype, tuple[Any, ...]] | None = None
-    """The dtype and the symbolic shape of a result that is one tensor."""
+    type: Type | None = None
+    """Of a result that is one tensor."""
+    node: str = ""
+    """The name of the graph's node that it comes from."""
 
     @property
     def op(self) -> str:
@@ -41,7 +47,7 @@ class Step(NamedTuple):
 
     def with_slots(self, values: Any) -> Step:
         """With `values[slot]` in the place of each slot."""
-        return Step(self.target, filled(self.args, values), filled(self.kwargs, values), self.type)
+        return Step(self.target, filled(self.args, values), filled(self.kwargs, values), *self[3:])
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.target, OpOverload):  # an operator itself cannot be pickled
@@ -84,6 +90,8 @@ class Program:
     outputs: Sequence[Any]
     segments: Sequence[range] = ()
     """The runs of steps that one native loop can launch."""
+    types: Sequence[Any] = ()
+    """For each input, its `Type` or None."""
 
     @cached_property
     def last_reads(self) -> list[int]:

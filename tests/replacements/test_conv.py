@@ -82,6 +82,12 @@ def test_a_residual_of_one_channel_or_one_pixel(axes, channels, size):
     assert_close(ops.conv(*args, residual), plain(*args) + residual)
 
 
+@pytest.mark.usefixtures("either_backend")
+def test_a_large_window_that_makes_one_number_of_each_image():
+    x, weight = randn(3, 4, 6, 6), randn(1, 4, 6, 6)
+    assert_close(ops.conv(x, weight, None, [1, 1], [0, 0], [1, 1], 1), torch.conv2d(x, weight))
+
+
 def test_an_empty_batch():
     got = ops.conv(randn(0, 3, 6, 6), randn(4, 3, 3, 3), randn(4), *SAME, None, "relu")
     assert got.shape == (0, 4, 6, 6)

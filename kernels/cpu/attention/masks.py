@@ -68,6 +68,19 @@ class Block:
                 is_idle &= (ceiling.equals(-math.inf) | (ceiling < largest - _WEIGHTLESS)).all()
         return ~is_idle
 
+    def trim(self, reach: Real, v_peak: Real, most: Sequence[Real]) -> None:
+        """Leave out the last keys, a run at a time, as far as they surely change no result."""
+        k = self.k
+        count, least = k.cell(self.count), k.cell(k.integer(_FLAGS))
+        is_masked = ~self.all_kept | ~self.is_unbiased | self.some_future
+        with k.when(is_masked), k.until(lambda: least.get() - count.get(), 0):
+            start = self.left + count.get() - _FLAGS
+            run = Block(self.masks, self.b, self.h, self.top, start, k.integer(_FLAGS))
+            counts = run.may_count(reach, v_peak, most)
+            least.set(counts.choose(count.get(), least.get()))
+            count.set(counts.choose(count.get(), count.get() - _FLAGS))
+        self.count = count.get()
+
     def apply(self, scores: Memory, highest: Sequence[Cell[Real]]) -> None:
         """Take the scaled products in `scores` through the other steps, and update `highest`."""
         k, p, masks = self.k, self.problem, self.masks

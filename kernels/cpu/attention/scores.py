@@ -51,6 +51,7 @@ class Specialization(NamedTuple):
     score_factor: torch.dtype | None = None
     weight_factor: torch.dtype | None = None
     sink: torch.dtype | None = None
+    live: bool = False
 
 
 def describe(steps: Steps, *tensors: Any) -> tuple[Specialization, dict[str, float]]:
@@ -64,8 +65,7 @@ def describe(steps: Steps, *tensors: Any) -> tuple[Specialization, dict[str, flo
         None if bias is None else bias.dtype,
         keep is not None,
         bool(steps.cap),
-        *(None if x is None else x.dtype for x in extras),
-    )
+    )._replace(**{n: x.dtype for n, x in zip(Extras._fields, extras, strict=True) if x is not None})
     bounds = ("cap", "low", "high", "swallows", "floor")
     q_scale = query_scale(steps.scale)
     numbers: dict[str, float] = dict(
@@ -86,7 +86,16 @@ class Problem:
 
     def __init__(self, k: Builder, spec: Specialization) -> None:
         self.spec = spec
-        dtypes = None, None, None, spec.bias, torch.bool, *spec[-3:]
+        dtypes = (
+            None,
+            None,
+            None,
+            spec.bias,
+            torch.bool,
+            spec.score_factor,
+            spec.weight_factor,
+            spec.sink,
+        )
         tensors = [
             Strided(k, name, dtype or spec.dtype, spec.dense)
             for name, dtype in zip(_NAMES, dtypes, strict=True)

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu.attention import decoding, scores
@@ -22,7 +24,8 @@ from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, exp, transposed
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.operands import Strided
-from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.cpu.jit.values import Int, Real, Test
+from rewrite.kernels.cpu.live import clear
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
 from rewrite.kernels.unsupported import Unwritten
 
@@ -44,6 +47,13 @@ class _Panel:
         self.q, self.mixed = start, start + spec.room * k.width
         self.most = self.mixed + spec.room * k.width
         self.total, self.reach = self.most + k.width, self.most + 2 * k.width
+        self._live = self.reach + 1
+
+    def set_live(self, is_live: Test) -> None:
+        self._live.store(0, is_live.choose(self._live.scalar().like(1.0), 0.0))
+
+    def is_live(self) -> Test:
+        return self._live.scalar() > 0.0
 
     @staticmethod
     def size(k: Builder, spec: Specialization) -> int:
@@ -56,6 +66,7 @@ class _Kernel:
     def __init__(self, k: Builder, spec: Specialization) -> None:
         self.k, self.spec, self.problem = k, spec, Problem(k, spec)
         self.out = Strided(k, "out", spec.dtype, dense=True)
+        self.live = Strided(k, "live", torch.bool, dense=True)
         # Weights are only normalised at the end. Values are scaled so that no sum can overflow.
         (self.headroom,) = k.reals("headroom")
         self.columns = range(0, k.width, k.lanes)
@@ -78,7 +89,9 @@ class _Kernel:
                 return _Panel(k, spec, states + (i - first) * size)
 
             with k.loop(first, stop) as i:
-                self._start(panel(i), b, h, i * k.width)
+                panel(i).set_live(is_live := self._has_live_row(b, h, i * k.width))
+                with k.when(is_live):
+                    self._start(panel(i), b, h, i * k.width)
             with k.loop(0, p.keys, KEYS) as left:
                 count, shrunk = (p.keys - left).min(KEYS), 1.0 / self.headroom
                 k_peak = self._gather(keys, p.k, left, count, p.width, self.keys, 1.0)
@@ -86,17 +99,32 @@ class _Kernel:
                 is_last = left + count >= p.keys
                 after = is_last.choose(h + 1, h), (~is_last).choose(left + count, 0)
                 fetch = self._prefetcher(b, *after, (stop - first) * count.ceil_div(ROWS))
-                with k.loop(first, stop) as i:
+                with k.loop(first, stop) as i, k.when(panel(i).is_live()):
                     state, masks = panel(i), Block(self.masks, b, h, i * k.width, left, count)
                     most = [state.most.vector(c) for c in self.columns]
-                    with k.when(masks.may_count(state.reach.scalar() * k_peak, v_peak, most)):
-                        highest = self._score(state, count, fetch)
+                    bounds = state.reach.scalar() * k_peak, v_peak, most
+                    with k.when(masks.may_count(*bounds)):
+                        masks.trim(*bounds)
+                        highest = self._score(state, masks.count, fetch)
                         masks.apply(self.scores, highest)
-                        self._weigh(state, count, highest)
+                        self._weigh(state, masks.count, highest)
                         masks.thin(self.scores)
-                        self._mix(state, count)
+                        self._mix(state, masks.count)
             with k.loop(first, stop) as i:
-                self._finish(panel(i), b, h, i * k.width)
+                with k.when(panel(i).is_live()):
+                    self._finish(panel(i), b, h, i * k.width)
+                with k.when(~panel(i).is_live()), self._queries(i * k.width) as query:
+                    clear(k, self.out.row(b, h, query), p.v_width)
+
+    def _queries(self, top: Int) -> AbstractContextManager[Int]:
+        return self.k.loop(top, (top + self.k.width).min(self.problem.queries))
+
+    def _has_live_row(self, b: Int, h: Int, top: Int) -> Test:
+        found = self.k.cell(self.k.test(not self.spec.live))
+        if self.spec.live:
+            with self._queries(top) as query:
+                found.set(found.get() | ~self.live.row(b, h, query).integer(0).equals(0))
+        return found.get()
 
     def _start(self, state: _Panel, b: Int, h: Int, top: Int) -> None:
         k, p = self.k, self.problem
@@ -236,6 +264,7 @@ def _many(
     numbers: dict[str, Any],
     tensors: Sequence[Any],
     out: Tensor,
+    live: Tensor | None,
 ) -> None:
     width, heads = planner.target.width, math.prod(tensors[0].shape[:2])
     panels = -(-numbers["queries"] // width)
@@ -244,7 +273,8 @@ def _many(
     if team > 1:
         blocks = min(max(blocks, -(-team * _TASKS_PER_THREAD // heads)), panels)
     numbers |= dict(headroom=2.0 ** numbers["keys"].bit_length(), blocks=blocks)
-    planner.launch(write, spec, *tensors, out, **numbers, tasks=heads * blocks, threads=team)
+    numbers |= operands.strides("live", (0,) * 4 if live is None else live.stride())
+    planner.launch(write, spec, *tensors, out, live, **numbers, tasks=heads * blocks, threads=team)
 
 
 def launch(
@@ -256,9 +286,9 @@ def launch(
     steps: Steps,
     order: Sequence[int],
 ) -> Tensor:
-    """For q `[B, H, L, E]` and so on, of rank 4 or less. `masks` are bias, keep and the `Extras`.
+    """For q `[B, H, L, E]` and so on, of rank 4 or less. `order` is that of the result's axes.
 
-    Heads of k and v may be grouped, and all else broadcasts. `order` is that of the result's axes.
+    `masks` are bias, keep, the `Extras` and live. They broadcast, and k and v may be grouped.
     """
     if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_WIDTH:
         raise Unwritten(f"heads may be up to {MAX_HEAD_WIDTH} wide")
@@ -268,14 +298,18 @@ def launch(
         k, v = k[..., :queries, :], v[..., :queries, :]
     q, keys = q.expand(batch, heads, -1, -1), k.shape[-2]
     k, v = (x.expand(batch, x.shape[-3] if x.dim() > 2 else 1, -1, -1) for x in (k, v))
-    pairs = zip(masks, (keys, keys, keys, keys, 1), strict=True)
-    tensors = q, k, v, *(None if m is None else m.expand(*shape[:3], n) for m, n in pairs)
+    pairs = zip(masks, (keys, keys, keys, keys, 1, 1), strict=True)
+    *whole, live = (None if m is None else m.expand(*shape[:3], n) for m, n in pairs)
+    tensors = q, k, v, *whole
     spec, numbers = scores.describe(steps, *tensors)
     out = planner.empty(sizes, q.dtype, order)
     numbers.update(operands.strides("out", (0, 0, *out.stride())[-4:]))
+    many = spec._replace(live=live is not None)
     # All are built now, so that no later length waits for the compiler.
-    for kernel, own in ((write, spec), *decoding.kernels(spec)):
+    for kernel, own in ((write, many), *decoding.kernels(spec)):
         machine.compiled(kernel, planner.target, own)
-    way = decoding.few if queries < min(planner.target.lanes, keys / 4) else _many
-    way(planner, spec, numbers, tensors, out)
+    if queries < min(planner.target.lanes, keys / 4):
+        decoding.few(planner, spec, numbers, tensors, out)
+    else:
+        _many(planner, many, numbers, tensors, out, live)
     return out

@@ -135,19 +135,21 @@ class Builder:
             body(size - rest, rest)
 
     @contextmanager
-    def tasks(self) -> Iterator[Int]:
+    def tasks(self, count: Int | None = None) -> Iterator[Int]:
         """The parallel loop. A thread takes its own run of tasks in order, and then helps others.
 
         So neighbouring tasks mostly share a cache, and a thread that starts late delays nobody.
+        `count` is for a kernel that has found its own number of tasks.
         """
+        total = self._tasks if count is None else count
         with self.loop(0, self._threads) as turn:
             owner = (self._thread + turn) % self._threads
-            first, stop = (self._tasks * at // self._threads for at in (owner, owner + 1))
+            first, stop = (total * at // self._threads for at in (owner, owner + 1))
             taken = self._in_share(owner, 0)
 
             def take() -> Int:
-                count = self.code.atomic_rmw("add", taken, I64(1), "monotonic")
-                return first + Int(self.code, count)
+                done = self.code.atomic_rmw("add", taken, I64(1), "monotonic")
+                return first + Int(self.code, done)
 
             with self.until(take, stop) as task:
                 yield task

@@ -50,6 +50,10 @@ class Memory:
     def integer(self, column: Int | int) -> Int:
         return Int(self.code, self.code.sext(self._load(column, _STORED[self.dtype]), I64))
 
+    def set_integer(self, column: Int | int, value: Int) -> None:
+        """In a tensor of int64."""
+        self.code.store(value.ir, self.at(column).pointer)
+
     def copy(self, source: Memory, count: Int | int) -> None:
         """Bring this many neighbouring elements here, bit for bit."""
         size = Int(self.code, I64(self.dtype.itemsize)) * count

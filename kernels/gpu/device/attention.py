@@ -180,7 +180,7 @@ def _store_rows(
     )
 
 
-@triton.jit(do_not_specialize=range(12, 51))
+@triton.jit(do_not_specialize=range(13, 52))
 def attend(
     q: tl.tensor,
     k: tl.tensor,
@@ -190,6 +190,7 @@ def attend(
     before: tl.tensor,
     after: tl.tensor,
     sink: tl.tensor,
+    live: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     peaks: tl.tensor,
@@ -276,6 +277,14 @@ def attend(
             last = tl.minimum(tl.cdiv(top + SPEC.block_m, SPEC.block_n) * SPEC.block_n, keys)
     inner = visible // SPEC.block_n * SPEC.block_n
     batch, kv_head = (pair // kv_heads).to(tl.int64), pair % kv_heads
+    if SPEC.live:  # noqa: SIM102  (the outer test is made when the kernel is built)
+        if tl.max(tl.load(live + (program // tiles).to(tl.int64) * queries + positions)) == 0:
+            start = (
+                batch * kv_heads * group * queries + head * out_head + top.to(tl.int64) * out_row
+            )
+            zeros = zero_tile(SPEC.block_m, SPEC.block_f)
+            _store_rows(out, zeros, (start, lanes * out_row), lanes < height - top, SPEC)
+            return
 
     q += (batch * q_batch + head * q_head + positions.to(tl.int64) * q_row) * SPEC.unit
     columns = tl.arange(0, SPEC.block_e)[None, :]

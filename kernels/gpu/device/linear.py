@@ -117,7 +117,7 @@ def _multiply_tile(
     index: tl.tensor, operands: tl.tuple, sizes: tl.tuple, epilogue: tl.tuple, SPEC: tl.constexpr
 ) -> None:
     x, weight, up_weight, x_stride, weight_stride = operands
-    m, n, k, span = sizes
+    m, n, k, span, live = sizes
     tiles_m, tiles_n = tl.cdiv(m, SPEC.block_m), tl.cdiv(n, SPEC.block_n)
     first, last = 0, k
     if SPEC.split:
@@ -129,6 +129,9 @@ def _multiply_tile(
     height = tl.minimum(tiles_m - band * BAND, BAND)
     top = (band * BAND + place % height) * SPEC.block_m
     left = place // height * SPEC.block_n
+    if SPEC.live:  # a tile of dead rows has only its epilogue
+        lanes = top + tl.arange(0, SPEC.block_m)
+        last = tl.where(tl.max(tl.load(live + lanes, lanes < m, other=0)) > 0, last, first)
 
     total = zero_tile(SPEC.block_m, SPEC.block_n)
     up = zero_tile(SPEC.block_m, SPEC.block_n)
@@ -181,11 +184,12 @@ def multiply(
     factor: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    live: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """Tiles of `x @ weight.T`. With `SPEC.split`, raw float32 sums over one `span` of k each."""
     operands = (x, weight, up_weight, x_stride, weight_stride)
-    sizes = (m, n, k, span)
+    sizes = (m, n, k, span, live)
     epilogue = (bias, factor, residual, out)
     if SPEC.persistent:
         # Flattened, the next tile's loads are in flight during this tile's epilogue.
@@ -212,11 +216,13 @@ def multiply_codes(
     factor: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    live: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """The same for a dense quantised weight, which has one scale for each `group` codes."""
     operands = (x, (codes, scales, zeros, group), out, x_stride, x_stride)
-    _multiply_tile(tl.program_id(0), operands, (m, n, k, span), (bias, factor, residual, out), SPEC)
+    sizes = (m, n, k, span, live)
+    _multiply_tile(tl.program_id(0), operands, sizes, (bias, factor, residual, out), SPEC)
 
 
 @triton.jit(do_not_specialize=["splits", "m"])

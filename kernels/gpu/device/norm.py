@@ -78,6 +78,7 @@ def normalize(
     bias: tl.tensor,
     out: tl.tensor,
     total_out: tl.tensor,
+    live: tl.tensor,
     x_stride: tl.int32,
     residual_stride: tl.int32,
     m: tl.int32,
@@ -93,7 +94,10 @@ def normalize(
     rows = (tl.program_id(0) * SPEC.rows + tl.arange(0, SPEC.rows))[:, None]
     real = rows < m
     rows = rows.to(tl.int64)
-    sources = (x + rows * x_stride * SPEC.unit, residual + rows * residual_stride * SPEC.unit)
+    read = rows
+    if SPEC.live:  # a dead row repeats the first, which is in the cache
+        read = tl.where(tl.load(live + rows, real, other=0) > 0, rows, 0)
+    sources = (x + read * x_stride * SPEC.unit, residual + read * residual_stride * SPEC.unit)
     targets = (weight, bias, offset, out + rows * SPEC.width, total_out + rows * SPEC.width)
     columns = tl.arange(0, SPEC.block)[None, :]
     by = zero_tile(SPEC.rows, 1) + 1.0

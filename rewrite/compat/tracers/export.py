@@ -12,12 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._export.non_strict_utils import _clean_dynamic_markers
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 
 from rewrite.compat.modules import WEIGHT_TABLES
 from rewrite.compat.process import exclusively, replaced
+
+unmark = _clean_dynamic_markers
+"""Export marks the dynamic axes of its inputs, and takes that back only if it succeeds."""
 
 # Of a module from `ExportedProgram.module()`.
 input_spec, output_spec = operator.attrgetter("_in_spec"), operator.attrgetter("_out_spec")

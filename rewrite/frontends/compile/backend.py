@@ -24,6 +24,7 @@ from rewrite.frontends.options import Options, for_this_frame, read_options
 from rewrite.frontends.pipeline import compile_graph
 from rewrite.patterns.loader import rule_set
 from rewrite.runtime.executor import Executor
+from rewrite.runtime.liveness.hints import with_hints
 from rewrite.values import described
 from rewrite.weights.sharing import Sharing
 
@@ -112,5 +113,5 @@ def _candidate(
     graph: GraphModule, options: Options, weights: Mapping[int, Tensor], gate: Gate | None
 ) -> Candidate:
     compiled, constants = compile_graph(graph, weights, options, Sharing(weights.values()), gate)
-    report = compiled.report.of(compiled.program, "inside AOTAutograd")
-    return Candidate(Executor(compiled.program, constants, weights), report, compiled.read)
+    report = compiled.report.of(program := with_hints(compiled.program), "inside AOTAutograd")
+    return Candidate(Executor(program, constants, weights), report, compiled.read)

@@ -39,6 +39,7 @@ from rewrite.ops import effects
 from rewrite.ops.shapes import Sizes
 from rewrite.runtime import lower
 from rewrite.runtime.executor import Executor
+from rewrite.runtime.liveness.hints import with_hints
 from rewrite.runtime.program import Program, Slot, Step
 from rewrite.values import leaves, tensors_in
 from rewrite.weights.sharing import Sharing
@@ -203,15 +204,15 @@ class _Assembly:
         held = [self._fitted(number, weights, share, gate) for number in range(len(self._parts))]
         constants = {id(constant): constant for own in held for constant in own}
         slots = {key: Slot(at) for at, key in enumerate(constants, self._inputs)}
-        count = self._inputs + len(constants)
+        types: list[Any] = [None] * (self._inputs + len(constants))
         values: dict[int, Any] = {at: Slot(at) for at in range(self._inputs)}
         steps, read, report, latest = list[Step](), set[int](), Report(), 0
         for number, (part, own) in enumerate(zip(self._parts, held, strict=True)):
             given = [*map(values.get, part.inputs), *(slots[id(constant)] for constant in own)]
-            results = lower.append(steps, count, (piece := self._chosen[number]).program, given)
+            results = lower.append(steps, types, (piece := self._chosen[number]).program, given)
             values.update(zip(part.outputs, results, strict=True))
             for at in self._dense.intersection(part.outputs):
-                (values[at],) = lower.append(steps, count, _CONTIGUOUS, [values[at]])
+                (values[at],) = lower.append(steps, types, _CONTIGUOUS, [values[at]])
             read.update(part.inputs[at] for at in piece.read)
             done = piece.report_for(part.kind.path, part.path)
             if len(held) > 1:  # each piece has counted from its own start
@@ -219,7 +220,7 @@ class _Assembly:
                 done = done.inside(f"part_{number}", latest + 1 - min(numbers or [1]))
                 latest = max([latest, *(rewrite.number for rewrite in done.applied)])
             report += done
-        program = lower.finished(count, steps, [values[at] for at in self._results])
+        program = with_hints(lower.finished(types, steps, [values[at] for at in self._results]))
         for kind in () if gate else self._kinds:
             kind.traced = None  # it is large, and seldom needed again
         aot.forget_fake_results(self._mode)

@@ -23,6 +23,7 @@ from rewrite.frontends.check.trial import Trial, Unchecked
 from rewrite.frontends.export.programs import rewrite_program
 from rewrite.runtime import lower
 from rewrite.runtime.executor import Executor
+from rewrite.runtime.liveness.hints import with_hints
 from rewrite.runtime.program import Program
 
 
@@ -85,7 +86,7 @@ def _candidate(
     program, report = rewrite_program(
         source, rules, freeze, read=read, gate=gate, has_gradients=has_gradients
     )
-    lowered = lower.lower(program.graph)
+    lowered = with_hints(lower.lower(program.graph))
     return Candidate(partial(_run, program, lowered, source), report.of(lowered), (program, read))
 
 

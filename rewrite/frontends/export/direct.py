@@ -20,6 +20,7 @@ from rewrite.compat.tracers import export
 from rewrite.ops import effects
 from rewrite.runtime import lower
 from rewrite.runtime.executor import Executor
+from rewrite.runtime.liveness.hints import with_hints
 
 _LEAVES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, str, type(None)})
 
@@ -33,7 +34,8 @@ def install(module: GraphModule, admits: Callable[[GraphModule, list[Any]], bool
     if check is None or any(map(effects.is_opaque, module.graph.nodes)):
         return
     flatten, out_spec = _flattener(export.input_spec(module)), export.output_spec(module)
-    program, given = lower.lower(module.graph), len(module.graph.find_nodes(op="placeholder"))
+    program = with_hints(lower.lower(module.graph))
+    given = len(module.graph.find_nodes(op="placeholder"))
     run, fetch = Executor(program, weights=range(given, program.inputs)), _fetcher(module)
     usual, hooks = type(module).__call__, interceptors(module)
     graph = module.graph

@@ -43,9 +43,13 @@ def _deferred(backend: Literal["native", "triton"]) -> Implementation[Any]:
         device,
         supports=lambda call: loaded().supports(call),
         prepare=lambda call, config: loaded().prepare(call, config),
-        trial=lambda call: loaded().trial(call),
+        trial=lambda call: loaded().trial(_for_all_rows(call)),
         builds_at_launch=backend == "triton",
     )
+
+
+def _for_all_rows(call: Any) -> Any:
+    return call._replace(live=None) if "live" in call._fields else call
 
 
 @cache

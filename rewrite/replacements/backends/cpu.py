@@ -93,10 +93,7 @@ def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
         case Rotary():
             return given(rotary.launch, "interleaved"), {}
     n = Norm.of(call)
-    launch = partial(norms.launch, centred=n.centred, eps=n.eps, offset=n.offset)
-    if n.residual is None:
-        return lambda planner, x, weight, bias=None: launch(planner, x, None, weight, bias), {}
-    return lambda planner, x, added, weight, bias=None: launch(planner, x, added, weight, bias), {}
+    return n.taking(partial(norms.launch, centred=n.centred, eps=n.eps, offset=n.offset)), {}
 
 
 def _quantized(call: QuantizedLinear, target: Target) -> dict[int, Packing]:

@@ -38,7 +38,7 @@ class _Binding:
     module: ModuleType
     """It has the launcher's `configs`, `shape_class` and `typical`."""
     given: Args
-    """The operator's tensors, as a plan takes them."""
+    """The operator's tensors, as a plan takes them, less the hint `live`."""
     operands: Callable[..., dict[str, Any]]
     """From a `Planner` and such tensors, the launcher's, under the names that the call has."""
     options: dict[str, Any]
@@ -64,15 +64,17 @@ def supports(call: Any) -> tuple[Any, ...]:
 def prepare(call: Any, config: Any) -> Plan:
     binding = _bind(call)
     launch = partial(binding.launcher, **binding.options, **binding.more, config=config)
-    operands, shape = binding.operands, binding.shape
+    operands, shape, count = binding.operands, binding.shape, len(binding.given)
 
     def launcher(steps: Planner, *given: Tensor | None) -> Any:
-        result = launch(steps, *operands(steps, *given).values())
+        flags = [x.expand(*shape[:-1], 1) for x in given[count:] if x is not None]
+        hints = dict(live=layout.dense(steps, flags[0]).view(torch.uint8)) if flags else {}
+        result = launch(steps, *operands(steps, *given[:count]).values(), **hints)
         if isinstance(result, tuple):
             return tuple(part.view(shape) for part in result)
         return result.view(shape)
 
-    return planner.plan(launcher, *binding.given)
+    return planner.plan(launcher, *binding.given, *[call.live] if "live" in call._fields else [])
 
 
 def trial(call: Any) -> Trial[Any]:

@@ -57,7 +57,7 @@ def plan(call: Attention, compute: Callable[..., Tensor]) -> Plan:
     arranged: Any = Heads if all(map(operator.is_, rank_four(*call[:5]), call)) else rank_four
 
     def run(*tensors: Any) -> Tensor:
-        out = compute(arranged(*tensors[:5]), *tensors[5:])
+        out = compute(arranged(*tensors[:5]), *tensors[5:-1])
         return laid_out(out if len(shape) == 4 else out.view(shape), token_major)
 
     return run

@@ -44,6 +44,7 @@ class Attention(NamedTuple):
     sink: Tensor | None = None
     split_ties: bool = False
     clamped_floor: bool = False
+    live: Tensor | None = None
 
     @property
     def extras(self) -> Extras:
@@ -157,6 +158,7 @@ def shape(call: Attention) -> tuple[int, ...]:
             columns = 1 if name == "sink" else keys
             checks.beside("attention", name, x, q)
             checks.broadcasts("attention", name, x.shape, (*sizes[:-1], columns))
+    checks.live("attention", call.live, q, sizes)
     if call.sdpa:
         _check_standard(call)
     return (*sizes[:-1], v.shape[-1])
@@ -222,5 +224,5 @@ OPERATOR = Operator(
     autocast=_autocast,
     split=lambda call: _high_rank if call.q.dim() > 4 else None,
     kernels=("native", "triton"),
-    hints=("half_scores", "split_ties", "clamped_floor"),
+    hints=("half_scores", "split_ties", "clamped_floor", "live"),
 )

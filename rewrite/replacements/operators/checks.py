@@ -71,6 +71,15 @@ def elementwise(operator: str, first: Tensor, shape: Sequence[int], **named: Ten
             broadcasts(operator, name, tensor.shape, shape)
 
 
+def live(operator: str, flags: Tensor | None, first: Tensor, shape: Sequence[int]) -> None:
+    """The hint `live` has a flag for each row of a result of this shape."""
+    if flags is not None:
+        if flags.dtype != torch.bool:
+            raise fault(operator, f"live must be boolean, not {flags.dtype}")
+        beside(operator, "live", flags, first)
+        broadcasts(operator, "live", flags.shape, (*shape[:-1], 1))
+
+
 def affine(operator: str, first: Tensor, features: int, **named: Tensor | None) -> None:
     """A norm's weight and bias, each of which may have a dtype of its own."""
     for name, tensor in named.items():

@@ -30,6 +30,7 @@ class Linear(NamedTuple):
     frozen: bool = False
     promote: bool = False
     slope: float = 0.01
+    live: Tensor | None = None
 
 
 def reference(call: Linear) -> Tensor:
@@ -68,6 +69,7 @@ def shape_with(call: Linear, weight: Sequence[int], name: str) -> tuple[int, ...
         raise fault(name, f"a gated weight needs an even number of rows, not {features}")
     sizes = (*batch, features // 2 if call.gated else features)
     checks.elementwise(name, x, sizes, factor=call.factor, residual=call.residual)
+    checks.live(name, call.live, x, sizes)
     return sizes
 
 
@@ -89,10 +91,11 @@ OPERATOR = Operator(
     call=Linear,
     reference=reference,
     shape=shape,
-    axes=lambda call: "...K, {0}K, {0}, ...{0}, ...{0} -> ...{0}".format(
+    axes=lambda call: "...K, {0}K, {0}, ...{0}, ...{0}, ...K -> ...{0}".format(
         "N" if call.gated else "n"
     ),
     sample=lambda t, b, n: Linear(t(b, n, 4), t(6, 4), t(6), "gelu", t(3), t(b, n, 3), True),
     autocast=under_autocast,
     kernels=("native", "triton"),
+    hints=("live",),
 )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rewrite.replacements.operators import checks
-from rewrite.replacements.operators.record import Operator, Plan, promoted
+from rewrite.replacements.operators.record import Operator, promoted
 
 
 class RmsNorm(NamedTuple):
@@ -21,6 +21,7 @@ class RmsNorm(NamedTuple):
     eps: float = 1e-6
     offset: float = 0.0
     promote: bool = False
+    live: Tensor | None = None
 
 
 class AddRmsNorm(NamedTuple):
@@ -32,6 +33,7 @@ class AddRmsNorm(NamedTuple):
     eps: float = 1e-6
     offset: float = 0.0
     promote: bool = False
+    live: Tensor | None = None
 
 
 class LayerNorm(NamedTuple):
@@ -42,6 +44,7 @@ class LayerNorm(NamedTuple):
     bias: Tensor | None = None
     eps: float = 1e-5
     promote: bool = False
+    live: Tensor | None = None
 
 
 class AddLayerNorm(NamedTuple):
@@ -53,6 +56,7 @@ class AddLayerNorm(NamedTuple):
     bias: Tensor | None = None
     eps: float = 1e-5
     promote: bool = False
+    live: Tensor | None = None
 
 
 AnyNorm = RmsNorm | AddRmsNorm | LayerNorm | AddLayerNorm
@@ -69,16 +73,21 @@ class Norm(NamedTuple):
     bias: Tensor | None = None
     offset: float = 0.0
     promote: bool = False
+    live: Tensor | None = None
 
     @staticmethod
     def of(call: AnyNorm) -> Norm:
         return Norm(isinstance(call, LayerNorm | AddLayerNorm), **call._asdict())
 
-    def plan(self, run: Callable[..., tuple[Tensor, Tensor | None]]) -> Plan:
-        """The plan from a function of x, residual, weight and bias, which gives norm and sum."""
-        if self.residual is None:
-            return lambda x, weight, bias=None: run(x, None, weight, bias)[0]
-        return lambda x, residual, weight, bias=None: run(x, residual, weight, bias)
+    def taking(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """`run` ends with x, residual, weight, bias and live. This ends with the call's tensors."""
+        has_residual, has_bias = self.residual is not None, self.centred
+
+        def spread(*args: Any) -> Any:
+            args = args if has_bias else (*args[:-1], None, args[-1])
+            return run(*args) if has_residual else run(*args[:-3], None, *args[-3:])
+
+        return spread
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
@@ -118,6 +127,7 @@ def _shape(name: str, call: AnyNorm) -> torch.Size:
     checks.floating(name, "x", x, 1)
     checks.elementwise(name, x, x.shape, residual=norm.residual)
     checks.affine(name, x, x.shape[-1], weight=norm.weight, bias=norm.bias)
+    checks.live(name, norm.live, x, x.shape)
     return x.shape
 
 
@@ -145,11 +155,14 @@ def _operator(name: str, call: type, sample: Callable[..., Any]) -> Operator[Any
         call=call,
         reference=reference,
         shape=partial(_shape, name),
-        axes=lambda call: f"{'...D, ' * (1 + (name != plain))}D, D -> ...D",
+        axes=lambda call: (
+            f"{'...D, ' * (1 + (name != plain))}{'D, ' * (1 + ('layer' in name))}...D -> ...D"
+        ),
         results=1 if name == plain else 2,
         autocast=partial(_autocast, name),
         sample=sample,
         kernels=("native", "triton"),
+        hints=("live",),
         left_to_inductor=True,
     )
 

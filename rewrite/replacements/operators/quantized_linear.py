@@ -32,10 +32,11 @@ class QuantizedLinear(NamedTuple):
     residual: Tensor | None = None
     frozen: bool = False
     slope: float = 0.01
+    live: Tensor | None = None
 
     def with_weight(self, weight: Tensor) -> Linear:
         epilogue = self.activation, self.factor, self.residual
-        return Linear(self.x, weight, self.bias, *epilogue, slope=self.slope)
+        return Linear(self.x, weight, self.bias, *epilogue, slope=self.slope, live=self.live)
 
 
 def dequantized(weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
@@ -83,8 +84,9 @@ OPERATOR: Operator[QuantizedLinear] = Operator(
     call=QuantizedLinear,
     reference=lambda call: linear.reference(plain(call)),
     shape=shape,
-    axes=lambda call: "...K, nC, nG, nG, n, ...n, ...n -> ...n",
+    axes=lambda call: "...K, nC, nG, nG, n, ...n, ...n, ...K -> ...n",
     sample=_sample,
     autocast=lambda device, call: linear.under_autocast(device, plain(call)),
     kernels=("native", "triton"),
+    hints=("live",),
 )

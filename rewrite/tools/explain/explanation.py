@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import printable, short_place
@@ -17,7 +17,7 @@ from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.budget import Budget
 from rewrite.engine.match.index import Index
 from rewrite.engine.report import Place, Report
-from rewrite.tools.explain import drawing, forgiving, leftovers, wording
+from rewrite.tools.explain import dead_rows, drawing, forgiving, leftovers, wording
 from rewrite.tools.explain.drawing import Fragment
 
 _T = TypeVar("_T")
@@ -40,6 +40,7 @@ class Explanation:
     near_misses: tuple[NearMiss, ...]
     _rules: tuple[Rule, ...]
     _fragments: tuple[Fragment, ...]
+    _rows: str = ""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -53,7 +54,7 @@ class Explanation:
     def __str__(self) -> str:
         rules = {rule.name: rule for rule in self._rules}
         sections = {name: "\n".join(self._section(rule)) for name, rule in rules.items()}
-        text = [section for section in sections.values() if section]
+        text = [section for section in (*sections.values(), self._rows) if section]
         if idle := [name for name, section in sections.items() if not section]:
             text.append(f"nothing resembles: {', '.join(idle)}")
         return printable("\n\n".join(text))
@@ -143,11 +144,13 @@ class Recorder(Observer):
                 miss = NearMiss(stuck.rule.name, Place.of(node), 0, reason)
                 self._misses.append(({node}, miss))
 
-    def explanation(self, report: Report) -> Explanation:
+    def explanation(self, report: Report, graph: Graph) -> Explanation:
+        """For the rewritten graph."""
         # A fragment that another rule has taken since is no longer a miss.
         # A rule that is in two phases may have missed it twice.
         left = {
             (frozenset(n), miss): miss for n, miss in self._misses if n.isdisjoint(self._erased)
         }
         misses = tuple(left.values())
-        return Explanation(report, misses, self._rules, tuple(self._fragments.values()))
+        rows = "\n".join(dead_rows.lines(graph))
+        return Explanation(report, misses, self._rules, tuple(self._fragments.values()), rows)

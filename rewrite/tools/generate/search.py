@@ -72,7 +72,7 @@ def resized(rule: Rule, program: Example, limit: int, step: int = 1) -> Iterator
                 found = _search(rule, choices.aim, other, keys, 1)
                 if found.signature() == program.signature() and found.lines() == program.lines():
                     break
-                if max(x.numel() for x in found.held) <= MAX_LONG_ELEMENTS:
+                if all(x.numel() <= MAX_LONG_ELEMENTS for x in found.held):
                     yield found
                 break
 

@@ -17,7 +17,7 @@ from rewrite.compat.fakes import is_symbolic, storage_of
 from rewrite.compat.graphs import pytree
 from rewrite.compat.modules import STATE
 from rewrite.compat.process import without_warnings
-from rewrite.compat.tracers.export import Around, isolated, outside_trace, stand_in
+from rewrite.compat.tracers.export import Around, isolated, outside_trace, stand_in, unmark
 from rewrite.diagnostics import listed
 from rewrite.frontends import decompositions
 from rewrite.frontends.export.capture import layouts, lengths, module_guards
@@ -139,6 +139,7 @@ class Tracer:
                 )
         finally:
             before.close()
+            pytree.tree_map_only(Tensor, unmark, self._examples)
 
     def _again(self, count: int, ones: Sequence[Any] = ()) -> list[_Call]:
         """Trace `count` calls in a row. Those that fail are left out."""

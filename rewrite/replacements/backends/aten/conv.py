@@ -85,7 +85,8 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
         y = channels_last(y)
         return activate(y if residual is None else y.add_(residual))
 
-    may_pack = call.frozen and x.is_cpu and not (row_major or call.transposed)
+    # oneDNN misreads its packed weight of one channel, if a large window covers the whole image.
+    may_pack = call.frozen and is_cpu and not (row_major or call.transposed or len(call.weight) < 2)
     if not (may_pack and probes.works("onednn_conv", x.dtype)):
         return unpacked
 

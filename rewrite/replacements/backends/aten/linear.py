@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,19 +18,25 @@ from rewrite.weights import packing
 
 # A smaller weight is multiplied in less time than it takes to find its packed copy.
 _MIN_PACKED = 1 << 15
+_MAX_LIVE = 0.85  # of the rows. With more, gathering them costs what it saves
 
 
 def prepare(call: Linear) -> Plan:
     activation, gated, activate = call.activation, call.gated, chosen(call)
     product = _product(call._replace(activation="none") if gated else call)
 
-    def run(
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        factor: Tensor | None,
-        residual: Tensor | None,
-    ) -> Tensor:
+    def run(x: Tensor, weight: Tensor, bias: Any, factor: Any, residual: Any, live: Any) -> Tensor:
+        # Counting the rows would stall an accelerator.
+        if live is not None and x.is_cpu and live.sum() <= _MAX_LIVE * live.numel():
+            shape = *x.shape[:-1], len(weight) // (1 + gated)
+            rows = live.expand(*shape[:-1], 1).flatten().nonzero()[:, 0]
+
+            def some(whole: Any, sizes: Sequence[int]) -> Any:
+                return None if whole is None else whole.expand(sizes).reshape(-1, sizes[-1])[rows]
+
+            out, terms = x.new_zeros(shape), (some(factor, shape), some(residual, shape), None)
+            out.view(-1, shape[-1])[rows] = run(some(x, x.shape), weight, bias, *terms)
+            return out
         y = product(x, weight, bias)
         if gated:
             gate, up = y.chunk(2, -1)

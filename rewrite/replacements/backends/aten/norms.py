@@ -17,16 +17,15 @@ def prepare(call: AnyNorm) -> Plan:
     norm = Norm.of(call)
     centred, eps, offset = norm.centred, norm.eps, norm.offset
 
-    def run(
-        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        total = None if residual is None else (x + residual).contiguous()
-        x = x if total is None else total
+    def run(x: Tensor, residual: Any, weight: Any, bias: Any, live: Tensor | None) -> Any:
+        x = x if residual is None else (x + residual).contiguous()
         if centred:
-            return without_overflow(_layer_norm, x, weight, bias, eps).contiguous(), total
-        return _rms_norm(x.contiguous(), weight, eps, offset), total
+            y = without_overflow(_layer_norm, x, weight, bias, eps).contiguous()
+        else:
+            y = _rms_norm(x.contiguous(), weight, eps, offset)
+        return y if residual is None else (y, x)
 
-    return norm.plan(run)
+    return norm.taking(run)
 
 
 def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:

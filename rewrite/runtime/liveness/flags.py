@@ -1,0 +1,119 @@
+"""The step that computes the hints `live` of one run. It never waits for an accelerator."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewrite.compat.dispatch import any_requires_grad, is_intercepted
+from rewrite.replacements.selection import selector
+from rewrite.runtime.liveness.digits import Digit, Shape
+from rewrite.runtime.liveness.needs import Terms
+from rewrite.runtime.liveness.sources import Keys
+from rewrite.runtime.program import Slot
+from rewrite.values import mapped, tensors_in
+
+MIN_WORK_A_THREAD, MIN_WORK_ON_GPU = 1 << 29, 1 << 37
+"""Multiply-adds in the steps that could skip. With fewer, finding the rows would cost too much."""
+MAX_ENTRY = 2048.0
+"""With a larger input, a dead row might overflow, or its score might outweigh a finite mask."""
+_MAX_BINDINGS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class LiveRows:
+    """It takes the values of `slots`, and gives a tensor for each of `flags`."""
+
+    __name__ = "live_rows"
+
+    slots: Sequence[Slot]
+    symbols: Mapping[Any, tuple[Slot, int]]
+    """For each dynamic size, a tensor and an axis that have it."""
+    work: Any
+    flags: Sequence[tuple[Shape, Terms]]
+    entries: Sequence[Slot]
+    """The tensors from which the dead rows would be computed. Unless they are finite, none is."""
+    attentions: Sequence[tuple[Keys, int | None]]
+    """Those that could spoil a dead row or reveal one, each with the number of its own flags."""
+    _sizes: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LiveRows, tuple(vars(self).values())[:-1]
+
+    def __call__(self, *given: Any) -> list[Tensor]:
+        values, tensors = dict(zip(self.slots, given, strict=True)), tensors_in(given)
+        sizes = self._bound(tuple(values[slot].shape[at] for slot, at in self.symbols.values()))
+        if not self._pays(tensors, sizes):
+            return [tensors[0].new_ones((), dtype=torch.bool)] * len(self.flags)
+        mask = cache(lambda source: source.mask(values, sizes))
+        spread = cache(lambda term, shape: _spread(mask(term[0]), sizes(tuple(term[1])), shape))
+        flags = [
+            reduce(operator.or_, (spread(term, sizes(shape)) for term in terms))
+            for shape, terms in self.flags
+        ]
+        doubts = [~(_peak(values[slot]) <= MAX_ENTRY) for slot in self.entries]
+        for keys, number in self.attentions:
+            doubts += keys.doubts(values, sizes, None if number is None else flags[number])
+        if not doubts:
+            return flags
+        is_unsure = torch.stack([doubt.to(flags[0].device) for doubt in doubts]).any()
+        return [own | is_unsure for own in flags]
+
+    def _pays(self, tensors: Sequence[Tensor], sizes: Callable[[Any], Any]) -> bool:
+        least = (
+            MIN_WORK_A_THREAD * torch.get_num_threads() if tensors[0].is_cpu else MIN_WORK_ON_GPU
+        )
+        if is_intercepted() or sizes(self.work) < least:
+            return False
+        # The gradient of a mask is made of the very rows that it hides.
+        if torch.is_grad_enabled() and any_requires_grad(*tensors):
+            return False
+        return all(
+            selector.is_plain(x) and x.numel() and x.device == tensors[0].device for x in tensors
+        )
+
+    def _bound(self, numbers: tuple[int, ...]) -> Callable[[Any], Any]:
+        if (sizes := self._sizes.get(numbers)) is None:
+            if len(self._sizes) >= _MAX_BINDINGS:
+                self._sizes.clear()
+            known = dict(zip(self.symbols, numbers, strict=True))
+
+            def number(size: Any) -> int:
+                return size if type(size) is int else int(size.xreplace(known))
+
+            sizes = self._sizes[numbers] = cache(lambda nested: mapped(nested, number))
+        return sizes
+
+
+def _peak(x: Tensor) -> Tensor:
+    least, greatest = x.aminmax()
+    return torch.maximum(-least, greatest)
+
+
+def _spread(mask: Tensor, digits: Sequence[Digit], shape: Sequence[int]) -> Tensor:
+    """The flags of this shape, each true if any element of the mask with its digits is."""
+    digits = [Digit(*digit) for digit in digits if digit[2] > 1]
+    in_mask, in_flags = (sorted(digits, key=lambda d: -d[at]) for at in (1, 0))
+    runs = _runs(mask.numel(), [(d.mask_stride, d.size) for d in in_mask])
+    mask = mask.reshape(runs)
+    if any(size > 1 for size in runs[::2]):
+        mask = mask.any(list(range(0, len(runs), 2)))
+    mask = mask.reshape(runs[1::2]).permute([in_mask.index(digit) for digit in in_flags])
+    runs = _runs(torch.Size(shape).numel(), [(d.stride, d.size) for d in in_flags])
+    mask = mask.reshape([size if at % 2 else 1 for at, size in enumerate(runs)])
+    return mask.expand(runs).contiguous().view(shape)
+
+
+def _runs(count: int, digits: Sequence[tuple[int, int]]) -> list[int]:
+    """A shape for so many elements. Its odd axes are the digits, and its even ones the gaps."""
+    runs: list[int] = []
+    for stride, size in digits:
+        runs += count // (stride * size), size
+        count = stride
+    return [*runs, count]
