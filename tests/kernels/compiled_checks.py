@@ -129,3 +129,22 @@ def test_the_full_build_covers_every_shipped_configuration(arch):
     ]
     built = {config for call in CALLS for config in call.configs(CHIPS[arch])}
     assert {config for configs in shipped for config in configs} <= built
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    "call",
+    [attention_call(100, 77), linear_call(200), norm_call(9)],
+    ids=["attention", "linear", "norm"],
+)
+def test_kernels_build_with_the_hint_live(call, arch):
+    (launcher, args, options), chip = call, OfflineChip.named(arch)
+    live = torch.empty(args[0].shape[:-1], dtype=torch.uint8)
+    run_once(
+        lambda steps, *given, **named: launcher(steps, *given[:-1], **named, live=given[-1]),
+        *args,
+        live,
+        **options,
+        chip=chip,
+    )
+    assert "live=True" in str([built.src.constants for built in chip.built])

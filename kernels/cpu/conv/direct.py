@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu import linear, product, window
-from rewrite.kernels.cpu.conv import batch_norm, depthwise
+from rewrite.kernels.cpu.conv import batch_norm, depthwise, winograd
 from rewrite.kernels.cpu.elementwise import as_vectors, dense
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
@@ -83,10 +83,11 @@ def launch(
     slope: float,
     eps: float,
     packed: torch.dtype | None = None,
+    by_patches: bool = False,
 ) -> Tensor:
     """It gives `shape`. `norm` is a batch norm's mean, variance, weight and bias, or is all None.
 
-    If `packed`, `pack` stands for the weight.
+    If `packed`, `pack` stands for the weight; or `winograd.pack` does, if also `by_patches`.
     """
     batch, channels, *sizes = x.shape
     features, _, *taps = weight.shape
@@ -109,11 +110,14 @@ def launch(
     kernel: Any = depthwise.write
     if groups > 1:
         numbers |= window.by_lines(numbers, batch)
+    elif packed and by_patches:
+        kernel = winograd.write
+        numbers |= winograd.blocking(planner.target, shape, channels)
     else:
         is_pointwise = {*taps, *geometry.stride} == {1} and not any(geometry.padding)
         kernel, depth = linear.write if is_pointwise else write, channels * math.prod(taps)
         numbers |= product.blocking(planner.target, out.numel() // features, features, depth, False)
         numbers |= dict(span=taps[-1] if geometry.dilation[-1] == 1 else 1, row_stride=channels)
-        numbers |= dict(weight_stride=depth, factor_stride=0, residual_stride=features)
+    numbers |= dict(weight_stride=weight[0].numel(), factor_stride=0, residual_stride=features)
     planner.launch(kernel, spec, x, weight, *terms, residual, out, **numbers)
     return out

@@ -14,7 +14,7 @@ from torch import Tensor
 from rewrite.kernels.cpu import few_rows, group_norm, linear, norms, product, quantized, rotary
 from rewrite.kernels.cpu.attention import tiled
 from rewrite.kernels.cpu.attention.scores import Steps
-from rewrite.kernels.cpu.conv import direct, transposed
+from rewrite.kernels.cpu.conv import direct, transposed, winograd
 from rewrite.kernels.cpu.jit import targets, threads
 from rewrite.kernels.cpu.jit.operands import require_supported
 from rewrite.kernels.cpu.jit.targets import Target
@@ -82,9 +82,9 @@ def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
             return given(quantized.launch, "activation slope"), _quantized(call, target)
         case Conv():
             geometry = Geometry(*map(call.per_axis, Geometry._fields))
-            launcher = (transposed if call.transposed else direct).launch
+            launcher, packings = _conv(call, geometry, target)
             sizes = dict(shape=conv_operator.shape(call), geometry=geometry)
-            return given(launcher, "groups activation slope eps", **sizes), _conv(call, target)
+            return given(launcher, "groups activation slope eps", **sizes), packings
         case Attention():
             order = attention_operator.order(call, call.q.dim())
             return partial(tiled.launch, steps=_steps(call), order=order), {}
@@ -106,13 +106,20 @@ def _quantized(call: QuantizedLinear, target: Target) -> dict[int, Packing]:
     return packings | {1: Packing(use, partial(quantized.pack, target=target), None, is_paired)}
 
 
-def _conv(call: Conv, target: Target) -> dict[int, Packing]:
+def _conv(call: Conv, geometry: Geometry, target: Target) -> tuple[Launcher, dict[int, Packing]]:
     if call.transposed:
-        stride = call.per_axis("stride")
-        use = _use(call.weight, target, stride) if call.frozen else None
-        return {1: Packing(use, partial(transposed.pack, stride=stride, target=target), None, True)}
+        use = _use(call.weight, target, geometry.stride) if call.frozen else None
+        pack = partial(transposed.pack, stride=geometry.stride, target=target)
+        return transposed.launch, {1: Packing(use, pack, None, True)}
+    if not call.frozen:
+        return direct.launch, {}
+    if winograd.suits(call.weight, geometry, call.groups):
+        packing = Packing(
+            _use(call.weight, target, "patches"), partial(winograd.pack, target=target)
+        )
+        return partial(direct.launch, by_patches=True), {1: packing}
     pack = partial(direct.pack, groups=call.groups, target=target)
-    return {1: Packing(_use(call.weight, target, call.groups), pack)} if call.frozen else {}
+    return direct.launch, {1: Packing(_use(call.weight, target, call.groups), pack)}
 
 
 def _use(weight: Tensor, target: Target, variant: object) -> str:

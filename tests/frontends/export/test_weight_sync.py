@@ -343,3 +343,14 @@ def test_a_captured_tensor_is_no_literal_for_being_cloned(core):
     scale.fill_(0.01)
     assert result.report.counts["attention"] == 1
     assert_close(result.module(x), Model()(x))
+
+
+@pytest.mark.parametrize("window", [(2, 2), [2, 2]])
+def test_exporting_the_model_again_does_not_count_as_a_change(window):
+    model, x = torch.nn.Conv2d(3, 4, window, window).eval(), torch.randn(1, 3, 8, 8)
+    model.kernel_size = model.stride = window
+    module = rewrite.optimize(model, (x,), freeze=True).module
+    torch.export.export(model, (x,))
+    with rewrite.record_kernels() as calls:
+        torch.testing.assert_close(module(x), model(x))
+    assert calls

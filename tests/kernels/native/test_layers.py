@@ -1,11 +1,16 @@
 """The norms, rotary and conv."""
 
+import math
+
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rewrite.kernels.cpu.conv import winograd
+from rewrite.kernels.cpu.window import Geometry
 from tests.kernels import oracle
 from tests.kernels.native.conftest import examples, on_targets
 from tests.kernels.native.guards import guarded, tensors, thinned
@@ -69,8 +74,8 @@ def test_rotary(target, dtype, dense, data, interleaved):
     check_rotary(draw(tensors(shape, dtype, dense=dense)), cos, sin, interleaved)
 
 
-def check_conv(x, weight, bias, geometry, residual, activation):
-    got = ops.conv(x, weight, bias, *geometry, residual, activation)
+def check_conv(x, weight, bias, geometry, residual, activation, frozen=False):
+    got = ops.conv(x, weight, bias, *geometry, residual, activation, frozen)
     convolve = F.conv1d if x.dim() == 3 else F.conv2d
     y = convolve(x.double(), weight.double(), None if bias is None else bias.double(), *geometry)
     want = oracle.ACTIVATIONS[activation](oracle.wide(y if residual is None else y + residual))
@@ -111,6 +116,38 @@ def test_conv(target, dtype, depthwise, extras, activation, data):
         result = ops.conv(x.to("meta"), weight.to("meta"), None, *geometry).movedim(1, -1).shape
         residual = draw(tensors(draw(thinned(result)), dtype)).movedim(-1, 1)
     check_conv(x, weight, bias, geometry, residual, activation)
+
+
+@on_targets("extras,activation", (True, "relu"), (False, "none"), (True, "gelu"))
+@examples
+@given(st.data())
+def test_winograd(target, extras, activation, data):
+    draw = data.draw
+    padding = [draw(st.integers(0, 3)) for _ in "yx"]
+    sizes = [max(3 - 2 * pad, 1) + draw(st.integers(0, 17)) for pad in padding]
+    counts = st.integers(winograd.MIN_CHANNELS, 140) | st.just(winograd.MAX_CHANNELS)
+    batch, channels, features = draw(st.integers(1, 3)), draw(counts), draw(counts)
+    x = guarded(draw(tensors((batch, *sizes, channels), FLOAT)).contiguous()).movedim(-1, 1)
+    weight = draw(tensors((features, channels, 3, 3), FLOAT, (9 * channels) ** -0.5, dense=False))
+    geometry, bias, residual = ([1, 1], padding, [1, 1], 1), None, None
+    assert winograd.suits(weight, Geometry(*geometry[:3]), 1)
+    if extras:
+        bias = draw(tensors((features,), FLOAT, dense=False))
+        result = ops.conv(x.to("meta"), weight.to("meta"), None, *geometry).movedim(1, -1).shape
+        residual = draw(tensors(draw(thinned(result)), FLOAT)).movedim(-1, 1)
+    check_conv(x, weight, bias, geometry, residual, activation, frozen=True)
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3e38, 1e20])
+def test_winograd_keeps_an_extreme_value_to_its_windows(target, value):
+    x, weight = torch.randn(2, 32, 9, 10), torch.randn(40, 32, 3, 3) / 30
+    x[0, 5, 4, 4:6] = x[1, 0, 8, 9] = value
+    got = ops.conv(x, weight, None, [1, 1], [1, 1], [1, 1], 1, None, "none", True)
+    want = F.conv2d(x.double(), weight.double(), padding=1).float()
+    reached = F.max_pool2d((~(x.abs() < 100)).any(1, True).float(), 3, 1, 1).bool().expand_as(got)
+    torch.testing.assert_close(got[~reached], want[~reached])
+    atol = 1e-6 * value if math.isfinite(value) else 0
+    torch.testing.assert_close(got[reached], want[reached], rtol=0, atol=atol, equal_nan=True)
 
 
 def test_every_tail(target):

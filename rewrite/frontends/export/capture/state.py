@@ -28,6 +28,7 @@ MAX_ELEMENTS = 4096
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "sympy", "mpmath", "numpy", "rewrite"}
 _HOLDERS = {"types", "argparse", "collections", "weakref", "_thread"}  # they hold a user's data
+_SCALARS = {int, float, bool, str, type(None)}
 _LRU_CACHE = type(functools.cache(abs))
 _REFERENCES = {
     types.FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
@@ -210,14 +211,16 @@ def tables(
         path, value, depth, is_registry = queue.popleft()
         if id(value) in seen or (value is not root and stops_at(path, value)):
             continue
-        seen[id(value)] = value
+        # Exporting a model puts a copy of such a sequence in each place that had it.
+        if not (type(value) in (tuple, list) and value and {*map(type, value)} <= _SCALARS):
+            seen[id(value)] = value
         is_module = issubclass(type(value), nn.Module)
         depth = 0 if is_module else depth
         found = [Table(path, value, _items, True)] if is_registry else _tables_of(value, path)
         for table in found if depth < MAX_DEPTH else ():
             has_entries = table.read not in (_keys, _bytes, _random_state)
             for key, item in table.saved.items() if has_entries else ():
-                if follows(table, key) and type(item) not in (int, float, bool, str, type(None)):
+                if follows(table, key) and type(item) not in _SCALARS:
                     # A module's weights and layers pass for its attributes.
                     registers = is_module and key in TABLES
                     place = path if registers else table.path_of(key)
