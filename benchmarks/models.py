@@ -1,10 +1,10 @@
-"""Time seven jobs on a CPU: rewritten, eager, with Inductor, ONNX Runtime and OpenVINO.
+"""Time nine jobs on a CPU: rewritten, eager, with Inductor, ONNX Runtime and OpenVINO.
 
     python benchmarks/models.py [JOB ...] [--peers ...] [--parts peers memory] [--out FILE.json]
     python benchmarks/models.py --show benchmarks/results/models.json
 
 It needs transformers, onnxruntime, onnxscript, openvino and, for Inductor, a C++ compiler, and it
-downloads about 1.5 GB of weights. `--out` also writes the chart, beside the JSON file. The exit
+downloads about 2 GB of weights. `--out` also writes the chart, beside the JSON file. The exit
 status is 1 if a contender's output differs from eager's. A missed target is only reported.
 """
 

@@ -17,7 +17,7 @@ COLOURS = {
     "openvino": "#8b95a1",
     "rewrite": "#1f6feb",
 }
-WIDTH, HEIGHT = 980, 380
+WIDTH, HEIGHT = 1240, 380
 LEFT, RIGHT, TOP, BOTTOM = 48, 16, 92, 52
 BAR = 28
 INK, FAINT = "#1f2328", "#59636e"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class Job:
     input: str = "input_ids"
     part: str = ""
     has_attention: bool = True
+    classifies: bool = False
+    """Whether the model gives logits, for batches as a server gets them."""
 
     @property
     def is_text(self) -> bool:
@@ -47,7 +50,8 @@ class Job:
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        model = transformers.AutoModel.from_pretrained(
+        kind = "AutoModelForSequenceClassification" if self.classifies else "AutoModel"
+        model = getattr(transformers, kind).from_pretrained(
             self.checkpoint,
             dtype=torch.float32,
             attn_implementation=attention if self.has_attention else None,
@@ -60,8 +64,9 @@ class Job:
         generator = torch.Generator().manual_seed(0)
         if not self.is_text:
             return [(torch.randn(shape, generator=generator),) for shape in self.shapes]
+        padding = partial(_requests, generator=generator) if self.classifies else _padding
         return [
-            (torch.randint(999, 9999, shape, generator=generator), _padding(*shape))
+            (torch.randint(999, 9999, shape, generator=generator), padding(*shape))
             for shape in self.shapes
         ]
 
@@ -69,6 +74,12 @@ class Job:
 def _padding(rows: int, length: int) -> Tensor:
     """The first text fills its row, and the last one half of it."""
     return (torch.arange(length) < torch.linspace(length, length // 2, rows)[:, None]).long()
+
+
+def _requests(rows: int, length: int, generator: torch.Generator) -> Tensor:
+    """Unsorted texts, from a quarter of the row to all of it. Most are short."""
+    lengths = torch.logspace(-1, 0, rows, base=4)[torch.randperm(rows, generator=generator)]
+    return (torch.arange(length) < length * lengths[:, None]).long()
 
 
 _MINILM, _PICTURE = "sentence-transformers/all-MiniLM-L6-v2", ((1, 3, 224, 224),)
@@ -86,4 +97,16 @@ JOBS = {
         "microsoft/resnet-50", "50 layers, 224 px", _PICTURE, "pixel_values", has_attention=False
     ),
     "prefill": Job("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2, 512 tokens", ((1, 512),)),
+    "rerank": Job(
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "MiniLM, padded",
+        ((16, 160), (16, 120)),
+        classifies=True,
+    ),
+    "classify": Job(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "DistilBERT, padded",
+        ((16, 64), (16, 48)),
+        classifies=True,
+    ),
 }

@@ -173,9 +173,8 @@ class _Run:
                 node, first = stack.popitem()
                 if is_erased(node) or node in self.facts.dead or node in self.facts.copies:
                     continue
-                for again in self._visit(node, first, stage):
-                    stack.pop(again, None)
-                    stack[again] = 0
+                # A node that is waiting keeps its place, behind its consumers.
+                stack.update(dict.fromkeys(self._visit(node, first, stage), 0))
             self.observer.after_stage(stage, rules, self.index)
 
     def _visit(self, node: Node, first: int, last: int) -> Iterable[Node]:

@@ -217,3 +217,19 @@ def test_a_decomposed_norm_is_found_under_an_activation_that_a_rule_has_made():
     result = rewrite.optimize(torch.export.export(model, (x,)).run_decompositions())
     assert result.report.counts == {"group_norm": 1, "silu": 1}
     torch.testing.assert_close(result.module(x), model(x))
+
+
+def test_a_rewrite_does_not_let_a_smaller_match_go_before_a_larger_one():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = (nn.Conv2d(4, 4, 1) for _ in range(3))
+
+        def forward(self, x):
+            return self.c(self.b(self.a(x).relu_()).relu_()) + x
+
+    model, x = nn.Sequential(Block(), Block(), Block()).eval(), torch.randn(1, 4, 5, 5)
+    result = rewrite.optimize(model, (x,), freeze=True)
+    assert result.report.counts == {"conv": 9}
+    assert not any("relu" in str(node.target) for node in result.program.graph.nodes)
+    torch.testing.assert_close(result.module(x), model(x))

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.functions import activation
 from rewrite.kernels.cpu.jit.values import Int
@@ -9,10 +13,27 @@ from rewrite.kernels.cpu.product import Specialization, epilogue
 from rewrite.kernels.cpu.window import Axis
 
 _PIXELS = 7  # that share each load of a weight; the sides of many images are multiples of it
+_MAX_RUN = 9
 
 
-def write(k: Builder, spec: Specialization) -> None:
+class Run(NamedTuple):
+    """Taps along a line that are unrolled, so that each input is loaded once for all of them."""
+
+    taps: int
+    stride: int
+    dilation: int
+
+    @staticmethod
+    def of(taps: int, stride: int, dilation: int) -> Run:
+        return Run(taps if taps <= _MAX_RUN else 1, stride, dilation)
+
+
+def write(k: Builder, options: tuple[Specialization, Run]) -> None:
     """The weight is `[taps, channels]`."""
+    spec, run = options
+    readers = defaultdict(list)  # the pixels and taps for each input
+    for pixel, tap in itertools.product(range(_PIXELS), range(run.taps)):
+        readers[pixel * run.stride + tap * run.dilation].append((pixel, tap))
     image, weight = k.tensor(spec.dtype), k.tensor(spec.dtype)
     bias, scale, residual, out = epilogue(k, spec)
     ys, xs, (channels,) = Axis(k, "y"), Axis(k, "x"), k.integers("channels")
@@ -30,14 +51,17 @@ def write(k: Builder, spec: Specialization) -> None:
             with k.loop(0, ys.taps) as tap_y:
                 at_y = ys.source(y, tap_y)
                 source = image + ((n * ys.size + at_y) * xs.size * channels + c)
-                with k.when(at_y.is_index_of(ys.size)), k.loop(0, xs.taps) as tap_x:
-                    factor = weight.vector((tap_y * xs.taps + tap_x) * channels + c, count)
-                    for pixel, total in enumerate(sums):
-                        at_x = xs.source(left, tap_x) + xs.stride * pixel
+                with k.when(at_y.is_index_of(ys.size)), k.loop(0, xs.taps, run.taps) as first:
+                    line_of_taps = weight + ((tap_y * xs.taps + first) * channels + c)
+                    factors = [line_of_taps.vector(channels * i, count) for i in range(run.taps)]
+                    for offset, pairs in sorted(readers.items()):
+                        at_x = xs.source(left, first) + offset
                         place = source + at_x * channels
                         if checked:
                             place = place.unless(~at_x.is_index_of(xs.size), nothing)
-                        total.set(place.vector(0, count).fma(factor, total.get()))
+                        value = place.vector(0, count)
+                        for pixel, tap in pairs:
+                            sums[pixel].set(value.fma(factors[tap], sums[pixel].get()))
             for pixel, total in enumerate(sums):
                 results.store(pixel * k.lanes, total.get())
             with k.loop(0, (xs.out - left).min(_PIXELS)) as i:

@@ -101,7 +101,9 @@ def launch(
         terms = batch_norm.launch(planner, *as_vectors(planner, *norm), terms[0], eps=eps)
     present = bias is not None and not normalized, False, residual is not None
     layout: Any = "packed" if packed or groups > 1 else "by rows"
-    spec = Specialization(x.dtype, layout, activation, False, *present, True, slope, normalized)
+    spec: Any = Specialization(
+        x.dtype, layout, activation, False, *present, True, slope, normalized
+    )
     x, out = dense(planner, x, order), planner.empty(shape, x.dtype, order)
     if not packed:
         weight = dense(planner, weight, (*order[1:], 0) if groups > 1 else order)
@@ -110,6 +112,7 @@ def launch(
     kernel: Any = depthwise.write
     if groups > 1:
         numbers |= window.by_lines(numbers, batch)
+        spec = spec, depthwise.Run.of(taps[-1], geometry.stride[-1], geometry.dilation[-1])
     elif packed and by_patches:
         kernel = winograd.write
         numbers |= winograd.blocking(planner.target, shape, channels)

@@ -354,3 +354,20 @@ def test_exporting_the_model_again_does_not_count_as_a_change(window):
     with rewrite.record_kernels() as calls:
         torch.testing.assert_close(module(x), model(x))
     assert calls
+
+
+def test_nor_does_it_for_settings_that_two_attributes_share():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu() * self.first["scale"] * self.second["size"][0]
+
+    model, x = Model(4, 4).eval(), torch.randn(2, 4)
+    model.first = model.second = {"scale": 2, "size": (3, 8)}
+    module = rewrite.optimize(model, (x,), freeze=True).module
+    torch.export.export(model, (x,))
+    with rewrite.record_kernels() as calls:
+        torch.testing.assert_close(module(x), model(x))
+    assert calls
+    model.second["scale"] = 5
+    with pytest.warns(UserWarning, match="has changed"):
+        torch.testing.assert_close(module(x), model(x))

@@ -150,6 +150,11 @@ def test_winograd_keeps_an_extreme_value_to_its_windows(target, value):
     torch.testing.assert_close(got[reached], want[reached], rtol=0, atol=atol, equal_nan=True)
 
 
+def test_a_depthwise_window_that_is_too_wide_to_unroll():
+    x, weight = guarded(torch.randn(2, 70, 19)).mT, guarded(torch.randn(19, 1, 31) / 6)
+    check_conv(x, weight, None, ([2], [15], [2], 19), None, "none")
+
+
 def test_every_tail(target):
     def noise(*shape):
         return guarded(torch.randn(shape) / 2)

@@ -211,8 +211,8 @@ def tables(
         path, value, depth, is_registry = queue.popleft()
         if id(value) in seen or (value is not root and stops_at(path, value)):
             continue
-        # Exporting a model puts a copy of such a sequence in each place that had it.
-        if not (type(value) in (tuple, list) and value and {*map(type, value)} <= _SCALARS):
+        # Exporting a model puts a copy of plain data in each place that had it.
+        if not _is_plain_data(value, 3):
             seen[id(value)] = value
         is_module = issubclass(type(value), nn.Module)
         depth = 0 if is_module else depth
@@ -228,6 +228,14 @@ def tables(
             yield table
         if depth < MAX_DEPTH:
             queue.extend((*entry, depth + 1, False) for entry in _references(value, path))
+
+
+def _is_plain_data(value: Any, depth: int) -> bool:
+    """Whether it is a container of scalars, nested at most so deep. An empty one may be a cache."""
+    if not (depth and type(value) in (tuple, list, dict) and value):
+        return False
+    items = value.values() if type(value) is dict else value
+    return all(type(item) in _SCALARS or _is_plain_data(item, depth - 1) for item in items)
 
 
 def contents(value: Any) -> list[Any]:
