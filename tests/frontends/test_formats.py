@@ -124,6 +124,16 @@ def test_each_construct_of_release_0_3_keeps_its_meaning():
     assert_close(result.module(x.clone(), row), best(x.clone(), row).int())
 
 
+def test_the_functions_on_rows_of_release_0_3_keep_their_meaning():
+    def model(x, y):
+        return torch.maximum(x, y)[:2] * 2
+
+    inputs, rules = (randn(6, 3), randn(3)), rewrite.load(FIXTURES / "0.3-rows.rules")
+    result = rewrite.optimize(model, inputs, rules=rules)
+    assert result.report.counts == {"slice_first": 1}
+    assert_close(result.module(*inputs), model(*inputs))
+
+
 def test_the_rule_files_use_the_whole_language():
     sources = [Source(path.name, path.read_text()) for path in FIXTURES.rglob("*.rules")]
     trees = [parser.parse_lines(source, range(len(source.lines))).tree for source in sources]

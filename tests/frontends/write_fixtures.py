@@ -40,7 +40,7 @@ class Model(nn.Module):
 
 
 class Layers(nn.Module):
-    """With `Attention` and `Helpers`, it gives each argument a value that is not its default."""
+    """With the three modules below, it gives each argument a value that is not its default."""
 
     def forward(self, x, w, b, codes, nibbles):
         y, image, window = x.flip(0), x.view(1, 4, 2, 2), w.view(4, 2, 2, 1)
@@ -76,6 +76,20 @@ class Attention(nn.Module):
         )
 
 
+class Live(nn.Module):
+    def forward(self, x, w, codes, live):
+        results = (
+            ops.attention(x, x, x, live=live),
+            ops.linear(x, w, live=live),
+            ops.quantized_linear(x, codes, w[:, :1], live=live),
+            ops.rms_norm(x, live=live),
+            ops.layer_norm(x, live=live),
+            *ops.add_rms_norm(x, w, live=live),
+            *ops.add_layer_norm(x, w, live=live),
+        )
+        return joined(*(result.where(live, 0) for result in results))
+
+
 class Helpers(nn.Module):
     def forward(self, x, by):
         # No backward pass is saved, so the operator that refuses one stands where nothing runs it.
@@ -100,6 +114,7 @@ def programs():
         (Layers(), (randn(4, 4), randn(4, 4), randn(4), *codes)),
         (Attention(), (*qkv, randn(3, 3), randn(3, 3) > -0.5)),
         (Helpers(), (randn(2, 4), torch.rand(2, 1) + 1)),
+        (Live(), (randn(4, 4), randn(4, 4), codes[0], torch.arange(4)[:, None] != 2)),
     ):
         yield type(module).__name__.lower(), torch.export.export(module, inputs), module
 

@@ -55,6 +55,10 @@ def gelu_tanh(x):
     return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
 
 
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
 def folded_heads(m, x):
     q, k, v = (f(x).view(2, 8, 2, 4).transpose(1, 2).reshape(4, 8, 4) for f in (m.q, m.k, m.v))
     return torch.bmm(torch.bmm(q, k.mT).softmax(-1), v)
@@ -123,6 +127,11 @@ PROGRAMS = [
     ("subtracted_conv", lambda m, x: x - m.conv(x)),
     ("sum_bn", lambda m, x: m.bn(m.conv(x) + x)),
     ("reshaped_bn", lambda m, x: m.bn(m.fc(x[0]).view(8, 8, 1))),
+    ("select_before_linear", lambda m, x: apart(m.fc, x)[:, 0].cos()),
+    ("select_first", lambda m, x: (m.fc(x).cos() * m.b)[:, 0].cos()),
+    ("select_before_reshape", lambda m, x: m.fc(x).view(2, 8, 2, 4)[:, 0].cos()),
+    ("select_once", lambda m, x: ((y := x.cumsum(1)) + m.fc(y))[:, 0].cos()),
+    ("last_query", lambda m, x: causal(m.q(x), x, x)[:, -1].cos()),
 ]
 FOR_INFERENCE = [
     ("plain_linear", lambda m, x: m.fc(x)),

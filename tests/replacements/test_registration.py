@@ -43,13 +43,13 @@ def unfused(name):
     def rotary(x, cos, sin, interleaved):
         return x * cos + x[..., [1, 0, 3, 2]] * x.new_tensor([-1, 1, -1, 1]) * sin
 
-    def rms_norm(x, weight, eps, offset, promote):
+    def rms_norm(x, weight, eps, offset, *options):
         size = (x.double().square().mean(-1, keepdim=True) + eps).sqrt()
         return (x.double() / size * (weight + offset)).to(x.dtype)
 
-    def layer_norm(x, weight, bias, eps, promote):
+    def layer_norm(x, weight, bias, eps, *options):
         centred = x.double() - x.double().mean(-1, keepdim=True)
-        return (rms_norm(centred, weight, eps, 0.0, promote) + bias).to(x.dtype)
+        return (rms_norm(centred, weight, eps, 0.0) + bias).to(x.dtype)
 
     def group_norm(x, groups, weight, bias, eps, *options):
         rows = layer_norm(x.double().reshape(len(x), groups, -1), 1, 0, eps, False).view(x.shape)

@@ -197,7 +197,7 @@ def test_a_capture_never_tunes_but_uses_what_was_tuned(monkeypatch):
 
 def test_a_kernel_more_accurate_than_the_library_is_accepted():
     def sloppy(call, config):
-        return lambda x, weight, bias: F.layer_norm(x, (32,)) + (x.dtype == torch.float16)
+        return lambda x, *terms: F.layer_norm(x, (32,)) + (x.dtype == torch.float16)
 
     x = torch.randn(3, 32).half()
     assert call_as_on_a_gpu(scripted(3, 1, 2), "layer_norm", x, library=sloppy)[1] == FIRST

@@ -1,8 +1,8 @@
 """Each kernel's machine code for Arm, emulated. `make test-long` runs this folder's searches so."""
 
+import pkgutil
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from rewrite.runtime import declarations
 from rewrite.runtime.program import Step
 from tests.kernels import oracle
 from tests.kernels.hard_cases import CASES
-from tests.kernels.native import emulator, test_attention, test_layers, test_linear
+from tests.kernels.native import emulator, test_attention, test_layers, test_linear, test_live
 from tests.kernels.native.guards import guarded
 
 ops = torch.ops.rewrite
@@ -34,6 +34,7 @@ def products():
     x, weight = noise(7, 21, dtype=BRAIN), noise(38, 21, dtype=BRAIN)
     test_linear.check(x, weight, None, "silu", None, None, True, False)
     test_linear.check(x[:1], weight, None, "silu", None, None, True, True)
+    test_live.check(ops.linear, guarded(torch.rand(40, 1) < 0.5), noise(40, 9), noise(5, 9))
     for codes, dtype in (("int8", HALF), ("pairs", FLOAT)):
         stored, x = oracle.quantized(19, 36, 2, codes, dtype, None), noise(7, 36, dtype=dtype)
         floats = oracle.dequantized(*stored)
@@ -46,6 +47,8 @@ def convolutions():
     for groups in (1, 7):
         weight, geometry = noise(7, 7 // groups, 3, 3), ([1], [1], [1], groups)
         test_layers.check_conv(x, weight, noise(7), geometry, x, "relu")
+    wide, weight = noise(1, 3, 5, 24).movedim(-1, 1), noise(25, 24, 3, 3).div_(9)
+    test_layers.check_conv(wide, weight, None, ([1], [1], [1], 1), None, "none", frozen=True)
     weight, terms = noise(7, 7, 3, 3), [noise(7), guarded(noise(7).exp())]
     got = ops.conv(
         x, weight, None, [1], [1], [1], 1, frozen=False, norm_mean=terms[0], norm_var=terms[1]
@@ -91,8 +94,8 @@ def test_every_kernel_agrees_with_the_oracle(target, monkeypatch):
     monkeypatch.setattr(threads, "team", lambda work: 3)
     for check in (products, convolutions, attention, rows):
         check()
-    paths = Path(cpu.__file__).parent.glob("[a-z]*.py")
-    modules = [vars(import_module(f"{cpu.__name__}.{path.stem}")) for path in paths]
+    found = pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}.")
+    modules = [vars(import_module(module.name)) for module in found if ".jit" not in module.name]
     assert built >= {names[n] for names in modules for n in names if n.startswith("write")}
 
 

@@ -139,7 +139,7 @@ class Tracer:
                 )
         finally:
             before.close()
-            pytree.tree_map_only(Tensor, unmark, self._examples)
+            pytree.tree_map_only(Tensor, unmark, pytree.tree_leaves(self._examples))
 
     def _again(self, count: int, ones: Sequence[Any] = ()) -> list[_Call]:
         """Trace `count` calls in a row. Those that fail are left out."""
