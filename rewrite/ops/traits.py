@@ -80,7 +80,7 @@ _OF_ONE_DTYPE = (LAYERS | MATRIX_PRODUCTS | PRODUCTS) - _aten(
     "scaled_dot_product_attention"
 ) | _aten("addmm addbmm mv conv_transpose1d conv_transpose2d conv_transpose3d")
 
-SELECTIONS = SLICES | _aten("narrow select index_select gather index")
+SELECTIONS = SLICES | _aten("narrow select index_select gather take_along_dim index")
 BILINEAR = MATRIX_PRODUCTS | _aten("mul")
 WEIGHTED = _aten("linear addmm mm matmul") | {"rewrite.linear", "rewrite.quantized_linear"}
 ROW_NORMS = _aten("layer_norm native_layer_norm rms_norm") | {
@@ -91,7 +91,9 @@ KEEPS_FINITE = (
     (RESHAPES | CASTS | EXPANDS | PERMUTES | SPLITS | SLICES | BILINEAR | WEIGHTED)
     | _aten("select narrow cat add sub rsub neg abs square sum mean where masked_fill clamp detach")
     | _aten("relu relu6 leaky_relu gelu silu mish tanh sigmoid hardtanh hardswish hardsigmoid")
-    | {"rewrite.gelu", "rewrite.rotary", "rewrite.no_gradient"}
+    | _aten("elu selu softplus erf sin cos maximum minimum clamp_min clamp_max amax amin")
+    | _aten("softmax log_softmax linalg_vector_norm")
+    | {"rewrite.gelu", "rewrite.rotary", "rewrite.no_gradient", "rewrite.autocast"}
 )
 
 # Each of these is a reshape for some arguments.

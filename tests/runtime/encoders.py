@@ -71,6 +71,13 @@ DISTURBANCES = [
     *("h = h.reshape(S, B, 8).transpose(0, 1)", "h = F.conv1d(h.mT, m.kernel, padding=1).mT"),
     *("h = h.masked_fill(~mask[..., None], inf)", "h = h / mask[..., None]", "h = h + x"),
     *("h = torch.cat([h[..., 4:], h[..., :4]], -1)", "h = torch.cat([h[:, 1:], h[:, :1]], 1)"),
+    *("h = F.normalize(h, dim=-1)", "h = h.relu().log1p()", "h = (h + 1).log1p()", "h = F.elu(h)"),
+    *(
+        "h = h.log_softmax(-1)",
+        "h = h.softmax(1)",
+        "h = h * h[..., :1].tanh().expand_as(h)",
+    ),
+    *("h = h - h.amax(-1, keepdim=True)", "h = h.type_as(h.cumsum(1))", "h = h / h.clamp(min=0.5)"),
 ]
 POOLINGS = [
     *(
@@ -90,6 +97,9 @@ POOLINGS = [
     *("h.masked_fill(~mask[..., None], -9).amax(1)", "torch.where(mask[..., None], h, 0)"),
     *("torch.where(mask[..., None], 1, h)", "torch.where(mask[..., None], h, h * 2)", "h.mean(1)"),
     *("h * (mask / S)[..., None]", "(h.mT * mask[:, None]).sum(2)", "h[:, 0] + h[:, -1]"),
+    "(h * (mask[..., None].expand(h.shape).float() * m.near[:S, :1].expand(h.shape))).sum(1)",
+    "h.take_along_dim(at[:, None, None], 1)",
+    "(F.linear(h, m.q).relu().log1p() * mask[..., None]).amax(1)",
 ]
 
 

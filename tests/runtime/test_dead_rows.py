@@ -89,6 +89,55 @@ def test_a_padded_row_that_is_not_finite_or_is_huge_takes_the_full_path(bad, fla
 
 
 @torch.no_grad()
+def test_in_float16_a_large_score_may_outweigh_the_mask(flagged):
+    lowest = torch.tensor(torch.finfo(torch.float16).min).half()
+    model, x = Encoder(mean, lowest).half().eval(), torch.randn(3, 40, 16).half()
+    module = rewrite.optimize(model, (x, PADDED), freeze=True).module
+    module(x, PADDED)
+    assert torch.equal(flagged[-1][0][..., 0], PADDED)
+    module(x * 200, PADDED)
+    assert all(live.all() for live in flagged[-1])
+
+
+def weighted(h, mask):
+    places = torch.arange(1.0, 41)[None, :, None].expand(h.shape)
+    return (h * (mask[..., None].expand(h.shape).float() * places)).sum(1)
+
+
+def unit_vectors(h, mask):
+    return F.normalize(h, dim=-1) * mask[..., None]
+
+
+def sparse(h, mask):
+    return (h.relu().log1p() * mask[..., None]).amax(1)
+
+
+def likelihood(h, mask):
+    return (h.log_softmax(-1)[..., 0] * mask).sum(1)
+
+
+def taken(h, mask):
+    return h.take_along_dim(mask.sum(1)[:, None, None] - 1, 1)
+
+
+@pytest.mark.parametrize("pool", [weighted, unit_vectors, sparse, likelihood, taken])
+@torch.no_grad()
+def test_other_poolings(pool, flagged):
+    model, x = Encoder(pool), torch.randn(3, 40, 16)
+    assert_close(optimized(model).module(x, PADDED), model(x, PADDED), rtol=1e-4, atol=1e-4)
+    assert torch.equal(flagged[-1][0][..., 0], PADDED)
+
+
+@torch.no_grad()
+def test_a_cast_for_autocast_keeps_no_row_alive(flagged):
+    def pool(h, mask):
+        return mean(torch.ops.rewrite.autocast(h, torch.float32), mask)
+
+    optimized(Encoder(pool)).module(torch.randn(3, 40, 16), PADDED)
+    assert torch.equal(flagged[-1][0][..., 0], PADDED)
+
+
+@torch.no_grad()
 def test_rows_that_the_caller_gets_are_computed_and_explain_says_so(flagged):
     x = torch.randn(3, 40, 16)
     for pool, reason in ((lambda h, _: h, "the model returns"), (lambda h, _: h.amax(1), "`amax`")):

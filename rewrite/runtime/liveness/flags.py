@@ -22,7 +22,7 @@ from rewrite.values import mapped, tensors_in
 MIN_WORK_A_THREAD, MIN_WORK_ON_GPU = 1 << 29, 1 << 37
 """Multiply-adds in the steps that could skip. With fewer, finding the rows would cost too much."""
 MAX_ENTRY = 2048.0
-"""With a larger input, a dead row might overflow, or its score might outweigh a finite mask."""
+"""With a larger input, a dead row might overflow."""
 _MAX_BINDINGS = 256
 
 
@@ -57,7 +57,8 @@ class LiveRows:
             reduce(operator.or_, (spread(term, sizes(shape)) for term in terms))
             for shape, terms in self.flags
         ]
-        doubts = [~(_peak(values[slot]) <= MAX_ENTRY) for slot in self.entries]
+        most = min([MAX_ENTRY, *(keys.max_entry for keys, _ in self.attentions)])
+        doubts = [~(_peak(values[slot]) <= most) for slot in self.entries]
         for keys, number in self.attentions:
             doubts += keys.doubts(values, sizes, None if number is None else flags[number])
         if not doubts:

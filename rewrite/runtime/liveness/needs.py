@@ -28,7 +28,8 @@ _LISTS = traits.SPLITS | {
     "aten.native_layer_norm",
 }
 _CUTS = traits.SLICES | traits.SPLITS
-_KEEPS_ZEROS = traits.CASTS | traits.EXPANDS | {"aten.clone", "aten.contiguous"}
+_KEEPS_VALUES = traits.CASTS | traits.EXPANDS | {"aten.clone", "aten.contiguous"}
+_KEEPS_ORDER = traits.RESHAPES | {"rewrite.autocast"}
 
 
 class Term(NamedTuple):
@@ -91,16 +92,25 @@ class Needs:
             args = schemas.by_name(call.target, call.args, call.kwargs)
             given = args if call is step else given
         tensors = [operand for operand in slots_in(given) if self.types[operand]]
+        if step.target in traits.READS_METADATA_OF_OTHER:
+            del tensors[1:]
         if self.types[slot] and tensors and isinstance(call.target, OpOverload):
             if call is step:
                 parts.update(self._from_sources(slot, step, args, tensors))
             if self._keeps_finite(slot, name_of(call), args):
-                if isinstance(need, Everything):
-                    own = need
-                else:
+                if not isinstance(need, Everything):
                     parts |= self._from_result(slot, call, args, tensors)
+                elif not self._merges_rows(slot, name_of(call), tensors):
+                    own = need
         yield from ((operand, parts.get(at) or own) for at, operand in enumerate(tensors))
         yield from ((operand, own) for operand in step.reads() if not self.types[operand])
+
+    def _merges_rows(self, slot: int, name: str, tensors: list[Slot]) -> bool:
+        """Whether the step itself is the reason that every row of an operand is read."""
+        if name in _KEEPS_ORDER | traits.PERMUTES | traits.EXPANDS:
+            return False
+        rows = math.prod(self.shape(slot)[:-1])
+        return any(math.prod(self.shape(x)[:-1]) != rows for x in self._computed & {*tensors})
 
     def _from_result(self, slot: int, call: Step, args: Any, tensors: list[Slot]) -> dict[int, Any]:
         """What the needed part of a result takes of its operands. It may be an item of `call`."""
@@ -109,7 +119,7 @@ class Needs:
         parts: dict[int, Any] = {}
         if is_item and name in traits.ROW_NORMS:
             parts[0] = _moved(need, shape, first, _same(len(shape)))
-        elif name in traits.RESHAPES or (shape == first and name in _CUTS):
+        elif name in _KEEPS_ORDER or (shape == first and name in _CUTS):
             parts[0] = need
         elif name == ATTENTION:  # a causal flag ties a query to its place, and to no other query
             parts[0] = _moved(need, shape, first, _same(len(shape), but=-1))
@@ -151,15 +161,16 @@ class Needs:
                 yield part(at, source, _same(len(shapes[0])))
         elif name in traits.BILINEAR and len(tensors) == 2 and len(computed) == 1:
             (at,), found = computed, self._map(step, args)
-            mask, places = (
-                self._unwrapped(tensors[1 - at]),
-                found.shared(1 - at, at) if found else {},
-            )
-            dtype, shape = self.types[mask]
-            # A weight varies along the features, or along an axis that the other operand lacks.
-            allowed = [a for a, b in places.items() if b != -1 or not dtype.is_floating_point]
-            if all(size == 1 or axis in allowed for axis, size in enumerate(shape, -len(shape))):
-                yield part(at, Nonzero(shape, mask, True), places)
+            places, masks = found.shared(1 - at, at) if found else {}, {}
+            for factor in self._factors(tensors[1 - at]):
+                dtype, shape = self.types[factor]
+                varying = {axis for axis, size in enumerate(shape, -len(shape)) if size != 1}
+                # A weight varies along the features, or along an axis that the other operand lacks.
+                if varying <= {a for a in places if places[a] != -1 or not dtype.is_floating_point}:
+                    masks[factor] = len(varying)
+            if masks:
+                mask = max(masks, key=masks.__getitem__)
+                yield part(at, Nonzero(self.shape(mask), mask, True), places)
 
     def _keys(self, call: Attention, shapes: list[Any]) -> Keys | None:
         masks: list[Any] = [mask for mask in (call.bias, call.keep) if mask is not None]
@@ -178,9 +189,12 @@ class Needs:
             along = {at: self.types[x] for at, x in enumerate(args["indices"]) if x is not None}
             if not all(kind and kind[0] in (torch.int32, torch.int64) for kind in along.values()):
                 return None
+        elif args["dim"] is None:
+            return None
         else:
             along = {(axis := args["dim"] % max(len(shape), 1)): None}
-            along |= dict.fromkeys(range(len(shape) - 1) if name == "aten.gather" else ())
+            if name in ("aten.gather", "aten.take_along_dim"):
+                along |= dict.fromkeys(range(len(shape) - 1))
         if name in ("aten.slice", "aten.narrow"):
             count, size = self.shape(slot)[axis], shape[axis]
             if type(count) is not int or (type(size) is int and 2 * count > size):
@@ -188,10 +202,30 @@ class Needs:
         return tuple(size if at in along else 1 for at, size in enumerate(shape))
 
     def _unwrapped(self, slot: Slot) -> Slot:
-        """A tensor whose zeros are zeros of this one too."""
-        while slot in self.steps and name_of(step := self.steps[slot]) in _KEEPS_ZEROS:
+        """The tensor before any casts, copies and expands."""
+        while slot in self.steps and name_of(step := self.steps[slot]) in _KEEPS_VALUES:
             slot = step.args[0]
         return slot
+
+    def _factors(self, slot: Slot) -> list[Slot]:
+        """Where one of these tensors is zero, this one is zero too, or is NaN."""
+        step = self.steps.get(slot := self._unwrapped(slot))
+        parts = step.reads() if step and name_of(step) == "aten.mul" else ()
+        return [slot, *(self._unwrapped(x) for x in parts if self.types[x])]
+
+    def _least(self, value: Any) -> float:
+        """A lower bound of a finite tensor, from the step that gives it."""
+        step = self.steps.get(value) if type(value) is Slot else None
+        if not (step and isinstance(step.target, OpOverload)):
+            return -math.inf
+        name, args = name_of(step), schemas.by_name(step.target, step.args, step.kwargs)
+        if name in traits.EXPANDS:
+            return self._least(args["self"])
+        if name in ("aten.clamp", "aten.clamp_min") and args.get("max") is None:
+            return args["min"] if type(args["min"]) in (int, float) else -math.inf
+        is_last = args.get("factor") is args.get("residual") is None and not args.get("gated")
+        is_relu = name == "aten.relu" or (args.get("activation") == "relu" and is_last)
+        return 0 if is_relu else -math.inf
 
     def _map(self, step: Step, args: Any) -> axes.AxesMap | None:
         def stand_in(leaf: Any) -> Any:
@@ -207,6 +241,10 @@ class Needs:
         numbers = [n for n in leaves(args) if type(n) is float]
         if not (self.types[slot][0].is_floating_point and all(map(math.isfinite, numbers))):
             return False
+        if name == "aten.log1p":
+            return self._least(args["self"]) >= 0
+        if name == "aten.div" and type(args["other"]) is Slot:
+            return self._least(args["other"]) >= torch.finfo(self.types[slot][0]).max ** -0.5
         if name in ("aten.div", "aten.pow"):
             n = args.get("other", args.get("exponent"))
             return type(n) in (int, float) and (n != 0 if name == "aten.div" else n in (1, 2, 3))

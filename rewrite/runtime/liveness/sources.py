@@ -102,6 +102,12 @@ class Keys(Source):
         about = options.fill, lowest, hides, options.safe, counts if is_causal else None
         return Keys((*shape[:-2], 1, shape[-1]), call.bias, call.keep, *about)  # type: ignore[arg-type]
 
+    @property
+    def max_entry(self) -> float:
+        """With larger inputs, a score, which is a sum of their products, might outweigh a mask."""
+        is_filled = self.bias is None and self.fill == self.lowest == -math.inf
+        return math.inf if is_filled else math.sqrt(-self.hides) / 15
+
     def mask(self, values: Values, sizes: Sizes) -> Tensor:
         shown = self._above(self.hides, values, self.fill <= self.hides)
         return _any(shown, -2).expand(sizes(self.shape))

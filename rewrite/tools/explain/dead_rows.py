@@ -36,7 +36,7 @@ def lines(graph: Graph) -> Iterator[str]:
     if skipping or kept:
         yield f"dead rows: {len(skipping) or 'no'} calls can skip them"
     if skipping:
-        yield f"  {where(skipping)}, skipped"
+        yield f"  {where(skipping)}, in a large call whose masks hide rows"
     for reason, steps in kept.items():
         yield f"  {where(steps)}, computed for every query in spite of a mask"
         yield f"    {reason}"
