@@ -34,8 +34,8 @@ class CaseFrame(Frame):
 
 
 class Bindings:
-    def __init__(self, builder: Builder, position: list[int]) -> None:
-        self.builder, self.position = builder, position
+    def __init__(self, builder: Builder, position: list[int], seed: int) -> None:
+        self.builder, self.position, self._seed = builder, position, seed
         self.waiting: list[Callable[[], None]] = []
 
     def evaluate(self, term: Term, frame: Frame) -> Any:
@@ -158,7 +158,8 @@ class Bindings:
         if sides:
             return Stuck(reason, found, wanted)
         if test.function == "in" and wanted:
-            return Stuck(reason, found, wanted[0], [n for n in wanted if type(n) in (int, float)])
+            nearby = [n for n in wanted if type(n) in (int, float)]
+            return Stuck(reason, found, wanted[self._seed % len(wanted)], nearby)
         written = [t.value for t in terms.walk(test) if isinstance(t, Const)]
         nearby = [n + step for n in written if type(n) in (int, float) and n for step in (0, 1)]
         if test.function in ("<", ">") and isinstance(wanted, int | float):

@@ -43,6 +43,7 @@ _MAX_RECURSION = 2
 _MAX_DEPTH = 150
 _MAX_STEPS = 5_000
 _MAX_WINDOW = 1024  # of a convolution, some of whose kernels take time in its square
+_WITH_ADDEND = ("addmm", "baddbmm")
 _MOSTLY, _SELDOM = (True, True, False), (False, False, True)
 
 
@@ -82,7 +83,7 @@ class Generator:
         self.builder, self.keys, self.repeats = builder, keys, choices.recipe.depth
         # How far the run has come: a count of steps for each term that is being made.
         self.position, self.steps = [0], 0
-        self.bindings = Bindings(builder, self.position)
+        self.bindings = Bindings(builder, self.position, choices.recipe.seed)
         self.guesses = guesses.Guesses(choices, cases.strings(rule))
 
     @torch.no_grad()
@@ -311,15 +312,18 @@ class Generator:
         op, form = next(iter(term.forms.items()))
         is_statement = term in self.rule.old_writes.calls
         like = want.like if traits.is_pointwise(op) else None
-        first = None
-        for p in sorted(schemas.parameters(op), key=lambda p: _turn(p, form[p.name], frame)):
-            inner = Expected(
-                like=like, place=f"{short_name(op)}.{p.name}", parameter=p, optional=p.optional
-            )
+        # An addend comes last, so that it can have the product's shape.
+        first, has_addend = None, short_name(op) in _WITH_ADDEND
+        parameters = sorted(schemas.parameters(op), key=lambda p: _turn(p, form[p.name], frame))
+        for p in sorted(parameters, key=lambda p: has_addend and p.name == "self"):
+            place = f"{short_name(op)}.{p.name}"
+            inner = Expected(like=like, place=place, parameter=p, optional=p.optional)
             made = leaves([self.builder.listed(self.make(form[p.name], frame, inner))])
             tensor = self.builder.facts.fakes.tensor(made[0] if made else None)
             if first is None and tensor is not None:
                 first = like = tensor
+            elif has_addend and tensor is not None and first is not None:
+                like = first.new_empty((*first.shape[:-1], *tensor.shape[-1:]))
         forms = [
             (op, {name: self.make(arg, frame, Expected()) for name, arg in form.items()})
             for op, form in term.forms.items()

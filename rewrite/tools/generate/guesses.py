@@ -27,8 +27,7 @@ Template = list[int | Open]
 
 _FILTERS = ("conv1d.weight", "conv2d.weight", "conv3d.weight", "convolution.weight")
 _CONVOLUTION_RANKS = {f"conv{kind}{n}d": n + 2 for kind in ("", "_transpose") for n in (1, 2, 3)}
-_ADDENDS = ("addmm.self", "baddbmm.self")
-_PRODUCTS = ("matmul.", "mm.", "bmm.", "addmm.", "baddbmm.", "einsum.")
+_PRODUCTS = ("matmul.", "mm.", "bmm.", "addmm.mat", "baddbmm.batch", "einsum.")
 _EQUATIONS = ("...ij,...jk->...ik", "aij,ajk->iak", "abij,abjk->aibk", "...ij,...kj->...ik")
 _PADS = ([1, 1], [1, 1, 2, 2], [0, 1], [2, 2, 0, 0], [2, 1, 0, 1], [1, 1, 0, 0, 2, 2], [-1, -1])
 _STRINGS: dict[str, tuple[str, ...]] = {
@@ -120,7 +119,7 @@ class Guesses:
         shapes = [like, like[-1:], [*like[:-1], 1], like[1:], [], [fresh, *like], like[1:2]]
         shapes += [[fresh, *like[-1:]], product, [*like[-1:], fresh], like[::-1]]
         if place.startswith(_PRODUCTS):
-            shapes.insert(0, [] if place in _ADDENDS else product)
+            shapes.insert(0, product)
         return self.choices.quirk((key, "like"), shapes)
 
     def _named_size(self, key: Hashable, usual: int | None) -> int:
