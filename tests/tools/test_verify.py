@@ -292,3 +292,25 @@ rule r(x: float32[N]):
     script = textwrap.dedent(str(failure.value).partition("shows it:")[2].rpartition("\n")[0])
     with pytest.raises(AssertionError, match="not close"):
         exec(script, {})
+
+
+def test_the_last_item_that_a_condition_lists_is_tried():
+    verdict = verdict_on("""
+        rule squared(x: float32[N], e: Scalar):
+            match: return x ** e
+            require e * e in [4, 16]
+            replace: return x * x if e > 0 else 1 / (x * x)
+    """)
+    assert verdict.status == "failed"
+
+
+def test_an_addend_has_the_shape_of_its_product():
+    verdict = verdict_on(
+        """
+        rule no_addend(c: Float[...], a: T[B, M, K], b: T[B, K, N]):
+            match: return softmax(baddbmm(c, a, b), -1)
+            replace: return softmax(bmm(a, b), -1)
+    """,
+        examples=5,
+    )
+    assert verdict.status == "failed"
