@@ -141,8 +141,8 @@ def generate(seed):
     )
     way = draw.choices(["aten", "pre_dispatch", "optimize", "accelerate"], [48, 48, 3, 1])[0]
     sizes = [(draw.choice([2, 3, 5]), draw.choice([6, 9, 20, 70, 97]))] * 4
-    # Export fixes the sizes of `take_along_dim`.
-    if way == "accelerate" or (way == "optimize" and "take_along_dim" not in lines[-1]):
+    is_guarded = "take_along_dim" in lines[-1] or "::2" in lines[-1]  # by export itself
+    if way == "accelerate" or (way == "optimize" and not is_guarded):
         sizes[2:] = (4, 7), (1, 11)
     return Encoder("\n".join(filter(None, lines)), way, draw.random() < 0.8, tuple(sizes))
 
