@@ -6,15 +6,18 @@ import ctypes
 import mmap
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.memory import Memory
-from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.launch import Layout
 from rewrite.kernels.unsupported import Unsupported
+
+if TYPE_CHECKING:  # these load LLVM, which `import rewrite` must not
+    from rewrite.kernels.cpu.jit.builder import Builder
+    from rewrite.kernels.cpu.jit.memory import Memory
+    from rewrite.kernels.cpu.jit.values import Int
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -244,19 +244,23 @@ def is_tile(block):
 
 
 WITHOUT = """
-import sys, warnings, torch, rewrite
+import sys, warnings, torch
+sys.modules["llvmlite"] = None
+import rewrite
+model = torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.GELU()).requires_grad_(False)
+result = rewrite.optimize(model, (torch.randn(3, 8),), freeze=True)
 warnings.simplefilter("error")
-{sabotage}
 x, weight = torch.randn(3, 8), torch.randn(5, 8)
 with rewrite.record_kernels() as calls:
     torch.testing.assert_close(torch.ops.rewrite.linear(x, weight), x @ weight.T)
-print(calls[0].backend, calls[0].detail)
+    torch.testing.assert_close(result.module(x), model(x))
+for call in calls:
+    print(call.backend, call.detail)
 """
 
 
 def test_without_llvmlite_the_library_runs_and_the_record_says_why():
-    output = python("-c", WITHOUT.format(sabotage='sys.modules["llvmlite"] = None'))
-    assert output == "library llvmlite is not installed\n"
+    assert python("-c", WITHOUT) == "library llvmlite is not installed\n" * 2
 
 
 @pytest.mark.parametrize("missing", ["vectors", "threads"])
