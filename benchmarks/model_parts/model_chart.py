@@ -51,7 +51,8 @@ def _heading(results: Results) -> Iterator[str]:
     for i, key in enumerate([*COLOURS, "limit"]):
         x = LEFT + 130 * i
         yield _box(x, 59, 14, 12, COLOURS[key]) if key in COLOURS else _rule(x, x + 14, 65, _LIMIT)
-        yield _text(x + 20, 69, CONTENDERS[key], anchor="start")
+        label = CONTENDERS[key] if key in COLOURS else "Limit if no work is skipped"
+        yield _text(x + 20, 69, label, anchor="start")
 
 
 def _bars(run: dict[str, Any], middle: float, highest: int) -> Iterator[str]:

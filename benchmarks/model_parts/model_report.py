@@ -63,8 +63,8 @@ def _tables(results: Results) -> Iterator[str]:
         )
     if peaks := having(results, "peak_mb"):
         yield _table(
-            "Peak memory without `freeze`, MB",
-            ["Job", "Load and export", "Load and `optimize`", "Ratio"],
+            "Peak memory up to the first result, without `freeze`, MB",
+            ["Job", "`torch.export`", "`optimize`", "Ratio"],
             (
                 [name, *map(str, peak.values()), f"{peak['optimize'] / peak['export']:.2f}"]
                 for name, peak in peaks.items()

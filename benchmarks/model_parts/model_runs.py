@@ -133,12 +133,17 @@ def against_peers(name: str, peers: list[str], rounds: int) -> dict[str, Any]:
 
 
 def peak_mb(name: str, optimize: bool) -> int:
-    """The process's peak after loading a model and either exporting it or optimizing it."""
+    """The process's peak after loading a model, exporting or optimizing it, and one call.
+
+    Without the call, only `optimize` would have read the weights, which are mapped from disk.
+    """
     job = JOBS[name]
     model, first = job.load(), job.batches()[0]
     if optimize:
-        rewrite.optimize(model, first, dynamic_shapes=job.dynamic_shapes)
+        module = rewrite.optimize(model, first, dynamic_shapes=job.dynamic_shapes).module
     else:
-        torch.export.export(model, first, dynamic_shapes=job.dynamic_shapes)
+        module = torch.export.export(model, first, dynamic_shapes=job.dynamic_shapes).module()
+    with torch.no_grad():
+        module(*first)
     unit = 1 if sys.platform == "darwin" else 1024
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)
