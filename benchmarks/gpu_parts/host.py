@@ -132,7 +132,8 @@ def dispatched(operator: Operator[Any], call: Any) -> Callable[[], Any]:
 def in_a_program(operator: Operator[Any], call: Any) -> Callable[[], Any]:
     args = [Slot(at) if isinstance(arg, Tensor) else arg for at, arg in enumerate(call)]
     step = Step(getattr(torch.ops.rewrite, operator.name).default, tuple(args), {})
-    return partial(Executor(lower.finished(len(call), [step], [Slot(len(call))])), *call)
+    program = lower.finished([None] * len(call), [step], [Slot(len(call))])
+    return partial(Executor(program), *call)
 
 
 def call_costs() -> dict[str, dict[str, float]]:

@@ -74,6 +74,13 @@ def work_of(run, *args):
 
 
 @pytest.mark.parametrize("name", host.calls())
+def test_a_program_launches_what_the_dispatcher_does(name):
+    runs = [way(*host.calls()[name]) for way in (host.in_a_program, host.dispatched)]
+    in_a_program, dispatched = (host.counted(run)["launches"] for run in runs)
+    assert in_a_program == dispatched > 0
+
+
+@pytest.mark.parametrize("name", host.calls())
 def test_a_planned_call_launches_what_the_jit_would(name, monkeypatch):
     call, buffers, allocate = host.dispatched(*host.calls()[name]), {}, torch.empty_strided
 
