@@ -138,7 +138,7 @@ def main() -> None:
     loop, module = run.loop, accelerate._Accelerated
     run.loop = lambda *given: timed("kernels", loop(*given))
     module.__call__ = timed("the model's call", module.__call__)
-    Fingerprint.holds = timed("watching weights", Fingerprint.holds)
+    Fingerprint.is_unchanged = timed("watching weights", Fingerprint.is_unchanged)
     found = {"machine": timing.machine("transformers")}
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(source := Path(folder, "source.gguf"))
