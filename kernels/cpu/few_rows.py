@@ -6,9 +6,11 @@ is not packed is read along its own rows, as dot products, and so need not be tr
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
-from rewrite.kernels.cpu.jit import threads
+from rewrite.kernels.cpu.jit import dots, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
@@ -36,7 +38,7 @@ def write(k: Builder, spec: Specialization) -> None:
         else:
             _along_rows(p, x, stride, first, stop - first, sums)
         with k.loop(first, stop) as panel:
-            own, start = sums + (panel - first) * p.rows * k.width, p.start(panel * p.span)
+            own, start = sums + (panel - first) * p.rows * k.width, p.start(panel)
             with k.loop(0, p.rows * k.width, k.lanes) as at:
                 own.store(at, own.vector(at) + start.vector(at % k.width))
             p.finish(own, k.integer(0), p.rows, panel * p.span)
@@ -44,27 +46,32 @@ def write(k: Builder, spec: Specialization) -> None:
 
 def _along_panels(p: Product, x: Memory, first: Int, count: Int, sums: Memory) -> None:
     """For one row. Each quarter of a panel is summed by itself, whichever stream it falls to."""
-    k, size, columns = p.k, p.depth // _STREAMS, range(0, p.k.width, p.k.lanes)
+    k, per_row, columns = p.k, p.weight.per_row, range(0, p.k.width, p.k.lanes)
+    size = p.depth // (per_row * _STREAMS)
     quarters = k.scratch(_STREAMS * _MAX_COLUMNS)
 
-    def term(panel: Int, i: Int, c: int, total: Real) -> Real:
-        weight = p.weight + ((first + panel) * p.depth + i) * k.width
-        return weight.vector(c).fma(x.scalar(i), total)
+    def weights(panel: Int, row: Int, c: int) -> Sequence[Real]:
+        vector = p.weight.packed.vector((p.weight.row(first + panel, 0) + row) * k.width + c)
+        return dots.halves(vector) if per_row > 1 else [vector]
 
     with k.loop(0, count) as turn:
         numbers = [turn + count * stream for stream in range(_STREAMS)]
         totals = [(n, c, k.cell(k.vector(0.0))) for n in numbers for c in columns]
         with k.loop(0, size) as i:
             for n, c, total in totals:
-                total.set(term(n // _STREAMS, n % _STREAMS * size + i, c, total.get()))
+                row = n % _STREAMS * size + i
+                for at, weight in enumerate(weights(n // _STREAMS, row, c)):
+                    total.set(weight.fma(x.scalar(row * per_row + at), total.get()))
         for n, c, total in totals:
             quarters.store(n * k.width + c, total.get())
     with k.loop(0, count) as panel:
         for c in columns:
             parts = [quarters.vector((panel * _STREAMS + n) * k.width + c) for n in range(_STREAMS)]
             total = k.cell(sum(parts[1:], parts[0]))
-            with k.loop(size * _STREAMS, p.depth) as i:
-                total.set(term(panel, i, c, total.get()))
+            with k.loop(size * _STREAMS * per_row, p.depth) as i:
+                both = weights(panel, i // per_row, c)
+                weight = (i % 2).equals(0).choose(both[0], both[-1])
+                total.set(weight.fma(x.scalar(i), total.get()))
             sums.store(panel * k.width + c, total.get())
 
 
@@ -75,8 +82,8 @@ def _along_rows(p: Product, x: Memory, stride: Int, first: Int, count: Int, sums
     share, ahead = k.integer(k.lanes).ceil_div(p.rows.ceil_div(tile_rows)), k.cell(k.integer(0))
 
     def row(number: Int) -> Memory:
-        feature, half = p.source((first + number // k.width) * p.span, number % k.width)
-        return p.weight + (half + feature.min(p.features - 1)) * p.weight_stride
+        at = p.columns.row(first + number // k.width, number % k.width)
+        return p.weight.memory + at * p.weight.stride
 
     def tile(height: int, top: Int, numbers: list[Int], weights: list[Memory]) -> None:
         totals = [[k.cell(k.vector(0.0)) for _ in weights] for _ in range(height)]
@@ -100,7 +107,7 @@ def _along_rows(p: Product, x: Memory, stride: Int, first: Int, count: Int, sums
     with k.loop(0, length) as turn:
         numbers = [turn + length * stream for stream in range(_STREAMS)]
         weights = list(map(row, numbers))
-        ahead.set(p.weight_stride)
+        ahead.set(p.weight.stride)
         with k.loop(0, p.rows, tile_rows) as top:
             for height in range(1, tile_rows + 1):
                 with k.when((p.rows - top).min(tile_rows).equals(height)):

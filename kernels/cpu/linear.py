@@ -47,7 +47,7 @@ def launch(
     gated: bool,
     packed: torch.dtype | None = None,
 ) -> Tensor:
-    """`rest` is bias, factor, residual and live. If `packed`, `product.pack` is the weight."""
+    """`rest` is bias, factor, residual and live. If `packed`, see `panels.pack_weight`."""
     (*batch, depth), (*epilogue, live) = x.shape, rest
     rows, features = math.prod(batch), len(weight) // (1 + gated)
     by_columns = weight.stride(1) != 1 and weight.stride(0) == 1
@@ -66,7 +66,7 @@ def launch(
         sizes = few_rows.blocking(planner.target, rows, features, depth, gated)
         planner.launch(few_rows.write, spec, *tensors, **strides, **sizes)
     else:
-        sizes = product.blocking(planner.target, rows, features, depth, gated)
+        sizes = product.blocking(planner.target, rows, features, depth, gated, x.dtype)
         planner.launch(write, many, *tensors, *listed(planner, live, out), **strides, **sizes)
     return out
 

@@ -8,25 +8,25 @@ the weight. The two kernels differ only in how they gather.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from rewrite.kernels.cpu.jit import operands, threads
+from rewrite.kernels.cpu.jit import dots, threads
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.dots import Dot
 from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, activation
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
-from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
+from rewrite.kernels.cpu.panels import Columns, Layout, Panels
+from rewrite.kernels.cpu.tile import ROWS, pair_up, peak_of, tile, without_flushing
 
-MAX_ROWS, MAX_COLUMNS, MAX_DEPTH = 96, 512, 768
-# Elements gathered at once. With two panels, they fit in the smallest second-level cache in use.
+MAX_ROWS, MAX_COLUMNS, MAX_DEPTH = 96, 512, 768  # the depth is in words
+# Words gathered at once. With two panels, they fit in the smallest second-level cache in use.
 _MAX_GATHERED, _MAX_IN_A_PANEL = 60 * MAX_DEPTH, 32 * MAX_DEPTH
 # Room for a vector past the end, which also puts the rows of a tile in different cache sets.
-_PITCH = MAX_DEPTH + 16
+PITCH = MAX_DEPTH + 16
 _TASKS_PER_THREAD = 8
 _WORTH_A_GATHER = 192  # columns
 
@@ -38,7 +38,7 @@ class Specialization(NamedTuple):
     """All that one build is specialised on. No size is part of it."""
 
     dtype: torch.dtype
-    weight: Literal["packed", "by rows", "by columns"]
+    weight: Layout
     activation: str
     gated: bool
     bias: bool
@@ -59,34 +59,16 @@ def epilogue(k: Builder, spec: Specialization) -> list[Memory]:
     return [k.tensor(dtype) for dtype in (terms, terms, spec.dtype, spec.dtype)]
 
 
-def pack(weight: Tensor, gated: bool, target: Target) -> Tensor:
-    """A matrix `[N, K]` as panels `[N / width, K, width]`, filled up with zeros.
-
-    A gated panel holds a run of gates, and then the values that those multiply.
-    """
-    parts = weight.detach().chunk(2) if gated else (weight.detach(),)
-    (features, depth), span = parts[0].shape, target.width // len(parts)
-    whole, rest = divmod(features, span)
-    panels = operands.on_huge_pages(weight.new_empty(whole + bool(rest), depth, target.width))
-    panels[whole:] = 0
-    for part, place in zip(parts, panels.split(span, 2), strict=True):
-        place[:whole] = part[: whole * span].unflatten(0, (whole, span)).mT
-        place[whole:, :, :rest] = part[whole * span :].T
-    return panels
-
-
-def unpack(panels: Tensor, features: int, gated: bool) -> Tensor:
-    """The matrix of this many rows that was packed."""
-    parts = panels.chunk(1 + gated, 2)
-    return torch.cat([part.mT.flatten(0, 1)[: features // len(parts)] for part in parts])
-
-
-def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) -> dict[str, int]:
-    """The numbers that `Product` takes for these sizes, less the strides."""
+def blocking(
+    target: Target, rows: int, features: int, depth: int, gated: bool, dtype: torch.dtype
+) -> dict[str, int]:
+    """The numbers that `Product` takes for these sizes and this left operand, less the strides."""
+    per_word = dots.for_dtype(target, dtype).per_word
+    words = -(-depth // per_word)
     tiles, panels = -(-rows // ROWS), -(-features * (1 + gated) // target.width)
-    team = threads.team(tiles * ROWS * panels * target.width * depth)
-    steps = -(-depth // min(MAX_DEPTH, _MAX_IN_A_PANEL // target.width))
-    step = -(-depth // (16 * steps)) * 16
+    team = threads.team(tiles * ROWS * panels * target.width * words)
+    steps = -(-words // min(MAX_DEPTH, _MAX_IN_A_PANEL // target.width))
+    step = -(-words // (32 * steps)) * 32  # so that it splits no word of a quantised weight
     down = -(-tiles // (min(MAX_ROWS, _MAX_GATHERED // step) // ROWS))
     across = -(-panels // (MAX_COLUMNS // target.width))
     wanted = team * _TASKS_PER_THREAD if team > 1 else 1
@@ -99,12 +81,12 @@ def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) 
     # Finer tasks even out the threads. They cost nothing if gathered rows serve several in a row.
     narrowest = _WORTH_A_GATHER // target.width if steps > 1 else 1
     across *= max(min(-(-wanted // (down * across)), panels // (across * narrowest)), 1)
-    sizes = dict(rows=rows, features=features, depth=depth, step=step)
+    sizes = dict(rows=rows, features=features, depth=depth, step=step * per_word)
     return dict(sizes, down=down, across=across, tasks=down * across, threads=team)
 
 
 class Sweep(NamedTuple):
-    """The gathered rows of a block, times one panel."""
+    """The gathered rows of a block, times a step of one panel."""
 
     gathered: Memory
     top: Int
@@ -112,11 +94,32 @@ class Sweep(NamedTuple):
     panel: Int
     front: Int
     size: Int
-    sums: Memory
-    kept: Int
-    """The distance between the rows of `sums`, from one tile to the next."""
-    after: Int
-    """The row of the packed weight at which the next sweep starts."""
+    fetch: Callable[[], None] | None
+    """To be called for each word of each tile."""
+
+
+class Sums(NamedTuple):
+    """Where the rows of a tile go, and what is added to them: themselves, or one row for all."""
+
+    here: Memory
+    before: Memory
+    pitch: Int
+    width: int
+
+    def add(self, row: Int | int, column: int, total: Real, factor: Real | None = None) -> None:
+        before = self.before.vector(self.pitch * row + column)
+        after = total + before if factor is None else total.fma(factor, before)
+        self.here.store(row * self.width + column, after)
+
+    def after(self, turns: Int) -> Sums:
+        """Once each row has been added to so many times."""
+        is_new = turns.equals(0)
+        pitch = is_new.choose(self.pitch, self.width)
+        return self._replace(before=self.here.unless(is_new, self.before), pitch=pitch)
+
+
+Multiply = Callable[[Int, Int, Sums], None]
+"""`multiply(row, count, sums)` computes a tile, from that one of the gathered rows."""
 
 
 class Product:
@@ -126,21 +129,24 @@ class Product:
         self,
         k: Builder,
         spec: Specialization,
-        stored: torch.dtype | None = None,
-        packed_row: int = 0,
+        left: torch.dtype | None = None,
+        codes_per_word: int = 0,
     ) -> None:
-        self.k, self.spec = k, spec
-        self.weight = k.tensor(stored or spec.dtype)
-        self.packed_row = packed_row or k.width
-        """Elements of the weight in one row of a panel."""
+        self.k, self.spec, self.dot = k, spec, dots.for_dtype(k.target, left or spec.dtype)
+        weight = k.tensor(torch.uint8 if codes_per_word else spec.dtype)
         self.bias, self.factor, self.residual, self.out = epilogue(k, spec)
         self.rows, self.features, self.depth = k.integers("rows features depth")
-        self.weight_stride, self.factor_stride, self.residual_stride = k.integers(
+        stride, self.factor_stride, self.residual_stride = k.integers(
             "weight_stride factor_stride residual_stride"
         )
         self.span = k.width // (1 + spec.gated)
-        """Columns of the result that one panel gives."""
-        self._all_rows = self.rows
+        self.columns = Columns(k, self.features, self.span)
+        self._in_pairs, per_row = self.dot.element == torch.bfloat16, self.dot.per_word
+        if spec.weight == "packed":
+            stride = self.depth.ceil_div(codes_per_word or per_row)
+            stride += int(self._in_pairs and not codes_per_word)  # the peaks
+        self.weight = Panels(self.columns, weight, spec.weight, stride, codes_per_word or per_row)
+        self._all_rows, self._rows_are_ordinary = self.rows, k.cell(k.test(True))
         if spec.listed:
             self._list = k.tensor(torch.int64)
             self.rows = self._list.integer(0)
@@ -153,7 +159,7 @@ class Product:
         """`preview(row, front)` is where `gather` will read, so that it can be asked for early."""
         k, depth = self.k, self.depth
         down, across, step = k.integers("down across step")
-        gathered, sums = k.scratch(MAX_ROWS * _PITCH), k.scratch(MAX_ROWS * MAX_COLUMNS)
+        gathered, sums = k.scratch(MAX_ROWS * PITCH), k.scratch(MAX_ROWS * MAX_COLUMNS)
         tiles, panels = self.rows.ceil_div(ROWS), self.features.ceil_div(self.span)
         if self.spec.listed:  # fewer blocks, and no shorter ones
             (team,) = k.integers("threads")
@@ -171,11 +177,13 @@ class Product:
             with k.loop(0, depth, step) as front:
                 size, goes_on = (depth - front).min(step), front + step < depth
                 with k.when(is_deep | ~held.get().equals(top)):
-                    gather(top, height, front, size, lambda row: gathered + row * _PITCH)
+                    element = self.dot.element
+                    gather(top, height, front, size, lambda r: (gathered + r * PITCH).of(element))
+                    self.inspect(gathered, height, front, size)
                 next_top = (goes_on | ~ends_row).choose(top, top + height)
                 next_front = goes_on.choose(front + step, 0)
                 next_first = goes_on.choose(first, (~ends_row).choose(stop, 0))
-                line = LINE // self.spec.dtype.itemsize
+                line = LINE // (preview(top, front).dtype.itemsize if preview else 1)
                 share = (is_deep | ends_row).choose(step.ceil_div((stop - first) * line) * line, 0)
 
                 def fetch_rows(panel: Int, row: Int) -> None:
@@ -188,90 +196,99 @@ class Product:
 
                 with k.loop(first, stop) as panel:
                     after = (panel + 1 < stop).choose(
-                        (panel + 1) * depth + front, next_first * depth + next_front
+                        self.weight.row(panel + 1, front), self.weight.row(next_first, next_front)
                     )
-                    place = sums + (panel - first) * height * kept
-                    sweep = Sweep(gathered, top, height, panel, front, size, place, kept, after)
-                    self._sweep(sweep, fetch_rows)
+                    fetch = self._fetcher(after, height)
+                    sweep = Sweep(gathered, top, height, panel, front, size, fetch)
+                    self._sweep(sweep, sums + (panel - first) * height * kept, kept, fetch_rows)
             held.set(top)
 
-    def _sweep(self, sweep: Sweep, fetch_rows: Callable[[Int, Int], None]) -> None:
-        gathered, top, height, panel, front, size, sums, kept, after = sweep
-        k, column = self.k, panel * self.span
-        weights, start = self._panel(panel, front, size), self.start(column)
-        is_first, is_last = front.equals(0), (front + size).equals(self.depth)
-        # Each tile asks for its share of the next panel, so that memory works while the sums do.
-        hints = -(-self.packed_row * self.weight.dtype.itemsize // (2 * LINE))
-        share = k.integer(self.packed_row).ceil_div(height.ceil_div(ROWS) * hints)
-        ahead = k.cell(after * self.packed_row)
+    def _fetcher(self, after: Int, height: Int) -> Callable[[], None] | None:
+        """Each tile asks for its share of the next panel, so that memory works while sums do."""
+        if self.spec.weight != "packed":
+            return None
+        k, weight = self.k, self.weight.packed
+        used = -(-k.width * self.dot.per_word // self.weight.per_row)  # by each word
+        hints = -(-used * weight.dtype.itemsize // (2 * LINE))
+        share = k.integer(used).ceil_div(height.ceil_div(ROWS) * hints)
+        ahead = k.cell(after * k.width)
 
-        def fetch_weights() -> None:
+        def fetch() -> None:
             for _ in range(hints):
-                self.weight.prefetch(ahead.get(), nearest=False)
+                weight.prefetch(ahead.get(), nearest=False)
                 ahead.set(ahead.get() + share)
 
-        with k.loop(0, height, ROWS) as row:
-            count, here = (height - row).min(ROWS), sums + row * kept
-            fetch_rows(panel, row)
-            with k.when(is_last), k.loop(0, count) as r:
-                self._prefetch(self.row(top + row + r), column)
+        return fetch
 
-            def add(rows: int, skip: Int | int, depth: Int, part: Any, is_new: Test) -> None:
-                left = gathered + (row * _PITCH + skip)
-                before, pitch = here.unless(is_new, start), is_new.choose(k.integer(0), k.width)
-                beside = fetch_weights if self.spec.weight == "packed" else None
-                for r, c, total in tile(
-                    k, rows, depth, lambda r, i: left.scalar(i + r * _PITCH), part, beside
-                ):
-                    here.store(r * k.width + c, total + before.vector(pitch * r + c))
-
-            for_each_height(
-                k, count, lambda rows: self.accumulate(sweep, weights, partial(add, rows), is_first)
-            )
-            with k.when(is_last):
-                self.finish(here, top + row, count, column)
-
-    def accumulate(
-        self, sweep: Sweep, panel: Memory, add: Callable[..., None], is_first: Test
+    def _sweep(
+        self, sweep: Sweep, sums: Memory, kept: Int, fetch_rows: Callable[[Int, Int], None]
     ) -> None:
-        """`add(skip, depth, weights, is_new)` adds a stretch of the sweep to the sums of a tile."""
-        add(0, sweep.size, panel, is_first)
+        """`kept` is the distance between the rows of `sums`, from one tile to the next."""
+        k, column = self.k, sweep.panel * self.span
+        multiply, start = self.multiplier(sweep), self.start(sweep.panel)
+        is_last = (sweep.front + sweep.size).equals(self.depth)
+        with k.loop(0, sweep.height, ROWS) as row:
+            count, here = (sweep.height - row).min(ROWS), sums + row * kept
+            fetch_rows(sweep.panel, row)
+            with k.when(is_last), k.loop(0, count) as r:
+                self._prefetch(self.row(sweep.top + row + r), column)
+            multiply(row, count, Sums(here, start, k.integer(0), k.width).after(sweep.front))
+            with k.when(is_last):
+                self.finish(here, sweep.top + row, count, column)
 
-    def source(self, column: Int, place: Int | int) -> tuple[Int, Int]:
-        """The result's column for a place in a panel, and where that half of the weight starts."""
-        half, offset = divmod(self.k.integer(place), self.span)
-        return column + offset, half * self.features
+    def inspect(self, gathered: Memory, height: Int, front: Int, size: Int) -> None:
+        """Look at rows that have just been gathered."""
+        if self._in_pairs:
+            k, ordinary = self.k, self._rows_are_ordinary
+            ordinary.set(k.test(True))
+            with k.loop(0, height * PITCH, PITCH) as at:
+                with k.when((size % 2).equals(1)):
+                    (gathered + at).of(torch.bfloat16).store(size, k.vector(0.0))
+                peak = peak_of(k, gathered + at, size.ceil_div(2))
+                ordinary.set(ordinary.get() & dots.is_ordinary(peak))
 
-    def _panel(self, panel: Int, front: Int, size: Int) -> Memory:
-        k, column = self.k, panel * self.span
-        if self.spec.weight == "packed":
-            return self.weight + (panel * self.depth + front) * self.packed_row
-        staged = k.scratch(MAX_DEPTH * k.width)
+    def multiplier(self, sweep: Sweep) -> Multiply:
+        """Get the sweep's part of the weight ready."""
+        k, (panel, is_ordinary) = self.k, self.panel(sweep)
+        words = sweep.size.ceil_div(self.dot.per_word)
+        is_ordinary &= self._rows_are_ordinary.get()
 
-        def row(place: Int) -> Memory:
-            feature, half = self.source(column, place)
-            return self.weight + (
-                (half + feature.min(self.features - 1)) * self.weight_stride + front
-            )
+        def multiply(row: Int, count: Int, sums: Sums) -> None:
+            def add(rows: int, first: Int, dot: Dot) -> None:
+                left = sweep.gathered + (row + first) * PITCH
+                for r, c, total in tile(
+                    k, rows, words, lambda r, i: left.scalar(i + r * PITCH), panel, sweep.fetch, dot
+                ):
+                    sums.add(first + r, c, total)
 
-        if self.spec.weight == "by rows":
-            copy_to_panel(k, row, size, staged)
-        else:
-            with k.loop(0, size) as i:
-                line = self.weight + (front + i) * self.weight_stride
-                self._copy_across(line, column, staged + i * k.width)
-        return staged
+            without_flushing(k, count, self.dot, is_ordinary, add)
 
-    def _copy_across(self, line: Memory, column: Int, target: Memory) -> None:
-        for place in range(0, self.k.width, self.k.lanes):
-            feature, half = self.source(column, place)
-            target.store(place, line.vector(half + feature, self.features - feature))
+        return multiply
 
-    def start(self, column: Int) -> Memory:
+    def panel(self, sweep: Sweep) -> tuple[Memory, Test]:
+        """The sweep's part of the weight, and whether the instruction may take it."""
+        k, weight, place = self.k, self.weight, (sweep.panel, sweep.front, sweep.size)
+        if not self._in_pairs or weight.layout == "by columns":
+            return self.for_dot(weight.part(*place, MAX_DEPTH * self.dot.per_word), sweep.size)
+        pairs = weight.part(*place, MAX_DEPTH, as_words=lambda words: words)
+        scanned, rows = pairs, sweep.size.ceil_div(2)
+        if weight.layout == "packed":
+            scanned = weight.packed + (weight.row(sweep.panel + 1, 0) - 1) * k.width
+            rows = k.integer(1)
+        return pairs, dots.is_ordinary(peak_of(k, scanned, rows * k.width))
+
+    def for_dot(self, floats: Memory, size: Int) -> tuple[Memory, Test]:
+        """As `panel`, from a panel of floats."""
+        if not self._in_pairs:
+            return floats, self.k.test(True)
+        pair_up(self.k, floats, size)
+        return floats, dots.is_ordinary(peak_of(self.k, floats, size.ceil_div(2) * self.k.width))
+
+    def start(self, panel: Int) -> Memory:
         """What each row of a panel's sums starts from."""
         start = self.k.scratch(self.k.width)
         if self.spec.bias:
-            self._copy_across(self.bias, column, start)
+            self.columns.copy_across(self.bias, panel, start)
         else:
             for place in range(0, self.k.width, self.k.lanes):
                 start.store(place, self.k.vector(0.0))

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+import torch
+
+from rewrite.kernels.cpu.jit import dots
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.dots import Dot
 from rewrite.kernels.cpu.jit.functions import transposed
 from rewrite.kernels.cpu.jit.memory import Memory
-from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.cpu.jit.values import Int, Real, Test
 
 ROWS = 6
 """With 2 vectors across, the sums fill 12 of 16 registers; with 4 across, 24 of 32."""
@@ -21,10 +25,11 @@ def tile(
     scalar: Callable[[int, Int], Real],
     panel: Memory | Callable[[Int, int], Real],
     beside: Callable[[], None] | None = None,
+    dot: Dot = dots.FLOATS,
 ) -> Iterator[tuple[int, int, Real]]:
-    """The sums over i of `scalar(row, i) * panel[i]`, as (row, column, vector).
+    """The sums over i of the words `scalar(row, i)` times `panel[i]`, as (row, column, vector).
 
-    `panel` is `depth` rows of `k.width` elements, or gives the vector at a row and column.
+    `panel` is `depth` rows of `k.width` words, or gives the vector at a row and column.
     `beside()` may prefetch at each step.
     """
     columns = range(0, k.width, k.lanes)
@@ -36,13 +41,15 @@ def tile(
         }
         if beside:
             beside()
-        for r in range(rows):
-            factor = k.vector(scalar(r, i))
-            for c in columns:
-                sums[r, c].set(factor.fma(vectors[c], sums[r, c].get()))
+        for part in range(dot.parts):
+            for r in range(rows):
+                factor = k.vector(scalar(r, i))
+                for c in columns:
+                    sums[r, c].set(dot.add(factor, vectors[c], sums[r, c].get(), part))
 
     depth, unrolled = k.integer(depth), k.integer(0)
-    if rows == ROWS:  # a shorter tile runs once for each edge, and is not worth the code
+    # A shorter tile runs once for each edge, and is not worth the code.
+    if rows == ROWS and dot.parts == 1:
         unrolled = depth - depth % _UNROLL
         with k.loop(0, unrolled, _UNROLL) as i:
             for ahead in range(_UNROLL):
@@ -59,21 +66,61 @@ def for_each_height(k: Builder, rows: Int, body: Callable[[int], None]) -> None:
             body(height)
 
 
+def without_flushing(
+    k: Builder, rows: Int, dot: Dot, is_ordinary: Test, body: Callable[[int, Int, Dot], None]
+) -> None:
+    """`body(height, first, dot)` covers the rows: at once, or one by one if the twin is needed."""
+    if dot.element == torch.bfloat16:
+        with k.when(~is_ordinary), k.loop(0, rows) as first:
+            body(1, first, dots.PAIRS)
+        rows = is_ordinary.choose(rows, 0)
+    for_each_height(k, rows, lambda height: body(height, k.integer(0), dot))
+
+
 def copy_row(k: Builder, source: Memory, size: Int | int, target: Memory) -> None:
-    """Copy into scratch space, and clear the rest of the last vector."""
-    k.along(size, lambda i, count: target.store(i, source.vector(i, count)))
+    """Copy into scratch space, as floats or as they are, and clear the rest of the last vector."""
+    if target.dtype == torch.float32:
+        k.along(size, lambda i, count: target.store(i, source.vector(i, count)))
+    else:
+        k.along(size, lambda i, n: target.store_words(i, source.words(i, n)), source.per_word)
 
 
 def copy_to_panel(
-    k: Builder, source: Callable[[Int], Memory], size: Int | int, panel: Memory
+    k: Builder,
+    source: Callable[[Int], Memory],
+    size: Int | int,
+    panel: Memory,
+    as_words: Callable[[Real], Real] | None = None,
 ) -> None:
-    """Make each row `source(c)` column c of `panel`, whose depth is rounded up to a vector."""
+    """Make each row `source(c)` column c of `panel`, whose depth is rounded up to a vector.
+
+    Elements become floats. With `as_words`, whole words are taken, and go through that.
+    """
     size = k.integer(size)
     with k.loop(0, k.width, k.lanes) as column:
         rows = [source(column + lane) for lane in range(k.lanes)]
+        per_word = rows[0].per_word if as_words else 1
 
-        def square(i: Int, count: Int | None) -> None:
-            for lane, vector in enumerate(transposed([row.vector(i, count) for row in rows])):
-                panel.store((i + lane) * k.width + column, vector)
+        def square(i: Int, n: Int | None) -> None:
+            given = [as_words(row.words(i, n)) if as_words else row.vector(i, n) for row in rows]
+            for lane, vector in enumerate(transposed(given)):
+                panel.store((i // per_word + lane) * k.width + column, vector)
 
-        k.along(size, square)
+        k.along(size, square, per_word)
+
+
+def pair_up(k: Builder, panel: Memory, size: Int, factor: Real | None = None) -> None:
+    """Round a panel of floats to pairs, in place. It needs room for one row more."""
+    for c in range(0, k.width, k.lanes):
+        panel.store(size * k.width + c, k.vector(0.0))
+    with k.loop(0, size.ceil_div(2) * k.width, k.width) as at:
+        for c in range(0, k.width, k.lanes):
+            both = (panel.vector(2 * at + row + c) for row in (0, k.width))
+            panel.store(at + c, dots.paired(*(x if factor is None else x * factor for x in both)))
+
+
+def peak_of(k: Builder, pairs: Memory, words: Int) -> Real:
+    """The largest magnitude among some pairs."""
+    peak = k.cell(k.vector(0.0))
+    k.along(words, lambda i, n: peak.set(dots.peak_of_pairs(peak.get(), pairs.vector(i, n))))
+    return peak.get().across(Real.peak)

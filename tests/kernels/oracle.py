@@ -113,19 +113,49 @@ def rotary(x, cos, sin, *, interleaved):
 
 
 def quantized(features, depth, groups, codes, dtype, zero):
-    """Random codes, scales and zeros of a weight whose sums are about 1."""
-    top = 128 if codes == "int8" else 8
-    weight = torch.randint(-top, top, (features, depth), dtype=torch.int8)
-    if codes == "pairs":
-        weight = torch.randint(256, (features, depth // 2), dtype=torch.uint8)
+    """Random codes, scales and zeros of a weight whose sums are about 1.
+
+    `codes` is "int8", "int4", a float8 dtype, or "uint" and the bits of each.
+    """
+    top = {"int8": 128, "int4": 8}.get(codes)
+    if top:
+        weight = torch.randint(-top, top, (features, depth), dtype=torch.int8)
+    elif isinstance(codes, str):
+        top, width = 2 ** bits_of(codes), -(-depth * bits_of(codes) // 8)
+        weight = torch.randint(256, (features, width), dtype=torch.uint8)
+    else:
+        top, weight = 8, (torch.randn(features, depth) * torch.rand(depth) ** 4 * 16).to(codes)
     scales = (torch.randn(features, groups) / top / depth**0.5).to(dtype)
-    return weight, scales, zero and torch.randint(-top, top, (features, groups)).to(zero)
+    zeros = torch.randint(max(-top, -128), min(top, 128), (features, groups))
+    return weight, scales, zero and zeros.to(zero)
 
 
-def dequantized(weight, scales, zeros):
-    codes = weight.long()
+def bits_of(codes):
+    return int(codes[4:]) if str(codes).startswith("uint") else 4
+
+
+def dequantized(weight, scales, zeros, bits=4, group=0, depth=None):
+    codes = weight.double()
     if weight.dtype == torch.uint8:
-        codes = codes.repeat_interleave(2, 1)
-        codes[:, ::2], codes[:, 1::2] = codes[:, ::2] % 16, codes[:, 1::2] // 16
-    of = torch.arange(codes.shape[1]) * scales.shape[1] // codes.shape[1]
+        codes = codes.repeat_interleave(8 // bits, 1)
+        codes = codes // 2 ** (torch.arange(codes.shape[1]) * bits % 8) % 2**bits
+    codes = codes[:, :depth]
+    of = torch.arange(codes.shape[1]) // (group or codes.shape[1] // scales.shape[1])
     return (codes - (0 if zeros is None else zeros.double()[:, of])) * scales.double()[:, of]
+
+
+def fake_quantized(x, quantize="none", x_scales=None, x_zeros=None, low=-128, high=127, **how):
+    """x in float64, after the steps that torchao and PyTorch's own quantisers take."""
+    if quantize == "none":
+        return x.double()
+    if x_scales is None:
+        least, most = x.aminmax(dim=-1, keepdim=True) if how.get("per_row", True) else x.aminmax()
+        least, most = least.clamp(max=0), most.clamp(min=0)
+        span = torch.max(-least, most) * 2 if quantize == "symmetric" else most - least
+        x_scales = (span / (high - low)).clamp(min=how.get("eps", 0.0))
+        if quantize == "asymmetric":
+            x_zeros = (low - (least / x_scales).round()).clamp(low, high)
+    codes, scales, zeros = x.float(), x_scales.float(), 0 if x_zeros is None else x_zeros.float()
+    if quantize != "codes":
+        codes = (codes / scales if how.get("divide") else codes * (1 / scales)).round() + zeros
+    return (codes.clamp(low, high).nan_to_num(0).double() - zeros) * scales.double()

@@ -1,7 +1,8 @@
 """Attention for many queries, a block of keys at a time, with a running softmax.
 
 Queries lie along the lanes, in panels as wide as the register tile. So the softmax needs no
-shuffles, and both products are the tile with keys or values as its scalars.
+shuffles, and both products are the tile with keys or values as its scalars. Where bfloat16 goes in
+pairs, the weights are rounded to it, as in PyTorch's kernel.
 """
 
 from __future__ import annotations
@@ -18,15 +19,16 @@ from torch import Tensor
 from rewrite.kernels.cpu.attention import decoding, scores
 from rewrite.kernels.cpu.attention.masks import Block, Masks
 from rewrite.kernels.cpu.attention.scores import Problem, Specialization, Steps, origin
-from rewrite.kernels.cpu.jit import machine, operands, threads
+from rewrite.kernels.cpu.jit import dots, machine, operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder, Cell
+from rewrite.kernels.cpu.jit.dots import Dot
 from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, exp, transposed
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.live import clear
-from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, for_each_height, tile
+from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, pair_up, tile, without_flushing
 from rewrite.kernels.unsupported import Unwritten
 
 MAX_HEAD_WIDTH = 1024
@@ -44,7 +46,7 @@ class _Panel:
     """The state of `k.width` queries: themselves, their results, largest scores and totals."""
 
     def __init__(self, k: Builder, spec: Specialization, start: Memory) -> None:
-        self.q, self.mixed = start, start + spec.room * k.width
+        self.q, self.mixed = start, start + (spec.room + 1) * k.width
         self.most = self.mixed + spec.room * k.width
         self.total, self.reach = self.most + k.width, self.most + 2 * k.width
         self._live = self.reach + 1
@@ -57,7 +59,7 @@ class _Panel:
 
     @staticmethod
     def size(k: Builder, spec: Specialization) -> int:
-        return (2 * spec.room + 3) * k.width
+        return (2 * spec.room + 4) * k.width
 
 
 class _Kernel:
@@ -67,9 +69,11 @@ class _Kernel:
         self.k, self.spec, self.problem = k, spec, Problem(k, spec)
         self.out = Strided(k, "out", spec.dtype, dense=True)
         self.live = Strided(k, "live", torch.bool, dense=True)
-        # Weights are only normalised at the end. Values are scaled so that no sum can overflow.
+        # Weights are only normalised at the end. One side is scaled so that no sum can overflow.
         (self.headroom,) = k.reals("headroom")
-        self.columns = range(0, k.width, k.lanes)
+        self.shrunk = 1.0 / self.headroom
+        self.columns, self.dot = range(0, k.width, k.lanes), dots.for_dtype(k.target, spec.dtype)
+        self.in_pairs = self.dot is not dots.FLOATS
         self.pitch = spec.room + LINE // 4  # so that a column is spread over the cache's sets
         self.keys, self.values = k.scratch(KEYS * self.pitch), k.scratch(KEYS * self.pitch)
         self.scores, self.shrink = k.scratch((KEYS + 1) * k.width), k.scratch(k.width)
@@ -93,9 +97,9 @@ class _Kernel:
                 with k.when(is_live):
                     self._start(panel(i), b, h, i * k.width)
             with k.loop(0, p.keys, KEYS) as left:
-                count, shrunk = (p.keys - left).min(KEYS), 1.0 / self.headroom
-                k_peak = self._gather(keys, p.k, left, count, p.width, self.keys, 1.0)
-                v_peak = self._gather(values, p.v, left, count, p.v_width, self.values, shrunk)
+                count = (p.keys - left).min(KEYS)
+                k_peak = self._gather_keys(keys + left * p.k.strides[2], count)
+                v_peak = self._gather_values(values + left * p.v.strides[2], count)
                 is_last = left + count >= p.keys
                 after = is_last.choose(h + 1, h), (~is_last).choose(left + count, 0)
                 fetch = self._prefetcher(b, *after, (stop - first) * count.ceil_div(ROWS))
@@ -105,11 +109,11 @@ class _Kernel:
                     bounds = state.reach.scalar() * k_peak, v_peak, most
                     with k.when(masks.may_count(*bounds)):
                         masks.trim(*bounds)
-                        highest = self._score(state, masks.count, fetch)
+                        highest = self._score(state, masks.count, k_peak, fetch)
                         masks.apply(self.scores, highest)
                         self._weigh(state, masks.count, highest)
                         masks.thin(self.scores)
-                        self._mix(state, masks.count)
+                        self._mix(state, masks.count, v_peak)
             with k.loop(first, stop) as i:
                 with k.when(panel(i).is_live()):
                     self._finish(panel(i), b, h, i * k.width)
@@ -139,33 +143,43 @@ class _Kernel:
                 scaled = state.q.vector(i + c) * p.q_scale
                 state.q.store(i + c, scaled)
                 size.set(size.get() + abs(scaled))
+        if self.in_pairs:
+            pair_up(k, state.q, p.width)
         # No product exceeds this times the largest element of the key.
         state.reach.store(0, reduce(Real.peak, (size.get() for size in sizes)).across(Real.peak))
         for c in self.columns:
             state.most.store(c, k.vector(-math.inf))
             state.total.store(c, k.vector(0.0))
 
-    def _gather(
-        self,
-        head: Memory,
-        source: Strided,
-        left: Int,
-        count: Int,
-        width: Int,
-        target: Memory,
-        factor: Real | float,
-    ) -> Real:
-        """Copy a block of keys or values into scratch space. Gives their largest magnitude."""
-        k, peak, stride = self.k, self.k.cell(self.k.vector(0.0)), source.strides[2]
+    def _gather_keys(self, first: Memory, count: Int) -> Real:
+        """Copy a block into scratch space. Gives its largest magnitude."""
+        k, p, peak = self.k, self.problem, self.k.cell(self.k.vector(0.0))
         with k.loop(0, count) as j:
-            row = head + (left + j) * stride
+            row, target = first + j * p.k.strides[2], self.keys + j * self.pitch
 
             def copy(i: Int, rest: Int | None) -> None:
-                vector = row.vector(i, rest)
-                peak.set(peak.get().peak(vector))
-                target.store(j * self.pitch + i, vector * factor)
+                words = row.words(i, rest) if self.in_pairs else row.vector(i, rest)
+                peak.set((dots.peak_of_pairs if self.in_pairs else Real.peak)(peak.get(), words))
+                target.store(i // self.dot.per_word, words)
 
-            k.along(width, copy)
+            k.along(p.width, copy, self.dot.per_word)
+        return peak.get().across(Real.peak)
+
+    def _gather_values(self, first: Memory, count: Int) -> Real:
+        """The same. A pair is one element of two neighbouring values."""
+        k, p, peak = self.k, self.problem, self.k.cell(self.k.vector(0.0))
+        per_word, stride = self.dot.per_word, p.v.strides[2]
+        with k.loop(0, count, per_word) as j:
+            rows = [first + (j + n).min(count - 1) * stride for n in range(per_word)]
+
+            def copy(i: Int, rest: Int | None) -> None:
+                vectors = [row.vector(i, rest) for row in rows]
+                vectors[1:] = ((j + 1 < count).choose(second, 0.0) for second in vectors[1:])
+                peak.set(reduce(Real.peak, vectors, peak.get()))
+                words = dots.joined(*vectors) if self.in_pairs else vectors[0] * self.shrunk
+                self.values.store(j // per_word * self.pitch + i, words)
+
+            k.along(p.v_width, copy)
         return peak.get().across(Real.peak)
 
     def _prefetcher(self, b: Int, h: Int, left: Int, calls: Int) -> Callable[[], None]:
@@ -184,22 +198,27 @@ class _Kernel:
 
         return fetch
 
-    def _score(self, state: _Panel, count: Int, fetch: Callable[[], None]) -> list[Cell[Real]]:
+    def _score(
+        self, state: _Panel, count: Int, peak: Real, fetch: Callable[[], None]
+    ) -> list[Cell[Real]]:
         """The scaled products, into `scores`. Gives the largest of each query."""
         k, p = self.k, self.problem
         highest = [k.cell(k.vector(-math.inf)) for _ in self.columns]
+        # What is flushed here changes no weight, unless the scale is vast.
+        is_ordinary = reduce(Real.peak, (peak, state.reach.scalar(), p.scale)) < dots.ORDINARY[1]
         with k.loop(0, count, ROWS) as j:
-            keys = self.keys + j * self.pitch
             fetch()
 
-            def multiply(rows: int) -> None:
-                sums = tile(k, rows, p.width, lambda r, i: keys.scalar(i + r * self.pitch), state.q)
-                for r, c, product in sums:
+            def multiply(rows: int, first: Int, dot: Dot) -> None:
+                keys, words = self.keys + (j + first) * self.pitch, p.width.ceil_div(dot.per_word)
+                for r, c, product in tile(
+                    k, rows, words, lambda r, i: keys.scalar(i + r * self.pitch), state.q, dot=dot
+                ):
                     score, cell = product * p.scale, highest[c // k.lanes]
-                    self.scores.store((j + r) * k.width + c, score)
+                    self.scores.store((j + first + r) * k.width + c, score)
                     cell.set(cell.get().at_least(score))
 
-            for_each_height(k, (count - j).min(ROWS), multiply)
+            without_flushing(k, (count - j).min(ROWS), self.dot, is_ordinary, multiply)
         return highest
 
     def _weigh(self, state: _Panel, count: Int, highest: list[Cell[Real]]) -> None:
@@ -222,20 +241,21 @@ class _Kernel:
         for c, total in totals.items():
             state.total.store(c, state.total.vector(c).fma(self.shrink.vector(c), total.get()))
 
-    def _mix(self, state: _Panel, count: Int) -> None:
-        k, p = self.k, self.problem
-        with k.loop(0, p.v_width, ROWS) as first:
-            values, mixed = self.values + first, state.mixed + first * k.width
+    def _mix(self, state: _Panel, count: Int, peak: Real) -> None:
+        k, p, words = self.k, self.problem, count.ceil_div(self.dot.per_word)
+        if self.in_pairs:
+            pair_up(k, self.scores, count, self.shrunk)
+        with k.loop(0, p.v_width, ROWS) as top:
 
-            def multiply(rows: int) -> None:
-                sums = tile(
-                    k, rows, count, lambda r, j: values.scalar(j * self.pitch + r), self.scores
-                )
-                for r, c, total in sums:
+            def multiply(rows: int, first: Int, dot: Dot) -> None:
+                values, mixed = self.values + (top + first), state.mixed + (top + first) * k.width
+                scalar = lambda r, j: values.scalar(j * self.pitch + r)  # noqa: E731
+                for r, c, total in tile(k, rows, words, scalar, self.scores, dot=dot):
                     at = r * k.width + c
                     mixed.store(at, mixed.vector(at).fma(self.shrink.vector(c), total))
 
-            for_each_height(k, (p.v_width - first).min(ROWS), multiply)
+            rows = (p.v_width - top).min(ROWS)
+            without_flushing(k, rows, self.dot, dots.is_ordinary(peak), multiply)
 
     def _finish(self, state: _Panel, b: Int, h: Int, top: Int) -> None:
         k, p, lanes = self.k, self.problem, range(self.k.lanes)

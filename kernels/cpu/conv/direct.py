@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import linear, product, window
+from rewrite.kernels.cpu import linear, panels, product, window
 from rewrite.kernels.cpu.conv import batch_norm, depthwise, winograd
 from rewrite.kernels.cpu.elementwise import as_vectors, dense
 from rewrite.kernels.cpu.jit.builder import Builder
@@ -66,7 +66,7 @@ def write(k: Builder, spec: Specialization) -> None:
 def pack(weight: Tensor, groups: int, target: Target) -> Tensor:
     if groups > 1:
         return weight.detach().flatten(1).T.clone(memory_format=torch.contiguous_format)
-    return product.pack(weight.detach().movedim(1, -1).flatten(1), False, target)
+    return panels.pack_weight(weight.detach().movedim(1, -1).flatten(1), False, target)
 
 
 def launch(
@@ -119,7 +119,8 @@ def launch(
     else:
         is_pointwise = {*taps, *geometry.stride} == {1} and not any(geometry.padding)
         kernel, depth = linear.write if is_pointwise else write, channels * math.prod(taps)
-        numbers |= product.blocking(planner.target, out.numel() // features, features, depth, False)
+        pixels = out.numel() // features
+        numbers |= product.blocking(planner.target, pixels, features, depth, False, x.dtype)
         numbers |= dict(span=taps[-1] if geometry.dilation[-1] == 1 else 1, row_stride=channels)
     numbers |= dict(weight_stride=weight[0].numel(), factor_stride=0, residual_stride=features)
     planner.launch(kernel, spec, x, weight, *terms, residual, out, **numbers)

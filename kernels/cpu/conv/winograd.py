@@ -84,8 +84,8 @@ class _Kernel:
                 self._spread(top + row, self.inputs + row * self.pitch, apart)
             held.set(i)
             with k.loop(panels * j // across, panels * (j + 1) // across) as panel:
-                weights = p.weight + panel * _MATRICES * p.depth * k.width
-                start = p.start(panel * k.width)
+                weights = p.weight.packed + panel * _MATRICES * p.depth * k.width
+                start = p.start(panel)
                 with k.loop(0, 16) as at:
                     self._multiply(at, height, self.inputs + at * apart, weights)
                 with k.loop(0, height) as row:

@@ -125,11 +125,13 @@ class Builder:
         code.branch(head)
         code.position_at_end(done)
 
-    def along(self, size: Int | int, body: Callable[[Int, Int | None], None]) -> None:
+    def along(
+        self, size: Int | int, body: Callable[[Int, Int | None], None], per_lane: int = 1
+    ) -> None:
         """Call `body(column, None)` for each whole vector of a row, and once with the rest."""
-        size = self.integer(size)
-        rest = size % self.lanes
-        with self.loop(0, size - rest, self.lanes) as column:
+        size, step = self.integer(size), self.lanes * per_lane
+        rest = size % step
+        with self.loop(0, size - rest, step) as column:
             body(column, None)
         with self.when(rest > 0):
             body(size - rest, rest)

@@ -37,6 +37,14 @@ class Memory:
         moved = self.code.gep(self.pointer, [index], source_etype=_STORED[self.dtype])
         return replace(self, pointer=moved)
 
+    @property
+    def per_word(self) -> int:
+        return 4 // self.dtype.itemsize
+
+    def of(self, dtype: torch.dtype) -> Memory:
+        """The same address, for other elements."""
+        return replace(self, dtype=dtype)
+
     def at(self, column: Int | int) -> Memory:
         """Further along the row."""
         return self + (column if self.step is None else self.step * column)
@@ -61,14 +69,15 @@ class Memory:
         values.call(self.code, "llvm.memcpy.p0.p0.i64", VOID, *given)
 
     def vector(self, column: Int | int = 0, count: Int | None = None) -> Real:
-        return _widened(self.code, self._lanes(column, count), self.dtype)
+        return _widened(self.code, self._lanes(column, count, self.lanes), self.dtype)
 
-    def nibbles(self, column: Int | int, high: bool) -> Real:
-        """One half of each byte of a vector."""
-        raw = self._lanes(column, None)
-        words = Int(self.code, self.code.zext(raw, shaped(I32, raw.type)))
-        half = words // 16 if high else words % 16
-        return Real(self.code, self.code.sitofp(half.ir, shaped(F32, raw.type)))
+    def words(self, column: Int | int = 0, count: Int | None = None) -> Real:
+        """The bits of as many elements as fill a vector."""
+        raw = self._lanes(column, count, self.lanes * self.per_word)
+        return Real(self.code, self.code.bitcast(raw, ir.VectorType(F32, self.lanes)))
+
+    def store_words(self, column: Int | int, words: Real) -> None:
+        self.code.store(words.ir, self.at(column).pointer, align=self.dtype.itemsize)
 
     def flags(self, column: Int | int, count: int) -> Test:
         """`count` booleans that lie side by side."""
@@ -99,18 +108,18 @@ class Memory:
     def _load(self, column: Int | int, kind: ir.Type) -> ir.Value:
         return self.code.load(self.at(column).pointer, typ=kind, align=self.dtype.itemsize)
 
-    def _lanes(self, column: Int | int, count: Int | None) -> ir.Value:
-        code, kind = self.code, ir.VectorType(_STORED[self.dtype], self.lanes)
+    def _lanes(self, column: Int | int, count: Int | None, lanes: int) -> ir.Value:
+        code, kind = self.code, ir.VectorType(_STORED[self.dtype], lanes)
         if self.step is not None:
             return self._gathered(column, count, kind)
         if count is None:
             return self._load(column, kind)
-        with code.if_else((count >= self.lanes).ir, likely=True) as (whole, part):
+        with code.if_else((count >= lanes).ir, likely=True) as (whole, part):
             with whole:
                 first = self._load(column, kind), code.block
             with part:
                 name = f"llvm.masked.load.{values.suffix(kind)}.p0"
-                args = self.at(column).pointer, I32(1), self._mask(count), kind(None)
+                args = self.at(column).pointer, I32(1), count.lanes_below(lanes).ir, kind(None)
                 second = values.call(code, name, kind, *args), code.block
         either = code.phi(kind)
         either.add_incoming(*first)
@@ -131,6 +140,11 @@ def rounded(value: Real, dtype: torch.dtype) -> Real:
     return _widened(value.code, _narrowed(value, dtype), dtype)
 
 
+def from_half(bits: Int) -> Real:
+    """The float16 in the low bits of each word."""
+    return _widened(bits.code, bits.resized(I16).ir, torch.float16)
+
+
 def _widened(code: ir.IRBuilder, raw: ir.Value, dtype: torch.dtype) -> Real:
     floats, words = shaped(F32, raw.type), shaped(I32, raw.type)
     if dtype == torch.float16:
@@ -139,7 +153,7 @@ def _widened(code: ir.IRBuilder, raw: ir.Value, dtype: torch.dtype) -> Real:
         raw = code.bitcast(code.shl(code.zext(raw, words), values.constant(words, 16)), floats)
     elif dtype == torch.int8:
         raw = code.sitofp(code.sext(raw, words), floats)
-    elif dtype == torch.bool:
+    elif dtype in (torch.bool, torch.uint8):
         raw = code.sitofp(code.zext(raw, words), floats)
     return Real(code, raw)
 
@@ -152,4 +166,6 @@ def _narrowed(value: Real, dtype: torch.dtype) -> ir.Value:
         bits = value.bits()
         nearest = (bits + 0x7FFF + bits // 0x10000 % 2) // 0x10000
         return code.trunc(value.equals(value).choose(nearest, 0x7FC0).ir, halves)
+    if dtype == torch.int8:  # of whole numbers in its range
+        return value.integer().resized(I8).ir
     return value.ir

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from rewrite.kernels import codes
 from rewrite.kernels.launch import Layout
 from rewrite.kernels.unsupported import Unsupported
 
@@ -34,7 +35,7 @@ def require_supported(*tensors: Tensor) -> None:
             raise Unsupported(f"the native kernels are for a CPU, not {tensor.device}")
         if tensor.layout != torch.strided:
             raise Unsupported(f"the kernels take dense tensors, not {tensor.layout}")
-        if tensor.dtype not in (*DTYPES, torch.bool, torch.int8, torch.uint8):
+        if tensor.dtype not in (*DTYPES, *codes.DTYPES, torch.bool):
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -22,6 +22,8 @@ class Target:
     """Floats in a vector."""
     vectors: int
     """Vectors across a register tile."""
+    pairs: bool = False
+    """Whether bfloat16 is multiplied in pairs, and not widened first."""
 
     @property
     def width(self) -> int:
@@ -56,7 +58,11 @@ def host() -> Target:
     for kind in TARGETS:
         target = Target(kind.name, triple, processor, features, kind.lanes, kind.vectors)
         if target.has(*kind.features.replace("+", "").split(",")):
-            return target
+            # Intel's processors with AMX are no faster at `vdpbf16ps` than at two multiply-adds.
+            has_dot = target.has("bf16") or (
+                target.has("avx512bf16") and not target.has("amx-bf16")
+            )
+            return replace(target, pairs=has_dot)
     raise Unsupported(f"the processor ({processor}) has none of AVX-512, AVX2 and NEON")
 
 

@@ -135,7 +135,7 @@ class Number(Value):
 
 
 class Int(Number):
-    """A size or an offset, in 64 bits. Only numbers that are not negative may be divided."""
+    """A size or an offset in 64 bits, or the 32 bits of a float. Nothing negative is divided."""
 
     _prefix, _comparison = "", "icmp_signed"
     __radd__, __rmul__ = Number.__add__, Number.__mul__
@@ -148,6 +148,29 @@ class Int(Number):
 
     def __divmod__(self, other: Int | int) -> tuple[Int, Int]:
         return self // other, self % other
+
+    def __and__(self, other: Int | int) -> Int:
+        return self._apply(self.code.and_, other)
+
+    def __or__(self, other: Int | int) -> Int:
+        return self._apply(self.code.or_, other)
+
+    def __xor__(self, other: Int | int) -> Int:
+        return self._apply(self.code.xor, other)
+
+    def __lshift__(self, other: Int | int) -> Int:
+        return self._apply(self.code.shl, other)
+
+    def __rshift__(self, other: Int | int) -> Int:
+        """It fills with zeros."""
+        return self._apply(self.code.lshr, other)
+
+    def resized(self, element: ir.IntType) -> Int:
+        """In no more bits than it has."""
+        return self._new(self.code.trunc(self.ir, shaped(element, self.ir.type)))
+
+    def real(self) -> Real:
+        return Real(self.code, self.code.sitofp(self.ir, shaped(F32, self.ir.type)))
 
     def ceil_div(self, other: Int | int) -> Int:
         return (self + other - 1) // other
@@ -193,6 +216,10 @@ class Real(Number):
     def sqrt(self) -> Real:
         return self._intrinsic("sqrt")
 
+    def round(self) -> Real:
+        """To the nearest whole number, and to the even one of two."""
+        return self._intrinsic("roundeven")
+
     def fma(self, factor: Real | float, addend: Real | float) -> Real:
         """self * factor + addend, rounded once."""
         return self._intrinsic("fma", factor, addend)
@@ -205,12 +232,20 @@ class Real(Number):
         """The smaller of the two. A NaN here stays, and a NaN in `bound` is ignored."""
         return (self > bound).choose(self.like(bound), self)
 
+    def integer(self) -> Int:
+        """A whole number, in 32 bits."""
+        return Int(self.code, self.code.fptosi(self.ir, shaped(I32, self.ir.type)))
+
     def bits(self) -> Int:
         """The 32 bits of each float."""
         return Int(self.code, self.code.bitcast(self.ir, shaped(I32, self.ir.type)))
 
     def of_bits(self, bits: Int) -> Real:
         return self._new(self.code.bitcast(bits.ir, shaped(F32, bits.ir.type)))
+
+    def with_bits(self, word: int) -> Real:
+        """A constant of this shape."""
+        return self.of_bits(self.bits().like((word + 2**31) % 2**32 - 2**31))
 
     def peak(self, other: Real) -> Real:
         """The larger magnitude, or NaN if either is: as integers, their bits are in that order."""

@@ -11,7 +11,8 @@ import llvmlite
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import few_rows, group_norm, linear, norms, product, quantized, rotary
+from rewrite.kernels import codes
+from rewrite.kernels.cpu import few_rows, group_norm, linear, norms, panels, quantized, rotary
 from rewrite.kernels.cpu.attention import tiled
 from rewrite.kernels.cpu.attention.scores import Steps
 from rewrite.kernels.cpu.conv import direct, transposed, winograd
@@ -73,13 +74,16 @@ def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
 
     match call:
         case Linear():
-            pack = partial(product.pack, gated=call.gated, target=target)
-            unpack = partial(product.unpack, features=len(call.weight), gated=call.gated)
+            pack = partial(panels.pack_weight, gated=call.gated, target=target)
+            unpack = partial(panels.unpack_weight, shape=call.weight.shape, **pack.keywords)
             packing = Packing(_use(call.weight, target, call.gated), pack, unpack)
             packings = {1: packing} if call.frozen else {}
             return given(linear.launch, "activation slope gated"), packings
         case QuantizedLinear():
-            return given(quantized.launch, "activation slope"), _quantized(call, target)
+            packings = _quantized(call, target)
+            options: Any = dict(bits=call.code_bits, group=call.group_size, rounding=call.quantizer)
+            options["packs_tables"] = 2 in packings
+            return given(quantized.launch, "activation slope gated", **options), packings
         case Conv():
             geometry = Geometry(*map(call.per_axis, Geometry._fields))
             launcher, packings = _conv(call, geometry, target)
@@ -97,13 +101,21 @@ def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
 
 
 def _quantized(call: QuantizedLinear, target: Target) -> dict[int, Packing]:
-    use = _use(call.weight, target, call.scales.shape) if call.frozen else None
-    is_paired = call.weight.dtype == torch.uint8
-    table = Packing(
-        use and (use, "table"), partial(product.pack, gated=False, target=target), None, True
-    )
-    packings = {2: table} | ({} if call.zeros is None else {3: table})
-    return packings | {1: Packing(use, partial(quantized.pack, target=target), None, is_paired)}
+    is_split = call.scales.shape[1] > 1
+    is_odd = call.weight.dtype in codes.FLOAT8 or (is_split and call.group_size % 4)
+    if call.quantize != "none" and is_odd:
+        raise Unwritten("a quantised input needs integer weights, in groups of a multiple of 4")
+    sizes: Any = dict(bits=call.code_bits, depth=call.x.shape[-1], gated=call.gated)
+    use = _use(call.weight, target, sizes) if call.frozen else None
+    pack = partial(quantized.pack, **sizes, target=target)
+    unpack = partial(quantized.unpack, like=call.weight.new_empty(len(call.weight), 0), **sizes)
+    packings = {1: Packing(use, pack, unpack, call.code_bits < 8)}
+    if call.frozen and is_split:
+        pack = partial(panels.pack, gated=call.gated, target=target)
+        unpack = partial(panels.unpack, features=len(call.weight), gated=call.gated)
+        table = Packing(f"native table {target.width, call.gated}", pack, unpack, True)
+        packings |= {2: table} | ({} if call.zeros is None else {3: table})
+    return packings
 
 
 def _conv(call: Conv, geometry: Geometry, target: Target) -> tuple[Launcher, dict[int, Packing]]:
@@ -123,7 +135,9 @@ def _conv(call: Conv, geometry: Geometry, target: Target) -> tuple[Launcher, dic
 
 
 def _use(weight: Tensor, target: Target, variant: object) -> str:
-    return f"native {target.width} {variant} {weight.dtype} {weight.shape} {weight.stride()}"
+    return (
+        f"native {target.width, target.pairs, variant, weight.dtype, weight.shape, weight.stride()}"
+    )
 
 
 def _steps(call: Attention) -> Steps:

@@ -40,15 +40,17 @@ def with_hints(program: Program) -> Program:
 
 
 def _takes_hint(step: Step) -> bool:
-    return _has_live(step) and step.args[-1] is None
+    return (at := _place_of_hint(step)) > 0 and step.args[at] is None
 
 
 def is_hinted(step: Step) -> bool:
-    return _has_live(step) and step.args[-1] is not None
+    return (at := _place_of_hint(step)) > 0 and step.args[at] is not None
 
 
-def _has_live(step: Step) -> bool:
-    return bool((record := lower.fused(step.target)) and "live" in record.types)
+def _place_of_hint(step: Step) -> int:
+    """Among its arguments; or 0 if it has none."""
+    record = lower.fused(step.target)
+    return list(record.types).index("live") if record and "live" in record.types else 0
 
 
 def _is_barrier(step: Step) -> bool:
@@ -142,7 +144,8 @@ def _reordered(
     for slot in (slot for slot in old if slot not in early):
         step = old[slot].with_slots(slots)
         if slot in numbers:
-            step = step._replace(args=(*step.args[:-1], hints[numbers[slot]]))
+            at = _place_of_hint(step)
+            step = step._replace(args=(*step.args[:at], hints[numbers[slot]], *step.args[at + 1 :]))
         slots[slot] = add(step)
     outputs = filled(program.outputs, slots)
     return Program(program.inputs, steps, outputs, lower.segments(steps), program.types)

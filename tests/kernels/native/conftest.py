@@ -21,7 +21,18 @@ def runnable(kind):
     """Just the features of `kind` if this processor has them, and else its tile on this one."""
     if HOST.has(*kind.features.replace("+", "").split(",")):
         return replace(kind, triple=HOST.triple)
-    return replace(HOST, name=kind.name, lanes=kind.lanes, vectors=kind.vectors)
+    return replace(HOST, name=kind.name, lanes=kind.lanes, vectors=kind.vectors, pairs=kind.pairs)
+
+
+def having(kind, name, features="", pairs=False):
+    return replace(kind, name=name, features=f"{kind.features}{features}", pairs=pairs)
+
+
+# Where this processor lacks an instruction, its twin runs on the same packing.
+DOTS = having(targets.AVX512, "AVX-512-dots", ",+avx512vnni,+avx512bf16", pairs=True)
+VNNI = having(targets.AVX2, "AVX-VNNI", ",+avxvnni")
+TWINS = having(targets.AVX2, "twins", pairs=True)
+KINDS = {str(kind): kind for kind in (*targets.TARGETS, DOTS, VNNI, TWINS, *emulator.TARGETS)}
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +56,7 @@ EMULATED = [pytest.param(kind, marks=pytest.mark.long) for kind in emulator.TARG
 @pytest.fixture(params=[*targets.TARGETS, *EMULATED], ids=str)
 def target(request, monkeypatch):
     """Each kind of processor. A test may ask for one by its name instead."""
-    kind = {str(kind): kind for kind in (*targets.TARGETS, *emulator.TARGETS)}[str(request.param)]
+    kind = KINDS[str(request.param)]
     if kind in emulator.TARGETS:
         monkeypatch.setattr(machine, "_linked", partial(emulator.linked, kind))
     monkeypatch.setattr(
@@ -54,10 +65,10 @@ def target(request, monkeypatch):
     return kind
 
 
-def on_targets(names, *cases):
+def on_targets(names, *cases, among=targets.TARGETS):
     """Each case on one kind of processor in turn, since a build takes most of a test's time."""
     every = "REWRITE_TEST_EXAMPLES" in os.environ
-    kinds = [str(kind) for kind in targets.TARGETS]
+    kinds = [str(kind) for kind in among]
     rows = [
         (kind, *case)
         for at, case in enumerate(cases)

@@ -16,6 +16,7 @@ from rewrite.kernels.cpu.jit import builder, machine, targets, threads
 
 LINUX = replace(targets.NEON, name="Arm-Linux")
 MAC = replace(LINUX, name="Arm-macOS", triple="arm64-apple-darwin23.0.0", processor="apple-m1")
+MAC = replace(MAC, features="+neon,+dotprod")
 TARGETS = LINUX, MAC
 
 _FIRST, _END = 1 << 16, 1 << 47

@@ -15,7 +15,14 @@ from rewrite.runtime import declarations
 from rewrite.runtime.program import Step
 from tests.kernels import oracle
 from tests.kernels.hard_cases import CASES
-from tests.kernels.native import emulator, test_attention, test_layers, test_linear, test_live
+from tests.kernels.native import (
+    emulator,
+    test_attention,
+    test_layers,
+    test_linear,
+    test_live,
+    test_quantized,
+)
 from tests.kernels.native.guards import guarded
 
 ops = torch.ops.rewrite
@@ -35,11 +42,10 @@ def products():
     test_linear.check(x, weight, None, "silu", None, None, True, False)
     test_linear.check(x[:1], weight, None, "silu", None, None, True, True)
     test_live.check(ops.linear, guarded(torch.rand(40, 1) < 0.5), noise(40, 9), noise(5, 9))
-    for codes, dtype in (("int8", HALF), ("pairs", FLOAT)):
-        stored, x = oracle.quantized(19, 36, 2, codes, dtype, None), noise(7, 36, dtype=dtype)
-        floats = oracle.dequantized(*stored)
-        want = oracle.linear(x, floats, None, None, None, activation="none", gated=False)
-        oracle.assert_matches(ops.quantized_linear(x, *stored, frozen=True), want, dtype)
+    for codes, dtype in (("int8", HALF), ("uint4", FLOAT)):
+        stored, x = oracle.quantized(19, 40, 2, codes, dtype, None), noise(7, 40, dtype=dtype)
+        test_quantized.check(x, stored)
+    test_quantized.check(x, stored, quantize="asymmetric", per_row=False)
 
 
 def convolutions():
