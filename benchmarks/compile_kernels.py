@@ -29,6 +29,7 @@ from triton.backends.compiler import GPUTarget
 sys.path.insert(0, str(Path(__file__).parent.parent))  # for `benchmarks.gpu_parts`
 
 from benchmarks.gpu_parts.chips import CHIPS, run_once
+from rewrite.kernels.codes import Quantizer
 from rewrite.kernels.gpu import attention, linear, norm, quantized, rotary
 from rewrite.kernels.gpu.chip import INTERPRETED, Chip
 
@@ -128,11 +129,23 @@ def linear_call(dtype: torch.dtype, rows: int, form: str, **more: Any) -> Call:
     return Call(f"m{rows} {form}", linear.linear, args, options, **more)
 
 
-def quantized_call(dtype: torch.dtype, rows: int, bits: int, group: int, **more: Any) -> Call:
-    x, scales = torch.empty(rows, 1024, dtype=dtype), torch.empty(1024, 1024 // group, dtype=dtype)
-    weight = torch.empty(1024, 128 * bits, dtype=torch.int8 if bits == 8 else torch.uint8)
-    args = (x, weight, scales, scales.char() if bits == 4 else None, None, None, x)
-    label, options = f"m{rows} int{bits} groups of {group}", dict(activation="silu")
+def quantized_call(
+    dtype: torch.dtype, rows: int, codes: str, group: int, form: str = "none", **more: Any
+) -> Call:
+    """`codes` names a dtype, or is `uint` and the bits of each. `form` starts with `quantize`."""
+    (scheme, *words), is_packed = form.split(), codes.startswith("uint")
+    k, n = 1001 if "ragged" in words else 1024, 1024 * (1 + ("gated" in words))
+    bits, stored = (int(codes[4:]), torch.uint8) if is_packed else (8, getattr(torch, codes))
+    x, weight = torch.empty(rows, k, dtype=dtype), torch.empty(n, -(-k * bits // 8), dtype=stored)
+    scales = torch.empty(n, -(-k // group), dtype=FLOAT if words else dtype)
+    given = (x[:, :1].float(), x[:, :1].char()) if scheme in ("given", "codes") else ()
+    residual = torch.empty(rows, 1024, dtype=dtype)
+    args = (x, weight, scales, scales.char() if is_packed else None, None, None, residual, *given)
+    options = dict(activation="silu", gated="gated" in words, bits=bits, group=group)
+    if scheme != "none":
+        how = "whole" not in words, "divide" in words, 1e-7
+        options["rounding"] = Quantizer(scheme, -128, 127, *how)
+    label = f"m{rows} {codes}/{group} {form}"
     return Call(label, quantized.quantized_linear, args, options, **more)
 
 
@@ -174,8 +187,15 @@ def calls() -> Iterator[Call]:
     yield linear_call(FLOAT, 1000, "gelu residual")
     yield linear_call(FLOAT, 1000, "silu gated transposed", tf32=True)
     yield linear_call(FLOAT, 8, "none")
-    yield quantized_call(HALF, 1000, 8, 1024, sampled=("sm_80",))
-    yield quantized_call(BRAIN, 8, 4, 32, sampled=("sm_90",))
+    yield quantized_call(HALF, 1000, "int8", 1024, sampled=("sm_80",))
+    yield quantized_call(BRAIN, 8, "uint4", 32, sampled=("sm_90",))
+    yield quantized_call(HALF, 1000, "uint1", 48, "none gated ragged")
+    yield quantized_call(BRAIN, 1000, "float8_e4m3fn", 128, "codes", sampled=("sm_80",))
+    yield quantized_call(HALF, 8, "float8_e5m2", 1024, "none gated")
+    yield quantized_call(HALF, 1000, "int8", 1024, "symmetric", sampled=("sm_100", "gfx942"))
+    yield quantized_call(BRAIN, 1000, "uint8", 1024, "asymmetric gated", sampled=("sm_90",))
+    yield quantized_call(FLOAT, 8, "uint2", 1024, "given divide ragged")
+    yield quantized_call(HALF, 8, "int8", 1024, "asymmetric whole")
 
     for dtype, width in ((HALF, 384), (BRAIN, 2048), (FLOAT, 4096), (BRAIN, 8192), (HALF, 20000)):
         x, w = torch.empty(100, width, dtype=dtype), torch.empty(width, dtype=dtype)
@@ -226,7 +246,7 @@ def resources(chip: Chip, built: Any) -> Resources:
         number(r"REG:(\d+)", code),
         built.metadata.shared,
         number(r"STACK:(\d+)", code),
-        present(("HMMA", "HGMMA", "UTCHMMA"), code),
+        present(("HMMA", "HGMMA", "UTCHMMA", "IMMA", "IGMMA", "UTCIMMA"), code),
         present(("LDGSTS", "UTMALDG"), code),
     )
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from rewrite.kernels import codes
 from rewrite.kernels.unsupported import TooLarge, Unavailable, Unsupported
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -160,7 +161,7 @@ def _examine(device: torch.device) -> Chip | str:
     return Chip(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
-_OTHERS = (torch.bool, torch.int8, torch.uint8)  # masks, and the codes of a quantised weight
+_OTHERS = (torch.bool, *codes.DTYPES)  # masks, and the codes of a quantised weight
 
 
 def require_supported(*operands: Tensor | None) -> None:

@@ -156,12 +156,13 @@ def linear_configs(family: str, itemsize: int, skinny: bool) -> tuple[LinearConf
 
 
 @cache
-def quantized_configs(family: str, skinny: bool) -> tuple[LinearConfig, ...]:
-    """A tile of the weight passes through registers to become floats, so tiles stay small."""
-    stages = 2 if family == "amd" else 3
+def quantized_configs(family: str, skinny: bool, integer: bool) -> tuple[LinearConfig, ...]:
+    """A tile of the weight passes through registers to be decoded, so tiles stay small."""
+    stages, depth = 2 if family == "amd" else 3, 64 if integer else 32
     if skinny:
-        return LinearConfig(16, 64, 64, 4, stages, split=True), LinearConfig(16, 64, 32, 4, stages)
-    return LinearConfig(64, 64, 32, 4, stages), LinearConfig(128, 64, 32, 8, stages)
+        split = LinearConfig(16, 64, 2 * depth, 4, stages, split=True)
+        return split, LinearConfig(16, 64, depth, 4, stages)
+    return LinearConfig(64, 64, depth, 4, stages), LinearConfig(128, 64, depth, 8, stages)
 
 
 @cache

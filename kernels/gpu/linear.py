@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,6 +64,23 @@ class Specialization(BaseSpecialization):
     zeros: bool = False
     whole_groups: bool = False
     """Whether each step along k lies in one group."""
+    float8: str = ""
+    integer: bool = False
+    """Whether x is int8 codes, which are multiplied by the weight's codes less `shift`."""
+    shift: int = 0
+    x_zeros: bool = False
+
+
+class Coded(NamedTuple):
+    """What goes with a weight of codes."""
+
+    tables: tuple[Tensor | None, ...]
+    """Its dense scales and zeros, and the notes of an x of codes."""
+    group: int
+    dtype: torch.dtype
+    """Of the result."""
+    fields: dict[str, Any]
+    """Of the `Specialization`."""
 
 
 def linear(
@@ -78,13 +95,13 @@ def linear(
     gated: bool,
     slope: float = 0.01,
     config: LinearConfig | None = None,
-    tables: tuple[Tensor, Tensor | None] | None = None,
+    coded: Coded | None = None,
     live: Tensor | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * factor + residual`, for x `[M, K]` and weight `[N, K]`.
 
     If `gated`, the weight is `[2N, K]`, and the second half multiplies the activated first half.
-    `tables` are the scales and zeros of a quantised weight. `live` has a byte for each row.
+    `live` has a byte for each row.
     """
     if activation not in ACTIVATIONS:
         raise Unsupported(f"no activation {activation!r}")
@@ -94,10 +111,10 @@ def linear(
     if max(n, k) > layout.MAX_STRIDE:
         raise Unsupported(f"rows may be up to {layout.MAX_STRIDE} long, not {max(n, k)}")
     unit = layout.row_unit(math.gcd(n, k), x.dtype)
-    transposed = not tables and weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
+    transposed = not coded and weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
     if not transposed:
         unit = layout.row_unit(k, x.dtype)
-        weight = layout.dense(planner, weight) if tables else layout.as_rows(planner, weight, unit)
+        weight = layout.dense(planner, weight) if coded else layout.as_rows(planner, weight, unit)
     x = layout.as_rows(planner, x, unit)
     halves = (weight[:n], weight[n:]) if gated else (weight,)
     operands: list[Any] = [x, *(half.T if transposed else half for half in halves)]
@@ -128,17 +145,15 @@ def linear(
         tile = (spec.block_k, spec.block_n) if transposed else (spec.block_n, spec.block_k)
         operands[0] = layout.describe(planner, x, spec.block_m, spec.block_k)
         operands[1:] = (layout.describe(planner, half, *tile) for half in operands[1:])
-    out = target = planner.empty((m, n), x.dtype)
+    out = target = planner.empty((m, n), coded.dtype if coded else x.dtype)
     extras = [out if e is None else layout.dense(planner, e) for e in (bias, factor, residual)]
 
     kernel: Any = multiply
     weights: tuple[Any, ...] = operands[1], operands[2] if gated else out, *strides
-    if tables:
-        scales, zeros = (out if t is None else layout.dense(planner, t) for t in tables)
-        group, bits = k // scales.shape[1], 4 if weight.dtype == torch.uint8 else 8
-        whole = group == k or group % config.block_k == 0
-        spec = replace(spec, bits=bits, zeros=tables[1] is not None, whole_groups=whole)
-        kernel, weights = multiply_codes, (weight, scales, zeros, group, strides[0])
+    if coded:
+        tables = (out if table is None else table for table in coded.tables)
+        kernel, spec = multiply_codes, replace(spec, **coded.fields)
+        weights = weight, *tables, weight.shape[1], coded.group, strides[0]
 
     tiles = ceil_div(m, spec.block_m) * ceil_div(n, spec.block_n)
     span, splits = k, 1

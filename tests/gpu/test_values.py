@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from rewrite.kernels.codes import Quantizer
 from tests.kernels import fallback, oracle
 from tests.kernels.hard_cases import CASES, PLAIN
 
@@ -122,11 +123,45 @@ def test_the_library_path(gpu, monkeypatch, name, dtype):
     fallback.check(monkeypatch, name, dtype, gpu)
 
 
-@pytest.mark.parametrize(("rows", "codes", "groups"), [(3, "pairs", 10), (70, "int8", 1)])
+@pytest.mark.parametrize(("rows", "codes", "groups"), [(3, "uint4", 10), (70, "int8", 1)])
 def test_quantized_linear(device, rows, codes, groups):
     x, stored = torch.randn(rows, 320).half(), oracle.quantized(40, 320, groups, codes, HALF, HALF)
     weight = oracle.dequantized(*stored).half()
     want = oracle.linear(x, weight, None, None, None, activation="silu", gated=False)
     args = (*(tensor.to(device) for tensor in (x, *stored)), None, None, None)
-    for got in results("quantized_linear", args, dict(activation="silu")):
+    for got in results("quantized_linear", args, dict(activation="silu", gated=False)):
         oracle.assert_matches(got, want, HALF)
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize(
+    ("dtype", "codes", "group", "gated", "how"),
+    [
+        (BRAIN, "uint1", 48, True, None),
+        (HALF, "uint2", 128, False, None),
+        (FLOAT, torch.float8_e5m2, 333, False, None),
+        (FLOAT, torch.float8_e4m3fn, 128, False, ("symmetric", -127, 127, True, True, 0.0)),
+        (FLOAT, "int8", 333, False, ("symmetric", -128, 127, True, False, 0.0)),
+        (BRAIN, "uint8", 333, True, ("asymmetric", 0, 255, True, False, 1e-7)),
+        (HALF, "int8", 333, False, ("asymmetric", -128, 127, False, True, 1e-7)),
+        (HALF, "uint4", 333, False, ("given", 0, 255, True, False, 0.0)),
+        (FLOAT, "int8", 333, True, ("codes", -128, 127, True, False, 0.0)),
+    ],
+    ids=str,
+)
+def test_each_kind_of_codes(device, rows, dtype, codes, group, gated, how):
+    x, given = torch.randn(rows, 333, device=device).to(dtype), [None, None]
+    zero, bits = torch.int8 if isinstance(codes, str) else None, oracle.bits_of(codes)
+    stored = oracle.quantized(40, 333, -(-333 // group), codes, FLOAT, zero)
+    weight, rounding = oracle.dequantized(*stored, bits, group, 333), how and Quantizer(*how)
+    if how and how[0] in ("given", "codes"):
+        given = [(torch.rand(rows, 1, device=device) + 1) / 99, torch.full_like(x[:, :1], 9)]
+        x = (x * 50).round() if how[0] == "codes" else x
+    # On the device, since the last bit of a scale depends on it.
+    named = dict(rounding._asdict(), x_scales=given[0], x_zeros=given[1]) if how else {}
+    rounded, epilogue = oracle.fake_quantized(x, **named), dict(activation="silu", gated=gated)
+    want = oracle.linear(rounded, weight if how else weight.to(dtype), None, None, None, **epilogue)
+    args = (x, *(t if t is None else t.to(device) for t in stored), None, None, None, *given)
+    options = dict(epilogue, bits=bits, group=group, rounding=rounding)
+    for got in results("quantized_linear", args, options):
+        oracle.assert_matches(got, want, dtype)

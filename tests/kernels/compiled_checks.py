@@ -9,7 +9,15 @@ import pytest
 import torch
 import triton
 
-from benchmarks.compile_kernels import CALLS, OfflineChip, Resources, assembly, faults
+from benchmarks.compile_kernels import (
+    CALLS,
+    OfflineChip,
+    Resources,
+    assembly,
+    faults,
+    quantized_call,
+    resources,
+)
 from benchmarks.gpu_parts.chips import CHIPS, run_once
 from rewrite.kernels.gpu import attention, linear, norm
 from rewrite.kernels.gpu.configs import (
@@ -17,6 +25,7 @@ from rewrite.kernels.gpu.configs import (
     LinearConfig,
     attention_configs,
     linear_configs,
+    quantized_configs,
     rows_configs,
 )
 from tests.kernels.hard_cases import PLAIN
@@ -38,6 +47,11 @@ def linear_call(rows):
     return linear.linear, args, dict(activation="none", gated=False)
 
 
+def codes_call(rows):
+    call = quantized_call(torch.float16, rows, "uint4", 1024, "given gated")
+    return call.launcher, call.args, call.options
+
+
 def norm_call(rows):
     args = (empty(24, rows).T, empty(rows, 24), None, None)
     return norm.norm, args, dict(centred=False, eps=1e-6, offset=0.0)
@@ -50,9 +64,10 @@ def norm_call(rows):
         (attention_call, [(1, 1), (1, 16), (3, 255), (16, 257), (1, 100_000)]),
         (linear_call, [(1,), (16,), (33,), (64,)]),
         (linear_call, [(65,), (128,), (4001,)]),
+        (codes_call, [(1,), (16,), (33,)]),
         (norm_call, [(1,), (16,), (33,)]),
     ],
-    ids=["prefill", "decoding", "skinny", "tall", "norm"],
+    ids=["prefill", "decoding", "skinny", "tall", "codes", "norm"],
 )
 def test_a_new_length_builds_no_kernel_again(call, lengths):
     builds = set()
@@ -93,6 +108,18 @@ def test_float32_uses_tensor_cores_and_tf32_only_if_pytorch_may(precision, opera
     assert ("4096" in chip.built[0].asm["ttir"]) == (precision == "tf32")  # half of the last place
 
 
+@pytest.mark.parametrize(("arch", "instruction"), [("sm_80", "IMMA"), ("sm_90", "IGMMA")])
+def test_codes_are_rounded_exactly_and_multiplied_as_integers(arch, instruction):
+    chip, call = (
+        OfflineChip.named(arch),
+        quantized_call(torch.float16, 99, "int8", 1024, "asymmetric"),
+    )
+    run_once(call.launcher, *call.args, **call.options, chip=chip)
+    rounds, multiplies = chip.built
+    assert set(re.findall(r"\b(?:div|rcp|fma)\.\w+", rounds.asm["ptx"])) <= {"div.rn", "rcp.rn"}
+    assert resources(chip, multiplies).multiplies == instruction
+
+
 def test_softmax_runs_while_a_product_is_in_flight_on_hopper():
     q, chip = empty(1, 1, 256, 64), OfflineChip.named("sm_90")
     args = q, q, q, None, None
@@ -125,6 +152,7 @@ def test_the_full_build_covers_every_shipped_configuration(arch):
     shipped = [
         *(attention_configs(family, *key) for key in product((2, 4), works, HEAD_WIDTHS)),
         *(linear_configs(family, *key) for key in product((2, 4), (False, True))),
+        *(quantized_configs(family, *key) for key in product((False, True), repeat=2)),
         *(rows_configs(2**power) for power in range(20)),
     ]
     built = {config for call in CALLS for config in call.configs(CHIPS[arch])}
@@ -134,8 +162,8 @@ def test_the_full_build_covers_every_shipped_configuration(arch):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
     "call",
-    [attention_call(100, 77), linear_call(200), norm_call(9)],
-    ids=["attention", "linear", "norm"],
+    [attention_call(100, 77), linear_call(200), codes_call(200), norm_call(9)],
+    ids=["attention", "linear", "codes", "norm"],
 )
 def test_kernels_build_with_the_hint_live(call, arch):
     (launcher, args, options), chip = call, OfflineChip.named(arch)

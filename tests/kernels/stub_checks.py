@@ -117,6 +117,16 @@ def test_a_plan_follows_operands_that_no_longer_share_memory_or_alignment():
         assert second % 16 == 0 and (second == residual.data_ptr()) == (residual is not askew)
 
 
+@pytest.mark.parametrize("per_row", [True, False])
+def test_an_input_of_codes_takes_one_more_launch(per_row, monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", "triton")
+    args = half(70, 64), half(32, 64).char(), half(32, 1)
+    with launched() as seen:
+        for _ in range(2):  # the second call skips the JIT
+            ops.quantized_linear(*args, quantize="symmetric", per_row=per_row)
+    assert [launch[0] for launch in seen] == ["quantize_rows", "multiply_codes"] * 2
+
+
 def test_a_launch_goes_to_the_tensor_s_device_and_its_current_stream(monkeypatch):
     call, active, entered = (
         host.dispatched(*host.calls()["rms_norm"]),

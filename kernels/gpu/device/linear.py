@@ -6,6 +6,7 @@ A gated product keeps two accumulators, one for each half of the weight.
 import triton
 import triton.language as tl
 
+from rewrite.kernels.gpu.device.codes import rescaled, weight_tile
 from rewrite.kernels.gpu.device.numerics import activate, dot, narrow, zero_tile
 
 BAND = tl.constexpr(8)
@@ -40,40 +41,6 @@ def _load_tile(
             inside &= steps < depth - start
         tile = tl.load(pointers, inside, other=0.0)
     return tile
-
-
-@triton.jit
-def _dequantized_tile(
-    weight: tl.tuple,
-    first: tl.tensor,
-    n: tl.tensor,
-    start: tl.tensor,
-    k: tl.tensor,
-    SPEC: tl.constexpr,
-) -> tl.tensor:
-    """A tile of `(codes - zeros) * scales`, in the dtype of the scales."""
-    codes, scales, zeros, group = weight
-    lanes = tl.arange(0, SPEC.block_n)[:, None]
-    steps = start + tl.arange(0, SPEC.block_k)[None, :]
-    inside, corner = (lanes < n - first) & (steps < k), first.to(tl.int64)
-    if SPEC.bits == 4:
-        pairs = start // 2 + tl.arange(0, SPEC.block_k // 2)[None, :]
-        places = corner * (k // 2) + (lanes * (k // 2) + pairs)
-        both = tl.load(codes + places, (lanes < n - first) & (pairs < k // 2), other=0)
-        tile = tl.interleave(both & 15, both >> 4).to(tl.float32)
-    else:
-        tile = tl.load(codes + corner * k + (lanes * k + steps), inside, other=0).to(tl.float32)
-    entries = (corner + lanes) * (k // group)
-    if SPEC.whole_groups:
-        entries, listed = entries + start // group, lanes < n - first
-    else:
-        entries, listed = entries + steps // group, inside
-    if SPEC.zeros:
-        tile -= tl.load(zeros + entries, listed, other=0).to(tl.float32)
-    tile *= tl.load(scales + entries, listed, other=0.0).to(tl.float32)
-    if not SPEC.whole_steps:  # past the edge, an infinite scale would make a NaN
-        tile = tl.where(inside, tile, 0.0)
-    return narrow(tile, scales.dtype.element_ty)
 
 
 @triton.jit
@@ -117,7 +84,7 @@ def _multiply_tile(
     index: tl.tensor, operands: tl.tuple, sizes: tl.tuple, epilogue: tl.tuple, SPEC: tl.constexpr
 ) -> None:
     x, weight, up_weight, x_stride, weight_stride = operands
-    m, n, k, span, live = sizes
+    m, n, k, span, live, notes = sizes
     tiles_m, tiles_n = tl.cdiv(m, SPEC.block_m), tl.cdiv(n, SPEC.block_n)
     first, last = 0, k
     if SPEC.split:
@@ -135,21 +102,40 @@ def _multiply_tile(
 
     total = zero_tile(SPEC.block_m, SPEC.block_n)
     up = zero_tile(SPEC.block_m, SPEC.block_n)
+    if SPEC.integer:
+        total, up = total.to(tl.int32), up.to(tl.int32)
+        row_sums, column_sums, up_sums = tl.sum(total, 1), tl.sum(total, 0), tl.sum(up, 0)
     for start in range(first, last, SPEC.block_k):
         a = _load_tile(x, x_stride, top, m, start, k, SPEC.block_m, False, SPEC)
         if SPEC.bits:
-            b = _dequantized_tile(weight, left, n, start, k, SPEC)
+            b = weight_tile(weight, left, n, start, k, a.dtype, SPEC)
         else:
             b = _load_tile(
                 weight, weight_stride, left, n, start, k, SPEC.block_n, SPEC.transposed, SPEC
             )
         total = dot(a, b if SPEC.transposed else b.T, total, SPEC)
+        if SPEC.integer:  # the compiler drops the sums that no zero needs
+            row_sums += tl.sum(a.to(tl.int32), 1)
+            column_sums += tl.sum(b.to(tl.int32), 1)
         if SPEC.gated:
-            b = _load_tile(
-                up_weight, weight_stride, left, n, start, k, SPEC.block_n, SPEC.transposed, SPEC
-            )
+            if SPEC.bits:
+                b = weight_tile(weight, n + left, 2 * n, start, k, a.dtype, SPEC)
+            else:
+                b = _load_tile(
+                    up_weight, weight_stride, left, n, start, k, SPEC.block_n, SPEC.transposed, SPEC
+                )
             up = dot(a, b if SPEC.transposed else b.T, up, SPEC)
+            if SPEC.integer:
+                up_sums += tl.sum(b.to(tl.int32), 1)
 
+    if SPEC.integer:
+        rows = top + tl.arange(0, SPEC.block_m)[:, None]
+        noted = notes + 2 * rows.to(tl.int64)
+        scale, zero = tl.load(noted, rows < m, other=0.0), tl.load(noted + 1, rows < m, other=0.0)
+        inputs = (scale, zero, row_sums[:, None], last - first)
+        total = rescaled(total, column_sums, inputs, weight, left, n, SPEC)
+        if SPEC.gated:
+            up = rescaled(up, up_sums, inputs, weight, n + left, 2 * n, SPEC)
     if SPEC.split:
         rows = top + tl.arange(0, SPEC.block_m)[:, None]
         columns = left + tl.arange(0, SPEC.block_n)[None, :]
@@ -189,7 +175,7 @@ def multiply(
 ) -> None:
     """Tiles of `x @ weight.T`. With `SPEC.split`, raw float32 sums over one `span` of k each."""
     operands = (x, weight, up_weight, x_stride, weight_stride)
-    sizes = (m, n, k, span, live)
+    sizes = (m, n, k, span, live, out)
     epilogue = (bias, factor, residual, out)
     if SPEC.persistent:
         # Flattened, the next tile's loads are in flight during this tile's epilogue.
@@ -205,6 +191,8 @@ def multiply_codes(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    notes: tl.tensor,
+    width: tl.tensor,
     group: tl.tensor,
     x_stride: tl.int32,
     tiles: tl.int32,
@@ -219,9 +207,12 @@ def multiply_codes(
     live: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """The same for a dense quantised weight, which has one scale for each `group` codes."""
-    operands = (x, (codes, scales, zeros, group), out, x_stride, x_stride)
-    sizes = (m, n, k, span, live)
+    """The same for a dense quantised weight, which has one scale for each `group` codes.
+
+    With `SPEC.integer`, x is codes too, and `notes` has a scale and a zero for each of its rows.
+    """
+    operands = (x, (codes, width, scales, zeros, group), out, x_stride, x_stride)
+    sizes = (m, n, k, span, live, notes)
     _multiply_tile(tl.program_id(0), operands, sizes, (bias, factor, residual, out), SPEC)
 
 

@@ -23,8 +23,10 @@ def filled(LENGTH: tl.constexpr, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """`total + a @ b`, accumulated in float32. `Chip.precision` says how to multiply."""
-    if SPEC.precision == "split":
+    """`total + a @ b`, accumulated in float32 or int32. `Chip.precision` says how to multiply."""
+    if a.dtype == tl.int8:
+        total = tl.dot(a, b, total, out_dtype=tl.int32)
+    elif SPEC.precision == "split":
         total = _split_dot(a, b, total)
     elif SPEC.precision == "tf32":
         total = tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")

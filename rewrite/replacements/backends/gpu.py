@@ -19,6 +19,7 @@ from rewrite.kernels.gpu.planner import Planner
 from rewrite.kernels.launch import Launcher, twins
 from rewrite.kernels.unsupported import Unsupported
 from rewrite.replacements.backends import heads
+from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.operators.attention import Attention, lifted
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.linear import shape as linear_shape
@@ -64,17 +65,19 @@ def supports(call: Any) -> tuple[Any, ...]:
 def prepare(call: Any, config: Any) -> Plan:
     binding = _bind(call)
     launch = partial(binding.launcher, **binding.options, **binding.more, config=config)
-    operands, shape, count = binding.operands, binding.shape, len(binding.given)
+    operator = next(record for record in OPERATORS.values() if record.call is type(call))
+    operands, shape, names = binding.operands, binding.shape, operator.tensors(call._fields)
 
     def launcher(steps: Planner, *given: Tensor | None) -> Any:
-        flags = [x.expand(*shape[:-1], 1) for x in given[count:] if x is not None]
-        hints = dict(live=layout.dense(steps, flags[0]).view(torch.uint8)) if flags else {}
-        result = launch(steps, *operands(steps, *given[:count]).values(), **hints)
+        named, hints = dict(zip(names, given, strict=True)), {}
+        if (live := named.pop("live", None)) is not None:
+            hints["live"] = layout.dense(steps, live.expand(*shape[:-1], 1)).view(torch.uint8)
+        result = launch(steps, *operands(steps, *named.values()).values(), **hints)
         if isinstance(result, tuple):
             return tuple(part.view(shape) for part in result)
         return result.view(shape)
 
-    return planner.plan(launcher, *binding.given, *[call.live] if "live" in call._fields else [])
+    return planner.plan(launcher, *operator.tensors(call))
 
 
 def trial(call: Any) -> Trial[Any]:
@@ -112,9 +115,11 @@ def _bind(call: Any) -> _Binding:
             options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
             return _on_matrices(linear.linear, linear, call, names, options, shape)
         case QuantizedLinear():
-            names = "x weight scales zeros bias factor residual"
-            options = dict(activation=call.activation, slope=call.slope)
-            shape = *call.x.shape[:-1], len(call.weight)
+            names = "x weight scales zeros bias factor residual x_scales x_zeros"
+            options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
+            options |= dict(bits=call.code_bits, group=call.group_size)
+            options["rounding"] = None if call.quantize == "none" else call.quantizer
+            shape = *call.x.shape[:-1], len(call.weight) // (1 + call.gated)
             return _on_matrices(quantized.quantized_linear, quantized, call, names, options, shape)
     n = Norm.of(call)
     options = dict(centred=n.centred, eps=n.eps, offset=n.offset)
@@ -144,14 +149,15 @@ def _on_matrices(
     options: dict[str, Any],
     shape: tuple[int, ...],
 ) -> _Binding:
-    """The launcher takes the tensors `names`, with x and any factor or residual as matrices."""
+    """The launcher takes the tensors `names`, with x and all that has its rows as matrices."""
     own = [name for name in names.split() if name in call._fields]
+    widths = dict(factor=shape[-1], residual=shape[-1], x_scales=1, x_zeros=1)
 
     def operands(steps: Planner, *tensors: Any) -> dict[str, Any]:
         named: dict[str, Any] = dict.fromkeys(names.split()) | dict(zip(own, tensors, strict=True))
-        for name in ("factor", "residual"):
+        for name, width in widths.items():
             if named.get(name) is not None:
-                named[name] = layout.as_matrix(steps, named[name].expand(shape))
+                named[name] = layout.as_matrix(steps, named[name].expand(*shape[:-1], width))
         return named | {"x": layout.as_matrix(steps, named["x"])}
 
     given = tuple(getattr(call, name) for name in own)
