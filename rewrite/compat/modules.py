@@ -81,3 +81,12 @@ def with_layers(module: nn.Module, layers: dict[str, Any]) -> nn.Module:
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), _modules=layers)
     return copy
+
+
+def packed_holder(layer: Any) -> Any:
+    """The part of one of `torch.ao`'s quantised layers that has its weight."""
+    return layer._packed_params
+
+
+def packed_weight(layer: Any) -> Any:
+    return layer._packed_params._packed_params

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.ao.quantization.fx._decomposed  # noqa: F401  (rules name these operators)
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
@@ -15,6 +16,9 @@ schema_of: Callable[[OpOverload], Any] = operator.attrgetter("_schema")
 attention_choice = torch._fused_sdp_choice
 has_kernel = torch._C._dispatch_has_kernel
 all_operator_names = torch._C._dispatch_get_all_op_names
+
+OWN_NAMESPACES = "aten", "prims", "quantized_decomposed", "rewrite"
+"""Those of the operators that come with PyTorch or with this package."""
 
 
 def short_name(target: Any) -> str:

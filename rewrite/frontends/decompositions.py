@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from rewrite.compat import process
 from rewrite.compat.dispatch import has_subclass_code
+from rewrite.frontends import packed_layers
 from rewrite.ops import schemas
 
 aten = torch.ops.aten
@@ -152,8 +153,12 @@ def _attention(
 
 SUBSTITUTES = {
     old.__code__: new
-    for old, new in ((_ENCODE, _encoder), (_ATTEND, _attention))
-    if old.__code__.co_filename.startswith(tuple(nn.__path__))  # and not a user's patch
+    for old, new in (
+        (_ENCODE, _encoder),
+        (_ATTEND, _attention),
+        (packed_layers.FORWARD, packed_layers.forward),
+    )
+    if old.__code__.co_filename.startswith(tuple(torch.__path__))  # and not a user's patch
 }
 """What to trace in place of some code of PyTorch's."""
 

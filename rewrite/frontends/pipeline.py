@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -20,11 +19,12 @@ from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.engine.report import Report
 from rewrite.frontends.options import Options
 from rewrite.patterns.loader import rule_set
-from rewrite.replacements.operators.linear import Linear
 from rewrite.runtime import lower
 from rewrite.runtime.program import Program, Slot, slots_in
 from rewrite.values import Declined
 from rewrite.weights.sharing import Sharing
+
+_PACKING = "linear", "quantized_linear"
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,11 @@ def _light(program: Program, constants: Sequence[Any], share: Sharing) -> list[A
     """Of the constants, those that only frozen products read need not be kept once packed."""
     packed, read = set(), set(slots_in(program.outputs))
     for step in program.steps:
-        call = Linear(*step.args) if step.target is torch.ops.rewrite.linear.default else None
+        record = lower.fused(step.target)
+        call = record.call(*step.args) if record and record.name in _PACKING else None
         if call and call.frozen:
             packed.add(call.weight)
-        read.update(slots_in(call._replace(weight=None)) if call and call.frozen else step.reads())  # type: ignore[arg-type]
+        read.update(slots_in(call._replace(weight=None)) if call and call.frozen else step.reads())
     slots = map(Slot, range(program.inputs - len(constants), program.inputs))
     pairs = zip(slots, constants, strict=True)
     return [share.only_packed(x) if slot in packed and slot not in read else x for slot, x in pairs]

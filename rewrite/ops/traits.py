@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rewrite.compat.operators import OpOverload, schema_of, short_name
+from rewrite.compat.operators import OWN_NAMESPACES, OpOverload, schema_of, short_name
 from rewrite.ops.schemas import name_of, parameters
 
 
@@ -100,7 +100,7 @@ KEEPS_FINITE = (
 MAYBE_RESHAPES = RESHAPES | CASTS | EXPANDS | PERMUTES | DROPOUTS | SLICES
 
 # Operators here do what their schemas and the tables of this module say, and no more.
-DOCUMENTED_NAMESPACES = ("aten", "prims", "rewrite")
+DOCUMENTED_NAMESPACES = OWN_NAMESPACES
 
 # These may return their input, or a view of it, although their schemas do not say so.
 UNDECLARED_VIEWS = DROPOUTS | _aten(

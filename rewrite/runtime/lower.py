@@ -25,6 +25,7 @@ REARRANGING = (
 )
 """Each gives views of its first operand, or a copy or a cast of it."""
 ARITHMETIC = {f"aten.{name}" for name in ("add", "sub", "mul", "div", "neg", "relu")}
+_AUTOCAST = torch.ops.rewrite.autocast.default
 WRITES = aten.copy_.default, aten.index_copy_.default
 _LAUNCHABLE = REARRANGING | ARITHMETIC | traits.METADATA_READS
 _LAUNCHABLE |= {"aten.cat", "aten.embedding", "aten.max_pool2d"}
@@ -35,7 +36,7 @@ def attributes(graph: Graph) -> list[str]:
     return list(dict.fromkeys(str(node.target) for node in graph.find_nodes(op="get_attr")))
 
 
-def lower(graph: Graph) -> Program:
+def lower(graph: Graph, may_autocast: bool = True) -> Program:
     """For a graph of functions. A call of a module, such as export's input check, is left out."""
     given, names = graph.find_nodes(op="placeholder"), attributes(graph)
     slots: dict[Any, Any] = {key: Slot(at) for at, key in enumerate((*given, *names))}
@@ -49,7 +50,7 @@ def lower(graph: Graph) -> Program:
         if node.op == "get_attr":
             slots[node] = slots[node.target]
             types[slots[node]] = _type(node.meta.get("val"))
-        elif _is_its_operand(node):
+        elif _is_its_operand(node) or (node.target is _AUTOCAST and not may_autocast):
             slots[node] = slots[node.args[0]]
         elif node.op == "call_function" and not _checks_a_dtype(node):
             slots[node] = Slot(inputs + len(steps))

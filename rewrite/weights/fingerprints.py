@@ -27,6 +27,7 @@ from torch import Tensor, UntypedStorage, cuda
 
 from rewrite.compat.dispatch import version_of
 from rewrite.compat.storage import address_of, is_marked, mark, storage_address
+from rewrite.compat.wrappers import is_wrapper, unwrapped
 from rewrite.kernels import strides
 
 Key = TypeVar("Key", bound=Hashable)
@@ -109,23 +110,26 @@ class Fingerprint:
 
 
 class Fingerprints(Generic[Key]):
-    """Many tensors' fingerprints."""
+    """Many tensors' fingerprints. That of a wrapper is of the tensors inside it."""
 
     def __init__(self, weights: Mapping[Key, Tensor]) -> None:
-        self._fingerprints = {key: Fingerprint(weight) for key, weight in weights.items()}
-        self._all = Fingerprint(*weights.values())
+        self._inside: Any = (
+            unwrapped if any(map(is_wrapper, weights.values())) else lambda given: given
+        )
+        self._fingerprints = {key: Fingerprint(*self._inside([w])) for key, w in weights.items()}
+        self._all = Fingerprint(*self._inside(weights.values()))
 
     def changed(self, weight_of: Callable[[Key], Tensor | None]) -> set[Key]:
         """The keys of those that have changed. One that is None is gone, and so has not."""
         weights: list[Any] = list(map(weight_of, self._fingerprints))
         is_all = not any(map(operator.is_, weights, repeat(None)))
-        if not weights or (is_all and self._all.is_unchanged(*weights)):
+        if not weights or (is_all and self._all.is_unchanged(*self._inside(weights))):
             return set()
         pairs = zip(self._fingerprints.items(), weights, strict=True)
         return {
             key
             for (key, fingerprint), now in pairs
-            if now is not None and not fingerprint.is_unchanged(now)
+            if now is not None and not fingerprint.is_unchanged(*self._inside([now]))
         }
 
 

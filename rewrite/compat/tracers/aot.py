@@ -15,17 +15,13 @@ from torch._guards import TracingContext, tracing
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 
 from rewrite.compat import process
 from rewrite.compat.fakes import FakeTensor, enable_python_dispatcher, laid_out, undisturbed
-from rewrite.compat.operators import OpOverload, OpOverloadPacket, full_name
+from rewrite.compat.operators import OWN_NAMESPACES, OpOverload, OpOverloadPacket, full_name
 from rewrite.compat.tracers.dynamo import written_positions
 
-__all__ = ["is_wrapper"]
-
 is_autocast_on = torch._C._is_any_autocast_enabled
-without_subclass_code = torch._C.DisableTorchFunctionSubclass
 LOGS_USE = torch._C._log_api_usage_once
 """Dynamo leaves calls of this in its graphs."""
 OPENS_AUTOCAST = torch.amp.autocast_mode._enter_autocast
@@ -40,7 +36,7 @@ _OWN_MODULES = (
 def name_of(function: Any) -> str | None:
     """If the version of PyTorch or of this package settles what a function does, its name."""
     if isinstance(function, OpOverload | OpOverloadPacket):
-        is_own = full_name(function).startswith(("aten.", "prims.", "rewrite."))
+        is_own = full_name(function).partition(".")[0] in OWN_NAMESPACES
         return f"ops.{function}" if is_own else None
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
     if function in (getattr, OPENS_AUTOCAST, CLOSES_AUTOCAST):
@@ -181,8 +177,3 @@ def _made(graph: Graph, values: Sequence[Any], mode: Any, **options: Any) -> Gra
 
 class _Traced(BaseException):
     """Ends AOTAutograd's work early. It counts and logs any ordinary exception as a failure."""
-
-
-def inner_tensors(wrapper: Any) -> tuple[list[str], Any]:
-    """The attributes that hold a wrapper's tensors, and all else that it is made from."""
-    return wrapper.__tensor_flatten__()

@@ -190,6 +190,11 @@ class Builder:
         constants = self.facts.constants
         return constants.freeze and (value is None or constants.is_known(value))
 
+    def codes_of(self, value: Any) -> list[Any] | None:
+        if (key := ("codes", value)) not in self.memo:
+            self.memo[key] = self.facts.constants.codes_of(value)
+        return self.memo[key]
+
     def is_inference(self) -> bool:
         return self.facts.is_inference
 

@@ -15,10 +15,12 @@ from torch.fx import GraphModule, Node
 from rewrite.compat.fakes import is_symbolic, storage_of
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
+from rewrite.engine.graph import recovery
 from rewrite.engine.graph.aliases import OUTSIDE, Aliases
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.ops import effects, schemas, traits
+from rewrite.runtime.program import Program, Slot, Step
 from rewrite.values import (
     FOLD,
     Built,
@@ -43,8 +45,10 @@ class Origin(enum.IntEnum):
 
     LITERAL = 0
     WEIGHT = 1
-    WRITTEN_WEIGHT = 2
-    INPUT = 3
+    UNPACKED = 2
+    """A quantised weight as floats or as wider codes, which are never stored."""
+    WRITTEN_WEIGHT = 3
+    INPUT = 4
 
 
 class Constants:
@@ -85,6 +89,10 @@ class Constants:
     def is_known(self, value: Value) -> bool:
         return self.origin(value) <= (Origin.WEIGHT if self.freeze else Origin.LITERAL)
 
+    def is_fixed(self, value: Value) -> bool:
+        """Whether it is the same at each call, though it may never be stored."""
+        return self.origin(value) <= (Origin.UNPACKED if self.freeze else Origin.LITERAL)
+
     def why_unknown(self, value: Value) -> str:
         for part in _built([value]):
             if _is_custom(part) and effects.effect_of(part) is effects.Effect.UNKNOWN:
@@ -92,6 +100,7 @@ class Constants:
         return {
             Origin.LITERAL: "is computed on each call, and stored only with freeze=True",
             Origin.WEIGHT: "is a weight, and weights are constants only with freeze=True",
+            Origin.UNPACKED: "is made of a quantised weight, and is never stored unpacked",
             Origin.WRITTEN_WEIGHT: "is not a constant, because the program writes it",
         }.get(self.origin(value), "is not a constant")
 
@@ -103,6 +112,8 @@ class Constants:
                     needs = None if self._reads_an_input(part) else self._needs(part)
                     origins = [Origin.INPUT] if needs is None else [known[n] for n in needs]
                     known[part] = max(origins, default=Origin.LITERAL)
+                    if needs and known[part] is Origin.WEIGHT and self._unpacks(part, needs):
+                        known[part] = Origin.UNPACKED
         return known[value]
 
     def _reads_an_input(self, value: Value) -> bool:
@@ -141,20 +152,19 @@ class Constants:
         if any(map(is_symbolic, leaves([value.args, value.kwargs]))):
             return None
         inputs = value.all_input_nodes
-        needed = inputs[1:] if schemas.name_of(op) in traits.IGNORES_VALUES else inputs
-        return None if any(self._is_unpacked(weight, held) for weight in needed) else needed
+        return inputs[1:] if schemas.name_of(op) in traits.IGNORES_VALUES else inputs
 
-    def _is_unpacked(self, value: Value, result: Any) -> bool:
-        """Whether `result` makes floats of a quantised weight. They are never stored."""
-        fake = self._fakes.tensor(value)
-        if fake is None or fake.dtype is torch.bool or is_symbolic(fake):
+    def _unpacks(self, value: Value, needs: Sequence[Value]) -> bool:
+        """Whether a value makes floats of a quantised weight, or spreads its codes out."""
+        results = tensors_in(held := self._fakes.of(value))
+        if (size := size_in_bytes(held)) < MIN_QUANTISED:
             return False
-        is_quantised = not fake.is_complex() and (
-            not fake.is_floating_point() or fake.itemsize == 1
-        )
-        is_wide = any(t.is_floating_point() and t.itemsize > 1 for t in tensors_in(result))
-        is_large = fake.numel() >= MIN_QUANTISED and size_in_bytes(result) >= fake.numel()
-        return is_quantised and is_wide and is_large and self.origin(value) is Origin.WEIGHT
+        weights = [self._fakes.tensor(x) for x in needs if self.origin(x) is Origin.WEIGHT]
+        counts = [x.numel() for x in weights if x is not None and _holds_codes(x)]
+        if any(map(_holds_codes, results)):
+            return bool(counts) and size > sum(self._sources(value)) >= MIN_QUANTISED // 8
+        is_float = any(tensor.is_floating_point() for tensor in results)
+        return is_float and any(MIN_QUANTISED <= count <= size for count in counts)
 
     def is_written(self, node: Node) -> bool:
         return any(self._aliases.writers(self._aliases.storages(node) - {OUTSIDE}))
@@ -193,8 +203,41 @@ class Constants:
 
     def largest_source(self, value: Value) -> int:
         """The size in bytes of the largest stored tensor that a constant is made from."""
+        return max(self._sources(value), default=0)
+
+    def _sources(self, value: Value) -> list[int]:
         parts = post_order([value], lambda part: self._needs(part) or ())
-        return max((size_in_bytes(self.stored[p]) for p in parts if p in self.stored), default=0)
+        return [size_in_bytes(self.stored[part]) for part in parts if part in self.stored]
+
+    def codes_of(self, matrix: Value) -> list[Any] | None:
+        """For a frozen weight's floats: its codes, scales, zeros, bits, group and order."""
+        if not (self.freeze and self.origin(matrix) is Origin.UNPACKED):
+            return None
+        parts = list(post_order([matrix], lambda v: () if v in self.stored else v.all_input_nodes))
+        stored: list[Any] = [part for part in parts if part in self.stored]
+        calls: list[Any] = [part for part in parts if part not in self.stored]
+        if any(not self.is_fixed(part) or part.op == FOLD for part in parts):
+            return None
+        slots = {part: Slot(at) for at, part in enumerate([*stored, *calls])}
+
+        def named(nested: Any) -> Any:
+            return mapped(nested, lambda arg: slots[arg] if isinstance(arg, Value) else arg)
+
+        steps = [Step(call.target, named(call.args), named(call.kwargs)) for call in calls]
+        program = Program(len(stored), steps, [slots[matrix]])
+        sizes, *tensors = self.call(recovery.recovered, program, *map(self.compute, stored))
+        if self.log:
+            self.log.saw(self.call(_described, sizes, *tensors))
+        if not sizes.numel():
+            return None
+        *tables, order = (self._folded(tensor) if tensor.numel() else None for tensor in tensors)
+        return [*tables, *sizes.tolist(), order]
+
+    def _folded(self, tensor: Tensor) -> Built:
+        """A `fold` that has been computed already."""
+        value = Built(FOLD, (), {}, {"val": self._fakes.like(tensor)}, FOLD)
+        self._cache[value], self._origins[value] = tensor, Origin.WEIGHT
+        return value
 
     def compute(self, value: Value) -> Any:
         """A constant, exactly as the program would compute it."""
@@ -205,6 +248,8 @@ class Constants:
 
         `is_lowered` says that autocast may round it again, to a dtype with less range.
         """
+        if not value.args:
+            return self._cache[value]
         # A custom operator gets the dtypes that the rule gives it, as if the program ran it.
         steps = [v for v in _built(value.args) if self.is_known(v) and not _is_custom(v)]
         fake = self._fakes.of(value)
@@ -313,9 +358,20 @@ def _types(held: Any) -> list[tuple[torch.Size, torch.dtype]]:
     return [(tensor.shape, tensor.dtype) for tensor in tensors_in(held)]
 
 
+def _holds_codes(tensor: Tensor) -> bool:
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    return tensor.dtype is not torch.bool and (is_integer or tensor.itemsize == 1)
+
+
 def _has_data(tensor: Tensor) -> bool:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return ordinary and not tensor.is_meta
+
+
+def _described(sizes: Tensor, *tensors: Tensor) -> Tensor:
+    """All that a graph's calls depend on, of some tensors."""
+    text = repr((sizes.tolist(), _types(tensors)))
+    return torch.tensor(list(text.encode()))
 
 
 def _row_major(tensor: Tensor) -> Tensor:

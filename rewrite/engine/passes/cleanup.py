@@ -10,7 +10,7 @@ from torch.fx import Node
 from rewrite.compat.graphs import is_erased
 from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
-from rewrite.engine.graph.constants import size_in_bytes
+from rewrite.engine.graph.constants import Origin, size_in_bytes
 from rewrite.engine.graph.facts import GraphFacts, is_removable
 from rewrite.engine.passes.strides import pinned_storages
 from rewrite.ops import effects, traits
@@ -66,19 +66,30 @@ def fold_constants(facts: GraphFacts) -> int:
     """Store each constant that the rest of the program reads. Returns how many."""
     constants, count = facts.constants, 0
     facts.autocast.remember()
+    unpacking: set[Node] = set()  # the steps towards a quantised weight's floats that enlarge it
     for node in reversed(list(facts.graph.nodes)):
         if is_erased(node) or node.op != "call_function":
             continue
-        if reads_metadata(node) and not node.users and constants.is_known(node.all_input_nodes[0]):
+        if reads_metadata(node) and not node.users and constants.is_fixed(node.all_input_nodes[0]):
             facts.erase(node)  # it can only pass, and would keep a weight alive
         elif not node.users:
             facts.sweep([node])
+        elif _enlarges_codes(node, unpacking, facts):
+            unpacking.add(node)
         elif (tensor := _folded(node, facts)) is not None:
             with facts.graph.inserting_before(node):
                 facts.redirect(node, constants.store(tensor))
             facts.sweep([node])
             count += 1
     return count
+
+
+def _enlarges_codes(node: Node, later: set[Node], facts: GraphFacts) -> bool:
+    constants = facts.constants
+    if not (constants.is_known(node) and constants.origin(node) is Origin.WEIGHT):
+        return False
+    leads_there = any(x in later or constants.origin(x) is Origin.UNPACKED for x in node.users)
+    return leads_there and size_in_bytes(facts.fakes.of(node)) > constants.largest_source(node)
 
 
 def _folded(node: Node, facts: GraphFacts) -> torch.Tensor | None:

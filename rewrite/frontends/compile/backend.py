@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from rewrite import strict
+from rewrite.compat import wrappers
 from rewrite.compat.tracers import aot, dynamo
 from rewrite.diagnostics import RuleError
 from rewrite.engine.gate import Gate
@@ -93,7 +94,7 @@ def _through_autograd(
         decompositions=decompositions.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    if any(map(aot.is_wrapper, example_inputs)):
+    if any(map(wrappers.is_wrapper, example_inputs)):
         return (
             subclasses.passing_on_writes(compiled, example_inputs) if options.freeze else compiled
         )

@@ -23,11 +23,11 @@ from rewrite.compat.modules import global_hook_tables
 from rewrite.compat.operators import short_name
 from rewrite.compat.storage import address_of, storage_address
 from rewrite.compat.tracers import aot, frames
+from rewrite.compat.wrappers import is_wrapper, unwrapped
 from rewrite.engine.graph.eager_strides import examples_of
-from rewrite.frontends import decompositions
+from rewrite.frontends import decompositions, packed_layers
 from rewrite.frontends.compile import handlers, patches
 from rewrite.frontends.compile.partition import seems_to_write, value_of
-from rewrite.frontends.compile.subclasses import unwrapped
 from rewrite.frontends.subgraphs import all_modules
 from rewrite.kernels.strides import extent
 from rewrite.values import tensors_in
@@ -52,6 +52,8 @@ def vet(module: GraphModule) -> None:
     ):
         frames.trace_again(with_eager_layers)
     frames.until_compiled(frames.every_guard)
+    if packed_layers.forward.__code__ in traced:
+        frames.guard_classes(lambda _: packed_layers.refresh)
     frames.guard_classes(functools.partial(patches.Unpatched, traced=traced))
 
 
@@ -191,8 +193,8 @@ def unless_overlapping(compiled: Callable[..., Any], module: GraphModule) -> Cal
 def written_inputs(module: GraphModule) -> frozenset[int]:
     """The positions of those that one of Dynamo's graphs writes, with wrappers taken apart."""
     given = unwrapped(map(value_of, module.graph.find_nodes(op="placeholder")))
-    every = tensors_in(unwrapped(tensors_in([value_of(node) for node in module.graph.nodes])))
-    changed = {storage_of(tensor) for tensor in every if version_of(tensor)} - {None}
+    every = tensors_in([value_of(node) for node in module.graph.nodes])
+    changed = set(map(storage_of, tensors_in(unwrapped(filter(version_of, every))))) - {None}
     return frozenset(at for at, x in enumerate(given) if tensors_in(x) and storage_of(x) in changed)
 
 
@@ -202,7 +204,7 @@ def _overlap_check(module: GraphModule) -> Callable[[Sequence[Any]], bool] | Non
     written = written_inputs(module)
     is_dense = [isinstance(v, Tensor) and v.layout is torch.strided for v in unwrapped(given)]
     is_written = [at in written for at in itertools.compress(itertools.count(), is_dense)]
-    has_wrappers = any(map(aot.is_wrapper, given))
+    has_wrappers = any(map(is_wrapper, given))
 
     def overlap(args: Sequence[Any]) -> bool:
         if active_fake_mode():  # DistributedDataParallel asks for the shapes of the results

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from rewrite import cache
+from rewrite.compat import wrappers
 from rewrite.compat.fakes import FakeTensor, is_symbolic
 from rewrite.compat.graphs import code_of
 from rewrite.compat.operators import OpOverload
@@ -64,12 +65,12 @@ def compiled(
     if env is None or torch.is_grad_enabled() or aot.is_autocast_on():
         return None
     given = graph.find_nodes(op="placeholder")
-    fakes = [t for t in subclasses.unwrapped(map(value_of, given)) if type(t) is FakeTensor]
+    fakes = [t for t in wrappers.unwrapped(map(value_of, given)) if type(t) is FakeTensor]
     # DistributedDataParallel compiles the parts of a graph with fake inputs, and calls them so.
     if not fakes or any(type(t) is FakeTensor for t in inputs) or not partition.is_plain(graph):
         return None
     if written and (
-        any(map(aot.is_wrapper, inputs)) or any(map(partition.changes_shape, graph.nodes))
+        any(map(wrappers.is_wrapper, inputs)) or any(map(partition.changes_shape, graph.nodes))
     ):
         return None
     # Tracing for fixed sizes is quick enough, and a user's rule may well reach across layers.
@@ -88,7 +89,7 @@ def compiled(
 def reference_of(module: GraphModule, known: Effects) -> Reference:
     """Dynamo's own graph, so that a check covers the tracing to ATen and the cache too."""
     fakes = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
-    footprint = Footprint(module.graph, subclasses.unwrapped(fakes))
+    footprint = Footprint(module.graph, wrappers.unwrapped(fakes))
     call = subclasses.rewrapping(code_of(module), fakes)
     return Reference(call, known, compare.tolerance_for(module), footprint)
 
@@ -130,7 +131,7 @@ class _Assembly:
         self.weights: list[int] = []
         count = 0
         for node in (*graph.find_nodes(op="placeholder"), *(n for p in found for n in p.outputs)):
-            values = subclasses.unwrapped([value_of(node)])
+            values = wrappers.unwrapped([value_of(node)])
             numbers[node], count = range(count, count + len(values)), count + len(values)
             if node.op == "placeholder":
                 self._inputs = count
@@ -156,7 +157,9 @@ class _Assembly:
         self._guards: list[Any] = []
         self.effects = Effects(written)
         self._key: str | None = None
-        has_wrappers = any(aot.is_wrapper(value_of(n)) for n in numbers)  # no key names their code
+        has_wrappers = any(
+            wrappers.is_wrapper(value_of(n)) for n in numbers
+        )  # no key names their code
         has_key = not has_wrappers and (options.rules is None or options.rules.key)
         if has_key and sum(len(piece.calls) for piece in found) >= MIN_CACHED:
             wiring = [(p.text, *part[1:]) for p, part in zip(found, self._parts, strict=True)]
@@ -190,7 +193,7 @@ class _Assembly:
             options = self._mode, decompositions.DECOMPOSITIONS, self._is_inference_mode
             trace = aot.traced_with_writes if self._written else aot.traced
             traced = trace(kind.graph, kind.fakes, *options)
-            wanted = len(subclasses.unwrapped(kind.fakes)), _ends(kind.graph)[1]
+            wanted = len(wrappers.unwrapped(kind.fakes)), _ends(kind.graph)[1]
             kind.traced = traced if traced and _ends(traced.graph) == wanted else None
         return kind.traced
 

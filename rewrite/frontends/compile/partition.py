@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
+from rewrite.compat import wrappers
 from rewrite.compat.fakes import FakeTensor, is_symbolic
 from rewrite.compat.operators import short_name
 from rewrite.compat.tracers import aot
@@ -77,8 +78,8 @@ def _name(node: Node) -> str | None:
 
 
 def _is_plain_input(value: Any) -> bool:
-    if aot.is_wrapper(value):  # such as a quantised weight
-        inner = (getattr(value, name) for name in aot.inner_tensors(value)[0])
+    if wrappers.is_wrapper(value):  # such as a quantised weight
+        inner = (getattr(value, name) for name in wrappers.inner_tensors(value)[0])
         return not is_symbolic(value) and all(map(_is_plain_input, inner))
     return is_plain_value(value)
 
@@ -158,9 +159,9 @@ def _described(value: Any, contexts: list[Any]) -> Any:
     if not isinstance(value, Tensor):
         return value
     layout = value.shape, value.stride(), value.dtype, value.device
-    if not aot.is_wrapper(value):
+    if not wrappers.is_wrapper(value):
         return *layout, value.storage_offset(), value.requires_grad
-    names, context = aot.inner_tensors(value)
+    names, context = wrappers.inner_tensors(value)
     if (kind := (type(value), names, context)) not in contexts:
         contexts.append(kind)
     inner = [_described(getattr(value, name), contexts) for name in names]

@@ -1,36 +1,31 @@
-"""Tensors that only wrap others, such as quantised weights. A graph takes the ones inside."""
+"""A graph takes the tensors inside a wrapper, such as a quantised weight, in its place."""
 
 from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rewrite.compat.dispatch import version_of
-from rewrite.compat.tracers import aot
+from rewrite.compat.wrappers import (
+    inner_tensors,
+    is_wrapper,
+    paths,
+    unwrapped,
+    without_subclass_code,
+)
 
 # Each wrapper, with the version that it had when it was last looked at.
 _versions = WeakIdKeyDictionary()
 
 
-def unwrapped(values: Iterable[Any]) -> list[Any]:
-    """With each wrapper replaced by its tensors, in AOTAutograd's order."""
-    found = []
-    for value in values:
-        if aot.is_wrapper(value):
-            found += unwrapped(getattr(value, name) for name in aot.inner_tensors(value)[0])
-        else:
-            found.append(value)
-    return found
-
-
 def unwrapping(run: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
     """From a function of `unwrapped(inputs)`, one of arguments like `inputs`."""
-    wrappers = [at for at, value in enumerate(inputs) if aot.is_wrapper(value)][::-1]
+    wrappers = [at for at, value in enumerate(inputs) if is_wrapper(value)][::-1]
     getters = [(at, _getter(inputs[at])) for at in wrappers]
 
     def call(*args: Any) -> Any:
@@ -46,9 +41,9 @@ def rewrapping(run: Callable[..., Any], fakes: Sequence[Any]) -> Callable[..., A
     """From a function of arguments like `fakes`, one of `unwrapped(fakes)`."""
 
     def wrapped(fake: Any, given: Iterator[Any]) -> Any:
-        if not aot.is_wrapper(fake):
+        if not is_wrapper(fake):
             return next(given)
-        names, context = aot.inner_tensors(fake)
+        names, context = inner_tensors(fake)
         inner = {name: wrapped(getattr(fake, name), given) for name in names}
         return type(fake).__tensor_unflatten__(inner, context, fake.shape, fake.stride())
 
@@ -56,26 +51,18 @@ def rewrapping(run: Callable[..., Any], fakes: Sequence[Any]) -> Callable[..., A
         given = iter(args)
         return run(*[wrapped(fake, given) for fake in fakes])
 
-    return call if any(map(aot.is_wrapper, fakes)) else run
+    return call if any(map(is_wrapper, fakes)) else run
 
 
 def _getter(wrapper: Any) -> Callable[[Any], tuple[Any, ...]]:
     """Dynamo guards the names. The last item only makes the result a tuple."""
-    return operator.attrgetter(*_paths(wrapper), "__class__")
-
-
-def _paths(wrapper: Any) -> list[str]:
-    paths = []
-    for name in aot.inner_tensors(wrapper)[0]:
-        inner = getattr(wrapper, name)
-        paths += [f"{name}.{path}" for path in _paths(inner)] if aot.is_wrapper(inner) else [name]
-    return paths
+    return operator.attrgetter(*paths(wrapper), "__class__")
 
 
 def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
     """A write to a wrapper leaves the versions of the tensors inside it as they were. Those are
     what the graph takes, so pass the change on before each call."""
-    positions = [at for at, value in enumerate(inputs) if aot.is_wrapper(value)]
+    positions = [at for at, value in enumerate(inputs) if is_wrapper(value)]
     if not positions:
         return compiled
 
@@ -83,7 +70,7 @@ def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Ca
 
     def call(*args: Any) -> Any:
         nonlocal last
-        with aot.without_subclass_code():
+        with without_subclass_code():
             given = [args[at] for at in positions if not args[at].is_inference()]
             versions = list(map(version_of, given))
         if versions != last[1] or not all(map(operator.is_, given, map(operator.call, last[0]))):

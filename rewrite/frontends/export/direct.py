@@ -34,7 +34,7 @@ def install(module: GraphModule, admits: Callable[[GraphModule, list[Any]], bool
     if check is None or any(map(effects.is_opaque, module.graph.nodes)):
         return
     flatten, out_spec = _flattener(export.input_spec(module)), export.output_spec(module)
-    program = with_hints(lower.lower(module.graph))
+    program = with_hints(lower.lower(module.graph, may_autocast=False))
     given = len(module.graph.find_nodes(op="placeholder"))
     run, fetch = Executor(program, weights=range(given, program.inputs)), _fetcher(module)
     usual, hooks = type(module).__call__, interceptors(module)

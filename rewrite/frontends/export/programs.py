@@ -28,7 +28,7 @@ from rewrite.engine.driver import Observer, rewrite_graph
 from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context, is_literal
 from rewrite.engine.report import Report
-from rewrite.frontends.export import freezing
+from rewrite.frontends.export import freezing, unwrapping
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _LAST = (InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.USER_INPUT)
@@ -75,8 +75,12 @@ def rewrite_program(
     updated = {storage_of(tensors[spec.target]) for spec in outputs if spec.target in tensors}
     literals = {n: t for n, t in stored.items() if is_literal(n)}
     written = frozenset(n for n, t in stored.items() if storage_of(t) in updated)
+    opened: set[Node] = set()
     if freeze:
         freezing.inline_gradless_regions(module, stored)
+        opened = unwrapping.take_inner_tensors(module, stored)
+    if rules:
+        unwrapping.inline_quantizers(module, rules)
     context = Context(
         freeze,
         stored,
@@ -89,7 +93,7 @@ def rewrite_program(
     )
     report = rewrite_graph(module, rules, context, observer)
     if read is not None:
-        read.update(str(inputs[node].target) for node in context.read if node in stored)
+        read.update(str(inputs[node].target) for node in {*context.read, *opened} & inputs.keys())
 
     state, constants = dict(program.state_dict), dict(program.constants)
     if freeze or not has_gradients:
@@ -100,7 +104,7 @@ def rewrite_program(
         freezing.refuse_gradients(module, [at for at in positions if returned[at] not in updates])
     if freeze:
         state = {name: freezing.detached(tensor) for name, tensor in state.items()}
-        for node in stored:
+        for node in [node for node in stored if node in inputs]:
             if not node.users and node not in written:
                 name = str(inputs.pop(node).target)
                 (state if name in state else constants).pop(name)

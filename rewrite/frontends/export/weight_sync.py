@@ -25,6 +25,7 @@ from rewrite.compat.process import exclusively
 from rewrite.compat.storage import address_of
 from rewrite.compat.tracers import export
 from rewrite.diagnostics import listed
+from rewrite.frontends import packed_layers
 from rewrite.frontends.check.reference import Reference
 from rewrite.frontends.check.trial import Trial
 from rewrite.frontends.export import freezing, pickling
@@ -63,6 +64,7 @@ class WeightSync:
             reads.valued,
             self.has_gradients,
         )
+        self._has_other_packed = packed_layers.watcher(reads.modules.values())
         self._valued, self._values = reads.valued, Fingerprints(reads.valued)
         # Export detaches some tensors. The model's own are known from the trace and a first look.
         captured = {place_of(tensor): tensor for tensor in reads.watcher.captured.values()}
@@ -96,6 +98,8 @@ class WeightSync:
         """To be called before the module runs. Gives the change that it cannot follow, if any."""
         if self._traced_hooks or any(self._hooks):
             return "the model has a hook on every module, or had when it was traced"
+        if self._has_other_packed():
+            return f"{_CHANGED}: the weight of a dynamically quantised layer"
         if self._values.changed(self._valued.get):
             return f"{_CHANGED}: a tensor that it reads as a number"
         if self._flags and not self._flags_now().items() <= self._flags.items():

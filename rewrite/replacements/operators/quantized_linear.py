@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -104,7 +104,7 @@ def quantized_input(call: QuantizedLinear) -> tuple[Tensor, Tensor, Tensor | Non
     if call.quantize != "codes":
         y = (y / scales if call.divide else y * scales.reciprocal()).round()
         y = y if zeros is None else y + zeros
-    return y.detach().clamp(call.low, call.high).nan_to_num(0.0), scales, zeros
+    return y.detach().clamp(call.low, call.high).trunc().nan_to_num(0.0), scales, zeros
 
 
 def plain(call: QuantizedLinear) -> Linear:
@@ -164,6 +164,17 @@ def _check_quantizer(call: QuantizedLinear) -> None:
             checks.broadcasts(_NAME, name, table.shape, (*call.x.shape[:-1], 1))
 
 
+def _under_autocast(device: str, call: QuantizedLinear) -> Tensor:
+    if call.quantize == "none":
+        return linear.under_autocast(device, plain(call))
+    # A product of integers is not lowered. Its operands may have been.
+    floats = {name: getattr(call, name) for name in ("x", "bias", "factor", "residual")}
+    wide: Any = {
+        name: x if x is None else promoted(x, *floats.values()) for name, x in floats.items()
+    }
+    return torch.ops.rewrite.quantized_linear(*call._replace(**wide))
+
+
 def _axes(call: QuantizedLinear) -> str | None:
     terms = "...K, {0}C, {0}G, {0}G, {0}, ...{0}, ...{0}, ...K, ...K, ...K -> ...{0}"
     return None if call.mixes_rows else terms.format("N" if call.gated else "n")
@@ -182,7 +193,7 @@ OPERATOR: Operator[QuantizedLinear] = Operator(
     shape=shape,
     axes=_axes,
     sample=_sample,
-    autocast=lambda device, call: linear.under_autocast(device, plain(call)),
+    autocast=_under_autocast,
     kernels=("native", "triton"),
     hints=("live",),
 )

@@ -54,6 +54,12 @@ def again(
     return rest if same else m.miss(term, value, frame, rest)
 
 
+@step_once(terms.Matched)
+def matched(m: Matcher, term: Term, value: object, frame: Frame, rest: Goal) -> Goal:
+    """A step of the match, which `matches` is given. If the match lacks it, anything will do."""
+    return rest
+
+
 @step(Var)
 def variable(m: Matcher, var: Var, value: object, frame: Frame, rest: Goal) -> Goal | None:
     declared, default = var.declared.type, var.declared.default

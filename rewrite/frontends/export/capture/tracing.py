@@ -19,7 +19,7 @@ from rewrite.compat.modules import STATE
 from rewrite.compat.process import without_warnings
 from rewrite.compat.tracers.export import Around, isolated, outside_trace, stand_in, unmark
 from rewrite.diagnostics import listed
-from rewrite.frontends import decompositions
+from rewrite.frontends import decompositions, packed_layers
 from rewrite.frontends.export.capture import layouts, lengths, module_guards
 from rewrite.frontends.export.capture.numbering import Numbering
 from rewrite.frontends.export.capture.reads import Reads, StateError
@@ -133,7 +133,11 @@ class Tracer:
         # Export itself puts copies in place of the model's lists and dicts.
         before, self._calls = Snapshot({"": self._model, "args": self._examples}), []
         try:
-            with isolated(self._module, around), decompositions.exported_as_in_eager():
+            with (
+                packed_layers.exported(self._module),
+                isolated(self._module, around),
+                decompositions.exported_as_in_eager(),
+            ):
                 return torch.export.export(
                     self._module, *self._examples, dynamic_shapes=self._dynamic
                 )
