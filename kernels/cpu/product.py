@@ -67,7 +67,8 @@ def blocking(
     words = -(-depth // per_word)
     tiles, panels = -(-rows // ROWS), -(-features * (1 + gated) // target.width)
     team = threads.team(tiles * ROWS * panels * target.width * words)
-    steps = -(-words // min(MAX_DEPTH, _MAX_IN_A_PANEL // target.width))
+    # A panel need stay in the cache only for a second tile.
+    steps = -(-words // min(MAX_DEPTH, _MAX_IN_A_PANEL // (target.width if tiles > 1 else 1)))
     step = -(-words // (32 * steps)) * 32  # so that it splits no word of a quantised weight
     down = -(-tiles // (min(MAX_ROWS, _MAX_GATHERED // step) // ROWS))
     across = -(-panels // (MAX_COLUMNS // target.width))

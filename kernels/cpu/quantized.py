@@ -146,17 +146,18 @@ class _Floats(_Quantized):
     ) -> None:
         """`use(i, column, vector)` gets each vector of the dequantised panel."""
         k, (scales, zeros), per_word = self.k, tables, 32 // self.bits
+        lead = 0 if self.codes in codes.FLOAT8 else 2**self.bits
         with self.groups(front, size) as (number, start, stop):
             terms = {}
             for c in range(0, k.width, k.lanes):
-                scale, zero = scales.vector(number * k.width + c), k.vector(self.offset)
+                scale, zero = scales.vector(number * k.width + c), k.vector(self.offset + lead)
                 zero += zeros.vector(number * k.width + c) if zeros else 0.0
                 terms[c] = scale, -zero * scale
 
             def element(word: Int, place: Int) -> None:
-                shift = (place % 4 * 8 + place // 4 * self.bits).resized(I32)
+                first = (place % 4 * 8 + place // 4 * self.bits).resized(I32)
                 for c, (scale, base) in terms.items():
-                    code = self._real(words.vector(word * k.width + c).bits() >> shift)
+                    code = self._real(words.vector(word * k.width + c), first)
                     use(word * per_word + place, c, code.fma(scale, base))
 
             def singly(start: Int, stop: Int) -> None:
@@ -171,19 +172,17 @@ class _Floats(_Quantized):
                     element(word, k.integer(place))
             singly(start.max(whole * per_word), stop)
 
-    def _real(self, code: Int) -> Real:
-        """Of the lowest bits of each word."""
+    def _real(self, words: Real, first: Int) -> Real:
+        """The code at this bit. An integer becomes the top of a mantissa, after a leading 1."""
+        if self.codes not in codes.FLOAT8:
+            low = 23 - self.bits
+            mantissa = words.bits().rotated(-first + low) & (2**self.bits - 1) << low
+            return words.of_bits(mantissa | 127 + self.bits << 23)
+        code = words.bits() >> first
         if self.codes == torch.float8_e5m2:
             return from_half(code << 8)
-        if self.codes == torch.float8_e4m3fn:
-            size = code & 0x7F
-            return (
-                from_half(
-                    size.equals(0x7F).choose(size.like(0x7E00), size << 7) | (code & 0x80) << 8
-                )
-                * 256.0
-            )
-        return (code & 2**self.bits - 1).real()
+        size = (code & 0x7F).equals(0x7F).choose(code.like(0x7E00), (code & 0x7F) << 7)
+        return from_half(size | (code & 0x80) << 8) * 256.0
 
 
 class _Integers(_Quantized):

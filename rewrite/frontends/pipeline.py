@@ -24,7 +24,7 @@ from rewrite.runtime.program import Program, Slot, slots_in
 from rewrite.values import Declined
 from rewrite.weights.sharing import Sharing
 
-_PACKING = "linear", "quantized_linear"
+_PACKED = {"linear": ["weight"], "quantized_linear": ["weight", "scales", "zeros"]}
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,11 @@ def _light(program: Program, constants: Sequence[Any], share: Sharing) -> list[A
     packed, read = set(), set(slots_in(program.outputs))
     for step in program.steps:
         record = lower.fused(step.target)
-        call = record.call(*step.args) if record and record.name in _PACKING else None
-        if call and call.frozen:
-            packed.add(call.weight)
-        read.update(slots_in(call._replace(weight=None)) if call and call.frozen else step.reads())
+        if record and record.name in _PACKED and (call := record.call(*step.args)).frozen:
+            names = _PACKED[record.name]
+            packed.update(getattr(call, name) for name in names)
+            step = step._replace(args=call._replace(**dict.fromkeys(names)))
+        read.update(step.reads())
     slots = map(Slot, range(program.inputs - len(constants), program.inputs))
     pairs = zip(slots, constants, strict=True)
     return [share.only_packed(x) if slot in packed and slot not in read else x for slot, x in pairs]

@@ -11,9 +11,7 @@ be marked. So on a CPU the elements are sampled as well.
 from __future__ import annotations
 
 import ctypes
-import functools
 import operator
-import struct
 import sys
 import threading
 import traceback
@@ -23,6 +21,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import compress, repeat
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from torch import Tensor, UntypedStorage, cuda
 
 from rewrite.compat.dispatch import version_of
@@ -143,16 +142,15 @@ def _runs(weight: Tensor) -> list[tuple[int, int]]:
     return [(place, place + size) for place in starts]
 
 
-def _window(runs: list[tuple[int, int]]) -> Callable[[], Any]:
+def _window(runs: list[tuple[int, int]]) -> Callable[[], list[bytes]]:
     """Reads these runs, and none of the memory between them."""
-    if not runs:
-        return tuple
-    lowest = end = min(runs)[0]
-    fields = []
-    for start, stop in sorted(runs):
-        fields.append(f"{max(start - end, 0)}x{max(stop - max(start, end), 0)}s")
-        end = max(end, stop)
-    return functools.partial(struct.Struct("".join(fields)).unpack, _memory(lowest, end - lowest))
+    parts = []
+    for size in {stop - start for start, stop in runs}:
+        starts = np.unique([start for start, stop in runs if stop - start == size])
+        first, count = int(starts[0]), int(starts[-1] - starts[0]) + 1
+        every = np.ndarray((count,), f"V{size}", _memory(first, count - 1 + size), strides=(1,))
+        parts.append((every, starts - first))
+    return lambda: [every[chosen].tobytes() for every, chosen in parts]
 
 
 def _memory(address: int, size: int) -> Any:

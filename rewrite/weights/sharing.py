@@ -39,9 +39,10 @@ class Sharing:
 
     def only_packed(self, matrix: Tensor) -> Tensor | Constant:
         """For a constant that nothing reads but products, which pack it."""
-        is_large = matrix.is_cpu and matrix.is_contiguous() and min(matrix.shape) >= _MIN_SIDE
+        is_large = len(matrix) >= _MIN_SIDE and matrix.shape[1] > 1 and matrix.numel() >= _MIN_SIDE**2
+        is_plain = matrix.is_cpu and matrix.is_contiguous()
         is_own = storage_of(matrix) not in self._storages
-        return _equal(matrix, Constant) if is_large and is_own else matrix
+        return _equal(matrix, Constant) if is_large and is_own and is_plain else matrix
 
 
 def _equal(tensor: Tensor, kind: type) -> Any:

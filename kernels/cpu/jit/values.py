@@ -165,6 +165,10 @@ class Int(Number):
         """It fills with zeros."""
         return self._apply(self.code.lshr, other)
 
+    def rotated(self, left: Int) -> Int:
+        bits, count = self.aligned(left)
+        return self._new(call(self.code, f"llvm.fshl.{suffix(bits.type)}", bits.type, bits, bits, count))
+
     def resized(self, element: ir.IntType) -> Int:
         """In no more bits than it has."""
         return self._new(self.code.trunc(self.ir, shaped(element, self.ir.type)))

@@ -6,6 +6,8 @@ them takes milliseconds, where the versions of those dicts take a tenth of that.
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from torch._C._dynamo.guards import DictGuardManager, dict_version
 
 from rewrite.compat.dispatch import layout_check
 from rewrite.compat.modules import HOOKS, TABLES, WEIGHT_TABLES
+from rewrite.compat.wrappers import is_wrapper
 
 __all__ = ["dict_version"]
 
@@ -45,8 +48,18 @@ class Snapshot:
         tables = [vars(module).get(name) for module in modules for name in _TABLES]
         self._empty, self._tables = [t for t in tables if not t], [t for t in tables if t]
         self._weights = [t for m in modules for name in WEIGHT_TABLES if (t := vars(m).get(name))]
+        self._lists: list[list[Any]] = []
+        for table in self._weights:  # which grows, if wrappers are nested
+            for wrapper in filter(_is_plain_wrapper, table.values()):
+                self._weights.append(vars(wrapper))
+                for part in _mutable_parts(vars(wrapper)):
+                    (self._tables if isinstance(part, dict) else self._lists).append(part)
+        self._items = list(map(list, self._lists))
         held = list(chain.from_iterable(table.values() for table in self._weights))
-        last = {id(x): at for at, x in enumerate(held) if type(x) in _TENSORS}
+        last = {id(x): at for at, x in enumerate(held) if type(x) in _TENSORS or _is_plain_wrapper(x)}
+        others = {type(x) for x in held if id(x) not in last}
+        self.wrappers = {type(x) for x in held if is_wrapper(x)} - others
+        """The classes of which it covers every weight."""
         self._chosen = [last.get(id(x)) == at for at, x in enumerate(held)]
         tensors = list(compress(held, self._chosen))
         is_dense = all(x.layout is torch.strided and not x.is_nested for x in tensors)
@@ -59,7 +72,7 @@ class Snapshot:
         if not (references := self._modules) or any(self._empty):
             return False
         modules = list(map(operator.call, references))
-        if not self._modules or self._state_of(modules) != self._state:
+        if not self._modules or self._state_of(modules) != self._state or self._lists != self._items:
             return False
         return self._fits(
             *compress(chain.from_iterable(map(dict.values, self._weights)), self._chosen)
@@ -70,6 +83,22 @@ class Snapshot:
         return [*map(type, modules), *map(dict_version, dicts)]
 
 
+def _mutable_parts(value: Any) -> Iterator[Any]:
+    """The dicts and lists inside a wrapper's attributes. None stands for any other such thing."""
+    if isinstance(value, (*_IMMUTABLE, Tensor, enum.Enum, torch.dtype, torch.device)):
+        return
+    value = vars(value) if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") else value
+    if not isinstance(value, tuple):
+        yield value if type(value) in (dict, list) else None
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _mutable_parts(item)
+
+
+def _is_plain_wrapper(value: Any) -> bool:
+    return is_wrapper(value) and all(part is not None for part in _mutable_parts(vars(value)))
+
+
 def shorten(result: Any, snapshot: Callable[[], Snapshot | None]) -> None:
     """Change the guards of a frame whose local `self` is a model.
 
@@ -78,14 +107,15 @@ def shorten(result: Any, snapshot: Callable[[], Snapshot | None]) -> None:
     manager = result.guarded_code.guard_manager
     whole, passed = manager.root, weakref.WeakSet[Snapshot]()
     covered: set[Any] = set()
+    wrappers = first.wrappers if (first := snapshot()) else set()
     for _, child in _children(whole):
         if child.get_source() == "L['self']":
-            _visit(child, "module", covered)
+            _visit(child, "module", covered, wrappers)
 
     def check_the_rest(frame: Any) -> bool:
         if (now := snapshot()) in passed:
             return True
-        if (holds := whole.check(frame)) and now:
+        if (holds := whole.check(frame)) and now and wrappers <= now.wrappers:
             passed.add(now)
         return bool(holds)
 
@@ -94,10 +124,13 @@ def shorten(result: Any, snapshot: Callable[[], Snapshot | None]) -> None:
     manager.root.add_lambda_guard(check_the_rest, ["the model has changed"], None)
 
 
-def _visit(node: Any, kind: str, covered: set[Any]) -> bool:
+def _visit(node: Any, kind: str, covered: set[Any], wrappers: set[type]) -> bool:
     """Whether a snapshot covers all that a guard manager and its children check."""
     held = node.get_type_of_guarded_value()
-    children = [_visit(child, _kind(kind, way, child), covered) for way, child in _children(node)]
+    if kind == "weight" and held in wrappers:  # all its guards are on what a snapshot holds
+        covered.add(node)
+        return True
+    children = [_visit(child, _kind(kind, way, child), covered, wrappers) for way, child in _children(node)]
     is_known = {
         "module": issubclass(held, nn.Module),
         "weight": held in (*_TENSORS, type(None)),

@@ -7,7 +7,6 @@ So the graph is frozen when it is called, once for each set of weights.
 from __future__ import annotations
 
 import gc
-import operator
 import threading
 import warnings
 import weakref
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
+from rewrite.values import picker
 from rewrite.weights.fingerprints import Fingerprints
 
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
@@ -36,13 +36,15 @@ class _Model:
         self.weights: dict[int, weakref.ref[Tensor]] = {}
         self.frozen: tuple[Callable[..., Any], Fingerprints[int]] | None = None
         self.calls = 0
+        self._chosen = picker(self.positions)
+        self.identities: list[int] | None = None
+        """Those of the weights, for as long as all of them live."""
 
     def replaced(self, args: Sequence[Any]) -> set[int]:
         return {at for at, weight in self.weights.items() if weight() is not args[at]}
 
     def is_given(self, args: Sequence[Any]) -> bool:
-        given = map(args.__getitem__, self.weights)
-        return all(map(operator.is_, map(operator.call, self.weights.values()), given))
+        return list(map(id, self._chosen(args))) == self.identities
 
     def is_gone(self) -> bool:
         return self.frozen is None and all(weight() is None for weight in self.weights.values())
@@ -53,8 +55,10 @@ class _Model:
 
         def forget(_: Any) -> None:
             if model := myself():
-                model.frozen = None
+                model.frozen = model.identities = None
 
+        self._chosen = picker(self.positions)
+        self.identities = list(map(id, self._chosen(args)))
         self.weights = {at: weakref.ref(args[at], forget) for at in self.positions}
 
 

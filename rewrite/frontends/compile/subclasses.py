@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, filterfalse
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from rewrite.compat.wrappers import (
     unwrapped,
     without_subclass_code,
 )
+from rewrite.values import picker
 
 # Each wrapper, with the version that it had when it was last looked at.
 _versions = WeakIdKeyDictionary()
@@ -25,14 +26,19 @@ _versions = WeakIdKeyDictionary()
 
 def unwrapping(run: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
     """From a function of `unwrapped(inputs)`, one of arguments like `inputs`."""
-    wrappers = [at for at, value in enumerate(inputs) if is_wrapper(value)][::-1]
-    getters = [(at, _getter(inputs[at])) for at in wrappers]
+    wrappers = [at for at, value in enumerate(inputs) if is_wrapper(value)]
+    getters, given = [_getter(inputs[at]) for at in wrappers], picker(wrappers)
+    # The tensors inside the wrappers come after all the arguments, and are then put in order.
+    order, count = list[int](), len(inputs)
+    for at, value in enumerate(inputs):
+        inside = len(paths(value)) if is_wrapper(value) else 0
+        order += range(count, count + inside) if inside else [at]
+        count += inside + bool(inside)
+    in_order = picker(order)
 
     def call(*args: Any) -> Any:
-        flat = list(args)
-        for at, inner in getters:
-            flat[at : at + 1] = inner(args[at])[:-1]
-        return run(*flat)
+        inner = chain.from_iterable(map(operator.call, getters, given(args)))
+        return run(*in_order((*args, *inner)))
 
     return passing_on_writes(call, inputs) if wrappers else run
 
@@ -66,20 +72,20 @@ def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Ca
     if not positions:
         return compiled
 
-    last: tuple[list[weakref.ref[Any]], list[int]] = [], []
+    chosen, last = picker(positions), list[int]()
 
     def call(*args: Any) -> Any:
-        nonlocal last
+        given = chosen(args)
         with without_subclass_code():
-            given = [args[at] for at in positions if not args[at].is_inference()]
+            given = list(filterfalse(torch.Tensor.is_inference, given))
             versions = list(map(version_of, given))
-        if versions != last[1] or not all(map(operator.is_, given, map(operator.call, last[0]))):
+        if (state := [*versions, *map(id, given)]) != last:
             for wrapper, now in zip(given, versions, strict=True):
                 if _versions.setdefault(wrapper, now) != now:
                     _versions[wrapper] = now
                     inside = [t for t in unwrapped([wrapper]) if isinstance(t, torch.Tensor)]
                     torch.autograd.graph.increment_version(inside)
-            last = list(map(weakref.ref, given)), versions
+            last[:] = state
         return compiled(*args)
 
     return call
