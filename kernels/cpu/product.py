@@ -8,6 +8,7 @@ the weight. The two kernels differ only in how they gather.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ _MAX_GATHERED, _MAX_IN_A_PANEL = 60 * MAX_DEPTH, 32 * MAX_DEPTH
 PITCH = MAX_DEPTH + 16
 _TASKS_PER_THREAD = 8
 _WORTH_A_GATHER = 192  # columns
+_LEAD = 12  # rows of a panel
 
 Gather = Callable[[Int, Int, Int, Int, Callable[[Int], Memory]], None]
 """`gather(top, height, front, size, rows)` copies a block of the left operand to `rows(0)` on."""
@@ -95,8 +97,8 @@ class Sweep(NamedTuple):
     panel: Int
     front: Int
     size: Int
-    fetch: Callable[[], None] | None
-    """To be called for each word of each tile."""
+    fetch: Callable[[int], None]
+    """To be called for each word of each tile, with the tile's rows."""
 
 
 class Sums(NamedTuple):
@@ -199,24 +201,25 @@ class Product:
                     after = (panel + 1 < stop).choose(
                         self.weight.row(panel + 1, front), self.weight.row(next_first, next_front)
                     )
-                    fetch = self._fetcher(after, height)
+                    fetch = self._fetcher(self.weight.row(panel, front), after, height)
                     sweep = Sweep(gathered, top, height, panel, front, size, fetch)
                     self._sweep(sweep, sums + (panel - first) * height * kept, kept, fetch_rows)
             held.set(top)
 
-    def _fetcher(self, after: Int, height: Int) -> Callable[[], None] | None:
-        """Each tile asks for its share of the next panel, so that memory works while sums do."""
-        if self.spec.weight != "packed":
-            return None
+    def _fetcher(self, now: Int, after: Int, height: Int) -> Callable[[int], None]:
+        """Each tile asks for its share of the next panel, so that memory works while sums do.
+
+        A single row has nothing else to do, and asks for what it is about to read.
+        """
         k, weight = self.k, self.weight.packed
         used = -(-k.width * self.dot.per_word // self.weight.per_row)  # by each word
-        hints = -(-used * weight.dtype.itemsize // (2 * LINE))
-        share = k.integer(used).ceil_div(height.ceil_div(ROWS) * hints)
-        ahead = k.cell(after * k.width)
+        hints = -(-used * weight.dtype.itemsize // (2 * LINE)) * (self.spec.weight == "packed")
+        share = k.integer(used).ceil_div(height.ceil_div(ROWS) * max(hints, 1))
+        ahead = k.cell(height.equals(1).choose(now + _LEAD, after) * k.width)
 
-        def fetch() -> None:
+        def fetch(rows: int) -> None:
             for _ in range(hints):
-                weight.prefetch(ahead.get(), nearest=False)
+                weight.prefetch(ahead.get(), nearest=rows == 1)
                 ahead.set(ahead.get() + share)
 
         return fetch
@@ -256,9 +259,9 @@ class Product:
 
         def multiply(row: Int, count: Int, sums: Sums) -> None:
             def add(rows: int, first: Int, dot: Dot) -> None:
-                left = sweep.gathered + (row + first) * PITCH
+                left, fetch = sweep.gathered + (row + first) * PITCH, partial(sweep.fetch, rows)
                 for r, c, total in tile(
-                    k, rows, words, lambda r, i: left.scalar(i + r * PITCH), panel, sweep.fetch, dot
+                    k, rows, words, lambda r, i: left.scalar(i + r * PITCH), panel, fetch, dot
                 ):
                     sums.add(first + r, c, total)
 

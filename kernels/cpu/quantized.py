@@ -132,7 +132,7 @@ class _Floats(_Quantized):
                 def add(i: Int, c: int, weight: Real) -> None:
                     totals[c].set(weight.fma(x.scalar(i), totals[c].get()))
 
-                self._each(sweep.front, sweep.size, words, tables, add, sweep.fetch)
+                self._each(sweep.front, sweep.size, words, tables, add, partial(sweep.fetch, 1))
                 for c, total in totals.items():
                     sums.add(0, c, total.get())
 
@@ -246,7 +246,7 @@ class _Integers(_Quantized):
             with self.groups(sweep.front, sweep.size) as (number, start, stop):
                 left, own = sweep.gathered + (row * PITCH + start // 4), sums.after(number)
                 scalar = lambda r, i: left.scalar(i + r * PITCH)  # noqa: E731
-                for r, c, total in products(rows, start, stop, scalar, sweep.fetch):
+                for r, c, total in products(rows, start, stop, scalar, partial(sweep.fetch, rows)):
                     at, row_sum = (
                         number * k.width + c,
                         self._row_sums.scalar(number * MAX_ROWS + row + r),

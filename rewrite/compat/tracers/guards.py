@@ -42,26 +42,26 @@ class Snapshot:
         def forget(_: Any) -> None:
             """The tables of a module that is gone must not keep its weights alive."""
             if snapshot := myself():
-                vars(snapshot).update(_modules=None, _tables=(), _weights=(), _empty=())
+                vars(snapshot).update(_modules=None, _tables=(), _weights=(), _empty=(), _inner=())
 
         self._modules: Any = [weakref.ref(module, forget) for module in modules]
         tables = [vars(module).get(name) for module in modules for name in _TABLES]
         self._empty, self._tables = [t for t in tables if not t], [t for t in tables if t]
         self._weights = [t for m in modules for name in WEIGHT_TABLES if (t := vars(m).get(name))]
-        self._lists: list[list[Any]] = []
-        for table in self._weights:  # which grows, if wrappers are nested
-            for wrapper in filter(_is_plain_wrapper, table.values()):
-                self._weights.append(vars(wrapper))
-                for part in _mutable_parts(vars(wrapper)):
-                    (self._tables if isinstance(part, dict) else self._lists).append(part)
-        self._items = list(map(list, self._lists))
         held = list(chain.from_iterable(table.values() for table in self._weights))
+        outer, self._lists = len(held), list[list[Any]]()
+        for wrapper in filter(_is_plain_wrapper, held):  # which grows, so that they may be nested
+            held += vars(wrapper).values()
+            for part in _mutable_parts(vars(wrapper)):
+                (self._tables if isinstance(part, dict) else self._lists).append(part)
+        self._items = list(map(list, self._lists))
         last = {id(x): at for at, x in enumerate(held) if type(x) in _TENSORS or _is_plain_wrapper(x)}
-        others = {type(x) for x in held if id(x) not in last}
-        self.wrappers = {type(x) for x in held if is_wrapper(x)} - others
+        self.wrappers = {type(x) for x in held if is_wrapper(x)}
         """The classes of which it covers every weight."""
+        self.wrappers -= {type(x) for x in held if id(x) not in last}
         self._chosen = [last.get(id(x)) == at for at, x in enumerate(held)]
         tensors = list(compress(held, self._chosen))
+        self._inner = tensors[sum(self._chosen[:outer]) :]
         is_dense = all(x.layout is torch.strided and not x.is_nested for x in tensors)
         if is_dense and all(isinstance(table, dict) for table in self._tables):
             self._fits, self._state = layout_check(tensors), self._state_of(modules)
@@ -72,11 +72,10 @@ class Snapshot:
         if not (references := self._modules) or any(self._empty):
             return False
         modules = list(map(operator.call, references))
-        if not self._modules or self._state_of(modules) != self._state or self._lists != self._items:
+        if not self._modules or self._state_of(modules) != self._state:
             return False
-        return self._fits(
-            *compress(chain.from_iterable(map(dict.values, self._weights)), self._chosen)
-        )
+        weights = compress(chain.from_iterable(map(dict.values, self._weights)), self._chosen)
+        return self._lists == self._items and self._fits(*weights, *self._inner)
 
     def _state_of(self, modules: list[Any]) -> list[Any]:
         dicts: Any = chain(map(vars, modules), self._tables)

@@ -157,14 +157,12 @@ class _Assembly:
         self._guards: list[Any] = []
         self.effects = Effects(written)
         self._key: str | None = None
-        has_wrappers = any(
-            wrappers.is_wrapper(value_of(n)) for n in numbers
-        )  # no key names their code
-        has_key = not has_wrappers and (options.rules is None or options.rules.key)
+        classes = [subclasses.named(value_of(node)) for node in numbers]
+        has_key = None not in classes and (options.rules is None or options.rules.key)
         if has_key and sum(len(piece.calls) for piece in found) >= MIN_CACHED:
             wiring = [(p.text, *part[1:]) for p, part in zip(found, self._parts, strict=True)]
             places = [Place.of(node) for piece in found for node in piece.calls]
-            about = self.weights, sorted(written), options.freeze, _named(options.rules)
+            about = self.weights, sorted(written), options.freeze, _named(options.rules), classes
             self._key = repr((wiring, places, self._results, *about))
 
     def prepare(self, env: Any) -> bool:

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import operator
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, filterfalse
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,6 +64,30 @@ def rewrapping(run: Callable[..., Any], fakes: Sequence[Any]) -> Callable[..., A
         return run(*[wrapped(fake, given) for fake in fakes])
 
     return call if any(map(is_wrapper, fakes)) else run
+
+
+def named(value: Any) -> Any:
+    """All that settles how a wrapper is traced, for the cache on disk. None if nothing does."""
+    if not is_wrapper(value):
+        return ()
+    names, context = inner_tensors(value)
+    inside = [named(getattr(value, name)) for name in names]
+    try:
+        parts = _release(type(value)), type(value).__qualname__, pickle.dumps(context), *inside
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None
+    return None if None in parts else (names, parts)
+
+
+@functools.cache
+def _release(kind: type) -> str | None:
+    """That of the installed package which defines a class. One's own code may change at any time."""
+    with contextlib.suppress(metadata.PackageNotFoundError, OSError, TypeError):
+        package = metadata.distribution(kind.__module__.partition(".")[0])
+        if Path(inspect.getfile(kind)).is_relative_to(str(package.locate_file(""))):
+            # A library may choose its steps by what the processor has.
+            return f"{kind.__module__} {package.version} {torch.backends.cpu.get_cpu_capability()}"
+    return None
 
 
 def _getter(wrapper: Any) -> Callable[[Any], tuple[Any, ...]]:
