@@ -30,7 +30,7 @@ _MAX_GATHERED, _MAX_IN_A_PANEL = 60 * MAX_DEPTH, 32 * MAX_DEPTH
 PITCH = MAX_DEPTH + 16
 _TASKS_PER_THREAD = 8
 _WORTH_A_GATHER = 192  # columns
-_LEAD = 12  # rows of a panel
+_LEAD = 32  # rows of a panel
 
 Gather = Callable[[Int, Int, Int, Int, Callable[[Int], Memory]], None]
 """`gather(top, height, front, size, rows)` copies a block of the left operand to `rows(0)` on."""
@@ -220,6 +220,8 @@ class Product:
         def fetch(rows: int) -> None:
             for _ in range(hints):
                 weight.prefetch(ahead.get(), nearest=rows == 1)
+                if rows == 1 and used * weight.dtype.itemsize > LINE:
+                    weight.prefetch(ahead.get() + share // 2)
                 ahead.set(ahead.get() + share)
 
         return fetch

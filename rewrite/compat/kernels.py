@@ -72,6 +72,14 @@ def onednn_takes(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
+def int_mm(left: Tensor, right: Tensor) -> Tensor:
+    return torch._int_mm(left, right)
+
+
+def has_vnni() -> bool:
+    return torch.cpu._is_vnni_supported()
+
+
 def free_blas_buffers() -> None:
     """MKL keeps megabytes of idle scratch space for each thread that has run a product."""
     with contextlib.suppress(OSError, AttributeError):  # a build without it

@@ -81,10 +81,10 @@ class Fingerprint:
         self._places = self._places_of(weights)
         self._sums = list(map(_MARKS.checksum, weights))
         self._marked = [checksum is not None for checksum in self._sums]
-        self._sampled = [weight.is_cpu for weight in weights]
-        sampled = list(compress(weights, self._sampled))
-        self._storages = [weakref.ref(weight.untyped_storage()) for weight in sampled]
-        self._window = _window([run for weight in sampled for run in _runs(weight)])
+        self._unmarked = [w.is_cpu > mark for w, mark in zip(weights, self._marked, strict=True)]
+        unmarked = compress(weights, self._unmarked)
+        self._storages = [weakref.ref(weight.untyped_storage()) for weight in unmarked]
+        self._window = _window([run for w in weights if w.is_cpu for run in _runs(w)])
         self._samples = self._window()
 
     def is_unchanged(self, *weights: Tensor) -> bool:
@@ -99,7 +99,8 @@ class Fingerprint:
                 return False
             self._count = count
         # The window is raw memory, and may be read only once it is known to be the weights'.
-        storages = map(Tensor.untyped_storage, compress(weights, self._sampled))
+        # A mark and its checksum have shown that already.
+        storages = map(Tensor.untyped_storage, compress(weights, self._unmarked))
         is_same = all(map(operator.is_, storages, map(operator.call, self._storages)))
         return is_same and self._window() == self._samples
 

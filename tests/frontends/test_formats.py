@@ -21,6 +21,7 @@ from rewrite.compiler.builtins.record import BUILTINS, function_names
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
 from rewrite.diagnostics import Source
 from rewrite.dsl import parser
+from tests.patterns import test_storages
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PROGRAMS = sorted(FIXTURES.glob("*.pt2"))
@@ -132,6 +133,16 @@ def test_the_functions_on_rows_of_release_0_3_keep_their_meaning():
     result = rewrite.optimize(model, inputs, rules=rules)
     assert result.report.counts == {"slice_first": 1}
     assert_close(result.module(*inputs), model(*inputs))
+
+
+@torch.no_grad()
+def test_the_function_on_codes_of_release_0_3_keeps_its_meaning():
+    model, x = test_storages.Layer("Q4_0"), randn(2, test_storages.K)
+    result = rewrite.optimize(
+        model, (x,), rules=rewrite.load(FIXTURES / "0.3-codes.rules"), freeze=True
+    )
+    assert result.report.counts == {"on_codes": 1}
+    assert_close(result.module(x), model(x), atol=1e-4, rtol=1e-4)
 
 
 def test_the_rule_files_use_the_whole_language():

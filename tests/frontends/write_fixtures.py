@@ -90,6 +90,17 @@ class Live(nn.Module):
         return joined(*(result.where(live, 0) for result in results))
 
 
+class Quantized(nn.Module):
+    def forward(self, x, codes, scales):
+        given = dict(x_scales=scales[0, :1].abs() / 50, x_zeros=codes[0, :1].clamp(max=9))
+        layout, rounding = dict(gated=True, bits=2, group=4), dict(low=0, high=255, divide=True)
+        own = dict(quantize="symmetric", per_row=False, eps=0.1)
+        return joined(
+            ops.quantized_linear(x, codes, scales, **layout, quantize="given", **given, **rounding),
+            ops.quantized_linear(x, codes, scales, **layout, **own),
+        )
+
+
 class Helpers(nn.Module):
     def forward(self, x, by):
         # No backward pass is saved, so the operator that refuses one stands where nothing runs it.
@@ -114,6 +125,7 @@ def programs():
         (Layers(), (randn(4, 4), randn(4, 4), randn(4), *codes)),
         (Attention(), (*qkv, randn(3, 3), randn(3, 3) > -0.5)),
         (Helpers(), (randn(2, 4), torch.rand(2, 1) + 1)),
+        (Quantized(), (randn(4, 7), codes[1], randn(4, 2))),
         (Live(), (randn(4, 4), randn(4, 4), codes[0], torch.arange(4)[:, None] != 2)),
     ):
         yield type(module).__name__.lower(), torch.export.export(module, inputs), module

@@ -55,6 +55,14 @@ def gelu_tanh(x):
     return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
 
 
+def coded(m, x, times=1):
+    return F.linear(x, m.codes.float() * (m.c * times), m.b)
+
+
+def rounded(x, scales):
+    return (x / scales).round().clamp(-127, 127).char().float() * scales
+
+
 def causal(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
@@ -114,6 +122,16 @@ PROGRAMS = [
     ("linear_bias", lambda m, x: torch.zeros(2, 8, 8).index_add(0, torch.arange(2), x @ m.w + m.b)),
     ("quantized_linear", lambda m, x: F.linear(x, m.codes.float() * m.c, m.b).relu()),
     ("quantized_linear", lambda m, x: x @ m.codes.float().T * m.b + x),
+    ("quantized_epilogue", lambda m, x: F.gelu(coded(m, x)) + x),
+    ("quantized_gated_halves", lambda m, x: F.silu((y := coded(m, x))[..., :4]) * y[..., 4:]),
+    ("quantized_gated_unit", lambda m, x: F.silu(coded(m, x)) * coded(m, x, 2)),
+    ("quantized_merge", lambda m, x: coded(m, x) @ coded(m, x, 2).mT),
+    ("quantized_input", lambda m, x: coded(m, (x * 9).char().float() * m.c[0])),
+    ("quantized_rounding", lambda m, x: coded(m, rounded(x, m.c[0].abs() / 99))),
+    (
+        "quantized_range",
+        lambda m, x: coded(m, rounded(y := x.float(), y.abs().amax(-1, True) / 127)),
+    ),
     ("wide_linear", lambda m, x: m.wide(x)),
     ("add_layer_norm", lambda m, x: (m.ln(y := m.fc(x).cos() + x), y)),
     ("add_layer_norm", lambda m, x: (m.ln(y := m.fc(x).cos().add_(x)), y)),
@@ -142,6 +160,7 @@ NEED_FREEZE = {
     *("conv_bn", "conv_transpose_bn", "linear_bn", "linear_scale", "conv", "gated_unit"),
     *("merge_qkv", "merge_pair", "pack_linear", "frozen_layer_norm", "bn_linear", "conv_transpose"),
     *("branches_bn", "subtracted_conv", "sum_bn", "reshaped_bn"),
+    *("quantized_gated_unit", "quantized_merge"),
 }
 every_program = pytest.mark.parametrize("name, program", PROGRAMS, ids=[n for n, _ in PROGRAMS])
 

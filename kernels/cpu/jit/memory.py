@@ -95,15 +95,14 @@ class Memory:
                 code.store(raw, pointer, align=self.dtype.itemsize)
             with part:
                 name = f"llvm.masked.store.{values.suffix(raw.type)}.p0"
-                values.call(code, name, VOID, raw, pointer, I32(1), self._mask(count))
+                values.call(
+                    code, name, VOID, raw, pointer, I32(1), count.lanes_below(self.lanes).ir
+                )
 
     def prefetch(self, offset: Int | int = 0, *, nearest: bool = True, write: bool = False) -> None:
         """Ask for a cache line. A hint never faults, so the address may be outside the tensor."""
         options = I32(int(write)), I32(3 if nearest else 2), I32(1)
         values.call(self.code, "llvm.prefetch.p0", VOID, (self + offset).pointer, *options)
-
-    def _mask(self, count: Int) -> ir.Value:
-        return count.lanes_below(self.lanes).ir
 
     def _load(self, column: Int | int, kind: ir.Type) -> ir.Value:
         return self.code.load(self.at(column).pointer, typ=kind, align=self.dtype.itemsize)
@@ -129,10 +128,12 @@ class Memory:
     def _gathered(self, column: Int | int, count: Int | None, kind: ir.VectorType) -> ir.Value:
         """Lane by lane. Those past the end load the row's last element, and are then cleared."""
         raw = kind(None)
-        for lane in range(self.lanes):
+        for lane in range(kind.count):
             place = lane if count is None else (count - 1).min(lane)
             raw = self.code.insert_element(raw, self._load(column + place, kind.element), I32(lane))
-        return raw if count is None else self.code.select(self._mask(count), raw, kind(None))
+        if count is None:
+            return raw
+        return self.code.select(count.lanes_below(kind.count).ir, raw, kind(None))
 
 
 def rounded(value: Real, dtype: torch.dtype) -> Real:

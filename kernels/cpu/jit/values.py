@@ -167,7 +167,8 @@ class Int(Number):
 
     def rotated(self, left: Int) -> Int:
         bits, count = self.aligned(left)
-        return self._new(call(self.code, f"llvm.fshl.{suffix(bits.type)}", bits.type, bits, bits, count))
+        name = f"llvm.fshl.{suffix(bits.type)}"
+        return self._new(call(self.code, name, bits.type, bits, bits, count))
 
     def resized(self, element: ir.IntType) -> Int:
         """In no more bits than it has."""

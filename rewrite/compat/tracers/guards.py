@@ -55,7 +55,9 @@ class Snapshot:
             for part in _mutable_parts(vars(wrapper)):
                 (self._tables if isinstance(part, dict) else self._lists).append(part)
         self._items = list(map(list, self._lists))
-        last = {id(x): at for at, x in enumerate(held) if type(x) in _TENSORS or _is_plain_wrapper(x)}
+        last = {
+            id(x): at for at, x in enumerate(held) if type(x) in _TENSORS or _is_plain_wrapper(x)
+        }
         self.wrappers = {type(x) for x in held if is_wrapper(x)}
         """The classes of which it covers every weight."""
         self.wrappers -= {type(x) for x in held if id(x) not in last}
@@ -129,7 +131,9 @@ def _visit(node: Any, kind: str, covered: set[Any], wrappers: set[type]) -> bool
     if kind == "weight" and held in wrappers:  # all its guards are on what a snapshot holds
         covered.add(node)
         return True
-    children = [_visit(child, _kind(kind, way, child), covered, wrappers) for way, child in _children(node)]
+    children = [
+        _visit(child, _kind(kind, way, child), covered, wrappers) for way, child in _children(node)
+    ]
     is_known = {
         "module": issubclass(held, nn.Module),
         "weight": held in (*_TENSORS, type(None)),

@@ -8,8 +8,8 @@ import inspect
 import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, filterfalse
 from importlib import metadata
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 

@@ -45,7 +45,7 @@ def _is_foreign_composite(op: object) -> bool:
 
 
 def take_inner_tensors(module: GraphModule, stored: dict[Node, Tensor]) -> set[Node]:
-    """Make constants of the tensors inside the `stored` wrappers. Gives those that it has opened."""
+    """Make constants of the tensors inside the `stored` wrappers. Gives those wrappers."""
     graph, opened, taken = module.graph, set[Node](), dict[str, Node]()
     for node in list(graph.nodes):
         if isinstance(node.target, OpOverload) and full_name(node.target) == _INNER:

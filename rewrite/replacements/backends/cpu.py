@@ -12,17 +12,20 @@ import torch
 from torch import Tensor
 
 from rewrite.kernels import codes
-from rewrite.kernels.cpu import few_rows, group_norm, linear, norms, panels, quantized, rotary
+from rewrite.kernels.cpu import few_rows, group_norm, linear, norms, panels, rotary
 from rewrite.kernels.cpu.attention import tiled
 from rewrite.kernels.cpu.attention.scores import Steps
 from rewrite.kernels.cpu.conv import direct, transposed, winograd
 from rewrite.kernels.cpu.jit import targets, threads
 from rewrite.kernels.cpu.jit.operands import require_supported
 from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.quantized import linear as quantized
+from rewrite.kernels.cpu.quantized import weights
 from rewrite.kernels.cpu.window import Geometry
 from rewrite.kernels.launch import Launcher
 from rewrite.kernels.samples import Noise
 from rewrite.kernels.unsupported import Unwritten
+from rewrite.replacements.backends.aten.quantized_linear import multiplies_integers
 from rewrite.replacements.backends.native_plan import NativePlan
 from rewrite.replacements.operators import OPERATORS, scores
 from rewrite.replacements.operators import attention as attention_operator
@@ -44,10 +47,11 @@ _WORTH_TIMING_DEPTHWISE, _WORTH_TIMING_UNPACKED = 1 << 20, 1 << 18
 _MARGIN, _ROUNDS = 1.15, 3
 _SAMPLE_ROWS, _SAMPLE_FEATURES = 512, 4096
 
-# Instructions that multiply half precision faster than it can be widened. PyTorch uses them.
+# Instructions with which PyTorch's own kernels may be faster than ours.
 _DOTS = {
     torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"),
     torch.float16: ("amx-fp16", "avx512fp16", "fullfp16"),
+    torch.int8: ("amx-int8",),
 }
 
 
@@ -107,8 +111,8 @@ def _quantized(call: QuantizedLinear, target: Target) -> dict[int, Packing]:
         raise Unwritten("a quantised input needs integer weights, in groups of a multiple of 4")
     sizes: Any = dict(bits=call.code_bits, depth=call.x.shape[-1], gated=call.gated)
     use = _use(call.weight, target, sizes) if call.frozen else None
-    pack = partial(quantized.pack, **sizes, target=target)
-    unpack = partial(quantized.unpack, like=call.weight.new_empty(len(call.weight), 0), **sizes)
+    pack = partial(weights.pack, **sizes, target=target)
+    unpack = partial(weights.unpack, like=call.weight.new_empty(len(call.weight), 0), **sizes)
     packings = {1: Packing(use, pack, unpack, call.code_bits < 8)}
     if call.frozen and is_split:
         pack = partial(panels.pack, gated=call.gated, target=target)
@@ -153,6 +157,7 @@ def _steps(call: Attention) -> Steps:
 def trial(call: Any) -> Trial[Any] | None:
     """A trial for the calls on which MKL, oneDNN or a matrix unit may be faster."""
     target, dtype = targets.host(), call[0].dtype
+    dtype = torch.int8 if isinstance(call, QuantizedLinear) else dtype
     has_dot = any(map(target.has, _DOTS.get(dtype, ())))
     has_blas = dtype == torch.float32 and not isinstance(call, Attention)
     classify = _CLASSIFIERS.get(type(call))
@@ -185,6 +190,19 @@ def _linear_class(call: Linear) -> _Class:
     return kind, {**shapes, "factor": result, "residual": result}
 
 
+def _quantized_class(call: QuantizedLinear) -> _Class:
+    features, depth = call.weight.shape
+    rows = call.x.numel() // depth
+    is_long = rows >= _MIN_ROWS and rows * features * depth >= _WORTH_TIMING
+    if not (is_long and multiplies_integers(call)):
+        return None
+    rows, some = min(rows, _SAMPLE_ROWS), min(features, _SAMPLE_FEATURES)
+    result = rows, some // (1 + call.gated)
+    shapes = dict(x=(rows, depth), weight=(some, depth), scales=(some, 1), bias=(some,))
+    tables = dict.fromkeys(("x_scales", "x_zeros"), (1,))
+    return (features, depth), {**shapes, **tables, "factor": result, "residual": result}
+
+
 def _conv_class(call: Conv) -> _Class:
     _, *result = conv_operator.shape(call)
     pixels = math.prod(result[1:])
@@ -209,6 +227,7 @@ def _attention_class(call: Attention) -> _Class:
 
 
 _CLASSIFIERS: Any = {Linear: _linear_class, Conv: _conv_class, Attention: _attention_class}
+_CLASSIFIERS[QuantizedLinear] = _quantized_class
 
 
 def _sample(call: Any, shapes: dict[str, Sequence[int]]) -> Any:
@@ -218,6 +237,10 @@ def _sample(call: Any, shapes: dict[str, Sequence[int]]) -> Any:
         shape = shapes[name]
         if tensor.dtype == torch.bool:
             return tensor.new_ones(shape).tril()
+        if name in ("scales", "x_scales", "x_zeros"):
+            return tensor.new_full(shape, 0 if name == "x_zeros" else 1 / 128)
+        if not tensor.is_floating_point():
+            return noise.fill(torch.empty(shape), 30).clamp(-128, 127).to(tensor.dtype)
         # Sums of about 1, so that no activation or softmax saturates.
         terms: float = math.prod(shape[1:]) if name == "weight" else 1
         if name == "q":

@@ -235,7 +235,8 @@ class Generator:
                 return model
         tensor = like.meta["val"]
         frozen = all(leaf.frozen for leaf in inputs_of([model]))
-        return Input.of(want.name, list(tensor.shape), tensor.dtype, frozen=frozen)
+        dtype = self._settled_dtype(want) or tensor.dtype
+        return Input.of(want.name, list(tensor.shape), dtype, frozen=frozen)
 
     def _anything(self, term: Term, frame: CaseFrame, want: Expected) -> Any:
         return self._draw((frame.key, term), want, usually_absent=True)
@@ -254,7 +255,7 @@ class Generator:
             return [first, self._draw((key, 1), want._replace(like=first.meta["val"]))]
         if kind:
             is_own = key[0] == 0 and isinstance(key[1], Var)  # a variable of the rule itself
-            return self.guesses.value(key, kind, want.parameter, want.like, is_own)
+            return self.guesses.value(key, kind, want.parameter, want.like, is_own, want.place)
         templates = [self.bindings.template(*pair) for pair in want.shapes]
         like = None if want.like is None else want.like.shape
         shape = self.guesses.shape(key, templates, like, want.place)
@@ -263,21 +264,23 @@ class Generator:
         if is_slow or math.prod(shape) > safe_call.MAX_ELEMENTS:
             raise Stuck(f"an input of shape {shape} is too large to test")
         leaf = Input.of(want.name, shape, self._dtype(key, want))
-        leaf.positive = bool(want.parameter and want.parameter.name.endswith("_var"))
+        leaf.positive = want.place.endswith(("_var", ".zero_points"))
         # PyTorch's kernels disagree on whether padding is multiplied by the weight.
         leaf.finite = is_filter
         if any(map(asks_about_graph, cases.computed(self.rule))) and self.guesses.shapes:
             leaf.frozen = leaf.triangular = self.choices.variant((key, "frozen"), _SELDOM)
         return leaf
 
+    def _settled_dtype(self, want: Expected) -> torch.dtype | None:
+        known = (self.bindings.peek(t, frame) for t, frame in want.dtypes if isinstance(t, Term))
+        return next((dtype for dtype in known if isinstance(dtype, torch.dtype)), None)
+
     def _dtype(self, key: Hashable, want: Expected) -> torch.dtype:
-        for term, frame in want.dtypes:
-            known = self.bindings.peek(term, frame) if isinstance(term, Term) else None
-            if isinstance(known, torch.dtype):
-                return known
+        if known := self._settled_dtype(want):
+            return known
         families = [name for name, _ in want.dtypes if isinstance(name, str) and name != "Tensor"]
         like = None if want.like is None else want.like.dtype
-        return self.guesses.dtype((key, "dtype"), [*families, "Tensor"][0], want.parameter, like)
+        return self.guesses.dtype((key, "dtype"), [*families, "Tensor"][0], want.place, like)
 
     def _apply(self, term: terms.Apply | terms.Loop, frame: CaseFrame, want: Expected) -> Any:
         for var in binding.read_by(term):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -36,6 +37,12 @@ _STRINGS: dict[str, tuple[str, ...]] = {
     "padding": ("valid", "same"),
     "rounding_mode": ("floor", "trunc"),
 }
+# The arguments of the operators for quantised tensors, few of whose values are valid.
+_CODES: dict[str, Sequence[Any]] = {
+    **dict.fromkeys(("low", "qmin", "quant_min"), (-128, -127, -8)),
+    **dict.fromkeys(("high", "qmax", "quant_max"), (127, 7)),
+    **dict(bits=(8, 4), group=(0, 4), eps=(1e-3, 0.5), dtype=(torch.int8,)),
+}
 
 
 def spread(template: Template, rank: int) -> Template | None:
@@ -61,12 +68,14 @@ class Guesses:
     def __init__(self, choices: Choices, strings: Sequence[str]) -> None:
         self.choices, self.strings = choices, strings
         self.shapes: list[list[int]] = []  # of the tensors so far
+        self._places: set[str] = set()  # and where the inputs among them go
 
     def shape(
         self, key: Hashable, templates: Sequence[Template], like: Sequence[int] | None, place: str
     ) -> list[int]:
         """The shape of an input. `like` is that of a tensor beside it in a call."""
         choices = self.choices
+        self._places.add(place)
         ranks = [sum(item is not Open.MANY for item in template) for template in templates]
         least = max(ranks, default=0)
         is_convolved = place.startswith("conv") and place.endswith((".input", ".weight"))
@@ -95,6 +104,8 @@ class Guesses:
                 channels = None
                 if like and len(like) > axis == 1 and place in _FILTERS:
                     channels = like[len(like) >= rank] // self._groups() or 1
+                if like and axis == 1 and place.startswith("quantized_linear."):
+                    channels = like[-1] if place.endswith("weight") else 1
                 is_grouped = is_convolved and axis == place.endswith(".input")
                 size = self._named_size((key, axis), channels)
                 shape.append(size * self._groups() if is_grouped else size)
@@ -120,6 +131,8 @@ class Guesses:
         shapes += [[fresh, *like[-1:]], product, [*like[-1:], fresh], like[::-1]]
         if place.startswith(_PRODUCTS):
             shapes.insert(0, product)
+        if place.startswith("quantized_linear.x_"):
+            shapes.insert(0, [*like[:-1], 1])
         return self.choices.quirk((key, "like"), shapes)
 
     def _named_size(self, key: Hashable, usual: int | None) -> int:
@@ -168,8 +181,10 @@ class Guesses:
             shape.append(item)
         return shape
 
-    def dtype(self, key: Hashable, family: str, parameter: Parameter | None, like: Any) -> Any:
-        name = parameter.name if parameter else ""
+    def dtype(self, key: Hashable, family: str, place: str, like: Any) -> Any:
+        name = place.partition(".")[2]
+        if re.fullmatch(r"quantized_linear\.(weight|(x_)?zeros)", place):
+            return self.choices.quirk(key, [torch.int8] * 4 + [torch.uint8])
         if family == "Bool" or (family == "Tensor" and name in ("condition", "mask")):
             return torch.bool
         if family == "Integer" or (family == "Tensor" and name in ("index", "indices")):
@@ -186,11 +201,18 @@ class Guesses:
         parameter: Parameter | None,
         like: torch.Tensor | None,
         is_own: bool,
+        place: str,
     ) -> Any:
         """An argument that is not a tensor. `like` is the first tensor of the call.
 
         `is_own` says that it is the rule's, and not that of a pattern.
         """
+        if parameter and parameter.name in _CODES and re.match(r"(de)?quantize|choose_q", place):
+            return self.choices.argument(key, _CODES[parameter.name])
+        if place == "quantized_linear.quantize":
+            is_given = "quantized_linear.x_scales" in self._places
+            schemes = ("given", "codes") if is_given else ("none", "symmetric", "asymmetric")
+            return self.choices.argument(key, schemes)
         if is_own and kind in ("Scalar", "Int") and not (parameter and parameter.is_axis):
             self.choices.numbers[key] = kind
         if kind == "Scalar":

@@ -123,6 +123,23 @@ def test_a_condition_can_ask_about_the_graph(condition, yes, no):
     assert [fires(rules, function, randn(2, 3, 4, 5) / 4) for function in (yes, no)] == [1, 0]
 
 
+def test_a_step_of_the_match_may_be_given_to_a_pattern_in_a_condition():
+    rules = rewrite.parse("""
+pattern doubled(y):
+    case y * 2
+
+@waive(shared, "the other operand reads it too")
+rule r(x: T[N], other: T[N]):
+    match:
+        y = exp(x)
+        return y + other
+    require matches(other, doubled(y))
+    replace: return exp(x) * 3
+""")
+    assert fires(rules, lambda x: (y := x.exp()) + y * 2, randn(3)) == 1
+    assert fires(rules, lambda x: x.exp() + x.sin() * 2, randn(3)) == 0
+
+
 def test_the_caller_sets_a_param(tmp_path):
     path = tmp_path / "mine.rules"
     path.write_text(

@@ -72,7 +72,7 @@ def on_targets(names, *cases, among=targets.TARGETS):
     rows = [
         (kind, *case)
         for at, case in enumerate(cases)
-        for kind in (kinds if every else [kinds[at % len(kinds)]])
+        for kind in (dict.fromkeys(kinds) if every else [kinds[at % len(kinds)]])
     ]
     for at, case in enumerate(cases):
         rows.append(pytest.param(str(emulator.TARGETS[at % 2]), *case, marks=pytest.mark.long))

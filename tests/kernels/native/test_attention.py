@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from rewrite.kernels.cpu.attention import tiled as kernel
 from rewrite.kernels.cpu.attention.masks import Block
-from rewrite.kernels.cpu.jit import machine
+from rewrite.kernels.cpu.jit import machine, targets
 from rewrite.kernels.options import Extras
 from tests.kernels import oracle
 from tests.kernels.hard_cases import CASES, LOWEST, PLAIN
-from tests.kernels.native.conftest import examples, on_targets
+from tests.kernels.native.conftest import DOTS, TWINS, examples, on_targets
 from tests.kernels.native.guards import guarded, tensors, thinned
 
 attention = torch.ops.rewrite.attention
@@ -46,6 +46,9 @@ def patterns(draw, shape):
     (FLOAT, None, False, True, 3.0),
     (HALF, FLOAT, True, True, None),
     (FLOAT, HALF, True, False, None),
+    (BRAIN, None, True, True, None),
+    (BRAIN, FLOAT, False, False, None),
+    among=(*targets.TARGETS, *targets.TARGETS, DOTS, TWINS),
 )
 @examples
 @given(st.data())
@@ -96,6 +99,29 @@ def test_any_sizes_strides_and_options(target, dtype, bias_dtype, keeps, dense, 
 def test_hard_cases(name, queries):
     call = CASES[name](queries)
     check(*call.args(), **call.options)
+
+
+@pytest.mark.parametrize("target", [str(DOTS), str(TWINS)], indirect=True)
+def test_every_tail_in_pairs(target):
+    for size in range(1, 66):
+        shapes = (size + 16, min(size, 64)), (size, min(size, 64)), (size, 65 - min(size, 64))
+        check(*(guarded(torch.randn(1, 1, *shape, dtype=BRAIN)) for shape in shapes), scale=0.2)
+
+
+@pytest.mark.parametrize("target", [str(DOTS)], indirect=True)
+@pytest.mark.parametrize("sizes", [(120, -128, 0), (-124, 120, 0), (0, 0, -128), (0, 0, 125)])
+def test_pairs_keep_denormals_that_matter(target, sizes):
+    q, k, v = ((torch.randint(-3, 4, (1, 1, 33, 5)).double() * 2.0**n).to(BRAIN) for n in sizes)
+    got = attention(q, k, v, scale=64.0 if sizes[0] else 1.0)
+    scores = q.double() @ k.double().mT * (64 if sizes[0] else 1)
+    want = scores.softmax(-1) @ v.double()
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=0.04 * 2.0 ** sizes[2])
+
+
+def test_an_infinite_last_value_stays_infinite_in_pairs():
+    q, k, v = (torch.randn(1, 1, 33, 4, dtype=BRAIN) for _ in range(3))
+    v[..., -1, 0] = math.inf
+    assert attention(q, k, v)[..., 0].isposinf().all()
 
 
 def test_every_tail(target):

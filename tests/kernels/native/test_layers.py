@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rewrite.kernels.cpu.conv import winograd
+from rewrite.kernels.cpu.jit import targets
 from rewrite.kernels.cpu.window import Geometry
 from tests.kernels import oracle
-from tests.kernels.native.conftest import examples, on_targets
+from tests.kernels.native.conftest import DOTS, TWINS, examples, on_targets
 from tests.kernels.native.guards import guarded, tensors, thinned
 
 ops = torch.ops.rewrite
@@ -90,6 +91,9 @@ def check_conv(x, weight, bias, geometry, residual, activation, frozen=False):
     (FLOAT, True, False, "none"),
     (HALF, True, True, "silu"),
     (FLOAT, True, True, "relu"),
+    (BRAIN, False, True, "relu"),
+    (BRAIN, False, False, "none"),
+    among=(*targets.TARGETS, *targets.TARGETS, DOTS, TWINS),
 )
 @examples
 @given(st.data())
@@ -115,7 +119,8 @@ def test_conv(target, dtype, depthwise, extras, activation, data):
         bias = draw(tensors((features,), dtype, dense=False))
         result = ops.conv(x.to("meta"), weight.to("meta"), None, *geometry).movedim(1, -1).shape
         residual = draw(tensors(draw(thinned(result)), dtype)).movedim(-1, 1)
-    check_conv(x, weight, bias, geometry, residual, activation)
+    is_packed = dtype == BRAIN and draw(st.booleans())
+    check_conv(x, weight, bias, geometry, residual, activation, is_packed)
 
 
 @on_targets("extras,activation", (True, "relu"), (False, "none"), (True, "gelu"))

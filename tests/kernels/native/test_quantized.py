@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -5,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewrite.kernels.cpu import quantized
 from rewrite.kernels.cpu.jit import targets
+from rewrite.kernels.cpu.quantized import weights
 from tests.kernels import oracle
 from tests.kernels.native.conftest import DOTS, TWINS, VNNI, examples, on_targets
 from tests.kernels.native.guards import guarded, tensors
@@ -122,6 +123,23 @@ def test_a_row_that_is_not_finite_spoils_only_itself(quantize):
     assert not got[3].any() and got[[0, 4]].isfinite().all()
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_code_that_equals_its_zero_adds_nothing(rows):
+    weight, zeros = torch.full((5, 64), 3, dtype=BYTE), torch.full((5, 2), 3, dtype=BYTE)
+    assert not quantized_linear(torch.rand(rows, 64), weight, torch.rand(5, 2), zeros).any()
+
+
+@pytest.mark.parametrize(
+    "how", [{}, dict(quantize="asymmetric", low=0, high=255), dict(quantize="symmetric")]
+)
+def test_the_library_agrees_too(how, monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", "library")
+    for rows, features, depth in itertools.product((1, 5), (1, 2, 34), (1, 3, 70)):
+        stored = oracle.quantized(features, depth, 1, "int8", FLOAT, None)
+        x, bias = torch.randn(depth, rows).T, torch.randn(features)
+        check(x, stored, bias, "gelu", gated=features > 1, **how)
+
+
 def test_codes_that_outgrow_four_bits_are_packed_again():
     x, weight, scales = torch.ones(1, 2), torch.ones(3, 2, dtype=torch.int8), torch.ones(3, 1)
     for code in (-8, 7, 8, -9, 1):
@@ -132,8 +150,8 @@ def test_codes_that_outgrow_four_bits_are_packed_again():
 def test_a_packed_weight_unpacks_to_itself_and_is_no_larger(codes):
     weight, bits = oracle.quantized(128, 96, 1, codes, FLOAT, None)[0], oracle.bits_of(codes)
     sizes = bits if weight.dtype == torch.uint8 else 8, 96, True
-    packed = quantized.pack(weight, *sizes, targets.AVX512)
+    packed = weights.pack(weight, *sizes, targets.AVX512)
     assert packed.nbytes == weight.nbytes // (2 if codes == "int4" else 1)
-    again = quantized.unpack(packed, weight, *sizes)
+    again = weights.unpack(packed, weight, *sizes)
     assert again.dtype == weight.dtype and again.is_contiguous()
     assert torch.equal(again.view(torch.uint8), weight.view(torch.uint8))

@@ -15,12 +15,15 @@ import rewrite
 from rewrite.kernels.cpu import few_rows, linear, norms, pooling, product, rotary
 from rewrite.kernels.cpu.attention import decoding, scores, tiled
 from rewrite.kernels.cpu.conv import depthwise, direct
-from rewrite.kernels.cpu.jit import machine, operands, targets, threads
+from rewrite.kernels.cpu.jit import dots, machine, operands, targets, threads
 from rewrite.kernels.cpu.jit import run as table
+from rewrite.kernels.cpu.tile import tile
 from rewrite.replacements.backends import cpu
 from rewrite.replacements.selection import selector, tuner
 from rewrite.replacements.selection.records import KernelWarning
 from rewrite.weights import packing
+from tests.kernels import oracle
+from tests.kernels.native.conftest import having
 from tests.kernels.processes import ROOT, python
 
 ops = torch.ops.rewrite
@@ -336,13 +339,54 @@ def test_some_rows_are_timed_if_a_large_weight_would_have_to_be_transposed(timin
 def test_half_precision_is_timed_only_against_a_processor_s_own_dot(timings, name, monkeypatch):
     x = randn(2, 512, 128).bfloat16() / 4
     args = (x, x[0]) if name == "linear" else (x, x, x)
-    for dots, seconds, backend in (((), [], "native"), (("avx2", "neon"), [1, 2] * 3, "library")):
-        monkeypatch.setitem(cpu._DOTS, torch.bfloat16, dots)
+    for features, seconds, backend in (
+        ((), [], "native"),
+        (("avx2", "neon"), [1, 2] * 3, "library"),
+    ):
+        monkeypatch.setitem(cpu._DOTS, torch.bfloat16, features)
         timings += seconds
         selector.forget()
         with rewrite.record_kernels() as calls:
             getattr(ops, name)(*args)
         assert calls[0].backend == backend
+
+
+def test_integers_are_timed_only_against_a_matrix_unit(timings, monkeypatch):
+    x, stored = randn(2, 256, 256), oracle.quantized(512, 256, 1, "int8", FLOAT, None)
+    monkeypatch.setattr(cpu, "multiplies_integers", lambda call: True)
+    for features, seconds, backend in (
+        ((), [], "native"),
+        (("avx2", "neon"), [1, 2] * 3, "library"),
+    ):
+        monkeypatch.setitem(cpu._DOTS, torch.int8, features)
+        timings += seconds
+        selector.forget()
+        with rewrite.record_kernels() as calls:
+            ops.quantized_linear(x, *stored, quantize="given", x_scales=torch.tensor(0.03))
+        assert calls[0].backend == backend
+
+
+@pytest.mark.parametrize(
+    ("kind", "features", "dtype", "instruction"),
+    [
+        (targets.AVX512, "+avx512bf16", torch.bfloat16, "vdpbf16ps"),
+        (targets.AVX512, "+avx512vnni", torch.int8, "vpdpbusd"),
+        (targets.AVX2, "+avxvnni", torch.int8, "vpdpbusd"),
+        (targets.AVX2, "+avx2", torch.int8, "vpmaddwd"),
+        (targets.NEON, "+bf16", torch.bfloat16, "bfdot"),
+        (targets.NEON, "+dotprod", torch.int8, "sdot"),
+    ],
+    ids=str,
+)
+def test_each_dot_instruction_is_used(kind, features, dtype, instruction):
+    def write(k, dot):
+        left, panel, (depth,) = k.tensor(FLOAT), k.tensor(FLOAT), k.integers("depth")
+        for r, c, total in tile(k, 6, depth, lambda r, i: left.scalar(6 * i + r), panel, dot=dot):
+            left.store(r * k.width + c, total)
+
+    target = having(kind, "dots", f",{features}", pairs=True)
+    code = assembly(write, target, dots.for_dtype(target, dtype))
+    assert code.count(instruction) >= 6 * kind.vectors
 
 
 def test_a_convolution_that_the_library_has_packed_gets_no_second_copy(timings):

@@ -1,0 +1,95 @@
+"""The product of int8 codes and a weight of codes. Sums are scaled at the end of each group."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from rewrite.kernels.cpu import linear
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.values import I32, Int, Real
+from rewrite.kernels.cpu.product import MAX_ROWS, PITCH, Multiply, Sums, Sweep
+from rewrite.kernels.cpu.quantized.weights import BYTES, MAX_GROUPS, Coded, Specialization
+from rewrite.kernels.cpu.tile import for_each_height, tile
+
+
+class _Integers(Coded):
+    """For an input of int8. It first declares the notes that `quantizer` has made.
+
+    The tile multiplies codes. Zeros are taken out after it, by the sums of rows and of columns.
+    """
+
+    def __init__(self, k: Builder, spec: Specialization) -> None:
+        self._notes, self._has_x_zeros = k.tensor(torch.float32), spec.x_zeros
+        super().__init__(k, spec, torch.int8)
+        self._row_sums = k.scratch(MAX_GROUPS * MAX_ROWS)
+        self._column_sums = k.scratch(MAX_GROUPS * k.width * spec.x_zeros)
+        self._middle = 2 ** (self.bits - 1)
+
+    def _bytes(self, byte: int) -> Real:
+        return self.k.vector(0.0).with_bits(byte * BYTES)
+
+    def inspect(self, gathered: Memory, height: Int, front: Int, size: Int) -> None:
+        k, ones = self.k, self._bytes(1 + self.dot.offset)
+        with self.groups(front, size) as (number, start, stop), k.loop(0, height) as row:
+            total, words = k.cell(k.vector(0.0)), gathered + (row * PITCH + start // 4)
+
+            def add(i: Int, count: Int | None) -> None:
+                for part in range(self.dot.parts):
+                    total.set(self.dot.add(words.vector(i, count), ones, total.get(), part))
+
+            k.along((stop - start).ceil_div(4), add)
+            row_sum = total.get().bits().real().across(Real.__add__)
+            self._row_sums.store(number * MAX_ROWS + row, row_sum)
+
+    def multiplier(self, sweep: Sweep) -> Multiply:
+        k, words, (scales, zeros) = self.k, self.words(sweep), self.tables(sweep)
+        parts, mask = 8 // self.bits, (2**self.bits - 1) * BYTES
+        excess = self.dot.offset - self._middle
+
+        def products(rows: int, start: Int, stop: Int, scalar: Any, fetch: Any = None) -> Any:
+            def weights(i: Int, c: int) -> Real:
+                word, part = divmod(start // 4 + i, parts)
+                vector = words.vector(word * k.width + c)
+                shifted = vector.bits() >> (part * self.bits).resized(I32)
+                return vector.of_bits(shifted & mask) if parts > 1 else vector
+
+            return tile(k, rows, (stop - start).ceil_div(4), scalar, weights, fetch, self.dot)
+
+        if self._has_x_zeros:
+            with self.groups(sweep.front, sweep.size) as (number, start, stop):
+                size = stop - start
+
+                def ones(_: int, i: Int) -> Real:
+                    spare = (4 * i + 4 - size).max(0) * 8
+                    return k.vector(0.0).of_bits(self._bytes(1).bits() >> spare.resized(I32))
+
+                for _, c, total in products(1, start, stop, ones):
+                    column_sum = (total.bits() + (size * excess).resized(I32)).real()
+                    self._column_sums.store(number * k.width + c, column_sum)
+
+        def add(row: Int, sums: Sums, rows: int) -> None:
+            notes = [self._notes + 2 * self.row(sweep.top + row + r) for r in range(rows)]
+            with self.groups(sweep.front, sweep.size) as (number, start, stop):
+                left, own = sweep.gathered + (row * PITCH + start // 4), sums.after(number)
+                scalar = lambda r, i: left.scalar(i + r * PITCH)  # noqa: E731
+                for r, c, total in products(rows, start, stop, scalar, partial(sweep.fetch, rows)):
+                    at = number * k.width + c
+                    row_sum = self._row_sums.scalar(number * MAX_ROWS + row + r)
+                    y = (total.bits() + row_sum.integer() * excess).real()
+                    if self._has_x_zeros:
+                        y = self._column_sums.vector(at).fma(-notes[r].scalar(1), y)
+                        row_sum -= notes[r].scalar(1) * (stop - start).real()
+                    if zeros or not self.offset:
+                        zero = k.vector(self._middle - self.offset)
+                        y = (zero - zeros.vector(at) if zeros else zero).fma(row_sum, y)
+                    own.add(r, c, y * notes[r].scalar(0), scales.vector(at))
+
+        return lambda row, count, sums: for_each_height(k, count, partial(add, row, sums))
+
+
+def write(k: Builder, spec: Specialization) -> None:
+    linear.multiply(k, torch.int8, lambda: _Integers(k, spec))

@@ -1,0 +1,100 @@
+"""The one packed layout of a weight's codes, and the part of a product that reads it.
+
+A word has unsigned codes that are neighbours along the depth. Shifted and masked, it gives four
+bytes that are the next four codes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewrite.kernels import codes
+from rewrite.kernels.cpu import panels, product
+from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.memory import Memory
+from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.jit.values import Int
+from rewrite.kernels.cpu.panels import Layout, Panels
+from rewrite.kernels.cpu.product import MAX_DEPTH, Product, Sweep
+
+NARROWED = torch.int16
+"""The dtype that marks the packed copy of int8 codes which all fit in 4 bits."""
+BYTES = 0x01010101
+MAX_GROUPS = 2 * MAX_DEPTH + 1  # in a step
+
+
+class Specialization(NamedTuple):
+    """All that one build is specialised on."""
+
+    product: product.Specialization
+    codes: torch.dtype
+    bits: int
+    tables: Layout
+    scales: torch.dtype
+    zeros: torch.dtype | None
+    x_zeros: bool = False
+
+
+def pack(weight: Tensor, bits: int, depth: int, gated: bool, target: Target) -> Tensor:
+    """As panels of words. Signed codes are shifted up by half of their range."""
+    each, dtype = codes.unpacked(weight.detach(), bits, depth), torch.int32
+    if weight.dtype == torch.int8:
+        least, greatest = each.aminmax()
+        bits, dtype = (4, NARROWED) if least >= -8 and greatest <= 7 else (8, dtype)
+        each = each.view(torch.uint8) + 2 ** (bits - 1) & 2**bits - 1
+    each = F.pad(each.view(torch.uint8), [0, -depth % (32 // bits)])
+    in_order = each.unflatten(1, (-1, 8 // bits, 4)).mT.flatten(1)
+    return panels.pack(codes.packed(in_order, bits).view(torch.int32), gated, target).view(dtype)
+
+
+def unpack(packed: Tensor, like: Tensor, bits: int, depth: int, gated: bool) -> Tensor:
+    """The weight that was packed, which has the shape and the dtype of `like`."""
+    bits = 4 if packed.dtype == NARROWED else bits
+    words = panels.unpack(packed.view(torch.int32), len(like), gated).contiguous()
+    in_order = codes.unpacked(words.view(torch.uint8), bits, words.shape[1] * 32 // bits)
+    each = in_order.unflatten(1, (-1, 4, 8 // bits)).mT.flatten(1)[:, :depth]
+    if like.dtype == torch.uint8:
+        return codes.packed(each, bits)
+    each = each - 2 ** (bits - 1) if like.dtype == torch.int8 else each
+    return each.contiguous().view(like.dtype)
+
+
+class Coded(Product):
+    """Declares the scales and zeros, before the tensors of any product."""
+
+    def __init__(self, k: Builder, spec: Specialization, left: torch.dtype) -> None:
+        scales, zeros = k.tensor(spec.scales), k.tensor(spec.zeros or torch.int8)
+        self.group, *strides = k.integers("group scales_stride zeros_stride")
+        super().__init__(k, spec.product, left, 32 // spec.bits)
+        self.bits, self.codes = spec.bits, spec.codes
+        self._scales = Panels(self.columns, scales, spec.tables, strides[0])
+        self._zeros = spec.zeros and Panels(self.columns, zeros, spec.tables, strides[1])
+        self.offset = 2 ** (spec.bits - 1) if spec.codes == torch.int8 else 0
+        """What has been added to each code."""
+
+    def words(self, sweep: Sweep) -> Memory:
+        flip = self.k.vector(0.0).with_bits(self.offset * BYTES).bits()
+        room = MAX_DEPTH * self.dot.per_word // 4
+        place = sweep.panel, sweep.front, sweep.size
+        return self.weight.part(*place, room, lambda words: words.of_bits(words.bits() ^ flip))
+
+    def tables(self, sweep: Sweep) -> tuple[Memory, Memory | None]:
+        """The scales and the zeros, from the sweep's first group."""
+        first = sweep.front // self.group
+        place = sweep.panel, first, (sweep.front + sweep.size).ceil_div(self.group) - first
+        scales = self._scales.part(*place, MAX_GROUPS)
+        return scales, self._zeros.part(*place, MAX_GROUPS) if self._zeros else None
+
+    @contextmanager
+    def groups(self, front: Int, size: Int) -> Iterator[tuple[Int, Int, Int]]:
+        """A loop over the groups of a step: each one's number, start and stop within it."""
+        group, first = self.group, front // self.group
+        with self.k.loop(first, (front + size).ceil_div(group)) as number:
+            start = number * group - front
+            yield number - first, start.max(0), (start + group).min(size)
