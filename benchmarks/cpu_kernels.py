@@ -23,7 +23,7 @@ from cpu_parts import limits
 from timing import Run
 
 import rewrite
-from rewrite.kernels.cpu.jit import targets
+from rewrite.kernels.cpu.jit import dots, targets
 
 ops = torch.ops.rewrite
 BEYOND_THE_CACHES = 512  # megabytes
@@ -48,6 +48,26 @@ def linear_with_gelu(rows: int, depth: int, features: int) -> Case:
         "multiply-adds",
         2 * rows * depth * features,
     )
+
+
+def in_bf16(size: int) -> Case:
+    x, weight = (torch.randn(size, size).mul_(size**-0.25).bfloat16() for _ in range(2))
+    ours, name = partial(ops.linear, x, weight, frozen=True), f"linear, {size} x {size} x {size}"
+    return Case(f"{name}, bfloat16", ours, partial(F.linear, x, weight), "bf16", 2 * size**3)
+
+
+def in_int8(size: int) -> Case:
+    """From floats to floats, with a scale for each row of either side."""
+    x, scales = torch.randn(size, size), torch.full((size, 1), size**-0.5 / 64)
+    codes = torch.randint(-128, 128, (size, size), dtype=torch.int8)
+
+    def eager() -> torch.Tensor:
+        steps = x.abs().amax(1, keepdim=True) / 127
+        return torch._int_mm((x / steps).round().to(torch.int8), codes.T) * steps * scales.T
+
+    options = dict(frozen=True, quantize="symmetric", low=-127, divide=True)
+    ours = partial(ops.quantized_linear, x, codes, scales, **options)
+    return Case(f"quantized_linear, {size} x {size} x {size}", ours, eager, "int8", 2 * size**3)
 
 
 def attention(heads: int, queries: int, keys: int, width: int) -> Case:
@@ -84,6 +104,10 @@ def cases() -> Iterator[Case]:
     yield linear_with_gelu(1024, 1024, 4096)
     yield linear_with_gelu(384, 768, 3072)
     yield linear_with_gelu(1500, 384, 1536)
+    # Without an instruction, there is no peak to hold these to.
+    for dtype, case in ((torch.bfloat16, in_bf16), (torch.int8, in_int8)):
+        if (dot := dots.for_dtype(targets.host(), dtype)).element == dtype and dot.parts == 1:
+            yield case(2048)
     yield attention(6, 1500, 1500, 64)
     yield attention(32, 1, 16384, 128)
     yield one_row(torch.float32, frozen=True)
@@ -121,9 +145,11 @@ def main() -> None:
     args = parser.parse_args()
     bounds = {
         "multiply-adds": limits.multiply_adds(targets.host()),
+        "bf16": limits.multiply_adds(targets.host(), torch.bfloat16),
+        "int8": limits.multiply_adds(targets.host(), torch.int8),
         "memory": limits.reads(targets.host(), BEYOND_THE_CACHES),
     }
-    units = {"multiply-adds": "GFLOP/s", "memory": "GB/s"}
+    units = {"multiply-adds": "GFLOP/s", "bf16": "GFLOP/s", "int8": "GOP/s", "memory": "GB/s"}
     results: dict[str, Any] = {"machine": timing.machine(), "rows": []}
     print(timing.describe(results["machine"]), end="\n\n")
     print("| Call | Ran | ms | Speed over eager | Share of the limit |")

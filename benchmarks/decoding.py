@@ -1,10 +1,10 @@
-"""A token of `generate()` beside llama.cpp's, on SmolLM2-135M, and where our time goes.
+"""A token and a prompt of `generate()` on SmolLM2-135M, beside llama.cpp's.
 
     python benchmarks/decoding.py [--rounds N] [--out FILE.json]
 
-Needs `pip install gguf llama-cpp-python`, which builds llama.cpp for this processor. A token's time
-is the mean of the 17th to the 80th. Ours includes all of `generate()`, and llama.cpp's leaves out
-the choice of the token.
+Needs `pip install gguf torchao llama-cpp-python`, which builds llama.cpp for this processor. A
+token's time is the mean of the 17th to the 80th, and a prompt has 512. Ours include all of
+`generate()`, and llama.cpp's leave out the choice of the token.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ import llama_cpp as cpp
 import timing
 import torch
 import transformers
+from torchao import quantization as ao
 
 import rewrite
 from rewrite.frontends.compile import accelerate
@@ -34,10 +35,18 @@ from rewrite.weights.fingerprints import Fingerprint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRECISIONS = {
-    "fp32": (torch.float32, "ALL_F32", [8]),
-    "bf16": (torch.bfloat16, "MOSTLY_BF16", [8, 1500]),
+    "fp32": (torch.float32, None, "ALL_F32", [8]),
+    "bf16": (torch.bfloat16, None, "MOSTLY_BF16", [8, 1500]),
+    "int8 weights": (torch.float32, ao.Int8WeightOnlyConfig(), "MOSTLY_Q8_0", [8]),
+    "int8": (torch.float32, ao.Int8DynamicActivationInt8WeightConfig(), "MOSTLY_Q8_0", [8]),
+    "int4 weights": (
+        torch.float32,
+        ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)),
+        "MOSTLY_Q4_0",
+        [8],
+    ),
 }
-WARM_UP, TOKENS = 16, 64
+WARM_UP, TOKENS, PROMPT = 16, 64, 512
 
 spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
@@ -82,7 +91,7 @@ def peer(source: Path, kind: str) -> Any:
     return cpp.llama_model_load_from_file(bytes(path), cpp.llama_model_default_params())
 
 
-def theirs(model: Any, flash: int, before: int) -> float:
+def theirs(model: Any, flash: int, before: int) -> tuple[float, float]:
     options = cpp.llama_context_default_params()
     options.n_threads = options.n_threads_batch = torch.get_num_threads()
     options.n_ctx, options.flash_attn_type = before + 1024, flash
@@ -95,8 +104,10 @@ def theirs(model: Any, flash: int, before: int) -> float:
 
     decode(before), decode(WARM_UP)
     seconds = timing.seconds(lambda: decode(1), TOKENS)
+    cpp.llama_memory_clear(cpp.llama_get_memory(context), True)
+    prompt = timing.seconds(lambda: decode(PROMPT))
     cpp.llama_free(context)
-    return seconds
+    return seconds, prompt
 
 
 def ours(model: Any, before: int) -> dict[str, float]:
@@ -107,8 +118,12 @@ def ours(model: Any, before: int) -> dict[str, float]:
     model.generate(ids, **options, streamer=clock)
     start = stamps[-1 - TOKENS]
     parts = {part: sum(n for at, n in own if at > start) for part, own in spans.items()}
+    found = {name: n / TOKENS for name, n in {"rewrite": stamps[-1] - start, **parts}.items()}
+    ids = torch.randint(999, 9999, (1, PROMPT))
+    options |= dict(min_new_tokens=1, max_new_tokens=1)
+    found["rewrite's prompt"] = timing.seconds(lambda: model.generate(ids, **options))
     spans.clear()
-    return {name: n / TOKENS for name, n in {"rewrite": stamps[-1] - start, **parts}.items()}
+    return found
 
 
 def race(model: Any, other: Any, before: int, rounds: int) -> dict[str, Any]:
@@ -117,13 +132,15 @@ def race(model: Any, other: Any, before: int, rounds: int) -> dict[str, Any]:
     for _ in range(rounds):
         samples.append(ours(model, before))
         time.sleep(timing.SETTLE_SECONDS)
-        samples[-1]["llama.cpp"] = min(theirs(other, flash, before) for flash in (0, 1))
+        best = map(min, *(theirs(other, flash, before) for flash in (0, 1)))
+        samples[-1] |= zip(("llama.cpp", "llama.cpp's prompt"), best, strict=True)
     found = {
         name: round(1e3 * statistics.median(s[name] for s in samples), 2) for name in samples[0]
     }
-    return found | {
-        "speed": round(statistics.median(s["llama.cpp"] / s["rewrite"] for s in samples), 2)
-    }
+    for name, of in (("speed", ""), ("prompt speed", "'s prompt")):
+        ratios = (s[f"llama.cpp{of}"] / s[f"rewrite{of}"] for s in samples)
+        found[name] = round(statistics.median(ratios), 2)
+    return found
 
 
 @torch.no_grad()
@@ -142,8 +159,11 @@ def main() -> None:
     found = {"machine": timing.machine("transformers")}
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(source := Path(folder, "source.gguf"))
-        for name, (dtype, kind, contexts) in PRECISIONS.items():
+        for name, (dtype, recipe, kind, contexts) in PRECISIONS.items():
             model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+            if recipe:
+                ao.quantize_(model, recipe)
+            torch.compiler.reset()
             model, other = rewrite.accelerate(model, freeze=True), peer(source, kind)
             for before in contexts:
                 found[row := f"{name}, after {before}"] = race(model, other, before, args.rounds)

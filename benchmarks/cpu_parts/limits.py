@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rewrite.kernels.cpu.jit import operands
+from rewrite.kernels.cpu.jit import dots, operands
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.tile import ROWS
@@ -17,26 +17,30 @@ from rewrite.replacements.backends.native_plan import NativePlan
 _TURNS, _STREAMS = 100_000, 4
 
 
-def _multiply(k: Builder, chains: int) -> None:
+def _multiply(k: Builder, dtype: torch.dtype) -> None:
+    chains, dot = ROWS * k.target.vectors, dots.for_dtype(k.target, dtype)
     data, out = k.tensor(torch.float32), k.tensor(torch.float32)
     with k.tasks() as task:
         own = out + task * (chains * k.lanes)
         sums, factor = [k.cell(data.vector(i * k.lanes)) for i in range(chains)], data.vector()
         with k.loop(0, _TURNS):
             for total in sums:
-                total.set(factor.fma(factor, total.get()))
+                total.set(dot.add(factor, factor, total.get(), 0))
         for i, total in enumerate(sums):
             own.store(i * k.lanes, total.get())
 
 
-def multiply_adds(target: Target) -> tuple[Callable[[], None], int]:
-    """A call that keeps every thread multiplying in registers, and its FLOPs."""
+def multiply_adds(
+    target: Target, dtype: torch.dtype = torch.float32
+) -> tuple[Callable[[], None], int]:
+    """A call that keeps every thread multiplying this dtype in registers, and its operations."""
     team, chains = torch.get_num_threads(), ROWS * target.vectors
     data = torch.arange(16 * team * chains * target.lanes).sin().view(16 * team, -1)
-    return _call(target, _multiply, chains, data), 2 * data.numel() * _TURNS
+    per_word = dots.for_dtype(target, dtype).per_word
+    return _call(target, _multiply, dtype, data), 2 * per_word * data.numel() * _TURNS
 
 
-def _call(target: Target, write: Any, form: int, data: torch.Tensor) -> Callable[[], None]:
+def _call(target: Target, write: Any, form: Any, data: torch.Tensor) -> Callable[[], None]:
     """A task for each row of `data`. The kernel may write to a small part of its result."""
 
     def launch(planner: Any, data: torch.Tensor) -> torch.Tensor:

@@ -47,22 +47,31 @@ def _exported(job: Job, model: nn.Module, onnx: Path) -> Path:
     return onnx
 
 
-def _onnx_runtime(job: Job, model: nn.Module, onnx: Path) -> Model:
+def onnx_runtime(job: Job, model: nn.Module, onnx: Path, in_int8: bool = False) -> Model:
     import onnxruntime
 
+    _exported(job, model, onnx)
+    if in_int8:
+        from onnx import load
+        from onnxruntime.quantization import quantize_dynamic
+
+        plain, onnx = load(onnx), onnx.with_name("int8.onnx")
+        del plain.graph.value_info[:]  # the quantiser transposes weights, and keeps the old shapes
+        quantize_dynamic(plain, onnx, op_types_to_quantize=["MatMul"])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(_exported(job, model, onnx), options)
+    session = onnxruntime.InferenceSession(onnx, options)
     names = [given.name for given in session.get_inputs()]
     return lambda *batch: session.run(None, dict(zip(names, _arrays(batch), strict=True)))[0]
 
 
-def _openvino(job: Job, model: nn.Module, onnx: Path) -> Model:
+def open_vino(job: Job, model: nn.Module, onnx: Path, in_fp32: bool = True) -> Model:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # sends no usage data
     import openvino
 
     # Left to itself it computes in bf16 where the processor can.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    settings: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"} if in_fp32 else {}
+    settings["INFERENCE_NUM_THREADS"] = torch.get_num_threads()
     settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}
     compiled = openvino.Core().compile_model(_exported(job, model, onnx), "CPU", settings)
     return lambda *batch: compiled(_arrays(batch))[0]
@@ -76,8 +85,8 @@ CONTENDERS: dict[str, Callable[[Job, nn.Module, Path], Model]] = {
     "rewrite": _rewritten,
     "eager": lambda job, model, onnx: model,
     "inductor": _inductor,
-    "onnxruntime": _onnx_runtime,
-    "openvino": _openvino,
+    "onnxruntime": onnx_runtime,
+    "openvino": open_vino,
 }
 
 

@@ -126,11 +126,11 @@ PROGRAMS = [
     ("quantized_gated_halves", lambda m, x: F.silu((y := coded(m, x))[..., :4]) * y[..., 4:]),
     ("quantized_gated_unit", lambda m, x: F.silu(coded(m, x)) * coded(m, x, 2)),
     ("quantized_merge", lambda m, x: coded(m, x) @ coded(m, x, 2).mT),
-    ("quantized_input", lambda m, x: coded(m, (x * 9).char().float() * m.c[0])),
+    ("quantized_input", lambda m, x: coded(m, (x > 0).char().float() * m.c[0])),
     ("quantized_rounding", lambda m, x: coded(m, rounded(x, m.c[0].abs() / 99))),
     (
         "quantized_range",
-        lambda m, x: coded(m, rounded(y := x.float(), y.abs().amax(-1, True) / 127)),
+        lambda m, x: coded(m, rounded(y := (x > 0) * m.b, y.abs().amax(-1, True) / 127)),
     ),
     ("wide_linear", lambda m, x: m.wide(x)),
     ("add_layer_norm", lambda m, x: (m.ln(y := m.fc(x).cos() + x), y)),

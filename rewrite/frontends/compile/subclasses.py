@@ -81,7 +81,7 @@ def named(value: Any) -> Any:
 
 @functools.cache
 def _release(kind: type) -> str | None:
-    """That of the installed package which defines a class. One's own code may change at any time."""
+    """That of the installed package which defines a class. One's own code may change."""
     with contextlib.suppress(metadata.PackageNotFoundError, OSError, TypeError):
         package = metadata.distribution(kind.__module__.partition(".")[0])
         if Path(inspect.getfile(kind)).is_relative_to(str(package.locate_file(""))):
