@@ -98,7 +98,7 @@ def compile_graph(
 
 def _light(program: Program, constants: Sequence[Any], share: Sharing) -> list[Any]:
     """Of the constants, those that only frozen products read need not be kept once packed."""
-    packed, read = set(), set(slots_in(program.outputs))
+    packed, read = set[Any](), set(slots_in(program.outputs))
     for step in program.steps:
         record = lower.fused(step.target)
         if record and record.name in _PACKED and (call := record.call(*step.args)).frozen:

@@ -8,6 +8,7 @@ is compared with the matrix itself. So a step that is not of that form can only 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -92,7 +93,7 @@ def _step(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         variety *= (
             1 if short_name(op) in _ARITHMETIC else result.numel() // max(main.tensor.numel(), 1)
         )
-    pairs = zip(leaves(result), forms or [None] * len(leaves(result)), strict=True)
+    pairs = itertools.zip_longest(leaves(result), forms or ())
     found = [_Known(x, min(variety, x.numel()), form) for x, form in pairs]
     return found[0] if isinstance(result, Tensor) else found
 
