@@ -33,6 +33,8 @@ def tile(
     `beside()` may prefetch at each step.
     """
     columns = range(0, k.width, k.lanes)
+    if rows == ROWS:
+        k.free_registers()
     sums = {(r, c): k.cell(k.vector(0.0)) for r in range(rows) for c in columns}
 
     def step(i: Int) -> None:

@@ -68,6 +68,36 @@ def hqq(packed, zeros, scales):
     return ((torch.cat([packed >> 4, packed & 15]).float() - zeros) * scales).reshape(N, K)
 
 
+def hqq_in_place(packed, zeros, scales):
+    codes = torch.empty(512, 64)
+    codes[:256], codes[256:] = (packed & 0xF0) >> 4, packed & 15
+    return codes.sub_(zeros).mul_(scales).reshape(N, K)
+
+
+def by_columns(packed, scales):
+    codes = torch.zeros(N, K, dtype=torch.int32)
+    for at in range(8):
+        codes[:, at::8] = (packed >> 4 * at) & 15
+    return ((codes - 8).view(N, -1, 32) * scales).view(N, K)
+
+
+def bitnet(packed):
+    codes = torch.zeros(N, K, dtype=torch.uint8)
+    for at in range(4):
+        codes[32 * at : 32 * at + 32] = (packed & 3 << 2 * at) >> 2 * at
+    return (codes.float() - 1) / 16
+
+
+def q8_0(data):
+    return (data[:, :2].view(torch.float16).float() * data[:, 2:].view(torch.int8).float()).view(
+        N, K
+    )
+
+
+def nf4(packed, table, scales):
+    return table[torch.stack([packed >> 4, packed & 15], -1).flatten(1).long()] * scales
+
+
 def signed_nibbles(packed, scales):
     codes = torch.stack([packed << 4, packed], -1).flatten(1) >> 4
     return codes.float() / (1 / scales)
@@ -91,6 +121,10 @@ STORAGES = {
     "Q4_0": (lambda: (blocks(1, 16),), q4_0),
     "Q5_1": (lambda: (blocks(2, 20),), q5_1),
     "HQQ": (lambda: (octets(256, 64), rand(512, 1) * 15, steps(512, 1)), hqq),
+    "HQQ in place": (lambda: (octets(256, 64), rand(512, 1) * 15, steps(512, 1)), hqq_in_place),
+    "columns in place": (lambda: (words(N, K // 8), steps(N, K // 32, 1)), by_columns),
+    "BitNet": (lambda: (octets(N // 4, K),), bitnet),
+    "Q8_0": (lambda: (blocks(1, 32),), q8_0),
     "signed nibbles": (lambda: (octets(N, K // 2).view(torch.int8), steps(N, 1)), signed_nibbles),
     "the high half first": (
         lambda: (octets(N, K // 2), steps(N, 1)),
@@ -113,6 +147,7 @@ OTHERS = {
         lambda: (octets(N, K // 2), randn(16), steps(N, 1)),
         lambda packed, table, scales: table[fields(packed, 4, 1).flatten(1).long()] * scales,
     ),
+    "NF4": (lambda: (octets(N, K // 2), randn(16), steps(N, 1)), nf4),
     "a curve": (lambda: (octets(N, K), steps(N, 1)), lambda q, s: (q * s).tanh()),
     "a scale for each column": (lambda: (octets(N, K), steps(K)), lambda q, s: q * s),
     "rounding to float16": (
@@ -146,7 +181,7 @@ def test_a_storage_is_fused_if_it_can_be_and_never_grows(name):
     assert sum(t.nbytes for t in held) <= growth * sum(t.nbytes for t in model.buffers()) + 4 * N
 
 
-@pytest.mark.parametrize("name", ["GPTQ in another order", "AWQ", "Q4_0"])
+@pytest.mark.parametrize("name", ["GPTQ in another order", "AWQ", "Q8_0", "HQQ in place"])
 @torch.no_grad()
 def test_other_weights_are_folded_by_the_same_steps(name):
     torch.compiler.reset()
@@ -160,3 +195,21 @@ def test_other_weights_are_folded_by_the_same_steps(name):
         assert [call.operator for call in calls] == ["quantized_linear"]
     model.stored_0.copy_(Layer(name).stored_0)
     assert_close(model(x), rewrite.restore(model)(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda q, s: torch.add(q * s, s, alpha=3),
+        lambda q, s: torch.div(q, 2, rounding_mode="floor") * s,
+        lambda q, s: (q * s * 64).to(torch.float8_e4m3fn).bfloat16() / 64,
+        lambda q, s: (q * s).clamp(max=1.3),
+    ],
+)
+@torch.no_grad()
+def test_a_step_that_half_precision_would_hide_is_not_lost(weight):
+    model = Layer("a curve")
+    model.stored_0, model.stored_1 = model.stored_0.view(torch.int8), model.stored_1.bfloat16()
+    model.weight, x = lambda q, s: weight(q.bfloat16(), s), torch.eye(K, dtype=torch.bfloat16)
+    module = rewrite.optimize(model, (x,), freeze=True, check=False).module
+    assert_close(module(x), model(x), atol=0, rtol=2**-7)

@@ -101,6 +101,13 @@ class Builder:
     def cell(self, first: V) -> Cell[V]:
         return Cell(self, first)
 
+    def free_registers(self) -> None:
+        """No vector stays in a register here. LLVM would keep constants, and spill a tile's sums."""
+        is_x86 = self.target.triple.startswith("x86")
+        name, count = ("xmm", 32 if self.target.has("avx512f") else 16) if is_x86 else ("v", 32)
+        lost = ",".join(f"~{{{name}{number}}}" for number in range(count))
+        self.code.asm(ir.FunctionType(VOID, []), "", lost, [], side_effect=True)
+
     def when(self, test: Test) -> AbstractContextManager[object]:
         return self.code.if_then(test.ir)
 

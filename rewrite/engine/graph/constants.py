@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rewrite.compat.fakes import is_symbolic, storage_of
-from rewrite.compat.operators import OpOverload
+from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler.terms import post_order
 from rewrite.engine.graph import recovery
 from rewrite.engine.graph.aliases import OUTSIDE, Aliases
@@ -38,6 +38,7 @@ MAX_READ_BYTES = 1 << 28
 _MAX_CACHED_BYTES = 1 << 20
 # A weight of fewer integers is more likely a table of positions.
 MIN_QUANTISED = 1 << 14
+_BLANKS = torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default
 
 
 class Origin(enum.IntEnum):
@@ -112,7 +113,8 @@ class Constants:
                     needs = None if self._reads_an_input(part) else self._needs(part)
                     origins = [Origin.INPUT] if needs is None else [known[n] for n in needs]
                     known[part] = max(origins, default=Origin.LITERAL)
-                    if needs and known[part] is Origin.WEIGHT and self._unpacks(part, needs):
+                    is_weight = needs and known[part] is Origin.WEIGHT
+                    if self._unpacks(part, needs or ()) if is_weight else self._is_blank(part):
                         known[part] = Origin.UNPACKED
         return known[value]
 
@@ -154,15 +156,24 @@ class Constants:
         inputs = value.all_input_nodes
         return inputs[1:] if schemas.name_of(op) in traits.IGNORES_VALUES else inputs
 
+    def _is_blank(self, value: Value) -> bool:
+        """Whether it is a large new tensor, into which codes may be unpacked."""
+        if value.target not in _BLANKS:
+            return False
+        fake = self._fakes.of(value)
+        return not is_symbolic(fake) and size_in_bytes(fake) >= MIN_QUANTISED
+
     def _unpacks(self, value: Value, needs: Sequence[Value]) -> bool:
         """Whether a value makes floats of a quantised weight, or spreads its codes out."""
         results = tensors_in(held := self._fakes.of(value))
-        if (size := size_in_bytes(held)) < MIN_QUANTISED:
+        if (size := size_in_bytes(held)) < MIN_QUANTISED // 8:
             return False
         weights = [self._fakes.tensor(x) for x in needs if self.origin(x) is Origin.WEIGHT]
         counts = [x.numel() for x in weights if x is not None and _holds_codes(x)]
         if any(map(_holds_codes, results)):
-            return bool(counts) and size > sum(self._sources(value)) >= MIN_QUANTISED // 8
+            if not counts or recovery.BITWISE.search(short_name(value.target)):
+                return bool(counts)
+            return size >= MIN_QUANTISED and size > sum(self._sources(value)) >= MIN_QUANTISED // 8
         is_float = any(tensor.is_floating_point() for tensor in results)
         return is_float and any(MIN_QUANTISED <= count <= size for count in counts)
 
@@ -212,6 +223,8 @@ class Constants:
     def codes_of(self, matrix: Value) -> list[Any] | None:
         """For a frozen weight's floats: its codes, scales, zeros, bits, group and order."""
         if not (self.freeze and self.origin(matrix) is Origin.UNPACKED):
+            return None
+        if self._fakes.of(matrix).numel() > recovery.MAX_CODES:
             return None
         parts = list(post_order([matrix], lambda v: () if v in self.stored else v.all_input_nodes))
         stored: list[Any] = [part for part in parts if part in self.stored]

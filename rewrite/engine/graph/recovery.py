@@ -11,8 +11,10 @@ import contextlib
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,13 +25,29 @@ from rewrite.kernels import codes as formats
 from rewrite.runtime.program import Program, Step
 from rewrite.values import leaves, mapped
 
+aten = torch.ops.aten
+
 MIN_GROUP = 8
+MAX_CODES = 1 << 27
+"""The steps take about 40 bytes for each."""
 MAX_GROWTH = 2
 """Codes of 3, 5, 6 or 7 bits take the next power of two."""
 
+BITWISE = re.compile("shift|bitwise|__(and|or|xor)__")
 _ARITHMETIC = "add", "sub", "mul", "div"
-_CASTS = "to", "_to_copy", "type_as"
-_FILLS = "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"
+_CASTS = "to", "_to_copy", "type_as", "copy"
+_VIEWS = aten.view.default, aten._unsafe_view.default
+_LOOKUPS = "index", "index_select", "gather", "embedding", "take"
+_FILLS = (
+    "zeros_like",
+    "ones_like",
+    "full_like",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "new_empty",
+    "empty_like",
+)
 
 
 class Form(NamedTuple):
@@ -43,7 +61,7 @@ class Form(NamedTuple):
         return torch.addcmul(self.offset, self.codes.float(), self.scale)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Known:
     """A value that the steps have computed."""
 
@@ -79,7 +97,8 @@ def recovered(program: Program, *stored: Tensor) -> tuple[Tensor, ...]:
 def _step(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     if op is operator.getitem:
         return op(*args)
-    given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, _Known)]
+    read = args[1] if short_name(op) == "copy" else (args, kwargs)
+    given = [leaf for leaf in leaves(read) if isinstance(leaf, _Known)]
     result = _call(op, args, kwargs, lambda known: known.tensor)
     if not given or short_name(op) in _FILLS:
         return _Known(result, 1)
@@ -87,12 +106,10 @@ def _step(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.suppress(RuntimeError, IndexError, TypeError):
         forms = _forms(op, args, kwargs, main, result)
     variety = main.variety
-    if isinstance(args[0], list):
+    if isinstance(args[0], list) or short_name(op).endswith("_scatter"):
         variety = sum(known.variety for known in given)
-    elif torch.Tag.pointwise in op.tags or "shift" in short_name(op):  # a word may give many codes
-        variety *= (
-            1 if short_name(op) in _ARITHMETIC else result.numel() // max(main.tensor.numel(), 1)
-        )
+    elif BITWISE.search(short_name(op)):  # a word may give many codes
+        variety *= result.numel() // max(main.tensor.numel(), 1)
     pairs = itertools.zip_longest(leaves(result), forms or ())
     found = [_Known(x, min(variety, x.numel()), form) for x, form in pairs]
     return found[0] if isinstance(result, Tensor) else found
@@ -104,21 +121,34 @@ def _call(op: Any, args: Any, kwargs: Any, part: Callable[[_Known], Any]) -> Any
 
 
 def _forms(op: Any, args: Any, kwargs: Any, main: _Known, result: Any) -> list[Form] | None:
-    name = short_name(op)
+    name, results = short_name(op), leaves(result)
     if name in _CASTS or name in _ARITHMETIC:
         form = main.as_form() if name in _CASTS else _after(name, args, main)
-        # Integers may have wrapped around. They are then codes of their own.
-        is_right = form and (
-            result.is_floating_point() or torch.equal(form.value(), result.float())
-        )
-        return [form] if form and is_right else None
-    if not main.form or (torch.Tag.pointwise in op.tags and name != "clone"):
+        # `alpha` and `rounding_mode` make other arithmetic of it, and float8 other codes.
+        is_plain = name in _CASTS or (len(args) == 2 and {*kwargs.values()} <= {1, None})
+        if not (form and is_plain) or result.dtype in formats.FLOAT8:
+            return None
+        forms = [Form(*(part.expand(result.shape) for part in form))]
+    elif main.form and (torch.Tag.pointwise not in op.tags or name == "clone"):
+        if name in _LOOKUPS and main is not args[0]:
+            return None
+        data = leaves(args[0])
+        op, like = aten.reshape.default if op in _VIEWS else op, main.form
+        parts = (leaves(_call(op, args, kwargs, partial(_part, like, data, at))) for at in range(3))
+        forms = list(map(Form, *parts))
+    else:
         return None
-    parts = (
-        leaves(_call(op, args, kwargs, lambda x, at=at: x.form[at] if x.form else x.tensor))  # type: ignore[misc]
-        for at in range(3)
-    )
-    return list(map(Form, *parts))
+    # Integers may have wrapped around. They are then codes of their own.
+    pairs = zip(forms, results, strict=True)
+    is_right = all(x.is_floating_point() or torch.equal(f.value(), x.float()) for f, x in pairs)
+    return forms if is_right else None
+
+
+def _part(like: Form, data: Any, at: int, known: _Known) -> Tensor:
+    """Other elements beside the codes are an offset. An index stays as it is."""
+    if known.form or not (known.tensor.is_floating_point() or known in data):
+        return known.form[at] if known.form else known.tensor
+    return (known.tensor if at == 2 else torch.zeros_like(known.tensor)).to(like[at].dtype)
 
 
 def _after(name: str, args: Any, main: _Known) -> Form | None:
@@ -162,7 +192,7 @@ def _in_groups(form: Form, matrix: Tensor) -> tuple[Tensor, ...] | None:
         scales = torch.where(is_flat, offsets, scales)
     zeros = (-offsets / scales).nan_to_num(0.0)
     zeros = torch.where((zeros - zeros.round()).abs() < 1e-4, zeros.round(), zeros)
-    again, size = (codes.float() - spread(zeros)) * spread(scales), spread(offsets).abs()
+    again, size = (codes.float() - spread(zeros)) * spread(scales), form.offset.abs()
     if not (
         (again - matrix).abs() <= 4 * torch.finfo(matrix.dtype).eps * (size + again.abs())
     ).all():

@@ -66,7 +66,7 @@ def fold_constants(facts: GraphFacts) -> int:
     """Store each constant that the rest of the program reads. Returns how many."""
     constants, count = facts.constants, 0
     facts.autocast.remember()
-    unpacking: set[Node] = set()  # the steps towards a quantised weight's floats that enlarge it
+    unpacking: set[Node] = set()  # the steps towards a quantised weight's floats
     for node in reversed(list(facts.graph.nodes)):
         if is_erased(node) or node.op != "call_function":
             continue
@@ -74,7 +74,9 @@ def fold_constants(facts: GraphFacts) -> int:
             facts.erase(node)  # it can only pass, and would keep a weight alive
         elif not node.users:
             facts.sweep([node])
-        elif _enlarges_codes(node, unpacking, facts):
+        elif constants.is_known(node) and any(
+            user in unpacking or constants.origin(user) is Origin.UNPACKED for user in node.users
+        ):
             unpacking.add(node)
         elif (tensor := _folded(node, facts)) is not None:
             with facts.graph.inserting_before(node):
@@ -82,14 +84,6 @@ def fold_constants(facts: GraphFacts) -> int:
             facts.sweep([node])
             count += 1
     return count
-
-
-def _enlarges_codes(node: Node, later: set[Node], facts: GraphFacts) -> bool:
-    constants = facts.constants
-    if not (constants.is_known(node) and constants.origin(node) is Origin.WEIGHT):
-        return False
-    leads_there = any(x in later or constants.origin(x) is Origin.UNPACKED for x in node.users)
-    return leads_there and size_in_bytes(facts.fakes.of(node)) > constants.largest_source(node)
 
 
 def _folded(node: Node, facts: GraphFacts) -> torch.Tensor | None:

@@ -79,6 +79,9 @@ def rewrite_program(
     if freeze:
         freezing.inline_gradless_regions(module, stored)
         opened = unwrapping.take_inner_tensors(module, stored)
+        unwrapping.functionalize_unpacking(
+            module, {n: t for n, t in stored.items() if n not in written}
+        )
     if rules:
         unwrapping.inline_quantizers(module, rules)
     context = Context(
