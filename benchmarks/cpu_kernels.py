@@ -107,7 +107,7 @@ def cases() -> Iterator[Case]:
     # Without an instruction, there is no peak to hold these to.
     for dtype, case in ((torch.bfloat16, in_bf16), (torch.int8, in_int8)):
         if (dot := dots.for_dtype(targets.host(), dtype)).element == dtype and dot.parts == 1:
-            yield case(2048)
+            yield from map(case, (2048, 4096))
     yield attention(6, 1500, 1500, 64)
     yield attention(32, 1, 16384, 128)
     yield one_row(torch.float32, frozen=True)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn, randn
+from torch import nn, rand, randn
 from torch.testing import assert_close
 
 import rewrite
@@ -193,6 +193,31 @@ def test_a_change_to_a_wrapped_weight_is_followed(way):
         for each in {model, owner}:
             change(each)
         assert_close(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_a_graph_of_wrapped_weights_is_cached_by_their_settings():
+    from torchao.quantization import quantize_
+
+    x, paths = randn(2, 3, K), []
+    for name in ("symmetric", "asymmetric", "symmetric"):
+        quantize_(model := Block().eval(), configuration(name))
+        assert_same_but_for_a_code(through("accelerate", model, x)(x), model(x))
+        paths.append("compiled earlier" in str(rewrite.compile_reports(clear=True)[-1]))
+    assert paths == [False, False, True]
+
+
+@torch.no_grad()
+def test_a_change_to_a_wrapper_s_settings_is_followed():
+    from torchao.quantization import MappingType, quantize_
+
+    quantize_(model := nn.Sequential(nn.Linear(K, K)).eval(), configuration("symmetric"))
+    fast = through("accelerate", model, x := rand(2, 3, K))
+    before = [fast(x) for _ in range(3)][-1]
+    for each in (model, fast):
+        each[0].weight.act_quant_kwargs.mapping_type = MappingType.ASYMMETRIC
+    assert_close(fast(x), model(x))
+    assert not torch.allclose(before, model(x), atol=1e-4)
 
 
 @pytest.mark.parametrize(("way", "is_dynamic"), [("optimize", True), ("accelerate", False)])

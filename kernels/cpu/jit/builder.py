@@ -102,7 +102,7 @@ class Builder:
         return Cell(self, first)
 
     def free_registers(self) -> None:
-        """No vector stays in a register here. LLVM would keep constants, and spill a tile's sums."""
+        """No vector stays in a register here. LLVM would keep constants, and spill the sums."""
         is_x86 = self.target.triple.startswith("x86")
         name, count = ("xmm", 32 if self.target.has("avx512f") else 16) if is_x86 else ("v", 32)
         lost = ",".join(f"~{{{name}{number}}}" for number in range(count))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -15,36 +15,42 @@ from rewrite.kernels.cpu.jit.values import I32, Int, Real, Test
 from rewrite.kernels.cpu.product import MAX_DEPTH, Multiply, Sums, Sweep
 from rewrite.kernels.cpu.quantized.weights import Coded, Specialization
 
+_HEADROOM = 16
+"""A single row is scaled after its sum. So its codes are first made smaller by these bits."""
+
 
 class _Floats(Coded):
     """For an input of floats."""
 
     def multiplier(self, sweep: Sweep) -> Multiply:
         """One row dequantises in registers. More than that share a panel of floats."""
-        k, is_alone = self.k, sweep.height.equals(1)
-        words, tables = self.words(sweep), self.tables(sweep)
+        k, is_alone, columns = self.k, sweep.height.equals(1), range(0, self.k.width, self.k.lanes)
+        words, (scales, zeros) = self.words(sweep), self.tables(sweep)
         self._staged = k.scratch((MAX_DEPTH * self.dot.per_word + 1) * k.width)
-        size = (~is_alone).choose(sweep.size, 0)
+        shared = sweep._replace(size=(~is_alone).choose(sweep.size, 0))
+        with self.groups(sweep.front, shared.size) as group:
+            steps = {c: scales.vector(group[0] * k.width + c) for c in columns}
 
-        def stage(i: Int, c: int, weight: Real) -> None:
-            self._staged.store(i * k.width + c, weight)
+            def stage(i: Int, c: int, code: Real) -> None:
+                self._staged.store(i * k.width + c, code * steps[c])
 
-        self._each(sweep.front, size, words, tables, stage)
-        many = super().multiplier(sweep._replace(size=size))
+            self._each(group, words, zeros, 0, stage)
+        many = super().multiplier(shared)
 
         def multiply(row: Int, count: Int, sums: Sums) -> None:
             with k.when(~is_alone):
                 many(row, count, sums)
-            with k.when(is_alone):
-                x, columns = sweep.gathered.of(self.dot.element), range(0, k.width, k.lanes)
+            with k.when(is_alone), self.groups(sweep.front, sweep.size) as group:
+                x = sweep.gathered.of(self.dot.element)
                 totals = {c: k.cell(k.vector(0.0)) for c in columns}
 
-                def add(i: Int, c: int, weight: Real) -> None:
-                    totals[c].set(weight.fma(x.scalar(i), totals[c].get()))
+                def add(i: Int, c: int, code: Real) -> None:
+                    totals[c].set(code.fma(x.scalar(i), totals[c].get()))
 
-                self._each(sweep.front, sweep.size, words, tables, add, partial(sweep.fetch, 1))
+                self._each(group, words, zeros, _HEADROOM, add, partial(sweep.fetch, 1))
                 for c, total in totals.items():
-                    sums.add(0, c, total.get())
+                    scale = scales.vector(group[0] * k.width + c) * 2.0**_HEADROOM
+                    sums.after(group[0]).add(0, c, total.get(), scale)
 
         return multiply
 
@@ -52,47 +58,47 @@ class _Floats(Coded):
         return self.for_dot(self._staged, sweep.size)
 
     def _each(
-        self, front: Int, size: Int, words: Memory, tables: Any, use: Any, fetch: Any = None
+        self,
+        group: tuple[Int, Int, Int],
+        words: Memory,
+        zeros: Memory | None,
+        headroom: int,
+        use: Callable[[Int, int, Real], None],
+        fetch: Callable[[], None] | None = None,
     ) -> None:
-        """`use(i, column, vector)` gets each vector of the dequantised panel."""
-        k, (scales, zeros), per_word = self.k, tables, 32 // self.bits
-        lead = 0 if self.codes in codes.FLOAT8 else 2**self.bits
-        with self.groups(front, size) as (number, start, stop):
-            terms = {}
-            for c in range(0, k.width, k.lanes):
-                scale, zero = scales.vector(number * k.width + c), k.vector(self.offset + lead)
-                zero += zeros.vector(number * k.width + c) if zeros else 0.0
-                terms[c] = scale, zero
+        """`use(i, column, vector)` gets a group's codes less their zeros, over `2**headroom`."""
+        k, (number, start, stop), per_word = self.k, group, 32 // self.bits
+        lead, origins = 0 if self.codes in codes.FLOAT8 else 2**self.bits, {}
+        for c in range(0, k.width, k.lanes):
+            zero = zeros.vector(number * k.width + c) if zeros else k.vector(0.0)
+            origins[c] = (zero + (self.offset + lead)) * 2.0**-headroom
 
-            def element(word: Int, place: Int) -> None:
-                first = (place % 4 * 8 + place // 4 * self.bits).resized(I32)
-                for c, (scale, zero) in terms.items():
-                    code = self._real(words.vector(word * k.width + c), first)
-                    use(word * per_word + place, c, (code - zero) * scale)
+        def element(word: Int, place: Int) -> None:
+            first = (place % 4 * 8 + place // 4 * self.bits).resized(I32)
+            for c, origin in origins.items():
+                code = self._real(words.vector(word * k.width + c), first, headroom)
+                use(word * per_word + place, c, code - origin)
 
-            def singly(start: Int, stop: Int) -> None:
-                with k.loop(start, stop) as i:
-                    element(*divmod(i, per_word))
+        whole = (start % per_word).equals(0).choose(stop // per_word, 0)
+        with k.loop(start // per_word, whole) as word:
+            for place in range(per_word):
+                if fetch and not place % self.dot.per_word:
+                    fetch()
+                element(word, k.integer(place))
+        with k.loop(start.max(whole * per_word), stop) as i:
+            element(*divmod(i, per_word))
 
-            whole = (start % per_word).equals(0).choose(stop // per_word, 0)
-            with k.loop(start // per_word, whole) as word:
-                for place in range(per_word):
-                    if fetch and not place % self.dot.per_word:
-                        fetch()
-                    element(word, k.integer(place))
-            singly(start.max(whole * per_word), stop)
-
-    def _real(self, words: Real, first: Int) -> Real:
+    def _real(self, words: Real, first: Int, headroom: int) -> Real:
         """The code at this bit. An integer becomes the top of a mantissa, after a leading 1."""
         if self.codes not in codes.FLOAT8:
             low = 23 - self.bits
             mantissa = words.bits().rotated(-first + low) & (2**self.bits - 1) << low
-            return words.of_bits(mantissa | 127 + self.bits << 23)
+            return words.of_bits(mantissa | 127 + self.bits - headroom << 23)
         code = words.bits() >> first
         if self.codes == torch.float8_e5m2:
-            return from_half(code << 8)
+            return from_half(code << 8) * 2.0**-headroom
         size = (code & 0x7F).equals(0x7F).choose(code.like(0x7E00), (code & 0x7F) << 7)
-        return from_half(size | (code & 0x80) << 8) * 256.0
+        return from_half(size | (code & 0x80) << 8) * 2.0 ** (8 - headroom)
 
 
 def write(k: Builder, spec: Specialization) -> None:

@@ -88,7 +88,9 @@ def _mutable_parts(value: Any) -> Iterator[Any]:
     """The dicts and lists inside a wrapper's attributes. None stands for any other such thing."""
     if isinstance(value, (*_IMMUTABLE, Tensor, enum.Enum, torch.dtype, torch.device)):
         return
-    value = vars(value) if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") else value
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+        is_frozen = value.__dataclass_params__.frozen  # type: ignore[union-attr]
+        value = tuple(vars(value).values()) if is_frozen else vars(value)
     if not isinstance(value, tuple):
         yield value if type(value) in (dict, list) else None
     if isinstance(value, dict | list | tuple):

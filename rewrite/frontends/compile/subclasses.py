@@ -9,7 +9,7 @@ import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
-from itertools import chain, filterfalse
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,8 @@ def _getter(wrapper: Any) -> Callable[[Any], tuple[Any, ...]]:
 def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
     """A write to a wrapper leaves the versions of the tensors inside it as they were. Those are
     what the graph takes, so pass the change on before each call."""
-    positions = [at for at, value in enumerate(inputs) if is_wrapper(value)]
+    positions = [at for at, x in enumerate(inputs) if is_wrapper(x)]
+    positions = [at for at in positions if not inputs[at].is_inference()]
     if not positions:
         return compiled
 
@@ -107,7 +108,6 @@ def passing_on_writes(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Ca
     def call(*args: Any) -> Any:
         given = chosen(args)
         with without_subclass_code():
-            given = list(filterfalse(torch.Tensor.is_inference, given))
             versions = list(map(version_of, given))
         if (state := [*versions, *map(id, given)]) != last:
             for wrapper, now in zip(given, versions, strict=True):
