@@ -148,8 +148,8 @@ PROGRAMS = [
     ("select_before_linear", lambda m, x: apart(m.fc, x)[:, 0].cos()),
     ("select_first", lambda m, x: (m.fc(x).cos() * m.b)[:, 0].cos()),
     ("select_before_reshape", lambda m, x: m.fc(x).view(2, 8, 2, 4)[:, 0].cos()),
-    ("select_once", lambda m, x: ((y := x.cumsum(1)) + m.fc(y))[:, 0].cos()),
-    ("last_query", lambda m, x: causal(m.q(x), x, x)[:, -1].cos()),
+    ("select_once", lambda m, x: ((y := m.fc(x).cumsum(1)) + y.sin())[:, 0].cos()),
+    ("last_query", lambda m, x: m.fc(causal(m.q(x), x, x))[:, -1].cos()),
 ]
 FOR_INFERENCE = [
     ("plain_linear", lambda m, x: m.fc(x)),
