@@ -129,3 +129,17 @@ def test_nothing_keeps_a_weight_or_an_input_alive():
     assert seen() is None and len(packing._entries) == before + 1
     del weight
     assert len(packing._entries) == before
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_a_nan_stays_in_its_window_with_odd_channels_in_half_precision(axes, monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", "library")
+    x, weight = torch.randn(2, 3, *[5] * axes), torch.randn(3, 4, *[3] * axes)
+    x[(0, 0, *[2] * axes)] = torch.nan
+    geometry = [1] * axes, [0] * axes, [1] * axes
+    got = torch.ops.rewrite.conv(
+        x.bfloat16(), weight.bfloat16(), None, *geometry, 1, transposed=True
+    )
+    assert torch.equal(
+        got.isnan(), torch.convolution(x, weight, None, *geometry, True, [0] * axes, 1).isnan()
+    )

@@ -68,6 +68,8 @@ def _for_images(call: Conv, geometry: Geometry) -> Plan:
     # oneDNN's channels-last kernels can crash on such a window.
     row_major = x.is_cpu and _sees_only_padding(x, _image(call.weight), geometry)
     padding, stride, dilation, groups = geometry
+    # Its transposed ones pair an odd last channel of bf16 with the next pixel, which may be NaN.
+    row_major |= x.is_cpu and call.transposed and x.itemsize == 2 and x.shape[1] // groups % 2 == 1
     is_cpu, layout = x.is_cpu, LAYOUTS[x.dim()]
     use: Hashable = "channels last", call.weight.shape, call.weight.stride(), x.dtype
     # cuDNN would convert the weight in each call. With groups it is often slower in this layout.
