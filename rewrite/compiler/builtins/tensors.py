@@ -28,6 +28,7 @@ _attribute(".dtype", Kind.DTYPE, lambda tensor: tensor.dtype)
 _attribute(".device", Kind.DEVICE, lambda tensor: tensor.device)
 define("fold", (TENSOR,), TENSOR, only_in=Mode.BUILD, needs_graph=True)(lambda g, x: g.fold(x))
 define("is_frozen", (TENSOR,), Kind.FLAG, **_OF_CONSTANTS)(lambda g, x: g.is_frozen(x))
+define("has_codes", (), Kind.FLAG, **_OF_CONSTANTS)(lambda g: g.has_codes())
 define("as_codes", (TENSOR,), Kind.ANY, **_OF_CONSTANTS)(lambda g, x: x and g.codes_of(x))
 define("is_inference", (), Kind.FLAG, **_OF_CONSTANTS)(lambda g: g.is_inference())
 define("module_path", (TENSOR,), Kind.STRING, Mode.TEST, needs_graph=True, reads_graph=True)(

@@ -16,7 +16,7 @@ from rewrite.compiler.builtins.types import NUMBERS, schema_type
 from rewrite.compiler.terms import Term, post_order
 from rewrite.engine.graph import statements
 from rewrite.engine.graph.aliases import real_users
-from rewrite.engine.graph.constants import MAX_READ_BYTES
+from rewrite.engine.graph.constants import MAX_READ_BYTES, Origin
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.report import Place
 from rewrite.ops import effects, schemas, traits
@@ -189,6 +189,13 @@ class Builder:
     def is_frozen(self, value: Any) -> bool:
         constants = self.facts.constants
         return constants.freeze and (value is None or constants.is_known(value))
+
+    def has_codes(self) -> bool:
+        if "has codes" not in self.memo:
+            constants = self.facts.constants
+            origins = map(constants.origin, self.facts.graph.nodes if constants.freeze else ())
+            self.memo["has codes"] = Origin.UNPACKED in origins
+        return self.memo["has codes"]
 
     def codes_of(self, value: Any) -> list[Any] | None:
         if (key := ("codes", value)) not in self.memo:

@@ -55,14 +55,15 @@ class Instance:
 
 
 @functools.lru_cache(maxsize=32)
-def compiled(rules: tuple[Rule, ...]) -> Automaton:
-    return Automaton(rules)
+def compiled(rules: tuple[Rule, ...], has_codes: bool = True) -> Automaton:
+    """Without `has_codes`, no value fits a case that has just that for its condition."""
+    return Automaton(rules, has_codes)
 
 
 class Automaton:
     """States and transitions are made when a graph first needs them, and kept for later graphs."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[Rule], has_codes: bool = True) -> None:
         self._rules = sorted(rules, key=lambda rule: rule.stage)
         self._anything, self._plain = Subpattern(), Subpattern()
         # By structure, so that equal terms share one.
@@ -86,7 +87,10 @@ class Automaton:
             result = pattern.result.parts if pattern.result else ()
             self._add([*result, *(t for case in pattern.cases for t in case.terms)], instance)
             for case in pattern.cases:
-                instance.subpatterns[case] = sub = self._of_case(case.body, pattern, instance)
+                test = case.condition and case.condition.test
+                is_idle = not has_codes and getattr(test, "function", None) == "has_codes"
+                sub = Subpattern() if is_idle else self._of_case(case.body, pattern, instance)
+                instance.subpatterns[case] = sub
                 sub.implies.append(instance.any_case)
 
         self._implied = functools.cache(lambda f: frozenset(terms.post_order([f], _implies)))

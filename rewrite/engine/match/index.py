@@ -10,6 +10,7 @@ from torch.fx import Node
 from rewrite.compat.graphs import is_erased
 from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler.terms import Rule, Term
+from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match import pattern_analysis
 from rewrite.engine.match.automaton import State, compiled
@@ -23,7 +24,7 @@ class Index:
     """Says in constant time which rules are worth trying at a node, and which terms could match."""
 
     def __init__(self, rules: Iterable[Rule], facts: GraphFacts) -> None:
-        self.facts, self.automaton = facts, compiled(tuple(rules))
+        self.facts, self.automaton = facts, compiled(tuple(rules), Builder(facts).has_codes())
         self._states: dict[Value, State] = {}
         self._as_roots: dict[Value, State] = {}  # a view is looked through only from its users
         self.ambiguous: set[Value] = set()
