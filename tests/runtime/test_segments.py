@@ -78,6 +78,12 @@ def test_any_size_runs_in_segments_and_each_call_has_its_own_results(freeze):
         assert paths(module, x) == {"segment"}
 
 
+def test_the_path_of_the_calling_script_makes_no_difference():
+    x, names = randn(2, 5, 16), dict(rewrite=rewrite, model=network())
+    call = compile("rewrite.optimize(model, (x,)).module", "torchao_demo.py", "eval")
+    assert paths(eval(call, {**names, "x": x}), x) == {"segment"}
+
+
 def test_other_strides_offsets_and_modes():
     model = network()
     module = optimized(model, randn(2, 5, 16))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._export.non_strict_utils import _clean_dynamic_markers
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, _unlift
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 
@@ -39,6 +39,12 @@ def argument_specs(spec: Any) -> tuple[list[Any], dict[str, Any]]:
     """The structures of the positional and the named arguments in a program's input spec."""
     positional, named = spec.children()
     return list(positional.children()), dict(zip(named.context, named.children(), strict=True))
+
+
+def module_of(program: ExportedProgram) -> GraphModule:
+    """`program.module()`, which drops its input check if a caller's path has, say, "torchao"."""
+    with exclusively(), replaced(_unlift, "_ok_to_generate_guards_fn", lambda: True):
+        return program.module()
 
 
 def input_check(module: GraphModule) -> Callable[..., None] | None:

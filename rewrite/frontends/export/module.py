@@ -48,7 +48,7 @@ def rewritten(
     arguments = Arguments(trace, has_casts=bool(casts))
     export.add_guards(program, arguments.as_guards())
     with without_warnings():  # of tensors that it detaches, and that `sync` puts back
-        module = program.module()
+        module = export.module_of(program)
     mode = Mode.of(model, modules.values(), source)
     owner = getattr(model, "__self__", model)
     is_function = not isinstance(owner, nn.Module | ExportedProgram) and _has_weak_references(owner)
@@ -92,7 +92,8 @@ def _state(trace: Trace, modules: Mapping[str, nn.Module]) -> str:
 
 def _original(trace: Trace, model: Any, is_weak: bool) -> Callable[[], Any]:
     if isinstance(model, ExportedProgram):
-        return functools.cache(model.module) if trace.lengths.always else lambda: None
+        module = functools.cache(lambda: export.module_of(model))
+        return module if trace.lengths.always else lambda: None
     if is_weak and _has_weak_references(model):
         return weakref.WeakMethod(model) if inspect.ismethod(model) else weakref.ref(model)
     return lambda: model

@@ -46,7 +46,7 @@ def reduced(finish: Callable[[GraphModule], None], module: GraphModule) -> tuple
 
 def _loaded(saved: bytes, finish: Callable[[GraphModule], None]) -> GraphModule:
     with exclusively(), without_warnings():
-        module = (program := torch.export.load(io.BytesIO(saved))).module()
+        module = export.module_of(program := torch.export.load(io.BytesIO(saved)))
     remember(module, program)
     finish(module)
     return module

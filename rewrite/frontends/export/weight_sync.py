@@ -220,7 +220,7 @@ class FrozenWeightSync(WeightSync):
         tensors = {name: self._weight(module, name, now) for name in self._weights}
         with exclusively():
             program, _, read = self._freeze(export.holding(self._source, tensors))
-            _become(module, program.module())
+            _become(module, export.module_of(program))
         pickling.remember(module, program)
         self._fingerprint({name: now[name] for name in read if name in now})
         self.install(module)
