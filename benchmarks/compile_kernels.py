@@ -30,7 +30,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # for `benchmarks.gpu_par
 
 from benchmarks.gpu_parts.chips import CHIPS, run_once
 from rewrite.kernels.codes import Quantizer
-from rewrite.kernels.gpu import attention, linear, norm, quantized, rotary
+from rewrite.kernels.gpu import attention, experts, linear, norm, quantized, rotary
 from rewrite.kernels.gpu.chip import INTERPRETED, Chip
 
 PLAIN = dict(fill=-math.inf, scale=0.125, causal=False, causal_bias=0.0, safe=False) | dict(
@@ -149,6 +149,20 @@ def quantized_call(
     return Call(label, quantized.quantized_linear, args, options, **more)
 
 
+def experts_call(dtype: torch.dtype, tokens: int, form: str, **more: Any) -> Call:
+    empty, bits = partial(torch.empty, dtype=dtype), 4 if "uint4" in form else 0
+    stacks, tables = [], list[Any]()
+    for rows, depth in ((1024, 1024), (1024, 512)):
+        weight = empty(8, depth, rows).mT if "transposed" in form else empty(8, rows, depth)
+        stacks.append(weight[..., ::2].byte() if bits else weight)
+        tables += [empty(8, rows, depth // 32) if bits else None] * 2
+    routing = torch.empty(tokens, 2, dtype=torch.int64), empty(tokens, 2)
+    args = empty(tokens, 1024), *stacks, *routing, empty(8, 1024), None, *tables
+    clamped = dict(interleaved=True, limit=7.0, offset=1.0) if "clamped" in form else {}
+    options = dict(activation="silu", gated=True, **clamped)
+    return Call(f"m{tokens} {form}", experts.experts, args, options, **more)
+
+
 def calls() -> Iterator[Call]:
     """Each tier of head width and each class of shape, from the lightest form to the heaviest."""
     yield attention_call(HALF, 64, "plain", sampled=("sm_90", "gfx90a"))
@@ -196,6 +210,10 @@ def calls() -> Iterator[Call]:
     yield quantized_call(BRAIN, 1000, "uint8", 1024, "asymmetric gated", sampled=("sm_90",))
     yield quantized_call(FLOAT, 8, "uint2", 1024, "given divide ragged")
     yield quantized_call(HALF, 8, "int8", 1024, "asymmetric whole")
+    yield experts_call(BRAIN, 1000, "plain", sampled=("sm_90",))
+    yield experts_call(HALF, 1, "transposed clamped")
+    yield experts_call(BRAIN, 1000, "uint4")
+    yield experts_call(FLOAT, 1000, "transposed")
 
     for dtype, width in ((HALF, 384), (BRAIN, 2048), (FLOAT, 4096), (BRAIN, 8192), (HALF, 20000)):
         x, w = torch.empty(100, width, dtype=dtype), torch.empty(width, dtype=dtype)

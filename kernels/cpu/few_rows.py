@@ -6,7 +6,7 @@ is not packed is read along its own rows, as dot products, and so need not be tr
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -31,17 +31,21 @@ def write(k: Builder, spec: Specialization) -> None:
     x, (stride, tasks) = k.tensor(spec.dtype), k.integers("row_stride tasks")
     p, height = Product(k, spec), max_rows(spec.dtype, spec.weight)
     sums, panels = k.scratch(height * _MAX_COLUMNS), p.features.ceil_div(p.span)
-    with k.tasks() as task:
+    with k.tasks(p.blocks * tasks) as number:
+        block, task = divmod(number, tasks)
+        top, rows = p.enter(block) if spec.grouped else (k.integer(0), p.rows)
         first, stop = panels * task // tasks, panels * (task + 1) // tasks
         if spec.weight == "packed":
-            _along_panels(p, x, first, stop - first, sums)
+            _along_panels(p, x + p.source(top) * stride, first, stop - first, sums)
         else:
-            _along_rows(p, x, stride, first, stop - first, sums)
+            _along_rows(
+                p, lambda r: x + p.source(top + r) * stride, rows, first, stop - first, sums
+            )
         with k.loop(first, stop) as panel:
-            own, start = sums + (panel - first) * p.rows * k.width, p.start(panel)
-            with k.loop(0, p.rows * k.width, k.lanes) as at:
+            own, start = sums + (panel - first) * rows * k.width, p.start(panel)
+            with k.loop(0, rows * k.width, k.lanes) as at:
                 own.store(at, own.vector(at) + start.vector(at % k.width))
-            p.finish(own, k.integer(0), p.rows, panel * p.span)
+            p.finish(own, top, rows, panel * p.span)
 
 
 def _along_panels(p: Product, x: Memory, first: Int, count: Int, sums: Memory) -> None:
@@ -75,11 +79,13 @@ def _along_panels(p: Product, x: Memory, first: Int, count: Int, sums: Memory) -
             sums.store(panel * k.width + c, total.get())
 
 
-def _along_rows(p: Product, x: Memory, stride: Int, first: Int, count: Int, sums: Memory) -> None:
+def _along_rows(
+    p: Product, x: Callable[[Int], Memory], rows: Int, first: Int, count: Int, sums: Memory
+) -> None:
     k, length = p.k, count * (p.k.width // _STREAMS)
     tile_rows = 3 * k.target.vectors // 2
     # While several tiles work on these rows of the weight, each asks for its share of the next.
-    share, ahead = k.integer(k.lanes).ceil_div(p.rows.ceil_div(tile_rows)), k.cell(k.integer(0))
+    share, ahead = k.integer(k.lanes).ceil_div(rows.ceil_div(tile_rows)), k.cell(k.integer(0))
 
     def row(number: Int) -> Memory:
         at = p.columns.row(first + number // k.width, number % k.width)
@@ -87,9 +93,10 @@ def _along_rows(p: Product, x: Memory, stride: Int, first: Int, count: Int, sums
 
     def tile(height: int, top: Int, numbers: list[Int], weights: list[Memory]) -> None:
         totals = [[k.cell(k.vector(0.0)) for _ in weights] for _ in range(height)]
+        sources = [x(top + r) for r in range(height)]
 
         def add(i: Int, n: Int | None) -> None:
-            given = [(x + (top + r) * stride).vector(i, n) for r in range(height)]
+            given = [source.vector(i, n) for source in sources]
             for c, weight in enumerate(weights):
                 factor = weight.vector(i, n)
                 for vector, own in zip(given, totals, strict=True):
@@ -101,16 +108,16 @@ def _along_rows(p: Product, x: Memory, stride: Int, first: Int, count: Int, sums
         k.along(p.depth, add)
         for r, own in enumerate(totals):
             for number, total in zip(numbers, own, strict=True):
-                at = (number // k.width * p.rows + top + r) * k.width + number % k.width
+                at = (number // k.width * rows + top + r) * k.width + number % k.width
                 sums.store(at, total.get().across(Real.__add__))
 
     with k.loop(0, length) as turn:
         numbers = [turn + length * stream for stream in range(_STREAMS)]
         weights = list(map(row, numbers))
         ahead.set(p.weight.stride)
-        with k.loop(0, p.rows, tile_rows) as top:
+        with k.loop(0, rows, tile_rows) as top:
             for height in range(1, tile_rows + 1):
-                with k.when((p.rows - top).min(tile_rows).equals(height)):
+                with k.when((rows - top).min(tile_rows).equals(height)):
                     tile(height, top, numbers, weights)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import few_rows, product
+from rewrite.kernels.cpu import few_rows, product, routing
 from rewrite.kernels.cpu.elementwise import as_rows
 from rewrite.kernels.cpu.jit import machine
 from rewrite.kernels.cpu.jit.builder import Builder
@@ -32,7 +32,7 @@ def multiply(k: Builder, dtype: torch.dtype, declare: Callable[[], Product]) -> 
 
     def gather(top: Int, height: Int, front: Int, size: Int, rows: Callable[[Int], Memory]) -> None:
         with k.loop(0, height) as row:
-            copy_row(k, x + (p.row(top + row) * stride + front), size, rows(row))
+            copy_row(k, x + (p.source(top + row) * stride + front), size, rows(row))
 
     p.write(gather, lambda row, front: x + (row * stride + front))
 
@@ -46,29 +46,48 @@ def launch(
     slope: float,
     gated: bool,
     packed: torch.dtype | None = None,
+    chosen: Tensor | None = None,
 ) -> Tensor:
-    """`rest` is bias, factor, residual and live. If `packed`, see `panels.pack_weight`."""
-    (*batch, depth), (*epilogue, live) = x.shape, rest
-    rows, features = math.prod(batch), len(weight) // (1 + gated)
-    by_columns = weight.stride(1) != 1 and weight.stride(0) == 1
+    """`rest` is bias, factor, residual and live. If `packed`, see `panels.pack_weight`.
+
+    With `chosen`, weight and bias are stacks, and it picks from them for each row of the result.
+    """
+    depth, (*epilogue, live), grouped = x.shape[-1], rest, chosen is not None
+    out = result_of(planner, x, weight, gated, chosen)
+    rows, features = math.prod(out.shape[:-1]), out.shape[-1]
+    by_columns = weight.stride(-1) != 1 and weight.stride(-2) == 1
     given = (tensor is not None for tensor in epilogue)
     layout: Any = "packed" if packed else "by columns" if by_columns else "by rows"
-    spec = Specialization(x.dtype, layout, activation, gated, *given)._replace(slope=slope)
-    out = planner.empty((*batch, features), x.dtype)
-    stored = weight.T if layout == "by columns" else weight
+    spec = Specialization(x.dtype, layout, activation, gated, *given)
+    spec = spec._replace(slope=slope, listed=grouped, grouped=grouped)
+    stored = weight.mT if layout == "by columns" else weight
     tensors, strides = arranged(planner, x, stored, bool(packed), *epilogue, out)
-    limit = few_rows.max_rows(x.dtype, layout)
-    many = spec._replace(listed=live is not None)
+    limit, groups = few_rows.max_rows(x.dtype, layout), len(weight) * grouped
+    many = spec._replace(listed=grouped or live is not None)
     # Both are built now, so that no later length waits for the compiler.
     for kernel, own in ((write, many), (few_rows.write, spec)) if limit else ():
         machine.compiled(kernel, planner.target, own)
-    if rows <= limit:
+    if rows <= limit * max(groups // 2, 1):
         sizes = few_rows.blocking(planner.target, rows, features, depth, gated)
-        planner.launch(few_rows.write, spec, *tensors, **strides, **sizes)
+        kernel, live, sizes["height"] = few_rows.write, None, limit
     else:
-        sizes = product.blocking(planner.target, rows, features, depth, gated, x.dtype)
-        planner.launch(write, many, *tensors, *listed(planner, live, out), **strides, **sizes)
+        sizes = product.blocking(planner.target, rows, features, depth, gated, x.dtype, groups)
+        kernel, spec = write, many
+    lists = lists_of(planner, out, live, chosen, groups, sizes["height"])
+    planner.launch(kernel, spec, *tensors, *lists, **strides, **sizes)
     return out
+
+
+def result_of(planner: Planner, x: Tensor, weight: Tensor, gated: bool, chosen: Any) -> Tensor:
+    batch = x.shape[:-1] if chosen is None else chosen.shape
+    return planner.empty((*batch, weight.shape[-2] // (1 + gated)), x.dtype)
+
+
+def lists_of(
+    planner: Planner, out: Tensor, live: Any, chosen: Any, groups: int, height: int
+) -> list[Tensor]:
+    """Those that say which rows a product computes."""
+    return routing.routed(planner, chosen, groups, height) if groups else listed(planner, live, out)
 
 
 def arranged(
@@ -76,6 +95,7 @@ def arranged(
 ) -> tuple[Sequence[Any], dict[str, int]]:
     """x, weight, bias, factor, residual and result as a kernel takes them, and their strides."""
     (bias, factor, residual, out), strides = rest, {}
+    strides["repeats"] = math.prod(out.shape[:-1]) // math.prod(x.shape[:-1])
     x, strides["row_stride"] = as_rows(planner, x)
     weight, strides["weight_stride"] = (weight, 0) if packed else as_rows(planner, weight)
     factor, strides["factor_stride"] = as_rows(planner, factor, out.shape)

@@ -6,7 +6,7 @@ A gated panel holds a run of gates, and then the values that those multiply.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -115,6 +115,17 @@ class Panels:
                 line = self.memory + (front + i) * self.stride
                 columns.copy_across(line, panel, staged + i * k.width)
         return staged
+
+    def in_stack(self, number: Int, depth: Int | int) -> Panels:
+        """A later matrix of the stack that starts with this one. Its rows are `depth` long."""
+        count, width = self.columns.count, self.columns.k.width
+        if self.layout == "packed":
+            later = self.packed + self.row(number * count.ceil_div(width), 0) * width
+        else:
+            later = self.memory + number * self.stride * (
+                count if self.layout == "by rows" else depth
+            )
+        return replace(self, memory=later.of(self.memory.dtype))
 
     @property
     def packed(self) -> Memory:

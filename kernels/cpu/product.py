@@ -52,7 +52,9 @@ class Specialization(NamedTuple):
     normalized: bool = False
     """Whether the sums are first scaled and shifted, by float32 vectors for factor and bias."""
     listed: bool = False
-    """Whether only some rows are computed, which `live.listed` has found."""
+    """Whether only some rows are computed, which `live.listed` or `routing.routed` has found."""
+    grouped: bool = False
+    """Whether each block of those has a weight and a bias of its own, from a stack."""
 
 
 def epilogue(k: Builder, spec: Specialization) -> list[Memory]:
@@ -62,7 +64,13 @@ def epilogue(k: Builder, spec: Specialization) -> list[Memory]:
 
 
 def blocking(
-    target: Target, rows: int, features: int, depth: int, gated: bool, dtype: torch.dtype
+    target: Target,
+    rows: int,
+    features: int,
+    depth: int,
+    gated: bool,
+    dtype: torch.dtype,
+    groups: int = 0,
 ) -> dict[str, int]:
     """The numbers that `Product` takes for these sizes and this left operand, less the strides."""
     per_word = dots.for_dtype(target, dtype).per_word
@@ -72,7 +80,10 @@ def blocking(
     # A panel need stay in the cache only for a second tile.
     steps = -(-words // min(MAX_DEPTH, _MAX_IN_A_PANEL // (target.width if tiles > 1 else 1)))
     step = -(-words // (32 * steps)) * 32  # so that it splits no word of a quantised weight
-    down = -(-tiles // (min(MAX_ROWS, _MAX_GATHERED // step) // ROWS))
+    height = min(MAX_ROWS, _MAX_GATHERED // step) // ROWS
+    down = -(-tiles // height)
+    if groups:  # the data decides their blocks
+        down = tiles = max(down, min(groups, rows))
     across = -(-panels // (MAX_COLUMNS // target.width))
     wanted = team * _TASKS_PER_THREAD if team > 1 else 1
     while down * across % team and down * across < wanted and (down < tiles or across < panels):
@@ -84,7 +95,9 @@ def blocking(
     # Finer tasks even out the threads. They cost nothing if gathered rows serve several in a row.
     narrowest = _WORTH_A_GATHER // target.width if steps > 1 else 1
     across *= max(min(-(-wanted // (down * across)), panels // (across * narrowest)), 1)
-    sizes = dict(rows=rows, features=features, depth=depth, step=step * per_word)
+    sizes = dict(
+        rows=rows, features=features, depth=depth, step=step * per_word, height=height * ROWS
+    )
     return dict(sizes, down=down, across=across, tasks=down * across, threads=team)
 
 
@@ -153,10 +166,27 @@ class Product:
         if spec.listed:
             self._list = k.tensor(torch.int64)
             self.rows = self._list.integer(0)
+        if spec.grouped:
+            self._blocks, (self._repeats,) = k.tensor(torch.int64), k.integers("repeats")
+        self.blocks = self._blocks.integer(0) if spec.grouped else k.integer(1)
 
     def row(self, number: Int) -> Int:
         """Where one of the rows that are computed lies in the tensors."""
         return self._list.integer((number + 1).min(self.rows)) if self.spec.listed else number
+
+    def source(self, number: Int) -> Int:
+        """The same in the left operand, each of whose rows may go to several experts."""
+        return self.row(number) // self._repeats if self.spec.grouped else self.row(number)
+
+    def enter(self, block: Int) -> tuple[Int, Int]:
+        """Turn to the weight of a grouped block. Gives its first row and its height."""
+        expert, top, height = (self._blocks.integer(3 * block + at) for at in (1, 2, 3))
+        self.select(expert)
+        return top, height
+
+    def select(self, expert: Int) -> None:
+        self.weight = self.weight.in_stack(expert, self.depth)
+        self.bias += expert * self.features
 
     def write(self, gather: Gather, preview: Callable[[Int, Int], Memory] | None = None) -> None:
         """`preview(row, front)` is where `gather` will read, so that it can be asked for early."""
@@ -164,7 +194,9 @@ class Product:
         down, across, step = k.integers("down across step")
         gathered, sums = k.scratch(MAX_ROWS * PITCH), k.scratch(MAX_ROWS * MAX_COLUMNS)
         tiles, panels = self.rows.ceil_div(ROWS), self.features.ceil_div(self.span)
-        if self.spec.listed:  # fewer blocks, and no shorter ones
+        if self.spec.grouped:
+            down = self.blocks
+        elif self.spec.listed:  # fewer blocks, and no shorter ones
             (team,) = k.integers("threads")
             fewer = (down * tiles).ceil_div(self._all_rows.ceil_div(ROWS))
             down = (fewer.ceil_div(team) * team).min(down).min(tiles)
@@ -173,8 +205,8 @@ class Product:
         kept = is_deep.choose(k.integer(k.width), 0)
         with k.tasks(down * across) as task:
             i, j = divmod(task, across)
-            top = tiles * i // down * ROWS
-            height = (tiles * (i + 1) // down * ROWS).min(self.rows) - top
+            top, bottom = (tiles * at // down * ROWS for at in (i, i + 1))
+            top, height = self.enter(i) if self.spec.grouped else (top, bottom.min(self.rows) - top)
             first, stop = panels * j // across, panels * (j + 1) // across
             ends_row = (j + 1).equals(across)
             with k.loop(0, depth, step) as front:
@@ -194,7 +226,7 @@ class Product:
                         start = (panel - first) * share
                         with k.loop(start, (start + share).min(step), line) as at:
                             for r in range(ROWS):
-                                ahead = self.row(next_top + row + r)
+                                ahead = self.source(next_top + row + r)
                                 preview(ahead, next_front).prefetch(at, nearest=False)
 
                 with k.loop(first, stop) as panel:

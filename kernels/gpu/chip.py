@@ -161,7 +161,7 @@ def _examine(device: torch.device) -> Chip | str:
     return Chip(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
-_OTHERS = (torch.bool, *codes.DTYPES)  # masks, and the codes of a quantised weight
+_OTHERS = (torch.bool, torch.int32, torch.int64, *codes.DTYPES)  # masks, indices and codes
 
 
 def require_supported(*operands: Tensor | None) -> None:

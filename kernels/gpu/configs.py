@@ -166,6 +166,18 @@ def quantized_configs(family: str, skinny: bool, integer: bool) -> tuple[LinearC
 
 
 @cache
+def experts_configs(
+    family: str, itemsize: int, skinny: bool, coded: bool
+) -> tuple[LinearConfig, ...]:
+    """Each expert's rows are filled up to whole tiles, so tiles stay short."""
+    stages, depth = 2 if family == "amd" else 3, 32 if coded else 128 // itemsize
+    if skinny:
+        return LinearConfig(16, 64, depth, 4, stages), LinearConfig(16, 128, depth, 4, stages)
+    wide = LinearConfig(64, 64 if coded or itemsize > 2 else 128, depth, 4, stages)
+    return wide, LinearConfig(32, 64, depth, 4, stages)
+
+
+@cache
 def rows_configs(width: int) -> tuple[RowsConfig, ...]:
     elements = min(max(1 << (width - 1).bit_length(), 2048), 8192)
     return RowsConfig(elements, elements // 512), RowsConfig(elements, elements // 1024)

@@ -59,6 +59,7 @@ class Specialization(BaseSpecialization):
     factor: bool
     residual: bool
     live: bool = False
+    grouped: bool = False
     bits: int = 0
     """Of each code of a quantised weight."""
     zeros: bool = False
@@ -97,27 +98,29 @@ def linear(
     config: LinearConfig | None = None,
     coded: Coded | None = None,
     live: Tensor | None = None,
+    owners: Tensor | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * factor + residual`, for x `[M, K]` and weight `[N, K]`.
 
     If `gated`, the weight is `[2N, K]`, and the second half multiplies the activated first half.
-    `live` has a byte for each row.
+    `live` has a byte for each row. With `owners`, the weight and all that goes with it are dense
+    stacks, and each tile of rows takes the matrix that it names, or none for -1.
     """
     if activation not in ACTIVATIONS:
         raise Unsupported(f"no activation {activation!r}")
     chip = planner.chip
     config = config or configs(chip, x, weight)[0]
-    (m, k), n = x.shape, weight.shape[0] // (1 + gated)
+    (m, k), n = x.shape, weight.shape[-2] // (1 + gated)
     if max(n, k) > layout.MAX_STRIDE:
         raise Unsupported(f"rows may be up to {layout.MAX_STRIDE} long, not {max(n, k)}")
     unit = layout.row_unit(math.gcd(n, k), x.dtype)
-    transposed = not coded and weight.stride(1) != 1 and layout.has_rows(weight.T, unit)
+    transposed = not coded and weight.stride(-1) != 1 and layout.has_rows(weight.mT, unit)
     if not transposed:
         unit = layout.row_unit(k, x.dtype)
         weight = layout.dense(planner, weight) if coded else layout.as_rows(planner, weight, unit)
     x = layout.as_rows(planner, x, unit)
     halves = (weight[:n], weight[n:]) if gated else (weight,)
-    operands: list[Any] = [x, *(half.T if transposed else half for half in halves)]
+    operands: list[Any] = [x, *(half.mT if transposed else half for half in halves)]
     descriptors = (
         config.descriptors and chip.has_sound_descriptors and all(map(layout.describable, operands))
     )
@@ -139,8 +142,9 @@ def linear(
         factor=factor is not None,
         residual=residual is not None,
         live=live is not None,
+        grouped=owners is not None,
     )
-    strides = [layout.strides(operand, unit)[0] for operand in operands[:2]]
+    strides = [layout.strides(operand, unit)[-2] for operand in operands[:2]]
     if descriptors:
         tile = (spec.block_k, spec.block_n) if transposed else (spec.block_n, spec.block_k)
         operands[0] = layout.describe(planner, x, spec.block_m, spec.block_k)
@@ -153,7 +157,7 @@ def linear(
     if coded:
         tables = (out if table is None else table for table in coded.tables)
         kernel, spec = multiply_codes, replace(spec, **coded.fields)
-        weights = weight, *tables, weight.shape[1], coded.group, strides[0]
+        weights = weight, *tables, weight.shape[-1], coded.group, strides[0]
 
     tiles = ceil_div(m, spec.block_m) * ceil_div(n, spec.block_n)
     span, splits = k, 1
@@ -162,11 +166,12 @@ def linear(
         span = ceil_div(k, wanted * SHORTEST_SPAN) * SHORTEST_SPAN
         splits = ceil_div(k, span)
         target = planner.empty((splits, m, weight.shape[0]), torch.float32)
+    notes = next(tensor for tensor in (owners, live, out) if tensor is not None)
     planner.launch(
         kernel,
         min(tiles, chip.processors) if spec.persistent else tiles * splits,
         *(operands[0], *weights),
-        *(tiles, m, n, k, span, *extras, target, out if live is None else live, spec),
+        *(tiles, m, n, k, span, *extras, target, notes, spec),
         num_warps=config.warps,
         num_stages=config.stages,
         roomy=m <= MAX_SKINNY_ROWS,

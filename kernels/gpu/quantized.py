@@ -44,7 +44,7 @@ def quantized_linear(
     config = config or configs(planner.chip, x, weight, scales, rounding=rounding)[0]
     k, dtype, notes = x.shape[1], x.dtype, None
     integer, is_unsigned = _is_integer(x, weight, scales, rounding), weight.dtype == torch.uint8
-    group = min(group, k) or k // scales.shape[1]
+    group = min(group, k) or k // scales.shape[-1]
     fields: dict[str, Any] = dict(bits=bits if is_unsigned else 8, zeros=zeros is not None)
     fields |= dict(integer=integer, whole_groups=group == k or group % config.block_k == 0)
     if rounding:

@@ -25,6 +25,7 @@ from rewrite.values import Declined
 from rewrite.weights.sharing import Sharing
 
 _PACKED = {"linear": ["weight"], "quantized_linear": ["weight", "scales", "zeros"]}
+_PACKED["experts"] = [name + part for name in ("up", "down") for part in ("", "_scales", "_zeros")]
 
 
 @dataclass(frozen=True)

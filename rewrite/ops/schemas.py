@@ -76,6 +76,8 @@ _SYNONYMS = {
     "swapdims": "transpose",
     "true_divide": "div",
 }
+# Other libraries' operators for the dtypes and devices that PyTorch's own cannot be traced with.
+_STAND_INS = {"transformers.grouped_mm_fallback": aten._grouped_mm.default}  # noqa: SLF001
 
 
 @dataclass(frozen=True)
@@ -223,6 +225,8 @@ def computes_in_place(op: OpOverload) -> bool:
 
 @cache
 def _twin(op: OpOverload) -> OpOverload:
+    if name_of(op) in _STAND_INS:
+        return _STAND_INS[name_of(op)]
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return op
     own = name = short_name(op)

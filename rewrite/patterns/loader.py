@@ -27,7 +27,7 @@ MAX_IMPORT_DEPTH = 32
 # In the order in which their rules are tried. The first defines `@` and `.mT` for the rest.
 _FILES = (
     *("spellings", "fragments", "attention", "activations", "norms", "rotary"),
-    *("quantizers", "quantized", "conv", "selections", "linear"),
+    *("quantizers", "quantized", "experts", "conv", "selections", "linear"),
 )
 
 

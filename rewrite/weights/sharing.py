@@ -39,9 +39,8 @@ class Sharing:
 
     def only_packed(self, matrix: Tensor) -> Tensor | Constant:
         """For a constant that nothing reads but products, which pack it."""
-        is_large = (
-            len(matrix) >= _MIN_SIDE and matrix.shape[1] > 1 and matrix.numel() >= _MIN_SIDE**2
-        )
+        rows, columns = matrix.shape[-2:]
+        is_large = rows >= _MIN_SIDE and columns > 1 and matrix.numel() >= _MIN_SIDE**2
         is_plain = matrix.is_cpu and matrix.is_contiguous()
         is_own = storage_of(matrix) not in self._storages
         return _equal(matrix, Constant) if is_large and is_own and is_plain else matrix

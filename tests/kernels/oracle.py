@@ -130,6 +130,43 @@ def quantized(features, depth, groups, codes, dtype, zero):
     return weight, scales, zero and zeros.to(zero)
 
 
+def mixture(draw, dtype, codes, biased, choices, tokens, sizes):
+    """The tensors of a call of `experts`. `draw(shape)` gives a stack of floats."""
+    count, depth, hidden, wide_hidden, features, groups = sizes
+    stacks, tables = [], []
+    for rows, columns in ((wide_hidden, depth), (features, hidden)):
+        if codes:
+            zero = torch.int8 if "uint" in str(codes) else None
+            flat = quantized(count * rows, columns, math.gcd(groups, columns), codes, dtype, zero)
+            weight, *own = (t if t is None else t.unflatten(0, (count, rows)) for t in flat)
+        else:
+            weight, own = draw((count, rows, columns)).mul_(columns**-0.5), [None, None]
+        stacks, tables = [*stacks, weight], tables + own
+    biases = [torch.randn(w.shape[:2]).to(dtype) if biased else None for w in stacks]
+    chosen = torch.randint(-1, count + 1, (tokens, choices))
+    x, shares = torch.randn(tokens, depth).to(dtype), torch.rand(tokens, choices) / choices
+    return x, *stacks, chosen, shares, *biases, *tables
+
+
+def experts(x, up, down, chosen, shares, *rest, activation, gated, bits=4, **gate):
+    def layer(rows, e, weight, bias, scales, zeros):
+        weight, zeros = weight[e], zeros if zeros is None else zeros[e]
+        if scales is not None:
+            weight = dequantized(weight, scales[e], zeros, bits, depth=rows.shape[1])
+        return rounded(rows @ wide(weight).T + (0 if bias is None else wide(bias[e])), x.dtype)
+
+    total, limit = np.zeros((len(x), down.shape[1])), gate.get("limit") or np.inf
+    for e in range(len(up)):
+        y, partner = layer(wide(x), e, up, rest[0], *rest[2:4]), 1
+        if gated:
+            y, partner = (y[:, ::2], y[:, 1::2]) if gate.get("interleaved") else np.split(y, 2, 1)
+            y, partner = y.clip(max=limit), partner.clip(-limit, limit) + gate.get("offset", 0)
+        y = rounded(ACTIVATIONS[activation](y) * partner, x.dtype)
+        share = wide((shares * (chosen == e)).sum(1, keepdim=True))
+        total += share * layer(y, e, down, rest[1], *rest[4:])
+    return total
+
+
 def bits_of(codes):
     return int(codes[4:]) if str(codes).startswith("uint") else 4
 

@@ -40,6 +40,14 @@ def unfused(name):
         weight = (codes.to(scales.dtype) - zeros.repeat_interleave(2, 1)) * scales[:, [0, 0, 1, 1]]
         return nn.functional.gelu(nn.functional.linear(x, weight, bias)) * factor + residual
 
+    def experts(x, up, down, chosen, shares, up_bias, down_bias, *options):
+        with torch.autocast("cpu", enabled=False):
+            y = torch.einsum("...k,ehk->...eh", x.to(up.dtype), up) + up_bias
+            y = nn.functional.silu(y[..., ::2].clamp(max=2)) * (y[..., 1::2].clamp(-2, 2) + 1)
+            y = torch.einsum("...eh,enh->...en", y, down) + down_bias
+            weights = ((chosen[..., None] == torch.arange(3)) * shares[..., None]).sum(-2)
+            return (y * weights[..., None]).sum(-2).to(x.dtype)
+
     def rotary(x, cos, sin, interleaved):
         return x * cos + x[..., [1, 0, 3, 2]] * x.new_tensor([-1, 1, -1, 1]) * sin
 

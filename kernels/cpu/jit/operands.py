@@ -35,7 +35,7 @@ def require_supported(*tensors: Tensor) -> None:
             raise Unsupported(f"the native kernels are for a CPU, not {tensor.device}")
         if tensor.layout != torch.strided:
             raise Unsupported(f"the kernels take dense tensors, not {tensor.layout}")
-        if tensor.dtype not in (*DTYPES, *codes.DTYPES, torch.bool):
+        if tensor.dtype not in (*DTYPES, *codes.DTYPES, torch.bool, torch.int32, torch.int64):
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
 
 

@@ -41,12 +41,14 @@ class Specialization(NamedTuple):
     x_zeros: bool = False
 
 
-def pack(weight: Tensor, bits: int, depth: int, gated: bool, target: Target) -> Tensor:
+def pack(
+    weight: Tensor, bits: int, depth: int, gated: bool, target: Target, narrows: bool = True
+) -> Tensor:
     """As panels of words. Signed codes are shifted up by half of their range."""
     each, dtype = codes.unpacked(weight.detach(), bits, depth), torch.int32
     if weight.dtype == torch.int8:
         least, greatest = each.aminmax()
-        bits, dtype = (4, NARROWED) if least >= -8 and greatest <= 7 else (8, dtype)
+        bits, dtype = (4, NARROWED) if narrows and least >= -8 and greatest <= 7 else (8, dtype)
         each = each.view(torch.uint8) + 2 ** (bits - 1) & 2**bits - 1
     each = F.pad(each.view(torch.uint8), [0, -depth % (32 // bits)])
     in_order = each.unflatten(1, (-1, 8 // bits, 4)).mT.flatten(1)
@@ -77,6 +79,11 @@ class Coded(Product):
         self._zeros = spec.zeros and Panels(self.columns, zeros, spec.tables, strides[1])
         self.offset = 2 ** (spec.bits - 1) if spec.codes == torch.int8 else 0
         """What has been added to each code."""
+
+    def select(self, expert: Int) -> None:
+        super().select(expert)
+        self._scales = self._scales.in_stack(expert, 1)  # a table by columns has one group
+        self._zeros = self._zeros and self._zeros.in_stack(expert, 1)
 
     def words(self, sweep: Sweep) -> Memory:
         flip = self.k.vector(0.0).with_bits(self.offset * BYTES).bits()

@@ -99,6 +99,16 @@ def _multiply_tile(
     if SPEC.live:  # a tile of dead rows has only its epilogue
         lanes = top + tl.arange(0, SPEC.block_m)
         last = tl.where(tl.max(tl.load(live + lanes, lanes < m, other=0)) > 0, last, first)
+    if SPEC.grouped:
+        expert = tl.load(live + top // SPEC.block_m)
+        last, before = tl.where(expert < 0, first, last), tl.maximum(expert, 0).to(tl.int64) * n
+        epilogue = (epilogue[0] + before, epilogue[1], epilogue[2], epilogue[3])
+        if SPEC.bits:
+            codes, width, scales, zeros, group = weight
+            entries = before * (k // group)
+            weight = (codes + before * width, width, scales + entries, zeros + entries, group)
+        else:
+            weight += before * k // SPEC.unit * SPEC.unit
 
     total = zero_tile(SPEC.block_m, SPEC.block_n)
     up = zero_tile(SPEC.block_m, SPEC.block_n)

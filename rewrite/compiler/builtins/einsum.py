@@ -1,4 +1,4 @@
-"""Read an einsum of two tensors as a batched matrix product."""
+"""Read an einsum: as a batched matrix product, or whatever its letters are."""
 
 from __future__ import annotations
 
@@ -36,6 +36,14 @@ def as_matmul(graph: Graph, equation: str, x: Value, y: Value) -> list[Any]:
     b = _arranged(graph, y, right, [*batch, *summed, column])
     axes = [[*batch, row, column].index(label) for label in result]
     return [a, b, None if axes == sorted(axes) else axes]
+
+
+@define("same_einsum", (Kind.STRING, Kind.STRING), Kind.FLAG)
+def same_einsum(*equations: str) -> bool:
+    """Whether they differ only in their letters, and in spaces."""
+    texts = (equation.replace(" ", "") for equation in equations)
+    first, second = ([text.index(c) if c.isalpha() else c for c in text] for text in texts)
+    return first == second
 
 
 def _arranged(graph: Graph, value: Value, own: list[str], wanted: list[str]) -> Value:

@@ -22,7 +22,7 @@ from rewrite.engine.report import Place
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
 from rewrite.ops.shapes import simplest
-from rewrite.ops.views import View
+from rewrite.ops.views import View, permutation
 from rewrite.values import AFTER, FOLD, Absent, Built, Declined, Value, call_key, mapped, values_in
 
 aten = torch.ops.aten
@@ -185,6 +185,26 @@ class Builder:
 
     def permute(self, value: Value, axes: list[int]) -> Value:
         return value if axes == sorted(axes) else self.call(aten.permute.default, value, axes)
+
+    def stacked(self, values: list[Any]) -> Value | None:
+        """As `stack`, but no call copies them: they are constants, or the slices of one tensor."""
+        if all(value is None for value in values):
+            return None
+        rank = max(self.tensor(value, "`stacked`").dim() for value in values)
+        calls: list[Any] = list(map(self.facts.calls.of, values))
+        if all(call and call.name == "aten.select" for call in calls):
+            whole, count = calls[0].args["self"], len(values)
+            slices = [dict(self=whole, dim=0, index=at) for at in range(count)]
+            is_all = self.sizes.equal(self.facts.fakes.shape(whole)[0], count)
+            if is_all and slices == [call.args for call in calls]:
+                return whole
+        turns = (
+            c and c.name in traits.PERMUTES and permutation(c.name, c.args, rank) for c in calls
+        )
+        if all(turn == [1, 0] for turn in turns):
+            turned: Any = self.stacked([call.args["self"] for call in calls])
+            return self.permute(turned, [0, 2, 1])
+        return self.fold(self.call(aten.stack.default, values))
 
     def is_frozen(self, value: Any) -> bool:
         constants = self.facts.constants

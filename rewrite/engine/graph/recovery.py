@@ -79,7 +79,7 @@ class _Known:
 
 
 def recovered(program: Program, *stored: Tensor) -> tuple[Tensor, ...]:
-    """Of the matrix that a program gives: [bits, group], codes, scales, zeros and order.
+    """Of the matrix or stack that a program gives: [bits, group], codes, scales, zeros and order.
 
     The order is that of the matrix's columns among the codes. Zeros and order are empty if they
     change nothing. Everything is empty if there are no such codes.
@@ -87,11 +87,12 @@ def recovered(program: Program, *stored: Tensor) -> tuple[Tensor, ...]:
     steps = [Step(_step, (target, *args), kwargs) for target, args, kwargs, *_ in program.steps]
     given = (_Known(tensor.detach(), tensor.numel()) for tensor in stored)
     (matrix,) = Program(program.inputs, steps, program.outputs)(*given)
-    found = matrix.form and _in_groups(matrix.form, matrix.tensor)
+    form = matrix.form and Form(*(part.flatten(0, -2) for part in matrix.form))
+    found = form and _in_groups(form, matrix.tensor.flatten(0, -2))
     room = MAX_GROWTH * sum(tensor.nbytes for tensor in stored)
     if not found or sum(tensor.nbytes for tensor in found) > room:
         return tuple(torch.empty(0, dtype=torch.int64) for _ in range(5))
-    return found
+    return tuple(t.unflatten(0, matrix.tensor.shape[:-1]) if t.dim() > 1 else t for t in found)
 
 
 def _step(op: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rewrite.kernels import codes
-from rewrite.kernels.cpu import few_rows, group_norm, linear, norms, panels, rotary
+from rewrite.kernels.cpu import experts, few_rows, group_norm, linear, norms, panels, rotary
 from rewrite.kernels.cpu.attention import tiled
 from rewrite.kernels.cpu.attention.scores import Steps
 from rewrite.kernels.cpu.conv import direct, transposed, winograd
@@ -32,6 +32,7 @@ from rewrite.replacements.operators import attention as attention_operator
 from rewrite.replacements.operators import conv as conv_operator
 from rewrite.replacements.operators.attention import Attention
 from rewrite.replacements.operators.conv import Conv
+from rewrite.replacements.operators.experts import GATE, LAYERS, Experts
 from rewrite.replacements.operators.group_norm import GroupNorm
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.norms import Norm
@@ -66,7 +67,7 @@ def prepare(call: Any, target: Target) -> Plan:
     operator = next(record for record in OPERATORS.values() if record.call is type(call))
     plan = NativePlan(launcher, target, operator.tensors(call), packings)
     if not isinstance(call, QuantizedLinear):  # whose kernel depends on the weight's codes
-        plan.schedule(call.weight.dtype if packings else None)  # it may refuse, or fail to build
+        plan.schedule(call[1].dtype if packings else None)  # it may refuse, or fail to build
     return plan
 
 
@@ -88,6 +89,10 @@ def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
             options: Any = dict(bits=call.code_bits, group=call.group_size, rounding=call.quantizer)
             options["packs_tables"] = 2 in packings
             return given(quantized.launch, "activation slope gated", **options), packings
+        case Experts():
+            up, down = map(partial(_layer, call, target), LAYERS, call.first_expert())
+            gate = experts.Gate(*(getattr(call, name) for name in GATE))
+            return partial(experts.launch, layers=(up[0], down[0]), gate=gate), up[1] | down[1]
         case Conv():
             geometry = Geometry(*map(call.per_axis, Geometry._fields))
             launcher, packings = _conv(call, geometry, target)
@@ -102,6 +107,31 @@ def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
             return given(rotary.launch, "interleaved"), {}
     n = Norm.of(call)
     return n.taking(partial(norms.launch, centred=n.centred, eps=n.eps, offset=n.offset)), {}
+
+
+def _layer(
+    call: Experts, target: Target, name: str, first: Any
+) -> tuple[Launcher, dict[int, Packing]]:
+    """One of the two grouped products, from that layer of the first expert."""
+    launcher, own = _launcher(first, target)
+    if is_coded := isinstance(first, QuantizedLinear):  # all experts must be packed alike
+        pack: Any = own[1].pack
+        own[1] = own[1]._replace(pack=partial(pack, narrows=False))
+    names = OPERATORS["experts"].tensors(call._fields)
+    places = [names.index(name + part) for part in ("", "_scales", "_zeros")]
+    packings = {places[at - 1]: _stacked(p) for at, p in own.items() if p.use or p.is_required}
+    launcher = partial(launcher, packed=first.weight.dtype if packings else None)
+
+    def launch(planner: Any, x: Tensor, weight: Tensor, *rest: Any, chosen: Tensor) -> Tensor:
+        rest = (*rest, *[None] * 5) if is_coded else (rest[-1], *[None] * 3)
+        return launcher(planner, x, weight, *rest, chosen=chosen)
+
+    return launch, packings
+
+
+def _stacked(packing: Packing) -> Packing:
+    pack, unpack = packing.pack, packing.unpack and partial(experts.for_each, packing.unpack)
+    return Packing(packing.use, partial(experts.for_each, pack), unpack, is_required=True)
 
 
 def _quantized(call: QuantizedLinear, target: Target) -> dict[int, Packing]:

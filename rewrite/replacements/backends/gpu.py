@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from rewrite.kernels.gpu import attention, layout, linear, norm, planner, quantized, rotary
+from rewrite.kernels.gpu import attention, experts, layout, linear, norm, planner, quantized, rotary
 from rewrite.kernels.gpu.chip import INTERPRETED, chip_of, require_supported
 from rewrite.kernels.gpu.planner import Planner
 from rewrite.kernels.launch import Launcher, twins
@@ -21,6 +21,7 @@ from rewrite.kernels.unsupported import Unsupported
 from rewrite.replacements.backends import heads
 from rewrite.replacements.operators import OPERATORS
 from rewrite.replacements.operators.attention import Attention, lifted
+from rewrite.replacements.operators.experts import GATE, Experts
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.linear import shape as linear_shape
 from rewrite.replacements.operators.norms import Norm
@@ -110,6 +111,11 @@ def _bind(call: Any) -> _Binding:
             return _attention(call)
         case Rotary():
             return _rotary(call)
+        case Experts():
+            names = " ".join(OPERATORS["experts"].tensors(call._fields))
+            options = {name: getattr(call, name) for name in (*GATE, "bits")}
+            shape = *call.x.shape[:-1], call.down.shape[1]
+            return _on_matrices(experts.experts, experts, call, names, options, shape)
         case Linear():
             names, shape = "x weight bias factor residual", linear_shape(call)
             options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
@@ -158,7 +164,8 @@ def _on_matrices(
         for name, width in widths.items():
             if named.get(name) is not None:
                 named[name] = layout.as_matrix(steps, named[name].expand(*shape[:-1], width))
-        return named | {"x": layout.as_matrix(steps, named["x"])}
+        rows = named.keys() & {"x", "chosen", "shares"}
+        return named | {name: layout.as_matrix(steps, named[name]) for name in sorted(rows)}
 
     given = tuple(getattr(call, name) for name in own)
     return _Binding(launcher, module, given, operands, options, shape)

@@ -13,6 +13,7 @@ RECORDING: dict[str, Callable[[Any], Any]] = {
     "attention": attention.recorded,
     "linear": layers.recorded_linear,
     "quantized_linear": layers.recorded_quantized,
+    "experts": layers.recorded_experts,
     "conv": layers.recorded_conv,
     "add_rms_norm": partial(norms.after_sum, "rms_norm"),
     "add_layer_norm": partial(norms.after_sum, "layer_norm"),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rewrite.compat.dispatch import never_compiled, without_autocast
-from rewrite.replacements.operators import conv, linear, quantized_linear
+from rewrite.replacements.operators import conv, experts, linear, quantized_linear
 from rewrite.replacements.operators.conv import Conv
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.quantized_linear import QuantizedLinear
@@ -88,6 +88,12 @@ def recorded_linear(call: Linear) -> Tensor:
 def recorded_quantized(call: QuantizedLinear) -> Tensor:
     quantized_linear.shape(call)
     return recorded_linear(quantized_linear.plain(call))
+
+
+def recorded_experts(call: experts.Experts) -> Tensor:
+    experts.shape(call)
+    with without_autocast():
+        return experts.reference(call)
 
 
 def recorded_conv(call: Conv) -> Tensor:

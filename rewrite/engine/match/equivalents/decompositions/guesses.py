@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from rewrite.ops.schemas import Parameter
 from rewrite.ops.shapes import simplest
 from rewrite.values import Value, call_key, leaves, mapped
 
-_MAX_COMBINATIONS = 4096
+_MAX_COMBINATIONS, _MAX_RANK = 4096, 4
 
 
 def arguments(
@@ -54,6 +56,8 @@ def _options(
         return [*([list(region.inputs)] if "List" in p.type else region.inputs), *absent]
     held = [facts.fakes.of(node) for node in (*region.inputs[:1], region.nodes[-1])]
     shapes = [list(map(simplest, x.shape)) for x in held if isinstance(x, torch.Tensor)]
+    if p.name == "equation":
+        return _equations([facts.fakes.of(n) for n in (*region.inputs, region.nodes[-1])], facts)
     ends = [shape[at:] for shape in shapes for at in reversed(range(len(shape)))]
     counts = range(max(map(len, shapes), default=0) + 1)
     sizes = [size for shape in shapes for size in shape]
@@ -67,6 +71,26 @@ def _options(
     found += [*others, *counts, *sizes, True, False]
     unique = {call_key(value): value for value in found if _fits(p, value)}
     return list(unique.values())
+
+
+def _equations(held: Sequence[Any], facts: GraphFacts) -> list[str]:
+    """The matrix products that make the last tensor of the two before it, by their sizes."""
+    if [isinstance(x, torch.Tensor) and x.dim() <= _MAX_RANK for x in held] != [True] * 3:
+        return []
+    left, own = ascii_lowercase[: held[0].dim()], ascii_uppercase[: held[1].dim()]
+    sizes = dict(zip(left + own, (*held[0].shape, *held[1].shape), strict=True))
+
+    def named(shape: Sequence[Any], among: Sequence[Iterable[str]]) -> Iterator[str]:
+        pairs = zip(shape, among, strict=True)
+        fitting = [[a for a in labels if facts.sizes.equal(sizes[a], n)] for n, labels in pairs]
+        return ("".join(each) for each in product(*fitting) if len(set(each)) == len(each))
+
+    return [
+        f"{left},{right}->{result}"
+        for right in named(held[1].shape, [left + label for label in own])
+        for result in named(held[2].shape, [dict.fromkeys(left + right)] * held[2].dim())
+        if len(summed := set(left + right) - set(result)) == 1 and summed <= set(left) & set(right)
+    ]
 
 
 def _fits(p: Parameter, value: Any) -> bool:
