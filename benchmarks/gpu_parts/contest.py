@@ -20,6 +20,7 @@ from triton.testing import do_bench
 from benchmarks import timing
 from benchmarks.gpu_parts.rows import Contest, Run, contests
 from rewrite.replacements.selection.records import record_kernels
+from rewrite.values import tensors_in
 
 ROUNDS, MIN_SPEEDUP, TESTS = 5, 0.95, "tests"
 SOUND_REASONS = ("faster", "no kernel on cuda", "no triton kernel")
@@ -49,7 +50,7 @@ def measure(contest: Contest, rehearses: bool) -> dict[str, Any]:
     for name, rival in contest.rivals.items():
         try:
             with warnings.catch_warnings(action="ignore"):
-                results.append(rival().float())
+                results.append(tensors_in(rival())[0].float())
             runs[name] = rival
         except Exception as error:  # no back end of SDPA takes every call
             unavailable[name] = describe(error)
@@ -57,7 +58,7 @@ def measure(contest: Contest, rehearses: bool) -> dict[str, Any]:
         raise RuntimeError(f"no rival ran: {unavailable}")
     contest.ours()  # the first call tunes
     with record_kernels() as calls:
-        got = contest.ours()
+        got = tensors_in(contest.ours())[0]
     # A faulty kernel gives way to the library path, which must not be timed as ours.
     for call in calls:
         if call.backend == "library" and call.detail not in SOUND_REASONS:

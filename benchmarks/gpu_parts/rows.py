@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rewrite
-from benchmarks.gpu_parts import models
+from benchmarks.gpu_parts import chains, models
 from rewrite.demo import Encoder
 
-Run = Callable[[], Tensor]
+Run = Callable[[], Any]
 HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 ops = torch.ops.rewrite
 
@@ -102,8 +102,11 @@ class Maker:
         ours, theirs = (
             (ops.add_layer_norm, F.layer_norm) if centred else (ops.add_rms_norm, F.rms_norm)
         )
-        rivals = {"eager": lambda: theirs(x + residual, (width,), weight, eps=1e-5)}
-        return Contest(lambda: ours(x, residual, weight, eps=1e-5)[0], rivals)
+
+        def eager() -> tuple[Tensor, Tensor]:
+            return theirs(total := x + residual, (width,), weight, eps=1e-5), total
+
+        return Contest(partial(ours, x, residual, weight, eps=1e-5), self._and_inductor(eager))
 
     def rotary(self, dtype: torch.dtype, *shape: int) -> Contest:
         batch, heads, length, width = map(self.size, shape, (1, 2, 5, 16))
@@ -114,7 +117,47 @@ class Maker:
             first, second = x.chunk(2, -1)
             return x * cos + torch.cat([-second, first], -1) * sin
 
-        return Contest(partial(ops.rotary, x, cos, sin), {"eager": eager})
+        return Contest(partial(ops.rotary, x, cos, sin), self._and_inductor(eager))
+
+    def quantized(self, dtype: torch.dtype, *shape: int, codes: str) -> Contest:
+        """`int4` has a scale for each 128 codes, and `int8` and `int8-dynamic` one for each row."""
+        m, n, k = map(self.size, shape, (70, 16, 128))
+        x, groups = self.randn(dtype, m, k), k // 128 if codes == "int4" else 1
+        low, high = (0, 16) if codes == "int4" else (-127, 128)
+        each = torch.randint(low, high, (n, k), device=self.device, dtype=torch.int8)
+        scales = (self.randn(dtype, n, groups).abs() + 1) * k**-0.5 / high
+        if codes == "int4":
+            pairs, zeros = (
+                each.byte()[:, ::2] | each.byte()[:, 1::2] << 4,
+                torch.full_like(scales, 8),
+            )
+            ours = partial(ops.quantized_linear, x, pairs, scales, zeros)
+            rivals = self._and_inductor(partial(chains.int4_linear, x, pairs, scales))
+            if not self.rehearses:
+                rivals["tinygemm"] = chains.tinygemm(x, pairs, scales)
+        elif codes == "int8":
+            ours = partial(ops.quantized_linear, x, each, scales)
+            rivals = self._and_inductor(partial(chains.int8_linear, x, each, scales))
+        else:
+            ours = partial(ops.quantized_linear, x, each, scales, quantize="symmetric", low=-127)
+            rivals = self._and_inductor(partial(chains.dynamic_linear, x, each, scales))
+        return Contest(ours, rivals, 2 * m * n * k)
+
+    def experts(self, dtype: torch.dtype, *shape: int) -> Contest:
+        tokens, count, choices, width, hidden = map(self.size, shape, (5, 4, 2, 16, 16))
+        x = self.randn(dtype, tokens, width)
+        up = self.randn(dtype, count, 2 * hidden, width) * width**-0.5
+        down = self.randn(dtype, count, width, hidden) * hidden**-0.5
+        shares, chosen = self.randn(dtype, tokens, count).softmax(-1).topk(choices)
+        given = x, up, down, chosen, shares
+        ours = partial(ops.experts, *given, activation="silu", gated=True)
+        rivals = self._and_inductor(partial(chains.grouped_experts, *given))
+        return Contest(ours, rivals, 6 * tokens * choices * width * hidden)
+
+    def _and_inductor(self, eager: Run) -> dict[str, Run]:
+        torch.compiler.reset()
+        backend = "eager" if self.rehearses else "inductor"
+        return {"eager": eager, "inductor": torch.compile(eager, backend=backend)}
 
     def whisper(self, batch: int) -> Contest:
         frames, small = self.size(3000, 40), dict(width=32, heads=2, layers=1)
@@ -173,6 +216,14 @@ def contests(rehearses: bool) -> dict[str, Callable[[], Contest]]:
             ("add_rms_norm bfloat16 8192x4096", partial(make.norm, BRAIN, False, 8192, 4096)),
             ("add_layer_norm float16 48000x384", partial(make.norm, HALF, True, 48000, 384)),
             row(make.rotary, BRAIN, 4, 32, 2048, 128),
+            row(make.quantized, BRAIN, 1, 8192, 4096, codes="int4"),
+            row(make.quantized, BRAIN, 1, 8192, 4096, codes="int8"),
+            row(make.quantized, BRAIN, 2048, 4096, 4096, codes="int4"),
+            row(make.quantized, BRAIN, 2048, 4096, 4096, codes="int8"),
+            row(make.quantized, BRAIN, 2048, 4096, 4096, codes="int8-dynamic"),
+            row(make.experts, BRAIN, 1, 128, 8, 2048, 768),
+            row(make.experts, BRAIN, 2048, 128, 8, 2048, 768),
+            row(make.experts, BRAIN, 2048, 8, 2, 4096, 14336),
             ("model llama bfloat16 decoding", partial(make.llama, 1, 2048)),
             ("model bert float16 batch 1", partial(make.bert, 1, 128)),
             attention(BRAIN, 1, 32, 2048, 2048, 128, mask="causal", group=4),

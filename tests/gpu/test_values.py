@@ -1,6 +1,7 @@
 """Each configuration for this GPU gives what the float64 oracle gives."""
 
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -13,10 +14,9 @@ HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 
 
 def results(name, args, options):
-    from rewrite.kernels.gpu import attention, chip, linear, norm, planner, quantized, rotary
+    from rewrite.kernels.gpu import chip, planner
 
-    module = {"attention": attention, "linear": linear, "rotary": rotary}.get(name, norm)
-    module = quantized if name == "quantized_linear" else module
+    module = import_module(f"rewrite.kernels.gpu.{name.removesuffix('_linear')}")
     configs = module.configs(chip.chip_of(args[0].device), *args, **options)
     for config in configs if args[0].is_cuda else configs[:1]:
         print("configuration", config)
@@ -165,3 +165,22 @@ def test_each_kind_of_codes(device, rows, dtype, codes, group, gated, how):
     options = dict(epilogue, bits=bits, group=group, rounding=rounding)
     for got in results("quantized_linear", args, options):
         oracle.assert_matches(got, want, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "codes", "tokens", "gate"),
+    [
+        (BRAIN, None, 3, dict(activation="silu", gated=True)),
+        (HALF, None, 700, dict(activation="quick_gelu", gated=True, interleaved=True, limit=1.0)),
+        (FLOAT, None, 70, dict(activation="relu", gated=False)),
+        (BRAIN, "uint4", 3, dict(activation="silu", gated=True)),
+        (HALF, "int8", 70, dict(activation="silu", gated=True)),
+    ],
+    ids=str,
+)
+def test_experts(device, dtype, codes, tokens, gate):
+    tokens = tokens if device.type == "cuda" else min(tokens, 9)
+    sizes = 5, 144, 80, 80 * (1 + gate["gated"]), 136, 2
+    given = oracle.mixture(lambda s: torch.randn(s).to(dtype), dtype, codes, True, 2, tokens, sizes)
+    for got in results("experts", [t if t is None else t.to(device) for t in given], gate):
+        oracle.assert_matches(got, oracle.experts(*given, **gate), dtype)
