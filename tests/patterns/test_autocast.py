@@ -31,6 +31,9 @@ def network(program):
     )
     model.w, model.b, model.c = (nn.Parameter(randn(*s) / 2) for s in ((8, 8), (8,), (8, 1)))
     model.register_buffer("codes", torch.randint(-2, 3, (8, 8), dtype=torch.int8))
+    model.stack = nn.Parameter(randn(4, 8, 8) / 4)
+    model.register_buffer("stacked_codes", torch.randint(-2, 3, (4, 8, 8), dtype=torch.int8))
+    model.register_buffer("steps", torch.rand(4, 8, 1) / 4)
     return model
 
 
@@ -61,6 +64,16 @@ def coded(m, x, times=1):
 
 def rounded(x, scales):
     return (x / scales).round().clamp(-127, 127).char().float() * scales
+
+
+def mixture(m, x, up, down, loops=False):
+    x = x.view(16, 8)
+    shares, chosen = x[:, :4].softmax(-1).topk(2)
+    table = x.new_zeros(16, 4).scatter(1, chosen, shares)
+    if loops:
+        terms = (F.linear(F.linear(x, up[e]).relu(), down[e]) for e in range(4))
+        return sum(table[:, e : e + 1] * term for e, term in enumerate(terms))
+    return (((x @ up.mT).relu() @ down.mT) * table.T[..., None]).sum(0)
 
 
 def causal(q, k, v):
@@ -150,6 +163,9 @@ PROGRAMS = [
     ("select_before_reshape", lambda m, x: m.fc(x).view(2, 8, 2, 4)[:, 0].cos()),
     ("select_once", lambda m, x: ((y := m.fc(x).cumsum(1)) + y.sin())[:, 0].cos()),
     ("last_query", lambda m, x: m.fc(causal(m.q(x), x, x))[:, -1].cos()),
+    ("dense_experts", lambda m, x: mixture(m, x, m.stack, m.stack)),
+    ("expert_loop", lambda m, x: mixture(m, x, m.stack, m.stack, loops=True)),
+    ("quantized_experts", lambda m, x: mixture(m, x, *[m.stacked_codes.float() * m.steps] * 2)),
 ]
 FOR_INFERENCE = [
     ("plain_linear", lambda m, x: m.fc(x)),
@@ -174,8 +190,8 @@ def assert_agree(model, module, x, dtype):
 
 
 def test_every_rule_has_a_program():
-    # The widened rules match casts that only a program in half precision has.
-    named = {name for name, _ in PROGRAMS + FOR_INFERENCE} | {"widened_silu", "widened_layer_norm"}
+    in_half_precision_only = {"widened_silu", "widened_layer_norm", "grouped_experts"}
+    named = {name for name, _ in PROGRAMS + FOR_INFERENCE} | in_half_precision_only
     assert named == {r.name for r in rewrite.builtin()}
 
 

@@ -26,6 +26,7 @@ from rewrite.tools.verify.verdicts import Verdict
 EXAMPLES = 100
 MAX_RANK = 6
 _MAX_EMPTY_HANDED = 3
+_HOPELESS = 30  # draws aimed at cases, after which a rule that has never fired is given up
 _MAX_SWEEP_CALLS = 1024
 _VARIED = 2
 _EXPLORED_FROM = 50  # examples; fewer ask for a quick answer
@@ -61,6 +62,11 @@ def verify_rule(
         _vary(run)
         _explore(run, None, examples // _EXPLORED_FROM * 25 // 2)
         for aim in every:
+            if (
+                not run.counts[Outcome.AGREED]
+                and run.counts[Outcome.SKIPPED] > examples + _HOPELESS
+            ):
+                break
             if aim in own:
                 _cover(run, aim, max(2, examples // 25))
                 _explore(run, aim, examples // _EXPLORED_FROM * 6 * isinstance(aim.owner, Pattern))
