@@ -1,6 +1,6 @@
 """What `accelerate` costs and gains, with and without `freeze`, and in fine-tuning.
 
-    python benchmarks/serving.py [--parts start speed interfaces int8 training] [--out FILE]
+    python benchmarks/serving.py [--parts start speed experts interfaces int8 training] [--out FILE]
 
 `start` runs each contender in a fresh process with empty caches, and ours once more with the
 caches that the first left. In the other parts they take turns within one process. `int8` needs
@@ -39,6 +39,12 @@ def loaded(job: str) -> tuple[Any, dict[str, Any]]:
     if job == "transcribe":
         model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER, dtype=torch.float32)
         return model, dict(input_features=torch.randn(1, 80, 3000) / 4, language="en")
+    if job == "experts":
+        sizes = dict(hidden_size=768, moe_intermediate_size=384, vocab_size=10000, head_dim=64)
+        sizes |= dict(num_hidden_layers=4, num_attention_heads=12, num_key_value_heads=4)
+        config = transformers.Qwen3MoeConfig(**sizes, num_experts=32, num_experts_per_tok=4)
+        given = dict(input_ids=torch.randint(1, 10000, (1, 512)), pad_token_id=0)
+        return transformers.AutoModelForCausalLM.from_config(config).eval(), given
     dtype = torch.bfloat16 if job == "chat-bf16" else torch.float32
     chat = [{"role": "user", "content": "Explain how a bicycle's gears work."}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
@@ -142,7 +148,7 @@ def training(attention: str, rounds: int) -> dict[str, Any]:
 
 @torch.no_grad()
 def main() -> None:
-    parts = ("start", "speed", "interfaces", "int8", "training")
+    parts = ("start", "speed", "experts", "interfaces", "int8", "training")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
@@ -159,6 +165,7 @@ def main() -> None:
     measures = dict(
         start=start,
         speed=lambda: {job: race(job, PEERS, args.rounds) for job in JOBS},
+        experts=lambda: race("experts", PEERS, args.rounds),
         interfaces=lambda: {job: interfaces(job, args.rounds) for job in FORWARD_JOBS},
         int8=lambda: race("chat", ("rewrite", "rewrite int8"), args.rounds),
         training=lambda: {kind: training(kind, args.rounds) for kind in ("eager", "sdpa")},
