@@ -27,6 +27,8 @@ from rewrite.kernels.strides import unexpanded
 MAX_HEAD_WIDTH = 256
 MAX_DECODED_QUERIES = 16
 MAX_SPLITS = 32
+PROGRAMS_EACH = 2
+"""How many programs decoding aims to give each processor."""
 SHORTEST_SPAN = 256
 MAX_HEADS = 1024
 """In a class of calls, over the whole batch. More than these fill any chip too."""
@@ -166,7 +168,8 @@ def attention(
     partials, survey_strides, splits = out, [0, 0, 0], 1
     if spec.decoding:
         tiles = batch * kv_heads * ceil_div(group * queries, spec.block_m)
-        span = _span(keys, min(MAX_SPLITS, ceil_div(2 * chip.processors, tiles)), SHORTEST_SPAN)
+        wanted = min(MAX_SPLITS, ceil_div(PROGRAMS_EACH * chip.processors, tiles))
+        span = _span(keys, wanted, SHORTEST_SPAN)
         splits = ceil_div(keys, span)
         partials = planner.empty((batch * heads * queries, splits, v_width + 2), torch.float32)
     else:

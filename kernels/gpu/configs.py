@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 
@@ -43,11 +43,13 @@ class LinearConfig:
     descriptors: bool = False
     persistent: bool = False
     split: bool = False
+    unpacks: bool = False
+    """Whether a first launch turns a whole weight of codes into floats."""
 
     def __str__(self) -> str:
         flags = " descriptors" * self.descriptors + " persistent" * self.persistent
-        tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
-        return f"{tile} w{self.warps} s{self.stages}{flags}{' split-k' * self.split}"
+        flags += " split-k" * self.split + " unpack" * self.unpacks
+        return f"{self.block_m}x{self.block_n}x{self.block_k} w{self.warps} s{self.stages}{flags}"
 
 
 @dataclass(frozen=True)
@@ -162,19 +164,28 @@ def quantized_configs(family: str, skinny: bool, integer: bool) -> tuple[LinearC
     if skinny:
         split = LinearConfig(16, 64, 2 * depth, 4, stages, split=True)
         return split, LinearConfig(16, 64, depth, 4, stages)
-    return LinearConfig(64, 64, depth, 4, stages), LinearConfig(128, 64, depth, 8, stages)
+    small = LinearConfig(64, 64, depth, 4, stages), LinearConfig(128, 64, depth, 8, stages)
+    return *small, *[LinearConfig(128, 128, 128, 8, 3)] * (integer and family == "hopper")
+
+
+@cache
+def unpacking_configs(family: str, itemsize: int) -> tuple[LinearConfig, ...]:
+    """With many rows, decoding the weight once costs less than decoding it for each tile."""
+    return tuple(replace(c, unpacks=True) for c in linear_configs(family, itemsize, False)[:2])
 
 
 @cache
 def experts_configs(
     family: str, itemsize: int, skinny: bool, coded: bool
 ) -> tuple[LinearConfig, ...]:
-    """Each expert's rows are filled up to whole tiles, so tiles stay short."""
+    """Each expert's rows are filled up to whole tiles, so short tiles come first."""
     stages, depth = 2 if family == "amd" else 3, 32 if coded else 128 // itemsize
     if skinny:
         return LinearConfig(16, 64, depth, 4, stages), LinearConfig(16, 128, depth, 4, stages)
     wide = LinearConfig(64, 64 if coded or itemsize > 2 else 128, depth, 4, stages)
-    return wide, LinearConfig(32, 64, depth, 4, stages)
+    tall = () if coded else linear_configs(family, itemsize, False)[:2]
+    tall = tuple(replace(config, persistent=False) for config in tall if config.block_m > 64)
+    return wide, LinearConfig(32, 64, depth, 4, stages), *tall
 
 
 @cache

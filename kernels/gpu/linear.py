@@ -34,6 +34,8 @@ ACTIVATIONS = (
 )
 MAX_SKINNY_ROWS = 64
 MAX_SPLITS = 16
+PROGRAMS_EACH = 2
+"""How many programs a split product aims to give each processor."""
 SHORTEST_SPAN = 256
 SUM_BLOCK = 512
 
@@ -121,9 +123,8 @@ def linear(
     x = layout.as_rows(planner, x, unit)
     halves = (weight[:n], weight[n:]) if gated else (weight,)
     operands: list[Any] = [x, *(half.mT if transposed else half for half in halves)]
-    descriptors = (
-        config.descriptors and chip.has_sound_descriptors and all(map(layout.describable, operands))
-    )
+    descriptors = config.descriptors and chip.has_sound_descriptors and not coded
+    descriptors = descriptors and all(map(layout.describable, operands))
     spec = Specialization(
         block_m=config.block_m,
         block_n=config.block_n // (1 + gated),
@@ -162,7 +163,7 @@ def linear(
     tiles = ceil_div(m, spec.block_m) * ceil_div(n, spec.block_n)
     span, splits = k, 1
     if spec.split:
-        wanted = min(MAX_SPLITS, ceil_div(2 * chip.processors, tiles))
+        wanted = min(MAX_SPLITS, ceil_div(PROGRAMS_EACH * chip.processors, tiles))
         span = ceil_div(k, wanted * SHORTEST_SPAN) * SHORTEST_SPAN
         splits = ceil_div(k, span)
         target = planner.empty((splits, m, weight.shape[0]), torch.float32)

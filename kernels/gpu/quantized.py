@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,11 +12,28 @@ from rewrite.kernels import samples
 from rewrite.kernels.codes import FLOAT8, Quantizer
 from rewrite.kernels.gpu import layout, linear, quantizer
 from rewrite.kernels.gpu.chip import Chip
-from rewrite.kernels.gpu.configs import LinearConfig, quantized_configs
+from rewrite.kernels.gpu.configs import LinearConfig, quantized_configs, unpacking_configs
+from rewrite.kernels.gpu.device.codes import unpack
 from rewrite.kernels.gpu.planner import Planner
+from rewrite.kernels.gpu.specialization import BaseSpecialization
 
 MAX_INTEGER_DEPTH = 2**15 - 1
 """A code less its zero is at most 256 in size, so this many products of two fit an int32."""
+_UNPACKED_ROWS, _UNPACKED_DEPTH = 32, 128
+
+
+@dataclass(frozen=True)
+class Unpacking(BaseSpecialization):
+    """The part of a `linear.Specialization` that says how codes become floats."""
+
+    block_n: int
+    block_k: int
+    whole_steps: bool
+    bits: int
+    zeros: bool
+    whole_groups: bool
+    float8: str
+    integer: bool = False
 
 
 def quantized_linear(
@@ -46,7 +64,8 @@ def quantized_linear(
     integer, is_unsigned = _is_integer(x, weight, scales, rounding), weight.dtype == torch.uint8
     group = min(group, k) or k // scales.shape[-1]
     fields: dict[str, Any] = dict(bits=bits if is_unsigned else 8, zeros=zeros is not None)
-    fields |= dict(integer=integer, whole_groups=group == k or group % config.block_k == 0)
+    step = _UNPACKED_DEPTH if config.unpacks else config.block_k
+    fields |= dict(integer=integer, whole_groups=group == k or group % step == 0)
     if rounding:
         x, notes = quantizer.quantize(planner, x, x_scales, x_zeros, live, rounding, integer)
         has_zeros = x_zeros is not None or rounding.quantize == "asymmetric" or rounding.shift > 0
@@ -54,10 +73,25 @@ def quantized_linear(
     if weight.dtype in FLOAT8:
         fields["float8"], weight = str(weight.dtype).partition("_")[2], weight.view(torch.uint8)
     tables = [None if table is None else layout.dense(planner, table) for table in (scales, zeros)]
-    options |= dict(
-        config=config, live=live, coded=linear.Coded((*tables, notes), group, dtype, fields)
-    )
+    options |= dict(config=config, live=live)
+    if config.unpacks:
+        weight = _unpacked(planner, layout.dense(planner, weight), tables, group, x, fields)
+    else:
+        options["coded"] = linear.Coded((*tables, notes), group, dtype, fields)
     return linear.linear(planner, x, weight, bias, factor, residual, **options)
+
+
+def _unpacked(
+    planner: Planner, codes: Tensor, tables: list[Any], group: int, x: Tensor, fields: Any
+) -> Tensor:
+    (n, width), k = codes.shape, x.shape[1]
+    out = planner.empty((n, k), x.dtype)
+    own = {name: fields.get(name, "") for name in ("bits", "zeros", "whole_groups", "float8")}
+    spec = Unpacking(_UNPACKED_ROWS, _UNPACKED_DEPTH, k % _UNPACKED_DEPTH == 0, **own)
+    tiles = layout.ceil_div(n, spec.block_n) * layout.ceil_div(k, spec.block_k)
+    given = codes, *(out if table is None else table for table in tables)
+    planner.launch(unpack, tiles, *given, width, group, n, k, out, spec, num_warps=4)
+    return out
 
 
 def _is_integer(x: Tensor, weight: Tensor, scales: Tensor, rounding: Quantizer | None) -> bool:
@@ -71,7 +105,10 @@ def configs(
 ) -> tuple[LinearConfig, ...]:
     """The configurations worth timing for this call, the default first."""
     integer = _is_integer(x, weight, scales, options.get("rounding"))
-    return quantized_configs(chip.family, len(x) <= linear.MAX_SKINNY_ROWS, integer)
+    skinny = len(x) <= linear.MAX_SKINNY_ROWS
+    own = quantized_configs(chip.family, skinny, integer)
+    may_unpack = not (skinny or integer or x.shape[1] % 16)
+    return own + unpacking_configs(chip.family, x.itemsize) * may_unpack
 
 
 def shape_class(

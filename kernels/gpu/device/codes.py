@@ -70,6 +70,27 @@ def weight_tile(
 
 
 @triton.jit
+def unpack(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    width: tl.tensor,
+    group: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    out: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """One tile of the whole weight, as floats."""
+    steps, weight = tl.cdiv(k, SPEC.block_k), (codes, width, scales, zeros, group)
+    first, start = tl.program_id(0) // steps * SPEC.block_n, tl.program_id(0) % steps * SPEC.block_k
+    tile = weight_tile(weight, first, n, start, k, out.dtype.element_ty, SPEC)
+    rows = first + tl.arange(0, SPEC.block_n)[:, None]
+    columns = start + tl.arange(0, SPEC.block_k)[None, :]
+    tl.store(out + rows.to(tl.int64) * k + columns, tile, (rows < n) & (columns < k))
+
+
+@triton.jit
 def _parts(zero: tl.tensor) -> tl.tuple:
     """An integer of size up to 128, and the rest, which is 0 if the zero is itself a code."""
     whole = tl.where(tl.abs(zero) <= 128, zero, 0.0).to(tl.int32)

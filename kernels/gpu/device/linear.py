@@ -24,10 +24,16 @@ def _load_tile(
     BLOCK: tl.constexpr,
     K_FIRST: tl.constexpr,
     SPEC: tl.constexpr,
+    STACKED: tl.constexpr = False,
 ) -> tl.tensor:
     """A tile of a `[count, depth]` matrix, or of a `[depth, count]` one if `K_FIRST`."""
     if SPEC.descriptors:
-        tile = matrix.load([start, first]) if K_FIRST else matrix.load([first, start])
+        corner = (start, first) if K_FIRST else (first, start)
+        if STACKED:  # `stride` is then the number of the matrix
+            tile = matrix.load([stride, corner[0], corner[1]])
+            tile = tile.reshape(tile.shape[1], tile.shape[2])
+        else:
+            tile = matrix.load([corner[0], corner[1]])
     else:
         stride *= SPEC.unit
         if K_FIRST:
@@ -107,6 +113,8 @@ def _multiply_tile(
             codes, width, scales, zeros, group = weight
             entries = before * (k // group)
             weight = (codes + before * width, width, scales + entries, zeros + entries, group)
+        elif SPEC.descriptors:
+            weight_stride = tl.maximum(expert, 0)
         else:
             weight += before * k // SPEC.unit * SPEC.unit
 
@@ -121,7 +129,16 @@ def _multiply_tile(
             b = weight_tile(weight, left, n, start, k, a.dtype, SPEC)
         else:
             b = _load_tile(
-                weight, weight_stride, left, n, start, k, SPEC.block_n, SPEC.transposed, SPEC
+                weight,
+                weight_stride,
+                left,
+                n,
+                start,
+                k,
+                SPEC.block_n,
+                SPEC.transposed,
+                SPEC,
+                SPEC.grouped,
             )
         total = dot(a, b if SPEC.transposed else b.T, total, SPEC)
         if SPEC.integer:  # the compiler drops the sums that no zero needs

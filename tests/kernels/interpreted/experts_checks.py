@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from rewrite.kernels.gpu.chip import HOPPER
 from rewrite.kernels.gpu.experts import BLOCK, configs, experts
 from rewrite.replacements.backends import gpu
 from rewrite.replacements.operators.experts import OPERATOR
@@ -28,6 +29,25 @@ def test_any_mixture_matches_the_oracle(memory, codes, seed):
     config = draw.choice(configs(draw.chip, *given))
     got = memory.run(experts, *given, **gate, config=config, chip=draw.chip)
     oracle.assert_matches(got, oracle.experts(*given, **gate), draw.dtype)
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_a_tile_that_overhangs_reads_no_other_expert(memory, is_turned):
+    def stack(shape):
+        return (
+            torch.randn(shape[0], *shape[:0:-1]).half().mT
+            if is_turned
+            else torch.randn(shape).half()
+        )
+
+    given = oracle.mixture(stack, torch.float16, None, True, 2, 40, (3, 72, 24, 48, 40, 1))
+    given[3][given[3] == 1] = 0
+    want = oracle.experts(*given, **CLAMPED)
+    given[1][1], given[2][1] = torch.nan, torch.nan
+    config = next(config for config in configs(HOPPER, *given) if config.descriptors)
+    got = memory.run(experts, *given, **CLAMPED, config=config, chip=HOPPER)
+    assert memory.launches[-2][2].descriptors
+    oracle.assert_matches(got, want, torch.float16)
 
 
 def test_more_slots_than_one_block(memory):

@@ -42,9 +42,10 @@ def took_integers(memory):
     return memory.launches[-1][2].integer
 
 
-def check_a_random_call(memory, draw, codes, quantize, grouped):
+def check_a_random_call(memory, draw, codes, quantize, grouped, unpacks=False):
     m, n = draw.size(20) if draw.chance(0.6) else 64 + draw.size(10), draw.size(70)
     k, gated, bits = draw.size(330), draw.chance(0.4), oracle.bits_of(codes)
+    m, k = (65 + m % 9, k + -k % 16) if unpacks else (m, k)
     group = draw.one_of(3, 10, 32, 64, 150) if grouped else k + draw.one_of(0, 5)
     x, bias = draw.randn(m, k), draw.randn(n * (1 + gated))
     extras = [draw.one_of(None, draw.randn(m, n)) for _ in range(2)]
@@ -68,7 +69,9 @@ def check_a_random_call(memory, draw, codes, quantize, grouped):
         )
     epilogue = dict(activation="silu", gated=gated)
     options = dict(epilogue, bits=bits, group=group, rounding=rounding)
-    config = draw.choice(configs(draw.chip, x, *stored, **options))
+    config = draw.choice(
+        [c for c in configs(draw.chip, x, *stored, **options) if c.unpacks == unpacks]
+    )
     held = [tensor if tensor is None else draw.scattered(tensor) for tensor in stored]
     args = x, *held, bias, *extras, *given
     got = memory.run(quantized_linear, *args, **options, config=config, chip=draw.chip)
@@ -84,6 +87,14 @@ def check_a_random_call(memory, draw, codes, quantize, grouped):
 def test_any_weight_matches_the_oracle(memory, codes, seed):
     draw = Inputs(seed)
     check_a_random_call(memory, draw, codes, "none", draw.chance(0.7))
+
+
+@pytest.mark.parametrize("codes", [*INTEGERS, *FLOAT8], ids=str)
+@for_random_inputs(2)
+def test_a_weight_that_is_unpacked_first_matches_the_oracle(memory, codes, seed):
+    draw = Inputs(seed + oracle.bits_of(codes))
+    quantize = "none" if codes in INTEGERS else draw.one_of("none", *SCHEMES)
+    check_a_random_call(memory, draw, codes, quantize, draw.chance(0.7), unpacks=True)
 
 
 @pytest.mark.parametrize("quantize", SCHEMES)
