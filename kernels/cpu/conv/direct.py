@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu import linear, panels, product, window
-from rewrite.kernels.cpu.conv import batch_norm, depthwise, winograd
+from rewrite.kernels.cpu.conv import batch_norm, depthwise, repacking, winograd
 from rewrite.kernels.cpu.elementwise import as_vectors, dense
+from rewrite.kernels.cpu.jit import dots
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
@@ -100,6 +101,11 @@ def launch(
     if normalized := any(term is not None for term in norm):
         terms = batch_norm.launch(planner, *as_vectors(planner, *norm), terms[0], eps=eps)
     present = bias is not None and not normalized, False, residual is not None
+    pixels = math.prod(shape) // features
+    if not packed and groups == 1 and dots.for_dtype(planner.target, x.dtype) is dots.FLOATS:
+        by_patches = winograd.suits(weight, geometry, groups) and pixels >= winograd.MIN_PIXELS
+        packed = x.dtype if by_patches or not weight.permute(order).is_contiguous() else None
+        weight = repacking.launch(planner, weight, by_patches) if packed else weight
     layout: Any = "packed" if packed or groups > 1 else "by rows"
     spec: Any = Specialization(
         x.dtype, layout, activation, False, *present, True, slope, normalized
@@ -119,7 +125,6 @@ def launch(
     else:
         is_pointwise = {*taps, *geometry.stride} == {1} and not any(geometry.padding)
         kernel, depth = linear.write if is_pointwise else write, channels * math.prod(taps)
-        pixels = out.numel() // features
         numbers |= product.blocking(planner.target, pixels, features, depth, False, x.dtype)
         numbers |= dict(span=taps[-1] if geometry.dilation[-1] == 1 else 1, row_stride=channels)
     numbers |= dict(weight_stride=weight[0].numel(), factor_stride=0, residual_stride=features)

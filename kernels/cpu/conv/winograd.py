@@ -26,12 +26,14 @@ from rewrite.kernels.cpu.window import Axis, Geometry
 
 # With fewer, the sums cost what the products save. With more, the larger packed weight does.
 MIN_CHANNELS, MAX_CHANNELS = 24, 512
+MIN_PIXELS = 192
+"""Those of a result that pay for packing a weight at each call."""
 _MAX_PATCHES, _PATCHES_IN_CACHE = 10 * ROWS, 4 * ROWS  # in a task
 _TASKS_PER_THREAD = 4
 _PITCH = MAX_CHANNELS + 32
 # Where each tap of the window is in a packed panel. Only its corners are among the first 16.
 _TAPS = (0, 16, 3, 17, 18, 19, 12, 20, 15)
-_MATRICES = max(_TAPS) + 1
+MATRICES = max(_TAPS) + 1
 
 
 def suits(weight: Tensor, geometry: Geometry, groups: int) -> bool:
@@ -42,14 +44,24 @@ def suits(weight: Tensor, geometry: Geometry, groups: int) -> bool:
 
 
 def pack(weight: Tensor, target: Target) -> Tensor:
-    """As panels `[features / width, _MATRICES, channels, width]`, filled up with zeros."""
+    """As panels `[features / width, MATRICES, channels, width]`, filled up with zeros."""
     taps = torch.nn.functional.pad(weight.detach(), [0] * 7 + [-len(weight) % target.width])
     taps = taps.unflatten(0, (-1, target.width)).permute(3, 4, 0, 2, 1).contiguous()
-    panels = operands.on_huge_pages(taps.new_empty(taps.shape[2], _MATRICES, *taps.shape[3:]))
-    spread = _both_ways(lambda a, b, c: (a, a / 2 + c / 2 + b / 2, a / 2 + c / 2 - b / 2, c), taps)
-    for at, matrix in (*enumerate(spread), *zip(_TAPS, taps.flatten(0, 1), strict=True)):
+    panels = operands.on_huge_pages(taps.new_empty(taps.shape[2], MATRICES, *taps.shape[3:]))
+    for at, matrix in enumerate(matrices(taps.flatten(0, 1))):
         panels[:, at] = matrix
     return panels
+
+
+def matrices(taps: Any) -> list[Any]:
+    """What a panel holds for the 9 taps of a window, which are tensors or a kernel's vectors."""
+
+    def spread(a: Any, b: Any, c: Any) -> Sequence[Any]:
+        ends = a * 0.5 + c * 0.5
+        return a, ends + b * 0.5, ends - b * 0.5, c
+
+    others = (tap for tap, place in zip(taps, _TAPS, strict=True) if place >= 16)
+    return [*_both_ways(spread, [taps[:3], taps[3:6], taps[6:]]), *others]
 
 
 def _both_ways(transform: Callable[..., Sequence[Any]], square: Any) -> list[Any]:
@@ -84,7 +96,7 @@ class _Kernel:
                 self._spread(top + row, self.inputs + row * self.pitch, apart)
             held.set(i)
             with k.loop(panels * j // across, panels * (j + 1) // across) as panel:
-                weights = p.weight.packed + panel * _MATRICES * p.depth * k.width
+                weights = p.weight.packed + panel * MATRICES * p.depth * k.width
                 start = p.start(panel)
                 with k.loop(0, 16) as at:
                     self._multiply(at, height, self.inputs + at * apart, weights)
@@ -122,7 +134,7 @@ class _Kernel:
         # Each tile asks for its share of the next matrix, so that memory works while the sums do.
         hints = -(-k.width * 4 // (2 * LINE))
         share = k.integer(k.width).ceil_div(height.ceil_div(ROWS) * hints)
-        ahead = k.cell((at < 15).choose(at + 1, _MATRICES) * depth * k.width)
+        ahead = k.cell((at < 15).choose(at + 1, MATRICES) * depth * k.width)
 
         def fetch() -> None:
             for _ in range(hints):

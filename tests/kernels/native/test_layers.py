@@ -1,6 +1,7 @@
 """The norms, rotary and conv."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewrite.kernels.cpu.conv import winograd
-from rewrite.kernels.cpu.jit import targets
+from rewrite.kernels.cpu import elementwise
+from rewrite.kernels.cpu.conv import direct, repacking, winograd
+from rewrite.kernels.cpu.jit import machine, targets
 from rewrite.kernels.cpu.window import Geometry
+from rewrite.replacements.backends.native_plan import NativePlan
 from tests.kernels import oracle
 from tests.kernels.native.conftest import DOTS, TWINS, examples, on_targets
 from tests.kernels.native.guards import guarded, tensors, thinned
@@ -75,8 +78,8 @@ def test_rotary(target, dtype, dense, data, interleaved):
     check_rotary(draw(tensors(shape, dtype, dense=dense)), cos, sin, interleaved)
 
 
-def check_conv(x, weight, bias, geometry, residual, activation, frozen=False):
-    got = ops.conv(x, weight, bias, *geometry, residual, activation, frozen)
+def check_conv(x, weight, bias, geometry, residual, activation, **options):
+    got = ops.conv(x, weight, bias, *geometry, residual, activation, **options)
     convolve = F.conv1d if x.dim() == 3 else F.conv2d
     y = convolve(x.double(), weight.double(), None if bias is None else bias.double(), *geometry)
     want = oracle.ACTIVATIONS[activation](oracle.wide(y if residual is None else y + residual))
@@ -119,8 +122,7 @@ def test_conv(target, dtype, depthwise, extras, activation, data):
         bias = draw(tensors((features,), dtype, dense=False))
         result = ops.conv(x.to("meta"), weight.to("meta"), None, *geometry).movedim(1, -1).shape
         residual = draw(tensors(draw(thinned(result)), dtype)).movedim(-1, 1)
-    is_packed = dtype == BRAIN and draw(st.booleans())
-    check_conv(x, weight, bias, geometry, residual, activation, is_packed)
+    check_conv(x, weight, bias, geometry, residual, activation, frozen=draw(st.booleans()))
 
 
 @on_targets("extras,activation", (True, "relu"), (False, "none"), (True, "gelu"))
@@ -143,16 +145,35 @@ def test_winograd(target, extras, activation, data):
     check_conv(x, weight, bias, geometry, residual, activation, frozen=True)
 
 
+@pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3e38, 1e20])
-def test_winograd_keeps_an_extreme_value_to_its_windows(target, value):
-    x, weight = torch.randn(2, 32, 9, 10), torch.randn(40, 32, 3, 3) / 30
+def test_winograd_keeps_an_extreme_value_to_its_windows(target, value, frozen):
+    x, weight = torch.randn(3, 32, 9, 10), torch.randn(40, 32, 3, 3) / 30
     x[0, 5, 4, 4:6] = x[1, 0, 8, 9] = value
-    got = ops.conv(x, weight, None, [1, 1], [1, 1], [1, 1], 1, None, "none", True)
+    got = ops.conv(x, weight, None, [1, 1], [1, 1], [1, 1], 1, frozen=frozen)
     want = F.conv2d(x.double(), weight.double(), padding=1).float()
     reached = F.max_pool2d((~(x.abs() < 100)).any(1, True).float(), 3, 1, 1).bool().expand_as(got)
     torch.testing.assert_close(got[~reached], want[~reached])
     atol = 1e-6 * value if math.isfinite(value) else 0
     torch.testing.assert_close(got[reached], want[reached], rtol=0, atol=atol, equal_nan=True)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Each kernel, with its target and its specialisation."""
+    found, compiled = [], machine.compiled
+    monkeypatch.setattr(machine, "compiled", lambda *args: found.append(args) or compiled(*args))
+    return found
+
+
+@pytest.mark.parametrize("side, product", [(15, winograd.write), (7, direct.write)])
+def test_a_weight_that_is_not_frozen_is_packed_at_each_call(target, side, product, launched):
+    x = guarded(torch.randn(1, side, side, 37)).movedim(-1, 1)
+    weight = guarded(torch.randn(123, 37, 3, 3) / 18)
+    for _ in range(2):
+        check_conv(x, weight, None, ([1], [1], [1], 1), None, "none", frozen=False)
+        weight.numpy()[:] *= -2  # which no fingerprint has to notice
+    assert [write for write, *_ in launched] == [repacking.write, product]
 
 
 def test_a_depthwise_window_that_is_too_wide_to_unroll():
