@@ -9,6 +9,8 @@ import llvmlite.binding as llvm
 
 from rewrite.kernels.unsupported import Unsupported
 
+_NARROW_COST = 1.08  # of a multiply-add in a tile of half the width, which loads more for each
+
 
 @dataclass(frozen=True)
 class Target:
@@ -29,6 +31,12 @@ class Target:
     def width(self) -> int:
         """Floats across a register tile."""
         return self.lanes * self.vectors
+
+    def fitted(self, columns: int) -> Target:
+        """With a tile of half the width, if a product of so many columns then wastes far less."""
+        half = replace(self, vectors=max(self.vectors // 2, 2))
+        wide, narrow = (columns + -columns % each.width for each in (self, half))
+        return half if narrow * _NARROW_COST < wide else self
 
     def __str__(self) -> str:
         return self.name

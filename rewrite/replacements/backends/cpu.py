@@ -62,6 +62,8 @@ def supports(call: Any) -> tuple[Target]:
 
 
 def prepare(call: Any, target: Target) -> Plan:
+    if isinstance(call, Linear) or (isinstance(call, Conv) and not call.transposed):
+        target = target.fitted(len(call.weight))
     launcher, packings = _launcher(call, target)
     operator = next(record for record in OPERATORS.values() if record.call is type(call))
     plan = NativePlan(launcher, target, operator.tensors(call), packings)

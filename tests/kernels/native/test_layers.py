@@ -176,6 +176,15 @@ def test_a_weight_that_is_not_frozen_is_packed_at_each_call(target, side, produc
     assert [write for write, *_ in launched] == [repacking.write, product]
 
 
+@pytest.mark.parametrize("target", ["AVX-512"], indirect=True)
+@pytest.mark.parametrize("features, width", [(24, 32), (48, 64), (96, 32), (992, 64)])
+def test_a_tile_is_narrower_if_much_of_it_would_be_idle(target, features, width, launched):
+    x, weight = guarded(torch.randn(50, 40)), guarded(torch.randn(features, 40) / 6)
+    for frozen in (False, True):
+        torch.testing.assert_close(ops.linear(x, weight, frozen=frozen), F.linear(x, weight))
+    assert {kind.width for _, kind, _ in launched} == {width}
+
+
 def test_a_depthwise_window_that_is_too_wide_to_unroll():
     x, weight = guarded(torch.randn(2, 70, 19)).mT, guarded(torch.randn(19, 1, 31) / 6)
     check_conv(x, weight, None, ([2], [15], [2], 19), None, "none")
