@@ -1,6 +1,6 @@
 """Copies, casts and single steps of arithmetic, on any strides. Each gives PyTorch's very bits.
 
-They are no faster than PyTorch's, but can be launched from a table.
+Only a transposing copy is faster than PyTorch's, but all can be launched from a table.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ from torch import Tensor
 
 from rewrite.kernels.cpu.jit import operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.functions import transposed
 from rewrite.kernels.cpu.jit.machine import FAULT, Planner
+from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.values import Int
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -27,7 +30,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 # These copy too. Indices choose along the first axis, of the result or of the operand.
 _INDEXED = {"scatter": 0, "gather": 1}
-_TASK = 1 << 14  # elements
+_TASK, _SIDE = 1 << 14, 1 << 7  # elements, and those along one side of a square task
+_THIN = 8  # a side that is no longer is quicker to copy element by element
 
 
 class Specialization(NamedTuple):
@@ -67,7 +71,8 @@ def write(k: Builder, spec: Specialization) -> None:
             count = index.is_index_of(limit).choose(count, 0)
             with k.when(count.equals(0)):
                 fault.store(0, number.like(1.0))
-        with k.when(count > 0), k.loop(top * height, (top * height + height).min(rows)) as row:
+        stop, is_square = (top * height + height).min(rows), spec.operation == "transpose"
+        with k.when(count > 0), k.loop(top * height, stop, k.lanes if is_square else 1) as row:
             pairs = zip(tensors, steps, strict=True)
             out, *given = ((t + own[-2] * row).at(left * width) for t, own in pairs)
 
@@ -78,11 +83,23 @@ def write(k: Builder, spec: Specialization) -> None:
 
             if spec.operation in _OPERATIONS:
                 k.along(count, compute)
+            elif is_square:
+                _transpose(k, out, steps[0][-2], given[0], stop - row, count)
             elif all(spec.is_dense):
                 out.copy(given[0], count)
             else:
                 with k.loop(0, count) as i:
                     out.at(i).copy(given[0].at(i), 1)
+
+
+def _transpose(k: Builder, out: Memory, pitch: Int, x: Memory, rows: Int, columns: Int) -> None:
+    """Copy up to a vector's worth of rows, square by square. The columns of `x` are dense."""
+    with k.loop(0, columns, k.lanes) as left:
+        starts = (x.at((left + i).min(columns - 1)) for i in range(k.lanes))
+        square = [replace(start, step=None).vector(0, rows) for start in starts]
+        for i, vector in enumerate(transposed(square)):
+            with k.when(rows > i):
+                (out + pitch * i).store(left, vector, columns - left)
 
 
 def launch(
@@ -97,11 +114,16 @@ def launch(
         first, tensors = (indices.numel(), out.stride(0), given[0].stride(0)), [out[0], given[0][0]]
     views = [(out if x is None else x).expand(tensors[0].shape) for x in tensors]  # type: ignore[union-attr]
     axes = _merged(views[0].shape, [view.stride() for view in views])
+    for at, (size, *_, step) in enumerate(axes[:-1]):
+        is_wide = min(size, axes[-1][0]) > _THIN and step == axes[-1][1] == 1
+        if is_wide and operation == "copy" and out.dtype == torch.float32:
+            operation = "transpose"
+            axes.insert(-1, axes.pop(at))
     sizes, *steps = zip(first, *[unit] * (3 - len(axes)), *axes, strict=True)
     numbers |= operands.strides("size", sizes)
     for at, own in enumerate(steps):
         numbers |= operands.strides(f"tensor{at}_", own)
-    height = _TASK // (width := min(sizes[-1], _TASK))
+    height = _TASK // (width := min(sizes[-1], _SIDE if operation == "transpose" else _TASK))
     tasks = math.prod(sizes[:-2]) * -(-sizes[-2] // height) * -(-sizes[-1] // width)
     # Where an index is repeated, the last row must win.
     team = 1 if operation == "scatter" else threads.team(2 * math.prod(sizes))

@@ -185,6 +185,19 @@ def test_a_tile_is_narrower_if_much_of_it_would_be_idle(target, features, width,
     assert {kind.width for _, kind, _ in launched} == {width}
 
 
+@examples
+@given(st.data())
+def test_a_transposing_copy_keeps_every_bit(target, data):
+    sides = [data.draw(st.integers(9, 40) | st.integers(120, 300)) for _ in "yx"]
+    shape = [data.draw(st.integers(1, 3)), sides[0], data.draw(st.integers(1, 3)), sides[1]]
+    bits = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+    x = guarded(bits.view(FLOAT)).permute(0, 3, 2, 1)
+    with mock.patch.object(machine, "compiled", wraps=machine.compiled) as compiled:
+        got = NativePlan(elementwise.dense, targets.host(), [x], {})(x)
+    assert compiled.call_args.args[2].operation == "transpose"
+    assert got.is_contiguous() and torch.equal(got.view(torch.int32), x.view(torch.int32))
+
+
 def test_a_depthwise_window_that_is_too_wide_to_unroll():
     x, weight = guarded(torch.randn(2, 70, 19)).mT, guarded(torch.randn(19, 1, 31) / 6)
     check_conv(x, weight, None, ([2], [15], [2], 19), None, "none")
