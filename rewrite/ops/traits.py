@@ -142,7 +142,8 @@ _LAYOUT_BLIND = MAYBE_RESHAPES | _aten(
     "select slice narrow split split_with_sizes chunk unbind cat stack sum mean amax amin "
     "matmul mm bmm addmm linear softmax _softmax layer_norm native_layer_norm "
     "max_pool2d max_pool2d_with_indices avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d "
-    "hardtanh hardswish hardsigmoid relu6 constant_pad_nd scaled_dot_product_attention"
+    "hardtanh hardswish hardsigmoid relu6 constant_pad_nd scaled_dot_product_attention "
+    "linalg_vector_norm"
 )
 # PyTorch does not tag these.
 _ELEMENTWISE = CASTS | _aten("detach masked_fill where hardswish hardsigmoid hardtanh relu6")

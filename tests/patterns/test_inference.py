@@ -1,0 +1,80 @@
+"""What is rewritten only in inference on a CPU, under `accelerate`."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.testing import assert_close
+
+import rewrite
+from tests.acceptance.cases import Net, trained
+
+
+def accelerated(model, *inputs, freeze=False):
+    """The reports for these inputs, on each of which the result is eager mode's."""
+    torch.compiler.reset()
+    rewrite.compile_reports(clear=True)
+    fast = rewrite.accelerate(copy.deepcopy(model.eval()), freeze=freeze)
+    with torch.no_grad():
+        for x in inputs:
+            assert_close(fast(x), model(x), equal_nan=True)
+    return rewrite.compile_reports()
+
+
+def operators(report):
+    (program,) = report.programs
+    return [step.target.__name__.partition(".")[0] for step in program.steps]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_an_image_stays_channels_last_through_a_group_norm(freeze):
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), trained(nn.GroupNorm(2, 8)), nn.Conv2d(8, 4, 3))
+    (report,) = accelerated(model, randn(2, 4, 11, 12), freeze=freeze)
+    assert report.counts["plain_group_norm"] == 1
+    assert operators(report)[:3] == ["conv", "group_norm", "conv"]
+
+
+def test_a_group_norm_of_a_row_major_image_changes_no_layout():
+    (report,) = accelerated(nn.Sequential(trained(nn.GroupNorm(2, 8))), randn(2, 8, 11, 12))
+    assert not report.applied and "clone" not in operators(report)
+
+
+@pytest.mark.parametrize("factor, count", [(1, 2), (1.0, 2), (1.5, 0)])
+def test_a_factor_of_one_does_not_part_a_layer_from_its_residual(factor, count):
+    model = Net(lambda m, x: factor * m.layer(x) / factor + x, layer=nn.Linear(8, 8))
+    (report,) = accelerated(model, randn(3, 8))
+    assert report.counts["unit_scale"] == count
+    assert ("add" in operators(report)) == (not count)
+
+
+def test_an_input_times_one_is_still_another_tensor():
+    model, x = rewrite.accelerate(Net(lambda m, x: (x * 1, x.int() / 1))), randn(3, 8)
+    with torch.no_grad():
+        same, whole = model(x)
+    assert torch.equal(same, x) and same.data_ptr() != x.data_ptr() and whole.dtype == x.dtype
+
+
+@pytest.mark.parametrize(
+    "norm, count",
+    [
+        (lambda x: x.norm(dim=(1, 2), keepdim=True), 1),
+        (lambda x: F.normalize(x.transpose(1, 2), dim=-1), 1),
+        (lambda x: x.norm(dim=-1), 0),
+        (lambda x: x.norm(1, dim=1), 0),
+        (lambda x: x[:, :1].norm(dim=1), 0),
+    ],
+)
+def test_a_strided_norm_becomes_a_sum_of_squares(norm, count):
+    x = randn(5, 3, 4, 6)
+    x[:4, 0, 0, 0] = torch.tensor([math.inf, math.nan, 1e30, 1e-30])
+    (report,) = accelerated(Net(lambda m, x: norm(x)), x)
+    assert report.counts["vector_norm"] == count
+
+
+def test_an_idle_dropout_before_a_norm_copies_nothing():
+    model = Net(lambda m, x: F.dropout(m.layer(x), 0.1, False).norm(dim=-1), layer=nn.Linear(8, 8))
+    (report,) = accelerated(model, randn(3, 8))
+    assert operators(report) == ["linear", "linalg_vector_norm"]
