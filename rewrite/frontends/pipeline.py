@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -88,6 +89,9 @@ def compile_graph(
         gate=gate,
     )
     report = rewrite_graph(module, rule_set(options.rules), context)
+    # A tracer makes a `view` of a `reshape`, by strides that it may have guessed wrong.
+    for view in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        view.target = torch.ops.aten.reshape.default
     held = {name: operator.attrgetter(name)(module) for name in lower.attributes(module.graph)}
     read = frozenset(at for at in weights if inputs[at] in context.read)
     # A caller's function may answer differently next time, so its decisions are never replayed.

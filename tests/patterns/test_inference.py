@@ -78,3 +78,21 @@ def test_an_idle_dropout_before_a_norm_copies_nothing():
     model = Net(lambda m, x: F.dropout(m.layer(x), 0.1, False).norm(dim=-1), layer=nn.Linear(8, 8))
     (report,) = accelerated(model, randn(3, 8))
     assert operators(report) == ["linear", "linalg_vector_norm"]
+
+
+def test_a_reshape_copies_if_the_trace_had_other_strides():
+    """A trace takes a padded tensor for row-major, and padding by nothing keeps its layout."""
+
+    def program(m, x):
+        return F.pad(x.transpose(0, 1), (0, 0, 0, -len(x) % 4)).reshape(-1, x.shape[-1]) * 2
+
+    (report,) = accelerated(Net(program), randn(8, 3, 5))
+    assert "reshape" in operators(report)
+
+
+def test_an_exported_view_that_is_written_is_never_a_copy():
+    model = Net(lambda m, x: (x.view(-1).add_(1), m.layer(x).relu()), layer=nn.Linear(4, 4))
+    with torch.no_grad():
+        fast = rewrite.optimize(model.eval(), (randn(4, 4),)).module
+        with pytest.raises(RuntimeError, match="view size is not compatible"):
+            fast(randn(4, 4).T)
