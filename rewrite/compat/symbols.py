@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import sympy
+from torch.fx.experimental.sym_node import SymNode
 from torch.utils._sympy import functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from rewrite.compat.process import replaced
+
 __all__ = ["ValueRanges", "bound_sympy", "functions"]
+
+MAX_REPEATS = 40
+"""Of one symbol in a quotient. A scan in chunks reaches 26, and does not grow with each layer."""
 
 
 class NeedsGuard(Exception):
@@ -47,3 +54,27 @@ def refusing_guards(shape_env: Any) -> Iterator[None]:
             yield
     finally:
         del shape_env._check_frozen
+
+
+def short_formulas() -> contextlib.AbstractContextManager[None]:
+    """While tracing, fix a size to the example's once one quotient repeats its symbol too often.
+
+    "Same" padding and windows put several copies of each layer's formula into the next layer's.
+    PyTorch simplifies each quotient, and would take minutes over a few such layers.
+    """
+    general = SymNode.int_floordiv
+
+    def divide(a: Any, b: Any) -> Any:
+        env, parts = a.shape_env, sympy.preorder_traversal((a.expr, b.expr))
+        for part, count in Counter(parts).items():
+            if count > MAX_REPEATS and isinstance(part, sympy.Symbol):
+                with contextlib.suppress(NeedsGuard, KeyError):  # it may depend on data
+                    env.evaluate_expr(sympy.Eq(part, example_sizes(env)[part]))
+        return general(a, b)
+
+    return replaced(SymNode, "int_floordiv", divide)
+
+
+def example_sizes(env: Any) -> Any:
+    """The value of each symbol in the call that is being traced."""
+    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val

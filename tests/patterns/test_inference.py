@@ -96,3 +96,27 @@ def test_an_exported_view_that_is_written_is_never_a_copy():
         fast = rewrite.optimize(model.eval(), (randn(4, 4),)).module
         with pytest.raises(RuntimeError, match="view size is not compatible"):
             fast(randn(4, 4).T)
+
+
+class SamePadded(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(4, 4, 3, 2), trained(nn.BatchNorm2d(4)))
+
+    def forward(self, x):
+        pad = max(2 * math.ceil(x.shape[-1] / 2) + 1 - x.shape[-1], 0)
+        return super().forward(F.pad(x, [pad // 2, pad - pad // 2] * 2))
+
+
+def test_a_size_that_is_rounded_up_can_be_computed_without_the_layer():
+    model = nn.Sequential(SamePadded(), SamePadded())
+    (report,) = accelerated(model, randn(2, 4, 19, 19), randn(3, 4, 24, 24), freeze=True)
+    assert report.counts["conv_bn"] == 2
+
+
+@pytest.mark.parametrize("layers, is_fixed", [(2, False), (6, True)])
+def test_only_a_size_whose_formula_grows_with_each_layer_is_fixed(layers, is_fixed):
+    model = nn.Sequential(*(SamePadded() for _ in range(layers)))
+    (report,) = accelerated(model, randn(2, 4, 150, 150), randn(3, 4, 150, 150))
+    assert report.counts["plain_conv"] == layers
+    batch, *_, side = report.programs[0].steps[-1].type[1]
+    assert not isinstance(batch, int) and isinstance(side, int) == is_fixed

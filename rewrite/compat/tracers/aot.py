@@ -19,6 +19,7 @@ from torch.fx.traceback import preserve_node_meta
 from rewrite.compat import process
 from rewrite.compat.fakes import FakeTensor, enable_python_dispatcher, laid_out, undisturbed
 from rewrite.compat.operators import OWN_NAMESPACES, OpOverload, OpOverloadPacket, full_name
+from rewrite.compat.symbols import example_sizes
 from rewrite.compat.tracers.dynamo import written_positions
 
 is_autocast_on = torch._C._is_any_autocast_enabled
@@ -81,7 +82,7 @@ def guards(env: Any) -> list[Any]:
 
 def assume(env: Any, conditions: Sequence[Any]) -> bool:
     """Guard the graph on these, if all hold for the sizes that it is being compiled for."""
-    sizes = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    sizes = example_sizes(env)
     if any(condition.xreplace(sizes) != True for condition in conditions):  # noqa: E712
         return False
     return all(map(env.evaluate_expr, conditions))

@@ -26,6 +26,7 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
 from rewrite.compat.process import exclusively, replaced
+from rewrite.compat.symbols import short_formulas
 
 __all__ = ["skip_code"]
 
@@ -76,7 +77,7 @@ def for_serving(most_graphs: int, has_floats: bool) -> Iterator[None]:
         automatic_dynamic_shapes=False,
         specialize_float=not has_floats,
     )
-    with inductor_config.patch(freezing=False), serving, every_guard():
+    with inductor_config.patch(freezing=False), serving, every_guard(), short_formulas():
         yield
 
 

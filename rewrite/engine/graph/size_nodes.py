@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -26,6 +27,7 @@ _OPERATORS = (
     (functions.FloatPow, operator.pow),
 )
 _UNARY = {"ToFloat": torch.sym_float, "OpaqueUnaryFn_sqrt": torch.sym_sqrt}
+_UNARY |= {"CeilToInt": math.ceil, "FloorToInt": math.floor, "TruncToInt": math.trunc}
 
 
 class SizeNodes:
