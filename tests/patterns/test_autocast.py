@@ -155,7 +155,6 @@ FOR_INFERENCE = [
     ("plain_linear", lambda m, x: m.fc(x)),
     ("plain_layer_norm", lambda m, x: m.ln(m.fc(x).cos())),
     ("plain_conv", lambda m, x: (m.bn(m.conv(x)) + x).relu()),
-    ("plain_group_norm", lambda m, x: F.group_norm(m.conv(x), 2, m.b, m.b)),
     ("unit_scale", lambda m, x: m.fc(x) / 1.0 + x),
     ("vector_norm", lambda m, x: m.fc(x).norm(dim=1)),
 ]

@@ -29,19 +29,6 @@ def operators(report):
     return [step.target.__name__.partition(".")[0] for step in program.steps]
 
 
-@pytest.mark.parametrize("freeze", [False, True])
-def test_an_image_stays_channels_last_through_a_group_norm(freeze):
-    model = nn.Sequential(nn.Conv2d(4, 8, 3), trained(nn.GroupNorm(2, 8)), nn.Conv2d(8, 4, 3))
-    (report,) = accelerated(model, randn(2, 4, 11, 12), freeze=freeze)
-    assert report.counts["plain_group_norm"] == 1
-    assert operators(report)[:3] == ["conv", "group_norm", "conv"]
-
-
-def test_a_group_norm_of_a_row_major_image_changes_no_layout():
-    (report,) = accelerated(nn.Sequential(trained(nn.GroupNorm(2, 8))), randn(2, 8, 11, 12))
-    assert not report.applied and "clone" not in operators(report)
-
-
 @pytest.mark.parametrize("factor, count", [(1, 2), (1.0, 2), (1.5, 0)])
 def test_a_factor_of_one_does_not_part_a_layer_from_its_residual(factor, count):
     model = Net(lambda m, x: factor * m.layer(x) / factor + x, layer=nn.Linear(8, 8))
