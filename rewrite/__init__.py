@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.engine.report import Report
     from rewrite.frontends.compile.accelerate import accelerate, restore
+    from rewrite.frontends.compile.recurrence import tracing
     from rewrite.frontends.export.programs import ExportError
     from rewrite.frontends.history import compile_reports
     from rewrite.frontends.inductor import install_inductor_pass
@@ -44,6 +45,7 @@ _HOMES = {
     "programs": "tools.verify.strategy",
     "record_kernels": "replacements.selection.records",
     "restore": "frontends.compile.accelerate",
+    "tracing": "frontends.compile.recurrence",
     "verify": "tools.verify.api",
 }
 _importing = threading.RLock()
@@ -68,6 +70,7 @@ __all__ = [
     "programs",
     "record_kernels",
     "restore",
+    "tracing",
     "verify",
 ]
 

@@ -9,23 +9,23 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
-from torch._dynamo import config, utils
+from torch._dynamo import config, trace_rules, utils
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, NumpyTensorSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
-from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
 from torch._dynamo.variables import torch as torch_calls
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
-from rewrite.compat.process import exclusively, replaced
+from rewrite.compat.process import replaced
 
 __all__ = ["skip_code"]
 
@@ -37,23 +37,30 @@ _changes: dict[object, contextlib.ExitStack] = {}
 
 
 def compiled(
-    function: Callable[..., Any], backend: Any, around: Callable[[CodeType, Any], Any]
+    function: Callable[..., Any], backend: Any, around: Callable[[Any, Any], Any]
 ) -> Callable[..., Any]:
-    """As `torch.compile`, but each frame is compiled by `around(code, compile)`.
+    """As `torch.compile`, but each frame is compiled by `around(frame, compile)`.
 
-    If that returns None, the frame runs as it is this once.
+    That may also return `this_once(...)`.
     """
     context: Any = torch._dynamo.optimize(backend)
     if convert := getattr(context, "callback", None):  # there is none if Dynamo is switched off
 
         def callback(frame: Any, *args: Any) -> Any:
-            with exclusively():
-                result = around(frame.f_code, functools.partial(convert, frame, *args))
-            return result or ConvertFrameReturn(apply_to_code=False)
+            if trace_rules.check(frame.f_code):  # Dynamo only marks it as one to skip
+                return convert(frame, *args)
+            return around(frame, functools.partial(convert, frame, *args))
 
         callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
         context.callback = callback
     return context(function)
+
+
+def this_once(callees: Literal["plain", "known graphs", "traced"]) -> Any:
+    """Run a frame as it is, and the functions that it calls in the given way."""
+    actions = {"plain": FrameAction.SKIP, "known graphs": FrameAction.RUN_ONLY}
+    strategy = FrameExecStrategy(FrameAction.SKIP, actions.get(callees, FrameAction.DEFAULT))
+    return ConvertFrameReturn(strategy, apply_to_code=False)
 
 
 def cause_of(error: Exception) -> BaseException:

@@ -21,11 +21,13 @@ from rewrite.compat.dispatch import (
     saved_tensor_hooks,
 )
 from rewrite.compat.modules import compiled_call, global_hook_tables, own_call, set_compiled_call
+from rewrite.compat.process import exclusively
 from rewrite.compat.tracers import dynamo, frames, guards
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.report import modules_of
 from rewrite.frontends.compile import eager, patches
 from rewrite.frontends.compile.backend import backend
+from rewrite.frontends.compile.recurrence import Recurrences, signature_of
 from rewrite.frontends.options import read_options
 from rewrite.frontends.subgraphs import all_nodes
 from rewrite.gc_pause import gc_paused
@@ -46,10 +48,23 @@ class _Call:
 
     module: nn.Module
     start: float
-    has_floats: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     snapshot: guards.Snapshot | None
+    recurrences: Recurrences
+    signature: tuple[int, int] | None = None
+    is_admitted: bool = False
+    has_traced: bool = False
     graphs: int = 0
     errors: dict[types.CodeType, BaseException] = field(default_factory=dict)
+
+    def may_trace(self) -> bool:
+        """Decided once for all its frames, when the first finds no graph."""
+        if self.signature is None:
+            self.signature = signature_of(dict(enumerate(self.args), **self.kwargs))
+            # A checkpoint's second run must find the graphs that its first did, and no more.
+            self.is_admitted = self.recurrences.admits(self.signature, bool(saved_tensor_hooks()))
+        return self.is_admitted
 
 
 class _Outermost(threading.local):
@@ -65,9 +80,10 @@ def accelerate(
 ) -> Model:
     """Change a module in place so that its calls are rewritten, at any size, and return it.
 
-    That includes the calls which `generate()` or a pipeline makes of it or of its parts. Each is
-    traced when it is first needed, and what cannot be traced runs as before. With `freeze`, the
-    weights count as constants in calls that record no gradients. `restore` undoes it.
+    That includes the calls which `generate()` or a pipeline makes of it or of its parts. The first
+    is traced at once, and another kind when it recurs: see `tracing`. What is not traced runs as
+    before. With `freeze`, the weights count as constants in calls that record no gradients.
+    `restore` undoes it.
 
     With `check`, each graph is compared with the traced one on its first input, and goes on
     without what makes it differ. That is the default unless there are rules of your own.
@@ -132,7 +148,7 @@ class _Accelerated:
         self.entry = types.FunctionType(_enter.__code__.replace(), globals())
         self._compiled: Callable[..., Any] | None = None
         self._snapshot: guards.Snapshot | None = None
-        self._changes = 0
+        self._changes, self._recurrences = 0, Recurrences()
         self._has_failed = self._checkpointed_as_before = False
         # Dynamo would draw a lazy layer's weights, and then put the random state back.
         self._is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
@@ -166,14 +182,16 @@ class _Accelerated:
             return own_call(self._module)(*args, **kwargs)
         if self._compiled is None:
             self._compiled = frames.compiled(self.entry, self._backend, _compile_frame)
-        has_floats = float in map(type, (*args, *kwargs.values()))
-        call = _Call(self._module, time.monotonic(), has_floats, self._snapshot_now())
+        snapshot = self._snapshot_now()
+        call = _Call(self._module, time.monotonic(), args, kwargs, snapshot, self._recurrences)
         try:
             _OUTERMOST.call = call
             result = self._compiled(self._module, *args, **kwargs)
         finally:
             _OUTERMOST.call = None
         # Only now, since a call that is itself at fault has raised its own error.
+        if call.signature and call.has_traced:
+            self._recurrences.note_trace(call.signature)
         for code, error in call.errors.items():
             if not self._has_failed:
                 what = f"a part of {type(self._module).__name__} does not compile"
@@ -183,11 +201,19 @@ class _Accelerated:
         return result
 
 
-def _compile_frame(code: types.CodeType, compile_: Callable[[], Any]) -> Any:
-    call = _OUTERMOST.call
+def _compile_frame(frame: Any, compile_: Callable[[], Any]) -> Any:
+    call, code = _OUTERMOST.call, frame.f_code
     if not call or code in call.errors:
-        return None
-    graphs, settings = call.graphs, frames.for_serving(MAX_GRAPHS, call.has_floats)
+        return frames.this_once("traced")
+    if not call.may_trace():
+        return frames.this_once("plain" if code == _enter.__code__ else "known graphs")
+    return _compiled_frame(call, frame, compile_)
+
+
+@exclusively()
+def _compiled_frame(call: _Call, frame: Any, compile_: Callable[[], Any]) -> Any:
+    has_floats = float in map(type, (*call.args, *call.kwargs.values()))
+    code, graphs, settings = frame.f_code, call.graphs, frames.for_serving(MAX_GRAPHS, has_floats)
     try:
         with gc_paused(), settings, eager.with_eager_layers():
             result = compile_()
@@ -195,7 +221,8 @@ def _compile_frame(code: types.CodeType, compile_: Callable[[], Any]) -> Any:
         if isinstance(cause := frames.cause_of(error), InternalError):
             raise cause from cause.__cause__
         call.errors[code] = cause
-        return None
+        return frames.this_once("traced")
+    call.has_traced |= bool(result.guarded_code)
     if call.graphs == graphs and result.guarded_code:  # no back end has completed its guards
         frames.add_guard(result, patches.Unpatched(map(type, call.module.modules())))
     # A later frame may follow a change that the call itself has made.

@@ -1,0 +1,101 @@
+"""Which calls are worth a trace. Only calls are counted, so that all ranks and runs agree."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import types
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+Mode = Literal["recurring", "all", "none"]
+
+RECURRENCES = 3
+"""The calls that a module's second trace waits for. Each further one waits for twice as many."""
+OTHER_SIZES = 8
+"""If a kind's graph does not serve all sizes, so many calls with other sizes count as one."""
+MAX_DEPTH, MAX_ITEMS, MAX_FIELDS, MAX_COUNTS = 5, 4, 32, 4096
+
+_mode: Mode = "recurring"
+
+
+def tracing(mode: Mode) -> contextlib.AbstractContextManager[Any]:
+    """Choose which calls `accelerate` traces when no graph fits them. The others run as before.
+
+    "recurring", the default, traces a module's first call and those that keep coming. "all" is for
+    a warm-up, and "none" for afterwards. The mode holds for all threads from now on, or until the
+    end of the `with` block.
+
+    >>> import rewrite, torch
+    >>> model = rewrite.accelerate(torch.nn.Linear(8, 8))
+    >>> with rewrite.tracing("all"), torch.no_grad():
+    ...     warm = [model(torch.randn(rows, 8)) for rows in (1, 2)]
+    """
+    global _mode
+    if mode not in get_args(Mode):
+        raise ValueError(f"`tracing` takes 'recurring', 'all' or 'none', not {mode!r}")
+    undo = contextlib.ExitStack()
+    undo.callback(tracing, _mode)
+    _mode = mode
+    return undo
+
+
+class Recurrences:
+    """Counts the calls of one module that no graph has served.
+
+    A call's kind is the form of its arguments, in which a size is only 0, 1 or more. One graph
+    usually serves a whole kind.
+    """
+
+    def __init__(self) -> None:
+        self._traces = 0
+        self._traced_kinds: set[int] = set()
+        self._counts: Counter[int] = Counter()
+
+    def admits(self, signature: tuple[int, int], is_urgent: bool) -> bool:
+        """Count a call, and say whether to trace it."""
+        if _mode != "recurring":
+            return _mode == "all"
+        if len(self._counts) > MAX_COUNTS:
+            self._counts = Counter(dict(self._counts.most_common(MAX_COUNTS // 2)))
+        self._counts.update(signature)
+        kind, exact = signature
+        similar = self._counts[kind] // (OTHER_SIZES if kind in self._traced_kinds else 1)
+        needed = self._traces and RECURRENCES << (self._traces - 1)
+        return is_urgent or max(similar, self._counts[exact]) >= needed
+
+    def note_trace(self, signature: tuple[int, int]) -> None:
+        self._traces += 1
+        self._traced_kinds.add(signature[0])
+        for digest in signature:
+            self._counts.pop(digest, None)
+
+
+def signature_of(arguments: dict[Any, Any]) -> tuple[int, int]:
+    """Digests of a call's kind, and of that with its sizes."""
+    forms, sizes = zip(*_parts(arguments, MAX_DEPTH), strict=True)
+    kind = hash((forms, torch.is_grad_enabled()))
+    return kind, hash((kind, sizes))
+
+
+def _parts(value: Any, depth: int) -> Iterator[tuple[Any, Any]]:
+    """The form and the sizes of a value and of what it holds, such as the tensors of a cache."""
+    if isinstance(value, Tensor):
+        sizes = () if value.is_nested else tuple(value.shape)
+        yield (value.dtype, value.requires_grad, *(min(size, 2) for size in sizes)), sizes
+    elif type(value) in (bool, int, float, str):
+        yield value if type(value) is bool else type(value), value
+    else:
+        yield type(value), None
+        if isinstance(value, list | tuple):
+            items = value[:MAX_ITEMS]
+        else:
+            is_code = isinstance(value, nn.Module | type | types.ModuleType)
+            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            items = [] if is_code else list(itertools.islice(fields.values(), MAX_FIELDS))
+        for item in items if depth else ():
+            yield from _parts(item, depth - 1)
