@@ -121,8 +121,18 @@ class Executor:
     def _call(self, at: int) -> _Reader:
         target, args, kwargs, *_ = self.program.steps[at]
         function, given, named = _QUICKER.get(target, target), *map(self._reader, (args, kwargs))
+        if target is aten.index_add.default and self._is_partial_sum(args[0]):
+            function = _index_add_in_place
         call = self._calls[at] = lambda values: function(*given(values), **named(values))
         return call
+
+    def _is_partial_sum(self, slot: Slot) -> bool:
+        """A functional graph has a copy of the whole sum for each turn of a loop."""
+        steps, at = self.program.steps, slot - self.program.inputs
+        if at < 0 or steps[at].target is not aten.index_add.default:
+            return False
+        readers = steps[at + 1 : self.program.last_reads[slot] + 1]
+        return slots_in([self.program.outputs, *(step[1:3] for step in readers)]).count(slot) == 1
 
     def _reader(self, nested: Any) -> _Reader:
         """From the values, `nested` with its slots filled."""
@@ -142,6 +152,10 @@ class Executor:
 
 def _records_gradients(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any_requires_grad(*tensors)
+
+
+def _index_add_in_place(*args: Any, **kwargs: Any) -> Tensor:
+    return (torch.index_add if is_intercepted() else Tensor.index_add_)(*args, **kwargs)
 
 
 def _no_gradient(x: Tensor) -> Tensor:
