@@ -63,6 +63,7 @@ def race(name: str, precision: str, rounds: int) -> dict[str, Any]:
 
 @torch.no_grad()
 def main() -> None:
+    rewrite.tracing("all")  # so that no trace waits for a timed round
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path, help="write the results as JSON")

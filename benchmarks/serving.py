@@ -142,6 +142,7 @@ def training(attention: str, rounds: int) -> dict[str, Any]:
 
 @torch.no_grad()
 def main() -> None:
+    rewrite.tracing("all")  # so that no trace waits for a timed round
     parts = ("start", "speed", "interfaces", "int8", "training")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

@@ -78,7 +78,8 @@ def main() -> int:
 
     eager = generate()
     rewrite.accelerate(task.model, freeze=True)
-    rewritten = generate()
+    with rewrite.tracing("all"):  # otherwise the first two decoding steps run eagerly
+        rewritten = generate()
 
     print(task.decode(rewritten, skip_special_tokens=True).strip(), end="\n\n")
     for number, report in enumerate(rewrite.compile_reports(), 1):

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import rewrite
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -17,6 +19,9 @@ settings.load_profile("seeded")
 
 # A failed check or an internal error raises, where a user would get the original and a warning.
 os.environ["REWRITE_STRICT"] = "1"
+
+# A call that ran eagerly would agree with eager mode, and test nothing.
+rewrite.tracing("all")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -17,6 +17,7 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 layers_of = operator.attrgetter("_modules")
 weight_tables = operator.attrgetter(*WEIGHT_TABLES)
 call_with_hooks = nn.Module._call_impl
+_IN_SEQUENCE = nn.Sequential.forward
 compiled_call = operator.attrgetter("_compiled_call_impl")
 """What `module.compile()` sets. A copy or a pickle of the module leaves it out."""
 
@@ -74,6 +75,16 @@ def interceptors(module: nn.Module) -> tuple[object, ...]:
         module._compiled_call_impl,
         "forward" in module.__dict__,
     )
+
+
+def is_plain_sequence(module: nn.Module) -> bool:
+    """Whether its call does nothing but call each of its layers on the result of the last."""
+    kind = type(module)
+    if kind.forward is not _IN_SEQUENCE or kind._call_impl is not call_with_hooks:
+        return False
+    is_own = _IN_SEQUENCE.__code__.co_filename == nn.modules.container.__file__
+    hooks = *(getattr(module, name) for name in HOOKS), *global_hook_tables()
+    return is_own and "forward" not in vars(module) and not any(hooks)
 
 
 def with_layers(module: nn.Module, layers: dict[str, Any]) -> nn.Module:

@@ -74,7 +74,7 @@ def check_accelerated(program):
         torch.compiler.reset()
         return torch.compile(module, backend="aot_eager", dynamic=True)
 
-    with torch.no_grad():
+    with torch.no_grad(), rewrite.tracing("all"):
         # Not every operator takes other sizes.
         for count, grown in ((2, program.grown), (2, False), (1, False)):  # noqa: B007
             if want := _unless_it_fails(run):

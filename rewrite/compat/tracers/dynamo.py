@@ -15,7 +15,7 @@ from torch._dynamo.exc import (
     TensorifyScalarRestartAnalysis,
     exceptions_allowed_to_be_fallback,
 )
-from torch._dynamo.source import FloatTensorSource, LocalSource
+from torch._dynamo.source import FloatTensorSource, GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
@@ -76,7 +76,9 @@ def specialize_settings() -> None:
 
 
 def _is_argument(source: Any) -> bool:
-    return isinstance(source.base if isinstance(source, FloatTensorSource) else source, LocalSource)
+    while isinstance(source, FloatTensorSource | GetItemSource):  # as in a list from `tolist`
+        source = source.base
+    return isinstance(source, LocalSource)
 
 
 def weight_positions(graph: GraphModule) -> list[int]:

@@ -12,9 +12,10 @@ from types import CodeType
 from typing import Any, Literal, NoReturn
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo import config, trace_rules, utils
 from torch._dynamo.callback import callback_handler
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, skip_code
 from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, NumpyTensorSource
@@ -27,7 +28,7 @@ from torch._inductor import config as inductor_config
 
 from rewrite.compat.process import replaced
 
-__all__ = ["skip_code"]
+__all__ = ["get_eval_frame_callback", "skip_code"]
 
 OPERATOR_NAMESPACES = torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn
 _ANSWERS = torch_calls.tracing_state_functions()
@@ -47,7 +48,8 @@ def compiled(
     if convert := getattr(context, "callback", None):  # there is none if Dynamo is switched off
 
         def callback(frame: Any, *args: Any) -> Any:
-            if trace_rules.check(frame.f_code):  # Dynamo only marks it as one to skip
+            # Dynamo only marks its own files as skipped, but for a `forward` that has hooks.
+            if frame.f_code.co_name != "forward" and trace_rules.check(frame.f_code):
                 return convert(frame, *args)
             return around(frame, functools.partial(convert, frame, *args))
 
@@ -61,6 +63,11 @@ def this_once(callees: Literal["plain", "known graphs", "traced"]) -> Any:
     actions = {"plain": FrameAction.SKIP, "known graphs": FrameAction.RUN_ONLY}
     strategy = FrameExecStrategy(FrameAction.SKIP, actions.get(callees, FrameAction.DEFAULT))
     return ConvertFrameReturn(strategy, apply_to_code=False)
+
+
+def from_now_on(code: CodeType) -> Any:
+    """Run a frame as it is, and its code in all later ones. None if that would hide a graph."""
+    return None if _debug_get_cache_entry_list(code) else ConvertFrameReturn()
 
 
 def cause_of(error: Exception) -> BaseException:
@@ -78,6 +85,7 @@ def for_serving(most_graphs: int, has_floats: bool) -> Iterator[None]:
     """
     serving = config.patch(
         suppress_errors=False,
+        record_runtime_overhead=False,
         recompile_limit=most_graphs,
         assume_static_by_default=False,
         automatic_dynamic_shapes=False,

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from rewrite.compat.dispatch import (
     count_dispatch_modes,
@@ -22,22 +22,25 @@ from rewrite.compat.dispatch import (
 )
 from rewrite.compat.modules import compiled_call, global_hook_tables, own_call, set_compiled_call
 from rewrite.compat.process import exclusively
-from rewrite.compat.tracers import dynamo, frames, guards
+from rewrite.compat.tracers import breaks, dynamo, frames, guards, loops
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.report import modules_of
-from rewrite.frontends.compile import eager, patches
+from rewrite.frontends.compile import eager, partition, patches
 from rewrite.frontends.compile.backend import backend
+from rewrite.frontends.compile.parts import call_part
 from rewrite.frontends.compile.recurrence import Recurrences, signature_of
 from rewrite.frontends.options import read_options
 from rewrite.frontends.subgraphs import all_nodes
 from rewrite.gc_pause import gc_paused
 from rewrite.strict import InternalError, give_up
-from rewrite.values import described
+from rewrite.values import described, tensors_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
 MAX_GRAPHS = 32
 """For one module. A call that would need another runs as it did before."""
+MIN_CALLS = 4
+"""A function of one tensor with fewer calls gains less than it costs to enter its graph."""
 QUIET_SECONDS = 3.0
 """A call that has waited longer says so on a terminal."""
 
@@ -56,6 +59,7 @@ class _Call:
     is_admitted: bool = False
     has_traced: bool = False
     graphs: int = 0
+    useful_graphs: int = 0
     errors: dict[types.CodeType, BaseException] = field(default_factory=dict)
 
     def may_trace(self) -> bool:
@@ -136,7 +140,7 @@ def _restore(module: nn.Module) -> None:
 
 def _enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Reports give a module's path from the argument of this name."""
-    return own_call(self)(*args, **kwargs)
+    return call_part(self, *args, **kwargs)
 
 
 class _Accelerated:
@@ -178,7 +182,9 @@ class _Accelerated:
         return snapshot
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._runs_as_before():
+        if torch.compiler.is_compiling() or frames.get_eval_frame_callback() is not None:
+            return call_part(self._module, *args, **kwargs)
+        if self._runs_as_before():
             return own_call(self._module)(*args, **kwargs)
         if self._compiled is None:
             self._compiled = frames.compiled(self.entry, self._backend, _compile_frame)
@@ -201,6 +207,9 @@ class _Accelerated:
         return result
 
 
+frames.skip_code(_Accelerated.__call__.__code__)
+
+
 def _compile_frame(frame: Any, compile_: Callable[[], Any]) -> Any:
     call, code = _OUTERMOST.call, frame.f_code
     if not call or code in call.errors:
@@ -212,23 +221,35 @@ def _compile_frame(frame: Any, compile_: Callable[[], Any]) -> Any:
 
 @exclusively()
 def _compiled_frame(call: _Call, frame: Any, compile_: Callable[[], Any]) -> Any:
-    has_floats = float in map(type, (*call.args, *call.kwargs.values()))
-    code, graphs, settings = frame.f_code, call.graphs, frames.for_serving(MAX_GRAPHS, has_floats)
+    code, graphs, useful_graphs = frame.f_code, call.graphs, call.useful_graphs
+    # After a graph break, a float may have come from `item`.
+    has_floats = loops.is_resumed(code) or float in map(type, (*call.args, *call.kwargs.values()))
+    settings = frames.for_serving(MAX_GRAPHS, has_floats)
     try:
-        with gc_paused(), settings, eager.with_eager_layers():
+        with gc_paused(), settings, breaks.narrowed(code), eager.with_eager_layers():
             result = compile_()
     except Exception as error:
         if isinstance(cause := frames.cause_of(error), InternalError):
             raise cause from cause.__cause__
         call.errors[code] = cause
         return frames.this_once("traced")
-    call.has_traced |= bool(result.guarded_code)
-    if call.graphs == graphs and result.guarded_code:  # no back end has completed its guards
+    if not result.guarded_code:
+        return result
+    is_entry = code == _enter.__code__
+    is_idle = call.useful_graphs == useful_graphs and not (is_entry or loops.resumes(result))
+    if is_idle and (unguarded := frames.from_now_on(code)):
+        return unguarded
+    call.has_traced = True
+    if call.graphs == graphs:  # no back end has completed its guards
         frames.add_guard(result, patches.Unpatched(map(type, call.module.modules())))
-    # A later frame may follow a change that the call itself has made.
-    if result.guarded_code and code == _enter.__code__:
+    if is_entry:  # a later frame may follow a change that the call itself has made
         guards.shorten(result, lambda: getattr(_OUTERMOST.call, "snapshot", None))
     return result
+
+
+def _is_slight(graph: Graph) -> bool:
+    given = tensors_in([partition.value_of(node) for node in graph.find_nodes(op="placeholder")])
+    return len(given) < 2 and len(partition.calls_of(graph)) < MIN_CALLS
 
 
 def _is_intercepted() -> bool:
@@ -248,6 +269,7 @@ class _Backend:
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if call := _OUTERMOST.call:
             call.graphs += 1
+            call.useful_graphs += self.options["rules"] is not None or not _is_slight(graph.graph)
             if (waited := time.monotonic() - call.start) > QUIET_SECONDS and sys.stderr.isatty():
                 news = f"preparing {type(call.module).__name__} for new inputs"
                 print(f"rewrite: {news} ({waited:.0f} s so far)", file=sys.stderr)

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from rewrite import strict
 from rewrite.compat import wrappers
-from rewrite.compat.tracers import aot, dynamo
+from rewrite.compat.tracers import aot, breaks, dynamo
 from rewrite.diagnostics import RuleError
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Report
@@ -65,6 +65,7 @@ def backend(
     except (*dynamo.FOR_DYNAMO, strict.InternalError, RuleError, Warning):
         raise
     except Exception as error:
+        breaks.retry_without_sizes_from_data()
         strict.give_up(f"a graph does not compile, and runs as traced. {described(error)}", error)
         history.record(Report(checks=(AS_TRACED,)))
         return _as_traced(module, trains)

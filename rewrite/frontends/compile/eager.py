@@ -22,7 +22,7 @@ from rewrite.compat.fakes import FakeTensor, active_fake_mode, is_symbolic, stor
 from rewrite.compat.modules import global_hook_tables
 from rewrite.compat.operators import short_name
 from rewrite.compat.storage import address_of, storage_address
-from rewrite.compat.tracers import aot, frames
+from rewrite.compat.tracers import aot, breaks, frames
 from rewrite.compat.wrappers import is_wrapper, unwrapped
 from rewrite.engine.graph.eager_strides import examples_of
 from rewrite.frontends import decompositions, packed_layers
@@ -44,6 +44,8 @@ def vet(module: GraphModule) -> None:
     traced = frames.traced_code()
     if frames.copies_a_generator() or (frames.may_break() and handlers.may_catch(module, traced)):
         frames.skip()
+    if breaks.assumes_sizes_from_data(module):
+        breaks.retry_without_sizes_from_data()
     if any(map(_differs_from_numpy, module.graph.nodes)):
         frames.trace_again(frames.without_numpy)
     if any(

@@ -49,9 +49,14 @@ def is_plain(graph: Graph) -> bool:
     if not all(map(_is_plain_input, map(value_of, inputs))):
         return False
     results = leaves(graph.output_node().args)
-    if not all(isinstance(node, Node) and is_plain_value(value_of(node)) for node in results):
+    if not all(isinstance(node, Node) and _may_leave(node) for node in results):
         return False
-    return all(map(is_plain_call, calls)) and _is_closed(calls)
+    return all(_is_own(node) and node.target != "item" for node in calls) and _is_closed(calls)
+
+
+def _may_leave(node: Node) -> bool:
+    """A size that depends on data stays inside one piece."""
+    return is_plain_value(value_of(node)) and is_known(node)
 
 
 def is_plain_call(node: Node) -> bool:
@@ -193,7 +198,7 @@ def at_layers(graph: Graph) -> list[Piece] | None:
         if not varying.isdisjoint(node.all_input_nodes):
             varying.add(node)
     crossing = [node for piece in pieces for node in piece.outputs]
-    if not all(node in varying and is_plain_value(value_of(node)) for node in crossing):
+    if not all(node in varying and _may_leave(node) for node in crossing):
         return None
     most = max(Counter(piece.text for piece in pieces).values())
     return pieces if 2 * most >= MIN_REPEATS else None

@@ -18,7 +18,9 @@ RECURRENCES = 3
 """The calls that a module's second trace waits for. Each further one waits for twice as many."""
 OTHER_SIZES = 8
 """If a kind's graph does not serve all sizes, so many calls with other sizes count as one."""
-MAX_DEPTH, MAX_ITEMS, MAX_FIELDS, MAX_COUNTS = 5, 4, 32, 4096
+MAX_DEPTH, MAX_ITEMS, MAX_PARTS = 5, 4, 256
+"""How much of the arguments is looked at. The first layers of a cache stand for all."""
+MAX_COUNTS = 4096
 
 _mode: Mode = "recurring"
 
@@ -57,7 +59,7 @@ class Recurrences:
         self._counts: Counter[int] = Counter()
 
     def admits(self, signature: tuple[int, int], is_urgent: bool) -> bool:
-        """Count a call, and say whether to trace it."""
+        """Count a call, and say whether to trace it. An urgent one need not have recurred."""
         if _mode != "recurring":
             return _mode == "all"
         if len(self._counts) > MAX_COUNTS:
@@ -77,7 +79,7 @@ class Recurrences:
 
 def signature_of(arguments: dict[Any, Any]) -> tuple[int, int]:
     """Digests of a call's kind, and of that with its sizes."""
-    forms, sizes = zip(*_parts(arguments, MAX_DEPTH), strict=True)
+    forms, sizes = zip(*itertools.islice(_parts(arguments, MAX_DEPTH), MAX_PARTS), strict=True)
     kind = hash((forms, torch.is_grad_enabled()))
     return kind, hash((kind, sizes))
 
@@ -96,6 +98,6 @@ def _parts(value: Any, depth: int) -> Iterator[tuple[Any, Any]]:
         else:
             is_code = isinstance(value, nn.Module | type | types.ModuleType)
             fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            items = [] if is_code else list(itertools.islice(fields.values(), MAX_FIELDS))
+            items = [] if is_code else list(fields.values())
         for item in items if depth else ():
             yield from _parts(item, depth - 1)
