@@ -77,7 +77,7 @@ class _Flow:
 def _flow_of(tracer: Any) -> _Flow:
     if tracer.f_code not in _flows:
         _flows[tracer.f_code] = _Flow(tracer.instructions)
-    return _flows[tracer.f_code]  # type: ignore[no-any-return]
+    return _flows[tracer.f_code]
 
 
 def is_in_a_loop(tracer: Any) -> bool:

@@ -41,4 +41,4 @@ def _function(*classes: str) -> Callable[..., Any]:
         lines += [*(f"input = {layer}(input)" for layer in layers), "return input"]
     scope: dict[str, Any] = {"own_call": own_call, "__name__": __name__}
     exec(compile("\n    ".join(lines), f"<{classes[0]}>", "exec"), scope)
-    return scope["call"]  # type: ignore[no-any-return]
+    return scope["call"]
