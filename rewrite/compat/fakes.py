@@ -35,6 +35,7 @@ def is_symbolic(held: Any) -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> int | None:
+    tensor = torch.func.debug_unwrap(tensor)  # export keeps the wrappers of `vmap`
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else None
 
 

@@ -17,6 +17,7 @@ from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.engine.report import Report
+from rewrite.frontends.flex import inline_flex_attention
 from rewrite.frontends.options import Options
 from rewrite.patterns.loader import rule_set
 from rewrite.runtime import lower
@@ -73,7 +74,8 @@ def compile_graph(
     is_functional: bool = True,
 ) -> tuple[Compiled, list[Any]]:
     """For calls that record no gradients. `weights` are the inputs that count as constants."""
-    module = copy_graph(traced)
+    module, rules = copy_graph(traced), rule_set(options.rules)
+    inline_flex_attention(module, rules, "guarded")
     inputs = module.graph.find_nodes(op="placeholder")
     frozen = {inputs[at]: weight for at, weight in weights.items()}
     log = FoldLog(weights, len(inputs))
@@ -87,7 +89,7 @@ def compile_graph(
         no_grad=True,
         gate=gate,
     )
-    report = rewrite_graph(module, rule_set(options.rules), context)
+    report = rewrite_graph(module, rules, context)
     held = {name: operator.attrgetter(name)(module) for name in lower.attributes(module.graph)}
     read = frozenset(at for at in weights if inputs[at] in context.read)
     # A caller's function may answer differently next time, so its decisions are never replayed.

@@ -198,7 +198,7 @@ def higher_order_name(node: Node) -> str | None:
 def subgraphs(node: Node) -> Iterator[GraphModule]:
     """The bodies that a call such as `cond` runs."""
     for source in node.all_input_nodes:
-        if source.op == "get_attr":
+        if source.op == "get_attr" and node.graph.owning_module is not None:  # None in a trace
             body = operator.attrgetter(str(source.target))(node.graph.owning_module)
             if isinstance(body, GraphModule):
                 yield body

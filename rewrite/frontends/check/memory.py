@@ -75,7 +75,7 @@ class Footprint:
 
 
 def _bytes(fake: Tensor) -> Any:
-    return expression(fake.untyped_storage().nbytes())
+    return expression(torch.func.debug_unwrap(fake).untyped_storage().nbytes())
 
 
 def _scores(call: Node) -> Any:

@@ -29,6 +29,7 @@ from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context, is_literal
 from rewrite.engine.report import Report
 from rewrite.frontends.export import freezing, unwrapping
+from rewrite.frontends.flex import inline_flex_attention
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _LAST = (InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.USER_INPUT)
@@ -84,6 +85,7 @@ def rewrite_program(
         )
     if rules:
         unwrapping.inline_quantizers(module, rules)
+        inline_flex_attention(module, rules, program.range_constraints)
     context = Context(
         freeze,
         stored,

@@ -59,9 +59,10 @@ class Numbering:
             return str(held)
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(self._root)
-            if any(node in effects.written_by(user) for user in node.users):
-                return "object", id(held)
-            return held.code if isinstance(held, GraphModule) else _constant(held)
+            if isinstance(held, GraphModule):
+                return held.code
+            is_written = any(node in effects.written_by(user) for user in node.users)
+            return ("object", id(held)) if is_written else _constant(held)
         if node.op == "placeholder":
             return at
         return str(node.target), repr(mapped((node.args, node.kwargs), self.of))

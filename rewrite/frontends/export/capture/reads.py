@@ -52,7 +52,7 @@ _TO_PYTHON = (
     Tensor.__index__,
     Tensor.__bool__,
 )
-_COMPILERS = ("torch._higher_order_ops.", "torch._dynamo.convert_frame")
+_COMPILERS = ("torch._higher_order_ops.", "torch._dynamo.convert_frame", "torch.nn.attention.flex")
 _DTYPE_READ = "dtype_read"
 _GETATTR = nn.Module.__getattr__.__code__
 
@@ -117,7 +117,7 @@ class Reads(TorchFunctionMode):
             raise StateError("assigns a tensor's `.data`, which a graph cannot do; use `copy_`")
         sys.setprofile(None)  # nearly all of a trace's time is spent in this call
         try:
-            for tensor in _written(func, args, kwargs or {}):
+            for tensor in map(torch.func.debug_unwrap, _written(func, args, kwargs or {})):
                 if type(tensor) in (Tensor, nn.Parameter):
                     self._snapshot.add_tensor(tensor)
             result = layouts.call(func, args, kwargs or {})
