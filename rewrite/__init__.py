@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rewrite.frontends.export.programs import ExportError
     from rewrite.frontends.history import compile_reports
     from rewrite.frontends.inductor import install_inductor_pass
+    from rewrite.frontends.profile.profiling import profile
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
     from rewrite.replacements.selection.records import record_kernels
@@ -42,6 +43,7 @@ _HOMES = {
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",
+    "profile": "frontends.profile.profiling",
     "programs": "tools.verify.strategy",
     "record_kernels": "replacements.selection.records",
     "restore": "frontends.compile.accelerate",
@@ -67,6 +69,7 @@ __all__ = [
     "load",
     "optimize",
     "parse",
+    "profile",
     "programs",
     "record_kernels",
     "restore",

@@ -6,10 +6,13 @@ PyTorch's tracers and fake tensors save and restore process-wide state, so two m
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -37,6 +40,28 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+    """The same for a variable that other threads do not see."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def watching(function: Any) -> Iterator[None]:
+    """Show this thread's calls and returns to a function, as `sys.setprofile` does."""
+    before: Any = sys.getprofile()
+    try:
+        sys.setprofile(function)
+        yield
+    finally:
+        sys.setprofile(None)
+        getattr(before, "enable", functools.partial(sys.setprofile, before))()  # as of cProfile
 
 
 @contextlib.contextmanager

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
+
 from rewrite.engine.report import Report
 
 _reports: list[Report] = []
+destination = ContextVar("reports", default=_reports)
+"""A profile keeps its reports apart."""
 
 
 def record(report: Report) -> None:
-    _reports.append(report)
+    destination.get().append(report)
 
 
 def compile_reports(clear: bool = False) -> list[Report]:

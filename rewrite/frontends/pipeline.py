@@ -17,6 +17,7 @@ from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.fold_log import FoldLog
 from rewrite.engine.report import Report
+from rewrite.frontends import origins
 from rewrite.frontends.flex import inline_flex_attention
 from rewrite.frontends.options import Options
 from rewrite.patterns.loader import rule_set
@@ -52,7 +53,7 @@ class Compiled:
             return None
         return _light(self.program, constants, share)
 
-    def report_for(self, old: str, new: str) -> Report:
+    def moved(self, old: str, new: str) -> Compiled:
         """With the module path `new` in the place of `old`."""
 
         def moved(entry: Any) -> Any:
@@ -62,7 +63,9 @@ class Compiled:
             return replace(entry, place=replace(entry.place, module=module))
 
         applied, declined = self.report.applied, self.report.declined
-        return Report((*map(moved, applied),), (*map(moved, declined),), self.report.folded)
+        report = Report((*map(moved, applied),), (*map(moved, declined),), self.report.folded)
+        steps = [s._replace(origin=moved(s.origin)) if s.origin else s for s in self.program.steps]
+        return replace(self, program=replace(self.program, steps=steps), report=report)
 
 
 def compile_graph(
@@ -89,12 +92,15 @@ def compile_graph(
         no_grad=True,
         gate=gate,
     )
-    report = rewrite_graph(module, rules, context)
+    observer = origins.Origins() if origins.are_kept.get() else None
+    report = rewrite_graph(module, rules, context, observer)
     held = {name: operator.attrgetter(name)(module) for name in lower.attributes(module.graph)}
     read = frozenset(at for at in weights if inputs[at] in context.read)
     # A caller's function may answer differently next time, so its decisions are never replayed.
     folds = log.program(held) if options.rules is None or options.rules.key else None
-    compiled = Compiled(lower.lower(module.graph), folds, frozenset(weights), read, report)
+    program = lower.lower(module.graph)
+    program = observer.added(program, module.graph, context) if observer else program
+    compiled = Compiled(program, folds, frozenset(weights), read, report)
     return compiled, _light(compiled.program, list(held.values()), share)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 from rewrite.compat.dispatch import any_requires_grad, is_intercepted, layout_check
 from rewrite.replacements.selection import records, selector
 from rewrite.runtime import lower
-from rewrite.runtime.program import Program, Slot, slots_in
+from rewrite.runtime.program import Program, Slot, Step, slots_in
 from rewrite.values import tensors_in
 from rewrite.weights.packing import Constant
 
@@ -20,6 +22,9 @@ aten = torch.ops.aten
 
 MAX_SEGMENTS = 8
 """The plans that are kept for the steps from one on. Each serves many sizes."""
+
+around_step: ContextVar[Callable[[Step], Any] | None] = ContextVar("around_step", default=None)
+"""Under the profiler, gives a context in which to make a step."""
 
 _Reader = Callable[[list[Any]], Any]
 
@@ -54,6 +59,8 @@ class Executor:
         values, first, dead = [*inputs, *self._blank], self.program.inputs, self.program.dead
         at, count, calls = 0, len(self._calls), self._calls
         runs = () if is_intercepted() else self._runs
+        if not runs and (around := around_step.get()):
+            calls = [functools.partial(self._call_in, around, at) for at in range(count)]
         while at < count:
             if at in runs and (stop := self._launch(at, values)):
                 at = stop
@@ -117,6 +124,10 @@ class Executor:
         for slot in self.program.dead[at]:
             values[slot] = None
         return True
+
+    def _call_in(self, around: Callable[[Step], Any], at: int, values: list[Any]) -> Any:
+        with around(self.program.steps[at]):
+            return (self._calls[at] or self._call(at))(values)
 
     def _call(self, at: int) -> _Reader:
         target, args, kwargs, *_ = self.program.steps[at]

@@ -36,6 +36,8 @@ class Step(NamedTuple):
     """Of a result that is one tensor."""
     node: str = ""
     """The name of the graph's node that it comes from."""
+    origin: Any = None
+    """For a profile, that node itself and its place in the model."""
 
     @property
     def op(self) -> str:

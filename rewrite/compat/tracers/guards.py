@@ -122,6 +122,7 @@ def shorten(result: Any, snapshot: Callable[[], Snapshot | None]) -> None:
             passed.add(now)
         return bool(holds)
 
+    manager.check_verbose = whole.check_verbose  # so that Dynamo's logs name the guard that failed
     manager.root = whole.clone_manager(lambda node: node not in covered)
     # First, since the trees share those guards that remember the tensors which they have seen.
     manager.root.add_lambda_guard(check_the_rest, ["the model has changed"], None)

@@ -25,7 +25,7 @@ from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Place, Report
 from rewrite.files import source_hash
-from rewrite.frontends import decompositions
+from rewrite.frontends import decompositions, origins
 from rewrite.frontends.check import compare
 from rewrite.frontends.check.first_use import Candidate
 from rewrite.frontends.check.memory import Footprint
@@ -159,6 +159,7 @@ class _Assembly:
         self._key: str | None = None
         classes = [subclasses.named(value_of(node)) for node in numbers]
         has_key = None not in classes and (options.rules is None or options.rules.key)
+        has_key = has_key and not origins.are_kept.get()
         if has_key and sum(len(piece.calls) for piece in found) >= MIN_CACHED:
             wiring = [(p.text, *part[1:]) for p, part in zip(found, self._parts, strict=True)]
             places = [Place.of(node) for piece in found for node in piece.calls]
@@ -210,12 +211,13 @@ class _Assembly:
         steps, read, report, latest = list[Step](), set[int](), Report(), 0
         for number, (part, own) in enumerate(zip(self._parts, held, strict=True)):
             given = [*map(values.get, part.inputs), *(slots[id(constant)] for constant in own)]
-            results = lower.append(steps, types, (piece := self._chosen[number]).program, given)
+            piece = self._chosen[number].moved(part.kind.path, part.path)
+            results = lower.append(steps, types, piece.program, given)
             values.update(zip(part.outputs, results, strict=True))
             for at in self._dense.intersection(part.outputs):
                 (values[at],) = lower.append(steps, types, _CONTIGUOUS, [values[at]])
             read.update(part.inputs[at] for at in piece.read)
-            done = piece.report_for(part.kind.path, part.path)
+            done = piece.report
             if len(held) > 1:  # each piece has counted from its own start
                 numbers = [rewrite.number for rewrite in done.applied]
                 done = done.inside(f"part_{number}", latest + 1 - min(numbers or [1]))

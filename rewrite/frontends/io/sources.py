@@ -10,7 +10,7 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +35,41 @@ def load_source(text: str) -> ExportedProgram:
 
     All three trust their input: loading a program or a module may run any code.
     """
+    with _in_one_line(text):
+        made = _load(text)
+        return made if isinstance(made, ExportedProgram) else _trace(*made)
+
+
+def load_call(text: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The same as a model with its `args` and `kwargs`. It need not export."""
+    with _in_one_line(text):
+        made = _load(text)
+    if not isinstance(made, ExportedProgram):
+        args = () if made[1] is None else made[1]
+        return made[0], tuple(args) if isinstance(args, list | tuple) else (args,), made[2] or {}
+    if made.example_inputs is None:
+        raise SourceError(f"{text} has no example inputs; use package.module:factory")
+    return made.module(), *made.example_inputs
+
+
+def _load(text: str) -> ExportedProgram | tuple[Any, ...]:
+    if text.startswith("hf:"):
+        return hub.load(text.removeprefix("hf:"))
+    _refuse_script(text)
+    if _FACTORY.fullmatch(text) and not (text.endswith(".pt2") or os.path.exists(text)):
+        return _from_factory(text)
+    return archive.load(Path(text))
+
+
+@contextlib.contextmanager
+def _in_one_line(text: str) -> Iterator[None]:
     try:
-        if text.startswith("hf:"):
-            return _trace(*hub.load(text.removeprefix("hf:")))
-        _refuse_script(text)
-        if _FACTORY.fullmatch(text) and not (text.endswith(".pt2") or os.path.exists(text)):
-            return _from_factory(text)
-        return archive.load(Path(text))
+        yield
     except (archive.ArchiveError, programs.ExportError, hub.HubError) as error:
         raise SourceError(f"{text}: {' '.join(str(error).split())}") from error
 
 
-def _from_factory(text: str) -> ExportedProgram:
+def _from_factory(text: str) -> ExportedProgram | tuple[Any, ...]:
     factory = find(text)
     if not callable(factory) or isinstance(factory, torch.nn.Module):
         raise SourceError(f"{text} is not a function; name one that returns (model, args)")
@@ -58,7 +81,7 @@ def _from_factory(text: str) -> ExportedProgram:
             f"{text} returned {type(made).__name__}; a factory returns an ExportedProgram, "
             "or (model, args[, kwargs[, dynamic_shapes]])"
         )
-    return _trace(*(*made, None, None)[:4])
+    return (*made, None, None)[:4]
 
 
 def _trace(model: Any, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:

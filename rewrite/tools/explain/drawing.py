@@ -14,7 +14,7 @@ from rewrite.engine.report import Place
 from rewrite.tools.explain.wording import call_text, type_text
 from rewrite.values import Built, Value, title
 
-_LETTER, _HEIGHT, _GAP, _ROW, _MARGIN = 7.3, 38, 18, 64, 24
+LETTER, _HEIGHT, _GAP, _ROW, MARGIN = 7.3, 38, 18, 64, 24
 _MAX_LABEL = 44
 _INPUT, _BEFORE, _AFTER = "#f1f3f5", "#fde8d7", "#d8f0df"
 
@@ -28,7 +28,7 @@ class Box:
 
     @property
     def width(self) -> float:
-        return _LETTER * max(len(self.label), len(self.type)) + 20
+        return LETTER * max(len(self.label), len(self.type)) + 20
 
 
 @dataclass(frozen=True)
@@ -69,26 +69,30 @@ def _boxes(
 
 
 def svg(fragments: Sequence[Fragment]) -> str:
-    parts, top, width = [], float(_MARGIN), 320.0
+    parts, top, width = [], float(MARGIN), 320.0
     for fragment in fragments:
-        parts.append(_text(_MARGIN, top + 14, fragment.heading, 'font-weight="bold"'))
-        parts.append(_text(_MARGIN, top + 32, fragment.doc, 'fill="#555"'))
-        left, bottom = float(_MARGIN), top
+        parts.append(text(MARGIN, top + 14, fragment.heading, 'font-weight="bold"'))
+        parts.append(text(MARGIN, top + 32, fragment.doc, 'fill="#555"'))
+        left, bottom = float(MARGIN), top
         sides = (("before", fragment.before, _BEFORE), ("after", fragment.after, _AFTER))
         for caption, boxes, colour in sides:
             places, panel = _laid_out(boxes)
             places = [(left + x, top + 72 + y) for x, y in places]
-            parts.append(_text(left, top + 58, caption, 'font-style="italic"'))
+            parts.append(text(left, top + 58, caption, 'font-style="italic"'))
             parts += _drawn(boxes, places, colour)
-            left += panel + 3 * _MARGIN
+            left += panel + 3 * MARGIN
             bottom = max(bottom, *(y for _, y in places))
         longest = max(len(fragment.heading), len(fragment.doc))
-        width = max(width, left - 2 * _MARGIN, _LETTER * longest + 2 * _MARGIN)
-        top = bottom + _ROW + _MARGIN
+        width = max(width, left - 2 * MARGIN, LETTER * longest + 2 * MARGIN)
+        top = bottom + _ROW + MARGIN
     if not fragments:
-        parts.append(_text(_MARGIN, top + 14, "no rule fired", ""))
+        parts.append(text(MARGIN, top + 14, "no rule fired", ""))
         top += _ROW
-    size = f'width="{width:.0f}" height="{top:.0f}"'
+    return document(parts, width, top)
+
+
+def document(parts: Sequence[str], width: float, height: float) -> str:
+    size = f'width="{width:.0f}" height="{height:.0f}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="12">'
     return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
@@ -129,9 +133,9 @@ def _drawn(
         size = f'width="{box.width:.0f}" height="{_HEIGHT}" rx="6"'
         paint = f'fill="{_INPUT if box.is_input else colour}" stroke="#666"'
         yield f'<rect x="{x - box.width / 2:.0f}" y="{y:.0f}" {size} {paint}/>'
-        yield _text(x, y + 16, box.label, 'text-anchor="middle"')
-        yield _text(x, y + 31, box.type, 'text-anchor="middle" fill="#555"')
+        yield text(x, y + 16, box.label, 'text-anchor="middle"')
+        yield text(x, y + 31, box.type, 'text-anchor="middle" fill="#555"')
 
 
-def _text(x: float, y: float, text: str, style: str) -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(printable(text))}</text>'
+def text(x: float, y: float, words: str, style: str) -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(printable(words))}</text>'

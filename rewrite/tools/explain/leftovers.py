@@ -48,7 +48,7 @@ def unexplained(
         if name in traits.ROOTS and not _is_of_a_reduction(node, index):
             continue
         found = [
-            _furthest(rule, node, index)
+            furthest(rule, node, index)
             for rule in rules
             if name in pattern_analysis.operators(rule.outputs[0])
         ]
@@ -63,11 +63,16 @@ def _is_of_a_reduction(root: Node, index: Index) -> bool:
     return any(calls.name(node) in traits.ALONG_AXES | {"aten.var_mean"} for node in near)
 
 
-def _furthest(rule: Rule, anchor: Node, index: Index) -> Furthest | None:
+def following(anchor: Node) -> list[Node]:
+    """A call and the nearest of those that depend on it."""
     after = [anchor]
     for node in after:
         after += [user for user in node.users if user not in after][: _MAX_ROOTS - len(after)]
-    best = Furthest(rule, anchor, None, {}, (False, 0))
+    return after
+
+
+def furthest(rule: Rule, anchor: Node, index: Index) -> Furthest | None:
+    after, best = following(anchor), Furthest(rule, anchor, None, {}, (False, 0))
     for root in after:
         if index.may_be_root(rule.outputs[0], root):
             search = _Probe(rule, index, best, set(after))

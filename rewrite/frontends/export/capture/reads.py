@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from rewrite.compat.dispatch import AUTOCAST_KEYS
 from rewrite.compat.fakes import storage_of, undisturbed
 from rewrite.compat.modules import call_with_hooks
+from rewrite.compat.process import watching
 from rewrite.compat.tracers.tracing import node_of
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.fakes import Fakes
@@ -99,14 +100,8 @@ class Reads(TorchFunctionMode):
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        before: Any = sys.getprofile()
-        try:
-            with self:
-                sys.setprofile(self._profile)
-                yield
-        finally:
-            sys.setprofile(None)
-            getattr(before, "enable", functools.partial(sys.setprofile, before))()  # as of cProfile
+        with self, watching(self._profile):
+            yield
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -1,0 +1,1 @@
+"""`rewrite.profile`: measuring a model before and after `accelerate`."""

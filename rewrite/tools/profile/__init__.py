@@ -1,0 +1,1 @@
+"""What `rewrite.profile` returns: its tables, and their chart."""
