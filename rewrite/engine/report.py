@@ -13,6 +13,7 @@ from torch.fx import Node
 from rewrite.runtime.program import Program
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_IN_FRONT_END = f"{os.sep}rewrite{os.sep}frontends{os.sep}"
 _IN_TORCH = f"{os.sep}torch{os.sep}"
 
 
@@ -24,7 +25,8 @@ def modules_of(node: Node) -> dict[str, str]:
 
 def frames_of(node: Node, own: bool = False) -> list[tuple[str, int]]:
     """The files and lines that led to a call. With `own`, not PyTorch's, if there are others."""
-    frames = [(file, int(n)) for file, n in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    found = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [(file, int(n)) for file, n in found if _IN_FRONT_END not in file]
     return [frame for frame in frames if own and _IN_TORCH not in frame[0]] or frames
 
 

@@ -31,7 +31,7 @@ def inline_flex_attention(module: GraphModule, rules: Sequence[Rule], ranges: Ra
     for call in [node for node in module.graph.nodes if node.op == "call_function"]:
         kind = effects.higher_order_name(call)
         if kind == "wrap_with_set_grad_enabled":
-            inline_flex_attention(effects.subgraphs(call)[0], rules, ranges)
+            inline_flex_attention(next(effects.subgraphs(call)), rules, ranges)
         if kind != "flex_attention" or not (body := _steps(call, Fakes(module, ranges))):
             continue
         rewrite_graph(trial := copy_graph(body), rules, Context(ranges=ranges))

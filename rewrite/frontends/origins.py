@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
@@ -32,8 +31,8 @@ class Origins(Observer):
     """A fused call belongs to the module that holds its products, since those take the time."""
 
     def __init__(self) -> None:
-        self._modules: dict[Node, Sequence[str]] = {}
-        self._products: list[Sequence[str]] = []
+        self._modules: dict[Node, list[str]] = {}
+        self._products: list[list[str]] = []
 
     def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
         self._products = [

@@ -135,6 +135,20 @@ def test_a_mask_that_is_made_in_the_call():
     assert_close(got, attend(*args))
 
 
+def test_inside_a_no_grad_region():
+    model, args = Flex(FUSED["causal"]), inputs()
+
+    def attend(*args):
+        with torch.no_grad():
+            attended = model(*args)
+        return attended + 1
+
+    with torch.enable_grad():
+        got, report = optimized(attend, args)
+    assert report.counts["attention"] == 1
+    assert_close(got, attend(*args))
+
+
 def test_a_saved_program_takes_other_lengths():
     model, sizes = Flex(FUSED["mask in the score"]), {2: Dim("length", max=100)}
     result = rewrite.optimize(model, inputs(), dynamic_shapes=(sizes,) * 3)

@@ -96,6 +96,20 @@ def test_each_graph_break_has_its_line_even_if_the_model_is_warm(monkeypatch):
     assert kernels and not rewrite.compile_reports()  # it has kept its graphs
 
 
+def guarded(x):
+    try:
+        return torch.linalg.cholesky(x)
+    except RuntimeError:
+        return x
+
+
+def test_a_function_that_the_back_end_leaves_to_python():
+    result = profile(guarded, torch.eye(4))
+    assert [b.source for b in result.breaks] == [line_of(guarded, 0)]
+    assert calls(result.kinds["operators outside graphs"]) == (1, 1)
+    assert "outside the rewritten graphs" in result.costliest.reason
+
+
 class Steps(nn.Module):
     def forward(self, x, is_last):
         return x.sin() if is_last else x.cos()
@@ -125,8 +139,8 @@ def test_the_nearest_rule_of_the_costliest_call(costliest):
 
 def test_a_rule_that_needs_freeze_says_so(costliest):
     costliest("aten.addmm")
-    result = profile(nn.Linear(8, 8), randn(2, 8), rules=rewrite.builtin().only("linear"))
-    assert result.costliest.rule == "linear"
+    result = profile(nn.Linear(8, 8), randn(2, 8), rules=rewrite.builtin().only("pack_linear"))
+    assert result.costliest.rule == "pack_linear"
     assert "freeze" in result.costliest.reason
 
 
@@ -184,7 +198,7 @@ def test_names_stay_text():
     model = nn.Sequential()
     model.add_module(name, nn.Softmax(0))
     result, shown = profile(model, randn(4)), r"[red]<b>&amp;:smile:\x1b\n"
-    assert calls(result.modules[name]) == (1, 1)
+    assert result.modules[name].calls_before == 1
     assert f"  {shown} " in str(result) and "\x1b" not in str(result)
     assert shown in [part.text for part in ElementTree.fromstring(result.svg())]
 

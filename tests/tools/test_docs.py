@@ -28,7 +28,17 @@ BLOCK = re.compile(r"^```(\w+)(?: title=(\S+))?\n(.*?)^```$", re.MULTILINE | re.
 @pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize(
     "page",
-    ["tutorial", "language", "lint", "tools", "architecture", "debugging", "packaging", "testing"],
+    [
+        "tutorial",
+        "language",
+        "lint",
+        "tools",
+        "architecture",
+        "debugging",
+        "packaging",
+        "testing",
+        "profile",
+    ],
 )
 def test_examples_run_and_print_what_the_page_shows(page, command, saved, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)

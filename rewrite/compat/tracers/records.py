@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +17,13 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._guards import TracingContext
 
 from rewrite.compat.process import exclusively, replaced
+from rewrite.compat.tracers import frames
 
 label = torch._C._profiler._RecordFunctionFast
 """`record_function` with no Python frame, which Dynamo would try to trace."""
 
-_LIBRARIES = (*torch.__path__, os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "<")
+_OURS = str(Path(__file__).parents[2] / "frontends")
+_LIBRARIES = (*torch.__path__, _OURS, "<")
 _PLACE = re.compile(r"([^/\\\s]+\.py:\d+) in ")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)(_at_\d+)+$")
 
@@ -51,8 +54,18 @@ def recording() -> Iterator[tuple[list[GraphBreak], list[Trace]]]:
             breaks.append(found)
         log(tracer, options, reason, exc)
 
+    def skip(skip: Any = frames.skip) -> None:
+        code = frames.traced_code()[0]
+        reason = (
+            f"`{code.co_name}` runs as Python, since a graph would not give eager mode's result"
+        )
+        if not code.co_filename.startswith(_OURS):  # the model's own function comes next
+            breaks.append(GraphBreak(_source(code.co_filename, code.co_firstlineno), reason))
+        skip()
+
     try:
         with (
+            replaced(frames, "skip", skip),
             replaced(InstructionTranslatorBase, "log_graph_break", note),
             replaced(utils, "_compilation_metrics", metrics),
             replaced(convert_frame, "input_codes", codes),
@@ -65,18 +78,18 @@ def recording() -> Iterator[tuple[list[GraphBreak], list[Trace]]]:
                     reset_code(code)
     known = set()
     for made in (made for made in metrics if made.graph_op_count):
-        code = made.co_filename, made.co_firstlineno, made.co_name
-        is_call = made.co_filename.startswith(_LIBRARIES[-2])
-        source = "the model" if is_call else _source(*code[:2])
+        key = made.co_filename, made.co_firstlineno, made.co_name
+        is_call = made.co_filename.startswith(_OURS)
+        source = "the model" if is_call else _source(*key[:2])
         reason = "the first call" + f" of `{made.co_name}`" * (not is_call)
-        if code in known:
+        if key in known:
             guard, _, comment = str(made.recompile_reason).partition("\n")[0].partition("  #")
             reason = f"a guard failed: {guard.split(': ', 1)[-1].strip()}"
             source = next(iter(_PLACE.findall(comment)), source)
         elif resumed := _RESUMED.match(made.co_name):
             reason = f"`{resumed[1]}` goes on after a break"
         traces.append(Trace(source, reason, (made.duration_us or 0) / 1e6))
-        known.add(code)
+        known.add(key)
 
 
 def _source(file: str, line: int | None) -> str:

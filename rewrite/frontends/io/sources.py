@@ -49,7 +49,7 @@ def load_call(text: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         return made[0], tuple(args) if isinstance(args, list | tuple) else (args,), made[2] or {}
     if made.example_inputs is None:
         raise SourceError(f"{text} has no example inputs; use package.module:factory")
-    return made.module(), *made.example_inputs
+    return made.module(), made.example_inputs[0], made.example_inputs[1]
 
 
 def _load(text: str) -> ExportedProgram | tuple[Any, ...]:

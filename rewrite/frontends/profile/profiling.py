@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +29,7 @@ from rewrite.tools.explain.nearest import nearest_rule
 from rewrite.tools.profile.tables import Leftover, Profile, Row, Sample, rows
 
 _PROFILED_CALLS = 3  # each operator gets its best time
+_ONE_AT_A_TIME = threading.RLock()
 _KINDS = "fused operators", "other operators in graphs", "operators outside graphs"
 _OUTSIDE = "it runs outside the rewritten graphs, so no rule is tried on it"
 
@@ -69,7 +70,7 @@ def profile(
     root, function = _root_of(model)
     modules, call = dict(root.named_modules()), functools.partial(function, *args, **kwargs)
     roots = root, args, kwargs
-    with _as_written(root):
+    with _ONE_AT_A_TIME, _as_written(root):
         before, old = _measured(call, roots, modules, repeats)
         with records.recording() as (breaks, traces), holding(history.destination, []) as reports:
             with _traced_anew():
@@ -79,14 +80,14 @@ def profile(
     names = _row_names(modules)
     old, new = ([s._replace(module=names[s.module]) for s in side] for side in (old, new))
     kinds = rows(old, new, lambda s: [_KINDS[0 if s.is_fused else 1 if s.origin else 2]])
-    rest = (max(0.0, t - sum(s.seconds for s in side)) for t, side in ((before, old), (after, new)))
+    rest = Row(max(0.0, before - _total(old)), max(0.0, after - _total(new)))
     by_module = rows(old, new, lambda s: _with_parents(s.module))
     operators = rows(old, new, lambda s: [s.operator]).items()
     return Profile(
         getattr(model, "__name__", type(root).__name__),
         before,
         after,
-        {k: kinds[k] for k in _KINDS if k in kinds} | {"between operators": Row(*rest)},
+        {k: kinds[k] for k in _KINDS if k in kinds} | {"between operators": rest},
         {name: by_module[name] for name in names.values() if name in by_module},
         dict(sorted(operators, key=lambda item: (-item[1].after, -item[1].before))),
         breaks,
@@ -133,17 +134,21 @@ def _traced_anew() -> contextlib.AbstractContextManager[Any]:
 def _measured(
     call: Callable[[], Any], roots: Any, modules: Mapping[str, nn.Module], repeats: int
 ) -> tuple[float, list[Sample]]:
-    """The time of a warm call, and its parts. The profiler slows a call, so they may be scaled."""
+    """A warm call's best time, and its parts. The profiler slows those, so they are scaled."""
     repeated = Repeated(call, roots)
     repeated.undoing(call)  # whatever is traced again and again shows here
     with tracing("none"):
-        total = statistics.median(repeated.undoing(repeated.seconds) for _ in range(repeats))
+        total = min(repeated.undoing(repeated.seconds) for _ in range(repeats))
         sample = functools.partial(timeline.samples, call, modules, repeated.is_on_gpu)
         runs = [repeated.undoing(sample) for _ in range(_PROFILED_CALLS)]
     alike = [run for run in runs if [s[:2] for s in run] == [s[:2] for s in runs[-1]]]
     samples = [min(tries, key=lambda s: s.seconds) for tries in zip(*alike, strict=True)]
-    scale = total / max(total, sum(s.seconds for s in samples))
+    scale = total / max(total, _total(samples))
     return total, [s._replace(seconds=s.seconds * scale) for s in samples]
+
+
+def _total(samples: Sequence[Sample]) -> float:
+    return sum(sample.seconds for sample in samples)
 
 
 def _row_names(modules: Mapping[str, nn.Module]) -> dict[str, str]:
@@ -169,7 +174,7 @@ def _costliest(samples: Sequence[Sample], rules: RuleSet | None) -> Leftover | N
     for sample in (sample for sample in samples if not sample.is_fused):
         source = sample.origin.place.source if sample.origin else ""
         groups[sample.operator, Place(sample.module, source)].append(sample)
-    seconds = {key: sum(sample.seconds for sample in group) for key, group in groups.items()}
+    seconds = {key: _total(group) for key, group in groups.items()}
     if not seconds:
         return None
     key = max(seconds, key=seconds.__getitem__)

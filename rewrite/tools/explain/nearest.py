@@ -28,11 +28,10 @@ def nearest_rule(node: Node, rules: Sequence[Rule], context: Context) -> tuple[s
     assert module is not None
     with (fakes := Fakes(module, context.ranges)).session():
         index = Index(rules, GraphFacts(module, fakes, replace(context, log=None, gate=None)))
-        name, found = index.facts.calls.name(node), []
+        found = []
         for rule in rules:
-            if name in pattern_analysis.operators(rule.outputs[0]):
-                with contextlib.suppress(Declined, NeedsGuard):
-                    found += [(rank, rule.name, why) for rank, why in _misses(rule, node, index)]
+            with contextlib.suppress(Declined, NeedsGuard):
+                found += [(rank, rule.name, why) for rank, why in _misses(rule, node, index)]
     nothing = (), "", "no rule comes near to matching it"
     return max(found, key=lambda miss: miss[0], default=nothing)[1:]
 
@@ -46,11 +45,13 @@ def _misses(rule: Rule, node: Node, index: Index) -> Iterator[tuple[tuple[int, i
                 plan_rewrite(match, facts)
             except Declined as declined:
                 steps = sum(map(facts.calls.computes, match.covered))
-                rank = steps, 2 + (declined.check == "frozen")  # which is the easiest to mend
-                yield rank, f"it matches, and is declined: {declined.reason}"
+                is_easy = declined.check == "frozen" and not facts.constants.freeze
+                reason = declined.reason + "; try `freeze`" * is_easy
+                yield (steps, 2 + is_easy), f"it matches, and is declined: {reason}"
         near = forgiving.nearest(rule, root, index, Budget())
         if near and node in near.match.covered:
             yield (near.steps - 1, 1), wording.sentence(near, facts)
-    stuck = leftovers.furthest(rule, node, index)
+    is_named = facts.calls.name(node) in pattern_analysis.operators(last)
+    stuck = leftovers.furthest(rule, node, index) if is_named else None
     if stuck and stuck.progress[0] and (steps := stuck.progress[1] // 3) > 1:
         yield (steps, 0), wording.stuck_at(stuck, facts)

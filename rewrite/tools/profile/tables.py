@@ -133,7 +133,7 @@ class Profile:
                 f"{1e3 * left.seconds:,.2f} ms, {left.seconds / self.after:.0%} of the time after"
             )
             yield f"costliest call that is not fused: {left.operator}, {time}"
-            yield f"  in {left.place.in_model}"
+            yield from [f"  in {left.place.in_model}"] * (left.place != Place("", ""))
             yield (
                 f"  nearest rule `{left.rule}`: {left.reason}" if left.rule else f"  {left.reason}"
             )
