@@ -44,7 +44,7 @@ class Origins(Observer):
     def after_rewrite(self, plan: Plan, change: Change) -> None:
         if common := os.path.commonprefix(self._products):  # noqa: RUF071  (of lists)
             fused = (node for node in change.made if traits.is_fused(node.target))
-            self._modules.update(dict.fromkeys(fused, list(common)))
+            self._modules.update({node: list(common) for node in fused})
 
     def added(self, program: Program, graph: Graph, context: Context) -> Program:
         origins = {}
