@@ -40,5 +40,5 @@ def _function(*classes: str) -> Callable[..., Any]:
         lines = ["def call(self, input):", f"[{', '.join(layers)}] = self"]
         lines += [*(f"input = {layer}(input)" for layer in layers), "return input"]
     scope: dict[str, Any] = {"own_call": own_call, "__name__": __name__}
-    exec(compile("\n    ".join(lines), f"<{classes[0]}>", "exec"), scope)
+    exec(compile("\n    ".join(lines), f"{__file__}<{classes[0]}>", "exec"), scope)
     return scope["call"]
