@@ -228,4 +228,5 @@ def is_elementwise(op: OpOverload) -> bool:
     """Whether each element of the result comes from the same place in each broadcast operand."""
     is_known = is_pointwise(op) or name_of(op) in _ELEMENTWISE
     writes = any(p.written for p in parameters(op))
-    return is_known and is_repeatable(op) and not writes and len(schema_of(op).returns) == 1
+    gives_one = [str(result.type) for result in schema_of(op).returns] == ["Tensor"]
+    return is_known and is_repeatable(op) and not writes and gives_one

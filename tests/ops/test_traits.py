@@ -23,3 +23,9 @@ def test_the_tables_are_found():
 def test_every_name_is_an_operator(namespace):
     names = [name.partition(".")[2] for name in NAMES if name.startswith(namespace)]
     assert [name for name in names if not hasattr(getattr(torch.ops, namespace), name)] == []
+
+
+def test_only_an_overload_that_gives_one_tensor_is_elementwise():
+    assert traits.is_elementwise(torch.ops.aten.where.self)
+    assert not traits.is_elementwise(torch.ops.aten.where.default)
+    assert not traits.is_elementwise(torch.ops.aten.equal.default)
