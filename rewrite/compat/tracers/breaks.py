@@ -18,6 +18,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Tracer
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TorchInGraphFunctionVariable
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
+from torch.nn.utils import rnn
 
 from rewrite.compat.fakes import is_symbolic
 from rewrite.compat.operators import short_name
@@ -25,7 +26,7 @@ from rewrite.compat.process import replaced
 from rewrite.compat.tracers import frames, loops
 
 _RECURRENT = {kind.forward.__code__ for kind in (nn.RNN, nn.GRU, nn.LSTM)}
-_RECURRENT.add(nn.RNNBase.flatten_parameters.__code__)
+_RECURRENT |= {f.__code__ for f in (nn.RNNBase.flatten_parameters, rnn.pad_packed_sequence)}
 
 _from_data = types.SimpleNamespace(state="refused")
 """In the trace under way, sizes that depend on data are "allowed", "taken" or "refused"."""
