@@ -17,13 +17,13 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._guards import TracingContext
 
 from rewrite.compat.process import exclusively, replaced
-from rewrite.compat.tracers import frames
+from rewrite.compat.tracers import frames, parts
 
 label = torch._C._profiler._RecordFunctionFast
 """`record_function` with no Python frame, which Dynamo would try to trace."""
 
-_OURS = str(Path(__file__).parents[2] / "frontends")
-_LIBRARIES = (*torch.__path__, _OURS, "<")
+_OURS = str(Path(__file__).parents[2] / "frontends"), parts.__file__
+_LIBRARIES = (*torch.__path__, *_OURS, "<")
 _PLACE = re.compile(r"([^/\\\s]+\.py:\d+) in ")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)(_at_\d+)+$")
 

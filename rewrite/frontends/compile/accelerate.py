@@ -23,11 +23,11 @@ from rewrite.compat.dispatch import (
 from rewrite.compat.modules import compiled_call, global_hook_tables, own_call, set_compiled_call
 from rewrite.compat.process import exclusively
 from rewrite.compat.tracers import breaks, dynamo, frames, guards, loops
+from rewrite.compat.tracers.parts import call_part
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.report import modules_of
 from rewrite.frontends.compile import eager, partition, patches
 from rewrite.frontends.compile.backend import backend
-from rewrite.frontends.compile.parts import call_part
 from rewrite.frontends.compile.recurrence import Recurrences, signature_of
 from rewrite.frontends.options import read_options
 from rewrite.frontends.subgraphs import all_nodes
