@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from rewrite.compiler.ruleset import RuleSet
     from rewrite.engine.report import Report
     from rewrite.frontends.compile.accelerate import accelerate, restore
+    from rewrite.frontends.compile.recurrence import tracing
     from rewrite.frontends.export.programs import ExportError
     from rewrite.frontends.history import compile_reports
     from rewrite.frontends.inductor import install_inductor_pass
+    from rewrite.frontends.profile.profiling import profile
     from rewrite.ops.effects import declare_effects
     from rewrite.patterns.loader import builtin, load, parse
     from rewrite.replacements.selection.records import record_kernels
@@ -41,9 +43,11 @@ _HOMES = {
     "load": "patterns.loader",
     "optimize": "api",
     "parse": "patterns.loader",
+    "profile": "frontends.profile.profiling",
     "programs": "tools.verify.strategy",
     "record_kernels": "replacements.selection.records",
     "restore": "frontends.compile.accelerate",
+    "tracing": "frontends.compile.recurrence",
     "verify": "tools.verify.api",
 }
 _importing = threading.RLock()
@@ -65,9 +69,11 @@ __all__ = [
     "load",
     "optimize",
     "parse",
+    "profile",
     "programs",
     "record_kernels",
     "restore",
+    "tracing",
     "verify",
 ]
 

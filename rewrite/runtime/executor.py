@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 from rewrite.compat.dispatch import any_requires_grad, is_intercepted, layout_check
 from rewrite.replacements.selection import records, selector
 from rewrite.runtime import lower
-from rewrite.runtime.program import Program, Slot, slots_in
+from rewrite.runtime.program import Program, Slot, Step, slots_in
 from rewrite.values import tensors_in
 from rewrite.weights.packing import Constant
 
@@ -20,6 +22,9 @@ aten = torch.ops.aten
 
 MAX_SEGMENTS = 8
 """The plans that are kept for the steps from one on. Each serves many sizes."""
+
+around_step: ContextVar[Callable[[Step], Any] | None] = ContextVar("around_step", default=None)
+"""Under the profiler, gives a context in which to make a step."""
 
 _Reader = Callable[[list[Any]], Any]
 
@@ -54,6 +59,8 @@ class Executor:
         values, first, dead = [*inputs, *self._blank], self.program.inputs, self.program.dead
         at, count, calls = 0, len(self._calls), self._calls
         runs = () if is_intercepted() else self._runs
+        if not runs and (around := around_step.get()):
+            calls = [functools.partial(self._call_in, around, at) for at in range(count)]
         while at < count:
             if at in runs and (stop := self._launch(at, values)):
                 at = stop
@@ -118,11 +125,25 @@ class Executor:
             values[slot] = None
         return True
 
+    def _call_in(self, around: Callable[[Step], Any], at: int, values: list[Any]) -> Any:
+        with around(self.program.steps[at]):
+            return (self._calls[at] or self._call(at))(values)
+
     def _call(self, at: int) -> _Reader:
         target, args, kwargs, *_ = self.program.steps[at]
         function, given, named = _QUICKER.get(target, target), *map(self._reader, (args, kwargs))
+        if target is aten.index_add.default and self._is_partial_sum(args[0]):
+            function = _index_add_in_place
         call = self._calls[at] = lambda values: function(*given(values), **named(values))
         return call
+
+    def _is_partial_sum(self, slot: Slot) -> bool:
+        """A functional graph has a copy of the whole sum for each turn of a loop."""
+        steps, at = self.program.steps, slot - self.program.inputs
+        if at < 0 or steps[at].target is not aten.index_add.default:
+            return False
+        readers = steps[at + 1 : self.program.last_reads[slot] + 1]
+        return slots_in([self.program.outputs, *(step[1:3] for step in readers)]).count(slot) == 1
 
     def _reader(self, nested: Any) -> _Reader:
         """From the values, `nested` with its slots filled."""
@@ -142,6 +163,10 @@ class Executor:
 
 def _records_gradients(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any_requires_grad(*tensors)
+
+
+def _index_add_in_place(*args: Any, **kwargs: Any) -> Tensor:
+    return (torch.index_add if is_intercepted() else Tensor.index_add_)(*args, **kwargs)
 
 
 def _no_gradient(x: Tensor) -> Tensor:

@@ -9,26 +9,27 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
-from torch._dynamo import config, utils
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo import config, trace_rules, utils
 from torch._dynamo.callback import callback_handler
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, skip_code
 from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, NumpyTensorSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
-from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
 from torch._dynamo.variables import torch as torch_calls
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
-from rewrite.compat.process import exclusively, replaced
+from rewrite.compat.process import replaced
 from rewrite.compat.symbols import short_formulas
 
-__all__ = ["skip_code"]
+__all__ = ["get_eval_frame_callback", "skip_code"]
 
 OPERATOR_NAMESPACES = torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn
 _ANSWERS = torch_calls.tracing_state_functions()
@@ -38,23 +39,36 @@ _changes: dict[object, contextlib.ExitStack] = {}
 
 
 def compiled(
-    function: Callable[..., Any], backend: Any, around: Callable[[CodeType, Any], Any]
+    function: Callable[..., Any], backend: Any, around: Callable[[Any, Any], Any]
 ) -> Callable[..., Any]:
-    """As `torch.compile`, but each frame is compiled by `around(code, compile)`.
+    """As `torch.compile`, but each frame is compiled by `around(frame, compile)`.
 
-    If that returns None, the frame runs as it is this once.
+    That may also return `this_once(...)`.
     """
     context: Any = torch._dynamo.optimize(backend)
     if convert := getattr(context, "callback", None):  # there is none if Dynamo is switched off
 
         def callback(frame: Any, *args: Any) -> Any:
-            with exclusively():
-                result = around(frame.f_code, functools.partial(convert, frame, *args))
-            return result or ConvertFrameReturn(apply_to_code=False)
+            # Dynamo only marks its own files as skipped, but for a `forward` that has hooks.
+            if frame.f_code.co_name != "forward" and trace_rules.check(frame.f_code):
+                return convert(frame, *args)
+            return around(frame, functools.partial(convert, frame, *args))
 
         callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
         context.callback = callback
     return context(function)
+
+
+def this_once(callees: Literal["plain", "known graphs", "traced"]) -> Any:
+    """Run a frame as it is, and the functions that it calls in the given way."""
+    actions = {"plain": FrameAction.SKIP, "known graphs": FrameAction.RUN_ONLY}
+    strategy = FrameExecStrategy(FrameAction.SKIP, actions.get(callees, FrameAction.DEFAULT))
+    return ConvertFrameReturn(strategy, apply_to_code=False)
+
+
+def from_now_on(code: CodeType) -> Any:
+    """Run a frame as it is, and its code in all later ones. None if that would hide a graph."""
+    return None if _debug_get_cache_entry_list(code) else ConvertFrameReturn()
 
 
 def cause_of(error: Exception) -> BaseException:
@@ -72,6 +86,7 @@ def for_serving(most_graphs: int, has_floats: bool) -> Iterator[None]:
     """
     serving = config.patch(
         suppress_errors=False,
+        record_runtime_overhead=False,
         recompile_limit=most_graphs,
         assume_static_by_default=False,
         automatic_dynamic_shapes=False,

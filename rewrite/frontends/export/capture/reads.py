@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from rewrite.compat.dispatch import AUTOCAST_KEYS
 from rewrite.compat.fakes import storage_of, undisturbed
 from rewrite.compat.modules import call_with_hooks
+from rewrite.compat.process import watching
 from rewrite.compat.tracers.tracing import node_of
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.fakes import Fakes
@@ -52,7 +53,7 @@ _TO_PYTHON = (
     Tensor.__index__,
     Tensor.__bool__,
 )
-_COMPILERS = ("torch._higher_order_ops.", "torch._dynamo.convert_frame")
+_COMPILERS = ("torch._higher_order_ops.", "torch._dynamo.convert_frame", "torch.nn.attention.flex")
 _DTYPE_READ = "dtype_read"
 _GETATTR = nn.Module.__getattr__.__code__
 
@@ -99,14 +100,8 @@ class Reads(TorchFunctionMode):
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        before: Any = sys.getprofile()
-        try:
-            with self:
-                sys.setprofile(self._profile)
-                yield
-        finally:
-            sys.setprofile(None)
-            getattr(before, "enable", functools.partial(sys.setprofile, before))()  # as of cProfile
+        with self, watching(self._profile):
+            yield
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -117,7 +112,7 @@ class Reads(TorchFunctionMode):
             raise StateError("assigns a tensor's `.data`, which a graph cannot do; use `copy_`")
         sys.setprofile(None)  # nearly all of a trace's time is spent in this call
         try:
-            for tensor in _written(func, args, kwargs or {}):
+            for tensor in map(torch.func.debug_unwrap, _written(func, args, kwargs or {})):
                 if type(tensor) in (Tensor, nn.Parameter):
                     self._snapshot.add_tensor(tensor)
             result = layouts.call(func, args, kwargs or {})
