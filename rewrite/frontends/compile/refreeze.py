@@ -23,7 +23,7 @@ from rewrite.weights.fingerprints import Fingerprints
 # A tensor that has changed this often is state, such as a counter or a cache, and not a weight.
 MAX_CHANGES = 8
 # Weights that are all new at each call look like so many models, each dropped after one call.
-MAX_SINGLE_USES = 64
+MAX_SINGLE_USES, MAX_STATES = 64, 4
 _WORTH_COLLECTING = 16 << 20  # bytes
 
 
@@ -111,7 +111,7 @@ class FrozenGraph:
             self._single_uses = self._single_uses + 1 if model.calls == 1 else 0
         # Buffers alone are more likely one model's state, as a table that grows with its input.
         is_state = not any(isinstance(args[at], Parameter) for at in self._positions)
-        if self._positions and self._single_uses >= (MAX_CHANGES if is_state else MAX_SINGLE_USES):
+        if self._positions and self._single_uses >= (MAX_STATES if is_state else MAX_SINGLE_USES):
             warnings.warn(
                 f"{self._single_uses} sets of weights in a row were dropped after one call, "
                 "so new ones are no longer frozen",

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import rewrite
-from rewrite.frontends.compile.refreeze import MAX_CHANGES, MAX_SINGLE_USES
+from rewrite.frontends.compile.refreeze import MAX_CHANGES, MAX_SINGLE_USES, MAX_STATES
 from tests.frontends.io.test_saved import Counting
 from tests.frontends.support import (
     RELU_TO_TANH,
@@ -353,6 +353,17 @@ def test_weights_that_are_all_new_at_each_call_stop_being_frozen():
             model = nn.Sequential(nn.Linear(4, 4))
             assert_close(fast(model, x), model(x))
     assert len(rewrite.compile_reports()) == MAX_SINGLE_USES + 1
+
+
+@torch.no_grad()
+def test_a_table_that_is_new_at_each_call_stops_being_frozen_sooner():
+    model, x = nn.Module(), torch.randn(2, 4)
+    fast = compiled(lambda model, x: x * model.table.exp(), freeze=True)
+    with pytest.warns(UserWarning, match="dropped after one call"):
+        for _ in range(3 * MAX_STATES):
+            model.register_buffer("table", torch.randn(4))
+            assert_close(fast(model, x), x * model.table.exp())
+    assert len(rewrite.compile_reports()) == MAX_STATES + 1
 
 
 @torch.no_grad()
