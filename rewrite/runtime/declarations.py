@@ -14,7 +14,8 @@ from torch import Tensor
 
 from rewrite.compat.fakes import storage_of
 from rewrite.compat.operators import OpOverload, full_name
-from rewrite.kernels.cpu import elementwise, pooling
+from rewrite.kernels.cpu import elementwise
+from rewrite.kernels.cpu.conv import pooling
 from rewrite.kernels.cpu.jit import targets
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.operands import DTYPES

@@ -48,7 +48,15 @@ def accelerated(text, **options):
 
 
 FUSED = "out.append(F.linear(x1, m.w, m.b).relu())\n"
+UNPOOLED = (  # the fake `z` has other strides than the real one
+    "x0.add_(1)\nx = m.kernel[None].contiguous(memory_format=torch.channels_last)\n"
+    "y, at = F.max_pool2d(x, 2, return_indices=True)\n"
+    "z = F.max_unpool2d(y, at, 2, output_size=x.shape)\n"
+)
 FOUND |= {
+    "a_reshape_that_is_traced_as_a_view_may_copy": accelerated(
+        FUSED + UNPOOLED + "out.append(z.flatten() * 2)"
+    ),
     "an_idle_dropout_gives_back_its_argument": accelerated(
         FUSED + "F.dropout(x0, 0.5, False).add_(1)\nh = x2.cos()\nF.dropout(h, 0.0).mul_(2)\n"
         "out += [h, F.dropout(m.g, training=False)]"
@@ -81,12 +89,8 @@ def test_found_program_that_is_not_rewritten(name):
 
 
 def test_a_graph_that_writes_an_input_falls_back_if_its_trace_is_wrong():
-    """The fake result has other strides than the real one, so `flatten` is traced as a view."""
-    text = (
-        "x0.add_(1)\nx = m.kernel[None].contiguous(memory_format=torch.channels_last)\n"
-        "y, at = F.max_pool2d(x, 2, return_indices=True)\n"
-        "out.append(F.max_unpool2d(y, at, 2, output_size=x.shape).flatten() * 2)"
-    )
+    """The trace has no `contiguous`, without which the bits cannot be viewed."""
+    text = UNPOOLED + "out.append(z.contiguous().view(torch.int16) * 2)"
     with pytest.warns(FallbackWarning), pytest.raises(PyTorchFails):
         check(accelerated(text))
 

@@ -145,6 +145,19 @@ def test_the_function_on_codes_of_release_0_3_keeps_its_meaning():
     assert_close(result.module(x), model(x), atol=1e-4, rtol=1e-4)
 
 
+@torch.no_grad()
+def test_the_functions_for_experts_of_release_0_3_keep_their_meaning():
+    class Pair(nn.ModuleList):
+        def forward(self, x):
+            return torch.cat([torch.einsum("ab, b -> a", layer.weight, x) for layer in self])
+
+    model, x = Pair(nn.Linear(3, 5) for _ in range(2)), randn(3)
+    rules = rewrite.load(FIXTURES / "0.3-experts.rules")
+    result = rewrite.optimize(model, (x,), rules=rules, freeze=True)
+    assert result.report.counts == {"side_by_side": 1}
+    assert_close(result.module(x), model(x))
+
+
 def test_the_rule_files_use_the_whole_language():
     sources = [Source(path.name, path.read_text()) for path in FIXTURES.rglob("*.rules")]
     trees = [parser.parse_lines(source, range(len(source.lines))).tree for source in sources]

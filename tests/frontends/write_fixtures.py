@@ -101,6 +101,17 @@ class Quantized(nn.Module):
         )
 
 
+class Experts(nn.Module):
+    def forward(self, x, w, codes, chosen, shares):
+        gate = "leaky_relu", 0.2, True, True, 0.5, 1.0
+        plain = None, None, "relu", 0.01, False, False, None, 0.0, False
+        tables = w[..., :1], w[..., 1:2], w[..., 2:3], w[..., 3:]
+        return joined(
+            ops.experts(x, w, w[..., :2], chosen, shares, w[:, 0], w[:, 1], *gate, True),
+            ops.experts(x, codes, codes, chosen, shares, *plain, *tables, 2),
+        )
+
+
 class Helpers(nn.Module):
     def forward(self, x, by):
         # No backward pass is saved, so the operator that refuses one stands where nothing runs it.
@@ -120,6 +131,7 @@ def programs():
     inputs = randn(2, 3, 4, 4), randn(4, 4), torch.ones(4, 4).triu(1).bool()
     yield "model", rewrite.optimize(model, inputs, dynamic_shapes=sizes, freeze=True).program, model
     codes = torch.randint(-9, 9, (4, 4)).to(torch.int8), torch.randint(256, (4, 2)).byte()
+    routing = torch.tensor([[0, 1], [1, 0], [1, 2]]), torch.full((3, 2), 0.4)
     qkv = (randn(1, 2, 3, 4) for _ in range(3))
     for module, inputs in (
         (Layers(), (randn(4, 4), randn(4, 4), randn(4), *codes)),
@@ -127,6 +139,7 @@ def programs():
         (Helpers(), (randn(2, 4), torch.rand(2, 1) + 1)),
         (Quantized(), (randn(4, 7), codes[1], randn(4, 2))),
         (Live(), (randn(4, 4), randn(4, 4), codes[0], torch.arange(4)[:, None] != 2)),
+        (Experts(), (randn(3, 4), randn(2, 4, 4), codes[1].view(2, 4, 1), *routing)),
     ):
         yield type(module).__name__.lower(), torch.export.export(module, inputs), module
 

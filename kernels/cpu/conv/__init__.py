@@ -1,1 +1,1 @@
-"""Convolutions: direct, depthwise and transposed."""
+"""Convolutions (direct, depthwise and transposed), and pooling."""

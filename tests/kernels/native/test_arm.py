@@ -18,6 +18,7 @@ from tests.kernels.hard_cases import CASES
 from tests.kernels.native import (
     emulator,
     test_attention,
+    test_experts,
     test_layers,
     test_linear,
     test_live,
@@ -46,6 +47,9 @@ def products():
         stored, x = oracle.quantized(19, 40, 2, codes, dtype, None), noise(7, 40, dtype=dtype)
         test_quantized.check(x, stored)
     test_quantized.check(x, stored, quantize="asymmetric", per_row=False)
+    given = oracle.mixture(torch.randn, FLOAT, None, True, 2, 5, (3, 9, 5, 10, 7, 1))
+    got = test_experts.run(given, **test_experts.CLAMPED)
+    oracle.assert_matches(got, oracle.experts(*given, **test_experts.CLAMPED), FLOAT)
 
 
 def convolutions():

@@ -12,9 +12,9 @@ import torch
 from torch import randn
 
 import rewrite
-from rewrite.kernels.cpu import few_rows, linear, norms, pooling, product, rotary
+from rewrite.kernels.cpu import few_rows, linear, norms, product, rotary
 from rewrite.kernels.cpu.attention import decoding, scores, tiled
-from rewrite.kernels.cpu.conv import depthwise, direct
+from rewrite.kernels.cpu.conv import depthwise, direct, pooling
 from rewrite.kernels.cpu.jit import dots, machine, operands, targets, threads
 from rewrite.kernels.cpu.jit import run as table
 from rewrite.kernels.cpu.tile import tile
