@@ -27,8 +27,6 @@ from rewrite.kernels.strides import unexpanded
 MAX_HEAD_WIDTH = 256
 MAX_DECODED_QUERIES = 16
 MAX_SPLITS = 32
-PROGRAMS_EACH = 2
-"""How many programs decoding aims to give each processor."""
 SHORTEST_SPAN = 256
 MAX_HEADS = 1024
 """In a class of calls, over the whole batch. More than these fill any chip too."""
@@ -168,7 +166,7 @@ def attention(
     partials, survey_strides, splits = out, [0, 0, 0], 1
     if spec.decoding:
         tiles = batch * kv_heads * ceil_div(group * queries, spec.block_m)
-        wanted = min(MAX_SPLITS, ceil_div(PROGRAMS_EACH * chip.processors, tiles))
+        wanted = min(MAX_SPLITS, chip.splits_to_fill(tiles))
         span = _span(keys, wanted, SHORTEST_SPAN)
         splits = ceil_div(keys, span)
         partials = planner.empty((batch * heads * queries, splits, v_width + 2), torch.float32)

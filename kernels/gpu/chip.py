@@ -26,6 +26,8 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 # Indices along one axis are 32-bit, with room for a tile that overhangs. Offsets are 64-bit.
 MAX_AXIS = 2**31 - 2**17
+PROGRAMS_EACH = 2
+"""How many programs a kernel that splits its work aims to give each processor."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Chip:
     def has_sound_descriptors(self) -> bool:
         """Blackwell's driver can fault on the tensor map of a small tensor. 3.7.1 avoids that."""
         return self.family != "blackwell" or TRITON >= (3, 7, 1)
+
+    def splits_to_fill(self, tiles: int) -> int:
+        """Into how many parts to cut each tile's work, so that every processor gets some."""
+        return -(-PROGRAMS_EACH * self.processors // tiles)
 
     def precision(self, dtype: torch.dtype) -> str:
         """How operands are multiplied: as they are (`ieee`), as `tf32`, or `split` into bfloat16.

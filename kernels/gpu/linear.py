@@ -34,8 +34,6 @@ ACTIVATIONS = (
 )
 MAX_SKINNY_ROWS = 64
 MAX_SPLITS = 16
-PROGRAMS_EACH = 2
-"""How many programs a split product aims to give each processor."""
 SHORTEST_SPAN = 256
 SUM_BLOCK = 512
 
@@ -163,7 +161,7 @@ def linear(
     tiles = ceil_div(m, spec.block_m) * ceil_div(n, spec.block_n)
     span, splits = k, 1
     if spec.split:
-        wanted = min(MAX_SPLITS, ceil_div(PROGRAMS_EACH * chip.processors, tiles))
+        wanted = min(MAX_SPLITS, chip.splits_to_fill(tiles))
         span = ceil_div(k, wanted * SHORTEST_SPAN) * SHORTEST_SPAN
         splits = ceil_div(k, span)
         target = planner.empty((splits, m, weight.shape[0]), torch.float32)
