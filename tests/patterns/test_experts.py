@@ -192,6 +192,15 @@ def other_rows(m, x, chosen, shares):
     return total
 
 
+def two_orders(m, x, chosen, shares):
+    """The rows are in the order of the tokens, and their shares in that of the choices."""
+    total, mask = torch.zeros_like(x), F.one_hot(chosen, E).permute(2, 1, 0)
+    for e in range(E):
+        rows, slots = torch.where(chosen == e)[0], torch.where(mask[e])[0]
+        total.index_add_(0, rows, m.slice(e, x[rows]) * shares[rows, slots, None])
+    return total
+
+
 def repeated(m, x, chosen, shares):
     return batched(m, x, chosen // 2, shares)
 
@@ -201,6 +210,7 @@ def repeated(m, x, chosen, shares):
     [
         (skipping, 1),
         (other_rows, 0),
+        (two_orders, 0),
         (repeated, 0),
         (where_loop(lambda m, e, x: m.slice(E - 1 - e, x)), 0),
         (where_loop(lambda m, e, x: m.turned(e, x) if e else m.slice(e, x)), 0),
@@ -213,6 +223,15 @@ def test_what_only_looks_alike_keeps_its_result(form, calls):
     got, fused = run("optimize", model, x, False)
     assert fused == calls
     assert_close(got, model(x))
+
+
+@torch.no_grad()
+def test_the_top_of_the_histogram_goes_to_the_last_expert():
+    model = Mixture(lambda m, x, chosen, shares: grouped(m, x, chosen + 1, shares))
+    model, x = model.bfloat16().eval(), randn(9, K).bfloat16()
+    got, calls = run("optimize", model, x, False)
+    assert calls == 1
+    assert_close(got, model(x), rtol=0.03, atol=0.03)
 
 
 @pytest.mark.parametrize("name", ["turned", "batched"])
