@@ -15,8 +15,6 @@ from rewrite.tools.verify.verdicts import VerificationError
 HERE = Path(__file__).parent
 WRONG = {rule.name: rule for rule in rewrite.load(HERE / "wrong.rules")}
 RIGHT = rewrite.load(HERE / "right.rules")
-# The generator finds no program for these. tests/patterns/test_experts.py has some.
-MIXTURES = ("grouped_experts", "expert_loop", "dense_experts", "quantized_experts")
 TWICE = "rule twice(x: T[*B]):\n    match: return abs(abs(x))\n    replace: return abs(x)\n"
 
 
@@ -30,11 +28,33 @@ def run(script):
 
 
 @pytest.mark.sampled(one_in=11)
-@pytest.mark.parametrize("name", rewrite.builtin().without(*MIXTURES).names)
+@pytest.mark.parametrize("name", rewrite.builtin().names)
 def test_built_in_rule(name):
     (verdict,) = rewrite.verify(rewrite.builtin().only(name), examples=40).verdicts
     assert verdict.examples >= 10
     assert len(verdict.covered) >= 4 * len(verdict.uncovered)
+
+
+PICK = """
+    pattern best(N: Int):
+        given scores: Float[..., N]
+        case topk(scores, _, -1, _, _)[1]
+
+    @numerics(rounding)
+    rule pick(values: T[M, S], at: Integer[M, S]):
+        match:
+            table: T[M, N] = scatter(zeros_like(_), -1, at, values)
+            return sum(table, [-1])
+        require matches(at, best(N))
+        replace: return sum(values, [-1])
+"""
+
+
+def test_an_input_that_must_match_a_fragment_is_computed_by_it():
+    assert verdict_on(PICK, examples=20).examples >= 10
+    wrong = verdict_on(PICK.replace("return sum(values, [-1])", "return amax(values, [-1])"))
+    assert wrong.status == "failed"
+    assert "aten.topk" in wrong.script
 
 
 @pytest.mark.long

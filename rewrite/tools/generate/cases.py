@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from rewrite.compat.operators import short_name
 from rewrite.compiler import terms
-from rewrite.compiler.terms import Either, Pattern, Rule, Term, Use
+from rewrite.compiler.builtins.record import BUILTINS
+from rewrite.compiler.terms import Apply, Either, Pattern, Rule, Term, Use
 from rewrite.diagnostics import Span
 from rewrite.values import leaves
 
@@ -65,22 +67,47 @@ def within(term: Term) -> dict[Pattern | Term, int]:
     return found
 
 
+def recurs(pattern: Pattern) -> bool:
+    return any(pattern in within(case.body) for case in pattern.cases)
+
+
 @lru_cache(maxsize=1024)
 def plainest_first(pattern: Pattern) -> list[int]:
     """The numbers of a pattern's cases, with those that end a recursion soonest at the front."""
 
-    def cost(at: int) -> tuple[bool, int]:
+    def cost(at: int) -> tuple[bool, int, int]:
         body = pattern.cases[at].body
         own = terms.post_order([body], lambda term: () if type(term) is terms.Var else term.parts)
         steps = sum(isinstance(term, terms.Call | terms.Cast | terms.Expand | Use) for term in own)
-        return pattern in within(body), steps + 2 * bool(pattern.cases[at].condition)
+        steps += 2 * bool(pattern.cases[at].condition)
+        return pattern in within(body), steps, len(within(body))
 
     return sorted(range(len(pattern.cases)), key=cost)
+
+
+@lru_cache(maxsize=4096)
+def asks_about_graph(term: Term) -> bool:
+    """Whether only a real graph can say: about constants, users, or what matches."""
+    return any(
+        isinstance(t, terms.Matches) or (isinstance(t, Apply) and BUILTINS[t.function].reads_graph)
+        for t in terms.walk(term)
+    )
+
+
+@lru_cache(maxsize=64)
+def has_grouped_product(rule: Rule) -> bool:
+    calls = (t for t in terms.walk_with_patterns(*rule.outputs) if isinstance(t, terms.Call))
+    return any(short_name(op) == "_grouped_mm" for call in calls for op in call.forms)
 
 
 @lru_cache(maxsize=64)
 def asks_for_users(rule: Rule) -> bool:
     return bool(terms.calls_of("users/1", terms.walk(*computed(rule))))
+
+
+@lru_cache(maxsize=64)
+def stacks(rule: Rule) -> bool:
+    return bool(terms.calls_of("stacked", terms.walk(*computed(rule))))
 
 
 @lru_cache(maxsize=64)

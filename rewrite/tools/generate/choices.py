@@ -8,7 +8,10 @@ import math
 import random
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import torch
 
 from rewrite.tools.generate.recipes import SCALARS, Recipe
 
@@ -27,15 +30,27 @@ _SIMPLIFIED_SHARES = (0.2, 0.5, 0.8)
 _ANY_OPTION = 2520  # a multiple of 1 to 10, so its remainders pick evenly among that many options
 
 
+@dataclass(eq=False)
 class Stuck(Exception):
-    """These choices give no program. `found` and `wanted` are the values that should agree."""
+    """These choices give no program. The fields after `reason` hint at a repair."""
 
-    def __init__(
-        self, reason: str, found: Any = None, wanted: Any = None, nearby: Sequence[float] = ()
-    ) -> None:
-        super().__init__(reason)
-        self.reason, self.found, self.wanted, self.nearby = reason, found, wanted, nearby
-        self.position: tuple[int, ...] = ()
+    reason: str
+    found: Any = None
+    wanted: Any = None
+    """The two values that should agree."""
+    nearby: Sequence[float] = ()
+    """Numbers to try in place of any other."""
+    sizes: Sequence[int] = ()
+    """Those that an operator's error names. One of them should probably be another."""
+    missing_axes: int = 0
+    position: tuple[int, ...] = ()
+
+    @property
+    def hints(self) -> tuple[Any, ...]:
+        return self.found, self.wanted, self.sizes, self.missing_axes
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 class Choices:
@@ -85,6 +100,10 @@ class Choices:
 
     def scalar(self, key: Hashable) -> float:
         return self._value(key, self._take("scalars", key))
+
+    def shape(self, key: Hashable, sizes: list[int]) -> list[int]:
+        """The sizes, unless a repair has put another `torch.Size` in their place."""
+        return list(self._value(key, torch.Size(sizes)))
 
     def recall(self, key: Hashable) -> None:
         """Count an earlier choice as the latest, because what comes next depends on it."""
@@ -194,15 +213,26 @@ class Choices:
 
     def repairs(self, stuck: Stuck) -> Iterator[Choices]:
         """These choices with one value set to what might make `found` equal `wanted`."""
+        if stuck.missing_axes and "rank" in self.asked:
+            other = self.copy()
+            other.taken["rank"] = max(0, self.taken["rank"] + stuck.missing_axes)
+            yield other
         for key, value in itertools.islice(self._guesses(stuck), _MAX_REPAIRS):
             yield self.with_values({key: value})
 
     def _guesses(self, stuck: Stuck) -> Iterator[tuple[Hashable, Any]]:
         found, wanted = stuck.found, stuck.wanted
+        recent = list(reversed(self.values.items()))
+        for key, old in recent:
+            if self.asked.get(key) == "sizes" and old in stuck.sizes:
+                yield from ((key, new) for new in stuck.sizes if 0 < new != old)
         if found is None and wanted is None:
             return
-        recent = list(reversed(self.values.items()))
         pairs = [(found, wanted), (wanted, found)]
+        if isinstance(found, list) and isinstance(wanted, list) and len(found) == len(wanted):
+            items = [(a, b) for a, b in zip(found, wanted, strict=True) if a != b]
+            pairs += [*items, *((b, a) for a, b in items)]
+        pairs = [(old, new) for old, new in pairs if not isinstance(old, torch.dtype) or new]
         direct = [(key, new) for key, value in recent for old, new in pairs if value == old]
         scaled: list[tuple[Hashable, Any]] = []
         if _is_number(found) and _is_number(wanted) and found and wanted:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from rewrite.compiler import terms
 from rewrite.compiler.builtins.functions import About
 from rewrite.compiler.builtins.operators import truth
-from rewrite.compiler.builtins.record import BUILTINS
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
 from rewrite.compiler.terms import Apply, Condition, Const, Seq, Star, TensorType, Term, Var
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator, Unbound
 from rewrite.engine.match.equality import same_plain
 from rewrite.engine.match.frames import Frame
+from rewrite.tools.generate.cases import asks_about_graph
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.guesses import Open, Template
 from rewrite.tools.generate.programs import inputs_of
@@ -37,6 +38,8 @@ class Bindings:
     def __init__(self, builder: Builder, position: list[int], seed: int) -> None:
         self.builder, self.position, self._seed = builder, position, seed
         self.waiting: list[Callable[[], None]] = []
+        self.fragments: list[tuple[terms.Matches, Frame]] = []
+        """The tests `matches(x, fragment)` that must hold."""
 
     def evaluate(self, term: Term, frame: Frame) -> Any:
         return self.evaluator(frame).value(term)
@@ -89,9 +92,9 @@ class Bindings:
         elif isinstance(term, Seq):
             self._give_items(term, value, frame)
         elif isinstance(term, Var | Const | Apply | terms.Loop):
-            self.when_ready(lambda: self._agree(self.evaluate(term, frame), value, term))
+            self.when_ready(lambda: self.agree(self.evaluate(term, frame), value, term))
 
-    def _agree(self, wanted: Any, found: Any, term: Term) -> None:
+    def agree(self, wanted: Any, found: Any, term: Term) -> None:
         if isinstance(wanted, Value) and isinstance(found, Value):
             wanted, found = (list(value.meta["val"].shape) for value in (wanted, found))
         if not same_plain(self.builder.facts, wanted, found):
@@ -104,7 +107,8 @@ class Bindings:
         if stars:
             lengths[stars[0]] = spare - sum(lengths.values())
         if spare < 0 or (spare and not stars) or min(lengths.values(), default=0) < 0:
-            raise Stuck(f"{items} has the wrong length for {term.span}")
+            missing = -spare if isinstance(items, list) else 0
+            raise Stuck(f"{items} has the wrong length for {term.span}", missing_axes=missing)
         at = 0
         for part in term.args:
             if isinstance(part, Star):
@@ -144,13 +148,18 @@ class Bindings:
     def require(self, condition: Condition, frame: Frame) -> None:
         for test in terms.conjuncts(condition.test):
             self.position[-1] += 1
-            if not asks_about_graph(test) and not truth(self.evaluate(test, frame)):
+            if isinstance(test, terms.Matches):
+                self.fragments.append((test, frame))
+            elif not asks_about_graph(test) and not truth(self.evaluate(test, frame)):
                 raise self._unmet(condition, test, frame)
 
     def _unmet(self, condition: Condition, test: Term, frame: Frame) -> Stuck:
         reason = f"`{condition.text}` is false"
         while isinstance(test, Apply) and test.function == "or":
             test = test.args[0]
+        if isinstance(test, Apply) and test.function == "fits":
+            tensor, shape = (self.evaluate(arg, frame) for arg in test.args)
+            return Stuck(reason, tensor.meta["val"].shape, torch.Size(shape))
         if not isinstance(test, Apply) or test.function not in ("==", "in", "<", "<=", ">", ">="):
             return Stuck(reason)
         sides = _nearly_equal(test)
@@ -179,23 +188,6 @@ def _nearly_equal(test: Apply) -> tuple[Term, ...]:
 def concrete(value: Any) -> Any:
     """For `about(c)`, a number that is as far from `c` as float32 may have put it."""
     return value.value * (1 + 2**-22) if isinstance(value, About) else value
-
-
-@functools.lru_cache(maxsize=4096)
-def asks_about_graph(term: Term) -> bool:
-    """Whether only a real graph can say: about constants, users, or what matches."""
-    return any(
-        isinstance(t, terms.Matches) or (isinstance(t, Apply) and BUILTINS[t.function].reads_graph)
-        for t in terms.walk(term)
-    )
-
-
-def recursion(pattern: terms.Pattern, frame: CaseFrame | None) -> int:
-    count = 0
-    while frame and frame.use:
-        count += frame.use.pattern is pattern
-        frame = frame.caller
-    return count
 
 
 def is_input(term: Term, frame: CaseFrame) -> bool:

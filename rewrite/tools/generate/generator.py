@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler import binding, terms
 from rewrite.compiler.builtins.types import schema_type
 from rewrite.compiler.elaboration.expressions import holds_tensors
-from rewrite.compiler.terms import Kind, Pattern, Rule, TensorType, Term, Var
+from rewrite.compiler.terms import Kind, Rule, TensorType, Term, Var
 from rewrite.engine.graph import statements
 from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Unbound
@@ -28,21 +29,16 @@ from rewrite.ops.schemas import Parameter
 from rewrite.tools.generate import cases, guesses, safe_call
 from rewrite.tools.generate.cases import Alternative
 from rewrite.tools.generate.choices import Choices, Stuck
-from rewrite.tools.generate.frames import (
-    Bindings,
-    CaseFrame,
-    asks_about_graph,
-    concrete,
-    is_input,
-    recursion,
-)
-from rewrite.tools.generate.programs import Example, Input, inputs_of
-from rewrite.values import Declined, Value, leaves, values_in
+from rewrite.tools.generate.frames import Bindings, CaseFrame, asks_about_graph, concrete, is_input
+from rewrite.tools.generate.paths import Path
+from rewrite.tools.generate.programs import Example, Input, has_size_from_data, inputs_of
+from rewrite.values import Built, Declined, Value, leaves, values_in
 
-_MAX_RECURSION = 2
 _MAX_DEPTH = 150
 _MAX_STEPS = 5_000
 _MAX_WINDOW = 1024  # of a convolution, some of whose kernels take time in its square
+_FRAGMENT = "matches"  # the place of a call whose operands are to be like its result
+_SIZE = re.compile(r"(?<=[(\[x])\d{1,4}|\d{1,4}(?=[)\]])")  # as in (3), [2, 4] or (2x3 and 4x5)
 _WITH_ADDEND = ("addmm", "baddbmm")
 _MOSTLY, _SELDOM = (True, True, False), (False, False, True)
 
@@ -69,7 +65,7 @@ class Expected(NamedTuple):
 
 
 class Generator:
-    """One attempt. `keys` numbers the uses of patterns alike in every attempt."""
+    """One attempt."""
 
     def __init__(
         self,
@@ -79,8 +75,8 @@ class Generator:
         builder: Builder,
         keys: dict[Hashable, int],
     ) -> None:
-        self.rule, self.aim, self.choices = rule, aim, choices
-        self.builder, self.keys, self.repeats = builder, keys, choices.recipe.depth
+        self.rule, self.choices, self.builder = rule, choices, builder
+        self.path = Path(rule, aim, choices, keys)
         # How far the run has come: a count of steps for each term that is being made.
         self.position, self.steps = [0], 0
         self.bindings = Bindings(builder, self.position, choices.recipe.seed)
@@ -89,9 +85,10 @@ class Generator:
     @torch.no_grad()
     def program(self) -> Example:
         try:
-            return replace(self._program(), origin=(self.choices, self.keys))
+            return replace(self._program(), origin=(self.choices, self.path.keys))
         except (Declined, Unbound) as error:
-            stuck = Stuck(str(error) or "a size or a number is used before anything binds it")
+            reason = str(error) or "a size or a number is used before anything binds it"
+            stuck = Stuck(reason, sizes=list(dict.fromkeys(map(int, _SIZE.findall(reason)))))
         except Stuck as error:
             stuck = error
         stuck.position = tuple(self.position)
@@ -108,7 +105,7 @@ class Generator:
         steps = [self.make(step, top, Expected()) for step in writes.order if writes.calls]
         returned = [term for term in rule.replaced if term not in writes.finals.values()]
         outputs = leaves([self.builder.listed(self.make(t, top, Expected())) for t in returned])
-        if self.aim or not all(isinstance(v, Value) and type(v) is not Input for v in outputs):
+        if self.path.aim or not all(isinstance(v, Value) and type(v) is not Input for v in outputs):
             raise Stuck("the path misses its aim, or has no operator")
         for var in self.rule.variables:
             if var.declared.default:
@@ -117,17 +114,38 @@ class Generator:
         self.bindings.settle()
         for condition in terms.conditions(rule):
             self.bindings.require(condition, top)
+        computed = self._fragments()
         for var in rule.variables:
             self._hold_to_range(var, top.values.get(var))
+        if cases.stacks(rule):  # which it does only with constants
+            lists = [top.values.get(var) for var in rule.variables if holds_tensors(var)]
+            for leaf in inputs_of(values_in(lists)):
+                leaf.frozen = True
         calls = tuple(top.values[call] for call in writes.calls)
         for var in writes.finals.keys() ^ rule.new_writes.finals.keys():
             for leaf in inputs_of(values_in(top.values.get(var))):
                 leaf.private = True
         program = Example(tuple(outputs), self.choices.recipe, calls, tuple(values_in(steps)))
+        program = program.with_calls_for(computed)
         if not set(values_in(list(own.values()))).issubset(program.inputs):
             raise Stuck("the path leaves out a tensor of the example")
         is_read = cases.asks_for_users(rule) and self.choices.variant("readers", _MOSTLY)
         return program.with_readers() if is_read else program
+
+    def _fragments(self) -> dict[Built, Built]:
+        """For each input that must match a fragment, that fragment in the input's shape."""
+        computed: dict[Built, Built] = {}
+        for test, frame in self.bindings.fragments:
+            assert isinstance(frame, CaseFrame)
+            leaf = self.bindings.evaluate(test.args[0], frame)
+            if isinstance(leaf, Input) and leaf.data is None and leaf not in computed:
+                like = leaf.meta["val"]
+                value = self.make(test.args[1], frame, Expected(like=like, place=_FRAGMENT))
+                self.bindings.agree(leaf, value, test)
+                if self.builder.tensor(value, "`matches`").dtype != like.dtype:
+                    raise Stuck(f"the fragment at {test.span} does not give {like.dtype}")
+                computed[leaf] = value
+        return computed
 
     def _hold_to_range(self, var: Var, value: Any) -> None:
         recipe = self.choices.recipe
@@ -247,7 +265,7 @@ class Generator:
             kind = schema_type(want.parameter.type).declared
         if want.optional:
             absent = (usually_absent or kind == "DType", False, True)
-            if self.choices.variant((key, "absent"), absent):
+            if kind in ("Layout", "MemoryFormat") or self.choices.variant((key, "absent"), absent):
                 return None
         if kind == "List[Tensor]":
             want = want._replace(parameter=None, optional=False)
@@ -314,15 +332,21 @@ class Generator:
     def _call(self, term: terms.Call, frame: CaseFrame, want: Expected) -> Any:
         op, form = next(iter(term.forms.items()))
         is_statement = term in self.rule.old_writes.calls
-        like = want.like if traits.is_pointwise(op) else None
-        # An addend comes last, so that it can have the product's shape.
-        first, has_addend = None, short_name(op) in _WITH_ADDEND
+        like = want.like if traits.is_pointwise(op) or want.place == _FRAGMENT else None
+        # What is added to comes last, so that it can have the shape of what is added.
+        first = last = None
+        has_addend = short_name(op) in _WITH_ADDEND
+        is_late = has_addend or f"{short_name(op)}.self" in guesses.AS_THE_RESULT
         parameters = sorted(schemas.parameters(op), key=lambda p: _turn(p, form[p.name], frame))
-        for p in sorted(parameters, key=lambda p: has_addend and p.name == "self"):
+        for p in sorted(parameters, key=lambda p: is_late and p.name == "self"):
             place = f"{short_name(op)}.{p.name}"
             inner = Expected(like=like, place=place, parameter=p, optional=p.optional)
+            if place in guesses.AS_THE_RESULT:
+                added = want.like if last is None else last
+                inner = inner._replace(shapes=want.shapes, dtypes=want.dtypes, like=added)
             made = leaves([self.builder.listed(self.make(form[p.name], frame, inner))])
             tensor = self.builder.facts.fakes.tensor(made[0] if made else None)
+            last = last if tensor is None else tensor
             if first is None and tensor is not None:
                 first = like = tensor
             elif has_addend and tensor is not None and first is not None:
@@ -349,7 +373,7 @@ class Generator:
             return self.builder.overloaded(forms[:1])
 
     def _item(self, term: terms.Item, frame: CaseFrame, want: Expected) -> Any:
-        results = self.make(term.args[0], frame, Expected())
+        results = self.make(term.args[0], frame, want if want.place == _FRAGMENT else Expected())
         index = self.make(term.args[1], frame, Expected(kind="Int"))
         if not isinstance(results.meta["val"], list | tuple) or not isinstance(index, int):
             raise Stuck(f"the call at {term.span} does not have several results")
@@ -365,6 +389,8 @@ class Generator:
         ]
         shape = self.guesses.reshaped((frame.key, term), old, templates)
         self.bindings.give(term.args[1], shape, frame)
+        if templates[0][:1] == [guesses.Open.ANY] and has_size_from_data(inner):
+            return self.builder.call(torch.ops.aten.reshape.default, inner, [-1, *shape[1:]])
         result = self.builder.reshape(inner, shape)
         if isinstance(result, Input) and term in self.rule.outputs:  # it would be no call at all
             return self.builder.call(torch.ops.aten.reshape.default, inner, shape)
@@ -392,40 +418,11 @@ class Generator:
     # Alternatives
 
     def _either(self, term: terms.Either, frame: CaseFrame, want: Expected) -> Any:
-        at = self._choose((frame.key, term), term, [1, 0], term.args)
-        return self.make(term.args[at], frame, want)
-
-    def _choose(
-        self, key: Hashable, owner: Pattern | terms.Either, order: list[int], bodies: Sequence[Term]
-    ) -> int:
-        aim = self.aim
-        if aim:
-            away = {at: cases.within(bodies[at]).get(aim.owner, math.inf) for at in order}
-            leading = [at for at in order if away[at] == min(away.values()) < math.inf]
-            # The first place that leads to the aim may not be one where it can be met.
-            is_near = aim.owner is owner or bool(leading)
-            if is_near and self.choices.quirk((key, "aim"), (True, False)):
-                if aim.owner is owner:
-                    self.repeats -= 1
-                    self.aim = aim if self.repeats else None
-                    return aim.index
-                order = leading
-        is_step = isinstance(owner, terms.Either)
-        return (self.choices.variant if is_step else self.choices.case)(key, order)
+        return self.make(self.path.side(term, frame), frame, want)
 
     def _use(self, use: terms.Use, caller: CaseFrame, want: Expected) -> Any:
-        pattern, order = use.pattern, cases.plainest_first(use.pattern)
-        if recursion(pattern, caller) >= _MAX_RECURSION:
-            order = order[:1]
-        bodies = [case.body for case in pattern.cases]
-        aim = self.aim
-        case = pattern.cases[self._choose((caller.key, use), pattern, order, bodies)]
-        key = self.keys.setdefault((caller.key, use, case), len(self.keys) + 1)
-        if aim and not self.aim:
-            self.choices.focus = key
-        elif self.choices.focus and caller.key in (self.choices.focus, *self.choices.inner):
-            self.choices.inner.add(key)
-        frame, bindings = CaseFrame(use, caller, key=key, case=case), self.bindings
+        pattern, bindings = use.pattern, self.bindings
+        case, frame = self.path.enter(use, caller, bindings)
         value = self.make(case.body, frame, want.typed(pattern.result, frame))
         self.choices.recall((caller.key, use))
         if pattern.result:

@@ -26,6 +26,11 @@ class Open(enum.Enum):
 
 Template = list[int | Open]
 
+# Arguments that have the shape of their call's result.
+AS_THE_RESULT = {
+    *(f"{name}.self" for name in ("scatter", "scatter_add", "index_add", "index_copy")),
+    *(f"{name}_like.self" for name in ("zeros", "ones", "empty", "full")),
+}
 _FILTERS = ("conv1d.weight", "conv2d.weight", "conv3d.weight", "convolution.weight")
 _CONVOLUTION_RANKS = {f"conv{kind}{n}d": n + 2 for kind in ("", "_transpose") for n in (1, 2, 3)}
 _PRODUCTS = ("matmul.", "mm.", "bmm.", "addmm.mat", "baddbmm.batch", "einsum.")
@@ -101,13 +106,15 @@ class Guesses:
             if known:
                 shape.append(known[0])
             elif outer and outer[axis] is not Open.MANY:
-                channels = None
+                usual_size = None
                 if like and len(like) > axis == 1 and place in _FILTERS:
-                    channels = like[len(like) >= rank] // self._groups() or 1
+                    usual_size = like[len(like) >= rank] // self._groups() or 1
                 if like and axis == 1 and place.startswith("quantized_linear."):
-                    channels = like[-1] if place.endswith("weight") else 1
+                    usual_size = like[-1] if place.endswith("weight") else 1
+                if like and len(like) == rank and place in AS_THE_RESULT:
+                    usual_size = like[axis]
                 is_grouped = is_convolved and axis == place.endswith(".input")
-                size = self._named_size((key, axis), channels)
+                size = self._named_size((key, axis), usual_size)
                 shape.append(size * self._groups() if is_grouped else size)
             else:
                 # Batch axes line up from the right, as they broadcast.
@@ -117,7 +124,7 @@ class Guesses:
                 else:
                     usual = choices.size(("batch", back))
                 shape.append(self._batch_size((key, axis), usual))
-        return shape
+        return choices.shape((key, "shape"), shape)
 
     def _groups(self) -> int:
         """Of a convolution, whose channels must be multiples of it before it is asked for."""
@@ -184,15 +191,15 @@ class Guesses:
     def dtype(self, key: Hashable, family: str, place: str, like: Any) -> Any:
         name = place.partition(".")[2]
         if re.fullmatch(r"quantized_linear\.(weight|(x_)?zeros)", place):
-            return self.choices.quirk(key, [torch.int8] * 4 + [torch.uint8])
+            return self.choices.argument(key, [torch.int8] * 4 + [torch.uint8])
         if family == "Bool" or (family == "Tensor" and name in ("condition", "mask")):
             return torch.bool
         if family == "Integer" or (family == "Tensor" and name in ("index", "indices")):
             return torch.int64
         usual = like if like in FLOATS else self.choices.recipe.dtype
         if family == "Float":
-            return self.choices.quirk(key, [usual] * 4 * (usual in FLOATS) + list(FLOATS))
-        return self.choices.quirk(key, [usual] * 4 + [*FLOATS, torch.int64, torch.bool])
+            return self.choices.argument(key, [usual] * 4 * (usual in FLOATS) + list(FLOATS))
+        return self.choices.argument(key, [usual] * 4 + [*FLOATS, torch.int64, torch.bool])
 
     def value(
         self,
@@ -231,7 +238,8 @@ class Guesses:
         elif kind in ("Ints", "Dims"):
             options = self._lists(key, name, is_axis, shape)
         elif kind == "Str":
-            options = [*_STRINGS.get(name, ()), *self.strings, ""]
+            default = parameter.default if parameter else None
+            options = [*_STRINGS.get(name, ()), *self.strings, default or ""]
         elif kind == "DType":
             wider = like is not None and like.dtype == torch.float32
             options = [FLOATS[wider], self.choices.recipe.dtype, *FLOATS, torch.int8, torch.int64]

@@ -6,7 +6,7 @@ import keyword
 import math
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -28,6 +28,8 @@ _ALSO_ELEMENTWISE = re.compile(
     r"floor_divide|(zeros|ones|full)_like|scalar_tensor|log_sigmoid|isfinite|isclose"
     r"|__([lr]shift|and|x?or)__|(de)?quantize_per_tensor"
 )
+aten = torch.ops.aten
+_FINDERS = (aten.nonzero.default, aten.nonzero_numpy.default, aten.where.default)
 PERIOD = 251
 """Long data repeats after this many elements, so that a script can hold it."""
 
@@ -65,6 +67,12 @@ def inputs_of(values: Iterable[Any], by_value: bool = False) -> list[Input]:
         return value.all_input_nodes[by_value and lends :]
 
     return [value for value in post_order(values, arguments) if isinstance(value, Input)]
+
+
+def has_size_from_data(value: Value) -> bool:
+    """Whether it may have another shape than on the stand-ins that the generator has."""
+    behind = post_order([value], operator.attrgetter("all_input_nodes"))
+    return any(call.target in _FINDERS for call in behind)
 
 
 @dataclass(frozen=True)
@@ -148,6 +156,20 @@ class Example:
         targets: list[Value] = [x for call in self.statements for x in effects.written_by(call)]
         reached = set(post_order(targets, _viewed))
         return [leaf for leaf in self.inputs if leaf in reached and not leaf.private]
+
+    def with_calls_for(self, computed: Mapping[Built, Built]) -> Example:
+        """The same, with a computed value in place of some of the inputs."""
+        if not computed:
+            return self
+        new: dict[Any, Any] = dict(computed)
+
+        def renewed(nested: Any) -> Any:
+            return mapped(nested, lambda x: new.get(x, x) if isinstance(x, Built) else x)
+
+        for call in self.calls:
+            new[call] = replace(call, args=renewed(call.args), kwargs=renewed(call.kwargs))
+        outputs, statements, order = map(renewed, (self.outputs, self.statements, self.order))
+        return replace(self, outputs=outputs, statements=statements, order=order)
 
     def with_readers(self) -> Example:
         """The same, with a pointwise call between each result and the caller."""

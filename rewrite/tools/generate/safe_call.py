@@ -28,7 +28,7 @@ def call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     # Private kernels trust their callers, and would read past a tensor of the wrong size. And a
     # search that doubles a size again and again would fill the memory with one outer product.
     is_large = sum(x.numel() > MAX_ELEMENTS**0.5 for x in tensors_in(args)) > 1
-    if is_large or name.startswith(("_native", "native", "mkl")):
+    if is_large or name.startswith(("_native", "native", "mkl", "_grouped")):
         on_meta = mapped((args, kwargs), _on_meta)
         with contextlib.suppress(NotImplementedError):  # it has no meta kernel
             results = tensors_in(target(*on_meta[0], **on_meta[1]))
@@ -38,6 +38,8 @@ def call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         _check_attention(name, schemas.by_name(target, args, kwargs))
     if name == "convolution" and any(x.dim() > 5 for x in tensors_in(args)):
         raise RuntimeError("PyTorch has no kernel for over three spatial axes")
+    if name == "_grouped_mm" and args[0].dim() == 2 and args[2][-1:].tolist() != [len(args[0])]:
+        raise RuntimeError("PyTorch leaves the rows of no group unwritten")
     if name in _DIVISIONS and all(map(_holds, args, (_LOWEST, (-1,)))):
         raise RuntimeError("the processor traps on this quotient")
     if effects.effect_of(Built(target, tuple(args), dict(kwargs))) is effects.Effect.EFFECT:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rewrite.compiler.terms import Rule
-from rewrite.tools.generate.cases import Alternative, alternatives, numbers
+from rewrite.tools.generate.cases import Alternative, alternatives, has_grouped_product, numbers
 from rewrite.tools.generate.choices import Choices, Stuck
 from rewrite.tools.generate.eager import eager_builder
 from rewrite.tools.generate.families import Families
@@ -34,6 +34,9 @@ _UNTHINNED_CASES = 15  # in a rule with more, fewer of them leave the plain path
 
 def generate(rule: Rule, recipe: Recipe, aim: Alternative | None = None) -> Example:
     """A program that should match, by way of `aim`. Raises `Stuck` if none is found."""
+    if has_grouped_product(rule):  # PyTorch traces it only in bfloat16, in rows of 16 bytes
+        sizes = tuple(8 * size for size in recipe.sizes)
+        recipe = replace(recipe, dtype=torch.bfloat16, sizes=sizes)
     return _search(rule, aim, Choices(recipe, _density(rule)), {}, _MAX_ATTEMPTS)
 
 
@@ -111,7 +114,7 @@ def _search(
         # A step back, now and then, leaves a path on which there is no way forward.
         wanders = rng.random() < (1.0 if level else _STEP_BACK) * (1.0 if is_plain else _LESS_PLAIN)
         if further or (wanders and not repairs):
-            is_new = stuck is None or (found.found, found.wanted) != (stuck.found, stuck.wanted)
+            is_new = stuck is None or found.hints != stuck.hints
             choices, stuck = trial, found
             repairs = list(choices.repairs(found)) if further or is_new else []
         if repairs:

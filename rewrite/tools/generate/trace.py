@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
 
 from rewrite.compat import process
-from rewrite.compat.fakes import FakeTensorMode, laid_out
+from rewrite.compat.fakes import FakeTensorMode, laid_out, undisturbed
 from rewrite.compat.graphs import lazily_compiled
 from rewrite.compiler import terms
 from rewrite.compiler.terms import Rule
@@ -44,7 +44,7 @@ class Rewritten(Observer):
 
 
 @process.exclusively()
-@torch.no_grad()
+@undisturbed()
 def traced(program: Example, tensors: Sequence[Tensor]) -> GraphModule:
     """The program's calls as a graph, as `torch.export` would record them in much more time."""
     graph, mode = Graph(), FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)

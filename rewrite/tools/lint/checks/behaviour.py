@@ -11,9 +11,9 @@ from rewrite.compiler.ruleset import by_match
 from rewrite.compiler.terms import Rule, patterns_used
 from rewrite.diagnostics import Diagnostic, RuleError
 from rewrite.tools.generate import recipes, trace
+from rewrite.tools.generate.cases import asks_about_graph
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.eager import quietly
-from rewrite.tools.generate.frames import asks_about_graph
 from rewrite.tools.generate.programs import Example
 from rewrite.tools.generate.search import generate
 from rewrite.tools.lint.codes import RuleOrder, check
