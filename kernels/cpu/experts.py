@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu import live
+from rewrite.kernels.cpu import elementwise, live
 from rewrite.kernels.cpu.elementwise import dense
 from rewrite.kernels.cpu.jit import operands
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.functions import activation
+from rewrite.kernels.cpu.jit.functions import Activation
 from rewrite.kernels.cpu.jit.machine import Planner
-from rewrite.kernels.cpu.jit.values import Int
+from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.launch import Launcher
 
 
-class Gate(NamedTuple):
-    """As the operator has it."""
+@dataclass(frozen=True)
+class Gate:
+    """The function between the products, as the operator has it."""
 
-    activation: str
-    slope: float
+    activation: Activation
     gated: bool
     interleaved: bool
     limit: float | None
     offset: float
+
+    def operands(self, hidden: Tensor) -> Sequence[Tensor]:
+        if self.gated and self.interleaved:
+            return hidden[..., ::2], hidden[..., 1::2]
+        return hidden.chunk(1 + self.gated, -1)
+
+    def __call__(self, y: Real, partner: Real | None = None) -> Real:
+        if partner is None:
+            return self.activation(y)
+        if (limit := self.limit) is not None:
+            y, partner = y.at_most(limit), partner.at_most(limit).at_least(-limit)
+        return self.activation(y) * (partner + self.offset if self.offset else partner)
 
 
 def for_each(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
@@ -38,28 +50,9 @@ def for_each(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
     return result
 
 
-def write_gate(k: Builder, spec: tuple[torch.dtype, Gate]) -> None:
-    (dtype, gate), rows = spec, live.Rows(k, False)
-    alternates = gate.gated and gate.interleaved
-    hidden, out = k.tensor(dtype, k.integer(2) if alternates else None), k.tensor(dtype)
-    with k.tasks() as task, rows.each(task) as row:
-        gates = hidden + row * rows.width * (1 + gate.gated)
-
-        def compute(i: Int, n: Int | None) -> None:
-            y, partner = gates.vector(i, n), k.vector(1.0)
-            if gate.gated:
-                partner = (gates + (1 if alternates else rows.width)).vector(i, n)
-                if (limit := gate.limit) is not None:
-                    y, partner = y.at_most(limit), partner.at_most(limit).at_least(-limit)
-                partner = partner + gate.offset if gate.offset else partner
-            out.store(row * rows.width + i, activation(*gate[:2])(y) * partner, n)
-
-        k.along(rows.width, compute)
-
-
-def write_sum(k: Builder, dtypes: tuple[torch.dtype, ...]) -> None:
-    rows, (slots, experts) = live.Rows(k, False), k.integers("slots experts")
-    y, chosen, shares, out = map(k.tensor, dtypes)
+def write_sum(k: Builder) -> None:
+    rows, (slots, experts) = live.Rows(k), k.integers("slots experts")
+    y, chosen, shares, out = k.tensors("y chosen shares out")
     with k.tasks() as task, rows.each(task) as row:
 
         def compute(i: Int, n: Int | None) -> None:
@@ -76,19 +69,19 @@ def write_sum(k: Builder, dtypes: tuple[torch.dtype, ...]) -> None:
 
 
 def launch(
-    planner: Planner, *tensors: Any, layers: Sequence[Launcher], gate: Gate, **_: Any
-) -> Any:
-    """Each of the `layers` takes its input, weight, scales, zeros and bias, and `chosen`."""
-    x, up, down, *rest = tensors
-    chosen, shares = (dense(planner, t) for t in rest[:2])
-    biases = [t if t is None else dense(planner, t) for t in rest[2:4]]
-    hidden = layers[0](planner, x, up, *rest[4:6], biases[0], chosen=chosen)
-    gated = planner.empty((*chosen.shape, up.shape[1] // (1 + gate.gated)), x.dtype)
-    numbers = live.blocking(planner, None, gated.shape)[1]
-    planner.launch(write_gate, (x.dtype, gate), None, hidden, gated, **numbers)
-    y = layers[1](planner, gated, down, *rest[6:], biases[1], chosen=chosen)
-    given = y, chosen, shares, planner.empty((*x.shape[:-1], down.shape[1]), x.dtype)
-    numbers = live.blocking(planner, None, given[-1].shape)[1]
-    numbers |= dict(slots=chosen.shape[-1], experts=len(up))
-    planner.launch(write_sum, tuple(t.dtype for t in given), None, *given, **numbers)
-    return given[-1]
+    planner: Planner, x: Tensor, layers: Mapping[str, Launcher], gate: Gate, **given: Any
+) -> Tensor:
+    """`given` are the operator's other tensors. The `layers` launch the products up and down."""
+    chosen, shares = dense(planner, given["chosen"]), dense(planner, given["shares"])
+
+    def through(name: str, x: Tensor) -> Tensor:
+        terms = {term: given[f"{name}_{term}"] for term in ("scales", "zeros", "bias")}
+        return layers[name](planner, x=x, weight=given[name], chosen=chosen, **terms)
+
+    parts = gate.operands(through("up", x))
+    gated = elementwise.launch(planner, gate, planner.empty(parts[0].shape, x.dtype), *parts)
+    y = through("down", gated)
+    out = planner.empty((*x.shape[:-1], y.shape[-1]), x.dtype)
+    run = planner.kernel(write_sum, y=y, chosen=chosen, shares=shares, out=out)
+    run(slots=chosen.shape[-1], experts=len(given["up"]), **live.blocking(out.shape))
+    return out

@@ -6,7 +6,7 @@ is not packed is read along its own rows, as dot products, and so need not be tr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
-from rewrite.kernels.cpu.product import Product, Specialization
+from rewrite.kernels.cpu.product import Options, Product
 
 _STREAMS = 4
 _MAX_COLUMNS = 512  # of the weight, in a task
@@ -27,20 +27,18 @@ def max_rows(dtype: torch.dtype, weight: str) -> int:
     return {"packed": 1, "by rows": 32 if dtype == torch.float32 else 12}.get(weight, 0)
 
 
-def write(k: Builder, spec: Specialization) -> None:
-    x, (stride, tasks) = k.tensor(spec.dtype), k.integers("row_stride tasks")
-    p, height = Product(k, spec), max_rows(spec.dtype, spec.weight)
+def write(k: Builder, spec: Options) -> None:
+    p, (tasks,) = Product(k, spec), k.integers("tasks")
+    height = max_rows(p.x.dtype, spec.weight)
     sums, panels = k.scratch(height * _MAX_COLUMNS), p.features.ceil_div(p.span)
     with k.tasks(p.blocks * tasks) as number:
         block, task = divmod(number, tasks)
         top, rows = p.enter(block) if spec.grouped else (k.integer(0), p.rows)
         first, stop = panels * task // tasks, panels * (task + 1) // tasks
         if spec.weight == "packed":
-            _along_panels(p, x + p.source(top) * stride, first, stop - first, sums)
+            _along_panels(p, p.x.row(p.source(top)), first, stop - first, sums)
         else:
-            _along_rows(
-                p, lambda r: x + p.source(top + r) * stride, rows, first, stop - first, sums
-            )
+            _along_rows(p, top, rows, first, stop - first, sums)
         with k.loop(first, stop) as panel:
             own, start = sums + (panel - first) * rows * k.width, p.start(panel)
             with k.loop(0, rows * k.width, k.lanes) as at:
@@ -79,21 +77,18 @@ def _along_panels(p: Product, x: Memory, first: Int, count: Int, sums: Memory) -
             sums.store(panel * k.width + c, total.get())
 
 
-def _along_rows(
-    p: Product, x: Callable[[Int], Memory], rows: Int, first: Int, count: Int, sums: Memory
-) -> None:
+def _along_rows(p: Product, start: Int, rows: Int, first: Int, count: Int, sums: Memory) -> None:
     k, length = p.k, count * (p.k.width // _STREAMS)
     tile_rows = 3 * k.target.vectors // 2
     # While several tiles work on these rows of the weight, each asks for its share of the next.
     share, ahead = k.integer(k.lanes).ceil_div(rows.ceil_div(tile_rows)), k.cell(k.integer(0))
 
     def row(number: Int) -> Memory:
-        at = p.columns.row(first + number // k.width, number % k.width)
-        return p.weight.memory + at * p.weight.stride
+        return p.weight.memory.row(p.columns.row(first + number // k.width, number % k.width))
 
     def tile(height: int, top: Int, numbers: list[Int], weights: list[Memory]) -> None:
         totals = [[k.cell(k.vector(0.0)) for _ in weights] for _ in range(height)]
-        sources = [x(top + r) for r in range(height)]
+        sources = [p.x.row(p.source(start + top + r)) for r in range(height)]
 
         def add(i: Int, n: Int | None) -> None:
             given = [source.vector(i, n) for source in sources]
@@ -114,7 +109,7 @@ def _along_rows(
     with k.loop(0, length) as turn:
         numbers = [turn + length * stream for stream in range(_STREAMS)]
         weights = list(map(row, numbers))
-        ahead.set(p.weight.stride)
+        ahead.set(p.weight.memory.strides[0])
         with k.loop(0, rows, tile_rows) as top:
             for height in range(1, tile_rows + 1):
                 with k.when((rows - top).min(tile_rows).equals(height)):

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.elementwise import as_vectors, dense
+from rewrite.kernels.cpu.elementwise import dense
 from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.functions import activation
+from rewrite.kernels.cpu.jit.functions import Activation
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.values import Int, Real
@@ -25,34 +23,20 @@ from rewrite.kernels.unsupported import Unwritten
 
 MAX_CHANNELS = 2048
 """In one task, and so in one group."""
+_ROOM = MAX_CHANNELS + 16  # for a vector past the end
 _RUN = 256  # terms that are summed apart, so that a long sum loses little
 
 
-class Specialization(NamedTuple):
-    """All that one build is specialised on. No size is part of it."""
-
-    dtype: torch.dtype
-    weight: torch.dtype | None
-    bias: torch.dtype | None
-    activation: str
-    slope: float
-    channels_last: bool
-
-
-def write(k: Builder, spec: Specialization) -> None:
-    xs = k.tensor(spec.dtype)
-    weight, bias = (k.tensor(dtype or spec.dtype) for dtype in (spec.weight, spec.bias))
-    outs = k.tensor(spec.dtype)
+def write(k: Builder, activate: Activation, channels_last: bool) -> None:
+    xs, weight, bias, outs = k.tensors("x weight? bias? out")
     channels, pixels, members, step = k.integers("channels pixels members step")
     eps, size = k.reals("eps size")
-    sums, part, means, scales, shifts = (k.scratch(MAX_CHANNELS + k.lanes) for _ in range(5))
-    factors = k.scratch(MAX_CHANNELS + k.lanes)
-    activate = activation(spec.activation, spec.slope)
+    sums, part, means, scales, shifts, factors = (k.scratch(_ROOM) for _ in range(6))
     with k.tasks() as task:
         image, first = divmod(task, channels.ceil_div(step))
         first *= step
         count = (channels - first).min(step)
-        start = image * channels * pixels + (first if spec.channels_last else first * pixels)
+        start = image * channels * pixels + (first if channels_last else first * pixels)
         given, out = xs + start, outs + start
 
         def sum_across(term: Callable[[Real], Real]) -> None:
@@ -86,7 +70,7 @@ def write(k: Builder, spec: Specialization) -> None:
 
         def average(term: Callable[[Real], Real], keep: Callable[[Int, Real], None]) -> None:
             """Give `keep` each channel, with its group's mean of `term(x - mean)`."""
-            (sum_across if spec.channels_last else sum_along)(term)
+            (sum_across if channels_last else sum_along)(term)
             with k.loop(0, count, members) as group:
                 total = k.cell(size.like(0.0))
                 with k.loop(group, group + members) as c:
@@ -99,8 +83,8 @@ def write(k: Builder, spec: Specialization) -> None:
             fits = variance < math.inf
             factors.store(c, fits.choose(size.like(1.0), SHRINK))
             is_due.set(is_due.get() | (~fits & turn.equals(0)))
-            scale = scale * weight.scalar(first + c) if spec.weight else scale
-            shift, mean = bias.scalar(first + c) if spec.bias else size.like(0.0), means.scalar(c)
+            scale = scale * weight.scalar(first + c) if weight else scale
+            shift, mean = bias.scalar(first + c) if bias else size.like(0.0), means.scalar(c)
             # PyTorch scales before it takes the mean off, which shows if the scale is infinite.
             is_finite = abs(scale) < math.inf
             scales.store(c, scale)
@@ -109,12 +93,12 @@ def write(k: Builder, spec: Specialization) -> None:
 
         def store(result: Callable[[Real, Callable[[Memory], Real]], Real]) -> None:
             """`result` takes some of `x`, and a function that finds their channels in a table."""
-            pitch, length = (channels, count) if spec.channels_last else (pixels, pixels)
-            with k.loop(0, pixels if spec.channels_last else count) as row:
+            pitch, length = (channels, count) if channels_last else (pixels, pixels)
+            with k.loop(0, pixels if channels_last else count) as row:
 
                 def part_of_row(i: Int, rest: Int | None) -> None:
                     def of(table: Memory) -> Real:
-                        return table.vector(i) if spec.channels_last else table.scalar(row)
+                        return table.vector(i) if channels_last else table.scalar(row)
 
                     (out + row * pitch).store(
                         i, result((x + row * pitch).vector(i, rest), of), rest
@@ -148,8 +132,7 @@ def launch(
     *,
     groups: int,
     eps: float,
-    activation: str,
-    slope: float,
+    activation: Activation,
     channels_last: bool,
 ) -> Tensor:
     batch, channels, *sizes = x.shape
@@ -161,10 +144,9 @@ def launch(
     # Rows of channels are read best when they are long, so they are cut only to occupy the threads.
     together = -(-groups // -(-team // batch)) if channels_last else 1
     step = members * min(together, MAX_CHANNELS // members)
-    dtypes = [None if term is None else term.dtype for term in (weight, bias)]
-    spec = Specialization(x.dtype, dtypes[0], dtypes[1], activation, slope, channels_last)
-    numbers = dict(channels=channels, pixels=pixels, members=members, step=step, eps=eps)
-    numbers |= dict(size=members * pixels, tasks=batch * -(-channels // step), threads=team)
-    given = dense(planner, x, order), *as_vectors(planner, weight, bias)
-    planner.launch(write, spec, *given, out := planner.empty(x.shape, x.dtype, order), **numbers)
+    x, out = dense(planner, x, order), planner.empty(x.shape, x.dtype, order)
+    terms = dict(weight=dense(planner, weight), bias=dense(planner, bias))
+    run = planner.kernel(write, activation, channels_last, x=x, out=out, **terms)
+    numbers = dict(channels=channels, pixels=pixels, members=members, size=members * pixels)
+    run(**numbers, step=step, eps=eps, tasks=batch * -(-channels // step), threads=team)
     return out

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.elementwise import as_rows
+from rewrite.kernels.cpu.elementwise import as_column
 from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
@@ -21,18 +20,14 @@ _TASK = 1 << 13  # elements
 
 
 class Rows:
-    """Declares the flags, and the numbers that `blocking` gives."""
+    """Declares the flags, if there are any, and the numbers that `blocking` gives."""
 
-    def __init__(self, k: Builder, has_flags: bool) -> None:
-        self.k, self._has_flags, self._flags = k, has_flags, k.tensor(torch.bool)
-        self.count, self.width, self._block, self._stride = k.integers(
-            "rows width block live_stride"
-        )
+    def __init__(self, k: Builder) -> None:
+        self.k, self._flags = k, k.tensor("live?", rank=2)
+        self.count, self.width, self._block = k.integers("rows width block")
 
     def is_live(self, row: Int) -> Test:
-        if not self._has_flags:
-            return self.k.test(True)
-        return ~self._flags.integer(row * self._stride).equals(0)
+        return ~self._flags.row(row).integer(0).equals(0) if self._flags else self.k.test(True)
 
     @contextmanager
     def each(self, task: Int, *results: Memory) -> Iterator[Int]:
@@ -50,20 +45,16 @@ def clear(k: Builder, row: Memory, width: Int) -> None:
     k.along(width, lambda i, count: row.store(i, k.vector(0.0), count))
 
 
-def blocking(
-    planner: Planner, live: Tensor | None, shape: Sequence[int]
-) -> tuple[Tensor | None, dict[str, Any]]:
-    """The flags and the numbers of `Rows`, for a result of this shape."""
+def blocking(shape: Sequence[int]) -> dict[str, int]:
+    """The numbers of `Rows`, for a result of this shape."""
     rows, width = math.prod(shape[:-1]), shape[-1]
-    flags, stride = as_rows(planner, live, (*shape[:-1], 1))
     block = -(-_TASK // width)
     team = threads.team(4 * rows * width) if rows > block else 1
-    sizes = dict(rows=rows, width=width, block=block, live_stride=stride)
-    return flags, dict(sizes, tasks=-(-rows // block), threads=team)
+    return dict(rows=rows, width=width, block=block, tasks=-(-rows // block), threads=team)
 
 
-def write(k: Builder, dtype: torch.dtype) -> None:
-    rows, out, found = Rows(k, True), k.tensor(dtype), k.tensor(torch.int64)
+def write(k: Builder) -> None:
+    rows, (out, found) = Rows(k), k.tensors("out found")
     with k.tasks() as task:
         with k.when(task.equals(0)):
             count = k.cell(k.integer(0))
@@ -75,11 +66,9 @@ def write(k: Builder, dtype: torch.dtype) -> None:
             pass
 
 
-def listed(planner: Planner, live: Tensor | None, out: Tensor) -> list[Tensor]:
+def listed(planner: Planner, live: Tensor, out: Tensor) -> Tensor:
     """Clear the dead rows of `out`. Gives a tensor of the count of live ones, and their numbers."""
-    if live is None:
-        return []
-    flags, numbers = blocking(planner, live, out.shape)
-    rows = planner.empty((numbers["rows"] + 1,), torch.int64)
-    planner.launch(write, out.dtype, flags, out, rows, **numbers)
-    return [rows]
+    live = as_column(planner, live, out.shape)
+    found = planner.empty((len(live) + 1,), torch.int64)
+    planner.kernel(write, live=live, out=out, found=found)(**blocking(out.shape))
+    return found

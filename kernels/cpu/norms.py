@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.elementwise import as_rows, as_vectors
+from rewrite.kernels.cpu.elementwise import as_column, as_rows, dense
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory, rounded
@@ -18,17 +17,6 @@ from rewrite.kernels.cpu.live import Rows, blocking
 from rewrite.kernels.options import SHRINK, TINY
 
 _CHAINS = 4  # sums kept apart, so that an addition need not wait for the one before
-
-
-class Specialization(NamedTuple):
-    """All that one build is specialised on. No size is part of it."""
-
-    dtype: torch.dtype
-    centred: bool
-    residual: bool
-    weight: torch.dtype | None
-    bias: torch.dtype | None
-    live: bool = False
 
 
 def _sum(k: Builder, width: Int, term: Callable[[Int, Int | None], Real]) -> Real:
@@ -44,38 +32,36 @@ def _sum(k: Builder, width: Int, term: Callable[[Int, Int | None], Real]) -> Rea
     return sum((total.get() for total in sums[1:]), sums[0].get()).across(Real.__add__)
 
 
-def write(k: Builder, spec: Specialization) -> None:
-    xs, residuals = k.tensor(spec.dtype), k.tensor(spec.dtype)
-    weight, bias = (k.tensor(dtype or spec.dtype) for dtype in (spec.weight, spec.bias))
-    outs, totals = k.tensor(spec.dtype), k.tensor(spec.dtype)
-    rows, (x_stride, residual_stride) = Rows(k, spec.live), k.integers("x_stride residual_stride")
-    width, results = rows.width, (outs, totals)[: 1 + spec.residual]
-    eps, offset, size = k.reals("eps offset size")
-    with k.tasks() as task, rows.each(task, *results) as row:
-        given, residual = xs + row * x_stride, residuals + row * residual_stride
-        x, out = totals + row * width if spec.residual else given, outs + row * width
+def write(k: Builder, is_centred: bool) -> None:
+    xs, residuals = k.tensors("x residual?", rank=2)
+    weight, bias, outs, totals = k.tensors("weight? bias? out total?")
+    rows, (eps, offset) = Rows(k), k.reals("eps offset")
+    width, size = rows.width, rows.width.real()
+    with k.tasks() as task, rows.each(task, *filter(None, (outs, totals))) as row:
+        given, residual = xs.row(row), residuals.row(row)
+        x, out = totals + row * width if residual else given, outs + row * width
 
         def first_look(i: Int, count: Int | None) -> Real:
             value = given.vector(i, count)
-            if spec.residual:
-                value = rounded(value + residual.vector(i, count), spec.dtype)
+            if residual:
+                value = rounded(value + residual.vector(i, count), xs.dtype)
                 x.store(i, value, count)
-            return value if spec.centred else value * value
+            return value if is_centred else value * value
 
         def normalize(x: Memory, mean: Real | None, variance: Real) -> None:
             scale = 1.0 / variance.sqrt()
 
             def store(i: Int, count: Int | None) -> None:
                 y = (x.vector(i, count) if mean is None else x.vector(i, count) - mean) * scale
-                if spec.weight:
+                if weight:
                     gain = weight.vector(i, count)
-                    y *= gain if spec.centred else gain + offset
-                out.store(i, y + bias.vector(i, count) if spec.bias else y, count)
+                    y *= gain if is_centred else gain + offset
+                out.store(i, y + bias.vector(i, count) if bias else y, count)
 
             k.along(width, store)
 
         first = _sum(k, width, first_look) / size
-        if not spec.centred:
+        if not is_centred:
             return normalize(x, None, first + eps)
 
         # A row whose variance overflows goes round once more, from a shrunken copy in `out`.
@@ -101,24 +87,14 @@ def write(k: Builder, spec: Specialization) -> None:
 
 
 def launch(
-    planner: Planner,
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    live: Tensor | None,
-    *,
-    centred: bool,
-    **numbers: float,
+    planner: Planner, x: Tensor, centred: bool, eps: float, offset: float, **given: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The norm, and the sum if there is a residual. The numbers are `eps` and `offset`."""
-    gain, shift = (None if term is None else term.dtype for term in (weight, bias))
-    spec = Specialization(x.dtype, centred, residual is not None, gain, shift, live is not None)
-    x, numbers["x_stride"] = as_rows(planner, x)
-    residual, numbers["residual_stride"] = as_rows(planner, residual, x.shape)
+    """The norm, and the sum if there is a residual. `given` are the operator's other tensors."""
+    tensors = {name: dense(planner, given.get(name)) for name in ("weight", "bias")}
+    tensors |= {"x": as_rows(planner, x), "live": as_column(planner, given["live"], x.shape)}
+    residual = as_rows(planner, given.get("residual"), x.shape)
     out = planner.empty(x.shape, x.dtype)
     total = None if residual is None else planner.empty(x.shape, x.dtype)
-    flags, sizes = blocking(planner, live, x.shape)
-    tensors = x, residual, *as_vectors(planner, weight, bias), out, total, flags
-    planner.launch(write, spec, *tensors, **numbers, **sizes, size=x.shape[-1])
+    run = planner.kernel(write, centred, **tensors, residual=residual, out=out, total=total)
+    run(eps=eps, offset=offset, **blocking(x.shape))
     return out if total is None else (out, total)

@@ -88,8 +88,8 @@ class Panels:
     columns: Columns
     memory: Memory
     layout: Layout
-    stride: Int
-    """Between its rows or its columns. If it is packed, the rows of a panel."""
+    height: Int
+    """The rows of a packed panel."""
     per_row: int = 1
     """Elements along K in a row of a packed panel. If more than one, that row has words."""
 
@@ -108,12 +108,10 @@ class Panels:
         staged = k.scratch((room + k.lanes) * k.width)
         if self.layout == "by rows":
             first = self.memory + front
-            rows = lambda place: first + columns.row(panel, place) * self.stride  # noqa: E731
-            copy_to_panel(k, rows, size, staged, as_words)
+            copy_to_panel(k, lambda at: first.row(columns.row(panel, at)), size, staged, as_words)
         else:
             with k.loop(0, size) as i:
-                line = self.memory + (front + i) * self.stride
-                columns.copy_across(line, panel, staged + i * k.width)
+                columns.copy_across(self.memory.row(front + i), panel, staged + i * k.width)
         return staged
 
     def in_stack(self, number: Int, depth: Int | int) -> Panels:
@@ -122,9 +120,7 @@ class Panels:
         if self.layout == "packed":
             later = self.packed + self.row(number * count.ceil_div(width), 0) * width
         else:
-            later = self.memory + number * self.stride * (
-                count if self.layout == "by rows" else depth
-            )
+            later = self.memory.row(number * (count if self.layout == "by rows" else depth))
         return replace(self, memory=later.of(self.memory.dtype))
 
     @property
@@ -133,4 +129,4 @@ class Panels:
 
     def row(self, panel: Int, front: Int | int) -> Int:
         """Of the packed panels, counted through all of them."""
-        return panel * self.stride + front // self.per_row
+        return panel * self.height + front // self.per_row

@@ -16,7 +16,7 @@ import torch
 from rewrite.kernels.cpu.jit import dots, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.dots import Dot
-from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, activation
+from rewrite.kernels.cpu.jit.functions import ABREAST, Activation, abreast
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
@@ -36,31 +36,18 @@ Gather = Callable[[Int, Int, Int, Int, Callable[[Int], Memory]], None]
 """`gather(top, height, front, size, rows)` copies a block of the left operand to `rows(0)` on."""
 
 
-class Specialization(NamedTuple):
-    """All that one build is specialised on. No size is part of it."""
+class Options(NamedTuple):
+    """What a product is built for, besides the dtypes of its operands."""
 
-    dtype: torch.dtype
-    weight: Layout
-    activation: str
-    gated: bool
-    bias: bool
-    factor: bool
-    residual: bool
+    activation: Activation
+    gated: bool = False
+    weight: Layout = "packed"
     residual_first: bool = False
     """Whether the residual is added before the activation."""
-    slope: float = 0.01
-    normalized: bool = False
-    """Whether the sums are first scaled and shifted, by float32 vectors for factor and bias."""
     listed: bool = False
     """Whether only some rows are computed, which `live.listed` or `routing.routed` has found."""
     grouped: bool = False
     """Whether each block of those has a weight and a bias of its own, from a stack."""
-
-
-def epilogue(k: Builder, spec: Specialization) -> list[Memory]:
-    """Declares bias, factor, residual and result."""
-    terms = torch.float32 if spec.normalized else spec.dtype
-    return [k.tensor(dtype) for dtype in (terms, terms, spec.dtype, spec.dtype)]
 
 
 def blocking(
@@ -72,7 +59,7 @@ def blocking(
     dtype: torch.dtype,
     groups: int = 0,
 ) -> dict[str, int]:
-    """The numbers that `Product` takes for these sizes and this left operand, less the strides."""
+    """The numbers that `Product` takes for these sizes and this left operand."""
     per_word = dots.for_dtype(target, dtype).per_word
     words = -(-depth // per_word)
     tiles, panels = -(-rows // ROWS), -(-features * (1 + gated) // target.width)
@@ -139,35 +126,29 @@ Multiply = Callable[[Int, Int, Sums], None]
 
 
 class Product:
-    """Declares weight, bias, factor, residual, result and any list of rows. Writes the kernel."""
+    """Declares the operands, and writes the kernel. `scale` and `shift` are a batch norm's."""
 
-    def __init__(
-        self,
-        k: Builder,
-        spec: Specialization,
-        left: torch.dtype | None = None,
-        codes_per_word: int = 0,
-    ) -> None:
-        self.k, self.spec, self.dot = k, spec, dots.for_dtype(k.target, left or spec.dtype)
-        weight = k.tensor(torch.uint8 if codes_per_word else spec.dtype)
-        self.bias, self.factor, self.residual, self.out = epilogue(k, spec)
+    def __init__(self, k: Builder, spec: Options, codes_per_word: int = 0) -> None:
+        self.x, weight, self.factor, self.residual = k.tensors("x weight factor? residual?", rank=2)
+        self.bias, self.scale, self.shift, self.out = k.tensors("bias? scale? shift? out")
+        self.k, self.spec, self.dot = k, spec, dots.for_dtype(k.target, self.x.dtype)
         self.rows, self.features, self.depth = k.integers("rows features depth")
-        stride, self.factor_stride, self.residual_stride = k.integers(
-            "weight_stride factor_stride residual_stride"
-        )
         self.span = k.width // (1 + spec.gated)
         self.columns = Columns(k, self.features, self.span)
-        self._in_pairs, per_row = self.dot.element == torch.bfloat16, self.dot.per_word
-        if spec.weight == "packed":
-            stride = self.depth.ceil_div(codes_per_word or per_row)
-            stride += int(self._in_pairs and not codes_per_word)  # the peaks
-        self.weight = Panels(self.columns, weight, spec.weight, stride, codes_per_word or per_row)
+        self._in_pairs = self.dot.element == torch.bfloat16
+        per_row, has_peaks = codes_per_word or self.dot.per_word, self._in_pairs
+        self.weight_dtype = weight.dtype
+        if codes_per_word:
+            weight, has_peaks = weight.of(torch.uint8), False
+        height = self.depth.ceil_div(per_row) + int(has_peaks)
+        self.weight = Panels(self.columns, weight, spec.weight, height, per_row)
         self._all_rows, self._rows_are_ordinary = self.rows, k.cell(k.test(True))
         if spec.listed:
-            self._list = k.tensor(torch.int64)
+            self._list = k.tensor("found", dtype=torch.int64)
             self.rows = self._list.integer(0)
         if spec.grouped:
-            self._blocks, (self._repeats,) = k.tensor(torch.int64), k.integers("repeats")
+            self._blocks = k.tensor("blocks", dtype=torch.int64)
+            (self._repeats,) = k.integers("repeats")
         self.blocks = self._blocks.integer(0) if spec.grouped else k.integer(1)
 
     def row(self, number: Int) -> Int:
@@ -325,7 +306,7 @@ class Product:
     def start(self, panel: Int) -> Memory:
         """What each row of a panel's sums starts from."""
         start = self.k.scratch(self.k.width)
-        if self.spec.bias:
+        if self.bias:
             self.columns.copy_across(self.bias, panel, start)
         else:
             for place in range(0, self.k.width, self.k.lanes):
@@ -333,30 +314,26 @@ class Product:
         return start
 
     def _prefetch(self, row: Int, column: Int) -> None:
-        for offset in range(0, self.span, LINE // self.spec.dtype.itemsize):
+        for offset in range(0, self.span, LINE // self.out.dtype.itemsize):
             self.out.prefetch(row * self.features + column + offset, write=True)
-            if self.spec.factor:
-                self.factor.prefetch(row * self.factor_stride + column + offset)
-            if self.spec.residual:
-                self.residual.prefetch(row * self.residual_stride + column + offset)
+            for term in filter(None, (self.factor, self.residual)):
+                term.row(row).prefetch(column + offset)
 
     def finish(self, sums: Memory, top: Int, rows: Int, column: Int) -> None:
         """The epilogue of one tile."""
         k, spec, places = self.k, self.spec, range(0, self.span, self.k.lanes)
-        activate = activation(spec.activation, spec.slope)
-        is_cheap = spec.activation in ("none", "relu")
+        activate, is_cheap = spec.activation, spec.activation.name in ("none", "relu")
 
-        def operand(tensor: Memory, stride: Int, r: Int, place: int) -> Real:
-            return (tensor + self.row(top + r) * stride).vector(
-                column + place, self.features - column - place
-            )
+        def operand(tensor: Memory, r: Int, place: int) -> Real:
+            row = tensor.row(self.row(top + r))
+            return row.vector(column + place, self.features - column - place)
 
         def before_activation(r: Int, place: int) -> Real:
-            y, nowhere = sums.vector(r * k.width + place), k.integer(0)
-            if spec.normalized:
-                y = y.fma(*(operand(term, nowhere, r, place) for term in (self.factor, self.bias)))
-            if spec.residual and spec.residual_first:
-                return y + operand(self.residual, self.residual_stride, r, place)
+            y = sums.vector(r * k.width + place)
+            if self.scale:
+                y = y.fma(operand(self.scale, r, place), operand(self.shift, r, place))
+            if self.residual and spec.residual_first:
+                return y + operand(self.residual, r, place)
             return y
 
         if not is_cheap:
@@ -374,9 +351,9 @@ class Product:
                 y = activate(before_activation(r, place)) if is_cheap else sums.vector(at)
                 if spec.gated:
                     y *= sums.vector(at + self.span)
-                if spec.factor:
-                    y *= operand(self.factor, self.factor_stride, r, place)
-                if spec.residual and not spec.residual_first:
-                    y += operand(self.residual, self.residual_stride, r, place)
+                if self.factor:
+                    y *= operand(self.factor, r, place)
+                if self.residual and not spec.residual_first:
+                    y += operand(self.residual, r, place)
                 out = self.out + self.row(top + r) * self.features
                 out.store(column + place, y, self.features - column - place)

@@ -3,33 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu.jit import operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
-from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.unsupported import Unwritten
 
-_NAMES = ("x", "cos", "sin")
 _ROWS = 64  # in a task
 
 
-class Specialization(NamedTuple):
-    """All that one build is specialised on. No size is part of it."""
-
-    dtype: torch.dtype
-    dense: bool
-    interleaved: bool
-
-
-def write(k: Builder, spec: Specialization) -> None:
-    tensors = [Strided(k, name, spec.dtype, spec.dense) for name in _NAMES]
-    outs = k.tensor(spec.dtype)
+def write(k: Builder, dense: bool, interleaved: bool) -> None:
+    tensors, outs = k.tensors("x cos sin", 4, dense), k.tensor("out")
     heads, length, width = k.integers("heads length width")
     with k.tasks() as task:
         head, block = divmod(task, length.ceil_div(_ROWS))
@@ -49,18 +36,17 @@ def write(k: Builder, spec: Specialization) -> None:
                 out.store(i, a * cos.vector(i, n) - b * sin.vector(i, n), n)
                 out.store(j, b * cos.vector(j, n) + a * sin.vector(j, n), n)
 
-            k.along(*((width, by_pairs) if spec.interleaved else (half, by_halves)))
+            k.along(*((width, by_pairs) if interleaved else (half, by_halves)))
 
 
 def launch(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
     if math.prod(x.shape[:-4]) > 1:
         raise Unwritten("the kernel takes up to 4 axes")
     batch, heads, length, width = shape = (1, 1, 1, *x.shape)[-4:]
-    views = [tensor.expand(x.shape).view(shape) for tensor in (x, cos, sin)]
-    numbers = dict(heads=heads, length=length, width=width, threads=threads.team(4 * x.numel()))
-    for name, view in zip(_NAMES, views, strict=True):
-        numbers.update(operands.strides(name, view.stride()))
-    spec = Specialization(x.dtype, operands.are_dense(*views), interleaved)
     out = planner.empty(x.shape, x.dtype)
-    planner.launch(write, spec, *views, out, **numbers, tasks=batch * heads * -(-length // _ROWS))
+    x, cos, sin = (tensor.expand(x.shape).view(shape) for tensor in (x, cos, sin))
+    options = operands.are_dense(x, cos, sin), interleaved
+    run = planner.kernel(write, *options, x=x, cos=cos, sin=sin, out=out)
+    tasks, team = batch * heads * -(-length // _ROWS), threads.team(4 * x.numel())
+    run(heads=heads, length=length, width=width, tasks=tasks, threads=team)
     return out

@@ -10,9 +10,9 @@ from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.tile import ROWS
 
 
-def write(k: Builder, dtype: torch.dtype) -> None:
-    chosen, (rows, experts, height) = k.tensor(dtype), k.integers("rows experts height")
-    found, blocks, places = (k.tensor(torch.int64) for _ in range(3))
+def write(k: Builder) -> None:
+    chosen, found, blocks, places = k.tensors("chosen found blocks places")
+    rows, experts, height = k.integers("rows experts height")
     with k.loop(0, experts) as expert:
         places.set_integer(expert, k.integer(0))
     with k.loop(0, rows) as row, k.when((expert := chosen.integer(row)).is_index_of(experts)):
@@ -34,14 +34,14 @@ def write(k: Builder, dtype: torch.dtype) -> None:
         found.set_integer(place, row)
 
 
-def routed(planner: Planner, chosen: Tensor, experts: int, height: int) -> list[Tensor]:
+def routed(planner: Planner, chosen: Tensor, experts: int, height: int) -> dict[str, Tensor]:
     """The list of the rows that have an expert, and that of their blocks of up to `height` rows.
 
     Each list starts with its length. A block is its expert, its place among the rows, and its size.
     """
     rows = chosen.numel()
     sizes = rows + 1, 3 * min(rows, experts + rows // height) + 1, experts
-    *lists, places = (planner.empty((size,), torch.int64) for size in sizes)
-    numbers = dict(rows=rows, experts=experts, height=height, tasks=1, threads=1)
-    planner.launch(write, chosen.dtype, chosen, *lists, places, **numbers)
-    return lists
+    found, blocks, places = (planner.empty((size,), torch.int64) for size in sizes)
+    launch = planner.kernel(write, chosen=chosen, found=found, blocks=blocks, places=places)
+    launch(rows=rows, experts=experts, height=height, tasks=1, threads=1)
+    return dict(found=found, blocks=blocks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.cpu.jit.builder import Builder
@@ -19,29 +19,27 @@ class Geometry(NamedTuple):
     dilation: Sequence[int]
 
 
-_FIELDS = ("size", "out", "taps", *Geometry._fields)
+_FIELDS = "image_size out_size taps stride padding dilation"
 
 
-def describe(image: Sequence[int], result: Sequence[int], *fields: Sequence[int]) -> dict[str, int]:
+def describe(image: Sequence[int], result: Sequence[int], *fields: Sequence[int]) -> dict[str, Any]:
     """The numbers of both axes, from two shapes and from 1 or 2 values of each other field."""
-    return {"channels": image[1]} | {
-        f"{axis}_{name}": value
-        for name, values in zip(_FIELDS, (image[2:], result[2:], *fields), strict=True)
-        for axis, value in zip("yx", (int(name != "padding"), *values)[-2:], strict=True)
-    }
+    named = zip(_FIELDS.split(), (image[2:], result[2:], *fields), strict=True)
+    pairs = {name: (int(name != "padding"), *values)[-2:] for name, values in named}
+    return dict(pairs, channels=image[1])
 
 
-def by_lines(numbers: dict[str, int], batch: int) -> dict[str, int]:
+def by_lines(numbers: dict[str, Any], batch: int) -> dict[str, int]:
     """A task for each line of the result."""
-    work = math.prod(numbers[name] for name in ("y_out", "x_out", "y_taps", "x_taps", "channels"))
-    return dict(tasks=batch * numbers["y_out"], threads=threads.team(batch * work))
+    work = math.prod((batch, *numbers["out_size"], *numbers["taps"], numbers["channels"]))
+    return dict(tasks=batch * numbers["out_size"][0], threads=threads.team(work))
 
 
 class Axis:
-    """Declares the numbers of axis "y" or "x"."""
+    """Declares the numbers of one axis: 0 goes down the image, and 1 along its lines."""
 
-    def __init__(self, k: Builder, name: str) -> None:
-        numbers = k.integers(" ".join(f"{name}_{field}" for field in _FIELDS))
+    def __init__(self, k: Builder, axis: int) -> None:
+        numbers = k.integers(_FIELDS, axis)
         self.size, self.out, self.taps, self.stride, self.padding, self.dilation = numbers
 
     def source(self, out: Int, tap: Int | int) -> Int:

@@ -7,19 +7,18 @@ merges the spans. Queries that share a span are neighbours, so it comes from mem
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels.cpu.attention.scores import MIN_ROOM, Problem, Specialization, origin
+from rewrite.kernels.cpu.attention.scores import MIN_ROOM, Options, Problem, origin
 from rewrite.kernels.cpu.jit import threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.functions import exp, row_sums
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
-from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.tile import copy_row
 
@@ -27,13 +26,13 @@ SPAN = 256
 _AHEAD = 16  # keys
 
 
-def _pitch(spec: Specialization, lanes: int) -> int:
+def _pitch(spec: Options, lanes: int) -> int:
     """A span's record: its share of the result, then its largest score and its total weight."""
     return spec.room + lanes
 
 
-def write_spans(k: Builder, spec: Specialization) -> None:
-    p, records = Problem(k, spec), k.tensor(torch.float32)
+def write_spans(k: Builder, spec: Options) -> None:
+    p, records = Problem(k, spec), k.tensor("records", dtype=torch.float32)
     q, scores, pitch = k.scratch(spec.room), k.scratch(SPAN), _pitch(spec, k.lanes)
     spans = p.keys.ceil_div(SPAN)
     with k.tasks() as task:
@@ -52,14 +51,14 @@ def write_spans(k: Builder, spec: Specialization) -> None:
             keys = [p.k.row(b, group, left + (j + lane).min(count - 1)) for lane in range(k.lanes)]
             key, live = left + j, count - j
             # Values are asked for with their keys, so that both stream from memory at once.
-            with k.loop(0, fetched) as lane, k.loop(0, p.width, LINE // spec.dtype.itemsize) as i:
+            with k.loop(0, fetched) as lane, k.loop(0, p.width, LINE // p.q.dtype.itemsize) as i:
                 p.k.row(b, group, key + lane + _AHEAD).prefetch(i)
                 values.prefetch((j + lane) * p.v.strides[2] + i, nearest=False)
-            kept = p.keep.row(b, h, query).vector(key, live) > 0.0 if spec.keep else None
-            bias = p.bias.row(b, h, query).vector(key, live) if spec.bias else None
+            kept = p.keep.row(b, h, query).vector(key, live) > 0.0 if p.keep else None
+            bias = p.bias.row(b, h, query).vector(key, live) if p.bias else None
             future = ~(query + 1 - key).lanes_below(k.lanes)
             factors = p.score_factor.row(b, h, query)
-            factor = factors.vector(key, live) if spec.score_factor else None
+            factor = factors.vector(key, live) if p.score_factor else None
             score = p.score(_products(k, q, keys, p.width) * p.scale, kept, future, bias, factor)
             score = live.lanes_below(k.lanes).choose(score, -math.inf)
             scores.store(j, score)
@@ -69,7 +68,7 @@ def write_spans(k: Builder, spec: Specialization) -> None:
         with k.loop(0, count, k.lanes) as j:
             weights = exp(scores.vector(j) - origin(highest))
             sums.set(sums.get() + weights)
-            if spec.weight_factor:
+            if p.weight_factor:
                 weights *= p.weight_factor.row(b, h, query).vector(left + j, count - j)
             scores.store(j, weights * (1 / SPAN))  # so that no sum of values can overflow
         record = records + (((b * p.heads + h) * p.queries + query) * spans + span) * pitch
@@ -110,9 +109,9 @@ def _mix(
         mix(whole, False)
 
 
-def write_merge(k: Builder, spec: Specialization) -> None:
-    p, records = Problem(k, spec), k.tensor(torch.float32)
-    out, pitch = Strided(k, "out", spec.dtype, dense=True), _pitch(spec, k.lanes)
+def write_merge(k: Builder, spec: Options) -> None:
+    p, records = Problem(k, spec), k.tensor("records", dtype=torch.float32)
+    out, pitch = k.tensor("out", rank=4), _pitch(spec, k.lanes)
     size, mixed = p.keys.ceil_div(SPAN) * pitch, k.scratch(pitch)
     with k.tasks() as task:
         own = records + task * size
@@ -129,7 +128,7 @@ def write_merge(k: Builder, spec: Specialization) -> None:
             mixed.store(i, k.vector(0.0))
         head, query = divmod(task, p.queries)
         b, h = divmod(head, p.heads)
-        sink = p.sink.row(b, h, query).scalar() if spec.sink else None
+        sink = p.sink.row(b, h, query).scalar() if p.sink else None
         whole = p.over(total.get(), most.get(), sink) * SPAN
         with k.loop(0, size, pitch) as at:
             share = factor(at) * whole
@@ -139,24 +138,19 @@ def write_merge(k: Builder, spec: Specialization) -> None:
         k.along(p.v_width, lambda i, rest: row.store(i, mixed.vector(i), rest))
 
 
-def kernels(spec: Specialization) -> tuple[tuple[Any, Specialization], tuple[Any, Specialization]]:
+def launcher(planner: Planner, spec: Options, out: Tensor, **tensors: Any) -> Callable[..., None]:
+    """Builds both kernels for the tensors of `Problem`. The function takes its numbers."""
+    attend = planner.kernel(write_spans, spec, **tensors)
     # The merge reads no mask, so one build serves them all.
-    return (write_spans, spec), (write_merge, Specialization(spec.dtype, spec.room, sink=spec.sink))
+    unmasked = {name: tensors[name] for name in ("q", "k", "v", "sink")}
+    merge = planner.kernel(write_merge, Options(spec.room), **unmasked, out=out)
 
+    def launch(**numbers: Any) -> None:
+        rows, spans = math.prod(out.shape[:3]), -(-numbers["keys"] // SPAN)
+        size = rows * spans * _pitch(spec, planner.target.lanes)
+        numbers["records"] = planner.empty((size,), torch.float32)
+        team = threads.team(rows * numbers["keys"] * numbers["v_width"] * 8)
+        attend(**numbers, tasks=rows * spans, threads=team)
+        merge(**numbers, tasks=rows, threads=threads.team(size))
 
-def few(
-    planner: Planner,
-    spec: Specialization,
-    numbers: dict[str, Any],
-    tensors: Sequence[Any],
-    out: Tensor,
-) -> None:
-    """The tensors are those of `Problem`."""
-    rows, spans = math.prod(tensors[0].shape[:3]), -(-numbers["keys"] // SPAN)
-    size = rows * spans * _pitch(spec, planner.target.lanes)
-    records, (attend, merge) = planner.empty((size,), torch.float32), kernels(spec)
-    team = threads.team(rows * numbers["keys"] * numbers["v_width"] * 8)
-    planner.launch(*attend, *tensors, records, **numbers, tasks=rows * spans, threads=team)
-    planner.launch(
-        *merge, *tensors, records, out, **numbers, tasks=rows, threads=threads.team(size)
-    )
+    return launch

@@ -10,10 +10,9 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import product
 
-from rewrite.kernels.cpu.attention.scores import Problem
-from rewrite.kernels.cpu.jit.builder import Builder, Cell
+from rewrite.kernels.cpu.attention.scores import KEYS, Problem
+from rewrite.kernels.cpu.jit.builder import Cell
 from rewrite.kernels.cpu.jit.memory import Memory
-from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.tile import copy_to_panel
 
@@ -22,31 +21,20 @@ _WEIGHTLESS = 104.0  # exp(-104) is 0 in float32
 _FLAGS = 16  # booleans tested at once
 
 
-class Masks:
-    """Scratch space for the masks of one `Block` at a time."""
-
-    def __init__(self, k: Builder, problem: Problem, keys: int) -> None:
-        self.k, self.problem = k, problem
-        self.biases, self.keeps = k.scratch(keys * k.width), k.scratch(keys * k.width)
-        has_factor = problem.spec.score_factor or problem.spec.weight_factor
-        self.factors = k.scratch(keys * k.width) if has_factor else self.keeps
-
-
 class Block:
     """A panel of queries from `top`, against `count` keys from `left`."""
 
-    def __init__(self, masks: Masks, b: Int, h: Int, top: Int, left: Int, count: Int) -> None:
-        k = self.k = masks.k
-        p = self.problem = masks.problem
-        self.masks, self.b, self.h, self.top, self.left, self.count = masks, b, h, top, left, count
+    def __init__(self, p: Problem, b: Int, h: Int, top: Int, left: Int, count: Int) -> None:
+        k = self.k = p.builder
+        self.problem, self.b, self.h, self.top, self.left, self.count = p, b, h, top, left, count
         self.height = (p.queries - top).min(k.width)
         self.some_future = (left + count - 1 > top) & p.is_triangular
         self.all_future = (left >= top + self.height) & p.is_triangular
         self.some_kept = self.all_kept = self.is_unbiased = k.test(True)
         self.top_bias: Real | None = None
-        if p.spec.keep:
+        if p.keep:
             self.some_kept, self.all_kept = self._scan_keep()
-        if p.spec.bias:
+        if p.bias:
             self.top_bias, self.is_unbiased = self._scan_bias()
 
     def may_count(self, reach: Real, v_peak: Real, most: Sequence[Real]) -> Test:
@@ -56,12 +44,12 @@ class Block:
         not hide a value that is NaN or infinite.
         """
         p = self.problem
-        if p.spec.score_factor or p.spec.weight_factor:
+        if p.score_factor or p.weight_factor:
             return self.k.test(True)
         bound = reach * abs(p.scale) * 1.01
         bound = ((reach < _HUGE) & (bound < _HUGE)).choose(bound, math.nan)
         is_idle = v_peak < math.inf
-        kept = (self.some_kept, self.all_kept) if p.spec.keep else (None,)
+        kept = (self.some_kept, self.all_kept) if p.keep else (None,)
         for is_kept, is_future in product(kept, (self.some_future, self.all_future)):
             ceiling = p.score(bound, is_kept, is_future, self.top_bias)
             for largest in most:
@@ -75,7 +63,7 @@ class Block:
         is_masked = ~self.all_kept | ~self.is_unbiased | self.some_future
         with k.when(is_masked), k.until(lambda: least.get() - count.get(), 0):
             start = self.left + count.get() - _FLAGS
-            run = Block(self.masks, self.b, self.h, self.top, start, k.integer(_FLAGS))
+            run = Block(self.problem, self.b, self.h, self.top, start, k.integer(_FLAGS))
             counts = run.may_count(reach, v_peak, most)
             least.set(counts.choose(count.get(), least.get()))
             count.set(counts.choose(count.get(), count.get() - _FLAGS))
@@ -83,16 +71,10 @@ class Block:
 
     def apply(self, scores: Memory, highest: Sequence[Cell[Real]]) -> None:
         """Take the scaled products in `scores` through the other steps, and update `highest`."""
-        k, p, masks = self.k, self.problem, self.masks
+        k, p = self.k, self.problem
         is_plain = self.all_kept & self.is_unbiased & ~self.some_future & ~p.is_bounded
-        with k.when(~is_plain | bool(p.spec.score_factor)):
-            for mask, source, panel in (
-                (p.spec.bias, p.bias, masks.biases),
-                (p.spec.keep, p.keep, masks.keeps),
-                (p.spec.score_factor, p.score_factor, masks.factors),
-            ):
-                if mask:
-                    copy_to_panel(k, lambda c, s=source: self._row(s, c), self.count, panel)  # type: ignore[misc]
+        with k.when(~is_plain | bool(p.score_factor)):
+            biases, keeps, factors = map(self._staged, (p.bias, p.keep, p.score_factor))
             for cell in highest:
                 cell.set(k.vector(-math.inf))
             with k.loop(0, self.count) as j:
@@ -101,9 +83,9 @@ class Block:
                 past = (past < self.height).choose(past, k.width)
                 for c, cell in zip(range(0, k.width, k.lanes), highest, strict=True):
                     at = j * k.width + c
-                    kept = masks.keeps.vector(at) > 0.0 if p.spec.keep else None
-                    bias = masks.biases.vector(at) if p.spec.bias else None
-                    factor = masks.factors.vector(at) if p.spec.score_factor else None
+                    kept = keeps.vector(at) > 0.0 if p.keep else None
+                    bias = biases.vector(at) if p.bias else None
+                    factor = factors.vector(at) if p.score_factor else None
                     future = (past - c).lanes_below(k.lanes)
                     score = p.score(scores.vector(at), kept, future, bias, factor)
                     scores.store(at, score)
@@ -111,16 +93,22 @@ class Block:
 
     def thin(self, weights: Memory) -> None:
         """Multiply by the weights' factor, once they have been summed."""
-        k, p, factors = self.k, self.problem, self.masks.factors
-        if p.spec.weight_factor:
-            copy_to_panel(k, lambda c: self._row(p.weight_factor, c), self.count, factors)
-            with k.loop(0, self.count * k.width, k.lanes) as at:
+        if factors := self._staged(self.problem.weight_factor):
+            with self.k.loop(0, self.count * self.k.width, self.k.lanes) as at:
                 weights.store(at, weights.vector(at) * factors.vector(at))
 
-    def _row(self, mask: Strided, query: Int) -> Memory:
+    def _staged(self, mask: Memory) -> Memory:
+        """The block of a mask that is given, in scratch space, laid out as the scores are."""
+        if not mask:
+            return mask
+        panel = self.k.scratch(KEYS * self.k.width)
+        copy_to_panel(self.k, lambda query: self._row(mask, query), self.count, panel)
+        return panel
+
+    def _row(self, mask: Memory, query: Int) -> Memory:
         return mask.row(self.b, self.h, self.top + query.min(self.height - 1)).at(self.left)
 
-    def _scan(self, mask: Strided, size: int, visit: Callable[[Memory, Int], None]) -> Test:
+    def _scan(self, mask: Memory, size: int, visit: Callable[[Memory, Int], None]) -> Test:
         """Visit the block in runs of `size`, which may overlap. False if it cannot be scanned."""
         k = self.k
         can_scan = (self.count >= size) & self.problem.spec.dense

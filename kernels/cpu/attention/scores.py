@@ -6,17 +6,17 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from rewrite.kernels.cpu.jit import operands
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.functions import exp, tanh
 from rewrite.kernels.cpu.jit.memory import rounded
-from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Real, Test
-from rewrite.kernels.options import Extras, query_scale
+from rewrite.kernels.options import query_scale
 
-_NAMES = ("q", "k", "v", "bias", "keep", *Extras._fields)
 MIN_ROOM = 64
+KEYS = 96
+"""Keys in a block."""
 
 
 class Steps(NamedTuple):
@@ -37,71 +37,38 @@ class Steps(NamedTuple):
     safe: bool = False
 
 
-class Specialization(NamedTuple):
-    """All that one build is specialised on. No length or count of heads is part of it."""
+class Options(NamedTuple):
+    """What attention is built for, besides the dtypes of its operands."""
 
-    dtype: torch.dtype
     room: int
     """A power of two that no head is wider than."""
     dense: bool = True
     """Whether every last stride is 1."""
-    bias: torch.dtype | None = None
-    keep: bool = False
     capped: bool = False
-    score_factor: torch.dtype | None = None
-    weight_factor: torch.dtype | None = None
-    sink: torch.dtype | None = None
-    live: bool = False
 
 
-def describe(steps: Steps, *tensors: Any) -> tuple[Specialization, dict[str, float]]:
-    """The spec and the numbers of `Problem`, for its tensors of rank 4, broadcasts expanded."""
-    q, k, v, bias, keep, *extras = tensors
-    (_, heads, queries, width), v_width = q.shape, v.shape[3]
-    spec = Specialization(
-        q.dtype,
-        max(1 << (max(width, v_width) - 1).bit_length(), MIN_ROOM),
-        operands.are_dense(*tensors),
-        None if bias is None else bias.dtype,
-        keep is not None,
-        bool(steps.cap),
-    )._replace(**{n: x.dtype for n, x in zip(Extras._fields, extras, strict=True) if x is not None})
+def describe(steps: Steps, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
+    """The numbers of `Problem`."""
+    (_, heads, queries, width), q_scale = q.shape, query_scale(steps.scale)
     bounds = ("cap", "low", "high", "swallows", "floor")
-    q_scale = query_scale(steps.scale)
-    numbers: dict[str, float] = dict(
+    return dict(
         steps._replace(scale=steps.scale / q_scale)._asdict(),
         q_scale=q_scale,
-        **dict(heads=heads, queries=queries, keys=k.shape[2], width=width, v_width=v_width),
+        **dict(heads=heads, queries=queries, keys=k.shape[2], width=width, v_width=v.shape[3]),
         **dict(k_ratio=heads // k.shape[1], v_ratio=heads // v.shape[1]),
         triangular=steps.causal or steps.causal_bias != 0,
         bounded=any(getattr(steps, name) != getattr(Steps(), name) for name in bounds),
     )
-    for name, tensor in zip(_NAMES, tensors, strict=True):
-        numbers.update(operands.strides(name, (0,) * 4 if tensor is None else tensor.stride()))
-    return spec, numbers
 
 
 class Problem:
-    """Declares the tensors q, k, v, bias, keep and the extras, their sizes, and the steps."""
+    """Declares the operands, which are expanded to rank 4, their sizes, and the steps."""
 
-    def __init__(self, k: Builder, spec: Specialization) -> None:
-        self.spec = spec
-        dtypes = (
-            None,
-            None,
-            None,
-            spec.bias,
-            torch.bool,
-            spec.score_factor,
-            spec.weight_factor,
-            spec.sink,
-        )
-        tensors = [
-            Strided(k, name, dtype or spec.dtype, spec.dense)
-            for name, dtype in zip(_NAMES, dtypes, strict=True)
-        ]
-        self.q, self.k, self.v, self.bias, self.keep = tensors[:5]
-        self.score_factor, self.weight_factor, self.sink = tensors[5:]
+    def __init__(self, k: Builder, spec: Options) -> None:
+        self.builder, self.spec = k, spec
+        self.q, self.k, self.v, self.bias, self.keep = k.tensors("q k v bias? keep?", 4, spec.dense)
+        extras = k.tensors("score_factor? weight_factor? sink?", 4, spec.dense)
+        self.score_factor, self.weight_factor, self.sink = extras
         self.heads, self.queries, self.keys = k.integers("heads queries keys")
         self.width, self.v_width = k.integers("width v_width")
         self.k_ratio, self.v_ratio = k.integers("k_ratio v_ratio")
@@ -132,8 +99,8 @@ class Problem:
         s = future.choose(self._causal.choose(self._fill, s) + self._causal_bias, s)
         if bias is not None:
             s += bias
-        if self.spec.dtype != torch.float32:
-            s = (s < self._swallows).choose(rounded(s, self.spec.dtype), s)
+        if self.q.dtype != torch.float32:
+            s = (s < self._swallows).choose(rounded(s, self.q.dtype), s)
         return s.at_least(self._floor)
 
     def over(self, total: Real, most: Real, sink: Real | None) -> Real:

@@ -13,39 +13,35 @@ from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu.attention import decoding, scores
-from rewrite.kernels.cpu.attention.masks import Block, Masks
-from rewrite.kernels.cpu.attention.scores import Problem, Specialization, Steps, origin
-from rewrite.kernels.cpu.jit import dots, machine, operands, threads
+from rewrite.kernels.cpu.attention.masks import Block
+from rewrite.kernels.cpu.attention.scores import KEYS, MIN_ROOM, Options, Problem, Steps, origin
+from rewrite.kernels.cpu.jit import dots, operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder, Cell
 from rewrite.kernels.cpu.jit.dots import Dot
 from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, exp, transposed
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
-from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.live import clear
 from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, pair_up, tile, without_flushing
 from rewrite.kernels.unsupported import Unwritten
 
 MAX_HEAD_WIDTH = 1024
-KEYS = 96
-"""Keys in a block."""
 _MAX_FLOATS = 1 << 14  # of the queries of one task
 _TASKS_PER_THREAD = 4
 
 
-def _most_panels(spec: Specialization, width: int) -> int:
+def _most_panels(spec: Options, width: int) -> int:
     return max(_MAX_FLOATS // spec.room // width, 1)
 
 
 class _Panel:
     """The state of `k.width` queries: themselves, their results, largest scores and totals."""
 
-    def __init__(self, k: Builder, spec: Specialization, start: Memory) -> None:
+    def __init__(self, k: Builder, spec: Options, start: Memory) -> None:
         self.q, self.mixed = start, start + (spec.room + 1) * k.width
         self.most = self.mixed + spec.room * k.width
         self.total, self.reach = self.most + k.width, self.most + 2 * k.width
@@ -58,26 +54,27 @@ class _Panel:
         return self._live.scalar() > 0.0
 
     @staticmethod
-    def size(k: Builder, spec: Specialization) -> int:
+    def size(k: Builder, spec: Options) -> int:
         return (2 * spec.room + 4) * k.width
 
 
 class _Kernel:
     """Writes the kernel. A task takes some panels of one head's queries through all the keys."""
 
-    def __init__(self, k: Builder, spec: Specialization) -> None:
+    def __init__(self, k: Builder, spec: Options) -> None:
         self.k, self.spec, self.problem = k, spec, Problem(k, spec)
-        self.out = Strided(k, "out", spec.dtype, dense=True)
-        self.live = Strided(k, "live", torch.bool, dense=True)
+        self.out, self.live = k.tensors("out live?", rank=4)
         # Weights are only normalised at the end. One side is scaled so that no sum can overflow.
         (self.headroom,) = k.reals("headroom")
         self.shrunk = 1.0 / self.headroom
-        self.columns, self.dot = range(0, k.width, k.lanes), dots.for_dtype(k.target, spec.dtype)
+        self.columns, self.dot = (
+            range(0, k.width, k.lanes),
+            dots.for_dtype(k.target, self.out.dtype),
+        )
         self.in_pairs = self.dot is not dots.FLOATS
         self.pitch = spec.room + LINE // 4  # so that a column is spread over the cache's sets
         self.keys, self.values = k.scratch(KEYS * self.pitch), k.scratch(KEYS * self.pitch)
         self.scores, self.shrink = k.scratch((KEYS + 1) * k.width), k.scratch(k.width)
-        self.masks = Masks(k, self.problem, KEYS)
 
     def write(self) -> None:
         k, p, spec = self.k, self.problem, self.spec
@@ -104,7 +101,7 @@ class _Kernel:
                 after = is_last.choose(h + 1, h), (~is_last).choose(left + count, 0)
                 fetch = self._prefetcher(b, *after, (stop - first) * count.ceil_div(ROWS))
                 with k.loop(first, stop) as i, k.when(panel(i).is_live()):
-                    state, masks = panel(i), Block(self.masks, b, h, i * k.width, left, count)
+                    state, masks = panel(i), Block(p, b, h, i * k.width, left, count)
                     most = [state.most.vector(c) for c in self.columns]
                     bounds = state.reach.scalar() * k_peak, v_peak, most
                     with k.when(masks.may_count(*bounds)):
@@ -124,8 +121,8 @@ class _Kernel:
         return self.k.loop(top, (top + self.k.width).min(self.problem.queries))
 
     def _has_live_row(self, b: Int, h: Int, top: Int) -> Test:
-        found = self.k.cell(self.k.test(not self.spec.live))
-        if self.spec.live:
+        found = self.k.cell(self.k.test(not self.live))
+        if self.live:
             with self._queries(top) as query:
                 found.set(found.get() | ~self.live.row(b, h, query).integer(0).equals(0))
         return found.get()
@@ -190,7 +187,7 @@ class _Kernel:
         share = count.ceil_div(calls)
 
         def fetch() -> None:
-            stop, line = (done.get() + share).min(count), LINE // self.spec.dtype.itemsize
+            stop, line = (done.get() + share).min(count), LINE // p.k.dtype.itemsize
             with k.loop(done.get(), stop) as j, k.loop(0, p.width, line) as i:
                 keys.prefetch(j * p.k.strides[2] + i, nearest=False)
                 values.prefetch(j * p.v.strides[2] + i, nearest=False)
@@ -259,7 +256,7 @@ class _Kernel:
 
     def _finish(self, state: _Panel, b: Int, h: Int, top: Int) -> None:
         k, p, lanes = self.k, self.problem, range(self.k.lanes)
-        sinks = self.shrink if self.spec.sink else None  # that space is free by now
+        sinks = self.shrink if p.sink else None  # that space is free by now
         if sinks is not None:
             with k.loop(0, k.width) as c:
                 sinks.store(c, p.sink.row(b, h, (top + c).min(p.queries - 1)).scalar())
@@ -274,27 +271,19 @@ class _Kernel:
                     row.store(i, vector, p.v_width - i)
 
 
-def write(k: Builder, spec: Specialization) -> None:
+def write(k: Builder, spec: Options) -> None:
     _Kernel(k, spec).write()
 
 
-def _many(
-    planner: Planner,
-    spec: Specialization,
-    numbers: dict[str, Any],
-    tensors: Sequence[Any],
-    out: Tensor,
-    live: Tensor | None,
-) -> None:
-    width, heads = planner.target.width, math.prod(tensors[0].shape[:2])
-    panels = -(-numbers["queries"] // width)
-    team = threads.team(heads * panels * width * numbers["keys"] * 2 * numbers["v_width"])
+def _blocking(spec: Options, width: int, out: Tensor, keys: int) -> dict[str, Any]:
+    heads, panels = math.prod(out.shape[:2]), -(-out.shape[2] // width)
+    team = threads.team(heads * panels * width * keys * 2 * out.shape[3])
     blocks = -(-panels // _most_panels(spec, width))
     if team > 1:
         blocks = min(max(blocks, -(-team * _TASKS_PER_THREAD // heads)), panels)
-    numbers |= dict(headroom=2.0 ** numbers["keys"].bit_length(), blocks=blocks)
-    numbers |= operands.strides("live", (0,) * 4 if live is None else live.stride())
-    planner.launch(write, spec, *tensors, out, live, **numbers, tasks=heads * blocks, threads=team)
+    return dict(
+        headroom=2.0 ** keys.bit_length(), blocks=blocks, tasks=heads * blocks, threads=team
+    )
 
 
 def launch(
@@ -302,34 +291,33 @@ def launch(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *masks: Tensor | None,
     steps: Steps,
     order: Sequence[int],
+    **masks: Any,
 ) -> Tensor:
     """For q `[B, H, L, E]` and so on, of rank 4 or less. `order` is that of the result's axes.
 
     `masks` are bias, keep, the `Extras` and live. They broadcast, and k and v may be grouped.
     """
-    if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_WIDTH:
+    if (widest := max(q.shape[-1], v.shape[-1])) > MAX_HEAD_WIDTH:
         raise Unwritten(f"heads may be up to {MAX_HEAD_WIDTH} wide")
-    sizes = *q.shape[:-1], v.shape[-1]
-    batch, heads, queries, _ = shape = (1, 1, *sizes)[-4:]
+    result = planner.empty((*q.shape[:-1], v.shape[-1]), q.dtype, order)
+    batch, heads, queries, _ = shape = (1, 1, *result.shape)[-4:]
     if steps.causal and steps.keep_adds:  # PyTorch's function leaves a cache's tail unread
         k, v = k[..., :queries, :], v[..., :queries, :]
-    q, keys = q.expand(batch, heads, -1, -1), k.shape[-2]
+    q, out, keys = q.expand(batch, heads, -1, -1), result.expand(shape), k.shape[-2]
     k, v = (x.expand(batch, x.shape[-3] if x.dim() > 2 else 1, -1, -1) for x in (k, v))
-    pairs = zip(masks, (keys, keys, keys, keys, 1, 1), strict=True)
-    *whole, live = (None if m is None else m.expand(*shape[:3], n) for m, n in pairs)
-    tensors = q, k, v, *whole
-    spec, numbers = scores.describe(steps, *tensors)
-    out = planner.empty(sizes, q.dtype, order)
-    numbers.update(operands.strides("out", (0, 0, *out.stride())[-4:]))
-    many = spec._replace(live=live is not None)
+    tensors = dict(masks, q=q, k=k, v=v)
+    for name, mask in masks.items():
+        if mask is not None:
+            tensors[name] = mask.expand(*shape[:3], 1 if name in ("sink", "live") else keys)
+    live, room = tensors.pop("live"), max(1 << (widest - 1).bit_length(), MIN_ROOM)
+    spec = Options(room, operands.are_dense(*tensors.values()), bool(steps.cap))
     # All are built now, so that no later length waits for the compiler.
-    for kernel, own in ((write, many), *decoding.kernels(spec)):
-        machine.compiled(kernel, planner.target, own)
+    many = planner.kernel(write, spec, **tensors, out=out, live=live)
+    few, numbers = decoding.launcher(planner, spec, out, **tensors), scores.describe(steps, q, k, v)
     if queries < min(planner.target.lanes, keys / 4):
-        decoding.few(planner, spec, numbers, tensors, out)
+        few(**numbers)
     else:
-        _many(planner, many, numbers, tensors, out, live)
-    return out
+        many(**numbers, **_blocking(spec, planner.target.width, out, keys))
+    return result

@@ -4,39 +4,29 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from typing import NamedTuple
 
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.functions import activation
+from rewrite.kernels.cpu.jit.functions import Activation
 from rewrite.kernels.cpu.jit.values import Int
-from rewrite.kernels.cpu.product import Specialization, epilogue
 from rewrite.kernels.cpu.window import Axis
 
 _PIXELS = 7  # that share each load of a weight; the sides of many images are multiples of it
 _MAX_RUN = 9
 
 
-class Run(NamedTuple):
-    """Taps along a line that are unrolled, so that each input is loaded once for all of them."""
-
-    taps: int
-    stride: int
-    dilation: int
-
-    @staticmethod
-    def of(taps: int, stride: int, dilation: int) -> Run:
-        return Run(taps if taps <= _MAX_RUN else 1, stride, dilation)
+def unrolled(taps: int) -> int:
+    """The run of taps along a line that is unrolled, so that each input is loaded once for all."""
+    return taps if taps <= _MAX_RUN else 1
 
 
-def write(k: Builder, options: tuple[Specialization, Run]) -> None:
-    """The weight is `[taps, channels]`."""
-    spec, run = options
+def write(k: Builder, activation: Activation, run: int, stride: int, dilation: int) -> None:
+    """For this stride and dilation along a line. The weight is `[taps, channels]`."""
     readers = defaultdict(list)  # the pixels and taps for each input
-    for pixel, tap in itertools.product(range(_PIXELS), range(run.taps)):
-        readers[pixel * run.stride + tap * run.dilation].append((pixel, tap))
-    image, weight = k.tensor(spec.dtype), k.tensor(spec.dtype)
-    bias, scale, residual, out = epilogue(k, spec)
-    ys, xs, (channels,) = Axis(k, "y"), Axis(k, "x"), k.integers("channels")
+    for pixel, tap in itertools.product(range(_PIXELS), range(run)):
+        readers[pixel * stride + tap * dilation].append((pixel, tap))
+    image, weight, out = k.tensors("x weight out")
+    bias, scale, shift, residual = k.tensors("bias? scale? shift? residual?")
+    ys, xs, (channels,) = Axis(k, 0), Axis(k, 1), k.integers("channels")
     nothing, results = k.scratch(k.lanes), k.scratch(_PIXELS * k.lanes)
     nothing.store(0, k.vector(0.0))
     with k.tasks() as line, k.loop(0, xs.out, _PIXELS) as left:
@@ -46,14 +36,14 @@ def write(k: Builder, options: tuple[Specialization, Run]) -> None:
         )
 
         def convolve(c: Int, count: Int | None, checked: bool) -> None:
-            start = bias.vector(c, count) if spec.bias else k.vector(0.0)
+            start = bias.vector(c, count) if bias else k.vector(0.0)
             sums = [k.cell(start) for _ in range(_PIXELS)]
             with k.loop(0, ys.taps) as tap_y:
                 at_y = ys.source(y, tap_y)
                 source = image + ((n * ys.size + at_y) * xs.size * channels + c)
-                with k.when(at_y.is_index_of(ys.size)), k.loop(0, xs.taps, run.taps) as first:
+                with k.when(at_y.is_index_of(ys.size)), k.loop(0, xs.taps, run) as first:
                     line_of_taps = weight + ((tap_y * xs.taps + first) * channels + c)
-                    factors = [line_of_taps.vector(channels * i, count) for i in range(run.taps)]
+                    factors = [line_of_taps.vector(channels * i, count) for i in range(run)]
                     for offset, pairs in sorted(readers.items()):
                         at_x = xs.source(left, first) + offset
                         place = source + at_x * channels
@@ -66,11 +56,11 @@ def write(k: Builder, options: tuple[Specialization, Run]) -> None:
                 results.store(pixel * k.lanes, total.get())
             with k.loop(0, (xs.out - left).min(_PIXELS)) as i:
                 at, result = (line * xs.out + left + i) * channels + c, results.vector(i * k.lanes)
-                if spec.normalized:
-                    result = result.fma(scale.vector(c, count), bias.vector(c, count))
-                if spec.residual:
+                if scale:
+                    result = result.fma(scale.vector(c, count), shift.vector(c, count))
+                if residual:
                     result += residual.vector(at, count)
-                out.store(at, activation(spec.activation, spec.slope)(result), count)
+                out.store(at, activation(result), count)
 
         whole = channels - channels % k.lanes
         for checked in (False, True):

@@ -15,21 +15,22 @@ from torch import Tensor
 
 from rewrite.kernels.cpu import linear, panels, product, window
 from rewrite.kernels.cpu.conv import batch_norm, depthwise, repacking, winograd
-from rewrite.kernels.cpu.elementwise import as_vectors, dense
+from rewrite.kernels.cpu.elementwise import dense
 from rewrite.kernels.cpu.jit import dots
 from rewrite.kernels.cpu.jit.builder import Builder
+from rewrite.kernels.cpu.jit.functions import Activation
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int
-from rewrite.kernels.cpu.product import Product, Specialization
+from rewrite.kernels.cpu.product import Options, Product
 from rewrite.kernels.cpu.tile import copy_row
 from rewrite.kernels.cpu.window import Axis, Geometry
 from rewrite.kernels.unsupported import Unwritten
 
 
-def write(k: Builder, spec: Specialization) -> None:
-    image, ys, xs = k.tensor(spec.dtype), Axis(k, "y"), Axis(k, "x")
+def write(k: Builder, spec: Options) -> None:
+    p, ys, xs = Product(k, spec), Axis(k, 0), Axis(k, 1)
     # A run is `span` taps that lie side by side in memory: a line of the window, or one tap.
     channels, span = k.integers("channels span")
     run, runs = span * channels, xs.taps // span
@@ -54,14 +55,14 @@ def write(k: Builder, spec: Specialization) -> None:
                     target.store(j, k.vector(0.0))
                 with k.when(is_inside):
                     pixel = (n.get() * ys.size + at_y) * xs.size + at_x
-                    copy_row(k, image + (pixel * channels + low), high - low, target + low)
+                    copy_row(k, p.x + (pixel * channels + low), high - low, target + low)
                 ends_line = (x.get() + 1).equals(xs.out)
                 ends_image = ends_line & (y.get() + 1).equals(ys.out)
                 x.set((~ends_line).choose(x.get() + 1, 0))
                 y.set((~ends_image).choose(ends_line.choose(y.get() + 1, y.get()), 0))
                 n.set(ends_image.choose(n.get() + 1, n.get()))
 
-    Product(k, spec).write(gather)
+    p.write(gather)
 
 
 def pack(weight: Tensor, groups: int, target: Target) -> Tensor:
@@ -74,19 +75,17 @@ def launch(
     planner: Planner,
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    *norm: Tensor | None,
     shape: Sequence[int],
     geometry: Geometry,
     groups: int,
-    activation: str,
-    slope: float,
+    activation: Activation,
     eps: float,
     packed: torch.dtype | None = None,
     by_patches: bool = False,
+    residual: Tensor | None = None,
+    **terms: Any,
 ) -> Tensor:
-    """It gives `shape`. `norm` is a batch norm's mean, variance, weight and bias, or is all None.
+    """It gives `shape`. `terms` are the bias, and any batch norm's tensors.
 
     If `packed`, `pack` stands for the weight; or `winograd.pack` does, if also `by_patches`.
     """
@@ -96,37 +95,39 @@ def launch(
         raise Unwritten("the kernels take one or two dimensions")
     if groups > 1 and not groups == channels == features:
         raise Unwritten("the kernels take one group, or one for each channel")
-    order = 0, *range(2, len(shape)), 1
-    terms = *as_vectors(planner, bias), None
-    if normalized := any(term is not None for term in norm):
-        terms = batch_norm.launch(planner, *as_vectors(planner, *norm), terms[0], eps=eps)
-    present = bias is not None and not normalized, False, residual is not None
-    pixels = math.prod(shape) // features
+    order, pixels = (0, *range(2, len(shape)), 1), math.prod(shape) // features
+    if terms["norm_mean"] is None:
+        tensors = dict(bias=dense(planner, terms["bias"]))
+    else:
+        tensors = batch_norm.launch(planner, features, eps, **terms)
     if not packed and groups == 1 and dots.for_dtype(planner.target, x.dtype) is dots.FLOATS:
         by_patches = winograd.suits(weight, geometry, groups) and pixels >= winograd.MIN_PIXELS
         packed = x.dtype if by_patches or not weight.permute(order).is_contiguous() else None
         weight = repacking.launch(planner, weight, by_patches) if packed else weight
-    layout: Any = "packed" if packed or groups > 1 else "by rows"
-    spec: Any = Specialization(
-        x.dtype, layout, activation, False, *present, True, slope, normalized
-    )
-    x, out = dense(planner, x, order), planner.empty(shape, x.dtype, order)
     if not packed:
         weight = dense(planner, weight, (*order[1:], 0) if groups > 1 else order)
-    residual = None if residual is None else dense(planner, residual.expand(shape), order)
+    out = planner.empty(shape, x.dtype, order)
+    tensors |= dict(x=_as_pixels(planner, x, order), weight=weight, out=out)
+    if residual is not None:
+        tensors["residual"] = _as_pixels(planner, residual.expand(shape), order)
     numbers = window.describe(x.shape, shape, taps, *geometry)
-    kernel: Any = depthwise.write
+    spec = Options(activation, weight="packed" if packed else "by rows", residual_first=True)
     if groups > 1:
-        numbers |= window.by_lines(numbers, batch)
-        spec = spec, depthwise.Run.of(taps[-1], geometry.stride[-1], geometry.dilation[-1])
+        line = depthwise.unrolled(taps[-1]), geometry.stride[-1], geometry.dilation[-1]
+        run = planner.kernel(depthwise.write, activation, *line, **tensors)
+        run(**numbers, **window.by_lines(numbers, batch))
     elif packed and by_patches:
-        kernel = winograd.write
-        numbers |= winograd.blocking(planner.target, shape, channels)
+        run = planner.kernel(winograd.write, spec, **tensors)
+        run(**numbers, **winograd.blocking(planner.target, shape, channels))
     else:
         is_pointwise = {*taps, *geometry.stride} == {1} and not any(geometry.padding)
-        kernel, depth = linear.write if is_pointwise else write, channels * math.prod(taps)
+        run = planner.kernel(linear.write if is_pointwise else write, spec, **tensors)
+        span, depth = taps[-1] if geometry.dilation[-1] == 1 else 1, channels * math.prod(taps)
         numbers |= product.blocking(planner.target, pixels, features, depth, False, x.dtype)
-        numbers |= dict(span=taps[-1] if geometry.dilation[-1] == 1 else 1, row_stride=channels)
-    numbers |= dict(weight_stride=weight[0].numel(), factor_stride=0, residual_stride=features)
-    planner.launch(kernel, spec, x, weight, *terms, residual, out, **numbers)
+        run(**numbers, span=span, weight_strides=(depth, 1))
     return out
+
+
+def _as_pixels(planner: Planner, image: Tensor, order: Sequence[int]) -> Tensor:
+    """The image or a copy of it, as a dense matrix with a row for each pixel."""
+    return dense(planner, image.permute(*order)).view(-1, image.shape[1])

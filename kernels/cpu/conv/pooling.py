@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu import window
@@ -15,9 +14,9 @@ from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.window import Axis
 
 
-def write(k: Builder, dtype: torch.dtype) -> None:
-    image, out = k.tensor(dtype), k.tensor(dtype)
-    ys, xs, (channels,) = Axis(k, "y"), Axis(k, "x"), k.integers("channels")
+def write(k: Builder) -> None:
+    image, out = k.tensors("x out")
+    ys, xs, (channels,) = Axis(k, 0), Axis(k, 1), k.integers("channels")
     with k.tasks() as line, k.loop(0, xs.out) as x:
         n, y = divmod(line, ys.out)
 
@@ -37,4 +36,4 @@ def write(k: Builder, dtype: torch.dtype) -> None:
 def launch(planner: Planner, x: Tensor, out: Tensor, *geometry: Sequence[int]) -> None:
     """`geometry` is the window, and then a `Geometry`."""
     numbers = window.describe(x.shape, out.shape, *geometry)
-    planner.launch(write, x.dtype, x, out, **numbers, **window.by_lines(numbers, len(x)))
+    planner.kernel(write, x=x, out=out)(**numbers, **window.by_lines(numbers, len(x)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu.conv import winograd
@@ -15,9 +14,8 @@ from rewrite.kernels.cpu.tile import copy_to_panel
 _STEP = 9 * 16  # elements of each feature in a task: whole 3 x 3 windows, and whole vectors
 
 
-def write(k: Builder, spec: tuple[torch.dtype, bool]) -> None:
-    dtype, by_patches = spec
-    weight, out, staged = k.tensor(dtype), k.tensor(dtype), k.scratch(_STEP * k.width)
+def write(k: Builder, by_patches: bool) -> None:
+    (weight, out), staged = k.tensors("weight out"), k.scratch(_STEP * k.width)
     features, channels, taps, matrices = k.integers("features channels taps matrices")
     depth = channels * taps
     with k.tasks() as task:
@@ -41,7 +39,6 @@ def launch(planner: Planner, weight: Tensor, by_patches: bool) -> Tensor:
     width, matrices = planner.target.width, winograd.MATRICES if by_patches else taps
     out = planner.empty((-(-features // width), matrices, channels, width), weight.dtype)
     numbers = dict(features=features, channels=channels, taps=taps, matrices=matrices)
-    numbers |= dict(tasks=len(out) * -(-channels * taps // _STEP))
-    team = threads.team(2 * out.numel())
-    planner.launch(write, (weight.dtype, by_patches), weight, out, **numbers, threads=team)
+    tasks, team = len(out) * -(-channels * taps // _STEP), threads.team(2 * out.numel())
+    planner.kernel(write, by_patches, weight=weight, out=out)(**numbers, tasks=tasks, threads=team)
     return out

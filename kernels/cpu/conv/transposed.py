@@ -37,18 +37,17 @@ def launch(
     planner: Planner,
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    *others: Tensor | None,
     shape: Sequence[int],
     geometry: Geometry,
     groups: int,
     **options: Any,
 ) -> Tensor:
-    """Like `conv.launch`. The weight is always packed."""
+    """Like `direct.launch`. The weight is always packed."""
     (stride, padding, dilation), window, (batch, features) = geometry, weight.shape[2:], shape[:2]
     axes, places = len(stride), math.prod(stride)
     is_whole = not any(size % step for size, step in zip(window, stride, strict=True))
-    if not is_whole or groups > 1 or max(dilation) > 1 or any(t is not None for t in others):
+    has_others = options["residual"] is not None or options["norm_mean"] is not None
+    if not is_whole or groups > 1 or max(dilation) > 1 or has_others:
         raise Unwritten("transposed, a window must be whole strides, with no other option")
     taps = [size // step for size, step in zip(window, stride, strict=True)]
     outline = weight.as_strided((places * features, len(weight), *taps), [0] * weight.dim())
@@ -58,10 +57,11 @@ def launch(
     kept = [slice(pad, pad + size) for pad, size in zip(padding, shape[2:], strict=True)]
     if any(part.stop > size for part, size in zip(kept, whole, strict=True)):
         raise Unwritten("the output padding is more than the padding")
-    bias = None if bias is None else dense(planner, bias.expand(places, -1)).view(-1)
+    if (bias := options["bias"]) is not None:
+        options["bias"] = dense(planner, bias.expand(places, -1)).view(-1)
     options |= dict(geometry=Geometry([1] * axes, rims, [1] * axes), groups=1)
     sizes = batch, places * features, *blocks
-    y = direct.launch(planner, x, outline, bias, None, shape=sizes, **options).movedim(1, -1)
+    y = direct.launch(planner, x, outline, shape=sizes, **options).movedim(1, -1)
     order = 0, *(1 + axis + side for axis in range(axes) for side in (0, axes)), -1
     y = dense(planner, y.view(batch, *blocks, *stride, features).permute(order))
     y = y.view(batch, *whole, features)[(slice(None), *kept)]

@@ -20,7 +20,7 @@ from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
-from rewrite.kernels.cpu.product import Product, Specialization
+from rewrite.kernels.cpu.product import Options, Product
 from rewrite.kernels.cpu.tile import ROWS, for_each_height, tile
 from rewrite.kernels.cpu.window import Axis, Geometry
 
@@ -73,9 +73,8 @@ def _both_ways(transform: Callable[..., Sequence[Any]], square: Any) -> list[Any
 class _Kernel:
     """For its `Product`, a row is a patch. A task takes some patches through some panels."""
 
-    def __init__(self, k: Builder, spec: Specialization) -> None:
-        self.k, self.image = k, k.tensor(spec.dtype)
-        self.ys, self.xs, self.p = Axis(k, "y"), Axis(k, "x"), Product(k, spec)
+    def __init__(self, k: Builder, spec: Options) -> None:
+        self.k, self.ys, self.xs, self.p = k, Axis(k, 0), Axis(k, 1), Product(k, spec)
         # These distances are odd numbers of cache lines, so that the 16 streams share no set.
         self.pitch = self.p.depth.ceil_div(32) * 32 + 16
         self.inputs, self.zeros = k.scratch(16 * (_MAX_PATCHES + 1) * _PITCH), k.scratch(_PITCH)
@@ -114,7 +113,7 @@ class _Kernel:
     def _pixel(self, n: Int, y: Int, x: Int) -> Memory:
         """For a place in the padded input."""
         y, x, ys, xs = y - self.ys.padding, x - self.xs.padding, self.ys, self.xs
-        pixel = self.image + ((n * ys.size + y) * xs.size + x) * self.p.depth
+        pixel = self.p.x + ((n * ys.size + y) * xs.size + x) * self.p.depth
         return pixel.unless(~(y.is_index_of(ys.size) & x.is_index_of(xs.size)), self.zeros)
 
     def _spread(self, patch: Int, target: Memory, apart: Int) -> None:
@@ -189,12 +188,12 @@ class _Kernel:
             self.p.finish(sums, first, (xs.out - x).min(2), column)
 
 
-def write(k: Builder, spec: Specialization) -> None:
+def write(k: Builder, spec: Options) -> None:
     _Kernel(k, spec).write()
 
 
 def blocking(target: Target, shape: Sequence[int], channels: int) -> dict[str, int]:
-    """The numbers for a result of this shape, less the strides."""
+    """The numbers for a result of this shape."""
     batch, features, *sizes = shape
     patches = batch * math.prod(-(-size // 2) for size in sizes)
     tiles, panels = -(-patches // ROWS), -(-features // target.width)

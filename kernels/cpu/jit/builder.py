@@ -1,16 +1,17 @@
 """Builds one kernel: its arguments, scratch space, loops and parallel tasks.
 
-def double(k, dtype):
-    x, out, (size,) = k.tensor(dtype), k.tensor(dtype), k.integers("size")
+def double(k):
+    x, out, (size,) = k.tensor("x", rank=2), k.tensor("out"), k.integers("size")
     with k.tasks() as row:
-        k.along(size, lambda i, n: out.store(row * size + i, x.vector(row * size + i, n) * 2, n))
+        k.along(size, lambda i, n: out.store(row * size + i, x.row(row).vector(i, n) * 2, n))
 
-planner.launch(double, torch.float32, source, result, tasks=rows, threads=2, size=64)
+launch = planner.kernel(double, x=source, out=result)
+launch(size=64, tasks=rows, threads=2)
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Generic
 
@@ -51,11 +52,13 @@ class Builder:
     cache line with its count of tasks, and then its scratch space.
     """
 
-    def __init__(self, target: Target, name: str) -> None:
+    def __init__(self, target: Target, name: str, dtypes: Mapping[str, torch.dtype]) -> None:
         self.target, self.lanes, self.width = target, target.lanes, target.width
-        self.module = ir.Module(name)
-        self.numbers: list[tuple[str, type]] = []
-        self.tensors = 0
+        self.module, self._dtypes = ir.Module(name), dtypes
+        self.numbers: list[tuple[str, int | None, str]] = []
+        """The name of each, its place if it is one of a sequence, and its `struct` format."""
+        self.addresses: list[str] = []
+        """The name of each after the first."""
         self.share = LINE
         """Bytes of workspace for each thread."""
         self._body = self._function("body", POINTER, POINTER, I64)
@@ -67,21 +70,38 @@ class Builder:
         self._thread = Int(self.code, self._body.args[2])
         self._workspace = self._word(self._body.args[1], 0, POINTER)
 
-    def integers(self, names: str) -> list[Int]:
-        return [Int(self.code, self._number(name, int, I64)) for name in names.split()]
+    def integers(self, names: str, at: int | None = None) -> list[Int]:
+        """With `at`, a launch gives a sequence for each name, and these are from that place."""
+        return [Int(self.code, self._number(name, at, I64)) for name in names.split()]
+
+    def array(self, name: str, length: int) -> list[Int]:
+        return [self.integers(name, at)[0] for at in range(length)]
 
     def reals(self, names: str) -> list[Real]:
-        wide = (self._number(name, float, ir.DoubleType()) for name in names.split())
+        wide = (self._number(name, None, ir.DoubleType()) for name in names.split())
         return [Real(self.code, self.code.fptrunc(number, F32)) for number in wide]
 
     def tests(self, names: str) -> list[Test]:
         return [number > 0 for number in self.integers(names)]
 
-    def tensor(self, dtype: torch.dtype, step: Int | None = None) -> Memory:
-        """The next tensor that a launch is given."""
-        self.tensors += 1
-        pointer = self._word(self._body.args[1], self.tensors, POINTER)
-        return Memory(self.code, pointer, dtype, self.lanes, step)
+    def tensor(
+        self, name: str, rank: int = 0, dense: bool = True, dtype: torch.dtype | None = None
+    ) -> Memory:
+        """An operand, or with `dtype` a tensor that each launch gives. With `rank`, it has strides.
+
+        A name that ends in "?" is optional, and its `Memory` is false if the operand is None.
+        """
+        if name.endswith("?") and (name := name[:-1]) not in self._dtypes:
+            nowhere = [self.integer(0)] * rank
+            return Memory(self.code, POINTER(None), torch.float32, self.lanes, nowhere)
+        self.addresses.append(name)
+        pointer = self._word(self._body.args[1], len(self.addresses), POINTER)
+        strides, dtype = self.array(f"{name}_strides", rank), dtype or self._dtypes[name]
+        step = None if dense else strides[-1]
+        return Memory(self.code, pointer, dtype, self.lanes, strides, step)
+
+    def tensors(self, names: str, rank: int = 0, dense: bool = True) -> list[Memory]:
+        return [self.tensor(name, rank, dense) for name in names.split()]
 
     def scratch(self, floats: int) -> Memory:
         """Space of this thread's own, which starts on a cache line."""
@@ -202,9 +222,9 @@ class Builder:
     def _word(self, array: ir.Value, index: int, kind: ir.Type) -> ir.Value:
         return self.code.load(self.code.gep(array, [I64(index)], source_etype=I64), typ=kind)
 
-    def _number(self, name: str, kind: type, stored: ir.Type) -> ir.Value:
-        self.numbers.append((name, kind))
-        return self._word(self._body.args[0], len(self.numbers) - 1, stored)
+    def _number(self, name: str, at: int | None, kind: ir.Type) -> ir.Value:
+        self.numbers.append((name, at, "q" if kind == I64 else "d"))
+        return self._word(self._body.args[0], len(self.numbers) - 1, kind)
 
     def _in_share(self, thread: Int, offset: int) -> ir.Value:
         return self.code.gep(self._workspace, [(thread * self._share + offset).ir], source_etype=I8)

@@ -45,11 +45,8 @@ class _BFloat(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
 
-    def __hash__(self) -> int:
-        return hash(_BFloat)
+_BF16 = _BFloat()
 
 
 def halves(words: Real) -> tuple[Real, Real]:
@@ -83,7 +80,7 @@ def _as(words: Real, element: ir.Type, per_word: int) -> ir.Value:
 def _instruction(
     name: str, element: ir.Type, per_word: int, left: Real, right: Real, total: Real, _: int
 ) -> Real:
-    sums = total.ir if isinstance(element, _BFloat) else total.bits().ir
+    sums = total.ir if element is _BF16 else total.bits().ir
     given = sums, _as(right, element, per_word), _as(left, element, per_word)
     result = values.call(total.code, name, sums.type, *given)
     return Real(total.code, total.code.bitcast(result, total.ir.type))
@@ -135,4 +132,4 @@ def for_dtype(target: Target, dtype: torch.dtype) -> Dot:
         name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
     else:
         return PAIRS
-    return Dot(dtype, partial(_instruction, name, _BFloat(), 2))
+    return Dot(dtype, partial(_instruction, name, _BF16, 2))

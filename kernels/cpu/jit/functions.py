@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from rewrite.kernels.cpu.jit.values import Real
 
@@ -80,10 +81,17 @@ _ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
 }
 
 
-def activation(name: str, slope: float) -> Callable[[Real], Real]:
-    if name == "leaky_relu":
-        return lambda x: (x < 0.0).choose(x * slope, x)
-    return _ACTIVATIONS[name]
+@dataclass(frozen=True)
+class Activation:
+    """One of those functions, or "leaky_relu" with its slope."""
+
+    name: str
+    slope: float
+
+    def __call__(self, x: Real) -> Real:
+        if self.name == "leaky_relu":
+            return (x < 0.0).choose(x * self.slope, x)
+        return _ACTIVATIONS[self.name](x)
 
 
 def abreast(function: Callable[[Real], Real], vectors: Sequence[Real], lanes: int) -> list[Real]:

@@ -8,10 +8,11 @@ import struct
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
+import torch
 from torch import Tensor
 
 from rewrite.cache import load, store
@@ -21,9 +22,10 @@ from rewrite.kernels import launch
 from rewrite.kernels.cpu.jit import builder, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.targets import Target
-from rewrite.kernels.launch import Place
 
-Specialization = TypeVar("Specialization", bound=Hashable)
+Write = Callable[..., None]
+"""It writes a kernel, from a `Builder` and any options."""
+Dtypes = tuple[tuple[str, torch.dtype], ...]
 Entry = Callable[[bytes, bytes], None]
 """Machine code. It takes its numbers, and the 64-bit addresses of its workspace and its tensors."""
 
@@ -35,17 +37,19 @@ _building = threading.RLock()
 
 
 class Kernel(NamedTuple):
-    """Machine code, the names and the `struct` format of its numbers, and a thread's workspace."""
+    """Machine code, the arguments that its `Builder` has listed, and a thread's workspace."""
 
     entry: Entry
-    names: tuple[str, ...]
+    addresses: Sequence[str]
+    names: Sequence[tuple[str, int | None]]
     layout: str
     share: int
 
-    def numbers(self, **given: float) -> bytes:
+    def numbers(self, **given: Any) -> bytes:
         """They include `tasks` and `threads`."""
         given["share"] = self.share
-        return struct.pack(self.layout, *map(given.__getitem__, self.names))
+        found = [given[name] if at is None else given[name][at] for name, at in self.names]
+        return struct.pack(self.layout, *found)
 
 
 class Launch(NamedTuple):
@@ -66,46 +70,49 @@ class Planner(launch.Planner):
         super().__init__(operands)
         self.target = target
 
-    def launch(
-        self,
-        write: Callable[[Builder, Specialization], None],
-        spec: Specialization,
-        *tensors: Any,
-        **numbers: Any,
-    ) -> None:
-        """The tensors come in the order in which `write` declares them; None for an unused one."""
-        kernel = compiled(write, self.target, spec)
-        places = [self.place(x) if isinstance(x, Tensor) else x for x in (None, *tensors)]
-        offsets: Any = [
-            (p.base, p.layout.offset) if type(p) is Place else (p or WORKSPACE, 0) for p in places
-        ]
-        size = kernel.share * numbers["threads"]
-        self.launches.append(Launch(kernel.entry, kernel.numbers(**numbers), size, offsets))
+    def kernel(self, write: Write, *options: Hashable, **operands: Any) -> Callable[..., None]:
+        """Build `write(k, *options)` for the dtypes of those operands that are not None.
+
+        Gives the function that launches it on them. That takes its other arguments by name.
+        """
+        operands = {name: x for name, x in operands.items() if x is not None}
+        dtypes = tuple((name, x.dtype) for name, x in operands.items())
+        kernel = compiled(write, self.target, dtypes, *options)
+
+        def launch(**arguments: Any) -> None:
+            strides = {f"{name}_strides": x.stride() for name, x in operands.items()}
+            numbers, tensors = kernel.numbers(**strides | arguments), operands | arguments
+            places = [(WORKSPACE, 0), *(self._address(tensors[name]) for name in kernel.addresses)]
+            size = kernel.share * arguments["threads"]
+            self.launches.append(Launch(kernel.entry, numbers, size, places))
+
+        return launch
+
+    def _address(self, tensor: Tensor | int) -> tuple[int, int]:
+        if isinstance(tensor, int):  # `FAULT`
+            return tensor, 0
+        base, layout = self.place(tensor)
+        return base, layout.offset
 
 
 @cache
-def compiled(
-    write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
-) -> Kernel:
-    """The kernel that `write` builds for `spec`, which holds all that it is specialised on."""
+def compiled(write: Write, target: Target, dtypes: Dtypes, *options: Hashable) -> Kernel:
+    """The arguments are all that a build is specialised on. No size is among them."""
     versions = source_hash("kernels"), llvmlite.__version__
-    key = repr((versions, write.__module__, write.__qualname__, target, spec))
+    key = repr((versions, write.__module__, write.__qualname__, target, dtypes, options))
     with _building:
         if (built := load(key)) is None:
             with gc_paused():
-                store(key, built := _built(write, target, spec))
+                store(key, built := _built(*_optimized(write, target, dtypes, *options)))
         code, name, *arguments = built
         return Kernel(_linked(code, name), *arguments)
 
 
-def _built(
-    write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
-) -> tuple[Any, ...]:
-    k, machine, module = _optimized(write, target, spec)
+def _built(k: Builder, machine: Any, module: Any) -> tuple[Any, ...]:
     # All kernels are linked by one engine, so each needs a name of its own.
     name = module.get_function(builder.ENTRY).name = f"launch_{secrets.token_hex(12)}"
-    layout = "".join("q" if kind is int else "d" for _, kind in k.numbers)
-    return machine.emit_object(module), name, tuple(n for n, _ in k.numbers), layout, k.share
+    names, layout = [number[:2] for number in k.numbers], "".join(code for *_, code in k.numbers)
+    return machine.emit_object(module), name, k.addresses, names, layout, k.share
 
 
 @cache
@@ -140,18 +147,16 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _optimized(
-    write: Callable[[Builder, Specialization], None], target: Target, spec: Specialization
-) -> tuple[Builder, Any, Any]:
+def _optimized(write: Write, target: Target, dtypes: Dtypes, *options: Hashable) -> tuple[Any, ...]:
     _initialize()
-    k = Builder(target, write.__name__)
-    write(k, spec)
+    k = Builder(target, write.__name__, dict(dtypes))
+    write(k, *options)
     machine = _machine(target)
     # A context of its own, since other users of llvmlite may be working in the shared one.
     module = llvm.parse_assembly(k.finish(), llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     return k, machine, module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,10 +30,17 @@ class Memory:
     pointer: ir.Value
     dtype: torch.dtype
     lanes: int
+    strides: Sequence[Int] = ()
     step: Int | None = None
     """The stride along a row, unless it is 1."""
 
+    def __bool__(self) -> bool:
+        """False for an optional operand that is not given."""
+        return not isinstance(self.pointer, ir.Constant)
+
     def __add__(self, offset: Int | int) -> Memory:
+        if not self:
+            return self
         index = offset.ir if isinstance(offset, Int) else I64(offset)
         moved = self.code.gep(self.pointer, [index], source_etype=_STORED[self.dtype])
         return replace(self, pointer=moved)
@@ -44,6 +52,10 @@ class Memory:
     def of(self, dtype: torch.dtype) -> Memory:
         """The same address, for other elements."""
         return replace(self, dtype=dtype)
+
+    def row(self, *indices: Int) -> Memory:
+        """At these indices along the first axes."""
+        return self + sum(step * at for step, at in zip(self.strides, indices, strict=False))
 
     def at(self, column: Int | int) -> Memory:
         """Further along the row."""

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,11 +13,6 @@ from torch import Tensor
 from rewrite.kernels import codes
 from rewrite.kernels.launch import Layout
 from rewrite.kernels.unsupported import Unsupported
-
-if TYPE_CHECKING:  # these load LLVM, which `import rewrite` must not
-    from rewrite.kernels.cpu.jit.builder import Builder
-    from rewrite.kernels.cpu.jit.memory import Memory
-    from rewrite.kernels.cpu.jit.values import Int
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -42,22 +36,6 @@ def require_supported(*tensors: Tensor) -> None:
 def are_dense(*tensors: Tensor | None) -> bool:
     """Whether the elements of each row lie side by side."""
     return all(t is None or t.stride(-1) == 1 or t.shape[-1] == 1 for t in tensors)
-
-
-class Strided:
-    """A kernel's next tensor, of rank 4. Its numbers are those of `strides(name, ...)`."""
-
-    def __init__(self, k: Builder, name: str, dtype: torch.dtype, dense: bool) -> None:
-        *self.strides, step = k.integers(" ".join(f"{name}{axis}" for axis in range(4)))
-        self._memory = k.tensor(dtype, None if dense else step)
-
-    def row(self, first: Int, second: Int, third: Int | int = 0) -> Memory:
-        outer, middle, inner = self.strides
-        return self._memory + (outer * first + middle * second + inner * third)
-
-
-def strides(name: str, steps: Sequence[int]) -> dict[str, int]:
-    return {f"{name}{axis}": step for axis, step in enumerate(steps)}
 
 
 def allocate(layout: Layout) -> Tensor:

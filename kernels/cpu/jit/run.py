@@ -11,6 +11,7 @@ import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from rewrite.kernels.cpu.jit import machine
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Launch
 from rewrite.kernels.cpu.jit.targets import Target
-from rewrite.kernels.cpu.jit.values import I64, POINTER, VOID, Int
+from rewrite.kernels.cpu.jit.values import I64, POINTER, VOID
 
 _MAX_BASES = 16
 _KERNEL = ir.FunctionType(VOID, [POINTER, POINTER])
@@ -32,35 +33,27 @@ def record(launch: Launch, offsets: list[int]) -> bytes:
     return struct.pack(f"{len(offsets) + 2}Q", entry, len(offsets), *offsets) + launch.numbers
 
 
-def write(k: Builder, _: None) -> None:
+def write(k: Builder) -> None:
     """Its own numbers give the length of the table, and its addresses are the table's parts."""
-    code, (length,) = k.code, k.integers("length")
-    rows, records, bases, fault = (k.tensor(torch.int64).pointer for _ in range(4))
+    code, (length,), parts = k.code, k.integers("length"), ("rows", "records", "bases", "fault")
+    rows, records, bases, fault = (k.tensor(name, dtype=torch.int64) for name in parts)
     with code.goto_entry_block():
-        addresses = code.alloca(I64, _MAX_BASES)
-
-    def after(array: ir.Value, count: Int | int) -> ir.Value:
-        return code.gep(array, [k.integer(count).ir], source_etype=I64)
-
-    def word(array: ir.Value, at: Int | int) -> Int:
-        return Int(code, code.load(after(array, at), typ=I64))
-
+        addresses = replace(bases, pointer=code.alloca(I64, _MAX_BASES))
     done = k.cell(k.integer(0))
     with k.until(done.get, length) as at:
-        own = code.load(after(records, word(rows, at)), typ=POINTER)
-        count = word(own, 1)
+        own = replace(records, pointer=code.inttoptr(records.integer(rows.integer(at)).ir, POINTER))
+        count = own.integer(1)
         with k.loop(0, count) as i:
-            address = word(bases, word(rows, at + i + 1)) + word(own, i + 2)
-            code.store(address.ir, after(addresses, i))
-        kernel = code.inttoptr(word(own, 0).ir, _KERNEL.as_pointer())
-        code.call(kernel, [after(own, count + 2), addresses])
-        done.set(word(fault, 0).equals(0).choose(at + count + 1, length))
+            addresses.set_integer(i, bases.integer(rows.integer(at + i + 1)) + own.integer(i + 2))
+        kernel = code.inttoptr(own.integer(0).ir, _KERNEL.as_pointer())
+        code.call(kernel, [own.at(count + 2).pointer, addresses.pointer])
+        done.set(fault.integer(0).equals(0).choose(at + count + 1, length))
 
 
 def loop(target: Target, words: Sequence[int]) -> Callable[[int, Any, list[int]], bool]:
     """For these rows, a function of the workspace, an array of pointers to the records, and the
     addresses of all bases but the last, which is `FAULT`. It stops at a fault, and gives False."""
-    kernel, rows = machine.compiled(write, target, None), array("q", words)
+    kernel, rows = machine.compiled(write, target, ()), array("q", words)
     numbers, pack = kernel.numbers(threads=1, tasks=1, length=len(rows)), struct.Struct("5Q").pack
 
     def run(workspace: int, records: Any, addresses: list[int]) -> bool:

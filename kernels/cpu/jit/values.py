@@ -59,9 +59,6 @@ class Value:
     def _new(self, value: ir.Value) -> Self:
         return type(self)(self.code, value)
 
-    def _apply(self, instruction: Callable[..., ir.Value], other: Any) -> Self:
-        return self._new(instruction(*self.aligned(other)))
-
     def like(self, other: Any) -> Self:
         """A number or a scalar, in the shape of this value."""
         return self._new(self.aligned(other)[1])
@@ -73,17 +70,27 @@ class Value:
 V = TypeVar("V", bound=Value)
 
 
+def _binary(instruction: str) -> Callable[[V, V | float], V]:
+    """The method that emits this instruction."""
+    return lambda x, other: type(x)(x.code, getattr(x.code, instruction)(*x.aligned(other)))
+
+
+def _comparison(how: str) -> Callable[[Number, Number | float], Test]:
+    def compare(x: Number, other: Number | float) -> Test:
+        instruction = x.code.icmp_signed if isinstance(x, Int) else x.code.fcmp_ordered
+        return Test(x.code, instruction(how, *x.aligned(other)))
+
+    return compare
+
+
 class Test(Value):
     """The outcome of a comparison."""
 
-    def __and__(self, other: Test | bool) -> Test:
-        return self._apply(self.code.and_, other)
-
-    def __or__(self, other: Test | bool) -> Test:
-        return self._apply(self.code.or_, other)
+    __and__ = _binary("and_")
+    __or__ = _binary("or_")
 
     def __invert__(self) -> Test:
-        return self._apply(self.code.xor, True)
+        return self._new(self.code.xor(*self.aligned(True)))
 
     def choose(self, yes: V, no: V | float) -> V:
         first, second = (spread(self.code, value, self.ir.type) for value in yes.aligned(no))
@@ -98,72 +105,33 @@ class Test(Value):
 
 
 class Number(Value):
-    """What integers and floats share. LLVM has an instruction for each kind."""
+    """What integers and floats share."""
 
-    _prefix: str
-    _comparison: str
-
-    def _instruction(self, name: str) -> Callable[..., ir.Value]:
-        return getattr(self.code, self._prefix + name)
-
-    def __add__(self, other: Self | float) -> Self:
-        return self._apply(self._instruction("add"), other)
-
-    def __sub__(self, other: Self | float) -> Self:
-        return self._apply(self._instruction("sub"), other)
-
-    def __mul__(self, other: Self | float) -> Self:
-        return self._apply(self._instruction("mul"), other)
-
-    def __neg__(self) -> Self:
-        return self._new(self._instruction("neg")(self.ir))
-
-    def _compare(self, how: str, other: Self | float) -> Test:
-        return Test(self.code, getattr(self.code, self._comparison)(how, *self.aligned(other)))
-
-    def __lt__(self, other: Self | float) -> Test:
-        return self._compare("<", other)
-
-    def __gt__(self, other: Self | float) -> Test:
-        return self._compare(">", other)
-
-    def __ge__(self, other: Self | float) -> Test:
-        return self._compare(">=", other)
-
-    def equals(self, other: Self | float) -> Test:
-        return self._compare("==", other)
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
 
 
 class Int(Number):
     """A size or an offset in 64 bits, or the 32 bits of a float. Nothing negative is divided."""
 
-    _prefix, _comparison = "", "icmp_signed"
-    __radd__, __rmul__ = Number.__add__, Number.__mul__
+    __add__ = __radd__ = _binary("add")
+    __sub__ = _binary("sub")
+    __mul__ = __rmul__ = _binary("mul")
+    __floordiv__ = _binary("udiv")
+    __mod__ = _binary("urem")
+    __and__ = _binary("and_")
+    __or__ = _binary("or_")
+    __xor__ = _binary("xor")
+    __lshift__ = _binary("shl")
+    __rshift__ = _binary("lshr")  # it fills with zeros
 
-    def __floordiv__(self, other: Int | int) -> Int:
-        return self._apply(self.code.udiv, other)
-
-    def __mod__(self, other: Int | int) -> Int:
-        return self._apply(self.code.urem, other)
+    def __neg__(self) -> Int:
+        return self._new(self.code.neg(self.ir))
 
     def __divmod__(self, other: Int | int) -> tuple[Int, Int]:
         return self // other, self % other
-
-    def __and__(self, other: Int | int) -> Int:
-        return self._apply(self.code.and_, other)
-
-    def __or__(self, other: Int | int) -> Int:
-        return self._apply(self.code.or_, other)
-
-    def __xor__(self, other: Int | int) -> Int:
-        return self._apply(self.code.xor, other)
-
-    def __lshift__(self, other: Int | int) -> Int:
-        return self._apply(self.code.shl, other)
-
-    def __rshift__(self, other: Int | int) -> Int:
-        """It fills with zeros."""
-        return self._apply(self.code.lshr, other)
 
     def rotated(self, left: Int) -> Int:
         bits, count = self.aligned(left)
@@ -199,10 +167,13 @@ class Int(Number):
 class Real(Number):
     """A float32. No operation on it is reordered or fused unless the kernel says so."""
 
-    _prefix, _comparison = "f", "fcmp_ordered"
+    __add__ = _binary("fadd")
+    __sub__ = _binary("fsub")
+    __mul__ = _binary("fmul")
+    __truediv__ = _binary("fdiv")
 
-    def __truediv__(self, other: Real | float) -> Real:
-        return self._apply(self.code.fdiv, other)
+    def __neg__(self) -> Real:
+        return self._new(self.code.fneg(self.ir))
 
     def __rsub__(self, other: float) -> Real:
         return self.like(other) - self

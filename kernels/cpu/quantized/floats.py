@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import Memory, from_half
 from rewrite.kernels.cpu.jit.values import I32, Int, Real, Test
 from rewrite.kernels.cpu.product import MAX_DEPTH, Multiply, Sums, Sweep
-from rewrite.kernels.cpu.quantized.weights import Coded, Specialization
+from rewrite.kernels.cpu.quantized.weights import Coded
 
 _HEADROOM = 16
 """A single row is scaled after its sum. So its codes are first made smaller by these bits."""
@@ -68,7 +69,7 @@ class _Floats(Coded):
     ) -> None:
         """`use(i, column, vector)` gets a group's codes less their zeros, over `2**headroom`."""
         k, (number, start, stop), per_word = self.k, group, 32 // self.bits
-        lead, origins = 0 if self.codes in codes.FLOAT8 else 2**self.bits, {}
+        lead, origins = 0 if self.weight_dtype in codes.FLOAT8 else 2**self.bits, {}
         for c in range(0, k.width, k.lanes):
             zero = zeros.vector(number * k.width + c) if zeros else k.vector(0.0)
             origins[c] = (zero + (self.offset + lead)) * 2.0**-headroom
@@ -90,16 +91,16 @@ class _Floats(Coded):
 
     def _real(self, words: Real, first: Int, headroom: int) -> Real:
         """The code at this bit. An integer becomes the top of a mantissa, after a leading 1."""
-        if self.codes not in codes.FLOAT8:
+        if self.weight_dtype not in codes.FLOAT8:
             low = 23 - self.bits
             mantissa = words.bits().rotated(-first + low) & (2**self.bits - 1) << low
             return words.of_bits(mantissa | 127 + self.bits - headroom << 23)
         code = words.bits() >> first
-        if self.codes == torch.float8_e5m2:
+        if self.weight_dtype == torch.float8_e5m2:
             return from_half(code << 8) * 2.0**-headroom
         size = (code & 0x7F).equals(0x7F).choose(code.like(0x7E00), (code & 0x7F) << 7)
         return from_half(size | (code & 0x80) << 8) * 2.0 ** (8 - headroom)
 
 
-def write(k: Builder, spec: Specialization) -> None:
-    linear.multiply(k, spec.product.dtype, lambda: _Floats(k, spec, spec.product.dtype))
+def write(k: Builder, *options: Any) -> None:
+    linear.multiply(_Floats(k, *options))

@@ -5,28 +5,26 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import torch
-
 from rewrite.kernels.cpu import linear
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.values import I32, Int, Real
 from rewrite.kernels.cpu.product import MAX_ROWS, PITCH, Multiply, Sums, Sweep
-from rewrite.kernels.cpu.quantized.weights import BYTES, MAX_GROUPS, Coded, Specialization
+from rewrite.kernels.cpu.quantized.weights import BYTES, MAX_GROUPS, Coded
 from rewrite.kernels.cpu.tile import for_each_height, tile
 
 
 class _Integers(Coded):
-    """For an input of int8. It first declares the notes that `quantizer` has made.
+    """For an input of int8. It also declares the notes that `quantizer` has made.
 
     The tile multiplies codes. Zeros are taken out after it, by the sums of rows and of columns.
     """
 
-    def __init__(self, k: Builder, spec: Specialization) -> None:
-        self._notes, self._has_x_zeros = k.tensor(torch.float32), spec.x_zeros
-        super().__init__(k, spec, torch.int8)
+    def __init__(self, k: Builder, has_x_zeros: bool, *options: Any) -> None:
+        super().__init__(k, *options)
+        self._notes, self._has_x_zeros = k.tensor("notes"), has_x_zeros
         self._row_sums = k.scratch(MAX_GROUPS * MAX_ROWS)
-        self._column_sums = k.scratch(MAX_GROUPS * k.width * spec.x_zeros)
+        self._column_sums = k.scratch(MAX_GROUPS * k.width * has_x_zeros)
         self._middle = 2 ** (self.bits - 1)
 
     def _bytes(self, byte: int) -> Real:
@@ -91,5 +89,5 @@ class _Integers(Coded):
         return lambda row, count, sums: for_each_height(k, count, partial(add, row, sums))
 
 
-def write(k: Builder, spec: Specialization) -> None:
-    linear.multiply(k, torch.int8, lambda: _Integers(k, spec))
+def write(k: Builder, *options: Any) -> None:
+    linear.multiply(_Integers(k, *options))

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rewrite.kernels.codes import DYNAMIC, Quantizer
 from rewrite.kernels.cpu import live
-from rewrite.kernels.cpu.elementwise import as_rows
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import Memory, rounded
 from rewrite.kernels.cpu.jit.values import Int, Real
-
-
-class Specialization(NamedTuple):
-    """All that one build is specialised on."""
-
-    dtype: torch.dtype
-    scheme: str
-    per_row: bool
-    divide: bool
-    scales: torch.dtype | None
-    zeros: torch.dtype | None
-    live: bool
 
 
 class _Reach:
@@ -48,84 +35,69 @@ class _Reach:
         return self._below.get().across(Real.peak), self._above.get().across(Real.peak)
 
 
-def write_reach(k: Builder, dtype: torch.dtype) -> None:
+def write_reach(k: Builder) -> None:
     """The least and the greatest element of each task's rows."""
-    rows, x, found = live.Rows(k, False), k.tensor(dtype), k.tensor(torch.float32)
-    (stride,) = k.integers("row_stride")
+    rows, x, found = live.Rows(k), k.tensor("x", rank=2), k.tensor("found")
     with k.tasks() as task:
         reach = _Reach(k, False)
         with rows.each(task) as row:
-            reach.add(x + row * stride, rows.width)
+            reach.add(x.row(row), rows.width)
         below, above = reach.sides()
         found.store(2 * task, -below)
         found.store(2 * task + 1, above)
 
 
-def write(k: Builder, spec: Specialization) -> None:
-    rows, x, found = live.Rows(k, spec.live), k.tensor(spec.dtype), k.tensor(torch.float32)
-    scales, zeros = (k.tensor(dtype or torch.float32) for dtype in (spec.scales, spec.zeros))
-    codes, notes = k.tensor(torch.int8), k.tensor(torch.float32)
-    stride, scale_stride, zero_stride = k.integers("row_stride scale_stride zero_stride")
+def write(k: Builder, scheme: str, divides: bool) -> None:
+    """If one scale serves all rows, `found` has what `write_reach` gives."""
+    rows, (x, scales, zeros) = live.Rows(k), k.tensors("x x_scales? x_zeros?", rank=2)
+    found, codes, notes = k.tensors("found? codes notes")
     (tasks,), (low, high, shift, eps) = k.integers("tasks"), k.reals("low high shift eps")
 
     def chosen(numbers: Memory, size: Int) -> tuple[Real, Real]:
         """Each step is rounded to the input's dtype, as PyTorch's own steps are."""
-        reach = _Reach(k, spec.scheme == "symmetric")
+        reach = _Reach(k, scheme == "symmetric")
         reach.add(numbers, size)
         below, above = reach.sides()
-        span = rounded(below + above, spec.dtype)
-        levels = (high - low) * (0.5 if spec.scheme == "symmetric" else 1.0)
-        scale = rounded(rounded(span / levels, spec.dtype).at_least(eps), spec.dtype)
-        if spec.scheme == "symmetric":
+        span = rounded(below + above, x.dtype)
+        levels = (high - low) * (0.5 if scheme == "symmetric" else 1.0)
+        scale = rounded(rounded(span / levels, x.dtype).at_least(eps), x.dtype)
+        if scheme == "symmetric":
             return scale, scale.like(0.0)
-        return scale, (low + rounded(below / scale, spec.dtype).round()).at_most(high)
+        return scale, (low + rounded(below / scale, x.dtype).round()).at_most(high)
 
-    whole = chosen(found, 2 * tasks) if spec.scheme in DYNAMIC and not spec.per_row else None
+    whole = chosen(found, 2 * tasks) if found else None
     with k.tasks() as task, rows.each(task) as row:
-        source, target = x + row * stride, codes + row * rows.width
-        if spec.scheme in DYNAMIC:
+        source, target = x.row(row), codes + row * rows.width
+        if scheme in DYNAMIC:
             scale, zero = whole or chosen(source, rows.width)
         else:
-            scale = scales.scalar(row * scale_stride)
-            zero = zeros.scalar(row * zero_stride).round() if spec.zeros else scale.like(0.0)
+            scale = scales.row(row).scalar()
+            zero = zeros.row(row).scalar().round() if zeros else scale.like(0.0)
         notes.store(2 * row, scale)
         notes.store(2 * row + 1, zero - shift)
         inverse = 1.0 / scale
 
         def step(i: Int, count: Int | None) -> None:
             y = source.vector(i, count)
-            if spec.scheme != "codes":
-                y = (y / scale if spec.divide else y * inverse).round() + zero
+            if scheme != "codes":
+                y = (y / scale if divides else y * inverse).round() + zero
             y = y.at_least(low).at_most(high)
             target.store(i, y.equals(y).choose(y, 0.0) - shift, count)
 
         k.along(rows.width, step)
 
 
-def launch(
-    planner: Planner,
-    x: Tensor,
-    scales: Tensor | None,
-    zeros: Tensor | None,
-    flags: Tensor | None,
-    quantizer: Quantizer,
-) -> tuple[Tensor, Tensor]:
-    """Gives the codes, and a scale and a zero for each row. Dead rows are left out."""
-    flags, numbers = live.blocking(planner, flags, x.shape)
-    codes, notes = (
-        planner.empty(x.shape, torch.int8),
-        planner.empty((numbers["rows"], 2), torch.float32),
-    )
-    scales, numbers["scale_stride"] = as_rows(planner, scales, (*x.shape[:-1], 1))
-    zeros, numbers["zero_stride"] = as_rows(planner, zeros, (*x.shape[:-1], 1))
-    x, numbers["row_stride"] = as_rows(planner, x)
-    found = None
+def launch(planner: Planner, x: Tensor, quantizer: Quantizer, **columns: Any) -> dict[str, Tensor]:
+    """Gives the codes of a matrix as `x`, and a scale and a zero for each live row as `notes`.
+
+    `columns` are x_scales, x_zeros and live.
+    """
+    codes, notes = planner.empty(x.shape, torch.int8), planner.empty((len(x), 2), torch.float32)
+    numbers, found = live.blocking(x.shape), None
     if quantizer.quantize in DYNAMIC and not quantizer.per_row:
         found = planner.empty((numbers["tasks"], 2), torch.float32)
-        planner.launch(write_reach, x.dtype, None, x, found, **numbers)
-    dtypes: Any = (None if given is None else given.dtype for given in (scales, zeros))
-    options = quantizer.quantize, quantizer.per_row, quantizer.divide
-    spec = Specialization(x.dtype, *options, *dtypes, live=flags is not None)  # type: ignore[misc]
-    numbers |= dict(quantizer._asdict(), shift=quantizer.shift)
-    planner.launch(write, spec, flags, x, found, scales, zeros, codes, notes, **numbers)
-    return codes, notes
+        planner.kernel(write_reach, x=x, found=found)(**numbers)
+    options = quantizer.quantize, quantizer.divide
+    run = planner.kernel(write, *options, x=x, found=found, codes=codes, notes=notes, **columns)
+    run(**numbers, **quantizer._asdict(), shift=quantizer.shift)
+    return dict(x=codes, notes=notes)

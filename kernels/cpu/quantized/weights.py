@@ -8,37 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rewrite.kernels import codes
-from rewrite.kernels.cpu import panels, product
+from rewrite.kernels.cpu import panels
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.panels import Layout, Panels
-from rewrite.kernels.cpu.product import MAX_DEPTH, Product, Sweep
+from rewrite.kernels.cpu.product import MAX_DEPTH, Options, Product, Sweep
 
 NARROWED = torch.int16
 """The dtype that marks the packed copy of int8 codes which all fit in 4 bits."""
 BYTES = 0x01010101
 MAX_GROUPS = 2 * MAX_DEPTH + 1  # in a step
-
-
-class Specialization(NamedTuple):
-    """All that one build is specialised on."""
-
-    product: product.Specialization
-    codes: torch.dtype
-    bits: int
-    tables: Layout
-    scales: torch.dtype
-    zeros: torch.dtype | None
-    x_zeros: bool = False
 
 
 def pack(
@@ -68,16 +55,15 @@ def unpack(packed: Tensor, like: Tensor, bits: int, depth: int, gated: bool) -> 
 
 
 class Coded(Product):
-    """Declares the scales and zeros, before the tensors of any product."""
+    """It also declares the scales and the zeros, whose layout is `tables`."""
 
-    def __init__(self, k: Builder, spec: Specialization, left: torch.dtype) -> None:
-        scales, zeros = k.tensor(spec.scales), k.tensor(spec.zeros or torch.int8)
-        self.group, *strides = k.integers("group scales_stride zeros_stride")
-        super().__init__(k, spec.product, left, 32 // spec.bits)
-        self.bits, self.codes = spec.bits, spec.codes
-        self._scales = Panels(self.columns, scales, spec.tables, strides[0])
-        self._zeros = spec.zeros and Panels(self.columns, zeros, spec.tables, strides[1])
-        self.offset = 2 ** (spec.bits - 1) if spec.codes == torch.int8 else 0
+    def __init__(self, k: Builder, spec: Options, bits: int, tables: Layout) -> None:
+        super().__init__(k, spec, 32 // bits)
+        scales, zeros = k.tensors("scales zeros?", rank=2)
+        self.bits, (self.group, groups) = bits, k.integers("group groups")
+        self._scales = Panels(self.columns, scales, tables, groups)
+        self._zeros = Panels(self.columns, zeros, tables, groups) if zeros else None
+        self.offset = 2 ** (bits - 1) if self.weight_dtype == torch.int8 else 0
         """What has been added to each code."""
 
     def select(self, expert: Int) -> None:

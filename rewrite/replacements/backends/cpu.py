@@ -17,12 +17,14 @@ from rewrite.kernels.cpu.attention import tiled
 from rewrite.kernels.cpu.attention.scores import Steps
 from rewrite.kernels.cpu.conv import direct, transposed, winograd
 from rewrite.kernels.cpu.jit import targets, threads
+from rewrite.kernels.cpu.jit.functions import Activation
 from rewrite.kernels.cpu.jit.operands import require_supported
 from rewrite.kernels.cpu.jit.targets import Target
+from rewrite.kernels.cpu.product import Options
 from rewrite.kernels.cpu.quantized import linear as quantized
 from rewrite.kernels.cpu.quantized import weights
 from rewrite.kernels.cpu.window import Geometry
-from rewrite.kernels.launch import Launcher
+from rewrite.kernels.launch import Launcher, Layout
 from rewrite.kernels.samples import Noise
 from rewrite.kernels.unsupported import Unwritten
 from rewrite.replacements.backends.aten.quantized_linear import multiplies_integers
@@ -32,7 +34,7 @@ from rewrite.replacements.operators import attention as attention_operator
 from rewrite.replacements.operators import conv as conv_operator
 from rewrite.replacements.operators.attention import Attention
 from rewrite.replacements.operators.conv import Conv
-from rewrite.replacements.operators.experts import GATE, LAYERS, Experts
+from rewrite.replacements.operators.experts import LAYERS, Experts
 from rewrite.replacements.operators.group_norm import GroupNorm
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.norms import Norm
@@ -55,6 +57,9 @@ _DOTS = {
     torch.int8: ("amx-int8",),
 }
 
+_Launching = tuple[Launcher, dict[str, Packing]]
+"""A launcher of a call's tensors, and which of those it takes as packed copies."""
+
 
 def supports(call: Any) -> tuple[Target]:
     require_supported(*(arg for arg in call if isinstance(arg, Tensor)))
@@ -67,113 +72,108 @@ def prepare(call: Any, target: Target) -> Plan:
         target = target.fitted(len(call.weight))
     launcher, packings = _launcher(call, target)
     operator = next(record for record in OPERATORS.values() if record.call is type(call))
-    plan = NativePlan(launcher, target, operator.tensors(call), packings)
+    tensors = dict(operator.tensors(list(call._asdict().items())))
+    plan = NativePlan(launcher, target, tensors, packings)
     if not isinstance(call, QuantizedLinear):  # whose kernel depends on the weight's codes
         plan.schedule(call[1].dtype if packings else None)  # it may refuse, or fail to build
     return plan
 
 
-def _launcher(call: Any, target: Target) -> tuple[Launcher, dict[int, Packing]]:
-    """A launcher of the call's tensors, and which of those it takes as packed copies."""
-
-    def given(launcher: Launcher, names: str, **more: Any) -> Launcher:
-        return partial(launcher, **{name: getattr(call, name) for name in names.split()}, **more)
-
+def _launcher(call: Any, target: Target) -> _Launching:
     match call:
         case Linear():
-            pack = partial(panels.pack_weight, gated=call.gated, target=target)
-            unpack = partial(panels.unpack_weight, shape=call.weight.shape, **pack.keywords)
-            packing = Packing(_use(call.weight, target, call.gated), pack, unpack)
-            packings = {1: packing} if call.frozen else {}
-            return given(linear.launch, "activation slope gated"), packings
+            options: Any = dict(gated=call.gated, target=target)
+            unpack = partial(panels.unpack_weight, shape=call.weight.shape, **options)
+            packing = _packing(call, partial(panels.pack_weight, **options), unpack)
+            spec = Options(_activation(call), call.gated)
+            return partial(linear.launch, spec=spec), {"weight": packing} if call.frozen else {}
         case QuantizedLinear():
-            packings = _quantized(call, target)
-            options: Any = dict(bits=call.code_bits, group=call.group_size, rounding=call.quantizer)
-            options["packs_tables"] = 2 in packings
-            return given(quantized.launch, "activation slope gated", **options), packings
+            return _quantized(call, target)
         case Experts():
-            up, down = map(partial(_layer, call, target), LAYERS, call.first_expert())
-            gate = experts.Gate(*(getattr(call, name) for name in GATE))
-            return partial(experts.launch, layers=(up[0], down[0]), gate=gate), up[1] | down[1]
+            return _experts(call, target)
         case Conv():
-            geometry = Geometry(*map(call.per_axis, Geometry._fields))
-            launcher, packings = _conv(call, geometry, target)
-            sizes = dict(shape=conv_operator.shape(call), geometry=geometry)
-            return given(launcher, "groups activation slope eps", **sizes), packings
+            return _conv(call, target)
         case Attention():
             order = attention_operator.order(call, call.q.dim())
             return partial(tiled.launch, steps=_steps(call), order=order), {}
         case GroupNorm():
-            return given(group_norm.launch, "groups eps activation slope channels_last"), {}
+            options = dict(groups=call.groups, eps=call.eps, channels_last=call.channels_last)
+            return partial(group_norm.launch, activation=_activation(call), **options), {}
         case Rotary():
-            return given(rotary.launch, "interleaved"), {}
-    n = Norm.of(call)
-    return n.taking(partial(norms.launch, centred=n.centred, eps=n.eps, offset=n.offset)), {}
+            return partial(rotary.launch, interleaved=call.interleaved), {}
+    norm = Norm.of(call)
+    return partial(norms.launch, centred=norm.centred, eps=norm.eps, offset=norm.offset), {}
 
 
-def _layer(
-    call: Experts, target: Target, name: str, first: Any
-) -> tuple[Launcher, dict[int, Packing]]:
-    """One of the two grouped products, from that layer of the first expert."""
-    launcher, own = _launcher(first, target)
-    if is_coded := isinstance(first, QuantizedLinear):  # all experts must be packed alike
-        pack: Any = own[1].pack
-        own[1] = own[1]._replace(pack=partial(pack, narrows=False))
-    names = OPERATORS["experts"].tensors(call._fields)
-    places = [names.index(name + part) for part in ("", "_scales", "_zeros")]
-    packings = {places[at - 1]: _stacked(p) for at, p in own.items() if p.use or p.is_required}
-    launcher = partial(launcher, packed=first.weight.dtype if packings else None)
-
-    def launch(planner: Any, x: Tensor, weight: Tensor, *rest: Any, chosen: Tensor) -> Tensor:
-        rest = (*rest, *[None] * 5) if is_coded else (rest[-1], *[None] * 3)
-        return launcher(planner, x, weight, *rest, chosen=chosen)
-
-    return launch, packings
+def _activation(call: Any) -> Activation:
+    return Activation(call.activation, call.slope)
 
 
-def _stacked(packing: Packing) -> Packing:
-    pack, unpack = packing.pack, packing.unpack and partial(experts.for_each, packing.unpack)
-    return Packing(packing.use, partial(experts.for_each, pack), unpack, is_required=True)
+def _packing(
+    call: Any, pack: partial[Tensor], unpack: Any = None, required: bool = False, of: str = "weight"
+) -> Packing:
+    """Its copy is kept only if the call is frozen, and serves only this `pack` and this layout."""
+    use = (
+        f"{pack.func.__module__}.{pack.func.__name__}{pack.keywords} {Layout.of(getattr(call, of))}"
+    )
+    return Packing(use if call.frozen else None, pack, unpack, required)
 
 
-def _quantized(call: QuantizedLinear, target: Target) -> dict[int, Packing]:
+def _quantized(call: QuantizedLinear, target: Target, narrows: bool = True) -> _Launching:
     is_split = call.scales.shape[1] > 1
     is_odd = call.weight.dtype in codes.FLOAT8 or (is_split and call.group_size % 4)
     if call.quantize != "none" and is_odd:
         raise Unwritten("a quantised input needs integer weights, in groups of a multiple of 4")
     sizes: Any = dict(bits=call.code_bits, depth=call.x.shape[-1], gated=call.gated)
-    use = _use(call.weight, target, sizes) if call.frozen else None
-    pack = partial(weights.pack, **sizes, target=target)
+    pack = partial(weights.pack, **sizes, target=target, narrows=narrows)
     unpack = partial(weights.unpack, like=call.weight.new_empty(len(call.weight), 0), **sizes)
-    packings = {1: Packing(use, pack, unpack, call.code_bits < 8)}
-    if call.frozen and is_split:
+    packings = {"weight": _packing(call, pack, unpack, call.code_bits < 8)}
+    if packs_tables := call.frozen and is_split:
         pack = partial(panels.pack, gated=call.gated, target=target)
         unpack = partial(panels.unpack, features=len(call.weight), gated=call.gated)
-        table = Packing(f"native table {target.width, call.gated}", pack, unpack, True)
-        packings |= {2: table} | ({} if call.zeros is None else {3: table})
-    return packings
+        tables = ["scales"] if call.zeros is None else ["scales", "zeros"]
+        packings |= {name: _packing(call, pack, unpack, True, name) for name in tables}
+    options: Any = dict(bits=call.code_bits, group=call.group_size, rounding=call.quantizer)
+    spec = Options(_activation(call), call.gated)
+    return partial(quantized.launch, spec=spec, packs_tables=packs_tables, **options), packings
 
 
-def _conv(call: Conv, geometry: Geometry, target: Target) -> tuple[Launcher, dict[int, Packing]]:
+def _experts(call: Experts, target: Target) -> _Launching:
+    """Each grouped product is launched as that layer of the first expert is."""
+    layers, packings = {}, {}
+    for name, first in zip(LAYERS, call.first_expert(), strict=True):
+        if isinstance(first, QuantizedLinear):  # all experts must be packed alike
+            launcher, own = _quantized(first, target, narrows=False)
+        else:
+            launcher, own = _launcher(first, target)
+        own = {part: packing for part, packing in own.items() if packing.use or packing.is_required}
+        layers[name] = partial(launcher, packed=first.weight.dtype if own else None)
+        for part, packing in own.items():
+            stack = name if part == "weight" else f"{name}_{part}"
+            packings[stack] = _stacked(packing, getattr(call, stack))
+    gate = experts.Gate(_activation(call), call.gated, call.interleaved, call.limit, call.offset)
+    return partial(experts.launch, layers=layers, gate=gate), packings
+
+
+def _stacked(packing: Packing, stack: Tensor) -> Packing:
+    use = packing.use and f"{packing.use} in {Layout.of(stack)}"
+    unpack = packing.unpack and partial(experts.for_each, packing.unpack)
+    return Packing(use, partial(experts.for_each, packing.pack), unpack, is_required=True)
+
+
+def _conv(call: Conv, target: Target) -> _Launching:
+    geometry = Geometry(*map(call.per_axis, Geometry._fields))
+    options: Any = dict(shape=conv_operator.shape(call), geometry=geometry, groups=call.groups)
+    options |= dict(activation=_activation(call), eps=call.eps)
     if call.transposed:
-        use = _use(call.weight, target, geometry.stride) if call.frozen else None
         pack = partial(transposed.pack, stride=geometry.stride, target=target)
-        return transposed.launch, {1: Packing(use, pack, None, True)}
-    if not call.frozen:
-        return direct.launch, {}
-    if winograd.suits(call.weight, geometry, call.groups):
-        packing = Packing(
-            _use(call.weight, target, "patches"), partial(winograd.pack, target=target)
-        )
-        return partial(direct.launch, by_patches=True), {1: packing}
-    pack = partial(direct.pack, groups=call.groups, target=target)
-    return direct.launch, {1: Packing(_use(call.weight, target, call.groups), pack)}
-
-
-def _use(weight: Tensor, target: Target, variant: object) -> str:
-    return (
-        f"native {target.width, target.pairs, variant, weight.dtype, weight.shape, weight.stride()}"
-    )
+        return partial(transposed.launch, **options), {"weight": _packing(call, pack, None, True)}
+    if by_patches := winograd.suits(call.weight, geometry, call.groups):
+        pack = partial(winograd.pack, target=target)
+    else:
+        pack = partial(direct.pack, groups=call.groups, target=target)
+    packings = {"weight": _packing(call, pack)} if call.frozen else {}
+    return partial(direct.launch, by_patches=by_patches, **options), packings
 
 
 def _steps(call: Attention) -> Steps:
@@ -206,33 +206,23 @@ def trial(call: Any) -> Trial[Any] | None:
 _Class = tuple[tuple[object, ...], dict[str, Sequence[int]]] | None
 
 
-def _linear_class(call: Linear) -> _Class:
+def _linear_class(call: Linear | QuantizedLinear) -> _Class:
     features, depth = call.weight.shape
     rows = call.x.numel() // depth
     is_long = rows >= _MIN_ROWS and rows * features * depth >= _WORTH_TIMING
-    # Ours may have to transpose a weight that is not packed, and a few rows do not pay for that.
-    is_by_rows = call.weight.stride(1) == 1
-    has_few = call.frozen or (is_by_rows and rows <= few_rows.max_rows(call.x.dtype, "by rows"))
-    if not is_long and (has_few or call.weight.numel() < _WORTH_TIMING_UNPACKED):
+    if isinstance(call, QuantizedLinear):
+        is_timed = is_long and multiplies_integers(call)
+    else:  # ours may have to transpose a weight that is not packed, which few rows do not pay for
+        is_by_rows = call.weight.stride(1) == 1
+        has_few = call.frozen or (is_by_rows and rows <= few_rows.max_rows(call.x.dtype, "by rows"))
+        is_timed = is_long or (not has_few and call.weight.numel() >= _WORTH_TIMING_UNPACKED)
+    if not is_timed:
         return None
     rows, some = min(rows, _SAMPLE_ROWS), min(features, _SAMPLE_FEATURES)
     result = rows, some // (1 + call.gated)
-    shapes = dict(x=(rows, depth), weight=(some, depth), bias=(some,))
-    kind = features, depth, "long" if is_long else rows.bit_length() // 3
-    return kind, {**shapes, "factor": result, "residual": result}
-
-
-def _quantized_class(call: QuantizedLinear) -> _Class:
-    features, depth = call.weight.shape
-    rows = call.x.numel() // depth
-    is_long = rows >= _MIN_ROWS and rows * features * depth >= _WORTH_TIMING
-    if not (is_long and multiplies_integers(call)):
-        return None
-    rows, some = min(rows, _SAMPLE_ROWS), min(features, _SAMPLE_FEATURES)
-    result = rows, some // (1 + call.gated)
-    shapes = dict(x=(rows, depth), weight=(some, depth), scales=(some, 1), bias=(some,))
-    tables = dict.fromkeys(("x_scales", "x_zeros"), (1,))
-    return (features, depth), {**shapes, **tables, "factor": result, "residual": result}
+    shapes = dict(x=(rows, depth), weight=(some, depth), bias=(some,), scales=(some, 1))
+    shapes |= dict(factor=result, residual=result, x_scales=(1,), x_zeros=(1,))
+    return (features, depth, "long" if is_long else rows.bit_length() // 3), {**shapes}
 
 
 def _conv_class(call: Conv) -> _Class:
@@ -259,7 +249,7 @@ def _attention_class(call: Attention) -> _Class:
 
 
 _CLASSIFIERS: Any = {Linear: _linear_class, Conv: _conv_class, Attention: _attention_class}
-_CLASSIFIERS[QuantizedLinear] = _quantized_class
+_CLASSIFIERS[QuantizedLinear] = _linear_class
 
 
 def _sample(call: Any, shapes: dict[str, Sequence[int]]) -> Any:
@@ -282,5 +272,5 @@ def _sample(call: Any, shapes: dict[str, Sequence[int]]) -> Any:
         is_image = isinstance(call, Conv) and name in ("x", "residual")
         return conv_operator.channels_last(sample) if is_image else sample
 
-    tensors = {name: getattr(call, name) for name in shapes}
+    tensors = {name: getattr(call, name, None) for name in shapes}
     return call._replace(**{name: like(name, t) for name, t in tensors.items() if t is not None})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -29,20 +29,22 @@ class NativePlan:
         self,
         launcher: Launcher,
         target: Target,
-        tensors: Sequence[Tensor | None],
-        packings: Mapping[int, Packing],
+        tensors: Mapping[str, Tensor | None],
+        packings: Mapping[str, Packing],
     ) -> None:
-        self._launcher, self._target, self.packings = launcher, target, packings
-        self._layouts = [None if tensor is None else Layout.of(tensor) for tensor in tensors]
+        """The launcher takes the tensors by name. A call gives them in this order."""
+        self._launcher, self._target = launcher, target
+        self._layouts = {name: None if x is None else Layout.of(x) for name, x in tensors.items()}
+        self.packings = {at: packings[name] for at, name in enumerate(tensors) if name in packings}
         self._schedules: dict[torch.dtype | None, Schedule] = {}
 
     def schedule(self, packed: torch.dtype | None) -> Schedule:
         """For a weight whose packed copy has this dtype, or for one that has none."""
         if packed not in self._schedules:
-            twins = [layout and layout.empty("meta") for layout in self._layouts]
-            planner = Planner(self._target, twins)
+            twins = {name: own and own.empty("meta") for name, own in self._layouts.items()}
+            planner = Planner(self._target, list(twins.values()))
             launcher = partial(self._launcher, packed=packed) if packed else self._launcher
-            self._schedules[packed] = planner.finish(launcher(planner, *twins))
+            self._schedules[packed] = planner.finish(launcher(planner, **twins))
         return self._schedules[packed]
 
     def __call__(self, *tensors: Any) -> Any:

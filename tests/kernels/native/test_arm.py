@@ -68,7 +68,7 @@ def convolutions():
     )
     oracle.assert_matches(got.movedim(1, -1), oracle.wide(want.movedim(1, -1)), FLOAT)
     pool = partial(declarations.declare, Step(torch.ops.aten.max_pool2d.default, (x, [3], [2]), {}))
-    plan = NativePlan(None, None, [], {})
+    plan = NativePlan(None, None, {}, {})
     plan.schedule = lambda _: (*pool(None)[2:4], [3])
     assert torch.equal(plan(x, None, None), F.max_pool2d(x, 3, 2))
     weight = noise(7, 5, 4, 4)

@@ -61,3 +61,12 @@ def test_a_token_reads_only_its_own_experts(frozen, tokens):
     spoilt = run(given, frozen=frozen, **SWIGLU).isnan()
     assert spoilt[0].all()
     assert not spoilt[1:].any()
+
+
+def test_a_stack_that_grows_in_secret_is_not_read_as_it_was_packed():
+    x, ups, downs = torch.randn(3, 16), torch.randn(4, 64, 16) / 4, torch.randn(4, 16, 64) / 8
+    up, down, shares = ups[:2].data, downs[:2].data, torch.ones(3, 1)
+    torch.ops.rewrite.experts(x, up, down, torch.full((3, 1), 1), shares, frozen=True)
+    up.data, down.data = ups, downs
+    got = torch.ops.rewrite.experts(x, up, down, torch.full((3, 1), 3), shares, frozen=True)
+    torch.testing.assert_close(got, x @ ups[3].T @ downs[3].T)

@@ -160,7 +160,7 @@ def test_winograd_keeps_an_extreme_value_to_its_windows(target, value, frozen):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """Each kernel, with its target and its specialisation."""
+    """Each kernel, with its target, its dtypes and its options."""
     found, compiled = [], machine.compiled
     monkeypatch.setattr(machine, "compiled", lambda *args: found.append(args) or compiled(*args))
     return found
@@ -182,7 +182,7 @@ def test_a_tile_is_narrower_if_much_of_it_would_be_idle(target, features, width,
     x, weight = guarded(torch.randn(50, 40)), guarded(torch.randn(features, 40) / 6)
     for frozen in (False, True):
         torch.testing.assert_close(ops.linear(x, weight, frozen=frozen), F.linear(x, weight))
-    assert {kind.width for _, kind, _ in launched} == {width}
+    assert {kind.width for _, kind, *_ in launched} == {width}
 
 
 @examples
@@ -193,8 +193,8 @@ def test_a_transposing_copy_keeps_every_bit(target, data):
     bits = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
     x = guarded(bits.view(FLOAT)).permute(0, 3, 2, 1)
     with mock.patch.object(machine, "compiled", wraps=machine.compiled) as compiled:
-        got = NativePlan(elementwise.dense, targets.host(), [x], {})(x)
-    assert compiled.call_args.args[2].operation == "transpose"
+        got = NativePlan(elementwise.dense, targets.host(), {"tensor": x}, {})(x)
+    assert compiled.call_args.args[3] == "transpose"
     assert got.is_contiguous() and torch.equal(got.view(torch.int32), x.view(torch.int32))
 
 

@@ -17,6 +17,7 @@ from rewrite.kernels.cpu.attention import decoding, scores, tiled
 from rewrite.kernels.cpu.conv import depthwise, direct, pooling
 from rewrite.kernels.cpu.jit import dots, machine, operands, targets, threads
 from rewrite.kernels.cpu.jit import run as table
+from rewrite.kernels.cpu.jit.functions import Activation
 from rewrite.kernels.cpu.tile import tile
 from rewrite.replacements.backends import cpu
 from rewrite.replacements.selection import selector, tuner
@@ -195,8 +196,9 @@ def test_the_guard_pages_do_catch_a_stray_read():
     assert done.stdout == "in\n" and -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
 
 
-FLOAT = torch.float32
-PRODUCT = product.Specialization(FLOAT, "packed", "gelu", False, True, False, True)
+FLOAT, BRAIN, HALF = torch.float32, torch.bfloat16, torch.float16
+PACKED = product.Options(Activation("gelu", 0.01))
+BY_ROWS, LAYER = PACKED._replace(weight="by rows"), "x weight bias residual out"
 FUSED = {
     "AVX-512": r"vfmadd\d+ps.*%zmm",
     "AVX2": r"vfmadd\d+ps.*%ymm",
@@ -207,38 +209,42 @@ FUSED = {
 @pytest.mark.long
 @pytest.mark.parametrize("kind", targets.TARGETS, ids=str)
 def test_every_kernel_builds_for_each_kind_of_processor(kind):
-    heads = scores.Specialization(torch.bfloat16, 64, bias=FLOAT, keep=True)
-    for write, form in (
-        (linear.write, PRODUCT._replace(dtype=torch.float16, weight="by rows")),
-        (direct.write, PRODUCT),
-        (tiled.write, heads),
+    heads, room = (*typed("q k v out", BRAIN), ("bias", FLOAT), ("keep", torch.bool)), 64
+    for write, *form in (
+        (linear.write, typed(LAYER, HALF), BY_ROWS),
+        (direct.write, typed(LAYER), PACKED),
+        (tiled.write, heads, scores.Options(room)),
     ):
         # The register tile's loop has all its multiply-adds, and keeps nothing on the stack.
-        blocks = re.split(r"\n\.LBB|\n\s+(?:j[a-z]+|b\.[a-z]+)\s", assembly(write, kind, form))
+        blocks = re.split(r"\n\.LBB|\n\s+(?:j[a-z]+|b\.[a-z]+)\s", assembly(write, kind, *form))
         tile = max(
             blocks, key=lambda block: len(re.findall(FUSED[kind.name], block)) * is_tile(block)
         )
         assert len(re.findall(FUSED[kind.name], tile)) == 4 * 6 * kind.vectors
         assert not re.search(r"mm\d+, -?\d*\(%rsp|st[rp]\s+q.*\[sp", tile)
-    for write, form in (
-        (decoding.write_spans, heads),
-        (decoding.write_merge, heads),
-        (depthwise.write, PRODUCT),
-        (few_rows.write, PRODUCT),
-        (few_rows.write, PRODUCT._replace(dtype=torch.bfloat16, weight="by rows")),
-        (pooling.write, FLOAT),
-        (table.write, None),
-        (norms.write, norms.Specialization(torch.float16, True, True, FLOAT, FLOAT)),
-        (rotary.write, rotary.Specialization(torch.bfloat16, True, True)),
+    for write, *form in (
+        (decoding.write_spans, heads, scores.Options(room)),
+        (decoding.write_merge, heads, scores.Options(room)),
+        (depthwise.write, typed(LAYER), PACKED.activation, 3, 1, 1),
+        (few_rows.write, typed(LAYER), PACKED),
+        (few_rows.write, typed(LAYER, BRAIN), BY_ROWS),
+        (pooling.write, typed("x out")),
+        (table.write, ()),
+        (norms.write, typed("x residual out total", HALF) + typed("weight bias"), True),
+        (rotary.write, typed("x cos sin out", BRAIN), True, True),
     ):
-        text = assembly(write, kind, form)
+        text = assembly(write, kind, *form)
         assert ("zmm" in text) == (kind is targets.AVX512)
         # Nothing is left to a library: the only calls are the two into OpenMP.
         assert set(re.findall(r"\b(__\w+|mem(?:set|cpy)|fmaf|sqrtf)\b", text)) == set()
 
 
-def assembly(write, target, spec):
-    _, compiler, module = machine._optimized(write, target, spec)
+def typed(names, dtype=FLOAT):
+    return tuple((name, dtype) for name in names.split())
+
+
+def assembly(write, target, dtypes, *options):
+    _, compiler, module = machine._optimized(write, target, dtypes, *options)
     return str(compiler.emit_assembly(module))
 
 
@@ -380,12 +386,12 @@ def test_integers_are_timed_only_against_a_matrix_unit(timings, monkeypatch):
 )
 def test_each_dot_instruction_is_used(kind, features, dtype, instruction):
     def write(k, dot):
-        left, panel, (depth,) = k.tensor(FLOAT), k.tensor(FLOAT), k.integers("depth")
+        (left, panel), (depth,) = k.tensors("left panel"), k.integers("depth")
         for r, c, total in tile(k, 6, depth, lambda r, i: left.scalar(6 * i + r), panel, dot=dot):
             left.store(r * k.width + c, total)
 
     target = having(kind, "dots", f",{features}", pairs=True)
-    code = assembly(write, target, dots.for_dtype(target, dtype))
+    code = assembly(write, target, typed("left panel"), dots.for_dtype(target, dtype))
     assert code.count(instruction) >= 6 * kind.vectors
 
 
