@@ -62,11 +62,8 @@ def write(k: Builder, operation: Operation, rank: int, are_dense: Sequence[bool]
         with k.when(count > 0), k.loop(top * height, stop, k.lanes if is_square else 1) as row:
             out, *given = ((t + t.strides[-2] * row).at(left * width) for t in tensors)
             if function:
-
-                def compute(i: Int, n: Int | None) -> None:
+                for i, n in k.along(count):
                     out.store(i, function(*(t.vector(i, n) if t else number for t in given)), n)
-
-                k.along(count, compute)
             elif is_square:
                 _transpose(k, out, given[0], stop - row, count)
             elif all(are_dense):

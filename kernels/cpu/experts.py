@@ -14,7 +14,7 @@ from rewrite.kernels.cpu.jit import operands
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.functions import Activation
 from rewrite.kernels.cpu.jit.machine import Planner
-from rewrite.kernels.cpu.jit.values import Int, Real
+from rewrite.kernels.cpu.jit.values import Real
 from rewrite.kernels.launch import Launcher
 
 
@@ -54,8 +54,7 @@ def write_sum(k: Builder) -> None:
     rows, (slots, experts) = live.Rows(k), k.integers("slots experts")
     y, chosen, shares, out = k.tensors("y chosen shares out")
     with k.tasks() as task, rows.each(task) as row:
-
-        def compute(i: Int, n: Int | None) -> None:
+        for i, n in k.along(rows.width):
             total = k.cell(k.vector(0.0))
             with (
                 k.loop(row * slots, (row + 1) * slots) as slot,
@@ -64,8 +63,6 @@ def write_sum(k: Builder) -> None:
                 own = (y + slot * rows.width).vector(i, n)
                 total.set(own.fma(shares.scalar(slot), total.get()))
             out.store(row * rows.width + i, total.get(), n)
-
-        k.along(rows.width, compute)
 
 
 def launch(

@@ -16,6 +16,7 @@ from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.product import Options, Product
+from rewrite.kernels.cpu.tile import heights
 
 _STREAMS = 4
 _MAX_COLUMNS = 512  # of the weight, in a task
@@ -89,8 +90,7 @@ def _along_rows(p: Product, start: Int, rows: Int, first: Int, count: Int, sums:
     def tile(height: int, top: Int, numbers: list[Int], weights: list[Memory]) -> None:
         totals = [[k.cell(k.vector(0.0)) for _ in weights] for _ in range(height)]
         sources = [p.x.row(p.source(start + top + r)) for r in range(height)]
-
-        def add(i: Int, n: Int | None) -> None:
+        for i, n in k.along(p.depth):
             given = [source.vector(i, n) for source in sources]
             for c, weight in enumerate(weights):
                 factor = weight.vector(i, n)
@@ -99,8 +99,6 @@ def _along_rows(p: Product, start: Int, rows: Int, first: Int, count: Int, sums:
                 if height > 1:
                     weight.prefetch(ahead.get(), nearest=False)
             ahead.set(ahead.get() + share)
-
-        k.along(p.depth, add)
         for r, own in enumerate(totals):
             for number, total in zip(numbers, own, strict=True):
                 at = (number // k.width * rows + top + r) * k.width + number % k.width
@@ -111,9 +109,8 @@ def _along_rows(p: Product, start: Int, rows: Int, first: Int, count: Int, sums:
         weights = list(map(row, numbers))
         ahead.set(p.weight.memory.strides[0])
         with k.loop(0, rows, tile_rows) as top:
-            for height in range(1, tile_rows + 1):
-                with k.when((rows - top).min(tile_rows).equals(height)):
-                    tile(height, top, numbers, weights)
+            for height in heights(k, (rows - top).min(tile_rows), tile_rows):
+                tile(height, top, numbers, weights)
 
 
 def blocking(target: Target, rows: int, features: int, depth: int, gated: bool) -> dict[str, int]:

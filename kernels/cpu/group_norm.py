@@ -7,7 +7,7 @@ and then writes the result, so that little has left the cache in between.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -39,44 +39,43 @@ def write(k: Builder, activate: Activation, channels_last: bool) -> None:
         start = image * channels * pixels + (first if channels_last else first * pixels)
         given, out = xs + start, outs + start
 
-        def sum_across(term: Callable[[Real], Real]) -> None:
-            k.along(count, lambda c, _: sums.store(c, k.vector(0.0)))
-            with k.loop(0, pixels, _RUN) as top:
-                k.along(count, lambda c, _: part.store(c, k.vector(0.0)))
-                with k.loop(top, (top + _RUN).min(pixels)) as p:
+        def fill(table: Memory, value: float) -> None:
+            for c, _ in k.along(count):
+                table.store(c, k.vector(value))
 
-                    def add(c: Int, rest: Int | None) -> None:
+        def sum_across(term: Callable[[Real], Real]) -> None:
+            fill(sums, 0.0)
+            with k.loop(0, pixels, _RUN) as top:
+                fill(part, 0.0)
+                with k.loop(top, (top + _RUN).min(pixels)) as p:
+                    for c, rest in k.along(count):
                         centred = (x + p * channels).vector(c, rest) - means.vector(c)
                         part.store(c, part.vector(c) + term(centred))
-
-                    k.along(count, add)
-                k.along(count, lambda c, _: sums.store(c, sums.vector(c) + part.vector(c)))
+                for c, _ in k.along(count):
+                    sums.store(c, sums.vector(c) + part.vector(c))
 
         def sum_along(term: Callable[[Real], Real]) -> None:
             with k.loop(0, count) as c:
                 total, mean = k.cell(k.vector(0.0)), means.scalar(c)
                 with k.loop(0, pixels, _RUN * k.lanes) as left:
                     run, row = k.cell(k.vector(0.0)), x + (c * pixels + left)
-
-                    def add(p: Int, rest: Int | None) -> None:
+                    for p, rest in k.along((pixels - left).min(_RUN * k.lanes)):
                         value = term(row.vector(p, rest) - mean)
                         if rest is not None:
                             value = rest.lanes_below(k.lanes).choose(value, 0.0)
                         run.set(run.get() + value)
-
-                    k.along((pixels - left).min(_RUN * k.lanes), add)
                     total.set(total.get() + run.get())
                 sums.store(c, total.get().across(Real.__add__))
 
-        def average(term: Callable[[Real], Real], keep: Callable[[Int, Real], None]) -> None:
-            """Give `keep` each channel, with its group's mean of `term(x - mean)`."""
+        def averages(term: Callable[[Real], Real]) -> Iterator[tuple[Int, Real]]:
+            """A loop over the channels, each with its group's mean of `term(x - mean)`."""
             (sum_across if channels_last else sum_along)(term)
             with k.loop(0, count, members) as group:
                 total = k.cell(size.like(0.0))
                 with k.loop(group, group + members) as c:
                     total.set(total.get() + sums.scalar(c))
                 with k.loop(group, group + members) as c:
-                    keep(c, total.get() / size)
+                    yield c, total.get() / size
 
         def keep_scale(c: Int, variance: Real) -> None:
             scale = 1.0 / (variance + (factors.scalar(c) < 1.0).choose(eps.like(TINY), eps)).sqrt()
@@ -91,37 +90,33 @@ def write(k: Builder, activate: Activation, channels_last: bool) -> None:
             shifts.store(c, is_finite.choose(shift, shift - mean * scale))
             means.store(c, is_finite.choose(mean, 0.0))
 
-        def store(result: Callable[[Real, Callable[[Memory], Real]], Real]) -> None:
-            """`result` takes some of `x`, and a function that finds their channels in a table."""
+        def store(result: Callable[..., Real], *tables: Memory) -> None:
+            """`result` takes some of `x`, and what each table has for their channels."""
             pitch, length = (channels, count) if channels_last else (pixels, pixels)
             with k.loop(0, pixels if channels_last else count) as row:
-
-                def part_of_row(i: Int, rest: Int | None) -> None:
-                    def of(table: Memory) -> Real:
-                        return table.vector(i) if channels_last else table.scalar(row)
-
-                    (out + row * pitch).store(
-                        i, result((x + row * pitch).vector(i, rest), of), rest
-                    )
-
-                k.along(length, part_of_row)
+                for i, rest in k.along(length):
+                    value = (x + row * pitch).vector(i, rest)
+                    terms = (t.vector(i) if channels_last else t.scalar(row) for t in tables)
+                    (out + row * pitch).store(i, result(value, *terms), rest)
 
         # If a variance overflows, the task goes round once more, from a copy in `out` in which
         # that group has shrunk.
-        k.along(count, lambda c, _: factors.store(c, k.vector(1.0)))
+        fill(factors, 1.0)
         is_due = k.cell(k.test(True))
         with k.loop(0, 2) as turn, k.when(is_due.get()):
             x = given.unless(turn > 0, out)
             is_due.set(k.test(False))
-            k.along(count, lambda c, _: means.store(c, k.vector(0.0)))
+            fill(means, 0.0)
             # Twice: in a group of equal elements, a small `eps` would magnify the mean's last bit.
             with k.loop(0, 2):
-                average(lambda d: d, lambda c, mean: means.store(c, means.scalar(c) + mean))
-            average(lambda d: d * d, keep_scale)
+                for c, mean in averages(lambda d: d):
+                    means.store(c, means.scalar(c) + mean)
+            for c, variance in averages(lambda d: d * d):
+                keep_scale(c, variance)
             with k.when(is_due.get()):
-                store(lambda value, of: value * of(factors))
+                store(Real.__mul__, factors)
             with k.when(~is_due.get()):
-                store(lambda value, of: activate((value - of(means)).fma(of(scales), of(shifts))))
+                store(lambda y, mean, *rest: activate((y - mean).fma(*rest)), means, scales, shifts)
 
 
 def launch(

@@ -11,25 +11,12 @@ from rewrite.kernels.cpu import few_rows, product, routing
 from rewrite.kernels.cpu.elementwise import as_rows, dense
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
-from rewrite.kernels.cpu.jit.memory import Memory
-from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.live import listed
 from rewrite.kernels.cpu.product import Options, Product
-from rewrite.kernels.cpu.tile import copy_row
 
 
 def write(k: Builder, spec: Options) -> None:
-    multiply(Product(k, spec))
-
-
-def multiply(p: Product) -> None:
-    """Write the product of the rows of x with those of the weight."""
-
-    def gather(top: Int, height: Int, front: Int, size: Int, rows: Callable[[Int], Memory]) -> None:
-        with p.k.loop(0, height) as row:
-            copy_row(p.k, p.x.row(p.source(top + row)) + front, size, rows(row))
-
-    p.write(gather, lambda row, front: p.x.row(row) + front)
+    Product(k, spec).write()
 
 
 class Layer:
@@ -57,7 +44,7 @@ class Layer:
             self.tensors[name] = as_rows(planner, given.get(name), out.shape)
 
     def launch_blocked(self, kernel: Callable[..., None], **numbers: Any) -> Tensor:
-        """A kernel that `multiply` has written."""
+        """For a kernel that `Product.write` has written."""
         dtype = self.tensors["x"].dtype
         numbers |= product.blocking(self._planner.target, *self.sizes, dtype, self.experts)
         if self._live is not None:

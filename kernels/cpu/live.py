@@ -42,7 +42,8 @@ class Rows:
 
 
 def clear(k: Builder, row: Memory, width: Int) -> None:
-    k.along(width, lambda i, count: row.store(i, k.vector(0.0), count))
+    for i, count in k.along(width):
+        row.store(i, k.vector(0.0), count)
 
 
 def blocking(shape: Sequence[int]) -> dict[str, int]:

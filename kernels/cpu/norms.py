@@ -50,15 +50,12 @@ def write(k: Builder, is_centred: bool) -> None:
 
         def normalize(x: Memory, mean: Real | None, variance: Real) -> None:
             scale = 1.0 / variance.sqrt()
-
-            def store(i: Int, count: Int | None) -> None:
+            for i, count in k.along(width):
                 y = (x.vector(i, count) if mean is None else x.vector(i, count) - mean) * scale
                 if weight:
                     gain = weight.vector(i, count)
                     y *= gain if is_centred else gain + offset
                 out.store(i, y + bias.vector(i, count) if bias else y, count)
-
-            k.along(width, store)
 
         first = _sum(k, width, first_look) / size
         if not is_centred:

@@ -8,20 +8,19 @@ the weight. The two kernels differ only in how they gather.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from rewrite.kernels.cpu.jit import dots, threads
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.dots import Dot
 from rewrite.kernels.cpu.jit.functions import ABREAST, Activation, abreast
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.panels import Columns, Layout, Panels
-from rewrite.kernels.cpu.tile import ROWS, pair_up, peak_of, tile, without_flushing
+from rewrite.kernels.cpu.tile import ROWS, Fetch, copy_row, pair_up, peak_of, tile
 
 MAX_ROWS, MAX_COLUMNS, MAX_DEPTH = 96, 512, 768  # the depth is in words
 # Words gathered at once. With two panels, they fit in the smallest second-level cache in use.
@@ -31,9 +30,6 @@ PITCH = MAX_DEPTH + 16
 _TASKS_PER_THREAD = 8
 _WORTH_A_GATHER = 192  # columns
 _LEAD = 32  # rows of a panel
-
-Gather = Callable[[Int, Int, Int, Int, Callable[[Int], Memory]], None]
-"""`gather(top, height, front, size, rows)` copies a block of the left operand to `rows(0)` on."""
 
 
 class Options(NamedTuple):
@@ -97,8 +93,7 @@ class Sweep(NamedTuple):
     panel: Int
     front: Int
     size: Int
-    fetch: Callable[[int], None]
-    """To be called for each word of each tile, with the tile's rows."""
+    fetch: Fetch
 
 
 class Sums(NamedTuple):
@@ -169,11 +164,23 @@ class Product:
         self.weight = self.weight.in_stack(expert, self.depth)
         self.bias += expert * self.features
 
-    def write(self, gather: Gather, preview: Callable[[Int, Int], Memory] | None = None) -> None:
-        """`preview(row, front)` is where `gather` will read, so that it can be asked for early."""
+    def gather(self, top: Int, height: Int, front: Int, size: Int, rows: Memory) -> None:
+        """Copy a block of the left operand to `rows`."""
+        with self.k.loop(0, height) as row:
+            copy_row(self.k, self.x.row(self.source(top + row)) + front, size, rows.row(row))
+
+    def preview(self, top: Int, front: Int, start: Int, stop: Int) -> None:
+        """Ask early for a part of a tile's rows that `gather` will copy."""
+        with self.k.loop(start, stop, LINE // self.x.dtype.itemsize) as at:
+            for r in range(ROWS):
+                (self.x.row(self.source(top + r)) + front).prefetch(at, nearest=False)
+
+    def write(self) -> None:
         k, depth = self.k, self.depth
         down, across, step = k.integers("down across step")
         gathered, sums = k.scratch(MAX_ROWS * PITCH), k.scratch(MAX_ROWS * MAX_COLUMNS)
+        pitch = k.integer(PITCH * self.dot.per_word)
+        target = replace(gathered, dtype=self.dot.element, strides=[pitch])
         tiles, panels = self.rows.ceil_div(ROWS), self.features.ceil_div(self.span)
         if self.spec.grouped:
             down = self.blocks
@@ -193,33 +200,28 @@ class Product:
             with k.loop(0, depth, step) as front:
                 size, goes_on = (depth - front).min(step), front + step < depth
                 with k.when(is_deep | ~held.get().equals(top)):
-                    element = self.dot.element
-                    gather(top, height, front, size, lambda r: (gathered + r * PITCH).of(element))
+                    self.gather(top, height, front, size, target)
                     self.inspect(gathered, height, front, size)
                 next_top = (goes_on | ~ends_row).choose(top, top + height)
                 next_front = goes_on.choose(front + step, 0)
                 next_first = goes_on.choose(first, (~ends_row).choose(stop, 0))
-                line = LINE // (preview(top, front).dtype.itemsize if preview else 1)
+                line = LINE // self.x.dtype.itemsize
                 share = (is_deep | ends_row).choose(step.ceil_div((stop - first) * line) * line, 0)
 
                 def fetch_rows(panel: Int, row: Int) -> None:
-                    if preview:
-                        start = (panel - first) * share
-                        with k.loop(start, (start + share).min(step), line) as at:
-                            for r in range(ROWS):
-                                ahead = self.source(next_top + row + r)
-                                preview(ahead, next_front).prefetch(at, nearest=False)
+                    start = (panel - first) * share
+                    self.preview(next_top + row, next_front, start, (start + share).min(step))
 
                 with k.loop(first, stop) as panel:
                     after = (panel + 1 < stop).choose(
                         self.weight.row(panel + 1, front), self.weight.row(next_first, next_front)
                     )
-                    fetch = self._fetcher(self.weight.row(panel, front), after, height)
+                    fetch = self.fetcher(self.weight.row(panel, front), after, height)
                     sweep = Sweep(gathered, top, height, panel, front, size, fetch)
                     self._sweep(sweep, sums + (panel - first) * height * kept, kept, fetch_rows)
             held.set(top)
 
-    def _fetcher(self, now: Int, after: Int, height: Int) -> Callable[[int], None]:
+    def fetcher(self, now: Int, after: Int, height: Int) -> Fetch:
         """Each tile asks for its share of the next panel, so that memory works while sums do.
 
         A single row has nothing else to do, and asks for what it is about to read.
@@ -273,14 +275,11 @@ class Product:
         is_ordinary &= self._rows_are_ordinary.get()
 
         def multiply(row: Int, count: Int, sums: Sums) -> None:
-            def add(rows: int, first: Int, dot: Dot) -> None:
-                left, fetch = sweep.gathered + (row + first) * PITCH, partial(sweep.fetch, rows)
-                for r, c, total in tile(
-                    k, rows, words, lambda r, i: left.scalar(i + r * PITCH), panel, fetch, dot
-                ):
-                    sums.add(first + r, c, total)
-
-            without_flushing(k, count, self.dot, is_ordinary, add)
+            left, rest = sweep.gathered + row * PITCH, (panel, sweep.fetch, self.dot, is_ordinary)
+            for r, c, total in tile(
+                k, count, words, lambda r, i: left.scalar(i + r * PITCH), *rest
+            ):
+                sums.add(r, c, total)
 
         return multiply
 

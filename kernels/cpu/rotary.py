@@ -9,7 +9,6 @@ from torch import Tensor
 from rewrite.kernels.cpu.jit import operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
-from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.unsupported import Unwritten
 
 _ROWS = 64  # in a task
@@ -24,19 +23,17 @@ def write(k: Builder, dense: bool, interleaved: bool) -> None:
         with k.loop(block * _ROWS, (block * _ROWS + _ROWS).min(length)) as row:
             x, cos, sin = (tensor.row(b, h, row) for tensor in tensors)
             out, half = outs + (head * length + row) * width, width // 2
-
-            def by_pairs(i: Int, n: Int | None) -> None:
-                pairs = x.vector(i, n)
+            if interleaved:
                 places = [lane - 1 if lane % 2 else k.lanes + lane + 1 for lane in range(k.lanes)]
-                turned = pairs.shuffled(-pairs, places)
-                out.store(i, pairs * cos.vector(i, n) + turned * sin.vector(i, n), n)
-
-            def by_halves(i: Int, n: Int | None) -> None:
-                a, b, j = x.vector(i, n), x.vector(i + half, n), i + half
-                out.store(i, a * cos.vector(i, n) - b * sin.vector(i, n), n)
-                out.store(j, b * cos.vector(j, n) + a * sin.vector(j, n), n)
-
-            k.along(*((width, by_pairs) if interleaved else (half, by_halves)))
+                for i, n in k.along(width):
+                    pairs = x.vector(i, n)
+                    turned = pairs.shuffled(-pairs, places)
+                    out.store(i, pairs * cos.vector(i, n) + turned * sin.vector(i, n), n)
+            else:
+                for i, n in k.along(half):
+                    low, high, j = x.vector(i, n), x.vector(i + half, n), i + half
+                    out.store(i, low * cos.vector(i, n) - high * sin.vector(i, n), n)
+                    out.store(j, high * cos.vector(j, n) + low * sin.vector(j, n), n)
 
 
 def launch(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:

@@ -17,20 +17,22 @@ ROWS = 6
 """With 2 vectors across, the sums fill 12 of 16 registers; with 4 across, 24 of 32."""
 _UNROLL = 4
 
+Fetch = Callable[[int], None]
+"""It may prefetch. A tile calls it for each word, with its number of rows."""
 
-def tile(
+
+def fixed_tile(
     k: Builder,
     rows: int,
     depth: Int | int,
     scalar: Callable[[int, Int], Real],
     panel: Memory | Callable[[Int, int], Real],
-    beside: Callable[[], None] | None = None,
+    fetch: Fetch | None = None,
     dot: Dot = dots.FLOATS,
 ) -> Iterator[tuple[int, int, Real]]:
     """The sums over i of the words `scalar(row, i)` times `panel[i]`, as (row, column, vector).
 
     `panel` is `depth` rows of `k.width` words, or gives the vector at a row and column.
-    `beside()` may prefetch at each step.
     """
     columns = range(0, k.width, k.lanes)
     if rows == ROWS:
@@ -41,8 +43,8 @@ def tile(
         vectors = {
             c: panel(i, c) if callable(panel) else panel.vector(i * k.width + c) for c in columns
         }
-        if beside:
-            beside()
+        if fetch:
+            fetch(rows)
         for part in range(dot.parts):
             for r in range(rows):
                 factor = k.vector(scalar(r, i))
@@ -61,30 +63,41 @@ def tile(
     return ((r, c, cell.get()) for (r, c), cell in sums.items())
 
 
-def for_each_height(k: Builder, rows: Int, body: Callable[[int], None]) -> None:
-    """Call the `body` that is built for `rows`, which is from 1 to `ROWS`."""
-    for height in range(ROWS, 0, -1):
+def heights(k: Builder, rows: Int, most: int = ROWS) -> Iterator[int]:
+    """The body is written for each height, and runs for the one that `rows` is."""
+    for height in range(most, 0, -1):
         with k.when(rows.equals(height)):
-            body(height)
+            yield height
 
 
-def without_flushing(
-    k: Builder, rows: Int, dot: Dot, is_ordinary: Test, body: Callable[[int, Int, Dot], None]
-) -> None:
-    """`body(height, first, dot)` covers the rows: at once, or one by one if the twin is needed."""
-    if dot.element == torch.bfloat16:
-        with k.when(~is_ordinary), k.loop(0, rows) as first:
-            body(1, first, dots.PAIRS)
+def tile(
+    k: Builder,
+    rows: Int,
+    depth: Int,
+    scalar: Callable[[Int | int, Int], Real],
+    panel: Memory,
+    fetch: Fetch | None = None,
+    dot: Dot = dots.FLOATS,
+    is_ordinary: Test | None = None,
+) -> Iterator[tuple[Int | int, int, Real]]:
+    """The same for 1 to `ROWS` rows. Pairs that are not ordinary take the twin, row by row."""
+    if dot.element == torch.bfloat16 and is_ordinary is not None:
+        with k.when(~is_ordinary), k.loop(0, rows) as row:
+            sums = fixed_tile(k, 1, depth, lambda _, i: scalar(row, i), panel, fetch, dots.PAIRS)
+            yield from ((row, c, total) for _, c, total in sums)
         rows = is_ordinary.choose(rows, 0)
-    for_each_height(k, rows, lambda height: body(height, k.integer(0), dot))
+    for height in heights(k, rows):
+        yield from fixed_tile(k, height, depth, scalar, panel, fetch, dot)
 
 
 def copy_row(k: Builder, source: Memory, size: Int | int, target: Memory) -> None:
     """Copy into scratch space, as floats or as they are, and clear the rest of the last vector."""
     if target.dtype == torch.float32:
-        k.along(size, lambda i, count: target.store(i, source.vector(i, count)))
+        for i, count in k.along(size):
+            target.store(i, source.vector(i, count))
     else:
-        k.along(size, lambda i, n: target.store_words(i, source.words(i, n)), source.per_word)
+        for i, n in k.along(size, source.per_word):
+            target.store_words(i, source.words(i, n))
 
 
 def copy_to_panel(
@@ -102,13 +115,10 @@ def copy_to_panel(
     with k.loop(0, k.width, k.lanes) as column:
         rows = [source(column + lane) for lane in range(k.lanes)]
         per_word = rows[0].per_word if as_words else 1
-
-        def square(i: Int, n: Int | None) -> None:
+        for i, n in k.along(size, per_word):
             given = [as_words(row.words(i, n)) if as_words else row.vector(i, n) for row in rows]
             for lane, vector in enumerate(transposed(given)):
                 panel.store((i // per_word + lane) * k.width + column, vector)
-
-        k.along(size, square, per_word)
 
 
 def pair_up(k: Builder, panel: Memory, size: Int, factor: Real | None = None) -> None:
@@ -124,5 +134,6 @@ def pair_up(k: Builder, panel: Memory, size: Int, factor: Real | None = None) ->
 def peak_of(k: Builder, pairs: Memory, words: Int) -> Real:
     """The largest magnitude among some pairs."""
     peak = k.cell(k.vector(0.0))
-    k.along(words, lambda i, n: peak.set(dots.peak_of_pairs(peak.get(), pairs.vector(i, n))))
+    for i, n in k.along(words):
+        peak.set(dots.peak_of_pairs(peak.get(), pairs.vector(i, n)))
     return peak.get().across(Real.peak)

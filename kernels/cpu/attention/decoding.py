@@ -43,7 +43,8 @@ def write_spans(k: Builder, spec: Options) -> None:
         h, left = group * p.k_ratio + member, span * SPAN
         count = (p.keys - left).min(SPAN)
         copy_row(k, p.q.row(b, h, query), p.width, q)
-        k.along(p.width, lambda i, _: q.store(i, q.vector(i) * p.q_scale))
+        for i, _ in k.along(p.width):
+            q.store(i, q.vector(i) * p.q_scale)
 
         fetched = (member + query).equals(0).choose(k.integer(k.lanes), 0)  # by a span's first task
         values, most = p.v.row(b, h // p.v_ratio, left), k.cell(k.vector(-math.inf))
@@ -79,12 +80,9 @@ def write_spans(k: Builder, spec: Options) -> None:
 
 def _products(k: Builder, q: Memory, keys: Sequence[Memory], width: Int) -> Real:
     sums = [k.cell(k.vector(0.0)) for _ in keys]
-
-    def step(i: Int, rest: Int | None) -> None:
+    for i, rest in k.along(width):
         for key, total in zip(keys, sums, strict=True):
             total.set(key.vector(i, rest).fma(q.vector(i), total.get()))
-
-    k.along(width, step)
     return row_sums([total.get() for total in sums])
 
 
@@ -135,7 +133,8 @@ def write_merge(k: Builder, spec: Options) -> None:
             with k.loop(0, p.v_width, k.lanes) as i:
                 mixed.store(i, own.vector(at + i).fma(share, mixed.vector(i)))
         row = out.row(b, h, query)
-        k.along(p.v_width, lambda i, rest: row.store(i, mixed.vector(i), rest))
+        for i, rest in k.along(p.v_width):
+            row.store(i, mixed.vector(i), rest)
 
 
 def launcher(planner: Planner, spec: Options, out: Tensor, **tensors: Any) -> Callable[..., None]:

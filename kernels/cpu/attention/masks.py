@@ -7,7 +7,8 @@ causal mask that comes as a tensor costs about as little as one that comes as a 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 
 from rewrite.kernels.cpu.attention.scores import KEYS, Problem
@@ -108,35 +109,29 @@ class Block:
     def _row(self, mask: Memory, query: Int) -> Memory:
         return mask.row(self.b, self.h, self.top + query.min(self.height - 1)).at(self.left)
 
-    def _scan(self, mask: Memory, size: int, visit: Callable[[Memory, Int], None]) -> Test:
-        """Visit the block in runs of `size`, which may overlap. False if it cannot be scanned."""
+    @contextmanager
+    def _scan(self, mask: Memory, size: int) -> Iterator[tuple[Memory, Int, Test]]:
+        """A loop over runs of `size`, which may overlap. The test says whether it runs at all."""
         k = self.k
         can_scan = (self.count >= size) & self.problem.spec.dense
         rows = mask.strides[2].equals(0).choose(k.integer(1), self.height)
         with k.when(can_scan), k.loop(0, rows) as query, k.loop(0, self.count, size) as j:
-            visit(self._row(mask, query), j.min(self.count - size))
-        return can_scan
+            yield self._row(mask, query), j.min(self.count - size), can_scan
 
     def _scan_keep(self) -> tuple[Test, Test]:
         some, every = self.k.cell(self.k.test(False)), self.k.cell(self.k.test(True))
-
-        def visit(row: Memory, j: Int) -> None:
+        with self._scan(self.problem.keep, _FLAGS) as (row, j, is_known):
             flags = row.flags(j, _FLAGS)
             some.set(some.get() | flags.any())
             every.set(every.get() & flags.all())
-
-        is_known = self._scan(self.problem.keep, _FLAGS, visit)
         return some.get() | ~is_known, every.get() & is_known
 
     def _scan_bias(self) -> tuple[Real, Test]:
         """The largest bias, or NaN; and whether all are zero."""
         k = self.k
         top, peak = k.cell(k.vector(-math.inf)), k.cell(k.vector(0.0))
-
-        def visit(row: Memory, j: Int) -> None:
+        with self._scan(self.problem.bias, k.lanes) as (row, j, is_known):
             top.set(top.get().at_least(row.vector(j)))
             peak.set(peak.get().peak(row.vector(j)))
-
-        is_known = self._scan(self.problem.bias, k.lanes, visit)
         size = is_known.choose(peak.get().across(Real.peak), math.nan)
         return size.equals(size).choose(top.get().across(Real.at_least), size), size.equals(0.0)

@@ -20,13 +20,12 @@ from rewrite.kernels.cpu.attention.masks import Block
 from rewrite.kernels.cpu.attention.scores import KEYS, MIN_ROOM, Options, Problem, Steps, origin
 from rewrite.kernels.cpu.jit import dots, operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder, Cell
-from rewrite.kernels.cpu.jit.dots import Dot
 from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, exp, transposed
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.live import clear
-from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, pair_up, tile, without_flushing
+from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, pair_up, tile
 from rewrite.kernels.unsupported import Unwritten
 
 MAX_HEAD_WIDTH = 1024
@@ -153,13 +152,10 @@ class _Kernel:
         k, p, peak = self.k, self.problem, self.k.cell(self.k.vector(0.0))
         with k.loop(0, count) as j:
             row, target = first + j * p.k.strides[2], self.keys + j * self.pitch
-
-            def copy(i: Int, rest: Int | None) -> None:
+            for i, rest in k.along(p.width, self.dot.per_word):
                 words = row.words(i, rest) if self.in_pairs else row.vector(i, rest)
                 peak.set((dots.peak_of_pairs if self.in_pairs else Real.peak)(peak.get(), words))
                 target.store(i // self.dot.per_word, words)
-
-            k.along(p.width, copy, self.dot.per_word)
         return peak.get().across(Real.peak)
 
     def _gather_values(self, first: Memory, count: Int) -> Real:
@@ -168,15 +164,12 @@ class _Kernel:
         per_word, stride = self.dot.per_word, p.v.strides[2]
         with k.loop(0, count, per_word) as j:
             rows = [first + (j + n).min(count - 1) * stride for n in range(per_word)]
-
-            def copy(i: Int, rest: Int | None) -> None:
+            for i, rest in k.along(p.v_width):
                 vectors = [row.vector(i, rest) for row in rows]
                 vectors[1:] = ((j + 1 < count).choose(second, 0.0) for second in vectors[1:])
                 peak.set(reduce(Real.peak, vectors, peak.get()))
                 words = dots.joined(*vectors) if self.in_pairs else vectors[0] * self.shrunk
                 self.values.store(j // per_word * self.pitch + i, words)
-
-            k.along(p.v_width, copy)
         return peak.get().across(Real.peak)
 
     def _prefetcher(self, b: Int, h: Int, left: Int, calls: Int) -> Callable[[], None]:
@@ -199,23 +192,18 @@ class _Kernel:
         self, state: _Panel, count: Int, peak: Real, fetch: Callable[[], None]
     ) -> list[Cell[Real]]:
         """The scaled products, into `scores`. Gives the largest of each query."""
-        k, p = self.k, self.problem
+        k, p, words = self.k, self.problem, self.problem.width.ceil_div(self.dot.per_word)
         highest = [k.cell(k.vector(-math.inf)) for _ in self.columns]
         # What is flushed here changes no weight, unless the scale is vast.
         is_ordinary = reduce(Real.peak, (peak, state.reach.scalar(), p.scale)) < dots.ORDINARY[1]
         with k.loop(0, count, ROWS) as j:
             fetch()
-
-            def multiply(rows: int, first: Int, dot: Dot) -> None:
-                keys, words = self.keys + (j + first) * self.pitch, p.width.ceil_div(dot.per_word)
-                for r, c, product in tile(
-                    k, rows, words, lambda r, i: keys.scalar(i + r * self.pitch), state.q, dot=dot
-                ):
-                    score, cell = product * p.scale, highest[c // k.lanes]
-                    self.scores.store((j + first + r) * k.width + c, score)
-                    cell.set(cell.get().at_least(score))
-
-            without_flushing(k, (count - j).min(ROWS), self.dot, is_ordinary, multiply)
+            keys, rows = self.keys + j * self.pitch, (count - j).min(ROWS)
+            scalar = lambda r, i: keys.scalar(i + r * self.pitch)  # noqa: E731
+            for r, c, product in tile(k, rows, words, scalar, state.q, None, self.dot, is_ordinary):
+                score, cell = product * p.scale, highest[c // k.lanes]
+                self.scores.store((j + r) * k.width + c, score)
+                cell.set(cell.get().at_least(score))
         return highest
 
     def _weigh(self, state: _Panel, count: Int, highest: list[Cell[Real]]) -> None:
@@ -242,17 +230,16 @@ class _Kernel:
         k, p, words = self.k, self.problem, count.ceil_div(self.dot.per_word)
         if self.in_pairs:
             pair_up(k, self.scores, count, self.shrunk)
+        is_ordinary = dots.is_ordinary(peak)
         with k.loop(0, p.v_width, ROWS) as top:
-
-            def multiply(rows: int, first: Int, dot: Dot) -> None:
-                values, mixed = self.values + (top + first), state.mixed + (top + first) * k.width
-                scalar = lambda r, j: values.scalar(j * self.pitch + r)  # noqa: E731
-                for r, c, total in tile(k, rows, words, scalar, self.scores, dot=dot):
-                    at = r * k.width + c
-                    mixed.store(at, mixed.vector(at).fma(self.shrink.vector(c), total))
-
+            values, mixed = self.values + top, state.mixed + top * k.width
             rows = (p.v_width - top).min(ROWS)
-            without_flushing(k, rows, self.dot, dots.is_ordinary(peak), multiply)
+            scalar = lambda r, j: values.scalar(j * self.pitch + r)  # noqa: E731
+            for r, c, total in tile(
+                k, rows, words, scalar, self.scores, None, self.dot, is_ordinary
+            ):
+                at = r * k.width + c
+                mixed.store(at, mixed.vector(at).fma(self.shrink.vector(c), total))
 
     def _finish(self, state: _Panel, b: Int, h: Int, top: Int) -> None:
         k, p, lanes = self.k, self.problem, range(self.k.lanes)

@@ -10,21 +10,17 @@ from torch import Tensor
 from rewrite.kernels.cpu.elementwise import dense
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
-from rewrite.kernels.cpu.jit.values import Int
 
 
 def write(k: Builder) -> None:
     mean, variance, gain, offset = k.tensors("norm_mean norm_var norm_weight? norm_bias?")
     bias, shifts, scales = k.tensors("bias? shift scale")
     (channels,), (eps,) = k.integers("channels"), k.reals("eps")
-
-    def compute(c: Int, n: Int | None) -> None:
+    for c, n in k.along(channels):
         scale = 1.0 / (variance.vector(c, n) + eps).sqrt()
         scales.store(c, scale := scale * gain.vector(c, n) if gain else scale, n)
         centre = (bias.vector(c, n) if bias else 0.0) - mean.vector(c, n)
         shifts.store(c, centre.fma(scale, offset.vector(c, n) if offset else 0.0), n)
-
-    k.along(channels, compute)
 
 
 def launch(planner: Planner, channels: int, eps: float, **terms: Any) -> dict[str, Tensor]:

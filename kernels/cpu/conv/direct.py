@@ -7,7 +7,7 @@ unfolded copy of the image exists beyond one block in the cache.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,13 +29,20 @@ from rewrite.kernels.cpu.window import Axis, Geometry
 from rewrite.kernels.unsupported import Unwritten
 
 
-def write(k: Builder, spec: Options) -> None:
-    p, ys, xs = Product(k, spec), Axis(k, 0), Axis(k, 1)
-    # A run is `span` taps that lie side by side in memory: a line of the window, or one tap.
-    channels, span = k.integers("channels span")
-    run, runs = span * channels, xs.taps // span
+class _Windows(Product):
+    """Each row of its left operand is the window of a pixel."""
 
-    def gather(top: Int, height: Int, front: Int, size: Int, rows: Callable[[Int], Memory]) -> None:
+    def __init__(self, k: Builder, spec: Options) -> None:
+        super().__init__(k, spec)
+        self._axes, self._sizes = (Axis(k, 0), Axis(k, 1)), k.integers("channels span")
+
+    def preview(self, *place: Int) -> None:
+        """Windows overlap, so most of the next are in the cache already."""
+
+    def gather(self, top: Int, height: Int, front: Int, size: Int, rows: Memory) -> None:
+        k, (ys, xs), (channels, span) = self.k, self._axes, self._sizes
+        # A run is `span` taps that lie side by side in memory: a line of the window, or one tap.
+        run, runs = span * channels, xs.taps // span
         first_line, first_x = divmod(top, xs.out)
         first_n, first_y = divmod(first_line, ys.out)
         with k.loop(front // run, (front + size).ceil_div(run)) as i:
@@ -44,7 +51,7 @@ def write(k: Builder, spec: Options) -> None:
             start, stop = skip.max(0), (skip + size).min(run)  # the part of the run in this step
             n, y, x = k.cell(first_n), k.cell(first_y), k.cell(first_x)
             with k.loop(0, height) as row:
-                target = rows(row) + -skip
+                target = rows.row(row) + -skip
                 at_y, at_x = ys.source(y.get(), tap_y), xs.source(x.get(), tap_x)
                 low, high = start.max(-at_x * channels), stop.min((xs.size - at_x) * channels)
                 is_inside = at_y.is_index_of(ys.size) & (low < high)
@@ -55,14 +62,16 @@ def write(k: Builder, spec: Options) -> None:
                     target.store(j, k.vector(0.0))
                 with k.when(is_inside):
                     pixel = (n.get() * ys.size + at_y) * xs.size + at_x
-                    copy_row(k, p.x + (pixel * channels + low), high - low, target + low)
+                    copy_row(k, self.x + (pixel * channels + low), high - low, target + low)
                 ends_line = (x.get() + 1).equals(xs.out)
                 ends_image = ends_line & (y.get() + 1).equals(ys.out)
                 x.set((~ends_line).choose(x.get() + 1, 0))
                 y.set((~ends_image).choose(ends_line.choose(y.get() + 1, y.get()), 0))
                 n.set(ends_image.choose(n.get() + 1, n.get()))
 
-    p.write(gather)
+
+def write(k: Builder, spec: Options) -> None:
+    _Windows(k, spec).write()
 
 
 def pack(weight: Tensor, groups: int, target: Target) -> Tensor:

@@ -10,7 +10,6 @@ from torch import Tensor
 from rewrite.kernels.cpu import window
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.machine import Planner
-from rewrite.kernels.cpu.jit.values import Int
 from rewrite.kernels.cpu.window import Axis
 
 
@@ -19,8 +18,7 @@ def write(k: Builder) -> None:
     ys, xs, (channels,) = Axis(k, 0), Axis(k, 1), k.integers("channels")
     with k.tasks() as line, k.loop(0, xs.out) as x:
         n, y = divmod(line, ys.out)
-
-        def pool(c: Int, count: Int | None) -> None:
+        for c, count in k.along(channels):
             most = k.cell(k.vector(-math.inf))
             with k.loop(0, ys.taps) as tap_y, k.loop(0, xs.taps) as tap_x:
                 at_y, at_x = ys.source(y, tap_y), xs.source(x, tap_x)
@@ -29,8 +27,6 @@ def write(k: Builder) -> None:
                     new = image.vector(pixel * channels + c, count)
                     most.set(((new > most.get()) | ~new.equals(new)).choose(new, most.get()))
             out.store((line * xs.out + x) * channels + c, most.get(), count)
-
-        k.along(channels, pool)
 
 
 def launch(planner: Planner, x: Tensor, out: Tensor, *geometry: Sequence[int]) -> None:

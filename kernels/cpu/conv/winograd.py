@@ -17,11 +17,11 @@ from torch import Tensor
 
 from rewrite.kernels.cpu.jit import operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.memory import LINE, Memory
+from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
 from rewrite.kernels.cpu.product import Options, Product
-from rewrite.kernels.cpu.tile import ROWS, for_each_height, tile
+from rewrite.kernels.cpu.tile import ROWS, fixed_tile, tile
 from rewrite.kernels.cpu.window import Axis, Geometry
 
 # With fewer, the sums cost what the products save. With more, the larger packed weight does.
@@ -98,7 +98,7 @@ class _Kernel:
                 weights = p.weight.packed + panel * MATRICES * p.depth * k.width
                 start = p.start(panel)
                 with k.loop(0, 16) as at:
-                    self._multiply(at, height, self.inputs + at * apart, weights)
+                    self._multiply(panel, at, height, self.inputs + at * apart)
                 with k.loop(0, height) as row:
                     with k.when(~self._gather(self.sums + row * self.room, start)):
                         self._convolve(top + row, weights, start)
@@ -119,41 +119,22 @@ class _Kernel:
     def _spread(self, patch: Int, target: Memory, apart: Int) -> None:
         n, y, x = self._corner(patch)
         pixels = [[self._pixel(n, y + i, x + j) for j in range(4)] for i in range(4)]
-
-        def spread(c: Int, count: Int | None) -> None:
+        for c, count in self.k.along(self.p.depth):
             square = [[pixel.vector(c, count) for pixel in line] for line in pixels]
             values = _both_ways(lambda a, b, c, d: (a - c, b + c, c - b, b - d), square)
             for at, value in enumerate(values):
                 target.store(apart * at + c, value)
 
-        self.k.along(self.p.depth, spread)
-
-    def _multiply(self, at: Int, height: Int, inputs: Memory, weights: Memory) -> None:
-        k, depth = self.k, self.p.depth
-        # Each tile asks for its share of the next matrix, so that memory works while the sums do.
-        hints = -(-k.width * 4 // (2 * LINE))
-        share = k.integer(k.width).ceil_div(height.ceil_div(ROWS) * hints)
-        ahead = k.cell((at < 15).choose(at + 1, MATRICES) * depth * k.width)
-
-        def fetch() -> None:
-            for _ in range(hints):
-                weights.prefetch(ahead.get(), nearest=False)
-                ahead.set(ahead.get() + share)
-
+    def _multiply(self, panel: Int, at: Int, height: Int, inputs: Memory) -> None:
+        k, p, depth, following = self.k, self.p, self.p.depth, (at < 15).choose(at + 1, MATRICES)
+        now, after = ((panel * MATRICES + matrix) * depth for matrix in (at, following))
+        weights, fetch = p.weight.packed + now * k.width, p.fetcher(now, after, height)
         with k.loop(0, height, ROWS) as row:
             left, here = inputs + row * self.pitch, self.sums + (row * self.room + at * k.width)
-
-            def multiply(rows: int) -> None:
-                lefts, panel = (
-                    [left + self.pitch * r for r in range(rows)],
-                    weights + at * depth * k.width,
-                )
-                for r, c, total in tile(
-                    k, rows, depth, lambda r, i: lefts[r].scalar(i), panel, fetch
-                ):
-                    here.store(r * self.room + c, total)
-
-            for_each_height(k, (height - row).min(ROWS), multiply)
+            scalar = lambda r, i: (left + self.pitch * r).scalar(i)  # noqa: E731
+            rows = (height - row).min(ROWS)
+            for r, c, total in tile(k, rows, depth, scalar, weights, lambda _: fetch(ROWS)):
+                here.store(r * self.room + c, total)
 
     def _gather(self, sums: Memory, start: Memory) -> Any:
         """From a patch's 16 products to its `results`. Gives whether they are finite."""
@@ -175,16 +156,14 @@ class _Kernel:
             for tap, place in enumerate(_TAPS):
                 pixel = self._pixel(n, y + at // 2 + tap // 3, x + at % 2 + tap % 3)
                 panel = weights + depth * place * k.width
-                for _, c, total in tile(k, 1, depth, lambda _, i: pixel.scalar(i), panel):  # noqa: B023
+                for _, c, total in fixed_tile(k, 1, depth, lambda _, i: pixel.scalar(i), panel):  # noqa: B023
                     result.store(c, result.vector(c) + total)
 
     def _finish(self, patch: Int, column: Int) -> None:
         ys, xs, (n, y, x) = self.ys, self.xs, self._corner(patch)
         with self.k.loop(0, (ys.out - y).min(2)) as line:
-            first, sums = (
-                (n * ys.out + y + line) * xs.out + x,
-                self.results + line * 2 * self.k.width,
-            )
+            first = (n * ys.out + y + line) * xs.out + x
+            sums = self.results + line * 2 * self.k.width
             self.p.finish(sums, first, (xs.out - x).min(2), column)
 
 

@@ -3,7 +3,8 @@
 def double(k):
     x, out, (size,) = k.tensor("x", rank=2), k.tensor("out"), k.integers("size")
     with k.tasks() as row:
-        k.along(size, lambda i, n: out.store(row * size + i, x.row(row).vector(i, n) * 2, n))
+        for i, n in k.along(size):
+            out.store(row * size + i, x.row(row).vector(i, n) * 2, n)
 
 launch = planner.kernel(double, x=source, out=result)
 launch(size=64, tasks=rows, threads=2)
@@ -61,14 +62,17 @@ class Builder:
         """The name of each after the first."""
         self.share = LINE
         """Bytes of workspace for each thread."""
-        self._body = self._function("body", POINTER, POINTER, I64)
+        self._body = self._function("body", POINTER)
         entry, start = self._body.append_basic_block(), self._body.append_basic_block()
         self.code = ir.IRBuilder(entry)
         self.code.branch(start)
         self.code.position_at_end(start)
+        self._arrays = [self._word(self._body.args[0], at, POINTER) for at in range(2)]
         self._threads, self._tasks, self._share = self.integers("threads tasks share")
-        self._thread = Int(self.code, self._body.args[2])
-        self._workspace = self._word(self._body.args[1], 0, POINTER)
+        # Alone, it may be running on a thread of some other team.
+        number = Int(self.code, self.code.zext(values.call(self.code, THREAD, I32), I64))
+        self._thread = (self._threads > 1).choose(number, 0)
+        self._workspace = self._word(self._arrays[1], 0, POINTER)
 
     def integers(self, names: str, at: int | None = None) -> list[Int]:
         """With `at`, a launch gives a sequence for each name, and these are from that place."""
@@ -95,7 +99,7 @@ class Builder:
             nowhere = [self.integer(0)] * rank
             return Memory(self.code, POINTER(None), torch.float32, self.lanes, nowhere)
         self.addresses.append(name)
-        pointer = self._word(self._body.args[1], len(self.addresses), POINTER)
+        pointer = self._word(self._arrays[1], len(self.addresses), POINTER)
         strides, dtype = self.array(f"{name}_strides", rank), dtype or self._dtypes[name]
         step = None if dense else strides[-1]
         return Memory(self.code, pointer, dtype, self.lanes, strides, step)
@@ -152,16 +156,17 @@ class Builder:
         code.branch(head)
         code.position_at_end(done)
 
-    def along(
-        self, size: Int | int, body: Callable[[Int, Int | None], None], per_lane: int = 1
-    ) -> None:
-        """Call `body(column, None)` for each whole vector of a row, and once with the rest."""
+    def along(self, size: Int | int, per_lane: int = 1) -> Iterator[tuple[Int, Int | None]]:
+        """A loop over the vectors of a row, which gives the column and the count of each.
+
+        Its body is written twice: for whole vectors, whose count is None, and then for the rest.
+        """
         size, step = self.integer(size), self.lanes * per_lane
         rest = size % step
         with self.loop(0, size - rest, step) as column:
-            body(column, None)
+            yield column, None
         with self.when(rest > 0):
-            body(size - rest, rest)
+            yield size - rest, rest
 
     @contextmanager
     def tasks(self, count: Int | None = None) -> Iterator[Int]:
@@ -188,18 +193,10 @@ class Builder:
         self.code.ret_void()
         self._body.linkage = "internal"
         self._body.attributes.add("noinline")
-        self._build_entry(self._build_worker())
+        self._build_entry()
         return str(self.module)
 
-    def _build_worker(self) -> ir.Function:
-        worker = self._function("worker", POINTER)
-        code = self.code = ir.IRBuilder(worker.append_basic_block())
-        numbers, addresses = (self._word(worker.args[0], at, POINTER) for at in range(2))
-        code.call(self._body, [numbers, addresses, code.zext(values.call(code, THREAD, I32), I64)])
-        code.ret_void()
-        return worker
-
-    def _build_entry(self, worker: ir.Function) -> None:
+    def _build_entry(self) -> None:
         entry = self._function(ENTRY, POINTER, POINTER)
         code = self.code = ir.IRBuilder(entry.append_basic_block())
         pair = code.alloca(POINTER, 2)
@@ -211,9 +208,10 @@ class Builder:
             code.store(I64(0), self._in_share(thread, 0))
         with code.if_else(threads.equals(1).ir) as (alone, together):
             with alone:
-                code.call(self._body, [*entry.args, I64(0)])
+                code.call(self._body, [pair])
             with together:
-                values.call(code, PARALLEL, VOID, worker, pair, code.trunc(threads.ir, I32), I32(0))
+                team = code.trunc(threads.ir, I32)
+                values.call(code, PARALLEL, VOID, self._body, pair, team, I32(0))
         code.ret_void()
 
     def _function(self, name: str, *parameters: ir.Type) -> ir.Function:
@@ -224,7 +222,7 @@ class Builder:
 
     def _number(self, name: str, at: int | None, kind: ir.Type) -> ir.Value:
         self.numbers.append((name, at, "q" if kind == I64 else "d"))
-        return self._word(self._body.args[0], len(self.numbers) - 1, kind)
+        return self._word(self._arrays[0], len(self.numbers) - 1, kind)
 
     def _in_share(self, thread: Int, offset: int) -> ir.Value:
         return self.code.gep(self._workspace, [(thread * self._share + offset).ir], source_etype=I8)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-from rewrite.kernels.cpu import linear
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.values import I32, Int, Real
 from rewrite.kernels.cpu.product import MAX_ROWS, PITCH, Multiply, Sums, Sweep
 from rewrite.kernels.cpu.quantized.weights import BYTES, MAX_GROUPS, Coded
-from rewrite.kernels.cpu.tile import for_each_height, tile
+from rewrite.kernels.cpu.tile import fixed_tile, heights
 
 
 class _Integers(Coded):
@@ -34,12 +32,9 @@ class _Integers(Coded):
         k, ones = self.k, self._bytes(1 + self.dot.offset)
         with self.groups(front, size) as (number, start, stop), k.loop(0, height) as row:
             total, words = k.cell(k.vector(0.0)), gathered + (row * PITCH + start // 4)
-
-            def add(i: Int, count: Int | None) -> None:
+            for i, count in k.along((stop - start).ceil_div(4)):
                 for part in range(self.dot.parts):
                     total.set(self.dot.add(words.vector(i, count), ones, total.get(), part))
-
-            k.along((stop - start).ceil_div(4), add)
             row_sum = total.get().bits().real().across(Real.__add__)
             self._row_sums.store(number * MAX_ROWS + row, row_sum)
 
@@ -55,7 +50,7 @@ class _Integers(Coded):
                 shifted = vector.bits() >> (part * self.bits).resized(I32)
                 return vector.of_bits(shifted & mask) if parts > 1 else vector
 
-            return tile(k, rows, (stop - start).ceil_div(4), scalar, weights, fetch, self.dot)
+            return fixed_tile(k, rows, (stop - start).ceil_div(4), scalar, weights, fetch, self.dot)
 
         if self._has_x_zeros:
             with self.groups(sweep.front, sweep.size) as (number, start, stop):
@@ -69,12 +64,12 @@ class _Integers(Coded):
                     column_sum = (total.bits() + (size * excess).resized(I32)).real()
                     self._column_sums.store(number * k.width + c, column_sum)
 
-        def add(row: Int, sums: Sums, rows: int) -> None:
+        def add(row: Int, rows: int, sums: Sums) -> None:
             notes = [self._notes + 2 * self.row(sweep.top + row + r) for r in range(rows)]
             with self.groups(sweep.front, sweep.size) as (number, start, stop):
                 left, own = sweep.gathered + (row * PITCH + start // 4), sums.after(number)
                 scalar = lambda r, i: left.scalar(i + r * PITCH)  # noqa: E731
-                for r, c, total in products(rows, start, stop, scalar, partial(sweep.fetch, rows)):
+                for r, c, total in products(rows, start, stop, scalar, sweep.fetch):
                     at = number * k.width + c
                     row_sum = self._row_sums.scalar(number * MAX_ROWS + row + r)
                     y = (total.bits() + row_sum.integer() * excess).real()
@@ -86,8 +81,12 @@ class _Integers(Coded):
                         y = (zero - zeros.vector(at) if zeros else zero).fma(row_sum, y)
                     own.add(r, c, y * notes[r].scalar(0), scales.vector(at))
 
-        return lambda row, count, sums: for_each_height(k, count, partial(add, row, sums))
+        def multiply(row: Int, count: Int, sums: Sums) -> None:
+            for rows in heights(k, count):
+                add(row, rows, sums)
+
+        return multiply
 
 
 def write(k: Builder, *options: Any) -> None:
-    linear.multiply(_Integers(k, *options))
+    _Integers(k, *options).write()

@@ -23,13 +23,11 @@ class _Reach:
         self._below, self._above = k.cell(k.vector(0.0)), k.cell(k.vector(0.0))
 
     def add(self, row: Memory, size: Int) -> None:
-        def step(i: Int, count: Int | None) -> None:
+        for i, count in self._k.along(size):
             x = row.vector(i, count)
             self._above.set(self._above.get().peak(x if self._is_symmetric else x.at_least(0.0)))
             if not self._is_symmetric:
                 self._below.set(self._below.get().peak(x.at_most(0.0)))
-
-        self._k.along(size, step)
 
     def sides(self) -> tuple[Real, Real]:
         return self._below.get().across(Real.peak), self._above.get().across(Real.peak)
@@ -76,15 +74,12 @@ def write(k: Builder, scheme: str, divides: bool) -> None:
         notes.store(2 * row, scale)
         notes.store(2 * row + 1, zero - shift)
         inverse = 1.0 / scale
-
-        def step(i: Int, count: Int | None) -> None:
+        for i, count in k.along(rows.width):
             y = source.vector(i, count)
             if scheme != "codes":
                 y = (y / scale if divides else y * inverse).round() + zero
             y = y.at_least(low).at_most(high)
             target.store(i, y.equals(y).choose(y, 0.0) - shift, count)
-
-        k.along(rows.width, step)
 
 
 def launch(planner: Planner, x: Tensor, quantizer: Quantizer, **columns: Any) -> dict[str, Tensor]:

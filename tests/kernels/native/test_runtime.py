@@ -18,7 +18,7 @@ from rewrite.kernels.cpu.conv import depthwise, direct, pooling
 from rewrite.kernels.cpu.jit import dots, machine, operands, targets, threads
 from rewrite.kernels.cpu.jit import run as table
 from rewrite.kernels.cpu.jit.functions import Activation
-from rewrite.kernels.cpu.tile import tile
+from rewrite.kernels.cpu.tile import fixed_tile
 from rewrite.replacements.backends import cpu
 from rewrite.replacements.selection import selector, tuner
 from rewrite.replacements.selection.records import KernelWarning
@@ -387,7 +387,8 @@ def test_integers_are_timed_only_against_a_matrix_unit(timings, monkeypatch):
 def test_each_dot_instruction_is_used(kind, features, dtype, instruction):
     def write(k, dot):
         (left, panel), (depth,) = k.tensors("left panel"), k.integers("depth")
-        for r, c, total in tile(k, 6, depth, lambda r, i: left.scalar(6 * i + r), panel, dot=dot):
+        sums = fixed_tile(k, 6, depth, lambda r, i: left.scalar(6 * i + r), panel, dot=dot)
+        for r, c, total in sums:
             left.store(r * k.width + c, total)
 
     target = having(kind, "dots", f",{features}", pairs=True)
