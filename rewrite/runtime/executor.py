@@ -33,6 +33,7 @@ class _Alone(NamedTuple):
     """The plan of a fused step that starts no segment, and a check of the layouts it is for."""
 
     fits: Callable[..., bool]
+    operands: _Reader
     chosen: selector.Chosen
 
 
@@ -49,7 +50,6 @@ class Executor:
         self._blank: list[Any] = [*constants, *[None] * len(program.steps)]
         self._runs = {at: steps for steps in program.segments for at in steps if self._is_fused(at)}
         self._calls: list[_Reader | None] = [None] * len(program.steps)
-        self._operands: dict[int, _Reader] = {}
         self._results = self._reader(list(program.outputs))
         self._plans: tuple[Any, dict[int, Any], dict[int, _Alone]] = None, {}, {}
 
@@ -105,13 +105,12 @@ class Executor:
         # A size that is computed in the graph may differ for the same layouts.
         if not chosen.lasts or slots_in(record.scalars(step.args)):
             return None
-        self._operands[at] = self._reader(list(record.tensors(step.args)))
-        given = [x for x in self._operands[at](values) if x is not None]
-        alone[at] = _Alone(layout_check(given), chosen)
+        operands = self._reader(list(record.tensors(step.args)))
+        alone[at] = _Alone(layout_check(tensors_in(operands(values))), operands, chosen)
         return at + 1 if self._run_alone(at, alone[at], values) else None
 
     def _run_alone(self, at: int, alone: _Alone, values: list[Any]) -> bool:
-        operands = self._operands[at](values)
+        operands = alone.operands(values)
         tensors = [x for x in operands if x is not None]
         if not alone.fits(*tensors) or _records_gradients(tensors):
             return False

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, reduce
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from rewrite.compat.dispatch import any_requires_grad, is_intercepted
 from rewrite.replacements.selection import selector
 from rewrite.runtime.liveness.digits import Digit, Shape
 from rewrite.runtime.liveness.needs import Terms
-from rewrite.runtime.liveness.sources import Keys
+from rewrite.runtime.liveness.sources import Keys, Sizes
 from rewrite.runtime.program import Slot
 from rewrite.values import mapped, tensors_in
 
@@ -23,7 +23,6 @@ MIN_WORK_A_THREAD, MIN_WORK_ON_GPU = 1 << 29, 1 << 37
 """Multiply-adds in the steps that could skip. With fewer, finding the rows would cost too much."""
 MAX_ENTRY = 2048.0
 """With a larger input, a dead row might overflow."""
-_MAX_BINDINGS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +40,10 @@ class LiveRows:
     """The tensors from which the dead rows would be computed. Unless they are finite, none is."""
     attentions: Sequence[tuple[Keys, int | None]]
     """Those that could spoil a dead row or reveal one, each with the number of its own flags."""
-    _sizes: dict[Any, Any] = field(default_factory=dict, repr=False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LiveRows, tuple(vars(self).values())[:-1]
 
     def __call__(self, *given: Any) -> list[Tensor]:
         values, tensors = dict(zip(self.slots, given, strict=True)), tensors_in(given)
-        sizes = self._bound(tuple(values[slot].shape[at] for slot, at in self.symbols.values()))
+        sizes = _sizes(*((n, values[slot].shape[at]) for n, (slot, at) in self.symbols.items()))
         if not self._pays(tensors, sizes):
             return [tensors[0].new_ones((), dtype=torch.bool)] * len(self.flags)
         mask = cache(lambda source: source.mask(values, sizes))
@@ -66,30 +61,25 @@ class LiveRows:
         is_unsure = torch.stack([doubt.to(flags[0].device) for doubt in doubts]).any()
         return [own | is_unsure for own in flags]
 
-    def _pays(self, tensors: Sequence[Tensor], sizes: Callable[[Any], Any]) -> bool:
-        least = (
-            MIN_WORK_A_THREAD * torch.get_num_threads() if tensors[0].is_cpu else MIN_WORK_ON_GPU
-        )
+    def _pays(self, tensors: Sequence[Tensor], sizes: Sizes) -> bool:
+        first = tensors[0]
+        least = MIN_WORK_A_THREAD * torch.get_num_threads() if first.is_cpu else MIN_WORK_ON_GPU
         if is_intercepted() or sizes(self.work) < least:
             return False
         # The gradient of a mask is made of the very rows that it hides.
         if torch.is_grad_enabled() and any_requires_grad(*tensors):
             return False
-        return all(
-            selector.is_plain(x) and x.numel() and x.device == tensors[0].device for x in tensors
-        )
+        return all(selector.is_plain(x) and x.numel() and x.device == first.device for x in tensors)
 
-    def _bound(self, numbers: tuple[int, ...]) -> Callable[[Any], Any]:
-        if (sizes := self._sizes.get(numbers)) is None:
-            if len(self._sizes) >= _MAX_BINDINGS:
-                self._sizes.clear()
-            known = dict(zip(self.symbols, numbers, strict=True))
 
-            def number(size: Any) -> int:
-                return size if type(size) is int else int(size.xreplace(known))
+@lru_cache(256)
+def _sizes(*symbols: tuple[Any, int]) -> Sizes:
+    """For symbols that have these values."""
 
-            sizes = self._sizes[numbers] = cache(lambda nested: mapped(nested, number))
-        return sizes
+    def number(size: Any) -> int:
+        return size if type(size) is int else int(size.xreplace(dict(symbols)))
+
+    return cache(lambda nested: mapped(nested, number))
 
 
 def _peak(x: Tensor) -> Tensor:

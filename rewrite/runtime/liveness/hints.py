@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,9 +23,8 @@ MIN_STEPS = 3
 
 def with_hints(program: Program) -> Program:
     """One new step computes all the hints. The steps that it depends on move before it."""
-    if sum(map(_takes_hint, program.steps)) < MIN_STEPS or any(
-        map(effects.is_opaque, program.steps)
-    ):
+    steps = program.steps
+    if sum(map(_takes_hint, steps)) < MIN_STEPS or any(map(effects.is_opaque, steps)):
         return program
     needs = Needs(program)
     last = max((slot for slot, step in needs.steps.items() if _is_barrier(step)), default=0)
@@ -108,11 +107,9 @@ def _work(needs: Needs, slot: int) -> Any:
     step, results = needs.steps[slot], math.prod(needs.shape(slot))
     if name_of(step) in traits.ROW_NORMS:
         return results
-    return results * (
-        needs.shape(step.args[0])[-1]
-        if name_of(step) in traits.WEIGHTED
-        else needs.shape(step.args[1])[-2]
-    )
+    if name_of(step) in traits.WEIGHTED:
+        return results * needs.shape(step.args[0])[-1]
+    return results * needs.shape(step.args[1])[-2]
 
 
 def _with_ancestors(needs: Needs, slots: Iterable[int]) -> set[int]:
@@ -127,25 +124,17 @@ def _reordered(
     program: Program, early: set[int], live: LiveRows, numbers: dict[int, int]
 ) -> Program:
     old = dict(enumerate(program.steps, program.inputs))
-    slots: dict[int, Slot] = {slot: Slot(slot) for slot in range(program.inputs)}
-    steps: list[Step] = []
-
-    def add(step: Step) -> Slot:
-        steps.append(step)
-        return Slot(program.inputs + len(steps) - 1)
-
-    for slot in filter(early.__contains__, old):
-        slots[slot] = add(old[slot].with_slots(slots))
-    found = add(Step(live, tuple(live.slots), {}).with_slots(slots))
-    hints: Sequence[Slot] = [
-        add(Step(operator.getitem, (found, at), {}, (torch.bool, shape)))
-        for at, (shape, _) in enumerate(live.flags)
-    ]
-    for slot in (slot for slot in old if slot not in early):
-        step = old[slot].with_slots(slots)
-        if slot in numbers:
-            at = _place_of_hint(step)
-            step = step._replace(args=(*step.args[:at], hints[numbers[slot]], *step.args[at + 1 :]))
-        slots[slot] = add(step)
+    # The new steps take slots past the end, until all are numbered in their new order.
+    found, *hints = (Slot(max(old) + 1 + at) for at in range(1 + len(live.flags)))
+    for slot, number in numbers.items():
+        args, at = old[slot].args, _place_of_hint(old[slot])
+        old[slot] = old[slot]._replace(args=(*args[:at], hints[number], *args[at + 1 :]))
+    order = {slot: step for slot, step in old.items() if slot in early}
+    order[found] = Step(live, tuple(live.slots), {})
+    for at, (shape, _) in enumerate(live.flags):
+        order[hints[at]] = Step(operator.getitem, (found, at), {}, (torch.bool, shape))
+    order |= old
+    slots = {slot: Slot(at) for at, slot in enumerate((*range(program.inputs), *order))}
+    steps = [step.with_slots(slots) for step in order.values()]
     outputs = filled(program.outputs, slots)
     return Program(program.inputs, steps, outputs, lower.segments(steps), program.types)
