@@ -1,6 +1,7 @@
 """Copies, casts and single steps of arithmetic, on any strides. Each gives PyTorch's very bits.
 
-Only a transposing copy is faster than PyTorch's, but all can be launched from a table.
+Only a transposing copy is faster than PyTorch's, but all can be launched from a table. A kernel may
+also bring a function of its own.
 """
 
 from __future__ import annotations

@@ -35,7 +35,8 @@ class Layer:
         self.experts, features = len(weight) * grouped, weight.shape[-2] // (1 + spec.gated)
         batch = given["chosen"].shape if grouped else x.shape[:-1]
         self.out = out = planner.empty((*batch, features), x.dtype)
-        self.sizes = batch.numel(), features, x.shape[-1], spec.gated
+        self.rows = batch.numel()
+        self.sizes = self.rows, features, x.shape[-1], spec.gated
         if spec.weight != "packed":
             weight = as_rows(planner, weight.mT if spec.weight == "by columns" else weight)
         self.tensors = dict(x=as_rows(planner, x), weight=weight, out=out)
@@ -54,7 +55,7 @@ class Layer:
     def launch(self, kernel: Callable[..., None], **numbers: Any) -> Tensor:
         if self._chosen is not None:
             numbers |= routing.routed(self._planner, self._chosen, self.experts, numbers["height"])
-        kernel(**numbers, repeats=self.sizes[0] // len(self.tensors["x"]))
+        kernel(**numbers, repeats=self.rows // len(self.tensors["x"]))
         return self.out
 
 
@@ -70,7 +71,7 @@ def launch(
     if limit := few_rows.max_rows(x.dtype, layout):
         spec = layer.spec._replace(listed=layer.spec.grouped)
         few = planner.kernel(few_rows.write, spec, **layer.tensors)
-        if layer.sizes[0] <= limit * max(layer.experts // 2, 1):
+        if layer.rows <= limit * max(layer.experts // 2, 1):
             numbers = few_rows.blocking(planner.target, *layer.sizes)
             return layer.launch(few, height=limit, **numbers)
     return layer.launch_blocked(many)

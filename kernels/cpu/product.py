@@ -8,7 +8,6 @@ the weight. The two kernels differ only in how they gather.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -178,9 +177,9 @@ class Product:
     def write(self) -> None:
         k, depth = self.k, self.depth
         down, across, step = k.integers("down across step")
-        gathered, sums = k.scratch(MAX_ROWS * PITCH), k.scratch(MAX_ROWS * MAX_COLUMNS)
-        pitch = k.integer(PITCH * self.dot.per_word)
-        target = replace(gathered, dtype=self.dot.element, strides=[pitch])
+        gathered = k.scratch(MAX_ROWS * PITCH).matrix(PITCH)
+        sums = k.scratch(MAX_ROWS * MAX_COLUMNS)
+        target = gathered.of(self.dot.element).matrix(PITCH * self.dot.per_word)
         tiles, panels = self.rows.ceil_div(ROWS), self.features.ceil_div(self.span)
         if self.spec.grouped:
             down = self.blocks
@@ -275,10 +274,8 @@ class Product:
         is_ordinary &= self._rows_are_ordinary.get()
 
         def multiply(row: Int, count: Int, sums: Sums) -> None:
-            left, rest = sweep.gathered + row * PITCH, (panel, sweep.fetch, self.dot, is_ordinary)
-            for r, c, total in tile(
-                k, count, words, lambda r, i: left.scalar(i + r * PITCH), *rest
-            ):
+            left, dot = sweep.gathered.row(row), self.dot
+            for r, c, total in tile(k, count, words, left, panel, sweep.fetch, dot, is_ordinary):
                 sums.add(r, c, total)
 
         return multiply

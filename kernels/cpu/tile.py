@@ -74,20 +74,23 @@ def tile(
     k: Builder,
     rows: Int,
     depth: Int,
-    scalar: Callable[[Int | int, Int], Real],
+    left: Memory,
     panel: Memory,
     fetch: Fetch | None = None,
     dot: Dot = dots.FLOATS,
     is_ordinary: Test | None = None,
 ) -> Iterator[tuple[Int | int, int, Real]]:
-    """The same for 1 to `ROWS` rows. Pairs that are not ordinary take the twin, row by row."""
+    """The same for up to `ROWS` rows of `left`. Pairs that are not ordinary take the twin."""
     if dot.element == torch.bfloat16 and is_ordinary is not None:
         with k.when(~is_ordinary), k.loop(0, rows) as row:
-            sums = fixed_tile(k, 1, depth, lambda _, i: scalar(row, i), panel, fetch, dots.PAIRS)
+            scalar = left.row(row).scalar
+            sums = fixed_tile(k, 1, depth, lambda _, i: scalar(i), panel, fetch, dots.PAIRS)
             yield from ((row, c, total) for _, c, total in sums)
         rows = is_ordinary.choose(rows, 0)
     for height in heights(k, rows):
-        yield from fixed_tile(k, height, depth, scalar, panel, fetch, dot)
+        yield from fixed_tile(
+            k, height, depth, lambda r, i: left.row(r).scalar(i), panel, fetch, dot
+        )
 
 
 def copy_row(k: Builder, source: Memory, size: Int | int, target: Memory) -> None:

@@ -72,7 +72,7 @@ class _Kernel:
         )
         self.in_pairs = self.dot is not dots.FLOATS
         self.pitch = spec.room + LINE // 4  # so that a column is spread over the cache's sets
-        self.keys, self.values = k.scratch(KEYS * self.pitch), k.scratch(KEYS * self.pitch)
+        self.keys, self.values = (k.scratch(KEYS * self.pitch).matrix(self.pitch) for _ in range(2))
         self.scores, self.shrink = k.scratch((KEYS + 1) * k.width), k.scratch(k.width)
 
     def write(self) -> None:
@@ -151,7 +151,7 @@ class _Kernel:
         """Copy a block into scratch space. Gives its largest magnitude."""
         k, p, peak = self.k, self.problem, self.k.cell(self.k.vector(0.0))
         with k.loop(0, count) as j:
-            row, target = first + j * p.k.strides[2], self.keys + j * self.pitch
+            row, target = first + j * p.k.strides[2], self.keys.row(j)
             for i, rest in k.along(p.width, self.dot.per_word):
                 words = row.words(i, rest) if self.in_pairs else row.vector(i, rest)
                 peak.set((dots.peak_of_pairs if self.in_pairs else Real.peak)(peak.get(), words))
@@ -198,9 +198,8 @@ class _Kernel:
         is_ordinary = reduce(Real.peak, (peak, state.reach.scalar(), p.scale)) < dots.ORDINARY[1]
         with k.loop(0, count, ROWS) as j:
             fetch()
-            keys, rows = self.keys + j * self.pitch, (count - j).min(ROWS)
-            scalar = lambda r, i: keys.scalar(i + r * self.pitch)  # noqa: E731
-            for r, c, product in tile(k, rows, words, scalar, state.q, None, self.dot, is_ordinary):
+            keys, rows = self.keys.row(j), (count - j).min(ROWS)
+            for r, c, product in tile(k, rows, words, keys, state.q, None, self.dot, is_ordinary):
                 score, cell = product * p.scale, highest[c // k.lanes]
                 self.scores.store((j + r) * k.width + c, score)
                 cell.set(cell.get().at_least(score))
@@ -230,14 +229,11 @@ class _Kernel:
         k, p, words = self.k, self.problem, count.ceil_div(self.dot.per_word)
         if self.in_pairs:
             pair_up(k, self.scores, count, self.shrunk)
-        is_ordinary = dots.is_ordinary(peak)
+        by_columns, is_ordinary = self.values.matrix(1, self.pitch), dots.is_ordinary(peak)
         with k.loop(0, p.v_width, ROWS) as top:
-            values, mixed = self.values + top, state.mixed + top * k.width
-            rows = (p.v_width - top).min(ROWS)
-            scalar = lambda r, j: values.scalar(j * self.pitch + r)  # noqa: E731
-            for r, c, total in tile(
-                k, rows, words, scalar, self.scores, None, self.dot, is_ordinary
-            ):
+            rows, mixed = (p.v_width - top).min(ROWS), state.mixed + top * k.width
+            values, weights = by_columns.row(top), self.scores
+            for r, c, total in tile(k, rows, words, values, weights, None, self.dot, is_ordinary):
                 at = r * k.width + c
                 mixed.store(at, mixed.vector(at).fma(self.shrink.vector(c), total))
 
@@ -268,9 +264,7 @@ def _blocking(spec: Options, width: int, out: Tensor, keys: int) -> dict[str, An
     blocks = -(-panels // _most_panels(spec, width))
     if team > 1:
         blocks = min(max(blocks, -(-team * _TASKS_PER_THREAD // heads)), panels)
-    return dict(
-        headroom=2.0 ** keys.bit_length(), blocks=blocks, tasks=heads * blocks, threads=team
-    )
+    return dict(blocks=blocks, tasks=heads * blocks, threads=team)
 
 
 def launch(
@@ -306,5 +300,6 @@ def launch(
     if queries < min(planner.target.lanes, keys / 4):
         few(**numbers)
     else:
+        numbers["headroom"] = 2.0 ** keys.bit_length()
         many(**numbers, **_blocking(spec, planner.target.width, out, keys))
     return result

@@ -37,7 +37,7 @@ class _Windows(Product):
         self._axes, self._sizes = (Axis(k, 0), Axis(k, 1)), k.integers("channels span")
 
     def preview(self, *place: Int) -> None:
-        """Windows overlap, so most of the next are in the cache already."""
+        """Windows are not asked for early."""
 
     def gather(self, top: Int, height: Int, front: Int, size: Int, rows: Memory) -> None:
         k, (ys, xs), (channels, span) = self.k, self._axes, self._sizes

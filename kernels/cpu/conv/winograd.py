@@ -98,7 +98,7 @@ class _Kernel:
                 weights = p.weight.packed + panel * MATRICES * p.depth * k.width
                 start = p.start(panel)
                 with k.loop(0, 16) as at:
-                    self._multiply(panel, at, height, self.inputs + at * apart)
+                    self._multiply(panel, at, height, (self.inputs + at * apart).matrix(self.pitch))
                 with k.loop(0, height) as row:
                     with k.when(~self._gather(self.sums + row * self.room, start)):
                         self._convolve(top + row, weights, start)
@@ -127,13 +127,11 @@ class _Kernel:
 
     def _multiply(self, panel: Int, at: Int, height: Int, inputs: Memory) -> None:
         k, p, depth, following = self.k, self.p, self.p.depth, (at < 15).choose(at + 1, MATRICES)
-        now, after = ((panel * MATRICES + matrix) * depth for matrix in (at, following))
-        weights, fetch = p.weight.packed + now * k.width, p.fetcher(now, after, height)
+        now, after = ((panel * MATRICES + n) * depth for n in (at, following))
+        matrix, fetch = p.weight.packed + now * k.width, p.fetcher(now, after, height)
         with k.loop(0, height, ROWS) as row:
-            left, here = inputs + row * self.pitch, self.sums + (row * self.room + at * k.width)
-            scalar = lambda r, i: (left + self.pitch * r).scalar(i)  # noqa: E731
-            rows = (height - row).min(ROWS)
-            for r, c, total in tile(k, rows, depth, scalar, weights, lambda _: fetch(ROWS)):
+            rows, here = (height - row).min(ROWS), self.sums + (row * self.room + at * k.width)
+            for r, c, total in tile(k, rows, depth, inputs.row(row), matrix, lambda _: fetch(ROWS)):
                 here.store(r * self.room + c, total)
 
     def _gather(self, sums: Memory, start: Memory) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from llvmlite import ir
@@ -30,8 +31,8 @@ class Memory:
     pointer: ir.Value
     dtype: torch.dtype
     lanes: int
-    strides: Sequence[Int] = ()
-    step: Int | None = None
+    strides: Sequence[Any] = ()
+    step: Int | int | None = None
     """The stride along a row, unless it is 1."""
 
     def __bool__(self) -> bool:
@@ -53,7 +54,11 @@ class Memory:
         """The same address, for other elements."""
         return replace(self, dtype=dtype)
 
-    def row(self, *indices: Int) -> Memory:
+    def matrix(self, pitch: Int | int, step: int | None = None) -> Memory:
+        """With rows that are `pitch` apart."""
+        return replace(self, strides=[pitch], step=step)
+
+    def row(self, *indices: Int | int) -> Memory:
         """At these indices along the first axes."""
         return self + sum(step * at for step, at in zip(self.strides, indices, strict=False))
 

@@ -7,7 +7,7 @@ from typing import Any
 from rewrite.kernels.cpu.jit.builder import Builder
 from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.values import I32, Int, Real
-from rewrite.kernels.cpu.product import MAX_ROWS, PITCH, Multiply, Sums, Sweep
+from rewrite.kernels.cpu.product import MAX_ROWS, Multiply, Sums, Sweep
 from rewrite.kernels.cpu.quantized.weights import BYTES, MAX_GROUPS, Coded
 from rewrite.kernels.cpu.tile import fixed_tile, heights
 
@@ -31,7 +31,7 @@ class _Integers(Coded):
     def inspect(self, gathered: Memory, height: Int, front: Int, size: Int) -> None:
         k, ones = self.k, self._bytes(1 + self.dot.offset)
         with self.groups(front, size) as (number, start, stop), k.loop(0, height) as row:
-            total, words = k.cell(k.vector(0.0)), gathered + (row * PITCH + start // 4)
+            total, words = k.cell(k.vector(0.0)), gathered.row(row) + start // 4
             for i, count in k.along((stop - start).ceil_div(4)):
                 for part in range(self.dot.parts):
                     total.set(self.dot.add(words.vector(i, count), ones, total.get(), part))
@@ -67,8 +67,8 @@ class _Integers(Coded):
         def add(row: Int, rows: int, sums: Sums) -> None:
             notes = [self._notes + 2 * self.row(sweep.top + row + r) for r in range(rows)]
             with self.groups(sweep.front, sweep.size) as (number, start, stop):
-                left, own = sweep.gathered + (row * PITCH + start // 4), sums.after(number)
-                scalar = lambda r, i: left.scalar(i + r * PITCH)  # noqa: E731
+                left, own = sweep.gathered.row(row) + start // 4, sums.after(number)
+                scalar = lambda r, i: left.row(r).scalar(i)  # noqa: E731
                 for r, c, total in products(rows, start, stop, scalar, sweep.fetch):
                     at = number * k.width + c
                     row_sum = self._row_sums.scalar(number * MAX_ROWS + row + r)

@@ -44,9 +44,8 @@ def launch(
     if rounding.quantize == "none":
         kernel = planner.kernel(floats.write, *options, **layer.tensors)
     else:
-        columns = {
-            n: as_column(planner, given[n], x.shape) for n in ("x_scales", "x_zeros", "live")
-        }
+        names = "x_scales", "x_zeros", "live"
+        columns = {name: as_column(planner, given[name], x.shape) for name in names}
         layer.tensors |= quantizer.launch(planner, layer.tensors["x"], rounding, **columns)
         is_shifted = rounding.shift > 0 or rounding.quantize == "asymmetric"
         has_x_zeros = is_shifted or given["x_zeros"] is not None
