@@ -234,7 +234,7 @@ def test_every_kernel_builds_for_each_kind_of_processor(kind):
         (rotary.write, typed("x cos sin out", BRAIN), True, True),
     ):
         text = assembly(write, kind, *form)
-        assert ("zmm" in text) == (kind is targets.AVX512)
+        assert ("zmm" in text) == (kind is targets.AVX512 and write is not table.write)
         # Nothing is left to a library: the only calls are the two into OpenMP.
         assert set(re.findall(r"\b(__\w+|mem(?:set|cpy)|fmaf|sqrtf)\b", text)) == set()
 
