@@ -8,20 +8,18 @@ the weight. The two kernels differ only in how they gather.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from rewrite.kernels.cpu.jit import dots, threads
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.dots import Dot
-from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, activation
+from rewrite.kernels.cpu.jit.functions import ABREAST, Activation, abreast
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.panels import Columns, Layout, Panels
-from rewrite.kernels.cpu.tile import ROWS, pair_up, peak_of, tile, without_flushing
+from rewrite.kernels.cpu.tile import ROWS, Fetch, copy_row, pair_up, peak_of, tile
 
 MAX_ROWS, MAX_COLUMNS, MAX_DEPTH = 96, 512, 768  # the depth is in words
 # Words gathered at once. With two panels, they fit in the smallest second-level cache in use.
@@ -32,35 +30,19 @@ _TASKS_PER_THREAD = 8
 _WORTH_A_GATHER = 192  # columns
 _LEAD = 32  # rows of a panel
 
-Gather = Callable[[Int, Int, Int, Int, Callable[[Int], Memory]], None]
-"""`gather(top, height, front, size, rows)` copies a block of the left operand to `rows(0)` on."""
 
+class Options(NamedTuple):
+    """What a product is built for, besides the dtypes of its operands."""
 
-class Specialization(NamedTuple):
-    """All that one build is specialised on. No size is part of it."""
-
-    dtype: torch.dtype
-    weight: Layout
-    activation: str
-    gated: bool
-    bias: bool
-    factor: bool
-    residual: bool
+    activation: Activation
+    gated: bool = False
+    weight: Layout = "packed"
     residual_first: bool = False
     """Whether the residual is added before the activation."""
-    slope: float = 0.01
-    normalized: bool = False
-    """Whether the sums are first scaled and shifted, by float32 vectors for factor and bias."""
     listed: bool = False
     """Whether only some rows are computed, which `live.listed` or `routing.routed` has found."""
     grouped: bool = False
     """Whether each block of those has a weight and a bias of its own, from a stack."""
-
-
-def epilogue(k: Builder, spec: Specialization) -> list[Memory]:
-    """Declares bias, factor, residual and result."""
-    terms = torch.float32 if spec.normalized else spec.dtype
-    return [k.tensor(dtype) for dtype in (terms, terms, spec.dtype, spec.dtype)]
 
 
 def blocking(
@@ -72,7 +54,7 @@ def blocking(
     dtype: torch.dtype,
     groups: int = 0,
 ) -> dict[str, int]:
-    """The numbers that `Product` takes for these sizes and this left operand, less the strides."""
+    """The numbers that `Product` takes for these sizes and this left operand."""
     per_word = dots.for_dtype(target, dtype).per_word
     words = -(-depth // per_word)
     tiles, panels = -(-rows // ROWS), -(-features * (1 + gated) // target.width)
@@ -110,8 +92,7 @@ class Sweep(NamedTuple):
     panel: Int
     front: Int
     size: Int
-    fetch: Callable[[int], None]
-    """To be called for each word of each tile, with the tile's rows."""
+    fetch: Fetch
 
 
 class Sums(NamedTuple):
@@ -139,35 +120,29 @@ Multiply = Callable[[Int, Int, Sums], None]
 
 
 class Product:
-    """Declares weight, bias, factor, residual, result and any list of rows. Writes the kernel."""
+    """Declares the operands, and writes the kernel. `scale` and `shift` are a batch norm's."""
 
-    def __init__(
-        self,
-        k: Builder,
-        spec: Specialization,
-        left: torch.dtype | None = None,
-        codes_per_word: int = 0,
-    ) -> None:
-        self.k, self.spec, self.dot = k, spec, dots.for_dtype(k.target, left or spec.dtype)
-        weight = k.tensor(torch.uint8 if codes_per_word else spec.dtype)
-        self.bias, self.factor, self.residual, self.out = epilogue(k, spec)
+    def __init__(self, k: Builder, spec: Options, codes_per_word: int = 0) -> None:
+        self.x, weight, self.factor, self.residual = k.tensors("x weight factor? residual?", rank=2)
+        self.bias, self.scale, self.shift, self.out = k.tensors("bias? scale? shift? out")
+        self.k, self.spec, self.dot = k, spec, dots.for_dtype(k.target, self.x.dtype)
         self.rows, self.features, self.depth = k.integers("rows features depth")
-        stride, self.factor_stride, self.residual_stride = k.integers(
-            "weight_stride factor_stride residual_stride"
-        )
         self.span = k.width // (1 + spec.gated)
         self.columns = Columns(k, self.features, self.span)
-        self._in_pairs, per_row = self.dot.element == torch.bfloat16, self.dot.per_word
-        if spec.weight == "packed":
-            stride = self.depth.ceil_div(codes_per_word or per_row)
-            stride += int(self._in_pairs and not codes_per_word)  # the peaks
-        self.weight = Panels(self.columns, weight, spec.weight, stride, codes_per_word or per_row)
+        self._in_pairs = self.dot.element == torch.bfloat16
+        per_row, has_peaks = codes_per_word or self.dot.per_word, self._in_pairs
+        self.weight_dtype = weight.dtype
+        if codes_per_word:
+            weight, has_peaks = weight.of(torch.uint8), False
+        height = self.depth.ceil_div(per_row) + int(has_peaks)
+        self.weight = Panels(self.columns, weight, spec.weight, height, per_row)
         self._all_rows, self._rows_are_ordinary = self.rows, k.cell(k.test(True))
         if spec.listed:
-            self._list = k.tensor(torch.int64)
+            self._list = k.tensor("found", dtype=torch.int64)
             self.rows = self._list.integer(0)
         if spec.grouped:
-            self._blocks, (self._repeats,) = k.tensor(torch.int64), k.integers("repeats")
+            self._blocks = k.tensor("blocks", dtype=torch.int64)
+            (self._repeats,) = k.integers("repeats")
         self.blocks = self._blocks.integer(0) if spec.grouped else k.integer(1)
 
     def row(self, number: Int) -> Int:
@@ -188,11 +163,23 @@ class Product:
         self.weight = self.weight.in_stack(expert, self.depth)
         self.bias += expert * self.features
 
-    def write(self, gather: Gather, preview: Callable[[Int, Int], Memory] | None = None) -> None:
-        """`preview(row, front)` is where `gather` will read, so that it can be asked for early."""
+    def gather(self, top: Int, height: Int, front: Int, size: Int, rows: Memory) -> None:
+        """Copy a block of the left operand to `rows`."""
+        with self.k.loop(0, height) as row:
+            copy_row(self.k, self.x.row(self.source(top + row)) + front, size, rows.row(row))
+
+    def preview(self, top: Int, front: Int, start: Int, stop: Int) -> None:
+        """Ask early for a part of a tile's rows that `gather` will copy."""
+        with self.k.loop(start, stop, LINE // self.x.dtype.itemsize) as at:
+            for r in range(ROWS):
+                (self.x.row(self.source(top + r)) + front).prefetch(at, nearest=False)
+
+    def write(self) -> None:
         k, depth = self.k, self.depth
         down, across, step = k.integers("down across step")
-        gathered, sums = k.scratch(MAX_ROWS * PITCH), k.scratch(MAX_ROWS * MAX_COLUMNS)
+        gathered = k.scratch(MAX_ROWS * PITCH).matrix(PITCH)
+        sums = k.scratch(MAX_ROWS * MAX_COLUMNS)
+        target = gathered.of(self.dot.element).matrix(PITCH * self.dot.per_word)
         tiles, panels = self.rows.ceil_div(ROWS), self.features.ceil_div(self.span)
         if self.spec.grouped:
             down = self.blocks
@@ -212,33 +199,28 @@ class Product:
             with k.loop(0, depth, step) as front:
                 size, goes_on = (depth - front).min(step), front + step < depth
                 with k.when(is_deep | ~held.get().equals(top)):
-                    element = self.dot.element
-                    gather(top, height, front, size, lambda r: (gathered + r * PITCH).of(element))
+                    self.gather(top, height, front, size, target)
                     self.inspect(gathered, height, front, size)
                 next_top = (goes_on | ~ends_row).choose(top, top + height)
                 next_front = goes_on.choose(front + step, 0)
                 next_first = goes_on.choose(first, (~ends_row).choose(stop, 0))
-                line = LINE // (preview(top, front).dtype.itemsize if preview else 1)
+                line = LINE // self.x.dtype.itemsize
                 share = (is_deep | ends_row).choose(step.ceil_div((stop - first) * line) * line, 0)
 
                 def fetch_rows(panel: Int, row: Int) -> None:
-                    if preview:
-                        start = (panel - first) * share
-                        with k.loop(start, (start + share).min(step), line) as at:
-                            for r in range(ROWS):
-                                ahead = self.source(next_top + row + r)
-                                preview(ahead, next_front).prefetch(at, nearest=False)
+                    start = (panel - first) * share
+                    self.preview(next_top + row, next_front, start, (start + share).min(step))
 
                 with k.loop(first, stop) as panel:
                     after = (panel + 1 < stop).choose(
                         self.weight.row(panel + 1, front), self.weight.row(next_first, next_front)
                     )
-                    fetch = self._fetcher(self.weight.row(panel, front), after, height)
+                    fetch = self.fetcher(self.weight.row(panel, front), after, height)
                     sweep = Sweep(gathered, top, height, panel, front, size, fetch)
                     self._sweep(sweep, sums + (panel - first) * height * kept, kept, fetch_rows)
             held.set(top)
 
-    def _fetcher(self, now: Int, after: Int, height: Int) -> Callable[[int], None]:
+    def fetcher(self, now: Int, after: Int, height: Int) -> Fetch:
         """Each tile asks for its share of the next panel, so that memory works while sums do.
 
         A single row has nothing else to do, and asks for what it is about to read.
@@ -292,14 +274,9 @@ class Product:
         is_ordinary &= self._rows_are_ordinary.get()
 
         def multiply(row: Int, count: Int, sums: Sums) -> None:
-            def add(rows: int, first: Int, dot: Dot) -> None:
-                left, fetch = sweep.gathered + (row + first) * PITCH, partial(sweep.fetch, rows)
-                for r, c, total in tile(
-                    k, rows, words, lambda r, i: left.scalar(i + r * PITCH), panel, fetch, dot
-                ):
-                    sums.add(first + r, c, total)
-
-            without_flushing(k, count, self.dot, is_ordinary, add)
+            left, dot = sweep.gathered.row(row), self.dot
+            for r, c, total in tile(k, count, words, left, panel, sweep.fetch, dot, is_ordinary):
+                sums.add(r, c, total)
 
         return multiply
 
@@ -325,7 +302,7 @@ class Product:
     def start(self, panel: Int) -> Memory:
         """What each row of a panel's sums starts from."""
         start = self.k.scratch(self.k.width)
-        if self.spec.bias:
+        if self.bias:
             self.columns.copy_across(self.bias, panel, start)
         else:
             for place in range(0, self.k.width, self.k.lanes):
@@ -333,30 +310,26 @@ class Product:
         return start
 
     def _prefetch(self, row: Int, column: Int) -> None:
-        for offset in range(0, self.span, LINE // self.spec.dtype.itemsize):
+        for offset in range(0, self.span, LINE // self.out.dtype.itemsize):
             self.out.prefetch(row * self.features + column + offset, write=True)
-            if self.spec.factor:
-                self.factor.prefetch(row * self.factor_stride + column + offset)
-            if self.spec.residual:
-                self.residual.prefetch(row * self.residual_stride + column + offset)
+            for term in filter(None, (self.factor, self.residual)):
+                term.row(row).prefetch(column + offset)
 
     def finish(self, sums: Memory, top: Int, rows: Int, column: Int) -> None:
         """The epilogue of one tile."""
         k, spec, places = self.k, self.spec, range(0, self.span, self.k.lanes)
-        activate = activation(spec.activation, spec.slope)
-        is_cheap = spec.activation in ("none", "relu")
+        activate, is_cheap = spec.activation, spec.activation.name in ("none", "relu")
 
-        def operand(tensor: Memory, stride: Int, r: Int, place: int) -> Real:
-            return (tensor + self.row(top + r) * stride).vector(
-                column + place, self.features - column - place
-            )
+        def operand(tensor: Memory, r: Int, place: int) -> Real:
+            row = tensor.row(self.row(top + r))
+            return row.vector(column + place, self.features - column - place)
 
         def before_activation(r: Int, place: int) -> Real:
-            y, nowhere = sums.vector(r * k.width + place), k.integer(0)
-            if spec.normalized:
-                y = y.fma(*(operand(term, nowhere, r, place) for term in (self.factor, self.bias)))
-            if spec.residual and spec.residual_first:
-                return y + operand(self.residual, self.residual_stride, r, place)
+            y = sums.vector(r * k.width + place)
+            if self.scale:
+                y = y.fma(operand(self.scale, r, place), operand(self.shift, r, place))
+            if self.residual and spec.residual_first:
+                return y + operand(self.residual, r, place)
             return y
 
         if not is_cheap:
@@ -374,9 +347,9 @@ class Product:
                 y = activate(before_activation(r, place)) if is_cheap else sums.vector(at)
                 if spec.gated:
                     y *= sums.vector(at + self.span)
-                if spec.factor:
-                    y *= operand(self.factor, self.factor_stride, r, place)
-                if spec.residual and not spec.residual_first:
-                    y += operand(self.residual, self.residual_stride, r, place)
+                if self.factor:
+                    y *= operand(self.factor, r, place)
+                if self.residual and not spec.residual_first:
+                    y += operand(self.residual, r, place)
                 out = self.out + self.row(top + r) * self.features
                 out.store(column + place, y, self.features - column - place)

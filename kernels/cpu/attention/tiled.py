@@ -13,39 +13,34 @@ from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rewrite.kernels.cpu.attention import decoding, scores
-from rewrite.kernels.cpu.attention.masks import Block, Masks
-from rewrite.kernels.cpu.attention.scores import Problem, Specialization, Steps, origin
-from rewrite.kernels.cpu.jit import dots, machine, operands, threads
+from rewrite.kernels.cpu.attention.masks import Block
+from rewrite.kernels.cpu.attention.scores import KEYS, MIN_ROOM, Options, Problem, Steps, origin
+from rewrite.kernels.cpu.jit import dots, operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder, Cell
-from rewrite.kernels.cpu.jit.dots import Dot
 from rewrite.kernels.cpu.jit.functions import ABREAST, abreast, exp, transposed
 from rewrite.kernels.cpu.jit.machine import Planner
 from rewrite.kernels.cpu.jit.memory import LINE, Memory
-from rewrite.kernels.cpu.jit.operands import Strided
 from rewrite.kernels.cpu.jit.values import Int, Real, Test
 from rewrite.kernels.cpu.live import clear
-from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, pair_up, tile, without_flushing
+from rewrite.kernels.cpu.tile import ROWS, copy_to_panel, pair_up, tile
 from rewrite.kernels.unsupported import Unwritten
 
 MAX_HEAD_WIDTH = 1024
-KEYS = 96
-"""Keys in a block."""
 _MAX_FLOATS = 1 << 14  # of the queries of one task
 _TASKS_PER_THREAD = 4
 
 
-def _most_panels(spec: Specialization, width: int) -> int:
+def _most_panels(spec: Options, width: int) -> int:
     return max(_MAX_FLOATS // spec.room // width, 1)
 
 
 class _Panel:
     """The state of `k.width` queries: themselves, their results, largest scores and totals."""
 
-    def __init__(self, k: Builder, spec: Specialization, start: Memory) -> None:
+    def __init__(self, k: Builder, spec: Options, start: Memory) -> None:
         self.q, self.mixed = start, start + (spec.room + 1) * k.width
         self.most = self.mixed + spec.room * k.width
         self.total, self.reach = self.most + k.width, self.most + 2 * k.width
@@ -58,26 +53,27 @@ class _Panel:
         return self._live.scalar() > 0.0
 
     @staticmethod
-    def size(k: Builder, spec: Specialization) -> int:
+    def size(k: Builder, spec: Options) -> int:
         return (2 * spec.room + 4) * k.width
 
 
 class _Kernel:
     """Writes the kernel. A task takes some panels of one head's queries through all the keys."""
 
-    def __init__(self, k: Builder, spec: Specialization) -> None:
+    def __init__(self, k: Builder, spec: Options) -> None:
         self.k, self.spec, self.problem = k, spec, Problem(k, spec)
-        self.out = Strided(k, "out", spec.dtype, dense=True)
-        self.live = Strided(k, "live", torch.bool, dense=True)
+        self.out, self.live = k.tensors("out live?", rank=4)
         # Weights are only normalised at the end. One side is scaled so that no sum can overflow.
         (self.headroom,) = k.reals("headroom")
         self.shrunk = 1.0 / self.headroom
-        self.columns, self.dot = range(0, k.width, k.lanes), dots.for_dtype(k.target, spec.dtype)
+        self.columns, self.dot = (
+            range(0, k.width, k.lanes),
+            dots.for_dtype(k.target, self.out.dtype),
+        )
         self.in_pairs = self.dot is not dots.FLOATS
         self.pitch = spec.room + LINE // 4  # so that a column is spread over the cache's sets
-        self.keys, self.values = k.scratch(KEYS * self.pitch), k.scratch(KEYS * self.pitch)
+        self.keys, self.values = (k.scratch(KEYS * self.pitch).matrix(self.pitch) for _ in range(2))
         self.scores, self.shrink = k.scratch((KEYS + 1) * k.width), k.scratch(k.width)
-        self.masks = Masks(k, self.problem, KEYS)
 
     def write(self) -> None:
         k, p, spec = self.k, self.problem, self.spec
@@ -104,7 +100,7 @@ class _Kernel:
                 after = is_last.choose(h + 1, h), (~is_last).choose(left + count, 0)
                 fetch = self._prefetcher(b, *after, (stop - first) * count.ceil_div(ROWS))
                 with k.loop(first, stop) as i, k.when(panel(i).is_live()):
-                    state, masks = panel(i), Block(self.masks, b, h, i * k.width, left, count)
+                    state, masks = panel(i), Block(p, b, h, i * k.width, left, count)
                     most = [state.most.vector(c) for c in self.columns]
                     bounds = state.reach.scalar() * k_peak, v_peak, most
                     with k.when(masks.may_count(*bounds)):
@@ -124,8 +120,8 @@ class _Kernel:
         return self.k.loop(top, (top + self.k.width).min(self.problem.queries))
 
     def _has_live_row(self, b: Int, h: Int, top: Int) -> Test:
-        found = self.k.cell(self.k.test(not self.spec.live))
-        if self.spec.live:
+        found = self.k.cell(self.k.test(not self.live))
+        if self.live:
             with self._queries(top) as query:
                 found.set(found.get() | ~self.live.row(b, h, query).integer(0).equals(0))
         return found.get()
@@ -155,14 +151,11 @@ class _Kernel:
         """Copy a block into scratch space. Gives its largest magnitude."""
         k, p, peak = self.k, self.problem, self.k.cell(self.k.vector(0.0))
         with k.loop(0, count) as j:
-            row, target = first + j * p.k.strides[2], self.keys + j * self.pitch
-
-            def copy(i: Int, rest: Int | None) -> None:
+            row, target = first + j * p.k.strides[2], self.keys.row(j)
+            for i, rest in k.along(p.width, self.dot.per_word):
                 words = row.words(i, rest) if self.in_pairs else row.vector(i, rest)
                 peak.set((dots.peak_of_pairs if self.in_pairs else Real.peak)(peak.get(), words))
                 target.store(i // self.dot.per_word, words)
-
-            k.along(p.width, copy, self.dot.per_word)
         return peak.get().across(Real.peak)
 
     def _gather_values(self, first: Memory, count: Int) -> Real:
@@ -171,15 +164,12 @@ class _Kernel:
         per_word, stride = self.dot.per_word, p.v.strides[2]
         with k.loop(0, count, per_word) as j:
             rows = [first + (j + n).min(count - 1) * stride for n in range(per_word)]
-
-            def copy(i: Int, rest: Int | None) -> None:
+            for i, rest in k.along(p.v_width):
                 vectors = [row.vector(i, rest) for row in rows]
                 vectors[1:] = ((j + 1 < count).choose(second, 0.0) for second in vectors[1:])
                 peak.set(reduce(Real.peak, vectors, peak.get()))
                 words = dots.joined(*vectors) if self.in_pairs else vectors[0] * self.shrunk
                 self.values.store(j // per_word * self.pitch + i, words)
-
-            k.along(p.v_width, copy)
         return peak.get().across(Real.peak)
 
     def _prefetcher(self, b: Int, h: Int, left: Int, calls: Int) -> Callable[[], None]:
@@ -190,7 +180,7 @@ class _Kernel:
         share = count.ceil_div(calls)
 
         def fetch() -> None:
-            stop, line = (done.get() + share).min(count), LINE // self.spec.dtype.itemsize
+            stop, line = (done.get() + share).min(count), LINE // p.k.dtype.itemsize
             with k.loop(done.get(), stop) as j, k.loop(0, p.width, line) as i:
                 keys.prefetch(j * p.k.strides[2] + i, nearest=False)
                 values.prefetch(j * p.v.strides[2] + i, nearest=False)
@@ -202,23 +192,17 @@ class _Kernel:
         self, state: _Panel, count: Int, peak: Real, fetch: Callable[[], None]
     ) -> list[Cell[Real]]:
         """The scaled products, into `scores`. Gives the largest of each query."""
-        k, p = self.k, self.problem
+        k, p, words = self.k, self.problem, self.problem.width.ceil_div(self.dot.per_word)
         highest = [k.cell(k.vector(-math.inf)) for _ in self.columns]
         # What is flushed here changes no weight, unless the scale is vast.
         is_ordinary = reduce(Real.peak, (peak, state.reach.scalar(), p.scale)) < dots.ORDINARY[1]
         with k.loop(0, count, ROWS) as j:
             fetch()
-
-            def multiply(rows: int, first: Int, dot: Dot) -> None:
-                keys, words = self.keys + (j + first) * self.pitch, p.width.ceil_div(dot.per_word)
-                for r, c, product in tile(
-                    k, rows, words, lambda r, i: keys.scalar(i + r * self.pitch), state.q, dot=dot
-                ):
-                    score, cell = product * p.scale, highest[c // k.lanes]
-                    self.scores.store((j + first + r) * k.width + c, score)
-                    cell.set(cell.get().at_least(score))
-
-            without_flushing(k, (count - j).min(ROWS), self.dot, is_ordinary, multiply)
+            keys, rows = self.keys.row(j), (count - j).min(ROWS)
+            for r, c, product in tile(k, rows, words, keys, state.q, None, self.dot, is_ordinary):
+                score, cell = product * p.scale, highest[c // k.lanes]
+                self.scores.store((j + r) * k.width + c, score)
+                cell.set(cell.get().at_least(score))
         return highest
 
     def _weigh(self, state: _Panel, count: Int, highest: list[Cell[Real]]) -> None:
@@ -245,21 +229,17 @@ class _Kernel:
         k, p, words = self.k, self.problem, count.ceil_div(self.dot.per_word)
         if self.in_pairs:
             pair_up(k, self.scores, count, self.shrunk)
+        by_columns, is_ordinary = self.values.matrix(1, self.pitch), dots.is_ordinary(peak)
         with k.loop(0, p.v_width, ROWS) as top:
-
-            def multiply(rows: int, first: Int, dot: Dot) -> None:
-                values, mixed = self.values + (top + first), state.mixed + (top + first) * k.width
-                scalar = lambda r, j: values.scalar(j * self.pitch + r)  # noqa: E731
-                for r, c, total in tile(k, rows, words, scalar, self.scores, dot=dot):
-                    at = r * k.width + c
-                    mixed.store(at, mixed.vector(at).fma(self.shrink.vector(c), total))
-
-            rows = (p.v_width - top).min(ROWS)
-            without_flushing(k, rows, self.dot, dots.is_ordinary(peak), multiply)
+            rows, mixed = (p.v_width - top).min(ROWS), state.mixed + top * k.width
+            values, weights = by_columns.row(top), self.scores
+            for r, c, total in tile(k, rows, words, values, weights, None, self.dot, is_ordinary):
+                at = r * k.width + c
+                mixed.store(at, mixed.vector(at).fma(self.shrink.vector(c), total))
 
     def _finish(self, state: _Panel, b: Int, h: Int, top: Int) -> None:
         k, p, lanes = self.k, self.problem, range(self.k.lanes)
-        sinks = self.shrink if self.spec.sink else None  # that space is free by now
+        sinks = self.shrink if p.sink else None  # that space is free by now
         if sinks is not None:
             with k.loop(0, k.width) as c:
                 sinks.store(c, p.sink.row(b, h, (top + c).min(p.queries - 1)).scalar())
@@ -274,27 +254,17 @@ class _Kernel:
                     row.store(i, vector, p.v_width - i)
 
 
-def write(k: Builder, spec: Specialization) -> None:
+def write(k: Builder, spec: Options) -> None:
     _Kernel(k, spec).write()
 
 
-def _many(
-    planner: Planner,
-    spec: Specialization,
-    numbers: dict[str, Any],
-    tensors: Sequence[Any],
-    out: Tensor,
-    live: Tensor | None,
-) -> None:
-    width, heads = planner.target.width, math.prod(tensors[0].shape[:2])
-    panels = -(-numbers["queries"] // width)
-    team = threads.team(heads * panels * width * numbers["keys"] * 2 * numbers["v_width"])
+def _blocking(spec: Options, width: int, out: Tensor, keys: int) -> dict[str, Any]:
+    heads, panels = math.prod(out.shape[:2]), -(-out.shape[2] // width)
+    team = threads.team(heads * panels * width * keys * 2 * out.shape[3])
     blocks = -(-panels // _most_panels(spec, width))
     if team > 1:
         blocks = min(max(blocks, -(-team * _TASKS_PER_THREAD // heads)), panels)
-    numbers |= dict(headroom=2.0 ** numbers["keys"].bit_length(), blocks=blocks)
-    numbers |= operands.strides("live", (0,) * 4 if live is None else live.stride())
-    planner.launch(write, spec, *tensors, out, live, **numbers, tasks=heads * blocks, threads=team)
+    return dict(blocks=blocks, tasks=heads * blocks, threads=team)
 
 
 def launch(
@@ -302,34 +272,34 @@ def launch(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *masks: Tensor | None,
     steps: Steps,
     order: Sequence[int],
+    **masks: Any,
 ) -> Tensor:
     """For q `[B, H, L, E]` and so on, of rank 4 or less. `order` is that of the result's axes.
 
     `masks` are bias, keep, the `Extras` and live. They broadcast, and k and v may be grouped.
     """
-    if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_WIDTH:
+    if (widest := max(q.shape[-1], v.shape[-1])) > MAX_HEAD_WIDTH:
         raise Unwritten(f"heads may be up to {MAX_HEAD_WIDTH} wide")
-    sizes = *q.shape[:-1], v.shape[-1]
-    batch, heads, queries, _ = shape = (1, 1, *sizes)[-4:]
+    result = planner.empty((*q.shape[:-1], v.shape[-1]), q.dtype, order)
+    batch, heads, queries, _ = shape = (1, 1, *result.shape)[-4:]
     if steps.causal and steps.keep_adds:  # PyTorch's function leaves a cache's tail unread
         k, v = k[..., :queries, :], v[..., :queries, :]
-    q, keys = q.expand(batch, heads, -1, -1), k.shape[-2]
+    q, out, keys = q.expand(batch, heads, -1, -1), result.expand(shape), k.shape[-2]
     k, v = (x.expand(batch, x.shape[-3] if x.dim() > 2 else 1, -1, -1) for x in (k, v))
-    pairs = zip(masks, (keys, keys, keys, keys, 1, 1), strict=True)
-    *whole, live = (None if m is None else m.expand(*shape[:3], n) for m, n in pairs)
-    tensors = q, k, v, *whole
-    spec, numbers = scores.describe(steps, *tensors)
-    out = planner.empty(sizes, q.dtype, order)
-    numbers.update(operands.strides("out", (0, 0, *out.stride())[-4:]))
-    many = spec._replace(live=live is not None)
+    tensors = dict(masks, q=q, k=k, v=v)
+    for name, mask in masks.items():
+        if mask is not None:
+            tensors[name] = mask.expand(*shape[:3], 1 if name in ("sink", "live") else keys)
+    live, room = tensors.pop("live"), max(1 << (widest - 1).bit_length(), MIN_ROOM)
+    spec = Options(room, operands.are_dense(*tensors.values()), bool(steps.cap))
     # All are built now, so that no later length waits for the compiler.
-    for kernel, own in ((write, many), *decoding.kernels(spec)):
-        machine.compiled(kernel, planner.target, own)
+    many = planner.kernel(write, spec, **tensors, out=out, live=live)
+    few, numbers = decoding.launcher(planner, spec, out, **tensors), scores.describe(steps, q, k, v)
     if queries < min(planner.target.lanes, keys / 4):
-        decoding.few(planner, spec, numbers, tensors, out)
+        few(**numbers)
     else:
-        _many(planner, many, numbers, tensors, out, live)
-    return out
+        numbers["headroom"] = 2.0 ** keys.bit_length()
+        many(**numbers, **_blocking(spec, planner.target.width, out, keys))
+    return result

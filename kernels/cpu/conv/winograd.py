@@ -17,11 +17,11 @@ from torch import Tensor
 
 from rewrite.kernels.cpu.jit import operands, threads
 from rewrite.kernels.cpu.jit.builder import Builder
-from rewrite.kernels.cpu.jit.memory import LINE, Memory
+from rewrite.kernels.cpu.jit.memory import Memory
 from rewrite.kernels.cpu.jit.targets import Target
 from rewrite.kernels.cpu.jit.values import Int, Real
-from rewrite.kernels.cpu.product import Product, Specialization
-from rewrite.kernels.cpu.tile import ROWS, for_each_height, tile
+from rewrite.kernels.cpu.product import Options, Product
+from rewrite.kernels.cpu.tile import ROWS, fixed_tile, tile
 from rewrite.kernels.cpu.window import Axis, Geometry
 
 # With fewer, the sums cost what the products save. With more, the larger packed weight does.
@@ -73,9 +73,8 @@ def _both_ways(transform: Callable[..., Sequence[Any]], square: Any) -> list[Any
 class _Kernel:
     """For its `Product`, a row is a patch. A task takes some patches through some panels."""
 
-    def __init__(self, k: Builder, spec: Specialization) -> None:
-        self.k, self.image = k, k.tensor(spec.dtype)
-        self.ys, self.xs, self.p = Axis(k, "y"), Axis(k, "x"), Product(k, spec)
+    def __init__(self, k: Builder, spec: Options) -> None:
+        self.k, self.ys, self.xs, self.p = k, Axis(k, 0), Axis(k, 1), Product(k, spec)
         # These distances are odd numbers of cache lines, so that the 16 streams share no set.
         self.pitch = self.p.depth.ceil_div(32) * 32 + 16
         self.inputs, self.zeros = k.scratch(16 * (_MAX_PATCHES + 1) * _PITCH), k.scratch(_PITCH)
@@ -99,7 +98,7 @@ class _Kernel:
                 weights = p.weight.packed + panel * MATRICES * p.depth * k.width
                 start = p.start(panel)
                 with k.loop(0, 16) as at:
-                    self._multiply(at, height, self.inputs + at * apart, weights)
+                    self._multiply(panel, at, height, (self.inputs + at * apart).matrix(self.pitch))
                 with k.loop(0, height) as row:
                     with k.when(~self._gather(self.sums + row * self.room, start)):
                         self._convolve(top + row, weights, start)
@@ -114,47 +113,26 @@ class _Kernel:
     def _pixel(self, n: Int, y: Int, x: Int) -> Memory:
         """For a place in the padded input."""
         y, x, ys, xs = y - self.ys.padding, x - self.xs.padding, self.ys, self.xs
-        pixel = self.image + ((n * ys.size + y) * xs.size + x) * self.p.depth
+        pixel = self.p.x + ((n * ys.size + y) * xs.size + x) * self.p.depth
         return pixel.unless(~(y.is_index_of(ys.size) & x.is_index_of(xs.size)), self.zeros)
 
     def _spread(self, patch: Int, target: Memory, apart: Int) -> None:
         n, y, x = self._corner(patch)
         pixels = [[self._pixel(n, y + i, x + j) for j in range(4)] for i in range(4)]
-
-        def spread(c: Int, count: Int | None) -> None:
+        for c, count in self.k.along(self.p.depth):
             square = [[pixel.vector(c, count) for pixel in line] for line in pixels]
             values = _both_ways(lambda a, b, c, d: (a - c, b + c, c - b, b - d), square)
             for at, value in enumerate(values):
                 target.store(apart * at + c, value)
 
-        self.k.along(self.p.depth, spread)
-
-    def _multiply(self, at: Int, height: Int, inputs: Memory, weights: Memory) -> None:
-        k, depth = self.k, self.p.depth
-        # Each tile asks for its share of the next matrix, so that memory works while the sums do.
-        hints = -(-k.width * 4 // (2 * LINE))
-        share = k.integer(k.width).ceil_div(height.ceil_div(ROWS) * hints)
-        ahead = k.cell((at < 15).choose(at + 1, MATRICES) * depth * k.width)
-
-        def fetch() -> None:
-            for _ in range(hints):
-                weights.prefetch(ahead.get(), nearest=False)
-                ahead.set(ahead.get() + share)
-
+    def _multiply(self, panel: Int, at: Int, height: Int, inputs: Memory) -> None:
+        k, p, depth, following = self.k, self.p, self.p.depth, (at < 15).choose(at + 1, MATRICES)
+        now, after = ((panel * MATRICES + n) * depth for n in (at, following))
+        matrix, fetch = p.weight.packed + now * k.width, p.fetcher(now, after, height)
         with k.loop(0, height, ROWS) as row:
-            left, here = inputs + row * self.pitch, self.sums + (row * self.room + at * k.width)
-
-            def multiply(rows: int) -> None:
-                lefts, panel = (
-                    [left + self.pitch * r for r in range(rows)],
-                    weights + at * depth * k.width,
-                )
-                for r, c, total in tile(
-                    k, rows, depth, lambda r, i: lefts[r].scalar(i), panel, fetch
-                ):
-                    here.store(r * self.room + c, total)
-
-            for_each_height(k, (height - row).min(ROWS), multiply)
+            rows, here = (height - row).min(ROWS), self.sums + (row * self.room + at * k.width)
+            for r, c, total in tile(k, rows, depth, inputs.row(row), matrix, lambda _: fetch(ROWS)):
+                here.store(r * self.room + c, total)
 
     def _gather(self, sums: Memory, start: Memory) -> Any:
         """From a patch's 16 products to its `results`. Gives whether they are finite."""
@@ -176,25 +154,23 @@ class _Kernel:
             for tap, place in enumerate(_TAPS):
                 pixel = self._pixel(n, y + at // 2 + tap // 3, x + at % 2 + tap % 3)
                 panel = weights + depth * place * k.width
-                for _, c, total in tile(k, 1, depth, lambda _, i: pixel.scalar(i), panel):  # noqa: B023
+                for _, c, total in fixed_tile(k, 1, depth, lambda _, i: pixel.scalar(i), panel):  # noqa: B023
                     result.store(c, result.vector(c) + total)
 
     def _finish(self, patch: Int, column: Int) -> None:
         ys, xs, (n, y, x) = self.ys, self.xs, self._corner(patch)
         with self.k.loop(0, (ys.out - y).min(2)) as line:
-            first, sums = (
-                (n * ys.out + y + line) * xs.out + x,
-                self.results + line * 2 * self.k.width,
-            )
+            first = (n * ys.out + y + line) * xs.out + x
+            sums = self.results + line * 2 * self.k.width
             self.p.finish(sums, first, (xs.out - x).min(2), column)
 
 
-def write(k: Builder, spec: Specialization) -> None:
+def write(k: Builder, spec: Options) -> None:
     _Kernel(k, spec).write()
 
 
 def blocking(target: Target, shape: Sequence[int], channels: int) -> dict[str, int]:
-    """The numbers for a result of this shape, less the strides."""
+    """The numbers for a result of this shape."""
     batch, features, *sizes = shape
     patches = batch * math.prod(-(-size // 2) for size in sizes)
     tiles, panels = -(-patches // ROWS), -(-features // target.width)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from llvmlite import ir
@@ -29,10 +31,17 @@ class Memory:
     pointer: ir.Value
     dtype: torch.dtype
     lanes: int
-    step: Int | None = None
+    strides: Sequence[Any] = ()
+    step: Int | int | None = None
     """The stride along a row, unless it is 1."""
 
+    def __bool__(self) -> bool:
+        """False for an optional operand that is not given."""
+        return not isinstance(self.pointer, ir.Constant)
+
     def __add__(self, offset: Int | int) -> Memory:
+        if not self:
+            return self
         index = offset.ir if isinstance(offset, Int) else I64(offset)
         moved = self.code.gep(self.pointer, [index], source_etype=_STORED[self.dtype])
         return replace(self, pointer=moved)
@@ -44,6 +53,14 @@ class Memory:
     def of(self, dtype: torch.dtype) -> Memory:
         """The same address, for other elements."""
         return replace(self, dtype=dtype)
+
+    def matrix(self, pitch: Int | int, step: int | None = None) -> Memory:
+        """With rows that are `pitch` apart."""
+        return replace(self, strides=[pitch], step=step)
+
+    def row(self, *indices: Int | int) -> Memory:
+        """At these indices along the first axes."""
+        return self + sum(step * at for step, at in zip(self.strides, indices, strict=False))
 
     def at(self, column: Int | int) -> Memory:
         """Further along the row."""
