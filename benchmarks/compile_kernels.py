@@ -158,8 +158,8 @@ def experts_call(dtype: torch.dtype, tokens: int, form: str, **more: Any) -> Cal
         tables += [empty(8, rows, depth // 32) if bits else None] * 2
     routing = torch.empty(tokens, 2, dtype=torch.int64), empty(tokens, 2)
     args = empty(tokens, 1024), *stacks, *routing, empty(8, 1024), None, *tables
-    clamped = dict(interleaved=True, limit=7.0, offset=1.0) if "clamped" in form else {}
-    options = dict(activation="silu", gated=True, **clamped)
+    options = dict(activation="silu", gated=True, interleaved=False, limit=None, offset=0.0)
+    options |= dict(interleaved=True, limit=7.0, offset=1.0) if "clamped" in form else {}
     return Call(f"m{tokens} {form}", experts.experts, args, options, **more)
 
 
@@ -284,6 +284,11 @@ def faults(
     return [fault for fault, found in checks.items() if found]
 
 
+def takes_codes(built: Any) -> bool:
+    """Whether a build of `multiply` decodes its weight, which passes through registers for that."""
+    return built.src.signature["scales"] != "constexpr"
+
+
 def build(job: tuple[str, int, Any]) -> tuple[list[str], bool]:
     """Build one configuration of one call: a line for each kernel, and whether all are sound."""
     arch, index, config = job
@@ -300,7 +305,7 @@ def build(job: tuple[str, int, Any]) -> tuple[list[str], bool]:
     lines, sound = [], True
     for built in chip.built:
         used = resources(chip, built)
-        demanding = built.name in ("attend", "multiply")
+        demanding = built.name == "attend" or (built.name == "multiply" and not takes_codes(built))
         tensor_memory = getattr(built.metadata, "tmem_size", 0) or 0
         found = faults(chip, used, tensor_memory, demanding, call.args[0].dtype != FLOAT)
         sound &= not found

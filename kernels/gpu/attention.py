@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from ctypes import c_float
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,8 +19,7 @@ from rewrite.kernels.gpu.configs import AttentionConfig, attention_configs
 from rewrite.kernels.gpu.device.attention import attend, merge_splits
 from rewrite.kernels.gpu.device.skipping import FACTS, SPANS, look_ahead
 from rewrite.kernels.gpu.layout import ceil_div, power_of_two
-from rewrite.kernels.gpu.planner import Planner
-from rewrite.kernels.gpu.specialization import BaseSpecialization
+from rewrite.kernels.gpu.planner import Planner, Specialization
 from rewrite.kernels.options import Extras, Options, query_scale
 from rewrite.kernels.strides import unexpanded
 
@@ -32,64 +31,6 @@ MAX_HEADS = 1024
 """In a class of calls, over the whole batch. More than these fill any chip too."""
 MAX_TIMED_SCORES = 2**31
 BOUNDS = ("cap", "low", "high", "floor")
-
-
-@dataclass(frozen=True)
-class Specialization(BaseSpecialization):
-    """All that one build of the kernel is specialised on. No length is part of it."""
-
-    block_m: int
-    block_n: int
-    block_e: int
-    block_f: int
-    width: int
-    v_width: int
-    unit: int
-    precision: str
-    descriptors: bool
-    decoding: bool
-    overlaps: bool
-    surveyed: bool
-    negative: bool
-    bias: str
-    keep: str
-    causal: bool
-    causal_bias: bool
-    capped: bool
-    clamped: bool
-    floored: bool
-    absorbs: bool
-    keep_adds: bool = False
-    score_factor: str = "none"
-    weight_factor: str = "none"
-    sink: bool = False
-    live: bool = False
-    q_scale: float = 1.0
-    """The share of the scale that the queries take before their products."""
-
-    @property
-    def factored(self) -> bool:
-        return self.score_factor != "none" or self.weight_factor != "none"
-
-    @property
-    def triangular(self) -> bool:
-        return self.causal or self.causal_bias
-
-    @property
-    def skips(self) -> bool:
-        return self.surveyed or (self.triangular and not self.decoding and not self.factored)
-
-    @property
-    def adds(self) -> bool:
-        """Whether a score may be hidden by an addition, so that its key still counts."""
-        return self.bias != "none" or self.keep_adds or (self.causal_bias and not self.causal)
-
-    @property
-    def plain(self) -> bool:
-        """Whether some tiles are known to be only scaled, with the largest product the largest."""
-        knows = self.surveyed or self.bias == self.keep == "none"
-        is_bent = self.capped or self.clamped or self.floored or self.negative
-        return knows and not (is_bent or self.factored)
 
 
 class Terms(NamedTuple):
@@ -141,29 +82,19 @@ def attention(
         # Scaled in the kernel, a tile of queries stays in registers, which so wide a head lacks.
         q, q_scale = planner.derived(partial(torch.mul, other=q_scale), q), 1.0
     q, k, v = (layout.as_rows(planner, tensor, unit) for tensor in (q, k, v))
-    spec, terms = _form(chip, config, unit, (q, k, v, bias, keep), options), _terms(options)
-    if standard:
-        spec = replace(spec, absorbs=False, keep_adds=keep is not None)
-    extras = Extras(*rarer)
-    kinds = [_kind(factor, spec.decoding) for factor in extras[:2]]
-    spec = replace(
-        spec, score_factor=kinds[0], weight_factor=kinds[1], sink=extras.sink is not None
-    )
-    spec = replace(spec, surveyed=spec.surveyed and not spec.factored, q_scale=q_scale)
-    spec = replace(spec, live=live is not None and not spec.decoding)
-    read = zip(extras, (*kinds, "strided"), strict=True)
-    given, steps = zip(*(_mask(planner, x, keys, kind) for x, kind in read), strict=True)
-    more = [q if x is None else _loadable(x) for x in given]
-    bias, bias_strides = _mask(planner, bias, keys, spec.bias)
-    keep, keep_strides = _mask(planner, keep, keys, spec.keep)
-    masks = (q if bias is None else bias, q if keep is None else _loadable(keep))
+    masks = bias, keep, *Extras(*rarer)
+    spec, terms = _specialized(chip, config, (q, k, v, *masks), options, standard), _terms(options)
+    spec.update(unit=unit, q_scale=q_scale)  # the queries take this share of the scale first
+    kinds = spec.bias, spec.keep, spec.score_factor, spec.weight_factor, "strided"
+    read = (_mask(planner, mask, keys, kind) for mask, kind in zip(masks, kinds, strict=True))
+    masks, (bias_strides, keep_strides, *more_strides) = zip(*read, strict=True)
     strides = (*layout.strides(k, unit)[:3], *layout.strides(v, unit)[:3])
     strides += (*bias_strides, *keep_strides)
     order = (0, 2, 1, 3) if token_major else ()
-    out = peaks = survey = planner.empty((batch, heads, queries, v_width), q.dtype, order)
+    out = planner.empty((batch, heads, queries, v_width), q.dtype, order)
     out_strides = (1, heads) if token_major else (queries, 1)
 
-    partials, survey_strides, splits = out, [0, 0, 0], 1
+    partials, peaks, survey, survey_strides, splits = None, None, None, [0, 0, 0], 1
     if spec.decoding:
         tiles = batch * kv_heads * ceil_div(group * queries, spec.block_m)
         wanted = min(MAX_SPLITS, chip.splits_to_fill(tiles))
@@ -175,7 +106,7 @@ def attention(
         span = _span(keys, SPANS.value, spec.block_n if spec.surveyed else SHORTEST_SPAN)
     if spec.skips:
         # One buffer, as each allocation costs host time: the keys' peaks, and then the survey.
-        size = _surveyed(bias, keep, queries, spec)
+        size = _surveyed(masks[:2], queries, spec)
         rows, pairs = math.prod(size), batch * kv_heads
         peaks = planner.empty((pairs + rows * FACTS.value, SPANS.value), torch.float32)
         if spec.surveyed:
@@ -184,7 +115,7 @@ def attention(
         planner.launch(
             look_ahead,
             (pairs + rows) * ceil_div(keys, span),
-            *(k, v, *masks, peaks, survey, *strides, *size[1:]),
+            *(k, v, *masks[:2], peaks, survey, *strides, *size[1:]),
             *(pairs, kv_heads, queries, keys, span, terms, spec),
             num_warps=8 if "padded" in (spec.bias, spec.keep) else 4,
         )
@@ -194,9 +125,9 @@ def attention(
         q,
         layout.describe(planner, k, spec.block_n, spec.block_e) if spec.descriptors else k,
         layout.describe(planner, v, spec.block_n, spec.block_f) if spec.descriptors else v,
-        *(*masks, *more, live if spec.live else out, out, partials, peaks, survey),
+        *(*masks, None if spec.decoding else live, out, partials, peaks, survey),
         *(*layout.strides(q, unit)[:3], *strides),
-        *(*steps[0], *steps[1], *steps[2][:3]),
+        *(*more_strides[0], *more_strides[1], *more_strides[2][:3]),
         *(*survey_strides, *out_strides, kv_heads, group, queries, keys, span, splits),
         *(terms, spec),
         num_warps=config.warps,
@@ -208,22 +139,23 @@ def attention(
         planner.launch(
             merge_splits,
             batch * heads * queries,
-            *(partials, out, *out_strides, heads, queries, splits, terms[-1]),
+            *(partials, out, *out_strides, heads, queries, splits, terms.empty_mass),
             *(v_width, spec.block_f, MAX_SPLITS),
             num_warps=4,
         )
     return out
 
 
-def _loadable(mask: Tensor) -> Tensor:
-    return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
-
-
-def _form(
-    chip: Chip, config: AttentionConfig, unit: int, operands: tuple[Any, ...], options: Options
+def _specialized(
+    chip: Chip, config: AttentionConfig, operands: tuple[Any, ...], options: Options, standard: bool
 ) -> Specialization:
-    q, k, v, bias, keep = operands
+    q, k, v, bias, keep, score_factor, weight_factor, _ = operands
+    factored = score_factor is not None or weight_factor is not None
+    surveyed, keep_adds = config.surveys and not factored, standard and keep is not None
+    triangular = options.causal or options.causal_bias != 0
     used_fill = options.fill if options.causal or keep is not None else 0.0
+    is_bent = options.scale < 0 or any(getattr(options, name) is not None for name in BOUNDS)
+    is_describable = chip.has_sound_descriptors and all(map(layout.describable, (k, v)))
     return Specialization(
         block_m=config.block_m,
         block_n=config.block_n,
@@ -231,33 +163,36 @@ def _form(
         block_f=power_of_two(v.shape[3], 16),
         width=q.shape[3],
         v_width=v.shape[3],
-        unit=unit,
         precision=chip.precision(q.dtype),
-        descriptors=config.descriptors
-        and chip.has_sound_descriptors
-        and all(map(layout.describable, (k, v))),
+        descriptors=config.descriptors and is_describable,
         decoding=config.decoding,
         overlaps=config.overlaps,
-        surveyed=config.surveys,
-        negative=options.scale < 0,
         bias=_kind(bias, config.decoding),
         keep=_kind(keep, config.decoding),
+        score_factor=_kind(score_factor, config.decoding),
+        weight_factor=_kind(weight_factor, config.decoding),
+        keep_adds=keep_adds,
         causal=options.causal,
         causal_bias=options.causal_bias != 0,
+        triangular=triangular,
         capped=options.cap is not None,
         clamped=options.low is not None or options.high is not None,
         floored=options.floor is not None,
-        absorbs=_adds_in_half(q.dtype, bias, used_fill, options.causal_bias),
+        absorbs=not standard and _adds_in_half(q.dtype, bias, used_fill, options.causal_bias),
+        surveyed=surveyed,
+        skips=surveyed or (triangular and not config.decoding and not factored),
+        # A score may be hidden by an addition, so that its key still counts.
+        adds=bias is not None or keep_adds or (triangular and not options.causal),
+        # Some tiles are known to be only scaled, with the largest product the largest score.
+        plain=(surveyed or bias is keep is None) and not (is_bent or factored),
     )
 
 
-def _surveyed(
-    bias: Tensor | None, keep: Tensor | None, queries: int, spec: Specialization
-) -> list[int]:
+def _surveyed(masks: tuple[Tensor | None, ...], queries: int, spec: Specialization) -> list[int]:
     """For how many batches, heads and tiles of queries the masks differ, and are surveyed."""
     if not spec.surveyed:
         return [0, 1, 1]
-    shapes = [mask.shape for mask in (bias, keep) if mask is not None]
+    shapes = [mask.shape for mask in masks if mask is not None]
     by_query = spec.triangular or "padded" in (spec.bias, spec.keep)
     tiles = ceil_div(queries, spec.block_m) if by_query else 1
     return [max(shape[0] for shape in shapes), max(shape[1] for shape in shapes), tiles]
@@ -270,8 +205,6 @@ def configs(
     width = max(q.shape[3], v.shape[3])
     if width > MAX_HEAD_WIDTH:
         raise Unsupported(f"heads may be up to {MAX_HEAD_WIDTH} wide, not {width}")
-    if not q.dtype == k.dtype == v.dtype:
-        raise Unsupported(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
     kind = chip.family, q.dtype.itemsize
     if q.shape[2] <= MAX_DECODED_QUERIES:
         return attention_configs(*kind, "decoding", width)
@@ -354,18 +287,16 @@ def _mask(
 ) -> tuple[Tensor | None, list[int]]:
     if mask is None:
         return None, [0, 0, 0, 0]
-    mask = unexpanded(mask)
-    if kind != "padded":
-        mask = layout.as_rows(planner, mask, 1)
-        return mask, layout.strides(mask)
-    mask = mask.expand(-1, -1, -1, keys)
-    if keys % 16:
-        mask = planner.derived(lambda given: F.pad(given, (0, -keys % 16)), mask)
-    mask = layout.as_rows(planner, mask, 16)
-    return mask, layout.strides(mask, 16)
+    mask, unit = unexpanded(mask), 16 if kind == "padded" else 1
+    if kind == "padded":
+        mask = mask.expand(-1, -1, -1, keys)
+        if keys % 16:
+            mask = planner.derived(lambda given: F.pad(given, (0, -keys % 16)), mask)
+    rows = layout.as_rows(planner, mask, unit)
+    return rows.view(torch.uint8) if rows.dtype == torch.bool else rows, layout.strides(rows, unit)
 
 
-def _terms(options: Options) -> tuple[float, ...]:
+def _terms(options: Options) -> Terms:
     fill, scale, _, causal_bias, cap, low, high, floor, safe = options
     terms = Terms(
         scale=scale,
@@ -381,4 +312,4 @@ def _terms(options: Options) -> tuple[float, ...]:
         empty_mass=float(safe),
     )
     # The interpreter would compute in float64 with a number beyond the range of float32.
-    return tuple(c_float(term).value for term in terms)
+    return Terms._make(c_float(term).value for term in terms)

@@ -171,13 +171,9 @@ _OTHERS = (torch.bool, torch.int32, torch.int64, *codes.DTYPES)  # masks, indice
 
 
 def require_supported(*operands: Tensor | None) -> None:
-    """Raise `Unsupported` unless a kernel can address all of these tensors together."""
-    tensors = [tensor for tensor in operands if tensor is not None]
-    first, device = tensors[0], tensors[0].device
-    for tensor in tensors:
-        if tensor.device != device:
-            raise Unsupported(f"the tensors are on both {device} and {tensor.device}")
-        if tensor.dtype not in DTYPES and (tensor is first or tensor.dtype not in _OTHERS):
+    """Raise `Unsupported` unless a kernel can address each of these tensors."""
+    for tensor in (x for x in operands if x is not None):
+        if tensor.dtype not in DTYPES and tensor.dtype not in _OTHERS:
             raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}")
         count = tensor.numel()
         if count == 0 or (count > MAX_AXIS and max(tensor.shape) > MAX_AXIS):

@@ -8,6 +8,7 @@ sequence gets the same vectorised code.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,18 +50,18 @@ def has_rows(tensor: Tensor, unit: int) -> bool:
     )
 
 
-def as_rows(planner: Planner, tensor: Tensor, unit: int) -> Tensor:
-    return tensor if has_rows(tensor, unit) else planner.derived(_copy, tensor)
+def as_rows(planner: Planner, tensor: Tensor | None, unit: int) -> Any:
+    return tensor if tensor is None or has_rows(tensor, unit) else planner.derived(_copy, tensor)
 
 
-def dense(planner: Planner, tensor: Tensor) -> Tensor:
-    is_ready = tensor.is_contiguous() and is_aligned(tensor)
-    return tensor if is_ready else planner.derived(_copy, tensor)
+def dense(planner: Planner, tensor: Tensor | None) -> Any:
+    if tensor is None or (tensor.is_contiguous() and is_aligned(tensor)):
+        return tensor
+    return planner.derived(_copy, tensor)
 
 
-def as_matrix(planner: Planner, tensor: Tensor) -> Tensor:
-    """With all axes but the last folded into one."""
-    return planner.derived(lambda given: given.reshape(-1, given.shape[-1]), tensor)
+def row_stride(matrix: Tensor | None, unit: int = 1) -> int:
+    return 0 if matrix is None else strides(matrix, unit)[-2]
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -18,6 +18,22 @@ ALIGNMENT = 16
 """Triton builds one kernel for addresses that are multiples of this, and another for the rest."""
 
 
+class Specialization(dict[str, Any]):
+    """All that one build of a kernel is specialised on, as its `SPEC`. No length is part of it.
+
+    While a profiler or a server has a compile hook installed, Triton writes each constant as JSON,
+    and the build fails if it cannot. So this is a dictionary, whose entries are attributes too.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+
 class Planner(launch.Planner):
     """For a `chip`. PyTorch makes the copies that a launcher needs."""
 

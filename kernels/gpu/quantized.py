@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels import samples
 from rewrite.kernels.codes import FLOAT8, Quantizer
 from rewrite.kernels.gpu import layout, linear, quantizer
 from rewrite.kernels.gpu.chip import Chip
 from rewrite.kernels.gpu.configs import LinearConfig, quantized_configs, unpacking_configs
 from rewrite.kernels.gpu.device.codes import unpack
-from rewrite.kernels.gpu.planner import Planner
-from rewrite.kernels.gpu.specialization import BaseSpecialization
+from rewrite.kernels.gpu.planner import Planner, Specialization
 
 MAX_INTEGER_DEPTH = 2**15 - 1
 """A code less its zero is at most 256 in size, so this many products of two fit an int32."""
 _UNPACKED_ROWS, _UNPACKED_DEPTH = 32, 128
-
-
-@dataclass(frozen=True)
-class Unpacking(BaseSpecialization):
-    """The part of a `linear.Specialization` that says how codes become floats."""
-
-    block_n: int
-    block_k: int
-    whole_steps: bool
-    bits: int
-    zeros: bool
-    whole_groups: bool
-    float8: str
-    integer: bool = False
 
 
 def quantized_linear(
@@ -63,34 +46,35 @@ def quantized_linear(
     k, dtype, notes = x.shape[1], x.dtype, None
     integer, is_unsigned = _is_integer(x, weight, scales, rounding), weight.dtype == torch.uint8
     group = min(group, k) or k // scales.shape[-1]
-    fields: dict[str, Any] = dict(bits=bits if is_unsigned else 8, zeros=zeros is not None)
     step = _UNPACKED_DEPTH if config.unpacks else config.block_k
-    fields |= dict(integer=integer, whole_groups=group == k or group % step == 0)
+    spec = Specialization(
+        bits=bits if is_unsigned else 8,
+        float8=str(weight.dtype).partition("_")[2],
+        whole_groups=group == k or group % step == 0,  # each step along k lies in one group
+        integer=integer,  # x is int8 codes, which are multiplied by the weight's less `shift`
+    )
     if rounding:
         x, notes = quantizer.quantize(planner, x, x_scales, x_zeros, live, rounding, integer)
         has_zeros = x_zeros is not None or rounding.quantize == "asymmetric" or rounding.shift > 0
-        fields |= dict(x_zeros=has_zeros, shift=128 * (is_unsigned and bits == 8))
-    if weight.dtype in FLOAT8:
-        fields["float8"], weight = str(weight.dtype).partition("_")[2], weight.view(torch.uint8)
-    tables = [None if table is None else layout.dense(planner, table) for table in (scales, zeros)]
+        spec.update(x_zeros=has_zeros, shift=128 * (is_unsigned and bits == 8))
+    weight = layout.dense(planner, weight.view(torch.uint8) if spec.float8 else weight)
+    coding = weight.shape[-1], layout.dense(planner, scales), layout.dense(planner, zeros), group
     options |= dict(config=config, live=live)
     if config.unpacks:
-        weight = _unpacked(planner, layout.dense(planner, weight), tables, group, x, fields)
+        weight = _unpacked(planner, weight, coding, x, spec)
     else:
-        options["coded"] = linear.Coded((*tables, notes), group, dtype, fields)
+        options["coded"] = linear.Coded(coding, notes, dtype, spec)
     return linear.linear(planner, x, weight, bias, factor, residual, **options)
 
 
 def _unpacked(
-    planner: Planner, codes: Tensor, tables: list[Any], group: int, x: Tensor, fields: Any
+    planner: Planner, codes: Tensor, coding: tuple[Any, ...], x: Tensor, spec: Specialization
 ) -> Tensor:
-    (n, width), k = codes.shape, x.shape[1]
+    n, k, rows, depth = len(codes), x.shape[1], _UNPACKED_ROWS, _UNPACKED_DEPTH
     out = planner.empty((n, k), x.dtype)
-    own = {name: fields.get(name, "") for name in ("bits", "zeros", "whole_groups", "float8")}
-    spec = Unpacking(_UNPACKED_ROWS, _UNPACKED_DEPTH, k % _UNPACKED_DEPTH == 0, **own)
-    tiles = layout.ceil_div(n, spec.block_n) * layout.ceil_div(k, spec.block_k)
-    given = codes, *(out if table is None else table for table in tables)
-    planner.launch(unpack, tiles, *given, width, group, n, k, out, spec, num_warps=4)
+    spec = Specialization(spec, block_n=rows, block_k=depth, whole_steps=k % depth == 0)
+    tiles = layout.ceil_div(n, rows) * layout.ceil_div(k, depth)
+    planner.launch(unpack, tiles, codes, *coding, n, k, out, spec, num_warps=4)
     return out
 
 
@@ -109,30 +93,3 @@ def configs(
     own = quantized_configs(chip.family, skinny, integer)
     may_unpack = not (skinny or integer or x.shape[1] % 16)
     return own + unpacking_configs(chip.family, x.itemsize) * may_unpack
-
-
-def shape_class(
-    x: Tensor, weight: Tensor, *others: Tensor | None, **options: Any
-) -> tuple[object, ...]:
-    plain = linear.shape_class(x, weight, *others, **options)
-    return *plain, x.shape[1], weight.dtype, *map(options.get, ("bits", "group", "rounding"))
-
-
-def typical(
-    x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, *others: Any, **options: Any
-) -> tuple[Tensor | None, ...]:
-    """Scales and zeros of x are made up too, so that the sample's codes span their range."""
-    *epilogue, x_scales, x_zeros = others
-    rows, noise = (
-        samples.typical_rows(len(x), max(len(weight), x.shape[1])),
-        samples.Noise(x.device),
-    )
-    sample = noise.like(x, (rows, x.shape[1]))
-    epilogue[1:] = (noise.rows_like(matrix, rows) for matrix in epilogue[1:])
-    if x_scales is not None:
-        how = options["rounding"]
-        x_scales = (noise.like(x_scales, (rows, 1)).abs() + 4) / (how.high - how.low)
-        x_zeros = None if x_zeros is None else x_zeros.new_full((rows, 1), how.high // 2)
-        if how.quantize == "codes":
-            sample.div_(x_scales).round_()
-    return sample, weight, scales, zeros, *epilogue, x_scales, x_zeros

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -13,23 +12,11 @@ from rewrite.kernels.gpu import layout
 from rewrite.kernels.gpu.chip import MAX_AXIS, Chip
 from rewrite.kernels.gpu.configs import RowsConfig, rows_configs
 from rewrite.kernels.gpu.device.rotary import rotate
-from rewrite.kernels.gpu.planner import Planner
-from rewrite.kernels.gpu.specialization import BaseSpecialization
+from rewrite.kernels.gpu.planner import Planner, Specialization
 from rewrite.kernels.strides import unexpanded
 from rewrite.kernels.unsupported import Unwritten
 
 MAX_WIDTH = 2048
-
-
-@dataclass(frozen=True)
-class Specialization(BaseSpecialization):
-    """All that one build of the kernel is specialised on. The number of rows is no part of it."""
-
-    rows: int
-    block: int
-    half: int
-    unit: int
-    interleaved: bool
 
 
 def rotary(
@@ -41,7 +28,8 @@ def rotary(
     count, half = math.prod(x.shape[:3]), x.shape[3] // 2
     block = layout.power_of_two(half)
     unit = layout.row_unit(2 * half if interleaved else half, x.dtype)
-    spec = Specialization(config.elements // (2 * block), block, half, unit, interleaved)
+    height = config.elements // (2 * block)
+    spec = Specialization(rows=height, block=block, half=half, unit=unit, interleaved=interleaved)
     rows = [layout.as_rows(planner, unexpanded(operand, axes=3), unit) for operand in operands]
     out = planner.empty(x.shape, x.dtype)
     planner.launch(

@@ -180,6 +180,7 @@ def test_each_kind_of_codes(device, rows, dtype, codes, group, gated, how):
 )
 def test_experts(device, dtype, codes, tokens, gate):
     tokens = tokens if device.type == "cuda" else min(tokens, 9)
+    gate = dict(interleaved=False, limit=None, offset=0.0) | gate
     sizes = 5, 144, 80, 80 * (1 + gate["gated"]), 136, 2
     given = oracle.mixture(lambda s: torch.randn(s).to(dtype), dtype, codes, True, 2, tokens, sizes)
     for got in results("experts", [t if t is None else t.to(device) for t in given], gate):

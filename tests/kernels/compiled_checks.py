@@ -175,4 +175,4 @@ def test_kernels_build_with_the_hint_live(call, arch):
         **options,
         chip=chip,
     )
-    assert "live=True" in str([built.src.constants for built in chip.built])
+    assert "*u8" in [built.src.signature.get("live") for built in chip.built]

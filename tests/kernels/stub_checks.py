@@ -23,8 +23,8 @@ from rewrite.demo import Encoder
 from rewrite.kernels.gpu import chip, layout
 from rewrite.kernels.gpu.chip import Chip
 from rewrite.kernels.options import Options
-from rewrite.replacements.backends import heads
 from rewrite.replacements.backends.aten import standard
+from rewrite.replacements.operators import scores
 from rewrite.replacements.selection import selector, tuner
 from rewrite.replacements.selection.records import KernelWarning, record_kernels
 from tests.kernels import fallback, hard_cases
@@ -124,7 +124,7 @@ def test_an_input_of_codes_takes_one_more_launch(per_row, monkeypatch):
     with launched() as seen:
         for _ in range(2):  # the second call skips the JIT
             ops.quantized_linear(*args, quantize="symmetric", per_row=per_row)
-    assert [launch[0] for launch in seen] == ["quantize_rows", "multiply_codes"] * 2
+    assert [launch[0] for launch in seen] == ["quantize_rows", "multiply"] * 2
 
 
 def test_a_launch_goes_to_the_tensor_s_device_and_its_current_stream(monkeypatch):
@@ -179,7 +179,7 @@ def test_a_row_whose_scores_all_overflow_is_nan_without_a_kernel(monkeypatch):
     monkeypatch.setattr(standard, "_MIN_SCORES", 0)
     q, k, v = torch.randn(3, 1, 2, 300, 16)
     q[0, 0, 5], k = 1e30, -(k.abs() + 1) * 1e10
-    assert standard.suits(heads.Heads(q, k, v, None, None), Options(**hard_cases.PLAIN))
+    assert standard.suits(scores.Heads(q, k, v), Options(**hard_cases.PLAIN))
     want = (q @ k.mT / 4).softmax(-1) @ v
     assert want.isnan().sum() == 16
     torch.testing.assert_close(ops.attention(q, k, v, scale=0.25), want, equal_nan=True)

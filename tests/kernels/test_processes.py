@@ -50,8 +50,9 @@ def test_a_sample_builds_for_every_chip():
 
     assert built("sm_80", "attend", "HMMA", "LDGSTS")
     assert built("sm_90", "attend", "HGMMA", "UTMALDG")
-    assert built("sm_90", "multiply", "HGMMA", "UTMALDG")
-    assert built("sm_80", "multiply_codes", "HMMA") and built("sm_90", "multiply_codes", "MMA")
+    assert built("sm_90  linear", "multiply", "HGMMA", "UTMALDG")
+    assert built("sm_80", "quantized_linear", "multiply", "HMMA")
+    assert built("sm_90", "quantized_linear", "multiply", "MMA")
     assert built("sm_100", "attend", "UTCHMMA", "UTMALDG")
     assert built("gfx90a", "v_mfma") and built("gfx942", "v_mfma")
 

@@ -143,3 +143,10 @@ def test_a_nan_stays_in_its_window_with_odd_channels_in_half_precision(axes, mon
     assert torch.equal(
         got.isnan(), torch.convolution(x, weight, None, *geometry, True, [0] * axes, 1).isnan()
     )
+
+
+def test_an_empty_batch_under_autocast_takes_a_wider_residual():
+    x, weight, residual = torch.randn(0, 2, 3), torch.randn(4, 2, 1), torch.randn(0, 4, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = ops.conv(x, weight, None, [1], [0], [1], 1, residual)
+        assert_close(got, torch.conv1d(x, weight) + residual)

@@ -259,6 +259,19 @@ def test_autocast_lowers_a_linear_with_nothing_wider_after_it():
         assert ops.linear(randn(2, 4).double(), randn(3, 4).double()).dtype == torch.float64
 
 
+@pytest.mark.parametrize("floats", ["down", "down_bias"])
+def test_experts_take_a_lowered_input_when_only_the_second_layer_has_floats(floats):
+    codes, scales = torch.ones(2, 4, 4, dtype=torch.int8), randn(2, 4, 1)
+    named = dict(up=codes, up_scales=scales, down=randn(2, 4, 4))
+    if floats == "down_bias":
+        named |= dict(down=codes, down_scales=scales, down_bias=randn(2, 4))
+    named |= dict(chosen=torch.tensor([[0], [1]]), shares=randn(2, 1))
+    x = randn(2, 4).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        got = ops.experts(x, **named)
+    assert_close(got, ops.experts(x.float(), **named), torch.bfloat16)
+
+
 FAULTS = {
     "needs rank 2": lambda t: ops.attention(t(4), t(4), t(4)),
     "k has width 5": lambda t: ops.attention(t(3, 4), t(3, 5), t(3, 4)),
@@ -277,6 +290,11 @@ FAULTS = {
     "even number of rows": lambda t: ops.linear(t(3, 4), t(5, 4), gated=True),
     "residual of shape": lambda t: ops.linear(t(3, 4), t(5, 4), residual=t(2, 3, 5)),
     "weight is on meta": lambda t: ops.linear(t(3, 4), t(5, 4).to("meta")),
+    "linear: live must be boolean": lambda t: ops.linear(t(3, 4), t(5, 4), live=t(3, 1)),
+    "live of shape": lambda t: ops.rms_norm(t(3, 4), live=t(3).bool()),
+    "experts: in down, weight has shape": lambda t: ops.experts(
+        t(3, 4), t(2, 5, 4), t(2, 4, 6), t(3, 1).long(), t(3, 1)
+    ),
     "rms_norm: weight has shape": lambda t: ops.rms_norm(t(3, 4), t(3)),
     "residual is torch.float16": lambda t: ops.add_layer_norm(t(3, 4), t(3, 4).half()),
     "even width": lambda t: ops.rotary(t(3), t(3), t(3)),

@@ -2,7 +2,7 @@
 
 A program owns one tile of query rows and sweeps over the keys. For each row it keeps the `peak`
 score so far, the `mass` of the weights relative to that peak, and the weighted sum `mixed` of the
-values. `SPEC` is an `attention.Specialization`.
+values. Its `operands` are what `attend` gathers for all its sweeps.
 """
 
 import triton
@@ -26,10 +26,9 @@ def _load_rows(
     keys: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EDGE: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> tl.tensor:
-    """One tile of keys or values, with zeros past either edge."""
+    """One tile of keys or values, with zeros past either edge. `keys` is None for an inner one."""
     if SPEC.descriptors:
         descriptor, batch, head = source
         tile = descriptor.load([batch, head, start, 0]).reshape(SPEC.block_n, BLOCK)
@@ -38,7 +37,7 @@ def _load_rows(
         rows = tl.arange(0, SPEC.block_n)[:, None]
         columns = tl.arange(0, BLOCK)[None, :]
         pointers = first + tl.cast(start, tl.int64) * stride + (rows * stride + columns)
-        if EDGE:
+        if keys is not None:
             tile = tl.load(pointers, (rows < keys - start) & (columns < WIDTH), other=0.0)
         elif WIDTH < BLOCK:
             tile = tl.load(pointers, columns < WIDTH, other=0.0)
@@ -53,55 +52,45 @@ def _weigh(products: tl.tensor, factor: tl.tensor, peak: tl.tensor, mass: tl.ten
     raised = tl.maximum(peak, tl.max(products, 1) * factor)
     weights = tl.exp2(products * factor - raised[:, None])
     decay = tl.exp2(peak - raised)
-    return weights, decay, raised, mass * decay + tl.sum(weights, 1)
+    return (weights, decay), raised, mass * decay + tl.sum(weights, 1)
 
 
 @triton.jit
 def _products(q: tl.tensor, k: tl.tuple, start: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    return dot(q, _load_rows(k, start, start, SPEC.width, SPEC.block_e, False, SPEC).T, None, SPEC)
+    return dot(q, _load_rows(k, start, None, SPEC.width, SPEC.block_e, SPEC).T, None, SPEC)
 
 
 @triton.jit
 def _mix(
-    mixed: tl.tensor,
-    weights: tl.tensor,
-    decay: tl.tensor,
-    v: tl.tuple,
-    start: tl.tensor,
-    SPEC: tl.constexpr,
+    mixed: tl.tensor, weighed: tl.tuple, v: tl.tuple, start: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
-    tile = _load_rows(v, start, start, SPEC.v_width, SPEC.block_f, False, SPEC)
+    weights, decay = weighed
+    tile = _load_rows(v, start, None, SPEC.v_width, SPEC.block_f, SPEC)
     return dot(narrow(weights, tile.dtype), tile, mixed * decay[:, None], SPEC)
 
 
 @triton.jit
-def _sweep_plain(
-    q: tl.tensor,
-    k: tl.tuple,
-    v: tl.tuple,
-    first: tl.tensor,
-    last: tl.tensor,
-    scale: tl.tensor,
-    SPEC: tl.constexpr,
-) -> tl.tuple:
+def _sweep_plain(operands: tl.tuple, clear: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """Sweep whole tiles whose scores are only scaled. Returns the state, and where it stopped."""
-    factor = scale * LOG2E
+    q, k, v, _, _, _, terms = operands
+    first, last = clear
+    factor = terms.scale * LOG2E
     peak = filled(SPEC.block_m, -TRUSTED)
     mass = filled(SPEC.block_m, 0.0)
     mixed = zero_tile(SPEC.block_m, SPEC.block_f)
     if not SPEC.overlaps:
         for start in range(first, last, SPEC.block_n):
-            weights, decay, peak, mass = _weigh(_products(q, k, start, SPEC), factor, peak, mass)
-            mixed = _mix(mixed, weights, decay, v, start, SPEC)
+            weighed, peak, mass = _weigh(_products(q, k, start, SPEC), factor, peak, mass)
+            mixed = _mix(mixed, weighed, v, start, SPEC)
     elif first < last:
         # The values are mixed in one step late. Nothing in a step then waits for that product, so
         # the tensor cores compute it while the other units do the next softmax.
-        weights, decay, peak, mass = _weigh(_products(q, k, first, SPEC), factor, peak, mass)
+        weighed, peak, mass = _weigh(_products(q, k, first, SPEC), factor, peak, mass)
         for start in range(first + SPEC.block_n, last, SPEC.block_n):
             products = _products(q, k, start, SPEC)
-            mixed = _mix(mixed, weights, decay, v, start - SPEC.block_n, SPEC)
-            weights, decay, peak, mass = _weigh(products, factor, peak, mass)
-        mixed = _mix(mixed, weights, decay, v, last - SPEC.block_n, SPEC)
+            mixed = _mix(mixed, weighed, v, start - SPEC.block_n, SPEC)
+            weighed, peak, mass = _weigh(products, factor, peak, mass)
+        mixed = _mix(mixed, weighed, v, last - SPEC.block_n, SPEC)
     # The multiply-add does not round its product, but the peak is rounded. For huge scores that
     # gap overflows exp2, so the work is dropped and left to the general sweep.
     trusted = tl.max(tl.abs(peak)) < TRUSTED
@@ -112,26 +101,18 @@ def _sweep_plain(
 
 @triton.jit
 def _sweep(
-    state: tl.tuple,
-    operands: tl.tuple,
-    first: tl.tensor,
-    last: tl.tensor,
-    done: tl.tuple,
-    EDGE: tl.constexpr,
-    SPEC: tl.constexpr,
+    state: tl.tuple, operands: tl.tuple, todo: tl.tuple, EDGE: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """Sweep tiles with any scores at all, but for the range of them that is `done`."""
+    """Sweep tiles with any scores at all, from `first` to `last` but for a range that is `done`."""
     peak, mass, mixed = state
-    q, k, v, keys, positions, bias, keep, before, after, terms = operands
-    gap = done[1] - done[0]
+    q, k, v, keys, _, masks, _ = operands
+    first, last, done = todo
+    gap, edge = done[1] - done[0], keys if EDGE else None
     # Edge sweeps are a tile or two long, so a pipeline would only cost registers.
     for step in tl.range(first, last - gap, SPEC.block_n, num_stages=1 if EDGE else None):
         start = tl.multiple_of(step + tl.where(step < done[0], 0, gap), tl.constexpr(SPEC.block_n))
-        tile = _load_rows(k, start, keys, SPEC.width, SPEC.block_e, EDGE, SPEC)
-        products = dot(q, tile.T, None, SPEC)
-        scores = score(
-            products, start, keys, positions, bias, keep, before, terms, q.dtype, EDGE, SPEC
-        )
+        tile = _load_rows(k, start, edge, SPEC.width, SPEC.block_e, SPEC)
+        scores = score(dot(q, tile.T, None, SPEC), start, operands, EDGE, SPEC)
         raised = tl.maximum(peak, tl.max(scores, 1))
         origin = tl.where(raised == -INF, 0.0, raised)
         # Subtract before going to base 2: finfo.min * log2(e) overflows.
@@ -140,9 +121,9 @@ def _sweep(
         peak = raised
         mass = mass * decay + tl.sum(weights, 1)
         if SPEC.weight_factor != "none":
-            by = load_mask(after, start, keys, tl.constexpr(SPEC.weight_factor), EDGE, SPEC)
+            by = load_mask(masks[3], (start, keys), tl.constexpr(SPEC.weight_factor), EDGE, SPEC)
             weights *= by.to(tl.float32)
-        tile = _load_rows(v, start, keys, SPEC.v_width, SPEC.block_f, EDGE, SPEC)
+        tile = _load_rows(v, start, edge, SPEC.v_width, SPEC.block_f, SPEC)
         mixed = dot(narrow(weights, q.dtype), tile, mixed * decay[:, None], SPEC)
     return peak, mass, mixed
 
@@ -152,10 +133,9 @@ def _sweep_all(
     operands: tl.tuple, bounds: tl.tuple, clear: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
     """Sweep from `first` to `last`. Edge tiles start at `inner`, and no mask acts in `clear`."""
-    q, k, v, _, _, _, _, _, _, terms = operands
     first, inner, last = bounds
     if SPEC.plain:
-        state, stop = _sweep_plain(q, k, v, clear[0], clear[1], terms[0], SPEC)
+        state, stop = _sweep_plain(operands, clear, SPEC)
     else:
         mixed = zero_tile(SPEC.block_m, SPEC.block_f)
         state = (filled(SPEC.block_m, -INF), filled(SPEC.block_m, 0.0), mixed)
@@ -163,8 +143,8 @@ def _sweep_all(
     if SPEC.plain and not SPEC.surveyed:
         inner = stop
     else:
-        state = _sweep(state, operands, first, inner, (clear[0], stop), False, SPEC)
-    return _sweep(state, operands, inner, last, (0, 0), True, SPEC)
+        state = _sweep(state, operands, (first, inner, (clear[0], stop)), False, SPEC)
+    return _sweep(state, operands, (inner, last, (0, 0)), True, SPEC)
 
 
 @triton.jit
@@ -175,9 +155,8 @@ def _store_rows(
     columns = tl.arange(0, SPEC.block_f)[None, :]
     out += place[0] * SPEC.v_width
     pointers = out + place[1].to(tl.int64)[:, None] * SPEC.v_width + columns
-    tl.store(
-        pointers, narrow(mixed, out.dtype.element_ty), real[:, None] & (columns < SPEC.v_width)
-    )
+    narrowed = narrow(mixed, out.dtype.element_ty)
+    tl.store(pointers, narrowed, real[:, None] & (columns < SPEC.v_width))
 
 
 @triton.jit(do_not_specialize=range(13, 52))
@@ -277,11 +256,10 @@ def attend(
             last = tl.minimum(tl.cdiv(top + SPEC.block_m, SPEC.block_n) * SPEC.block_n, keys)
     inner = visible // SPEC.block_n * SPEC.block_n
     batch, kv_head = (pair // kv_heads).to(tl.int64), pair % kv_heads
-    if SPEC.live:  # noqa: SIM102  (the outer test is made when the kernel is built)
+    if live is not None:  # noqa: SIM102  (the outer test is made when the kernel is built)
         if tl.max(tl.load(live + (program // tiles).to(tl.int64) * queries + positions)) == 0:
-            start = (
-                batch * kv_heads * group * queries + head * out_head + top.to(tl.int64) * out_row
-            )
+            start = batch * kv_heads * group * queries + head * out_head
+            start += top.to(tl.int64) * out_row
             zeros = zero_tile(SPEC.block_m, SPEC.block_f)
             _store_rows(out, zeros, (start, lanes * out_row), lanes < height - top, SPEC)
             return
@@ -309,18 +287,8 @@ def attend(
     before_rows = mask_rows(before, before_strides, place, tl.constexpr(SPEC.score_factor))
     after_strides = (after_batch, after_head, after_row, after_key)
     after_rows = mask_rows(after, after_strides, place, tl.constexpr(SPEC.weight_factor))
-    operands = (
-        q_tile,
-        k_rows,
-        v_rows,
-        keys,
-        positions,
-        bias_rows,
-        keep_rows,
-        before_rows,
-        after_rows,
-        terms,
-    )
+    masks = (bias_rows, keep_rows, before_rows, after_rows)
+    operands = (q_tile, k_rows, v_rows, keys, positions, masks, terms)
 
     clear = (first, inner)
     if SPEC.surveyed:
@@ -332,17 +300,17 @@ def attend(
         tops = triangle_tops(terms, SPEC)
     if SPEC.skips:
         peaks += pair.to(tl.int64) * SPANS
-        ceiling = hidden_ceiling(q_tile, peaks, span, (first, last), keys, tops, terms, SPEC)
+        ceiling = hidden_ceiling(operands, (peaks, span), (first, last), tops, SPEC)
     state = _sweep_all(operands, (first, inner, last), clear, SPEC)
     if SPEC.skips:
         # The other tiles are left out only if each of their weights is exactly zero.
         vanishes = (ceiling == -INF) | (ceiling - state[0] < UNDERFLOW)
         matters = tl.max(tl.where(vanishes, 0, 1)) > 0
         done = (first, tl.cdiv(last, SPEC.block_n) * SPEC.block_n)
-        state = _sweep(state, operands, 0, tl.where(matters, keys, 0), done, True, SPEC)
+        state = _sweep(state, operands, (0, tl.where(matters, keys, 0), done), True, SPEC)
 
     peak, mass, mixed = state
-    if SPEC.sink:
+    if sink is not None:
         sink += batch * sink_batch + head * sink_head + positions.to(tl.int64) * sink_row
         drain = tl.load(sink).to(tl.float32)
         if SPEC.decoding:  # of all the spans, only the first has it
@@ -354,7 +322,7 @@ def attend(
         peak, mixed = raised, mixed * decay[:, None]
     # Addressed from scalars, so that no vector of offsets stays in registers through the sweeps.
     real = lanes < height - top
-    whole = mixed * (1 / tl.where(mass == 0, terms[9], mass))[:, None]
+    whole = mixed * (1 / tl.where(mass == 0, terms.empty_mass, mass))[:, None]
     corner = batch * kv_heads * group * queries
     if not SPEC.decoding:
         corner += head * out_head + top.to(tl.int64) * out_row

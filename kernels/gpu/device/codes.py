@@ -1,6 +1,7 @@
-"""Device code: tiles of a quantised weight. `SPEC` is a `linear.Specialization`.
+"""Device code: tiles of a quantised weight.
 
-`weight` is the codes, the bytes in a row of them, the scales, the zeros, and the size of a group.
+`coding` is the bytes in a row of codes, the scales, the zeros, and the size of a group. A `window`
+is as in `linear.py`.
 """
 
 import triton
@@ -11,10 +12,10 @@ from rewrite.kernels.gpu.device.numerics import narrow
 
 @triton.jit
 def _load_codes(
-    weight: tl.tuple, first: tl.tensor, n: tl.tensor, start: tl.tensor, SPEC: tl.constexpr
+    codes: tl.tensor, width: tl.tensor, window: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tensor:
     """With one code in each byte. Those past the end of a row mean nothing."""
-    codes, width = weight[0], weight[1]
+    first, n, start, _ = window
     lanes = tl.arange(0, SPEC.block_n)[:, None]
     steps = start // (8 // SPEC.bits) + tl.arange(0, SPEC.block_k * SPEC.bits // 8)[None, :]
     places = first.to(tl.int64) * width + (lanes * width + steps)
@@ -39,17 +40,12 @@ def _value(tile: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def weight_tile(
-    weight: tl.tuple,
-    first: tl.tensor,
-    n: tl.tensor,
-    start: tl.tensor,
-    k: tl.tensor,
-    dtype: tl.constexpr,
-    SPEC: tl.constexpr,
+    codes: tl.tensor, coding: tl.tuple, window: tl.tuple, dtype: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
     """A tile of `(codes - zeros) * scales`, or of `codes - SPEC.shift` for an integer product."""
-    scales, zeros, group = weight[2], weight[3], weight[4]
-    tile = _load_codes(weight, first, n, start, SPEC)
+    width, scales, zeros, group = coding
+    first, n, start, k = window
+    tile = _load_codes(codes, width, window, SPEC)
     lanes = tl.arange(0, SPEC.block_n)[:, None]
     steps = start + tl.arange(0, SPEC.block_k)[None, :]
     if SPEC.integer:
@@ -61,7 +57,7 @@ def weight_tile(
             entries += start // group
         else:
             entries, listed = entries + steps // group, listed & (steps < k)
-        if SPEC.zeros:
+        if zeros is not None:
             tile -= tl.load(zeros + entries, listed, other=0).to(tl.float32)
         tile = narrow(tile * tl.load(scales + entries, listed, other=0.0).to(tl.float32), dtype)
     if not SPEC.whole_steps:  # past the edge, an infinite scale would make a NaN
@@ -72,9 +68,9 @@ def weight_tile(
 @triton.jit
 def unpack(
     codes: tl.tensor,
+    width: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    width: tl.tensor,
     group: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -82,9 +78,9 @@ def unpack(
     SPEC: tl.constexpr,
 ) -> None:
     """One tile of the whole weight, as floats."""
-    steps, weight = tl.cdiv(k, SPEC.block_k), (codes, width, scales, zeros, group)
+    steps, coding = tl.cdiv(k, SPEC.block_k), (width, scales, zeros, group)
     first, start = tl.program_id(0) // steps * SPEC.block_n, tl.program_id(0) % steps * SPEC.block_k
-    tile = weight_tile(weight, first, n, start, k, out.dtype.element_ty, SPEC)
+    tile = weight_tile(codes, coding, (first, n, start, k), out.dtype.element_ty, SPEC)
     rows = first + tl.arange(0, SPEC.block_n)[:, None]
     columns = start + tl.arange(0, SPEC.block_k)[None, :]
     tl.store(out + rows.to(tl.int64) * k + columns, tile, (rows < n) & (columns < k))
@@ -99,18 +95,16 @@ def _parts(zero: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def rescaled(
-    total: tl.tensor,
-    column_sums: tl.tensor,
-    inputs: tl.tuple,
-    weight: tl.tuple,
-    first: tl.tensor,
-    n: tl.tensor,
-    SPEC: tl.constexpr,
+    sums: tl.tuple, inputs: tl.tuple, coding: tl.tuple, rows: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tensor:
     """From sums of products of codes, those of what the codes stand for.
 
-    The terms of the zeros can nearly cancel, so they are taken out in integers.
+    `rows` is the tile's first row of the weight, and their number. The terms of the zeros can
+    nearly cancel, so they are taken out in integers.
     """
+    total, column_sums = sums
+    _, scales, zeros, _ = coding
+    first, n = rows
     x_scale, x_zero, row_sums, depth = inputs
     columns = first + tl.arange(0, SPEC.block_n)[None, :]
     rest = 0.0
@@ -119,14 +113,14 @@ def rescaled(
         total -= x_whole * column_sums[None, :]
         row_sums -= x_whole * depth
         rest = x_rest * column_sums[None, :]
-    if SPEC.zeros or SPEC.shift:
+    if zeros is not None or SPEC.shift:
         zero = tl.full(columns.shape, -SPEC.shift, tl.float32)
-        if SPEC.zeros:
-            zero += tl.load(weight[3] + columns, columns < n, other=0).to(tl.float32)
+        if zeros is not None:
+            zero += tl.load(zeros + columns, columns < n, other=0).to(tl.float32)
         whole, fraction = _parts(zero)
         total -= whole * row_sums
         rest += fraction * row_sums
         if SPEC.x_zeros:
             rest -= x_rest * depth * zero
-    scale = tl.load(weight[2] + columns, columns < n, other=0.0).to(tl.float32)
+    scale = tl.load(scales + columns, columns < n, other=0.0).to(tl.float32)
     return (total.to(tl.float32) - rest) * x_scale * scale

@@ -75,16 +75,14 @@ def gate(
     BLOCK: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    """`SPEC` is an `experts.Specialization`."""
     slot, columns = _part(width, BLOCK)
     place = tl.load(places + slot).to(tl.int64)
     inside = columns < tl.where(place < 0, 0, width)
     row = hidden + place * width * (1 + SPEC.gated) + columns * (1 + SPEC.interleaved)
     y = tl.load(row, inside, other=0.0).to(tl.float32)
     if SPEC.gated:
-        partner = tl.load(row + (1 if SPEC.interleaved else width), inside, other=0.0).to(
-            tl.float32
-        )
+        row += 1 if SPEC.interleaved else width
+        partner = tl.load(row, inside, other=0.0).to(tl.float32)
         if SPEC.limit is not None:
             y, partner = at_most(y, SPEC.limit), at_least(at_most(partner, SPEC.limit), -SPEC.limit)
         y = activate(y, SPEC) * (partner + SPEC.offset)
@@ -109,8 +107,7 @@ def add_up(
     for choice in range(choices):
         place = tl.load(places + token * choices + choice).to(tl.int64)
         share = tl.load(shares + token * choices + choice).to(tl.float32)
-        row = tl.load(
-            y + place * width + columns, columns < tl.where(place < 0, 0, width), other=0.0
-        )
+        pointers = y + place * width + columns
+        row = tl.load(pointers, columns < tl.where(place < 0, 0, width), other=0.0)
         total = tl.where(place < 0, total, total + row.to(tl.float32) * share)
     tl.store(out + token * width + columns, narrow(total, out.dtype.element_ty), columns < width)

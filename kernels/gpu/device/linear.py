@@ -1,6 +1,7 @@
-"""Device code: a matrix product and its epilogue. `SPEC` is a `linear.Specialization`.
+"""Device code: a matrix product and its epilogue.
 
-A gated product keeps two accumulators, one for each half of the weight.
+A gated product keeps two accumulators, one for each half of the weight. A `window` says where a
+tile lies in a matrix: its first row, the number of rows, its first column, and their number.
 """
 
 import triton
@@ -15,28 +16,21 @@ BAND = tl.constexpr(8)
 
 @triton.jit
 def _load_tile(
-    matrix: tl.tensor,
-    stride: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    start: tl.tensor,
-    depth: tl.tensor,
-    BLOCK: tl.constexpr,
-    K_FIRST: tl.constexpr,
-    SPEC: tl.constexpr,
-    STACKED: tl.constexpr = False,
+    source: tl.tuple, window: tl.tuple, BLOCK: tl.constexpr, FLIP: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
-    """A tile of a `[count, depth]` matrix, or of a `[depth, count]` one if `K_FIRST`."""
+    """If `FLIP`, the matrix is stored transposed, and so is the tile."""
+    matrix, stride = source
+    first, count, start, depth = window
     if SPEC.descriptors:
-        corner = (start, first) if K_FIRST else (first, start)
-        if STACKED:  # `stride` is then the number of the matrix
+        corner = (start, first) if FLIP else (first, start)
+        if len(matrix.shape) == 3:  # `stride` is then the number of the matrix
             tile = matrix.load([stride, corner[0], corner[1]])
             tile = tile.reshape(tile.shape[1], tile.shape[2])
         else:
             tile = matrix.load([corner[0], corner[1]])
     else:
         stride *= SPEC.unit
-        if K_FIRST:
+        if FLIP:
             steps, lanes = tl.arange(0, SPEC.block_k)[:, None], tl.arange(0, BLOCK)[None, :]
             pointers = matrix + tl.cast(start, tl.int64) * stride + first + (steps * stride + lanes)
         else:
@@ -50,32 +44,43 @@ def _load_tile(
 
 
 @triton.jit
+def _add_product(
+    sums: tl.tuple, a: tl.tensor, weight: tl.tuple, window: tl.tuple, SPEC: tl.constexpr
+) -> tl.tuple:
+    """`sums` are those of the products and, for a product of integers, of the weight's rows."""
+    total, column_sums = sums
+    matrix, stride, coding = weight
+    if SPEC.bits:
+        b = weight_tile(matrix, coding, window, a.dtype, SPEC)
+    else:
+        b = _load_tile((matrix, stride), window, SPEC.block_n, SPEC.transposed, SPEC)
+    total = dot(a, b if SPEC.transposed else b.T, total, SPEC)
+    if SPEC.integer:  # the compiler drops the sums that no zero needs
+        column_sums += tl.sum(b.to(tl.int32), 1)
+    return total, column_sums
+
+
+@triton.jit
 def _finish(
-    total: tl.tensor,
-    up: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    epilogue: tl.tuple,
-    SPEC: tl.constexpr,
+    total: tl.tensor, up: tl.tensor, window: tl.tuple, epilogue: tl.tuple, SPEC: tl.constexpr
 ) -> None:
-    """Apply the epilogue to the sums of one tile, and store it."""
+    """Apply the epilogue to the sums of one tile of the result, and store it."""
+    top, m, left, n = window
     bias, factor, residual, out = epilogue
     rows = tl.arange(0, total.shape[0])[:, None]
     columns = left + tl.arange(0, total.shape[1])[None, :]
     corner, offsets = top.to(tl.int64) * n, rows * n + columns
     inside = (rows < m - top) & (columns < n)
-    if SPEC.bias:
+    if bias is not None:
         total += tl.load(bias + columns, columns < n).to(tl.float32)
     total = activate(total, SPEC)
     if SPEC.gated:
-        if SPEC.bias:
+        if bias is not None:
             up += tl.load(bias + n + columns, columns < n).to(tl.float32)
         total *= up
-    if SPEC.factor:
+    if factor is not None:
         total *= tl.load(factor + corner + offsets, inside).to(tl.float32)
-    if SPEC.residual:
+    if residual is not None:
         total += tl.load(residual + corner + offsets, inside).to(tl.float32)
     tl.store(out + corner + offsets, narrow(total, out.dtype.element_ty), inside)
 
@@ -89,8 +94,9 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 def _multiply_tile(
     index: tl.tensor, operands: tl.tuple, sizes: tl.tuple, epilogue: tl.tuple, SPEC: tl.constexpr
 ) -> None:
-    x, weight, up_weight, x_stride, weight_stride = operands
-    m, n, k, span, live, notes = sizes
+    x, x_stride, notes, weight, up_weight, weight_stride, width, scales, zeros, group = operands
+    m, n, k, span, live, owners = sizes
+    bias, factor, residual, out = epilogue
     tiles_m, tiles_n = tl.cdiv(m, SPEC.block_m), tl.cdiv(n, SPEC.block_n)
     first, last = 0, k
     if SPEC.split:
@@ -102,72 +108,50 @@ def _multiply_tile(
     height = tl.minimum(tiles_m - band * BAND, BAND)
     top = (band * BAND + place % height) * SPEC.block_m
     left = place // height * SPEC.block_n
-    if SPEC.live:  # a tile of dead rows has only its epilogue
+    if live is not None:  # a tile of dead rows has only its epilogue
         lanes = top + tl.arange(0, SPEC.block_m)
         last = tl.where(tl.max(tl.load(live + lanes, lanes < m, other=0)) > 0, last, first)
-    if SPEC.grouped:
-        expert = tl.load(live + top // SPEC.block_m)
+    if owners is not None:
+        expert = tl.load(owners + top // SPEC.block_m)
         last, before = tl.where(expert < 0, first, last), tl.maximum(expert, 0).to(tl.int64) * n
-        epilogue = (epilogue[0] + before, epilogue[1], epilogue[2], epilogue[3])
+        if bias is not None:
+            epilogue = (bias + before, factor, residual, out)
         if SPEC.bits:
-            codes, width, scales, zeros, group = weight
             entries = before * (k // group)
-            weight = (codes + before * width, width, scales + entries, zeros + entries, group)
+            weight, scales = weight + before * width, scales + entries
+            if zeros is not None:
+                zeros += entries
         elif SPEC.descriptors:
             weight_stride = tl.maximum(expert, 0)
         else:
             weight += before * k // SPEC.unit * SPEC.unit
 
-    total = zero_tile(SPEC.block_m, SPEC.block_n)
-    up = zero_tile(SPEC.block_m, SPEC.block_n)
-    if SPEC.integer:
-        total, up = total.to(tl.int32), up.to(tl.int32)
-        row_sums, column_sums, up_sums = tl.sum(total, 1), tl.sum(total, 0), tl.sum(up, 0)
+    coding = (width, scales, zeros, group)
+    skipped = n if SPEC.bits else 0  # both halves of a weight of codes are in one matrix
+    zero = zero_tile(SPEC.block_m, SPEC.block_n).to(tl.int32 if SPEC.integer else tl.float32)
+    sums, up_sums, row_sums = (zero, tl.sum(zero, 0)), (zero, tl.sum(zero, 0)), tl.sum(zero, 1)
     for start in range(first, last, SPEC.block_k):
-        a = _load_tile(x, x_stride, top, m, start, k, SPEC.block_m, False, SPEC)
-        if SPEC.bits:
-            b = weight_tile(weight, left, n, start, k, a.dtype, SPEC)
-        else:
-            b = _load_tile(
-                weight,
-                weight_stride,
-                left,
-                n,
-                start,
-                k,
-                SPEC.block_n,
-                SPEC.transposed,
-                SPEC,
-                SPEC.grouped,
-            )
-        total = dot(a, b if SPEC.transposed else b.T, total, SPEC)
-        if SPEC.integer:  # the compiler drops the sums that no zero needs
+        a = _load_tile((x, x_stride), (top, m, start, k), SPEC.block_m, False, SPEC)
+        sums = _add_product(sums, a, (weight, weight_stride, coding), (left, n, start, k), SPEC)
+        if SPEC.integer:
             row_sums += tl.sum(a.to(tl.int32), 1)
-            column_sums += tl.sum(b.to(tl.int32), 1)
         if SPEC.gated:
-            if SPEC.bits:
-                b = weight_tile(weight, n + left, 2 * n, start, k, a.dtype, SPEC)
-            else:
-                b = _load_tile(
-                    up_weight, weight_stride, left, n, start, k, SPEC.block_n, SPEC.transposed, SPEC
-                )
-            up = dot(a, b if SPEC.transposed else b.T, up, SPEC)
-            if SPEC.integer:
-                up_sums += tl.sum(b.to(tl.int32), 1)
+            window = (skipped + left, skipped + n, start, k)
+            up_sums = _add_product(up_sums, a, (up_weight, weight_stride, coding), window, SPEC)
 
+    total, up = sums[0], up_sums[0]
+    rows = top + tl.arange(0, SPEC.block_m)[:, None]
     if SPEC.integer:
-        rows = top + tl.arange(0, SPEC.block_m)[:, None]
         noted = notes + 2 * rows.to(tl.int64)
         scale, zero = tl.load(noted, rows < m, other=0.0), tl.load(noted + 1, rows < m, other=0.0)
         inputs = (scale, zero, row_sums[:, None], last - first)
-        total = rescaled(total, column_sums, inputs, weight, left, n, SPEC)
+        total = rescaled(sums, inputs, coding, (left, n), SPEC)
         if SPEC.gated:
-            up = rescaled(up, up_sums, inputs, weight, n + left, 2 * n, SPEC)
+            up = rescaled(up_sums, inputs, coding, (n + left, 2 * n), SPEC)
     if SPEC.split:
-        rows = top + tl.arange(0, SPEC.block_m)[:, None]
         columns = left + tl.arange(0, SPEC.block_n)[None, :]
         inside = (rows < m) & (columns < n)
-        partials = epilogue[3] + (split.to(tl.int64) * m + rows) * n * (1 + SPEC.gated) + columns
+        partials = out + (split.to(tl.int64) * m + rows) * n * (1 + SPEC.gated) + columns
         tl.store(partials, total, inside)
         if SPEC.gated:
             tl.store(partials + n, up, inside)
@@ -175,19 +159,24 @@ def _multiply_tile(
         # Half a tile at a time leaves registers for the epilogue's operands.
         total_left, total_right = _halves(total)
         up_left, up_right = _halves(up)
-        _finish(total_left, up_left, top, left, m, n, epilogue, SPEC)
-        _finish(total_right, up_right, top, left + SPEC.block_n // 2, m, n, epilogue, SPEC)
+        _finish(total_left, up_left, (top, m, left, n), epilogue, SPEC)
+        _finish(total_right, up_right, (top, m, left + SPEC.block_n // 2, n), epilogue, SPEC)
     else:
-        _finish(total, up, top, left, m, n, epilogue, SPEC)
+        _finish(total, up, (top, m, left, n), epilogue, SPEC)
 
 
 @triton.jit(do_not_specialize=["x_stride", "weight_stride", "tiles", "m"])
 def multiply(
     x: tl.tensor,
+    x_stride: tl.int32,
+    notes: tl.tensor,
     weight: tl.tensor,
     up_weight: tl.tensor,
-    x_stride: tl.int32,
     weight_stride: tl.int32,
+    width: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    group: tl.tensor,
     tiles: tl.int32,
     m: tl.int32,
     n: tl.tensor,
@@ -198,11 +187,16 @@ def multiply(
     residual: tl.tensor,
     out: tl.tensor,
     live: tl.tensor,
+    owners: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """Tiles of `x @ weight.T`. With `SPEC.split`, raw float32 sums over one `span` of k each."""
-    operands = (x, weight, up_weight, x_stride, weight_stride)
-    sizes = (m, n, k, span, live, out)
+    """Tiles of `x @ weight.T`. With `SPEC.split`, raw float32 sums over one `span` of k each.
+
+    With `SPEC.bits`, the weight is dense codes, with one scale for each `group`. With
+    `SPEC.integer`, x is codes too, and `notes` has a scale and a zero for each of its rows.
+    """
+    operands = (x, x_stride, notes, weight, up_weight, weight_stride, width, scales, zeros, group)
+    sizes = (m, n, k, span, live, owners)
     epilogue = (bias, factor, residual, out)
     if SPEC.persistent:
         # Flattened, the next tile's loads are in flight during this tile's epilogue.
@@ -210,37 +204,6 @@ def multiply(
             _multiply_tile(tl.cast(index, tl.int32), operands, sizes, epilogue, SPEC)
     else:
         _multiply_tile(tl.program_id(0), operands, sizes, epilogue, SPEC)
-
-
-@triton.jit(do_not_specialize=["x_stride", "tiles", "m"])
-def multiply_codes(
-    x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    notes: tl.tensor,
-    width: tl.tensor,
-    group: tl.tensor,
-    x_stride: tl.int32,
-    tiles: tl.int32,
-    m: tl.int32,
-    n: tl.tensor,
-    k: tl.tensor,
-    span: tl.tensor,
-    bias: tl.tensor,
-    factor: tl.tensor,
-    residual: tl.tensor,
-    out: tl.tensor,
-    live: tl.tensor,
-    SPEC: tl.constexpr,
-) -> None:
-    """The same for a dense quantised weight, which has one scale for each `group` codes.
-
-    With `SPEC.integer`, x is codes too, and `notes` has a scale and a zero for each of its rows.
-    """
-    operands = (x, (codes, width, scales, zeros, group), out, x_stride, x_stride)
-    sizes = (m, n, k, span, live, notes)
-    _multiply_tile(tl.program_id(0), operands, sizes, (bias, factor, residual, out), SPEC)
 
 
 @triton.jit(do_not_specialize=["splits", "m"])
@@ -267,4 +230,4 @@ def sum_splits(
         total += tl.load(part, columns < n)
         if SPEC.gated:
             up += tl.load(part + n, columns < n)
-    _finish(total, up, row, left, m, n, (bias, factor, residual, out), SPEC)
+    _finish(total, up, (row, m, left, n), (bias, factor, residual, out), SPEC)

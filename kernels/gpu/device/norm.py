@@ -1,4 +1,4 @@
-"""Device code: RMSNorm and LayerNorm, after an optional add. `SPEC` is from `norm.py`."""
+"""Device code: RMSNorm and LayerNorm, after an optional add."""
 
 import triton
 import triton.language as tl
@@ -10,12 +10,10 @@ _SHRINK, _TINY = tl.constexpr(options.SHRINK), tl.constexpr(options.TINY)
 
 
 @triton.jit
-def _load_total(
-    sources: tl.tuple, columns: tl.tensor, inside: tl.tensor, SPEC: tl.constexpr
-) -> tl.tensor:
+def _load_total(sources: tl.tuple, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
     x, residual = sources
     total = tl.load(x + columns, inside, other=0.0).to(tl.float32)
-    if SPEC.residual:
+    if residual is not None:
         total += tl.load(residual + columns, inside, other=0.0).to(tl.float32)
         # The statistics are those of the sum as the rest of the program sees it.
         total = narrow(total, x.dtype.element_ty).to(tl.float32)
@@ -24,22 +22,17 @@ def _load_total(
 
 @triton.jit
 def _store(
-    total: tl.tensor,
-    scaled: tl.tensor,
-    targets: tl.tuple,
-    columns: tl.tensor,
-    inside: tl.tensor,
-    SPEC: tl.constexpr,
+    total: tl.tensor, scaled: tl.tensor, targets: tl.tuple, columns: tl.tensor, inside: tl.tensor
 ) -> None:
     weight, bias, offset, out, total_out = targets
     # Loaded in the tile's own shape, the weights need no trip through shared memory.
     columns = tl.broadcast_to(columns, inside.shape)
-    if SPEC.weight:
+    if weight is not None:
         scaled *= tl.load(weight + columns, inside).to(tl.float32) + offset
-    if SPEC.bias:
+    if bias is not None:
         scaled += tl.load(bias + columns, inside).to(tl.float32)
     tl.store(out + columns, narrow(scaled, out.dtype.element_ty), inside)
-    if SPEC.residual:
+    if total_out is not None:
         tl.store(total_out + columns, narrow(total, out.dtype.element_ty), inside)
 
 
@@ -59,12 +52,12 @@ def _moments(sources: tl.tuple, real: tl.tensor, by: tl.tensor, SPEC: tl.constex
     if SPEC.centred:
         for start in range(0, SPEC.width, SPEC.block):
             inside = real & (start + columns < SPEC.width)
-            mean += tl.sum(_load_total(sources, start + columns, inside, SPEC) * by, 1)[:, None]
+            mean += tl.sum(_load_total(sources, start + columns, inside) * by, 1)[:, None]
         mean /= SPEC.width
     squares = zero_tile(SPEC.rows, 1)
     for start in range(0, SPEC.width, SPEC.block):
         inside = real & (start + columns < SPEC.width)
-        total = _load_total(sources, start + columns, inside, SPEC)
+        total = _load_total(sources, start + columns, inside)
         spread = tl.where(inside, total * by - mean, 0.0)
         squares += tl.sum(spread * spread, 1)[:, None]
     return mean, squares / SPEC.width
@@ -95,22 +88,26 @@ def normalize(
     real = rows < m
     rows = rows.to(tl.int64)
     read = rows
-    if SPEC.live:  # a dead row repeats the first, which is in the cache
+    if live is not None:  # a dead row repeats the first, which is in the cache
         read = tl.where(tl.load(live + rows, real, other=0) > 0, rows, 0)
-    sources = (x + read * x_stride * SPEC.unit, residual + read * residual_stride * SPEC.unit)
-    targets = (weight, bias, offset, out + rows * SPEC.width, total_out + rows * SPEC.width)
+    x += read * x_stride * SPEC.unit
+    out += rows * SPEC.width
+    if residual is not None:
+        residual += read * residual_stride * SPEC.unit
+        total_out += rows * SPEC.width
+    sources, targets = (x, residual), (weight, bias, offset, out, total_out)
     columns = tl.arange(0, SPEC.block)[None, :]
     by = zero_tile(SPEC.rows, 1) + 1.0
     if SPEC.width <= SPEC.block:
         inside = real & (columns < SPEC.width)
-        total = _load_total(sources, columns, inside, SPEC)
+        total = _load_total(sources, columns, inside)
         spread, variance = _spread(total, inside, SPEC)
         if RETRIES:
             by = tl.where(variance < INF, by, _SHRINK)
             if tl.min(by) < 1:
                 spread, variance = _spread(total * by, inside, SPEC)
         scale = tl.rsqrt(variance + tl.where(by < 1, _TINY, eps))
-        _store(total, spread * scale, targets, columns, inside, SPEC)
+        _store(total, spread * scale, targets, columns, inside)
     else:
         # The row does not fit in registers, so each pass reads it again, from the cache.
         mean, variance = _moments(sources, real, by, SPEC)
@@ -121,5 +118,5 @@ def normalize(
         scale = tl.rsqrt(variance + tl.where(by < 1, _TINY, eps))
         for start in range(0, SPEC.width, SPEC.block):
             inside = real & (start + columns < SPEC.width)
-            total = _load_total(sources, start + columns, inside, SPEC)
-            _store(total, (total * by - mean) * scale, targets, start + columns, inside, SPEC)
+            total = _load_total(sources, start + columns, inside)
+            _store(total, (total * by - mean) * scale, targets, start + columns, inside)

@@ -54,9 +54,8 @@ def _to_tf32(x: tl.tensor) -> tl.tensor:
 def _first_bits(x: tl.tensor) -> tl.tuple:
     """The first 8 bits of float32 as bfloat16, and what is left. Truncating cannot overflow."""
     bits = x.to(tl.uint32, bitcast=True) >> 16
-    return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), x - (bits << 16).to(
-        tl.float32, bitcast=True
-    )
+    first = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return first, x - (bits << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -162,4 +161,6 @@ def activate(x: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
         x = 1 / (1 + tl.exp2(x * -LOG2E))
     elif SPEC.activation == "tanh":
         x = tanh(x)
+    else:
+        tl.static_assert(SPEC.activation == "none", "the kernels lack this activation")
     return x

@@ -1,4 +1,4 @@
-"""Device code: round the rows of a layer's input to codes. `SPEC` is from `quantizer.py`."""
+"""Device code: round the rows of a layer's input to codes."""
 
 import triton
 import triton.language as tl
@@ -58,15 +58,15 @@ def quantize_rows(
     """A row's codes and its `notes` (scale and zero), or else what the codes stand for."""
     row = tl.program_id(0).to(tl.int64)
     x += row * x_stride * SPEC.unit
-    if SPEC.quantize == "given" or SPEC.quantize == "codes":
+    if scales is not None:
         scale, zero = tl.load(scales + row * scale_stride).to(tl.float32), 0.0
-        if SPEC.zeros:
+        if zeros is not None:
             zero = _nearest(tl.load(zeros + row * zero_stride).to(tl.float32))
-    elif SPEC.per_row:
+    elif ends is None:
         scale, zero = _own_range(x, SPEC.width, SPEC)
     else:
         scale, zero = _own_range(ends, 2, SPEC)
-    if SPEC.live:  # a dead row must stay finite, and a row of zeros can have a zero of 0 / 0
+    if live is not None:  # a dead row must stay finite, and a row of zeros can give 0 / 0
         is_live = tl.load(live + row) != 0
         scale, zero = tl.where(is_live, scale, 0.0), tl.where(is_live, zero, 0.0)
     if SPEC.integer:

@@ -1,4 +1,4 @@
-"""Device code: rotary position embedding. `SPEC` is a `rotary.Specialization`."""
+"""Device code: rotary position embedding."""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
 """Device code: from the products of queries and keys to the scores that softmax sees.
 
-`SPEC` is an `attention.Specialization`. `terms` holds the run-time numbers of `attention.Terms`,
-and a mask is a pair: the address of each row's first element, and the stride between keys.
+`terms` is an `attention.Terms`. A mask is a pair: the address of each row's first element, and the
+stride between keys. A `span` of keys is the first one, and the end of those that may be read.
 Triton 3.6 passes a string to a function only inside `tl.constexpr`.
 """
 
@@ -20,19 +20,15 @@ def mask_rows(mask: tl.tensor, strides: tl.tuple, place: tl.tuple, KIND: tl.cons
         offsets += positions.to(tl.int64) * by_row
     if KIND == "padded":
         offsets *= 16
-    return mask + offsets, by_key
+    return 0 if mask is None else mask + offsets, by_key
 
 
 @triton.jit
 def load_mask(
-    mask: tl.tuple,
-    start: tl.tensor,
-    keys: tl.tensor,
-    KIND: tl.constexpr,
-    EDGE: tl.constexpr,
-    SPEC: tl.constexpr,
+    mask: tl.tuple, span: tl.tuple, KIND: tl.constexpr, EDGE: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
     rows, stride = mask
+    start, keys = span
     columns = start + tl.arange(0, SPEC.block_n)
     if KIND == "padded":
         # Stopping at the padding's end, not at the last key, keeps the loads vectorised.
@@ -64,42 +60,33 @@ def _absorb(scores: tl.tensor, dtype: tl.constexpr, SPEC: tl.constexpr) -> tl.te
 
 @triton.jit
 def score(
-    products: tl.tensor,
-    start: tl.tensor,
-    keys: tl.tensor,
-    positions: tl.tensor,
-    bias: tl.tuple,
-    keep: tl.tuple,
-    factor: tl.tuple,
-    terms: tl.tuple,
-    dtype: tl.constexpr,
-    EDGE: tl.constexpr,
-    SPEC: tl.constexpr,
+    dots: tl.tensor, start: tl.tensor, operands: tl.tuple, EDGE: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
     """The scores of one tile. Only an `EDGE` tile may cross the diagonal or the last key."""
-    scale, fill, causal_bias, cap, cap_scale, low, high, floor, _, _ = terms
+    q, _, _, keys, positions, masks, terms = operands
+    bias, keep, factor, _ = masks
     columns = tl.arange(0, SPEC.block_n)[None, :]
     future = columns > (positions - start)[:, None]
-    scores = cap * tanh(products * cap_scale) if SPEC.capped else products * scale
+    scores = terms.cap * tanh(dots * terms.cap_scale) if SPEC.capped else dots * terms.scale
     if SPEC.clamped:
-        scores = at_most(at_least(scores, low), high)
+        scores = at_most(at_least(scores, terms.low), terms.high)
     if SPEC.score_factor != "none":
-        by = load_mask(factor, start, keys, tl.constexpr(SPEC.score_factor), EDGE, SPEC)
+        by = load_mask(factor, (start, keys), tl.constexpr(SPEC.score_factor), EDGE, SPEC)
         scores *= by.to(tl.float32)
     if SPEC.keep != "none":
-        kept = load_mask(keep, start, keys, tl.constexpr(SPEC.keep), EDGE, SPEC)
-        scores = tl.where(kept != 0, scores, scores + fill if SPEC.keep_adds else fill)
+        kept = load_mask(keep, (start, keys), tl.constexpr(SPEC.keep), EDGE, SPEC)
+        scores = tl.where(kept != 0, scores, scores + terms.fill if SPEC.keep_adds else terms.fill)
     if EDGE and SPEC.causal:
-        scores = tl.where(future, fill, scores)
+        scores = tl.where(future, terms.fill, scores)
     if EDGE and SPEC.causal_bias:
-        scores = tl.where(future, scores + causal_bias, scores)
+        scores = tl.where(future, scores + terms.causal_bias, scores)
     if SPEC.bias != "none":
-        added = load_mask(bias, start, keys, tl.constexpr(SPEC.bias), EDGE, SPEC)
+        added = load_mask(bias, (start, keys), tl.constexpr(SPEC.bias), EDGE, SPEC)
         scores += added.to(tl.float32)
     if EDGE or SPEC.bias != "none":
-        scores = _absorb(scores, dtype, SPEC)
+        scores = _absorb(scores, q.dtype, SPEC)
     if SPEC.floored:
-        scores = at_least(scores, floor)
+        scores = at_least(scores, terms.floor)
     if EDGE:
         scores = tl.where(columns < keys - start, scores, -INF)
     return scores

@@ -31,8 +31,8 @@ def _above(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def triangle_tops(terms: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """The tops above the diagonal, where there is no mask tensor."""
-    added = _above(terms[2])
-    return (-INF, _above(terms[1]) + added) if SPEC.causal else (added, -INF)
+    added = _above(terms.causal_bias)
+    return (-INF, _above(terms.fill) + added) if SPEC.causal else (added, -INF)
 
 
 @triton.jit
@@ -57,43 +57,34 @@ def read_survey(survey: tl.tensor, span: tl.tensor, keys: tl.tensor) -> tl.tuple
 
 @triton.jit
 def hidden_ceiling(
-    q: tl.tensor,
-    peaks: tl.tensor,
-    span: tl.tensor,
-    swept: tl.tuple,
-    keys: tl.tensor,
-    tops: tl.tuple,
-    terms: tl.tuple,
-    SPEC: tl.constexpr,
+    operands: tl.tuple, peaks: tl.tuple, swept: tl.tuple, tops: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tensor:
     """For each row, a bound on the scores of the keys outside the range that is `swept`.
 
-    It is infinite or NaN where those keys could matter even under a weight of zero.
+    It is infinite or NaN where those keys could matter even under a weight of zero. `peaks` is
+    their address, and the length of a span.
     """
-    _, _, _, _, _, low, _, floor, reach, _ = terms
+    q, _, _, keys, _, _, terms = operands
+    noted, span = peaks
     spans = tl.arange(0, SPANS)
     outside = (spans < swept[0] // span) | (spans >= swept[1] // span)
-    largest_key = tl.max(tl.load(peaks + spans, outside & (spans < tl.cdiv(keys, span)), other=0.0))
+    largest_key = tl.max(tl.load(noted + spans, outside & (spans < tl.cdiv(keys, span)), other=0.0))
     ceiling = filled(SPEC.block_m, tops[1])
     if SPEC.adds:
-        scores = tl.sum(tl.abs(q.to(tl.float32)), 1) * largest_key * reach
+        scores = tl.sum(tl.abs(q.to(tl.float32)), 1) * largest_key * terms.reach
         if SPEC.clamped:
-            scores = at_least(scores, low)
+            scores = at_least(scores, terms.low)
         ceiling = at_least(ceiling, scores + (tops[1] if SPEC.keep_adds else tops[0]))
     if SPEC.floored:
-        ceiling = at_least(ceiling, floor)
+        ceiling = at_least(ceiling, terms.floor)
     return tl.where(largest_key < INF, ceiling, INF)
 
 
 @triton.jit
 def _largest(
-    head: tl.tensor,
-    stride: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    head: tl.tensor, stride: tl.tensor, swept: tl.tuple, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
+    first, last = swept
     ROWS: tl.constexpr = min(4096 // BLOCK, 128)
     columns = tl.arange(0, BLOCK)[None, :]
     largest = zero_tile(ROWS, BLOCK)
@@ -107,32 +98,28 @@ def _largest(
 
 @triton.jit
 def _survey(
-    masks: tl.tuple,
-    positions: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    terms: tl.tuple,
-    SPEC: tl.constexpr,
+    masks: tl.tuple, positions: tl.tensor, swept: tl.tuple, terms: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """The facts of the keys from `first` to `last`, in the order of `scores.score`."""
+    """The facts of a range of keys, in the order of `scores.score`."""
+    first, last = swept
     most_added, most_put, changes = -INF, -INF, 0
     for start in range(first, last, SPEC.block_n):
         columns = start + tl.arange(0, SPEC.block_n)[None, :]
         inside = columns < last
         through, added = inside, zero_tile(1, SPEC.block_n)
         if SPEC.keep != "none":
-            through &= load_mask(masks[1], start, last, tl.constexpr(SPEC.keep), True, SPEC) != 0
+            through &= load_mask(masks[1], (start, last), tl.constexpr(SPEC.keep), True, SPEC) != 0
         if SPEC.causal:
             through &= columns <= positions[:, None]
         if SPEC.bias != "none":
-            bias = load_mask(masks[0], start, last, tl.constexpr(SPEC.bias), True, SPEC)
+            bias = load_mask(masks[0], (start, last), tl.constexpr(SPEC.bias), True, SPEC)
             added = _above(bias.to(tl.float32))
         changed = ~through | (added != 0)
         if SPEC.causal_bias:
             future = columns > positions[:, None]
             changed |= future
-            added = nan_to_inf(added + tl.where(future, _above(terms[2]), 0.0))
-        put = nan_to_inf(added + _above(terms[1]))
+            added = nan_to_inf(added + tl.where(future, _above(terms.causal_bias), 0.0))
+        put = nan_to_inf(added + _above(terms.fill))
         most_added = tl.maximum(most_added, tl.max(tl.where(through, added, -INF)))
         most_put = tl.maximum(most_put, tl.max(tl.where(inside & ~through, put, -INF)))
         changes = tl.maximum(changes, tl.max(changed.to(tl.int32)))
@@ -183,11 +170,11 @@ def look_ahead(
     last = first + tl.minimum(span, keys - first)
     if row < pairs:
         values = v + (row // kv_heads * v_batch + row % kv_heads * v_head) * SPEC.unit
-        largest = _largest(values, v_row * SPEC.unit, first, last, SPEC.v_width, SPEC.block_f)
+        largest = _largest(values, v_row * SPEC.unit, (first, last), SPEC.v_width, SPEC.block_f)
         peak = tl.where(largest < INF, 0.0, INF)
         if SPEC.adds:  # a fill replaces whatever the hidden keys give
             own = k + (row // kv_heads * k_batch + row % kv_heads * k_head) * SPEC.unit
-            peak += _largest(own, k_row * SPEC.unit, first, last, SPEC.width, SPEC.block_e)
+            peak += _largest(own, k_row * SPEC.unit, (first, last), SPEC.width, SPEC.block_e)
         tl.store(peaks + row * SPANS + index, peak)
     elif SPEC.surveyed:
         tile = row - pairs
@@ -200,7 +187,7 @@ def look_ahead(
             mask_rows(bias, bias_strides, place, tl.constexpr(SPEC.bias)),
             mask_rows(keep, keep_strides, place, tl.constexpr(SPEC.keep)),
         )
-        added, put, is_clear = _survey(masks, positions, first, last, terms, SPEC)
+        added, put, is_clear = _survey(masks, positions, (first, last), terms, SPEC)
         facts = survey + tile * (FACTS * SPANS) + index
         tl.store(facts, added)
         tl.store(facts + SPANS, put)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+import operator
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,170 +12,151 @@ import torch
 import triton
 from torch import Tensor
 
+from rewrite.kernels import samples
 from rewrite.kernels.gpu import attention, experts, layout, linear, norm, planner, quantized, rotary
 from rewrite.kernels.gpu.chip import INTERPRETED, chip_of, require_supported
-from rewrite.kernels.gpu.planner import Planner
 from rewrite.kernels.launch import Launcher, twins
 from rewrite.kernels.unsupported import Unsupported
 from rewrite.replacements.backends import heads
-from rewrite.replacements.operators import OPERATORS
+from rewrite.replacements.operators import operator_of
 from rewrite.replacements.operators.attention import Attention, lifted
 from rewrite.replacements.operators.experts import GATE, Experts
 from rewrite.replacements.operators.linear import Linear
-from rewrite.replacements.operators.linear import shape as linear_shape
-from rewrite.replacements.operators.norms import Norm
+from rewrite.replacements.operators.norms import AnyNorm, Norm
 from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 from rewrite.replacements.operators.record import Plan, Trial
 from rewrite.replacements.operators.rotary import Rotary
+from rewrite.replacements.operators.scores import Heads
 
-Args = tuple[Any, ...]
+Operands = dict[str, Any]
+"""A launcher's tensors in its order, under the names that the call has for them."""
 
-
-@dataclass(frozen=True)
-class _Binding:
-    """How a call of an operator becomes a call of a launcher."""
-
-    launcher: Launcher
-    module: ModuleType
-    """It has the launcher's `configs`, `shape_class` and `typical`."""
-    given: Args
-    """The operator's tensors, as a plan takes them, less the hint `live`."""
-    operands: Callable[..., dict[str, Any]]
-    """From a `Planner` and such tensors, the launcher's, under the names that the call has."""
-    options: dict[str, Any]
-    shape: tuple[int, ...]
-    kind: Args = ()
-    """What else sets a call's class apart."""
-    more: dict[str, Any] = field(default_factory=dict)
-    """Options for the launcher alone."""
-
-    def outline(self) -> dict[str, Any]:
-        """The launcher's operands, as meta tensors."""
-        require_supported(*self.given)
-        device, given = self.given[0].device, twins(self.given)
-        return self.operands(Planner(chip_of(device), device, given), *given)
+_EPILOGUE = "activation", "gated", "slope"
+_BY_ROW = "x", "chosen", "shares", "factor", "residual", "x_scales", "x_zeros"
+"""What has a part for each row of x. All launchers but attention's and rotary's take matrices."""
 
 
 def supports(call: Any) -> tuple[Any, ...]:
-    binding = _bind(call)
-    operands = binding.outline().values()
-    return binding.module.configs(chip_of(call[0].device), *operands, **binding.options)
+    module, _, options = _launcher(call)
+    operands = _operands(call, twins)
+    return module.configs(chip_of(call[0].device), *operands.values(), **options)
 
 
 def prepare(call: Any, config: Any) -> Plan:
-    binding = _bind(call)
-    launch = partial(binding.launcher, **binding.options, **binding.more, config=config)
-    operator = next(record for record in OPERATORS.values() if record.call is type(call))
-    operands, shape, names = binding.operands, binding.shape, operator.tensors(call._fields)
+    (_, launch, options), record, kind = _launcher(call), operator_of(call), type(call)
+    names, shape = record.tensors(call._fields), tuple(record.shape(call))
 
-    def launcher(steps: Planner, *given: Tensor | None) -> Any:
-        named, hints = dict(zip(names, given, strict=True)), {}
-        if (live := named.pop("live", None)) is not None:
+    def launcher(steps: planner.Planner, *tensors: Tensor | None) -> Any:
+        given, hints = dict(zip(names, tensors, strict=True)), {}
+        if (live := given.get("live")) is not None:
             hints["live"] = layout.dense(steps, live.expand(*shape[:-1], 1)).view(torch.uint8)
-        result = launch(steps, *operands(steps, *named.values()).values(), **hints)
+        operands = _arranged(kind, shape, given, steps.derived).values()
+        result = launch(steps, *operands, **options, **hints, config=config)
         if isinstance(result, tuple):
             return tuple(part.view(shape) for part in result)
         return result.view(shape)
 
-    return planner.plan(launcher, *operator.tensors(call))
+    return planner.plan(launcher, *record.tensors(call))
 
 
 def trial(call: Any) -> Trial[Any]:
-    binding, device = _bind(call), call[0].device
+    (module, _, options), device = _launcher(call), call[0].device
     if INTERPRETED and device.type == "cuda":
         raise Unsupported("TRITON_INTERPRET is set")
-    module, options = binding.module, binding.options
+    on_matrices, outline = not isinstance(call, Attention | Rotary), _operands(call, twins)
+    if on_matrices:
+        kind = _class_of_matrices(outline, options)
+    else:
+        kind = module.shape_class(*outline.values(), **options)
+    if isinstance(call, Attention):  # the rival that a kernel is timed against depends on these
+        kind += call.sdpa, call.half_scores, call.safe, options["fill"] == -math.inf
 
     def sample() -> Any:
-        operands = binding.operands(_Direct, *binding.given)
-        typical = zip(operands, module.typical(*operands.values(), **options), strict=True)
-        return call._replace(**{name: arg for name, arg in typical if name in call._fields})
+        own = _operands(call)
+        if on_matrices:
+            return call._replace(**_typical_rows(call, own))
+        typical = module.typical(*own.values(), **options)
+        return call._replace(**dict(zip(own, typical, strict=True)))
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    kind = *module.shape_class(*binding.outline().values(), **options), *binding.kind
     return Trial(kind, f"{name}, triton {triton.__version__}", sample)
 
 
-class _Direct:
-    """Takes a `Planner`'s place where the tensors are real."""
+def _launcher(call: Any) -> tuple[ModuleType, Launcher, dict[str, Any]]:
+    """The module that has its `configs`, the launcher, and the options that both take."""
 
-    @staticmethod
-    def derived(compute: Callable[[Tensor], Tensor], operand: Tensor) -> Tensor:
-        return compute(operand)
+    def named(*names: str, **more: Any) -> dict[str, Any]:
+        return {name: getattr(call, name) for name in names} | more
 
-
-def _bind(call: Any) -> _Binding:
     match call:
         case Attention():
-            return _attention(call)
+            options = named("token_major", standard=call.sdpa, **call.options._asdict())
+            return attention, attention.attention, options
         case Rotary():
-            return _rotary(call)
+            return rotary, rotary.rotary, named("interleaved")
         case Experts():
-            names = " ".join(OPERATORS["experts"].tensors(call._fields))
-            options = {name: getattr(call, name) for name in (*GATE, "bits")}
-            shape = *call.x.shape[:-1], call.down.shape[1]
-            return _on_matrices(experts.experts, experts, call, names, options, shape)
+            return experts, experts.experts, named(*GATE, "bits")
         case Linear():
-            names, shape = "x weight bias factor residual", linear_shape(call)
-            options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
-            return _on_matrices(linear.linear, linear, call, names, options, shape)
+            return linear, linear.linear, named(*_EPILOGUE)
         case QuantizedLinear():
-            names = "x weight scales zeros bias factor residual x_scales x_zeros"
-            options = dict(activation=call.activation, gated=call.gated, slope=call.slope)
-            options |= dict(bits=call.code_bits, group=call.group_size)
-            options["rounding"] = None if call.quantize == "none" else call.quantizer
-            shape = *call.x.shape[:-1], len(call.weight) // (1 + call.gated)
-            return _on_matrices(quantized.quantized_linear, quantized, call, names, options, shape)
+            rounding = None if call.quantize == "none" else call.quantizer
+            coding = dict(bits=call.code_bits, group=call.group_size, rounding=rounding)
+            return quantized, quantized.quantized_linear, named(*_EPILOGUE, **coding)
     n = Norm.of(call)
-    options = dict(centred=n.centred, eps=n.eps, offset=n.offset)
-    return _on_matrices(norm.norm, norm, call, "x residual weight bias", options, tuple(n.x.shape))
+    return norm, norm.norm, dict(centred=n.centred, eps=n.eps, offset=n.offset)
 
 
-def _attention(call: Attention) -> _Binding:
-    def operands(
-        steps: Planner, q: Tensor, k: Tensor, v: Tensor, bias: Any, keep: Any, *extras: Any
-    ) -> Any:
-        common = heads.rank_four(q, k, v, bias, keep, steps.derived)
-        return common._asdict() | heads.extras_of_rank_four(*extras)._asdict()
-
-    options, shape = call.options._asdict(), (*call.q.shape[:-1], call.v.shape[-1])
-    # The rival that a kernel is timed against depends on these.
-    kind = call.sdpa, call.half_scores, call.safe, options["fill"] == -math.inf
-    more = dict(token_major=call.token_major, standard=call.sdpa)
-    given = *call[:5], *call.extras
-    return _Binding(attention.attention, attention, given, operands, options, shape, kind, more)
+def _operands(call: Any, stand_ins: Callable[[Any], Sequence[Any]] = list) -> Operands:
+    record = operator_of(call)
+    require_supported(*(tensors := record.tensors(call)))
+    given = dict(zip(record.tensors(call._fields), stand_ins(tensors), strict=True))
+    return _arranged(type(call), record.shape(call), given, operator.call)
 
 
-def _on_matrices(
-    launcher: Launcher,
-    module: ModuleType,
-    call: Any,
-    names: str,
-    options: dict[str, Any],
-    shape: tuple[int, ...],
-) -> _Binding:
-    """The launcher takes the tensors `names`, with x and all that has its rows as matrices."""
-    own = [name for name in names.split() if name in call._fields]
+def _arranged(kind: type, shape: Sequence[int], given: Operands, derived: Any) -> Operands:
+    """From the tensors of a call with a result of this shape. `derived` is as in a `Planner`."""
+    given = {name: tensor for name, tensor in given.items() if name != "live"}
+    if kind is Attention:
+        return dict(zip(given, heads.rank_four(Heads(**given), derived), strict=False))
+    if kind is Rotary:
+        return {name: lifted(x.expand(shape), max(len(shape), 4)) for name, x in given.items()}
+    if issubclass(kind, AnyNorm):
+        given = dict.fromkeys(("x", "residual", "weight", "bias")) | given
     widths = dict(factor=shape[-1], residual=shape[-1], x_scales=1, x_zeros=1)
-
-    def operands(steps: Planner, *tensors: Any) -> dict[str, Any]:
-        named: dict[str, Any] = dict.fromkeys(names.split()) | dict(zip(own, tensors, strict=True))
-        for name, width in widths.items():
-            if named.get(name) is not None:
-                named[name] = layout.as_matrix(steps, named[name].expand(*shape[:-1], width))
-        rows = named.keys() & {"x", "chosen", "shares"}
-        return named | {name: layout.as_matrix(steps, named[name]) for name in sorted(rows)}
-
-    given = tuple(getattr(call, name) for name in own)
-    return _Binding(launcher, module, given, operands, options, shape)
+    for name in _BY_ROW:
+        if given.get(name) is not None:
+            rows = given[name].expand(*shape[:-1], widths.get(name, -1))
+            given[name] = derived(lambda x: x.reshape(-1, x.shape[-1]), rows)
+    return given
 
 
-def _rotary(call: Rotary) -> _Binding:
-    shape = tuple(call.x.shape)
+def _class_of_matrices(operands: Operands, options: dict[str, Any]) -> tuple[object, ...]:
+    """What calls must have in common to share one choice of kernel. No float changes a time."""
+    layouts = [
+        (name, x.dtype, x.shape[1]) if name in _BY_ROW else (name, x.dtype, x.shape, x.stride(-1))
+        for name, x in operands.items()
+        if x is not None
+    ]
+    flags = [value for value in options.values() if not isinstance(value, float)]
+    return samples.length_class(len(operands["x"])), *layouts, *flags
 
-    def operands(steps: Planner, *tensors: Tensor) -> dict[str, Any]:
-        whole = (lifted(tensor.expand(shape), max(len(shape), 4)) for tensor in tensors)
-        return dict(zip(("x", "cos", "sin"), whole, strict=True))
 
-    options = dict(interleaved=call.interleaved)
-    return _Binding(rotary.rotary, rotary, call[:3], operands, options, shape)
+def _typical_rows(call: Any, operands: Operands) -> Operands:
+    """Noise for all that goes by row, in bounded memory. A sample keeps the call's own weights."""
+    given = {name: x for name, x in operands.items() if x is not None}
+    x, noise = given["x"], samples.Noise(call.x.device)
+    widest = max(x.shape[1], *(max(given[name].shape) for name in given.keys() - _BY_ROW), 1)
+    choices = given["chosen"].shape[1] if isinstance(call, Experts) else 1
+    rows = samples.typical_rows(len(x), choices * widest)
+    noisy = [name for name in given if name in _BY_ROW and name not in ("chosen", "x_zeros")]
+    sample: Operands = {name: noise.rows_like(given[name], rows) for name in noisy}
+    if isinstance(call, Experts):  # spread evenly over the experts
+        spread = torch.arange(rows * choices, device=x.device, dtype=call.chosen.dtype)
+        sample["chosen"] = spread.view(rows, choices) % len(call.up)
+    if "x_scales" in given:  # so that the sample's codes span their range
+        sample["x_scales"] = (sample["x_scales"].abs() + 4) / (call.high - call.low)
+        if call.quantize == "codes":
+            sample["x"].div_(sample["x_scales"]).round_()
+    if "x_zeros" in given:
+        sample["x_zeros"] = call.x_zeros.new_full((rows, 1), call.high // 2)
+    return sample

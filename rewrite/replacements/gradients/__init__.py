@@ -4,10 +4,9 @@ The others are cheap, and are computed again in the backward pass.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from rewrite.replacements.gradients import attention, layers, no_gradient, norms  # noqa: F401
+from rewrite.replacements.gradients import attention, layers, no_gradient  # noqa: F401
 
 RECORDING: dict[str, Callable[[Any], Any]] = {
     "attention": attention.recorded,
@@ -15,6 +14,6 @@ RECORDING: dict[str, Callable[[Any], Any]] = {
     "quantized_linear": layers.recorded_quantized,
     "experts": layers.recorded_experts,
     "conv": layers.recorded_conv,
-    "add_rms_norm": partial(norms.after_sum, "rms_norm"),
-    "add_layer_norm": partial(norms.after_sum, "layer_norm"),
+    "add_rms_norm": layers.recorded_sum_and_norm,
+    "add_layer_norm": layers.recorded_sum_and_norm,
 }

@@ -26,10 +26,10 @@ from rewrite.kernels.options import Options
 from rewrite.replacements.backends import heads
 from rewrite.replacements.backends.aten import flash
 from rewrite.replacements.backends.aten.blocked import blocked, only
-from rewrite.replacements.backends.heads import Heads
-from rewrite.replacements.operators import attention, scores
+from rewrite.replacements.operators import attention
 from rewrite.replacements.operators.attention import Attention
 from rewrite.replacements.operators.checks import surely
+from rewrite.replacements.operators.scores import Heads
 from rewrite.replacements.selection.recompute import gradients, kept
 
 _OPTIONS = "float fill, float scale, bool safe, bool causal, float causal_bias"
@@ -42,7 +42,6 @@ _MASK_COPIES: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictio
 
 
 def recorded(call: Attention) -> Tensor:
-    shape = attention.shape(call)
     if in_parts := attention.OPERATOR.split(call):
         return in_parts(call)
     # PyTorch's function keeps its operands too, unless their heads were repeated for it.
@@ -56,9 +55,9 @@ def recorded(call: Attention) -> Tensor:
     elif call.bias is not None and not call.sdpa:  # an addition keeps nothing
         call = call._replace(bias=_kept_mask(call.bias))
     options = [getattr(call.options, name) for name in _NAMES]
-    out, _ = _forward(*heads.rank_four(*call[:5]), *options)
+    out, _ = _forward(*heads.rank_four(Heads(*call[:5]))[:5], *options)
     # A copy, since the backward pass needs the result, and the program is free to overwrite it.
-    order = attention.order(call, len(shape))
+    shape, order = (*call.q.shape[:-1], call.v.shape[-1]), attention.order(call, call.q.dim())
     return out.reshape(shape).permute(*order).clone(memory_format=_DENSE).permute(*order)
 
 
@@ -84,9 +83,8 @@ def _suits(call: Attention) -> bool:
 
 
 def _options(*values: Any) -> Options:
-    return Options(
-        **dict(zip(_NAMES, values, strict=True)), cap=None, low=None, high=None, floor=None
-    )
+    named = dict(zip(_NAMES, values, strict=True))
+    return Options(**named, cap=None, low=None, high=None, floor=None)
 
 
 @torch.library.custom_op(
@@ -106,9 +104,8 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
         is_sure = (found > masks.least) & (found.abs() < _MAX_LOGSUMEXP) & (found != 0)
         totals.copy_(found.where(is_sure.all((0, 1), keepdim=True), math.inf))
     if len(rows := _doubtful(totals)):
-        few, positions = only(given, rows, options)
-        is_empty = not all(x.numel() for x in given[:3])
-        out[:, :, rows] = (_chain if is_empty else blocked)(few, positions, options)
+        chain = blocked if all(x.numel() for x in given[:3]) else attention.chain
+        out[:, :, rows] = chain(only(given, rows), options)
     return out.contiguous(), totals
 
 
@@ -130,10 +127,10 @@ def _backward(grad: Tensor, out: Tensor, totals: Tensor, *args: Any) -> tuple[Te
     else:
         grads = [x.new_zeros(x.shape) for x in given[:3]]
     if len(rows):
-        few, positions = only(given, rows, options)
+        few = only(given, rows)
         with with_autograd(), torch.no_grad():
             leaves = [x.detach().requires_grad_() for x in few[:3]]
-            more = _through_the_chain((*leaves, *few[3:]), positions, options, grad[:, :, rows])
+            more = _through_the_chain((*leaves, *few[3:]), options, grad[:, :, rows])
         grads[0][:, :, rows] = more[0]
         grads[1:] = (x.add_(extra) for x, extra in zip(grads[1:], more[1:3], strict=True))
     return tuple(grads)
@@ -148,14 +145,8 @@ def _doubtful(totals: Tensor) -> Tensor:
     return totals.isinf().flatten(0, 1).any(0).nonzero()[:, 0]
 
 
-def _chain(given: Heads, positions: Tensor | None, options: Options) -> Tensor:
-    return attention.chain(*given, positions, options)
-
-
-def _through_the_chain(
-    given: tuple[Any, ...], positions: Tensor | None, options: Options, grad: Tensor
-) -> list[Any]:
-    return gradients(lambda *args: _chain(Heads(*args), positions, options), given, [grad])
+def _through_the_chain(given: tuple[Any, ...], options: Options, grad: Tensor) -> list[Any]:
+    return gradients(lambda *args: attention.chain(Heads(*args), options), given, [grad])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -169,11 +160,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 def _gradients(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     saved, found = ctx.saved_tensors, [None] * 3
     # The kernel has no derivative of its own, and no batching rule.
-    if grad is not None and (
-        torch.is_grad_enabled() or is_transformed() or forward_ad_level() >= 0
-    ):
-        options = _options(*ctx.options)
-        found = _through_the_chain(saved[2:], scores.positions(saved[2], options), options, grad)
+    needs_chain = torch.is_grad_enabled() or is_transformed() or forward_ad_level() >= 0
+    if grad is not None and needs_chain:
+        found = _through_the_chain(saved[2:], _options(*ctx.options), grad)
     elif grad is not None:
         with without_autocast():
             found = _backward(grad, *saved, *ctx.options)

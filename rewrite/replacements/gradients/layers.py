@@ -1,4 +1,4 @@
-"""Linear and convolution layers that record gradients. Autograd does the epilogue."""
+"""Layers that record gradients. Autograd does what comes after a product, or before a norm."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from rewrite.compat.dispatch import never_compiled, without_autocast
 from rewrite.replacements.operators import conv, experts, linear, quantized_linear
 from rewrite.replacements.operators.conv import Conv
 from rewrite.replacements.operators.linear import Linear
+from rewrite.replacements.operators.norms import AddLayerNorm, AddRmsNorm
 from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 
 # Autograd keeps their results, which the program is free to overwrite.
@@ -75,7 +76,6 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def recorded_linear(call: Linear) -> Tensor:
-    linear.shape(call)
     if call.x.dim() > 2:  # PyTorch keeps such a copy, and so lets the program overwrite `x`
         call = call._replace(x=call.x.contiguous())
     if call.activation == "none" and call.factor is None and not call.gated:
@@ -86,17 +86,21 @@ def recorded_linear(call: Linear) -> Tensor:
 
 
 def recorded_quantized(call: QuantizedLinear) -> Tensor:
-    quantized_linear.shape(call)
     return recorded_linear(quantized_linear.plain(call))
 
 
 def recorded_experts(call: experts.Experts) -> Tensor:
-    experts.shape(call)
     with without_autocast():
         return experts.reference(call)
 
 
 def recorded_conv(call: Conv) -> Tensor:
-    conv.shape(call)
     y = conv.reference(call)
     return y.clone() if call.activation in _KEPT else y
+
+
+def recorded_sum_and_norm(call: AddRmsNorm | AddLayerNorm) -> tuple[Tensor, Tensor]:
+    """In two steps, since a caller who asks for the sum's gradient wants the norm's share too."""
+    norm = torch.ops.rewrite.rms_norm if type(call) is AddRmsNorm else torch.ops.rewrite.layer_norm
+    total = (call.x + call.residual).contiguous()
+    return norm(total, *call[2:]), total

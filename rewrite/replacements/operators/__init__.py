@@ -12,3 +12,7 @@ OPERATORS: dict[str, Operator[Any]] = {
     for value in vars(import_module(module.name)).values()
     if isinstance(value, Operator)
 }
+
+
+def operator_of(call: Any) -> Operator[Any]:
+    return next(operator for operator in OPERATORS.values() if operator.call is type(call))

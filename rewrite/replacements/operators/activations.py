@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.replacements.operators.checks import fault
+from rewrite.replacements.operators.checks import BadArgument
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -35,6 +35,6 @@ def chosen(call: Any, among: Mapping[str, Any] = ACTIVATIONS) -> Callable[[Tenso
     return partial(function, negative_slope=call.slope) if is_leaky else function
 
 
-def check(operator: str, activation: str) -> None:
+def check(activation: str) -> None:
     if activation not in ACTIVATIONS:
-        raise fault(operator, f"no activation {activation!r}; use one of {', '.join(ACTIVATIONS)}")
+        raise BadArgument(f"no activation {activation!r}; use one of {', '.join(ACTIVATIONS)}")

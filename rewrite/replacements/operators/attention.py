@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewrite.kernels.options import NO_EXTRAS, Extras, Options
+from rewrite.kernels.options import Extras, Options
 from rewrite.ops import axes
 from rewrite.replacements.operators import checks, scores
-from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.checks import BadArgument, surely
 from rewrite.replacements.operators.record import Operator, lowered, zeros_from
+from rewrite.replacements.operators.scores import Heads, Ties
 
 _NOT_IN_SDPA = ("fill", "causal_bias", "cap", "low", "high", "floor", *Extras._fields)
 
@@ -60,30 +61,17 @@ class Attention(NamedTuple):
 def reference(call: Attention) -> Tensor:
     """The unfused chain, with scores in at least fp32; or PyTorch's function, for `sdpa`."""
     if _is_zeros(call):
-        return laid_out(zeros_from(shape(call), *call[:3]), call.token_major)
+        return laid_out(zeros_from(OPERATOR.check(call), *call[:3]), call.token_major)
     if call.sdpa:
         return laid_out(_standard(call), call.token_major)
-    rows = scores.positions(call.q, call.options)
-    ties = call.split_ties, call.clamped_floor
-    return laid_out(chain(*call[:5], rows, call.options, call.extras, ties), call.token_major)
+    given, ties = Heads(*call[:5], *call.extras), (call.split_ties, call.clamped_floor)
+    return laid_out(chain(given, call.options, ties), call.token_major)
 
 
-def chain(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    rows: Tensor | None,
-    options: Options,
-    extras: Extras = NO_EXTRAS,
-    ties: tuple[bool, bool] = (False, False),
-) -> Tensor:
-    """`rows` gives each query's position, if that matters."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    k, v = _per_query_head(k.to(wide), q), _per_query_head(v.to(wide), q)
-    products = scores.products(q.to(wide), k, options.scale)
-    share = scores.weights(products, bias, keep, rows, q.dtype, options, extras, *ties)
+def chain(given: Heads, options: Options, ties: Ties = (False, False)) -> Tensor:
+    q, wide = given.q, torch.promote_types(given.q.dtype, torch.float32)
+    k, v = (_per_query_head(x.to(wide), q) for x in (given.k, given.v))
+    share = scores.weights(scores.products(q.to(wide), k, options.scale), given, options, ties)
     return (share.to(wide) @ v).to(q.dtype)
 
 
@@ -129,36 +117,29 @@ def _per_query_head(x: Tensor, q: Tensor) -> Tensor:
 
 def shape(call: Attention) -> tuple[int, ...]:
     q, k, v, bias, keep = call[:5]
-    checks.floating("attention", "q", q, 2)
+    checks.floating("q", q, 2)
     sizes = tuple(q.shape)
     if _is_zeros(call):
         return (*sizes[:-1], v.shape[-1])
+    checks.alike(q, k=k, v=v)
     for name, x in (("k", k), ("v", v)):
-        checks.alike("attention", name, x, q)
         size = tuple(x.shape)
         if not 2 <= len(size) <= len(sizes):
-            raise fault("attention", f"{name} needs a rank from 2 to q's, not {len(size)}")
-        checks.broadcasts("attention", f"{name}'s batch", size[:-3], sizes[:-3])
+            raise BadArgument(f"{name} needs a rank from 2 to q's, not {len(size)}")
+        checks.broadcasts(f"{name}'s batch", size[:-3], sizes[:-3])
         if len(size) > 2 and not _may_divide(size[-3], sizes[-3]):
-            raise fault("attention", f"{name}'s {size[-3]} heads do not divide q's {sizes[-3]}")
+            raise BadArgument(f"{name}'s {size[-3]} heads do not divide q's {sizes[-3]}")
     keys, width = k.shape[-2], k.shape[-1]
     if surely(width != sizes[-1]):
-        raise fault("attention", f"k has width {width}, but q has {sizes[-1]}")
+        raise BadArgument(f"k has width {width}, but q has {sizes[-1]}")
     if surely(v.shape[-2] != keys):
-        raise fault("attention", f"there are {keys} keys, but {v.shape[-2]} values")
-    if bias is not None:
-        checks.floating("attention", "bias", bias)
-    if keep is not None and keep.dtype != torch.bool:
-        raise fault("attention", f"keep must be boolean, not {keep.dtype}")
-    for name, x in call.extras._asdict().items():
-        if x is not None and (name == "sink" or x.dtype != torch.bool):
-            checks.floating("attention", name, x)
+        raise BadArgument(f"there are {keys} keys, but {v.shape[-2]} values")
+    checks.boolean("keep", keep)
     for name, x in {"bias": bias, "keep": keep, **call.extras._asdict()}.items():
         if x is not None:
-            columns = 1 if name == "sink" else keys
-            checks.beside("attention", name, x, q)
-            checks.broadcasts("attention", name, x.shape, (*sizes[:-1], columns))
-    checks.live("attention", call.live, q, sizes)
+            if name in ("bias", "sink") or x.dtype != torch.bool:
+                checks.floating(name, x)
+            checks.broadcasts(name, x.shape, (*sizes[:-1], 1 if name == "sink" else keys))
     if call.sdpa:
         _check_standard(call)
     return (*sizes[:-1], v.shape[-1])
@@ -168,13 +149,11 @@ def _check_standard(call: Attention) -> None:
     for name in _NOT_IN_SDPA:
         value = getattr(call, name)
         if isinstance(value, Tensor) or value != Attention._field_defaults[name]:
-            raise fault("attention", f"with sdpa=True there is no {name}")
+            raise BadArgument(f"with sdpa=True there is no {name}")
     if (call.bias is not None) + (call.keep is not None) + call.causal > 1:
-        raise fault("attention", "with sdpa=True there is only one of bias, keep and causal")
+        raise BadArgument("with sdpa=True there is only one of bias, keep and causal")
     if call.bias is not None and call.bias.dtype not in (call.q.dtype, torch.float32):
-        raise fault(
-            "attention", f"with sdpa=True, bias is float32 or like q, not {call.bias.dtype}"
-        )
+        raise BadArgument(f"with sdpa=True, bias is float32 or like q, not {call.bias.dtype}")
 
 
 def _may_divide(groups: Any, heads: Any) -> bool:
@@ -211,7 +190,7 @@ def _autocast(device: str, call: Attention) -> Tensor:
     return torch.ops.rewrite.attention(q, k, v, bias, *call[4:])
 
 
-OPERATOR = Operator(
+OPERATOR: Operator[Attention] = Operator(
     name="attention",
     call=Attention,
     reference=reference,

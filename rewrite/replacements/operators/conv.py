@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rewrite.ops import axes
 from rewrite.replacements.operators import activations, checks
-from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.checks import BadArgument, surely
 from rewrite.replacements.operators.record import Operator, lowered, promoted, zeros_from
 
 LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -48,14 +48,15 @@ class Conv(NamedTuple):
         values, axes, least = getattr(self, name), self.x.dim() - 2, int("padding" not in name)
         values = [0] if values is None else values
         if len(values) not in (1, axes) or min(values) < least:
-            raise fault("conv", f"{name} needs 1 or {axes} values of {least} or more, not {values}")
+            raise BadArgument(f"{name} needs 1 or {axes} values of {least} or more, not {values}")
         return tuple(values) * (axes // len(values))
 
 
 def reference(call: Conv) -> Tensor:
     x, weight, bias, stride, padding, dilation, groups = call[:7]
     if surely(x.numel() == 0) or surely(weight.numel() == 0):  # PyTorch refuses some of these
-        y = _plus_bias(zeros_from(shape(call), x, weight), bias)
+        bare = Conv(*call[:7], transposed=call.transposed, output_padding=call.output_padding)
+        y = _plus_bias(zeros_from(OPERATOR.check(bare), x, weight), bias)
     else:
         kind = call.transposed, call.per_axis("output_padding")
         y = torch.convolution(x, weight, bias, stride, padding, dilation, *kind, groups)
@@ -86,44 +87,39 @@ def channels_last(y: Tensor) -> Tensor:
 
 def shape(call: Conv) -> list[int]:
     x, weight, groups = call.x, call.weight, call.groups
-    checks.floating("conv", "x", x)
-    checks.alike("conv", "weight", weight, x)
-    activations.check("conv", call.activation)
+    checks.floating("x", x)
+    checks.alike(x, weight=weight)
+    activations.check(call.activation)
     if not 3 <= x.dim() <= 5 or weight.dim() != x.dim():
-        raise fault("conv", f"x and weight need one rank, 3 to 5, not {x.dim()} and {weight.dim()}")
+        raise BadArgument(f"x and weight need one rank, 3 to 5, not {x.dim()} and {weight.dim()}")
     batch, channels, *sizes = x.shape
     features, per_group, *window = weight.shape
     if call.transposed and groups > 0:
         features, per_group = per_group * groups, features // groups
-    if (
-        groups < 1
-        or surely(weight.shape[0] % groups != 0)
-        or surely(per_group * groups != channels)
-    ):
+    is_grouped = groups > 0 and not surely(weight.shape[0] % groups != 0)
+    if not is_grouped or surely(per_group * groups != channels):
         message = f"weight {list(weight.shape)} in {groups} groups does not fit {channels} channels"
-        raise fault("conv", message)
-    checks.bias("conv", call.bias, x, features)
-    if norm := {name: term for name in NORM if (term := getattr(call, name)) is not None}:
-        if not norm.keys() >= set(NORM[:2]):
-            raise fault("conv", "a batch norm needs both norm_mean and norm_var")
-        for name, term in norm.items():
-            checks.alike("conv", name, term, x)
-            checks.sized("conv", name, term.shape, (features,))
+        raise BadArgument(message)
+    terms = {name: term for name in ("bias", *NORM) if (term := getattr(call, name)) is not None}
+    if terms.keys() & NORM and not terms.keys() >= set(NORM[:2]):
+        raise BadArgument("a batch norm needs both norm_mean and norm_var")
+    checks.alike(x, **terms)
+    checks.per_feature(features, **terms)
     if call.output_padding is not None and not call.transposed:
-        raise fault("conv", "only a transposed convolution has an output_padding")
+        raise BadArgument("only a transposed convolution has an output_padding")
     result = [batch, features]
     geometry = map(call.per_axis, ("stride", "padding", "dilation", "output_padding"))
     for size, taps, step, pad, gap, extra in zip(sizes, window, *geometry, strict=True):
         if call.transposed:
             result.append((size - 1) * step - 2 * pad + gap * (taps - 1) + extra + 1)
             if extra >= max(step, gap) or surely(result[-1] < 0):
-                raise fault("conv", f"the paddings {pad} and {extra} are too large")
+                raise BadArgument(f"the paddings {pad} and {extra} are too large")
             continue
         room = size + 2 * pad - gap * (taps - 1) - 1
         if surely(room < 0):
-            raise fault("conv", f"the window {window} is larger than the padded input {sizes}")
+            raise BadArgument(f"the window {window} is larger than the padded input {sizes}")
         result.append(room // step + 1)
-    checks.elementwise("conv", x, result, residual=call.residual)
+    checks.elementwise(x, result, residual=call.residual)
     return result
 
 
@@ -137,7 +133,7 @@ def _autocast(device: str, call: Conv) -> Tensor:
     return reference(call._replace(x=x, weight=weight, bias=bias))
 
 
-OPERATOR = Operator(
+OPERATOR: Operator[Conv] = Operator(
     name="conv",
     call=Conv,
     reference=reference,

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from rewrite.compat import dispatch
 from rewrite.replacements.operators import activations, checks, linear, quantized_linear
-from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.checks import BadArgument, surely
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.quantized_linear import QuantizedLinear
 from rewrite.replacements.operators.record import Operator
 
-_NAME = "experts"
 LAYERS = "up", "down"
 GATE = "activation", "slope", "gated", "interleaved", "limit", "offset"
 
@@ -109,38 +108,38 @@ def reference(call: Experts) -> Tensor:
 
 def shape(call: Experts) -> tuple[int, ...]:
     x, chosen = call.x, call.chosen
-    checks.floating(_NAME, "x", x, 1)
-    checks.floating(_NAME, "shares", call.shares, 1)
-    activations.check(_NAME, call.activation)
+    checks.floating("x", x, 1)
+    checks.floating("shares", call.shares, 1)
+    activations.check(call.activation)
     if chosen.dtype not in (torch.int32, torch.int64):
-        raise fault(_NAME, f"chosen must be int32 or int64, not {chosen.dtype}")
+        raise BadArgument(f"chosen must be int32 or int64, not {chosen.dtype}")
     for name in ("shares", "chosen"):
-        checks.beside(_NAME, name, given := getattr(call, name), x)
-        checks.sized(_NAME, name, given.shape, (*x.shape[:-1], call.shares.shape[-1]))
+        checks.sized(name, getattr(call, name).shape, (*x.shape[:-1], call.shares.shape[-1]))
     for name in LAYERS:
         weight, scales, zeros, _ = stacks = call.stacks(name)
         if weight.dim() != 3 or surely(weight.shape[0] == 0):
-            raise fault(_NAME, f"{name} must be a stack of matrices, not {list(weight.shape)}")
+            raise BadArgument(f"{name} must be a stack of matrices, not {list(weight.shape)}")
         if scales is None and zeros is not None:
-            raise fault(_NAME, f"{name} has zeros, but no scales")
+            raise BadArgument(f"{name} has zeros, but no scales")
         for stack in (t for t in stacks if t is not None):
-            checks.sized(_NAME, f"the stack of {name}", stack.shape[:1], call.up.shape[:1])
+            checks.sized(f"the stack of {name}", stack.shape[:1], call.up.shape[:1])
     if call.gated and surely(call.up.shape[1] % 2 != 0):
-        raise fault(_NAME, f"a gated `up` needs an even number of rows, not {call.up.shape[1]}")
+        raise BadArgument(f"a gated `up` needs an even number of rows, not {call.up.shape[1]}")
     if call.limit is not None and not call.limit >= 0:
-        raise fault(_NAME, f"limit must be 0 or more, not {call.limit}")
+        raise BadArgument(f"limit must be 0 or more, not {call.limit}")
     for name, layer in zip(LAYERS, call.first_expert(), strict=True):
         try:
             (linear if type(layer) is Linear else quantized_linear).shape(layer)
-        except RuntimeError as error:
-            raise fault(_NAME, f"in {name}, {str(error).partition(': ')[2]}") from None
+        except BadArgument as error:
+            raise BadArgument(f"in {name}, {error}") from None
     return *x.shape[:-1], call.down.shape[1]
 
 
 def _under_autocast(_: str, call: Experts) -> Tensor:
     """Autocast does not lower a grouped product, but it may have lowered x."""
-    like = call.up if call.up_scales is None else call.up_bias
-    x = call.x if like is None else call.x.to(like.dtype)
+    weights = (weight for weight, scales, _, _ in map(call.stacks, LAYERS) if scales is None)
+    floats = [t for t in (*weights, call.up_bias, call.down_bias) if t is not None]
+    x = call.x.to(floats[0].dtype) if floats else call.x
     return torch.ops.rewrite.experts(x, *call[1:]).to(call.x.dtype)
 
 
@@ -153,7 +152,7 @@ def _sample(t: Callable[..., Tensor], b: int, n: int) -> Experts:
 
 
 OPERATOR: Operator[Experts] = Operator(
-    name=_NAME,
+    name="experts",
     call=Experts,
     reference=reference,
     shape=shape,

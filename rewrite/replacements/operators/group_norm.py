@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rewrite.replacements.operators import activations, checks, norms
-from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.checks import BadArgument, surely
 from rewrite.replacements.operators.record import Operator
 
 
@@ -27,10 +27,10 @@ class GroupNorm(NamedTuple):
     channels_last: bool = False
 
 
-def normalized(call: GroupNorm) -> Tensor:
+def reference(call: GroupNorm) -> Tensor:
     wide, weight, bias = norms.in_one_dtype(call.x, call.weight, call.bias)
     y = torch.group_norm(wide, call.groups, weight, bias, call.eps)
-    return y if wide is call.x else y.to(call.x.dtype)
+    return laid_out(activations.chosen(call)(y if wide is call.x else y.to(call.x.dtype)), call)
 
 
 def laid_out(y: Tensor, call: GroupNorm) -> Tensor:
@@ -39,26 +39,22 @@ def laid_out(y: Tensor, call: GroupNorm) -> Tensor:
 
 def shape(call: GroupNorm) -> Sequence[int]:
     x = call.x
-    checks.floating("group_norm", "x", x, 2)
-    activations.check("group_norm", call.activation)
+    checks.floating("x", x, 2)
+    activations.check(call.activation)
     if call.groups < 1 or surely(x.shape[1] % call.groups != 0):
-        raise fault("group_norm", f"{x.shape[1]} channels do not make {call.groups} groups")
-    checks.affine("group_norm", x, x.shape[1], weight=call.weight, bias=call.bias)
+        raise BadArgument(f"{x.shape[1]} channels do not make {call.groups} groups")
+    checks.per_feature(x.shape[1], weight=call.weight, bias=call.bias)
     return x.shape
 
 
 def _autocast(device: str, call: GroupNorm) -> Tensor:
-    x = call.x
-    # Autocast runs group_norm in fp32 on accelerators, and leaves it alone on a CPU.
-    if device != "cpu" and x.device.type == device:
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
-    return torch.ops.rewrite.group_norm(x, *call[1:])
+    return torch.ops.rewrite.group_norm(norms.for_autocast(device, call.x), *call[1:])
 
 
 OPERATOR = Operator(
     name="group_norm",
     call=GroupNorm,
-    reference=lambda call: laid_out(activations.chosen(call)(normalized(call)), call),
+    reference=reference,
     shape=shape,
     axes=lambda call: "n{0}, C, C -> n{0}".format(ascii_uppercase[2 : 1 + call.x.dim()]),
     sample=lambda t, b, n: GroupNorm(t(b, 4, n), 2, t(4), t(4), 1e-3, "silu", 0.01, True),

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewrite.replacements.operators import activations, checks
-from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.checks import BadArgument, surely
 from rewrite.replacements.operators.record import Operator, lowered, promoted
 
 
@@ -51,25 +51,25 @@ def _finish(y: Tensor, call: Linear) -> Tensor:
 
 
 def shape(call: Linear) -> tuple[int, ...]:
-    checks.floating("linear", "x", call.x, 1)
-    checks.alike("linear", "weight", call.weight, call.x)
-    return shape_with(call, call.weight.shape, "linear")
+    checks.floating("x", call.x, 1)
+    checks.alike(call.x, weight=call.weight)
+    return shape_with(call, call.weight.shape)
 
 
-def shape_with(call: Linear, weight: Sequence[int], name: str) -> tuple[int, ...]:
-    """For a weight of this shape. Errors are those of the operator `name`."""
+def shape_with(call: Linear, weight: Sequence[int]) -> tuple[int, ...]:
+    """For a weight of this shape."""
     x = call.x
-    activations.check(name, call.activation)
+    activations.check(call.activation)
     *batch, width = x.shape
     if len(weight) != 2 or surely(weight[1] != width):
-        raise fault(name, f"weight has shape {list(weight)}, but must be [N, {width}]")
+        raise BadArgument(f"weight has shape {list(weight)}, but must be [N, {width}]")
     features = weight[0]
-    checks.bias(name, call.bias, x, features)
+    checks.alike(x, bias=call.bias)
+    checks.per_feature(features, bias=call.bias)
     if call.gated and surely(features % 2 != 0):
-        raise fault(name, f"a gated weight needs an even number of rows, not {features}")
+        raise BadArgument(f"a gated weight needs an even number of rows, not {features}")
     sizes = (*batch, features // 2 if call.gated else features)
-    checks.elementwise(name, x, sizes, factor=call.factor, residual=call.residual)
-    checks.live(name, call.live, x, sizes)
+    checks.elementwise(x, sizes, factor=call.factor, residual=call.residual)
     return sizes
 
 

@@ -90,14 +90,6 @@ class Norm(NamedTuple):
         return spread
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    y = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    if weight is not None:
-        y = y * (weight.to(wide.dtype) + offset)
-    return y.to(x.dtype).contiguous()
-
-
 def in_one_dtype(x: Tensor, *terms: Tensor | None) -> list[Any]:
     """PyTorch's kernels need that. If a weight or a bias has another, all get at least fp32."""
     if all(term is None or term.dtype == x.dtype for term in terms):
@@ -106,29 +98,33 @@ def in_one_dtype(x: Tensor, *terms: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.to(wide) for tensor in (x, *terms)]
 
 
-def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    wide, weight, bias = in_one_dtype(x, weight, bias)
-    y = torch.layer_norm(wide, (x.shape[-1],), weight, bias, eps).contiguous()
-    return y if wide is x else y.to(x.dtype)
-
-
 def reference(call: AnyNorm) -> Any:
     norm = Norm.of(call)
     x = norm.x if norm.residual is None else (norm.x + norm.residual).contiguous()
     if norm.centred:
-        y = layer_norm(x, norm.weight, norm.bias, norm.eps)
+        wide, weight, bias = in_one_dtype(x, norm.weight, norm.bias)
+        y = torch.layer_norm(wide, (x.shape[-1],), weight, bias, norm.eps)
     else:
-        y = rms_norm(x, norm.weight, norm.eps, norm.offset)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        y = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+        if norm.weight is not None:
+            y = y * (norm.weight.to(wide.dtype) + norm.offset)
+    y = (y if wide is x else y.to(x.dtype)).contiguous()
     return y if norm.residual is None else (y, x)
 
 
-def _shape(name: str, call: AnyNorm) -> torch.Size:
+def shape(call: AnyNorm) -> torch.Size:
     norm, x = Norm.of(call), call.x
-    checks.floating(name, "x", x, 1)
-    checks.elementwise(name, x, x.shape, residual=norm.residual)
-    checks.affine(name, x, x.shape[-1], weight=norm.weight, bias=norm.bias)
-    checks.live(name, norm.live, x, x.shape)
+    checks.floating("x", x, 1)
+    checks.elementwise(x, x.shape, residual=norm.residual)
+    checks.per_feature(x.shape[-1], weight=norm.weight, bias=norm.bias)
     return x.shape
+
+
+def for_autocast(device: str, x: Tensor) -> Tensor:
+    """Autocast runs a centred norm in fp32 on accelerators, and leaves it alone on a CPU."""
+    is_widened = device != "cpu" and x.device.type == device
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if is_widened else x
 
 
 def _autocast(name: str, device: str, call: AnyNorm) -> Any:
@@ -136,9 +132,7 @@ def _autocast(name: str, device: str, call: AnyNorm) -> Any:
     if norm.residual is not None:  # one addend often comes from a product that has been lowered
         x = promoted(x, norm.residual)
     wide = promoted(x, norm.weight, norm.bias) if norm.promote else x
-    # Autocast runs layer_norm in fp32 on accelerators, and leaves it alone on a CPU.
-    if norm.centred and device != "cpu" and x.device.type == device:
-        wide = wide.to(torch.promote_types(wide.dtype, torch.float32))
+    wide = for_autocast(device, wide) if norm.centred else wide
     plain = getattr(torch.ops.rewrite, name.removeprefix("add_"))
     if norm.residual is None:
         return plain(wide, *call[1:])
@@ -154,7 +148,7 @@ def _operator(name: str, call: type, sample: Callable[..., Any]) -> Operator[Any
         name=name,
         call=call,
         reference=reference,
-        shape=partial(_shape, name),
+        shape=shape,
         axes=lambda call: (
             f"{'...D, ' * (1 + (name != plain))}{'D, ' * (1 + ('layer' in name))}...D -> ...D"
         ),

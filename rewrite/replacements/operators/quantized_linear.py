@@ -11,11 +11,9 @@ from torch import Tensor
 from rewrite.kernels import codes
 from rewrite.kernels.codes import DYNAMIC, Quantizer
 from rewrite.replacements.operators import checks, linear
-from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.checks import BadArgument, surely
 from rewrite.replacements.operators.linear import Linear
 from rewrite.replacements.operators.record import Operator, promoted
-
-_NAME = "quantized_linear"
 
 
 class QuantizedLinear(NamedTuple):
@@ -117,51 +115,48 @@ def plain(call: QuantizedLinear) -> Linear:
 
 def shape(call: QuantizedLinear) -> tuple[int, ...]:
     x, weight, scales, zeros = call[:4]
-    checks.floating(_NAME, "x", x, 1)
+    checks.floating("x", x, 1)
     if weight.dtype not in codes.DTYPES or weight.dim() != 2:
         found = f"{weight.dtype} of rank {weight.dim()}"
-        raise fault(_NAME, f"weight must be a matrix of int8, uint8 or float8, not {found}")
+        raise BadArgument(f"weight must be a matrix of int8, uint8 or float8, not {found}")
     if call.bits not in codes.BITS:
-        raise fault(_NAME, f"bits must be 1, 2, 4 or 8, not {call.bits}")
-    checks.beside(_NAME, "weight", weight, x)
+        raise BadArgument(f"bits must be 1, 2, 4 or 8, not {call.bits}")
     features, depth, per_byte = weight.shape[0], x.shape[-1], 8 // call.code_bits
-    checks.sized(_NAME, "weight", weight.shape, (features, (depth + per_byte - 1) // per_byte))
+    checks.sized("weight", weight.shape, (features, (depth + per_byte - 1) // per_byte))
     groups = scales.shape[1] if scales.dim() == 2 else 1
     if call.group > 0:
         groups = (depth + call.group - 1) // call.group
     elif call.group or surely(groups == 0) or surely(depth % groups != 0):
         wanted = f"groups of {call.group}" if call.group else f"{groups} groups"
-        raise fault(_NAME, f"rows of {depth} codes do not make {wanted}")
+        raise BadArgument(f"rows of {depth} codes do not make {wanted}")
     for name, table in (("scales", scales), ("zeros", zeros)):
         if table is not None:
             _check_table(name, table, x)
-            checks.sized(_NAME, name, table.shape, (features, groups))
+            checks.sized(name, table.shape, (features, groups))
     _check_quantizer(call)
-    return linear.shape_with(call.with_operands(x, weight), (features, depth), _NAME)
+    return linear.shape_with(call.with_operands(x, weight), (features, depth))
 
 
 def _check_table(name: str, table: Tensor, x: Tensor) -> None:
     is_code = name.endswith("zeros") and table.dtype in (torch.int8, torch.uint8)
     if not is_code and table.dtype not in (x.dtype, torch.float32, torch.float16, torch.bfloat16):
-        raise fault(_NAME, f"{name} cannot be {table.dtype} beside an x of {x.dtype}")
-    checks.beside(_NAME, name, table, x)
+        raise BadArgument(f"{name} cannot be {table.dtype} beside an x of {x.dtype}")
 
 
 def _check_quantizer(call: QuantizedLinear) -> None:
     scheme, low, high = call.quantizer[:3]
     if scheme not in codes.SCHEMES:
-        raise fault(_NAME, f"quantize must be one of {', '.join(codes.SCHEMES)}, not {scheme!r}")
+        raise BadArgument(f"quantize must be one of {', '.join(codes.SCHEMES)}, not {scheme!r}")
     if not (-128 <= low <= 0 < high <= 127 or 0 == low < high <= 255):
-        raise fault(_NAME, f"codes from {low} to {high} must include 0, and fit int8 or uint8")
+        raise BadArgument(f"codes from {low} to {high} must include 0, and fit int8 or uint8")
     takes = scheme in ("given", "codes")
     if takes != (call.x_scales is not None) or (call.x_zeros is not None and not takes):
-        raise fault(
-            _NAME, 'x_scales and x_zeros are for quantize="given" or "codes", which need scales'
-        )
+        message = 'x_scales and x_zeros are for quantize="given" or "codes", which need scales'
+        raise BadArgument(message)
     for name, table in (("x_scales", call.x_scales), ("x_zeros", call.x_zeros)):
         if table is not None:
             _check_table(name, table, call.x)
-            checks.broadcasts(_NAME, name, table.shape, (*call.x.shape[:-1], 1))
+            checks.broadcasts(name, table.shape, (*call.x.shape[:-1], 1))
 
 
 def _under_autocast(device: str, call: QuantizedLinear) -> Tensor:
@@ -187,7 +182,7 @@ def _sample(t: Callable[..., Tensor], b: int, n: int) -> QuantizedLinear:
 
 
 OPERATOR: Operator[QuantizedLinear] = Operator(
-    name=_NAME,
+    name="quantized_linear",
     call=QuantizedLinear,
     reference=lambda call: linear.reference(plain(call)),
     shape=shape,

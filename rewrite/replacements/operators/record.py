@@ -13,6 +13,8 @@ from torch import Tensor
 
 from rewrite import values
 from rewrite.kernels.strides import dense
+from rewrite.replacements.operators import checks
+from rewrite.replacements.operators.checks import BadArgument
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
 """A named tuple of an operator's arguments. The first is a tensor with the result's dtype."""
@@ -78,7 +80,7 @@ class Operator(Generic[Call]):
     reference: Callable[[Call], Any]
     """The plain definition. Gradients are taken through it."""
     shape: Callable[[Call], Sequence[int]]
-    """Checks the arguments, real or fake, and gives the shape of each result."""
+    """The shape of each result, for real or fake arguments. It may raise `BadArgument`."""
     sample: Callable[[Callable[..., Tensor], Any, Any], Call]
     """A call with most options, from a maker of tensors and two sizes that may be symbolic."""
     order: Callable[[Call, int], Sequence[int]] = lambda call, rank: range(rank)
@@ -133,6 +135,21 @@ class Operator(Generic[Call]):
     @cached_property
     def _is_tensor(self) -> list[bool]:
         return ["Tensor" in kind for kind in self.types.values()]
+
+    def check(self, call: Any) -> Sequence[int]:
+        """`shape`, with the checks that every operator needs, and with its name in any error."""
+        device = call[0].device
+        try:
+            for name, tensor in zip(self.tensors(call._fields), self.tensors(call), strict=True):
+                if tensor is not None and tensor.device != device:
+                    raise BadArgument(f"{name} is on {tensor.device}, but must be on {device}")
+            shape = self.shape(call)
+            if (live := getattr(call, "live", None)) is not None:
+                checks.boolean("live", live)
+                checks.broadcasts("live", live.shape, (*shape[:-1], 1))
+        except BadArgument as error:
+            raise RuntimeError(f"rewrite.{self.name}: {error}") from None
+        return shape
 
     def plan_of(self, call: Call, compute: Callable[[Call], Any]) -> Plan:
         """The plan that puts its tensors into `call`, and hands that to `compute`."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rewrite.replacements.operators import checks
-from rewrite.replacements.operators.checks import fault, surely
+from rewrite.replacements.operators.checks import BadArgument, surely
 from rewrite.replacements.operators.record import Operator
 
 
@@ -33,10 +33,10 @@ def reference(call: Rotary) -> Tensor:
 
 def shape(call: Rotary) -> torch.Size:
     x = call.x
-    checks.floating("rotary", "x", x, 1)
+    checks.floating("x", x, 1)
     if surely(x.shape[-1] % 2 != 0):
-        raise fault("rotary", f"x needs an even width, not {x.shape[-1]}")
-    checks.elementwise("rotary", x, x.shape, cos=call.cos, sin=call.sin)
+        raise BadArgument(f"x needs an even width, not {x.shape[-1]}")
+    checks.elementwise(x, x.shape, cos=call.cos, sin=call.sin)
     return x.shape
 
 

@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rewrite.kernels.options import NO_EXTRAS, Extras, Options
+from rewrite.kernels.options import Options
 
 # In half precision, a mask at least this negative swallows the score that it is added to.
 SWALLOWS = -1000.0
 HALVES = (torch.float16, torch.bfloat16)
+
+Ties = tuple[bool, bool]
+"""The operator's `split_ties` and `clamped_floor`, which change only gradients."""
+
+
+class Heads(NamedTuple):
+    """Attention's tensors, in the operator's order. All after v broadcast to the scores."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    keep: Tensor | None = None
+    score_factor: Tensor | None = None
+    weight_factor: Tensor | None = None
+    sink: Tensor | None = None
+    positions: Tensor | None = None
+    """A column with the index of each query, if these are only some of the queries."""
 
 
 def rounds_masks(dtype: torch.dtype, bias: Tensor | None, options: Options) -> bool:
@@ -30,42 +49,34 @@ def products(q: Tensor, k: Tensor, scale: float) -> Tensor:
     return (q * scale) @ k.mT if abs(scale) < 1 else q @ k.mT if scale == 1 else q @ k.mT * scale
 
 
-def weights(
-    scores: Tensor,
-    bias: Tensor | None,
-    keep: Tensor | None,
-    rows: Tensor | None,
-    dtype: torch.dtype,
-    options: Options,
-    extras: Extras = NO_EXTRAS,
-    split_ties: bool = False,
-    clamped_floor: bool = False,
-) -> Tensor:
-    """Turn scaled scores into weights. `rows` gives each query's position, if that matters."""
+def weights(scores: Tensor, given: Heads, options: Options, ties: Ties = (False, False)) -> Tensor:
+    """Turn scaled scores into weights."""
+    q, _, _, bias, keep, score_factor, weight_factor, sink, _ = given
+    split_ties, clamped_floor = ties
     if options.cap is not None:
         scores = torch.tanh(scores / options.cap) * options.cap
     scores = _bounded(scores, options.low, options.high, split_ties)
-    if extras.score_factor is not None:
-        scores = scores * extras.score_factor
+    if score_factor is not None:
+        scores = scores * score_factor
     if keep is not None:
         scores = torch.where(keep, scores, options.fill)
-    if rows is not None:
-        future = torch.arange(scores.shape[-1], device=scores.device) > rows[:, None]
+    if options.causal or options.causal_bias:
+        future = torch.arange(scores.shape[-1], device=scores.device) > positions(given)
         if options.causal:
             scores = torch.where(future, options.fill, scores)
         if options.causal_bias:
             scores = scores + torch.where(future, scores.new_zeros(()) + options.causal_bias, 0)
     if bias is not None:
         scores = scores + bias
-    if scores.dtype != dtype and rounds_masks(dtype, bias, options):
-        scores = torch.where(scores < SWALLOWS, scores.to(dtype), scores)
+    if scores.dtype != q.dtype and rounds_masks(q.dtype, bias, options):
+        scores = torch.where(scores < SWALLOWS, scores.to(q.dtype), scores)
     scores = _bounded(scores, options.floor, None, not clamped_floor)
-    if extras.sink is None:
+    if sink is None:
         shares = _softmax(scores, options.safe)
     else:
-        joined = torch.cat([scores, extras.sink.expand(*scores.shape[:-1], 1)], -1)
+        joined = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
         shares = _softmax(joined, options.safe)[..., :-1]
-    return shares if extras.weight_factor is None else shares * extras.weight_factor
+    return shares if weight_factor is None else shares * weight_factor
 
 
 def _bounded(scores: Tensor, low: float | None, high: float | None, split_ties: bool) -> Tensor:
@@ -85,7 +96,7 @@ def _softmax(scores: Tensor, safe: bool) -> Tensor:
     return scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
 
 
-def positions(q: Tensor, options: Options) -> Tensor | None:
-    if options.causal or options.causal_bias:
-        return torch.arange(q.shape[-2], device=q.device)
-    return None
+def positions(given: Heads) -> Tensor:
+    if given.positions is not None:
+        return given.positions
+    return torch.arange(given.q.shape[-2], device=given.q.device)[:, None]

@@ -39,12 +39,13 @@ def register(record: Operator[Any], recorded: Callable[[Any], Any] | None = None
         if dispatch.is_transformed():
             return reference(*args)  # torch.func cannot enter a Function from a kernel
         if recorded:
-            return recorded(record.call(*args))
+            record.check(call := record.call(*args))
+            return recorded(call)
         return recomputed(lambda *given: below_autograd(keys, given), reference, args)
 
     def fake(*args: Any) -> Any:
         call = record.call(*args)
-        shape = record.shape(call)
+        shape = record.check(call)
         order = record.order(call, len(shape))
         results = tuple(empty(call[0], shape, order) for _ in range(record.results))
         return results if record.results > 1 else results[0]

@@ -135,7 +135,7 @@ def _kept(signature: Hashable, chosen: Chosen) -> Chosen:
 def _choose(operator: Operator[Any], call: Any, mode: str) -> Chosen:
     if mode not in MODES:
         raise ModeError(f"REWRITE_KERNELS is {mode!r}; it must be one of {', '.join(MODES)}")
-    operator.shape(call)
+    operator.check(call)
     if any(tensor is not None and not tensor.numel() for tensor in operator.tensors(call)):
         return Chosen(operator.plan_of(call, operator.reference))
     if in_parts := operator.split(call):

@@ -11,7 +11,12 @@ from tests.kernels.interpreted.inputs import Inputs, for_random_inputs
 from tests.kernels.interpreted.tuning_checks import call_as_on_a_gpu
 
 CLAMPED = dict(activation="quick_gelu", gated=True, interleaved=True, limit=1.0, offset=1.0)
-GATES = CLAMPED, dict(activation="silu", gated=True), dict(activation="relu", gated=False)
+PLAIN = dict(interleaved=False, limit=None, offset=0.0)
+GATES = (
+    CLAMPED,
+    PLAIN | dict(activation="silu", gated=True),
+    PLAIN | dict(activation="relu", gated=False),
+)
 
 
 @pytest.mark.parametrize("codes", [None, None, "int8", "uint4", torch.float8_e4m3fn], ids=str)

@@ -5,10 +5,13 @@ import torch
 
 from benchmarks.gpu_parts.chips import CHIPS
 from rewrite.kernels.gpu.chip import DTYPES
-from rewrite.kernels.gpu.linear import ACTIVATIONS, configs, linear
+from rewrite.kernels.gpu.linear import configs, linear
+from rewrite.replacements.operators import activations
 from tests.kernels import oracle
 from tests.kernels.interpreted.inputs import Inputs, far_apart, for_random_inputs
 from tests.kernels.precision import fp32_precision
+
+ACTIVATIONS = list(activations.ACTIVATIONS)
 
 
 def check(memory, x, weight, *extras, activation="none", gated=False, **launch):
@@ -51,6 +54,11 @@ def test_activations_over_the_whole_range(memory, activation):
     options = dict(activation=activation, gated=False)
     got = memory.run(linear, *args, **options)
     oracle.assert_matches(got, oracle.linear(*args, **options), torch.float32, tolerance=1e-6)
+
+
+def test_an_activation_that_the_kernel_lacks_is_refused(memory):
+    with pytest.raises(Exception, match="lack this activation"):
+        check(memory, torch.ones(1, 8), torch.ones(8, 8), activation="cos")
 
 
 @pytest.mark.parametrize("gated", [False, True])

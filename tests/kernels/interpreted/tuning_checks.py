@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from benchmarks.gpu_parts.chips import CHIPS
 from rewrite import cache
-from rewrite.kernels.gpu import attention, linear, norm
+from rewrite.kernels.gpu import attention, norm
 from rewrite.kernels.samples import Noise
 from rewrite.kernels.unsupported import TooLarge
 from rewrite.replacements.backends import gpu
@@ -241,8 +241,8 @@ def test_attention_is_timed_at_its_own_size_in_bounded_memory(monkeypatch, sizes
     [(5, 64, 5), (65, 64, 65), (24000, 64, 24000), (8192, 2**17, 512)],
 )
 def test_a_product_is_timed_at_its_own_size_in_bounded_memory(rows, features, timed):
-    args = (torch.empty(rows, 8), torch.empty(features, 8), None, None, None)
-    assert linear.typical(*args)[0].shape == (timed, 8)
+    call = OPERATORS["linear"].call(torch.empty(rows, 8), torch.empty(features, 8))
+    assert gpu.trial(call).sample().x.shape == (timed, 8)
 
 
 @pytest.mark.parametrize(

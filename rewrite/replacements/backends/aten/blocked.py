@@ -9,18 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rewrite.kernels.options import NO_EXTRAS, Extras, Options, query_scale
-from rewrite.replacements.backends.heads import Heads
-from rewrite.replacements.operators.scores import products, weights
+from rewrite.kernels.options import Options, query_scale
+from rewrite.replacements.operators.scores import Heads, positions, products, weights
 
 # Scores held at once: a CPU wants them in cache, an accelerator wants few launches.
 _CPU_BLOCK = 1 << 19
 _DEVICE_BLOCK = 1 << 28
 # Fewer query rows than this make the two products memory-bound.
 _MIN_ROWS = 128
-
-Chain = Callable[[Heads, Tensor | None, Extras], Tensor]
-"""Its second argument is the positions of the queries, if they matter."""
 
 
 def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None:
@@ -30,19 +26,19 @@ def part(mask: Tensor | None, axis: int, index: slice | Tensor) -> Tensor | None
     return mask[(slice(None),) * axis + (index,)]
 
 
-def only(given: Heads, rows: Tensor, options: Options) -> tuple[Heads, Tensor | None]:
-    """These queries alone, with their positions if those matter."""
-    q, k, v, bias, keep = given
-    few = Heads(q[:, :, rows], k, v, part(bias, 2, rows), part(keep, 2, rows))
-    return few, rows if options.causal or options.causal_bias else None
+def only(given: Heads, rows: Tensor) -> Heads:
+    """These queries alone."""
+    masks = (part(mask, 2, rows) for mask in given[3:-1])
+    few = Heads(given.q[:, :, rows], given.k, given.v, *masks)
+    return few._replace(positions=rows.view(1, 1, -1, 1))
 
 
-def blocked(given: Heads, rows: Tensor | None, options: Options) -> Tensor:
+def blocked(given: Heads, options: Options) -> Tensor:
     """The chain for any data, in bounded memory and with no host sync."""
-    return prepare(given, options)(given, rows, NO_EXTRAS)
+    return prepare(given, options)(given)
 
 
-def prepare(given: Heads, options: Options, half: bool = False) -> Chain:
+def prepare(given: Heads, options: Options, half: bool = False) -> Callable[[Heads], Tensor]:
     """`blocked`, for tensors like these.
 
     A CPU computes in fp32. An accelerator does as the original did: it mixes the values in their
@@ -58,22 +54,18 @@ def prepare(given: Heads, options: Options, half: bool = False) -> Chain:
     if k_type == dtype:
         return partial(_block, options)
 
-    def widened(given: Heads, rows: Tensor | None, extras: Extras) -> Tensor:
-        wider = given._replace(k=given.k.to(k_type), v=given.v.to(v_type))
-        return _block(options, wider, rows, extras).to(dtype)
+    def widened(given: Heads) -> Tensor:
+        return _block(options, given._replace(k=given.k.to(k_type), v=given.v.to(v_type))).to(dtype)
 
     return widened
 
 
 def _in_blocks(
-    options: Options,
-    dtypes: Sequence[torch.dtype],
-    budget: int,
-    given: Heads,
-    rows: Tensor | None,
-    extras: Extras,
+    options: Options, dtypes: Sequence[torch.dtype], budget: int, given: Heads
 ) -> Tensor:
-    (q, k, v, bias, keep), (k_type, v_type) = given, dtypes
+    if options.causal or options.causal_bias:
+        given = given._replace(positions=positions(given).view(1, 1, -1, 1))
+    (q, k, v), (k_type, v_type) = given[:3], dtypes
     batch, heads, length, _ = q.shape
     groups, keys = k.shape[1:3]
     ratio = heads // groups
@@ -85,13 +77,10 @@ def _in_blocks(
         for g in spans(groups, group_step):
             h = slice(g.start * ratio, g.stop * ratio)
             key, value = k[b, g].to(k_type), v[b, g].to(v_type)
-            masks = [part(part(mask, 0, b), 1, h) for mask in (bias, keep, *extras)]
+            masks = [part(part(mask, 0, b), 1, h) for mask in given[3:]]
             for r in spans(length, row_step):
-                added, kept, *rest = (part(mask, 2, r) for mask in masks)
-                block = Heads(q[b, h, r], key, value, added, kept)
-                out[b, h, r] = _block(
-                    options, block, rows if rows is None else rows[r], Extras(*rest)
-                )
+                block = Heads(q[b, h, r], key, value, *(part(mask, 2, r) for mask in masks))
+                out[b, h, r] = _block(options, block)
     return out
 
 
@@ -114,8 +103,8 @@ def _fits(dtype: torch.dtype, options: Options) -> bool:
     return not is_beyond and abs(options.scale) <= 1
 
 
-def _block(options: Options, given: Heads, rows: Tensor | None, extras: Extras) -> Tensor:
-    q, k, v, bias, keep = given
+def _block(options: Options, given: Heads) -> Tensor:
+    q, k, v = given[:3]
     (batch, heads, length, width), (_, groups, keys, v_width) = q.shape, v.shape
     dtype, wide, scale, count = q.dtype, k.dtype, options.scale, batch * groups
     # The queries of a group are stacked, so that its keys and values need no copies.
@@ -128,8 +117,7 @@ def _block(options: Options, given: Heads, rows: Tensor | None, extras: Extras) 
         scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=scale)
     else:
         scores = products(q, k, scale)
-    scores = scores.view(batch, heads, length, keys)
-    share = weights(scores, bias, keep, rows, dtype, options, extras)
+    share = weights(scores.view(batch, heads, length, keys), given, options)
     share = share if share.dtype == v.dtype else share.to(v.dtype)
     mixed = torch.bmm(share.reshape(count, -1, keys), v.flatten(0, 1))
     return mixed.view(batch, heads, length, v_width)

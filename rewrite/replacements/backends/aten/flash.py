@@ -21,8 +21,7 @@ from rewrite.kernels.options import Options
 from rewrite.kernels.strides import unexpanded
 from rewrite.replacements.backends.aten import probes
 from rewrite.replacements.backends.aten.blocked import blocked, only, part, spans
-from rewrite.replacements.backends.heads import Heads
-from rewrite.replacements.operators.scores import SWALLOWS, rounds_masks
+from rewrite.replacements.operators.scores import SWALLOWS, Heads, rounds_masks
 
 _HUGE = 1e30  # sums of numbers below this do not overflow in fp32
 _MARGIN = 120.0  # exp(-120) is 0 in fp32
@@ -59,7 +58,7 @@ class _Products:
 
 def attempt(given: Heads, options: Options) -> Tensor | None:
     """The result on a CPU, or None if the kernel does not suit these tensors."""
-    q, k, v, bias, keep = given
+    q, k, v, bias, keep = given[:5]
     if not _suits(given, options):
         return None
     # The kernel needs a unit last stride and copies q's layout to its result. It also runs enough
@@ -102,7 +101,7 @@ class OneMask(NamedTuple):
 
 def as_one_mask(given: Heads, options: Options) -> OneMask | None:
     """For options with no cap or bounds. None if the kernel does not suit these tensors."""
-    q, k, v, bias, keep = given
+    q, k, v, bias, keep = given[:5]
     if not (all(x.numel() for x in (q, k, v)) and _suits(given, options)):
         return None
     bias, keep = (None if mask is None else unexpanded(mask) for mask in (bias, keep))
@@ -129,7 +128,7 @@ def _bounds(
 
     None if a sum may overflow, or if a score may reach `low` or `high`.
     """
-    q, k, _, bias, keep = given
+    q, k, _, bias, keep = given[:5]
     unscaled = _peak(q) * k_peak * q.shape[3]
     products = _Products(q, k, options.scale, unscaled * abs(options.scale))
     top = 0.0 if bias is None else float(bias.amax())
@@ -156,7 +155,7 @@ def _bounds(
 
 def _suits(given: Heads, options: Options) -> bool:
     """What can be told without reading the data. Each comparison is false for NaN."""
-    q, k, _, bias, keep = given
+    q, k, _, bias, keep = given[:5]
     fills = keep is not None or options.causal
     # For a decoding step, checking the keys and values would cost as much as using them.
     decoding = q.shape[2] <= _DECODING and k.numel() >= _WORTH_A_LOOK
@@ -190,12 +189,8 @@ def row_major(x: Tensor) -> Tensor:
 
 def _dense(x: Tensor) -> tuple[Tensor, float]:
     """Keys or values with each head contiguous, and their peak. Shared heads stay shared."""
-    per_batch, per_head, _, _ = x.stride()
-    if per_batch and per_head:
-        x = row_major(x)
-        return x, _peak(x)
-    own = row_major(x[: None if per_batch else 1, : None if per_head else 1])
-    return own.expand(x.shape), _peak(own)
+    own = row_major(unexpanded(x, axes=2))
+    return own if own.shape == x.shape else own.expand(x.shape), _peak(own)
 
 
 def _causal_step(q: Tensor) -> int:
@@ -203,7 +198,7 @@ def _causal_step(q: Tensor) -> int:
 
 
 def _rows_per_call(given: Heads, future: float) -> int:
-    q, k, _, bias, keep = given
+    q, k, _, bias, keep = given[:5]
     length = q.shape[2]
     if length <= 32:
         return length
@@ -250,7 +245,7 @@ def _run(
 
     `future` is added to the scores of later keys. Keys over `lead` past a block are left out.
     """
-    q, k, v, bias, keep = given
+    q, k, v, bias, keep = given[:5]
     flash = kernels.flash_attention()
     length, keys, width, value_width = q.shape[2], k.shape[2], q.shape[3], v.shape[3]
     if scale < 1e-30:
@@ -309,7 +304,7 @@ def _redo_rows(out: Tensor, totals: Tensor, least: float, given: Heads, options:
     if float(totals.amin()) > least and bool(totals.all()):
         return
     doubtful = (~(totals > least) | (totals == 0)).any(1)
-    q, k, v, bias, keep = given
+    q, k, v, bias, keep = given[:5]
     batch, heads = q.shape[:2]
     # Sequences are padded differently, so each is redone alone unless the work is trifling.
     trifling = batch * heads * int(doubtful.any(0).sum()) * k.shape[2] < _WORTH_A_LOOK
@@ -317,4 +312,4 @@ def _redo_rows(out: Tensor, totals: Tensor, least: float, given: Heads, options:
         rows = doubtful[b].any(0).nonzero()[:, 0]
         if len(rows):
             sequences = Heads(q[b], k[b], v[b], part(bias, 0, b), part(keep, 0, b))
-            out[b, :, rows] = blocked(*only(sequences, rows, options), options)
+            out[b, :, rows] = blocked(only(sequences, rows), options)

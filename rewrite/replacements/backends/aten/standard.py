@@ -21,14 +21,14 @@ from torch import Tensor
 from rewrite.compat import kernels
 from rewrite.kernels.options import Options
 from rewrite.replacements.backends.aten.blocked import scaled_first
-from rewrite.replacements.backends.heads import Heads
+from rewrite.replacements.operators.scores import Heads
 
 _MIN_SCORES = 1 << 22  # below this, the chain's three launches take less time than these
 
 
 def suits(given: Heads, options: Options) -> bool:
     """Whether `attend` gives the chain's result, and moves less memory."""
-    q, k, v, bias, keep = given
+    q, k, v, bias, keep = given[:5]
     (batch, heads, queries, width), keys = q.shape, k.shape[2]
     steps = (bias, options.cap, options.low, options.high, options.floor)
     if any(step is not None for step in steps) or options.causal_bias or options.safe:
@@ -48,7 +48,7 @@ def suits(given: Heads, options: Options) -> bool:
 
 
 def attend(given: Heads, options: Options) -> Tensor:
-    q, k, v, _, keep = given
+    q, k, v, _, keep = given[:5]
     groups, key_peaks, mask = k.shape[1], _peaks(k, 3), None
     if keep is not None:  # a fill replaces a NaN, and an added mask would not
         k, mask = torch.where(keep.mT, k, 0), _added(keep, q)
