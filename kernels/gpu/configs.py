@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,6 @@ _HALF_DECODING = ([(16, 64, 4, 3)], [(16, 32, 4, 4)], [(16, 32, 4, 2)])
 _FLOAT_DECODING = ([(16, 32, 8, 2)], [(16, 16, 8, 2)], [(16, 16, 8, 2)])
 
 
-@cache
 def attention_configs(
     family: str, itemsize: int, work: str, width: int
 ) -> tuple[AttentionConfig, ...]:
@@ -145,7 +143,6 @@ _HALF_LINEAR = {
 _FLOAT_LINEAR = (LinearConfig(64, 64, 32, 4, 2), LinearConfig(128, 128, 32, 8, 2))
 
 
-@cache
 def linear_configs(family: str, itemsize: int, skinny: bool) -> tuple[LinearConfig, ...]:
     if not skinny:
         return _HALF_LINEAR[family] if itemsize == 2 else _FLOAT_LINEAR
@@ -157,7 +154,6 @@ def linear_configs(family: str, itemsize: int, skinny: bool) -> tuple[LinearConf
     )
 
 
-@cache
 def quantized_configs(family: str, skinny: bool, integer: bool) -> tuple[LinearConfig, ...]:
     """A tile of the weight passes through registers to be decoded, so tiles stay small."""
     stages, depth = 2 if family == "amd" else 3, 64 if integer else 32
@@ -168,13 +164,11 @@ def quantized_configs(family: str, skinny: bool, integer: bool) -> tuple[LinearC
     return *small, *[LinearConfig(128, 128, 128, 8, 3)] * (integer and family == "hopper")
 
 
-@cache
 def unpacking_configs(family: str, itemsize: int) -> tuple[LinearConfig, ...]:
     """With many rows, decoding the weight once costs less than decoding it for each tile."""
     return tuple(replace(c, unpacks=True) for c in linear_configs(family, itemsize, False)[:2])
 
 
-@cache
 def experts_configs(
     family: str, itemsize: int, skinny: bool, coded: bool
 ) -> tuple[LinearConfig, ...]:
@@ -188,7 +182,6 @@ def experts_configs(
     return wide, LinearConfig(32, 64, depth, 4, stages), *tall
 
 
-@cache
 def rows_configs(width: int) -> tuple[RowsConfig, ...]:
     elements = min(max(1 << (width - 1).bit_length(), 2048), 8192)
     return RowsConfig(elements, elements // 512), RowsConfig(elements, elements // 1024)

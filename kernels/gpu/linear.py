@@ -66,7 +66,9 @@ def linear(
         unit = layout.row_unit(k, x.dtype)
         weight = weight if coded else layout.as_rows(planner, weight, unit)
     x = layout.as_rows(planner, x, unit)
-    halves = (weight[:n], weight[n:]) if gated and not coded else (weight,) * (1 + gated)
+    halves: tuple[Tensor, ...] = (weight,)
+    if gated:  # in a weight of codes, the kernel finds the second half by itself
+        halves = (weight, weight) if coded else (weight[:n], weight[n:])
     operands: list[Any] = [x, *(half.mT if transposed else half for half in halves)]
     x_stride, weight_stride = (layout.row_stride(operand, unit) for operand in operands[:2])
     descriptors = config.descriptors and chip.has_sound_descriptors and not coded

@@ -23,6 +23,7 @@ class Specialization(dict[str, Any]):
 
     While a profiler or a server has a compile hook installed, Triton writes each constant as JSON,
     and the build fails if it cannot. So this is a dictionary, whose entries are attributes too.
+    Triton hashes it, so it must not change once it has been given to a launch.
     """
 
     def __getattr__(self, name: str) -> Any:

@@ -24,7 +24,7 @@ from rewrite.kernels.gpu import chip, layout
 from rewrite.kernels.gpu.chip import Chip
 from rewrite.kernels.options import Options
 from rewrite.replacements.backends.aten import standard
-from rewrite.replacements.operators import scores
+from rewrite.replacements.operators import OPERATORS, scores
 from rewrite.replacements.selection import selector, tuner
 from rewrite.replacements.selection.records import KernelWarning, record_kernels
 from tests.kernels import fallback, hard_cases
@@ -302,6 +302,15 @@ def test_a_frozen_module_never_waits_for_the_device(kernels):
     with stub.as_on_a_gpu(kernels):
         module = rewrite.optimize(model.eval(), (x,), freeze=True).module
         assert work_of(module, x).waits == 0
+
+
+def test_experts_without_a_kernel_count_no_rows_while_a_cuda_graph_is_captured(monkeypatch):
+    monkeypatch.setenv("REWRITE_KERNELS", "library")
+    call = OPERATORS["experts"].sample(torch.randn, 2, 3)
+    want = ops.experts(*call)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    torch.testing.assert_close(ops.experts(*call), want)
 
 
 @pytest.mark.parametrize("name", host.FALLBACKS)

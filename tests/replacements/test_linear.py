@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import randn
 
 from rewrite.replacements.backends.aten import probes
+from rewrite.replacements.operators import composites
 from rewrite.weights import packing
 
 from .support import ACTIVATIONS, DTYPES, INF, NAN, assert_close, double, kernels, need, ops
@@ -204,3 +205,19 @@ def test_the_residual_may_be_overwritten_before_backward():
     residual.zero_()
     y.sum().backward()
     assert_close(x.grad, weight.sum(0).expand(3, 4))
+
+
+def test_a_nan_row_leaves_the_codes_of_the_other_rows_alone(monkeypatch):
+    monkeypatch.setattr(composites, "may_overflow_gelu", lambda x: True)
+    x, weight, scales = torch.randn(4, 64).bfloat16(), torch.randn(32, 64) * 30, torch.rand(32, 1)
+    options = dict(activation="gelu", quantize="asymmetric")
+    want = ops.quantized_linear(x, weight.char(), scales, **options)
+    x[0, 0] = torch.nan
+    got = ops.quantized_linear(x, weight.char(), scales, **options)
+    assert got[0].isnan().all() and torch.equal(got[1:], want[1:])
+
+
+def test_a_row_of_zeros_has_no_zero_point_without_eps():
+    x, weight = torch.tensor([[0.0, 0.0], [1.0, 2.0]]), torch.ones(2, 2, dtype=torch.int8)
+    got = ops.quantized_linear(x, weight, torch.ones(2, 1), quantize="asymmetric")
+    assert_close(got, torch.tensor([[torch.nan] * 2, [3.0] * 2]))

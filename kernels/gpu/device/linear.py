@@ -128,8 +128,9 @@ def _multiply_tile(
 
     coding = (width, scales, zeros, group)
     skipped = n if SPEC.bits else 0  # both halves of a weight of codes are in one matrix
-    zero = zero_tile(SPEC.block_m, SPEC.block_n).to(tl.int32 if SPEC.integer else tl.float32)
-    sums, up_sums, row_sums = (zero, tl.sum(zero, 0)), (zero, tl.sum(zero, 0)), tl.sum(zero, 1)
+    blank = zero_tile(SPEC.block_m, SPEC.block_n).to(tl.int32 if SPEC.integer else tl.float32)
+    sums, row_sums = (blank, tl.sum(blank, 0)), tl.sum(blank, 1)
+    up_sums = sums
     for start in range(first, last, SPEC.block_k):
         a = _load_tile((x, x_stride), (top, m, start, k), SPEC.block_m, False, SPEC)
         sums = _add_product(sums, a, (weight, weight_stride, coding), (left, n, start, k), SPEC)

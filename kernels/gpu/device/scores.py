@@ -1,7 +1,7 @@
 """Device code: from the products of queries and keys to the scores that softmax sees.
 
 `terms` is an `attention.Terms`. A mask is a pair: the address of each row's first element, and the
-stride between keys. A `span` of keys is the first one, and the end of those that may be read.
+stride between keys.
 Triton 3.6 passes a string to a function only inside `tl.constexpr`.
 """
 
@@ -25,10 +25,11 @@ def mask_rows(mask: tl.tensor, strides: tl.tuple, place: tl.tuple, KIND: tl.cons
 
 @triton.jit
 def load_mask(
-    mask: tl.tuple, span: tl.tuple, KIND: tl.constexpr, EDGE: tl.constexpr, SPEC: tl.constexpr
+    mask: tl.tuple, bounds: tl.tuple, KIND: tl.constexpr, EDGE: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
+    """`bounds` is the tile's first key, and the number of keys."""
     rows, stride = mask
-    start, keys = span
+    start, keys = bounds
     columns = start + tl.arange(0, SPEC.block_n)
     if KIND == "padded":
         # Stopping at the padding's end, not at the last key, keeps the loads vectorised.

@@ -132,22 +132,20 @@ def _arranged(kind: type, shape: Sequence[int], given: Operands, derived: Any) -
 
 def _class_of_matrices(operands: Operands, options: dict[str, Any]) -> tuple[object, ...]:
     """What calls must have in common to share one choice of kernel. No float changes a time."""
-    layouts = [
-        (name, x.dtype, x.shape[1]) if name in _BY_ROW else (name, x.dtype, x.shape, x.stride(-1))
-        for name, x in operands.items()
-        if x is not None
-    ]
+    given = [(name, x) for name, x in operands.items() if x is not None]
+    rows = [(name, x.dtype, x.shape[1]) for name, x in given if name in _BY_ROW]
+    rest = [(name, x.dtype, x.shape, x.stride(-1) == 1) for name, x in given if name not in _BY_ROW]
     flags = [value for value in options.values() if not isinstance(value, float)]
-    return samples.length_class(len(operands["x"])), *layouts, *flags
+    return samples.length_class(len(operands["x"])), *rows, *rest, *flags
 
 
 def _typical_rows(call: Any, operands: Operands) -> Operands:
     """Noise for all that goes by row, in bounded memory. A sample keeps the call's own weights."""
     given = {name: x for name, x in operands.items() if x is not None}
     x, noise = given["x"], samples.Noise(call.x.device)
-    widest = max(x.shape[1], *(max(given[name].shape) for name in given.keys() - _BY_ROW), 1)
+    sizes = [size for name in given.keys() - _BY_ROW for size in given[name].shape]
     choices = given["chosen"].shape[1] if isinstance(call, Experts) else 1
-    rows = samples.typical_rows(len(x), choices * widest)
+    rows = samples.typical_rows(len(x), choices * max([x.shape[1], *sizes]))
     noisy = [name for name in given if name in _BY_ROW and name not in ("chosen", "x_zeros")]
     sample: Operands = {name: noise.rows_like(given[name], rows) for name in noisy}
     if isinstance(call, Experts):  # spread evenly over the experts

@@ -86,8 +86,10 @@ def _grouped(call: Experts, name: str, x: Tensor, owners: Tensor) -> Tensor:
         layer = call.layer(rows, *experts[expert])
         return F.linear(*(layer if type(layer) is Linear else quantized_linear.plain(layer))[:3])
 
-    if type(owners) is not Tensor or dispatch.count_dispatch_modes() or dispatch.is_transformed():
-        # A trace cannot count the rows, so every expert takes them all.
+    is_traced = type(owners) is not Tensor or dispatch.count_dispatch_modes()
+    is_captured = not is_traced and x.is_cuda and torch.cuda.is_current_stream_capturing()
+    if is_traced or dispatch.is_transformed() or is_captured:
+        # A trace or a CUDA graph cannot count the rows, so every expert takes them all.
         masks = [(owners == expert)[:, None] for expert in range(count)]
         parts = [through(at, x.where(own, 0)).where(own, 0) for at, own in enumerate(masks)]
         return sum(parts[1:], parts[0])

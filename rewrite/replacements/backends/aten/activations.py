@@ -48,8 +48,8 @@ def in_range(operator: Operator[Any], call: Any, plan: Plan) -> Plan:
         y = plan(*tensors)
         if y.sum(dtype=torch.promote_types(y.dtype, torch.float32)).isfinite():
             return y
-        return exact(
-            *(t.double() if t is not None and t.is_floating_point() else t for t in tensors)
-        ).to(y.dtype)
+        wide = (t.double() if t is not None and t.is_floating_point() else t for t in tensors)
+        # The finite results stay, since a quantised input has other codes in float64.
+        return y.copy_(torch.where(y.isfinite(), y, exact(*wide)))
 
     return run

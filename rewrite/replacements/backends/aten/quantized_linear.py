@@ -38,6 +38,7 @@ def _on_integers(call: QuantizedLinear) -> Tensor:
     y = int_mm(rows, call.weight.T).view(*codes.shape[:-1], -1)
     if zeros is not None or shift:
         y = y - ((0 if zeros is None else zeros.long()) - shift) * call.weight.sum(1)
+    scales = scales if zeros is None else scales + 0 * zeros  # `long` has lost a NaN
     y = y.to(scales.dtype).mul_(scales).mul_(call.scales.T[0])
     y = (y if call.bias is None else y.add_(call.bias)).to(call.x.dtype)
     return linear.after_product(y, call.with_operands(call.x, call.weight))
