@@ -218,6 +218,6 @@ def test_a_nan_row_leaves_the_codes_of_the_other_rows_alone(monkeypatch):
 
 
 def test_a_row_of_zeros_has_no_zero_point_without_eps():
-    x, weight = torch.tensor([[0.0, 0.0], [1.0, 2.0]]), torch.ones(2, 2, dtype=torch.int8)
+    x, weight = torch.tensor([[0.0, 0.0], [1.5, 1.5]]), torch.ones(2, 2, dtype=torch.int8)
     got = ops.quantized_linear(x, weight, torch.ones(2, 1), quantize="asymmetric")
     assert_close(got, torch.tensor([[torch.nan] * 2, [3.0] * 2]))
