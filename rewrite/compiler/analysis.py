@@ -15,11 +15,11 @@ from rewrite.compiler.builtins.record import Mode
 from rewrite.compiler.builtins.types import VALUE_TYPES
 from rewrite.compiler.elaboration import variables
 from rewrite.compiler.elaboration.blocks import Block
+from rewrite.compiler.elaboration.calls import expect
 from rewrite.compiler.elaboration.decorators import Decorators
-from rewrite.compiler.elaboration.expressions import COMPUTED, AlreadyReported, expect
-from rewrite.compiler.links import Links
-from rewrite.compiler.scope import Scope
-from rewrite.compiler.terms import Case, Condition, Kind, Pattern, Rule, Term
+from rewrite.compiler.elaboration.expressions import COMPUTED, AlreadyReported
+from rewrite.compiler.scope import Link, Scope
+from rewrite.compiler.terms import Case, Condition, Const, Kind, Pattern, Rule, Term
 from rewrite.diagnostics import Diagnostic, RuleError, Source, Span, did_you_mean, fault
 from rewrite.dsl import syntax
 from rewrite.dsl.recovery import Trees, parse_leniently
@@ -41,15 +41,15 @@ class Analysis:
     source: Source
     tree: syntax.File
     faults: list[Diagnostic]
+    origin: terms.Origin
     patterns: dict[str, Pattern] = field(default_factory=dict)
     rules: list[Rule] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)
-    uses: list[tuple[Span, Term]] = field(default_factory=list)
-    """Each expression that is written, with what it stands for. A name's term is its definition."""
-    links: Links = field(default_factory=Links)
+    settings: dict[str, Const] = field(default_factory=dict)
+    variables: list[terms.Var] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    """An expression with a fault has only some of its links."""
     imported: dict[Diagnostic, Span] = field(default_factory=dict)
     """The faults that an import has brought, each with that import."""
-    origin: terms.Origin | None = None
 
 
 def analyse(
@@ -63,19 +63,17 @@ def analyse(
 ) -> Analysis:
     """Parse and check rule text. After `most_errors` syntax errors, the rest goes unchecked."""
     tree, faults, lost = parse_leniently(source, most_errors, trees)
-    found, built_in = Analysis(source, tree, faults, origin=origin), frozenset(spellings.values())
-    return _Checker(found, built_in, dict(spellings), lost, importer, params, origin).check()
+    found = Analysis(source, tree, faults, origin)
+    top = Scope(dict(spellings), frozenset(spellings.values()), lost, found.settings, found.links)
+    return _Checker(found, top, importer, params).check()
 
 
 @dataclass
 class _Checker:
     analysis: Analysis
-    spellings: frozenset[Pattern]
-    visible: dict[str, Pattern]
-    broken: set[str]
+    top: Scope  # the names that the whole file sees
     importer: Importer
     params: Mapping[str, Any]
-    origin: terms.Origin
     defined: dict[tuple[str, str], Span] = field(default_factory=dict)
     faulty: set[Pattern] = field(default_factory=set)
     failures: int = 0
@@ -89,12 +87,12 @@ class _Checker:
         for item in file.items:
             with self._collecting():
                 if isinstance(item, syntax.Import):
-                    self.broken.update(name.text for name in item.names)
+                    self.top.broken.update(name.text for name in item.names)
                     self._import(item)
                 elif isinstance(item, syntax.Pattern):
-                    self.broken.add(item.name.text)
+                    self.top.broken.add(item.name.text)
                     declared.append((item, *self._signature(item)))
-        self.broken -= self.visible.keys()
+        self.top.broken -= self.top.patterns.keys()
         compiled = []
         for item, pattern, scope in declared:
             before = self.failures
@@ -134,7 +132,7 @@ class _Checker:
             message = f"there is already a {sort} `{name.text}`, on line {first.line}"
             raise fault("duplicate-name", message, name.span)
         if sort != "pattern":
-            self.analysis.links.add(name.span, name.span)
+            self.top.link(name.span, name.span)
 
     def _import(self, node: syntax.Import) -> None:
         try:
@@ -150,59 +148,57 @@ class _Checker:
                     hint = did_you_mean(name.text, offered)
                     raise fault("unknown-pattern", message, name.span, hint)
                 self._define("pattern", name)
-                self.visible[name.text] = offered[name.text]
-                self.analysis.links.add(name.span, offered[name.text].span)
+                self.top.patterns[name.text] = offered[name.text]
+                self.top.link(name.span, offered[name.text].span)
 
     def _setting(self, node: syntax.Setting) -> None:
-        name, settings = node.name.text, self.analysis.settings
+        name, settings = node.name.text, self.top.settings
         self._define("param", node.name)
-        self.analysis.links.settings[name] = node.name.span
         if node.type.span.text == "Function":
             return self._callback(node)
-        kind, declared = variables.kind_of(node.type), node.type.name.text
+        kind = variables.kind_of(node.type)
         if node.type.many or kind in (Kind.TENSOR, Kind.FUNCTION) or name in constants.RESERVED:
             message = "a `param` has a name of its own, and a type such as `Int`, `Str` or `Ints`"
             raise fault("wrong-type", message, node.span)
-        settings[name] = _STAND_INS.get(kind)  # so that one fault is reported once
-        if node.default:
-            var = terms.Var(node.span, kind, name)
-            settings[name] = variables.default_of(self._empty_scope(), var, node.default).value
-        if name in self.params:
-            value = self.params[name]
-            value = list(value) if isinstance(value, tuple) else value
-            if kind is Kind.DTYPE and isinstance(value, str):
-                value = constants.DTYPES.get(value, value)
-            is_named = kind is Kind.DEVICE and value in constants.DEVICES
-            if not (is_named or VALUE_TYPES[declared].accepts(value)):
-                raise fault("bad-param", f"`{name}` takes {declared}, not {value!r}", node.span)
-            settings[name] = value
-        elif not node.default:
+        # If the value is at fault, a stand-in keeps each use from being reported too.
+        settings[name] = Const(node.name.span, kind, _STAND_INS.get(kind))
+        settings[name] = Const(node.name.span, kind, self._value(node, kind))
+
+    def _value(self, node: syntax.Setting, kind: Kind) -> Any:
+        name, declared = node.name.text, node.type.name.text
+        var = terms.Var(node.span, kind, name)
+        default = node.default and variables.default_of(self.top.fresh(), var, node.default)
+        if name not in self.params:
+            if default:
+                return default.value
             hint = f'pass `params={{"{name}": ...}}` or `--param {name}=...`, or give it a default'
             raise fault("bad-param", f"`{name}` has no value", node.span, hint)
+        value = self.params[name]
+        value = list(value) if isinstance(value, tuple) else value
+        if kind is Kind.DTYPE and isinstance(value, str):
+            value = constants.DTYPES.get(value, value)
+        is_named = kind is Kind.DEVICE and value in constants.DEVICES
+        if not (is_named or VALUE_TYPES[declared].accepts(value)):
+            raise fault("bad-param", f"`{name}` takes {declared}, not {value!r}", node.span)
+        return value
 
     def _callback(self, node: syntax.Setting) -> None:
-        name, body = node.name.text, self.params.get(node.name.text)
+        name, span, body = node.name.text, node.name.span, self.params.get(node.name.text)
         body = None if type(body) is str else body  # `lint` and the editor import no function
-        self.analysis.settings[name] = Callback(name, node.name.span, body)
+        self.top.settings[name] = Const(span, Kind.ANY, Callback(name, span, body))
         if node.default or name in (*constants.RESERVED, "matches"):
-            raise fault(
-                "wrong-type", "a `Function` has a name of its own, and no default", node.span
-            )
+            message = "a `Function` has a name of its own, and no default"
+            raise fault("wrong-type", message, node.span)
         if not (body is None or callable(body)):
             raise fault("bad-param", f"`{name}` takes Function, not {body!r}", node.span)
 
-    def _empty_scope(self) -> Scope:
-        found = self.analysis
-        return Scope(
-            self.visible, self.spellings, self.broken, found.uses, found.settings, found.links
-        )
-
     def _scope(self, node: syntax.Pattern | syntax.Rule, types: list[syntax.Type | None]) -> Scope:
-        scope, params = self._empty_scope(), syntax.declared(node)
+        scope, params = self.top.fresh(), syntax.declared(node)
         for param in params[len(node.params) if isinstance(node, syntax.Pattern) else 0 :]:
             if param.out:
                 raise fault("misplaced", "only a parameter of a pattern can be `out`", param.span)
         variables.declare(scope, params, types, Counter(syntax.mentions(node)))
+        self.analysis.variables += scope.variables.values()
         return scope
 
     def _signature(self, node: syntax.Pattern) -> tuple[Pattern, Scope]:
@@ -216,8 +212,8 @@ class _Checker:
             variables=tuple(scope.variables.values()),
             result=variables.tensor_type(scope, node.result) if node.result else None,
         )
-        self.visible[pattern.name] = self.analysis.patterns[pattern.name] = pattern
-        self.analysis.links.add(pattern.span, pattern.span)
+        self.top.patterns[pattern.name] = self.analysis.patterns[pattern.name] = pattern
+        self.top.link(pattern.span, pattern.span)
         return pattern, scope
 
     def _cases(self, node: syntax.Pattern, pattern: Pattern, scope: Scope) -> Iterator[Case]:
@@ -285,7 +281,7 @@ class _Checker:
             assumptions=frozenset(said.assumptions),
             selects=_none_of([test for _, test in variants]),
             settings=self.params,
-            origin=self.origin,
+            origin=self.analysis.origin,
         )
         if found := [*binding.check_rule(rule), *axes.check_conditions(requires, *rule.outputs)]:
             raise RuleError(*found)
@@ -318,7 +314,7 @@ class _Checker:
             for name in step.names:
                 var = compiler.scope.variables.get(name.text)
                 first = compiler.named.setdefault(name.text, (var or name).span)
-                compiler.scope.links.add(name.span, first)
+                compiler.scope.link(name.span, first)
 
 
 def _check_counts(node: syntax.Rule, replaced: Sequence[Term], results: Sequence[Term]) -> None:

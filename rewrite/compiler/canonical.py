@@ -19,18 +19,17 @@ from rewrite.compiler.scope import commuting, label
 from rewrite.compiler.terms import Pattern, Rule, TensorType, Term, Use, Var
 
 _Line = tuple[str, Term]
+_TEXTS: weakref.WeakKeyDictionary[Rule, tuple[str, str]] = weakref.WeakKeyDictionary()
 _DIGESTS: weakref.WeakKeyDictionary[Pattern, str] = weakref.WeakKeyDictionary()
 
 
-def canonical_text(rule: Rule) -> str:
-    results = [("replace", result) for result in rule.results]
-    writes: list[_Line] = [(f"write {at}", call) for at, call in enumerate(rule.new_writes.calls)]
-    return _print([*_head(rule), *results, *writes], _digest)
-
-
-def canonical_head(rule: Rule) -> str:
-    """The text of what a rule matches and requires, without its replacement."""
-    return _print(_head(rule), _digest)
+def texts(rule: Rule) -> tuple[str, str]:
+    """The text of what a rule matches and requires, and that of the whole rule."""
+    if rule not in _TEXTS:
+        head, results = _head(rule), [("replace", result) for result in rule.results]
+        writes = [(f"write {at}", call) for at, call in enumerate(rule.new_writes.calls)]
+        _TEXTS[rule] = _print(head, _digest), _print([*head, *results, *writes], _digest)
+    return _TEXTS[rule]
 
 
 def _head(rule: Rule) -> list[_Line]:

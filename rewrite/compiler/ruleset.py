@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-from rewrite.compiler.canonical import canonical_head, canonical_text
+from rewrite.compiler.canonical import texts
 from rewrite.compiler.terms import Rule, asks
 from rewrite.diagnostics import Diagnostic, RuleError, did_you_mean, fault
-
-_TEXTS: weakref.WeakKeyDictionary[Rule, tuple[str, str]] = weakref.WeakKeyDictionary()
-
-
-def texts(rule: Rule) -> tuple[str, str]:
-    """The canonical text of a rule's match and conditions, and of the whole rule."""
-    if rule not in _TEXTS:
-        _TEXTS[rule] = canonical_head(rule), canonical_text(rule)
-    return _TEXTS[rule]
 
 
 def by_match(rules: Iterable[Rule]) -> list[list[Rule]]:

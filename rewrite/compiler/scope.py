@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from rewrite.compat.operators import OpOverloadPacket
 from rewrite.compiler import terms
 from rewrite.compiler.builtins.record import BUILTINS
-from rewrite.compiler.links import Links
 from rewrite.compiler.terms import Apply, Call, Const, Pattern, Term, Use, Var
 from rewrite.diagnostics import Span
 from rewrite.ops import traits
+
+Target = Span | OpOverloadPacket
+"""A span is where a variable, a step, a pattern, a `param` or a rule is first named."""
+
+
+class Link(NamedTuple):
+    """What a name refers to, for an editor to follow. A definition links to itself."""
+
+    span: Span
+    target: Target
+    is_written: bool = True
+    """If not, the span is that of an expression such as `a + b`, which calls the target unnamed."""
 
 
 @dataclass
@@ -20,12 +32,18 @@ class Scope:
     patterns: dict[str, Pattern]
     spellings: frozenset[Pattern]  # patterns that each stand for one function, such as matmul
     broken: set[str]  # patterns that are missing because of a fault that has been reported
-    uses: list[tuple[Span, Term]]
-    settings: dict[str, Any]
-    links: Links = field(default_factory=Links)
+    settings: dict[str, Const]  # the value of each `param`, with the place of its name
+    links: list[Link]
     variables: dict[str, Var] = field(default_factory=dict)
     places: dict[Term, Span] = field(default_factory=dict)
     _shared: dict[tuple[Any, ...], Term] = field(default_factory=dict)
+
+    def fresh(self) -> Scope:
+        """The scope of another rule or pattern in the same file."""
+        return replace(self, variables={}, places={}, _shared={})
+
+    def link(self, span: Span, target: Target, is_written: bool = True) -> None:
+        self.links.append(Link(span, target, is_written))
 
     def place(self, term: Term) -> Span:
         """Where a term is written in the expression at hand. Its own span is its first place."""

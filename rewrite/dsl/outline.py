@@ -80,11 +80,11 @@ class Item:
         return next((docstring(w.text) for w in self.words if w.kind is String.Doc), "")
 
     @property
-    def imports(self) -> tuple[list[Word], list[Word]]:
+    def imports(self) -> tuple[list[str], list[Word]]:
         """The parts of an import's module, and the names that it takes from there."""
         words = self.words if self.keyword == "from" else []
         at = next((at for at, word in enumerate(words) if word.text == "import"), len(words))
-        return [w for w in words[:at] if w.is_name], [w for w in words[at:] if w.is_name]
+        return [w.text for w in words[:at] if w.is_name], [w for w in words[at:] if w.is_name]
 
     def variables(self, line: int) -> dict[str, Word]:
         """The variables and steps that a line can use, each where it is first named."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import inspect
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -31,29 +31,6 @@ _WORDS = {
     "STRING": "a string",
     "DOC": "a docstring",
 }
-
-# Grammar rules whose children are the fields of a syntax class, or the items of a tuple.
-_NODES = {
-    "attribute": syntax.Attribute,
-    "binary": syntax.Binary,
-    "binding": syntax.Binding,
-    "case": syntax.Case,
-    "conditional": syntax.Conditional,
-    "ellipsis": syntax.Dots,
-    "keyword": syntax.Binding,
-    "loop": syntax.Loop,
-    "pattern": syntax.Pattern,
-    "require": syntax.Require,
-    "rule": syntax.Rule,
-    "setting": syntax.Setting,
-    "slice": syntax.Slice,
-    "star": syntax.Star,
-    "string": syntax.String,
-    "unary": syntax.Unary,
-    "use": syntax.Import,
-}
-_FLAGGED = {"param": syntax.Param, "step": syntax.Step, "type": syntax.Type}
-_SEQUENCES = {"given": syntax.Given, "list": syntax.List, "result": syntax.Return}
 
 
 @cache
@@ -130,38 +107,32 @@ def _build(source: Source, tree: Tree[Token] | Token | None, depth: int, shift: 
 
 
 def _node(kind: str, span: Span, parts: list[Any]) -> Any:
-    if kind in _NODES:
-        return _NODES[kind](span, *parts)
-    if kind in _FLAGGED:
-        return _FLAGGED[kind](span, parts[0] is not None, *parts[1:])
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind](span, tuple(parts))
-    match kind:
-        case "name" | "number" | "doc" | "comparator":
-            return parts[0]
-        case "group" if isinstance(parts[0], syntax.Name):  # a name's span is what a rename edits
-            return parts[0]
-        case "group":
-            return dataclasses.replace(parts[0], span=span)
-        case "short_case":
-            return syntax.Case(span, (), *parts)
-        case "block" if len(parts) == 2:
-            return syntax.Block(span, *parts)
-        case "block" if isinstance(parts[0], syntax.Return):
-            return syntax.Block(span, (), parts[0])
-        case "block":
-            return syntax.Block(span, (parts[0],), None)
-        case "statement":
-            return syntax.Step(span, False, (), None, parts[0])
-        case "index":
-            return syntax.Index(span, parts[0], tuple(parts[1:]))
-        case "list_type":
-            if parts[0].many:
+    """A rule of the grammar gives the syntax class of its name or, if there is none, a tuple."""
+    match kind, parts:
+        case "name" | "number" | "doc" | "comparator", [leaf]:
+            return leaf
+        case "group", [inner]:  # a name keeps its span, which is what a rename edits
+            return inner if isinstance(inner, syntax.Name) else replace(inner, span=span)
+        case "list_type", [item]:
+            if item.many:
                 raise fault("syntax", "a list cannot hold lists", span, "for numbers, use `Ints`")
-            return dataclasses.replace(parts[0], span=span, many=True)
-        case "call":
-            return _call(span, parts[0], parts[1:])
-    return tuple(parts)
+            return replace(item, span=span, many=True)
+        case "call", [callee, *args]:
+            return _call(span, callee, args)
+        case "index", [owner, *indices]:
+            return syntax.Index(span, owner, tuple(indices))
+        case "statement", [value]:
+            return syntax.Step(span, False, (), None, value)
+        case "short_case", _:
+            return syntax.Case(span, (), *parts)
+        case "block", [line]:
+            parts = [(), line] if isinstance(line, syntax.Return) else [(line,), None]
+        case "param" | "step" | "type", [keyword, *rest]:
+            parts = [keyword is not None, *rest]
+        case "given" | "list" | "return", _:
+            parts = [tuple(parts)]
+    made = vars(syntax).get(kind.title())
+    return made(span, *parts) if made else tuple(parts)
 
 
 def _call(span: Span, callee: syntax.Expression, parts: list[Any]) -> syntax.Call:

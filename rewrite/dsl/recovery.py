@@ -9,6 +9,7 @@ from rewrite.diagnostics import Diagnostic, RuleError, Source
 from rewrite.dsl import syntax
 from rewrite.dsl.parser import Parsed, parse_lines
 from rewrite.dsl.sections import sections
+from rewrite.dsl.source import MAX_CHARACTERS, too_large
 
 MAX_ERRORS = 20
 
@@ -20,6 +21,8 @@ def parse_leniently(
     source: Source, most: int = MAX_ERRORS, trees: Trees | None = None
 ) -> tuple[syntax.File, list[Diagnostic], set[str]]:
     """The items that parse, the faults of the others, and the names that those would define."""
+    if len(source.text) > MAX_CHARACTERS:  # an editor's text is not read from a file
+        return syntax.File(()), list(too_large(source.name).diagnostics), set()
     items: list[Any] = []
     faults: list[Diagnostic] = []
     lost: set[str] = set()

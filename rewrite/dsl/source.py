@@ -14,7 +14,7 @@ MAX_CHARACTERS = 2_000_000
 
 def from_text(text: str, name: str) -> Source:
     if len(text) > MAX_CHARACTERS:
-        raise _too_large(name)
+        raise too_large(name)
     return Source(name, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
 
 
@@ -24,7 +24,7 @@ def from_file(path: Path) -> Source:
     with path.open("rb") as file:
         data = file.read(most + 1)
     if len(data) > most:
-        raise _too_large(str(path))
+        raise too_large(str(path))
     encoding = json.detect_encoding(data)  # like JSON, rule text starts with an ASCII character
     try:
         return from_text(data.decode(encoding), str(path))
@@ -48,6 +48,6 @@ def encoded_like(text: str, data: bytes) -> bytes:
     return text.encode(encoding)
 
 
-def _too_large(name: str) -> RuleError:
+def too_large(name: str) -> RuleError:
     message = f"rule text is limited to {MAX_CHARACTERS:,} characters"
     return fault("too-large", message, Span(Source(name, ""), 1, 1, 1, 1), "split the file")

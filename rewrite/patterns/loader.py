@@ -83,14 +83,10 @@ class Loader:
     def check_params(self) -> None:
         """After the last file: each value that the caller has given must be for some `param`."""
         for name in self._params.keys() - self._declared:
-            known = (
-                f"there are: {', '.join(sorted(self._declared))}"
-                if self._declared
-                else "there is none"
-            )
-            raise UnknownParam(
-                f"no `param {name}`; {did_you_mean(str(name), self._declared, known)}"
-            )
+            names = ", ".join(sorted(self._declared))
+            hint = f"there are: {names}" if names else "there is none"
+            hint = did_you_mean(str(name), self._declared, hint)
+            raise UnknownParam(f"no `param {name}`; {hint}")
 
     def _import(
         self, node: syntax.Import, folder: Path, imports: dict[tuple[str, ...], Any]

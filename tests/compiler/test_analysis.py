@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from rewrite.compiler import terms
 from rewrite.dsl import source
 from rewrite.patterns.loader import Loader
 
@@ -34,9 +33,9 @@ def test_the_caret_is_under_the_use_that_is_wrong(params, axis):
 def test_each_use_of_a_name_leads_to_its_definition():
     analysis = analysed(softmax_rule("x", "-1"))
     (x,) = analysis.rules[0].variables
-    assert {span.line for span, term in analysis.uses if term is x} >= {3, 5}
-    (y,) = (term for span, term in analysis.uses if (span.line, span.column) == (4, 24))
-    assert isinstance(y, terms.Call) and y.span.line == 3
+    assert {link.span.line for link in analysis.links if link.target == x.span} >= {3, 5}
+    (y,) = (link.target for link in analysis.links if link.span.text == "y" and link.span.line == 4)
+    assert (y.text, y.line) == ("y", 3)
 
 
 def test_a_fault_leaves_the_other_rules_whole():

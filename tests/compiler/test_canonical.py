@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rewrite
-from rewrite.compiler.canonical import canonical_text
+from rewrite.compiler.canonical import texts
 
 TREES = st.recursive(
     st.integers(0, 2),
@@ -29,7 +29,7 @@ SPELLINGS = {
 
 def text_of(source):
     (rule,) = rewrite.parse(source)
-    return canonical_text(rule)
+    return texts(rule)[1]
 
 
 def rule(match, replace="x", name="r", more=""):

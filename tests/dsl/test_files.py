@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rewrite
-from rewrite.compiler.canonical import canonical_text
+from rewrite.compiler.canonical import texts
 from rewrite.dsl.parser import MAX_NESTING
 from rewrite.dsl.source import MAX_CHARACTERS
 from rewrite.patterns.loader import MAX_IMPORT_DEPTH
@@ -31,7 +31,7 @@ SAVED = {
 
 
 def meaning(rules):
-    return [(r.name, r.doc, r.numerics, r.span.line, canonical_text(r)) for r in rules]
+    return [(r.name, r.doc, r.numerics, r.span.line, texts(r)) for r in rules]
 
 
 def fault_of(text):

@@ -37,13 +37,7 @@ RESERVED = frozenset(
 )
 
 CAST_METHODS = {
-    "double": torch.float64,
-    "float": torch.float32,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "long": torch.int64,
-    "int": torch.int32,
-    "bool": torch.bool,
+    name: DTYPES[name] for name in ("double", "float", "half", "bfloat16", "long", "int", "bool")
 }
 
 

@@ -18,10 +18,10 @@ from rewrite.compiler import terms
 from rewrite.compiler.builtins import constants
 from rewrite.compiler.builtins.record import Mode
 from rewrite.compiler.elaboration import calls, variables
-from rewrite.compiler.elaboration.expressions import expect
+from rewrite.compiler.elaboration.calls import Site, expect
 from rewrite.compiler.elaboration.lists import Lists
 from rewrite.compiler.terms import After, Call, Kind, Term, Var, Writes
-from rewrite.diagnostics import Span, fault
+from rewrite.diagnostics import fault
 from rewrite.dsl import syntax
 from rewrite.ops import schemas, traits
 
@@ -104,15 +104,14 @@ class Block(Lists):
             raise fault("writes", message, node.span, "take the view after the statement")
         return term
 
-    def _checked(self, packet: Any, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
+    def _checked(self, packet: Any, site: Site) -> Term:
         matching, line = self.mode is Mode.MATCH, self.line
-        is_line = line is not None and span == line.value.span and self.outer is None
+        is_line = line is not None and site.span == line.value.span and self.outer is None
         is_statement = bool(is_line and line and self.may_write and _is_statement(packet, line))
         if not is_statement and (matching or not self.writes_at_all):
-            return super()._checked(packet, args, keys, span)
+            return super()._checked(packet, site)
         # Where anything is written, two calls that read alike may still be two buffers.
-        options: Any = dict(matching=matching, scope=self.scope, is_statement=is_statement)
-        call = calls.check_call(packet, args, keys, span, **options)
+        call = calls.check_call(packet, site, self.scope, matching, is_statement)
         self.statements += [call] * is_statement
         return call
 
@@ -163,9 +162,9 @@ class Block(Lists):
                 new[source] = new[view]
             elif isinstance(taken, Call) and taken.op in _SCATTERS:
                 _, *where = next(iter(taken.forms.values())).values()
-                options: Any = dict(matching=self.mode is Mode.MATCH, scope=self.scope)
-                args = [source, new[view], *where]
-                scatter = calls.check_call(_SCATTERS[taken.op], args, {}, after.span, **options)
+                packet, matching = _SCATTERS[taken.op], self.mode is Mode.MATCH
+                site = Site(packet.__name__, [source, new[view], *where], after.span)
+                scatter = calls.check_call(packet, site, self.scope, matching)
                 new[source] = terms.Updated(after.span, Kind.TENSOR, (scatter,))
                 self.slices[new[view]] = taken, new[source]
             else:

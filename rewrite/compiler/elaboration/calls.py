@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, schema_of, short_name
 from rewrite.compiler.builtins.constants import kind_of
@@ -15,21 +15,48 @@ from rewrite.ops import schemas, traits
 from rewrite.ops.schemas import Parameter
 from rewrite.replacements.operators import OPERATORS
 
-Keywords = Mapping[str, tuple[Span, Term]]
 _Form = dict[str, Term]
 
 
+class Site(NamedTuple):
+    """A call as it is written, with its arguments compiled."""
+
+    name: str
+    args: Sequence[Term]
+    span: Span
+    name_span: Span | None = None
+    """None where a sign such as `+` stands for the name."""
+    keywords: Mapping[str, tuple[Span, Term]] = {}
+
+    @property
+    def at(self) -> Span:
+        return self.name_span or self.span
+
+    def by_name(self, names: Sequence[str], aliases: Mapping[str, str]) -> _Form:
+        """The arguments of an operator or a pattern that has parameters of these names."""
+        given = dict(zip(names, self.args, strict=False))
+        for key, (span, term) in self.keywords.items():
+            key = aliases.get(key, key)
+            if key not in names:
+                hint = did_you_mean(key, names, usage(names))
+                raise fault(
+                    "unknown-argument", f"`{self.name}` has no argument `{key}`", span, hint
+                )
+            if key in given:
+                raise fault("wrong-arity", f"`{key}` is given twice", span)
+            given[key] = term
+        return given
+
+
+def usage(names: Sequence[str]) -> str:
+    return f"it takes ({', '.join(names)})"
+
+
 def check_call(
-    packet: OpOverloadPacket,
-    args: Sequence[Term],
-    keywords: Keywords,
-    span: Span,
-    *,
-    matching: bool,
-    scope: Scope,
-    is_statement: bool = False,
+    packet: OpOverloadPacket, site: Site, scope: Scope, matching: bool, is_statement: bool = False
 ) -> Call:
     """The call, in every overload that it could mean."""
+    span, keywords = site.span, site.keywords
     binder = _Binder(span, matching, scope)
     candidates = schemas.overloads(packet)
     if is_statement:
@@ -55,7 +82,7 @@ def check_call(
         own = {p.name for p in schemas.parameters(op)}
         given = {name: pair for name, pair in keywords.items() if name in needed or name in own}
         try:
-            form = binder.bind(op, args, given)
+            form = binder.bind(op, site._replace(keywords=given))
         except RuleError as error:
             faults.append(error.with_traceback(None))
             continue
@@ -79,6 +106,13 @@ def check_call(
     kind = Kind.TENSOR if returns == ["Tensor"] else Kind.ANY
     terms = tuple(form[name] for name in shown)
     return Call(span, kind, terms, schemas.name_of(first), tuple(shown), spelled)
+
+
+def expect(term: Term, kind: Kind, what: str, span: Span) -> None:
+    if isinstance(term, Star):
+        raise fault("wrong-type", "`*` spreads sizes into a shape or a list", span)
+    if Kind.ANY not in (kind, term.kind) and term.kind is not kind:
+        raise fault("wrong-type", f"{what} needs {kind.value}, not {term.kind.value}", span)
 
 
 def written(op: OpOverload) -> list[Parameter]:
@@ -109,33 +143,20 @@ class _Binder:
         self.span, self.matching = span, matching
         self.share, self.place = scope.share, scope.place
 
-    def bind(self, op: OpOverload, args: Sequence[Term], keywords: Keywords) -> _Form:
-        params = schemas.parameters(op)
-        positional = [p for p in params if not p.keyword_only]
-        name, usage = short_name(op), f"it takes ({', '.join(p.name for p in params)})"
+    def bind(self, op: OpOverload, site: Site) -> _Form:
+        params, name = schemas.parameters(op), site.name
+        names, positional = [p.name for p in params], [p for p in params if not p.keyword_only]
         if len(positional) == 2 and positional[1].type == "List[int]":
-            args = [*args[:1], *pack(args[1:], self.span, self.share)]
-        for arg in args:
-            if isinstance(arg, Star):
-                raise fault(
-                    "wrong-type", "`*` spreads sizes into a shape or a list", self.place(arg)
-                )
+            site = site._replace(args=[*site.args[:1], *pack(site.args[1:], self.span, self.share)])
+        for arg in (args := site.args):
+            expect(arg, Kind.ANY, f"`{name}`", self.place(arg))
         if len(args) > len(positional):
             message = f"`{name}` takes at most {len(positional)} positional arguments"
-            raise fault("wrong-arity", message, self.place(args[len(positional)]), usage)
-        form = {p.name: arg for p, arg in zip(positional, args, strict=False)}
-        names = [p.name for p in params]
-        for key, (span, term) in keywords.items():
-            key = "self" if key == "input" and "self" in names else key
-            if key not in names:
-                hint = did_you_mean(key, names, usage)
-                raise fault("unknown-argument", f"`{name}` has no argument `{key}`", span, hint)
-            if key in form:
-                raise fault("wrong-arity", f"`{key}` is given twice", span)
-            form[key] = term
+            raise fault("wrong-arity", message, self.place(args[len(positional)]), usage(names))
+        form = site.by_name(names, {"input": "self"} if "self" in names else {})
         for p in params:
             if p.name not in form and p.required and not p.optional:
-                raise fault("wrong-arity", f"`{name}` needs `{p.name}`", self.span, usage)
+                raise fault("wrong-arity", f"`{name}` needs `{p.name}`", self.span, usage(names))
         if self.matching and op.namespace == "rewrite" and name in OPERATORS:
             form = {hint: Anything(self.span, Kind.ANY) for hint in OPERATORS[name].hints} | form
         return {p.name: self._normal(p, form.get(p.name)) for p in params}

@@ -12,6 +12,7 @@ from rewrite.compiler.builtins import constants
 from rewrite.compiler.builtins.callbacks import Callback
 from rewrite.compiler.builtins.record import BUILTINS, Builtin, Mode, function_names
 from rewrite.compiler.elaboration import calls
+from rewrite.compiler.elaboration.calls import Site, expect
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Apply, Const, Kind, Pattern, Term
 from rewrite.diagnostics import Span, did_you_mean, fault
@@ -40,16 +41,15 @@ class Expressions:
     named: dict[str, Span] = field(default_factory=dict)  # where each step is first assigned
 
     def compile(self, node: syntax.Expression) -> Term:
-        if isinstance(node, syntax.Name):
-            self.scope.links.add(node.span, self.definition(node.text))
+        if isinstance(node, syntax.Name) and (definition := self.definition(node.text)):
+            self.scope.link(node.span, definition)
         term = self._term(node)
-        self.scope.uses.append((node.span, term))
         self.scope.places[term] = node.span
         return term
 
     def definition(self, name: str) -> Span | None:
-        var = self.scope.variables.get(name)
-        return self.named.get(name) or (var.span if var else self.scope.links.settings.get(name))
+        declared = self.scope.variables.get(name) or self.scope.settings.get(name)
+        return self.named.get(name) or (declared.span if declared else None)
 
     def _operands(self, nodes: Sequence[syntax.Expression]) -> list[Term]:
         """A fault in an operand is shown at the operand, and not where another one repeats it."""
@@ -131,9 +131,9 @@ class Expressions:
         if found := self.steps.get(name) or self.scope.variables.get(name):
             return found
         if name in self.scope.settings and name not in self.matched:
-            if isinstance(self.scope.settings[name], Callback):
+            if isinstance(value := self.scope.settings[name].value, Callback):
                 raise fault("wrong-type", f"`{name}` is a function, so call it", node.span)
-            return self.constant(self.scope.settings[name], node.span)
+            return self.constant(value, node.span)
         if name in constants.CONSTANTS and name not in self.matched:
             return self.constant(constants.CONSTANTS[name], node.span)
         if name == "_":
@@ -156,7 +156,7 @@ class Expressions:
             expect(operand, Kind.FLAG, "`not`", node.span)
             return self._apply("not", Kind.FLAG, [operand], node.span)
         if self._is_tensor(operand):
-            return self._named("neg", node.span, [operand], {}, node.span)
+            return self._named(Site("neg", [operand], node.span))
         expect(operand, Kind.NUMBER, "`-`", node.span)
         if isinstance(operand, Const):
             return self.constant(-operand.value, node.span)
@@ -167,11 +167,11 @@ class Expressions:
         args, on_tensors = self._operands([node.left, node.right]), BUILTINS[sign].on_tensors
         kinds = {arg.kind for arg in args}
         if on_tensors and (sign == "@" or any(map(self._is_tensor, args))):
-            term = self._named(on_tensors, span, args, {}, span)
+            term = self._named(Site(on_tensors, args, span))
             if sign == "/" and self.mode is Mode.MATCH and args[0].kind is Kind.NUMBER:
                 # Python traces `c / x` as `x.reciprocal() * c`.
-                inverse = self._named("reciprocal", span, args[1:], {}, span)
-                traced = self._named("mul", span, [inverse, args[0]], {}, span)
+                inverse = self._named(Site("reciprocal", args[1:], span))
+                traced = self._named(Site("mul", [inverse, args[0]], span))
                 return terms.Either(span, Kind.TENSOR, (term, traced), is_maybe=False)
             return term
         if sign in _ARITHMETIC:
@@ -197,11 +197,11 @@ class Expressions:
     def _attribute(self, node: syntax.Attribute) -> Term:
         name, owner = node.name.text, self.compile(node.owner)
         if name == "mT":
-            return self._named("mT", node.name.span, [owner], {}, node.span)
+            return self._named(Site("mT", [owner], node.span, node.name.span))
         if f".{name}" not in BUILTINS:
             hint = did_you_mean(name, [*(key[1:] for key in BUILTINS if key[0] == "."), "mT"])
             raise fault("unknown-attribute", f"no attribute `{name}`", node.name.span, hint)
-        return self._function(f".{name}", [owner], {}, node.span)
+        return self._function(f".{name}", Site(name, [owner], node.span))
 
     def _call(self, node: syntax.Call) -> Term:
         callee = node.callee
@@ -212,30 +212,35 @@ class Expressions:
                 raise fault("wrong-arity", f"`{keyword.name.text}` is given twice", keyword.span)
             keywords[keyword.name.text] = (keyword.name.span, term)
         if isinstance(callee, syntax.Name):
-            if isinstance(callback := self.scope.settings.get(callee.text), Callback):
-                self.scope.links.add(callee.span, callback.span)
-                return self._ask(callback, args, keywords, node.span)
-            return self._named(callee.text, callee.span, args, keywords, node.span)
+            site = Site(callee.text, args, node.span, callee.span, keywords)
+            setting = self.scope.settings.get(callee.text)
+            if setting and isinstance(setting.value, Callback):
+                return self._ask(setting.value, site)
+            return self._named(site)
         if not isinstance(callee, syntax.Attribute):
             raise fault("wrong-type", "only operators and patterns can be called", callee.span)
-        name, owner = callee.name, callee.owner
+        name, owner = callee.name.text, callee.owner
         if isinstance(owner, syntax.Name) and self.is_namespace(owner.text):
-            return self._operator(owner.text, name.text, callee.span, args, keywords, node.span)
+            return self._operator(owner.text, Site(name, args, node.span, callee.span, keywords))
         places = {term: self.scope.place(term) for term in given}
         args.insert(0, self.compile(owner))
         self.scope.places |= places
-        if name.text in constants.CAST_METHODS and len(args) == 1 and not keywords:
-            args.append(self.constant(constants.CAST_METHODS[name.text], name.span))
-            return self._named("to", name.span, args, {}, node.span)
-        return self._named(name.text, name.span, args, keywords, node.span)
+        if name in constants.CAST_METHODS and not given:
+            name, args = (
+                "to",
+                [*args, self.constant(constants.CAST_METHODS[name], callee.name.span)],
+            )
+        return self._named(Site(name, args, node.span, callee.name.span, keywords))
 
-    def _ask(self, callback: Callback, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
-        if self.mode is not Mode.TEST or keys:
-            message = f"`{callback.name}` is called only in a condition, with arguments by position"
-            raise fault("misplaced", message, span)
-        for arg in args:
-            expect(arg, Kind.ANY, f"`{callback.name}`", span)
-        return self._apply("ask", Kind.ANY, [self.constant(callback, span), *args], span)
+    def _ask(self, callback: Callback, site: Site) -> Term:
+        self.scope.link(site.at, callback.span)
+        if self.mode is not Mode.TEST or site.keywords:
+            message = f"`{site.name}` is called only in a condition, with arguments by position"
+            raise fault("misplaced", message, site.span)
+        for arg in site.args:
+            expect(arg, Kind.ANY, f"`{site.name}`", site.span)
+        args = [self.constant(callback, site.span), *site.args]
+        return self._apply("ask", Kind.ANY, args, site.span)
 
     def is_namespace(self, name: str) -> bool:
         if name in self.steps or name in self.scope.variables or name in self.matched:
@@ -246,28 +251,24 @@ class Expressions:
             not did_you_mean(name, variables) or schemas.names_in(name)
         )
 
-    def _named(
-        self, name: str, at: Span, args: list[Term], keywords: calls.Keywords, span: Span
-    ) -> Term:
+    def _named(self, site: Site) -> Term:
         """A call by a bare name: a pattern, a function of the language, or an ATen operator."""
+        name, args = site.name, site.args
         pattern = self.scope.patterns.get(name)
         if pattern and self.mode is Mode.MATCH:
-            self.scope.links.add(at, pattern.span, at is not span)
-            return self._use(pattern, args, keywords, span)
-        if not keywords and _fits(BUILTINS.get(f"{name}/{len(args)}"), args):
-            return self._function(f"{name}/{len(args)}", args, keywords, span)
+            return self._use(pattern, site)
+        if not site.keywords and _fits(BUILTINS.get(f"{name}/{len(args)}"), args):
+            return self._function(f"{name}/{len(args)}", site)
         if name in BUILTINS and _is_meant(BUILTINS[name], args):
-            return self._function(name, args, keywords, span)
+            return self._function(name, site)
         if pattern and not schemas.find("aten", name):
             message = f"`{name}` is a pattern, which {self.mode.value} cannot use"
-            raise fault("misplaced", message, at, "call the operators that you want")
-        return self._operator("", name, at, args, keywords, span)
+            raise fault("misplaced", message, site.at, "call the operators that you want")
+        return self._operator("", site)
 
-    def _operator(
-        self, space: str, name: str, at: Span, args: list[Term], keys: calls.Keywords, span: Span
-    ) -> Term:
-        namespace, packet = NAMESPACES.get(space, space), operator_named(space, name)
-        if packet is None:
+    def _operator(self, space: str, site: Site) -> Term:
+        name, namespace = site.name, NAMESPACES.get(space, space)
+        if (packet := schemas.find(namespace, name)) is None:
             if not space and name in self.scope.broken:
                 raise AlreadyReported
             known = schemas.names_in(namespace)
@@ -276,24 +277,21 @@ class Expressions:
             unloaded = f"`{space}` is not declared, and no library of that name is loaded"
             hint = did_you_mean(name, known) if known else unloaded
             full = f"{space}.{name}" if space else name
-            raise fault("unknown-operator", f"no operator `{full}`", at, hint)
-        self.scope.links.add(at, packet, at is not span)
+            raise fault("unknown-operator", f"no operator `{full}`", site.at, hint)
+        self.scope.link(site.at, packet, site.name_span is not None)
         if self.mode is Mode.TEST:
             hint = "conditions are about sizes, scalars, dtypes and devices"
-            raise fault("misplaced", "a condition cannot compute with tensors", span, hint)
-        if namespace == "aten" and (term := self._structural(name, args, keys, span)):
+            raise fault("misplaced", "a condition cannot compute with tensors", site.span, hint)
+        if namespace == "aten" and (term := self._structural(site)):
             return self.scope.share(term)
-        return self._checked(packet, args, keys, span)
+        return self._checked(packet, site)
 
-    def _checked(self, packet: Any, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
-        matching = self.mode is Mode.MATCH
-        call = calls.check_call(packet, args, keys, span, matching=matching, scope=self.scope)
-        return self.scope.share(call)
+    def _checked(self, packet: OpOverloadPacket, site: Site) -> Term:
+        return self.scope.share(calls.check_call(packet, site, self.scope, self.mode is Mode.MATCH))
 
-    def _structural(
-        self, name: str, args: list[Term], keywords: calls.Keywords, span: Span
-    ) -> Term | None:
+    def _structural(self, site: Site) -> Term | None:
         """Reshapes, expands and casts stand for their effect, not for one operator."""
+        name, args, keywords, span = site.name, site.args, site.keywords, site.span
         if not (args and (name in ("expand", "to") or f"aten.{name}" in traits.PLAIN_RESHAPES)):
             return None
         named = [t for key, (_, t) in keywords.items() if key in ("shape", "size", "dtype")]
@@ -306,10 +304,10 @@ class Expressions:
         made = {"to": terms.Cast, "expand": terms.Expand}.get(name, terms.Reshape)
         return made(span, Kind.TENSOR, (args[0], rest[0]))
 
-    def _function(self, name: str, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
-        function = BUILTINS[name]
+    def _function(self, name: str, site: Site) -> Term:
+        function, args, span = BUILTINS[name], site.args, site.span
         takes = function.takes or ()
-        if keys or len(args) != len(takes):
+        if site.keywords or len(args) != len(takes):
             usage = ", ".join(kind.value for kind in takes)
             raise fault("wrong-arity", f"`{name}` takes {usage}, by position", span)
         for arg, kind in zip(args, takes, strict=True):
@@ -326,23 +324,19 @@ class Expressions:
                     raise fault("misplaced", message, self.scope.place(part))
         return self.scope.share(Apply(span, kind, tuple(args), function))
 
-    def _use(self, pattern: Pattern, args: list[Term], keys: calls.Keywords, span: Span) -> Term:
-        names = [param.name for param in pattern.params]
-        usage = f"it takes ({', '.join(names)})"
-        if len(args) > len(names):
+    def _use(self, pattern: Pattern, site: Site) -> Term:
+        self.scope.link(site.at, pattern.span, site.name_span is not None)
+        params, span = {param.name: param for param in pattern.params}, site.span
+        names, usage = list(params), calls.usage(list(params))
+        if len(site.args) > len(names):
             message = f"`{pattern.name}` takes at most {len(names)} arguments"
             raise fault("wrong-arity", message, span, usage)
-        given = dict(zip(names, args, strict=False))
-        for key, (at, term) in keys.items():
-            if pattern in self.scope.spellings:  # these also go by the operator's own names
-                key = {"input": names[0], "self": names[0], "other": names[-1]}.get(key, key)
-            if key not in names:
-                message = f"`{pattern.name}` has no argument `{key}`"
-                raise fault("unknown-argument", message, at, did_you_mean(key, names, usage))
-            if key in given:
-                raise fault("wrong-arity", f"`{key}` is given twice", at)
-            given[key] = term
-            self.scope.links.add(at, pattern.params[names.index(key)].span)
+        aliases = {}
+        if pattern in self.scope.spellings:  # these also go by the operator's own names
+            aliases = {"input": names[0], "self": names[0], "other": names[-1]}
+        given = site.by_name(names, aliases)
+        for key, (at, _) in site.keywords.items():
+            self.scope.link(at, params[aliases.get(key, key)].span)
         full = []
         for param in pattern.params:
             default = param.declared.default
@@ -359,13 +353,6 @@ class Expressions:
 
 def operator_named(space: str, name: str) -> OpOverloadPacket | None:
     return schemas.find(NAMESPACES.get(space, space), name)
-
-
-def expect(term: Term, kind: Kind, what: str, span: Span) -> None:
-    if isinstance(term, terms.Star):
-        raise fault("wrong-type", "`*` spreads sizes into a shape or a list", span)
-    if Kind.ANY not in (kind, term.kind) and term.kind is not kind:
-        raise fault("wrong-type", f"{what} needs {kind.value}, not {term.kind.value}", span)
 
 
 def _length(term: Term) -> int | None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from rewrite.compiler import binding, terms
 from rewrite.compiler.builtins.record import Mode
-from rewrite.compiler.elaboration.expressions import COMPUTED, Expressions, expect, holds_tensors
+from rewrite.compiler.elaboration.calls import Site, expect
+from rewrite.compiler.elaboration.expressions import COMPUTED, Expressions, holds_tensors
 from rewrite.compiler.terms import Case, Condition, Const, Declaration, Kind, Term, Use, Var
 from rewrite.diagnostics import Span, fault
 from rewrite.dsl import syntax
@@ -148,7 +149,7 @@ class Lists(Expressions):
             elif not _is_none(index):
                 args, name = [*args, self.compile(index)], "select"
                 expect(args[-1], Kind.NUMBER, "an index", index.span)
-            tensor = self._operator("aten", name, span, args, {}, span)
+            tensor = self._operator("aten", Site(name, args, span))
             axis += name != "select"
         return tensor
 
@@ -168,7 +169,7 @@ class Lists(Expressions):
         names = {var.name: var for var in items if var.name != "_"}
         places = {name: var.span for name, var in names.items()}
         for place in places.values():
-            self.scope.links.add(place, place)
+            self.scope.link(place, place)
         inside = replace(self, steps=self.steps | names, named=self.named | places)
         if self.mode is Mode.MATCH:
             use = inside.fragment(node.body, node.test, node.span)

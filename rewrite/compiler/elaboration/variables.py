@@ -9,7 +9,8 @@ from rewrite.compiler import terms, typos
 from rewrite.compiler.builtins import constants
 from rewrite.compiler.builtins.record import Mode
 from rewrite.compiler.builtins.types import DTYPE_FAMILIES, VALUE_TYPES
-from rewrite.compiler.elaboration.expressions import Expressions, expect
+from rewrite.compiler.elaboration.calls import expect
+from rewrite.compiler.elaboration.expressions import Expressions
 from rewrite.compiler.scope import Scope
 from rewrite.compiler.terms import Const, Declaration, Kind, Seq, Star, TensorType, Term, Var
 from rewrite.diagnostics import did_you_mean, fault
@@ -41,7 +42,7 @@ def declare(
         if name.text in constants.RESERVED or name.text == "_":
             raise fault("duplicate-name", f"`{name.text}` is a built-in name", name.span)
         scope.variables[name.text] = Var(name.span, kind_of(param.type), name.text, param.out)
-        scope.links.add(name.span, name.span)
+        scope.link(name.span, name.span)
     for node in [*(param.type for param in params), *types]:
         if node and node.shape:
             _declare_implicit(scope, node, node.shape)

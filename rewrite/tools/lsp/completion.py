@@ -162,9 +162,10 @@ class _Place:
     def _imported(self) -> Iterable[_Choice]:
         if not any(word.text == "import" for word in self.earlier):
             return _words(["import"], _Kind.Keyword)
-        module, taken = ([word.text for word in words] for words in self.item.imports)
+        module, names = self.item.imports
+        taken = [word.text for word in names[:-1]]
         offered = symbols.offered_patterns(self.document, module)
-        return [_pattern(item) for name, item in offered.items() if name not in taken[:-1]]
+        return [_pattern(item) for name, item in offered.items() if name not in taken]
 
     def _members(self) -> Iterator[_Choice]:
         owner = self.earlier[-2].text if len(self.earlier) > 1 else ""

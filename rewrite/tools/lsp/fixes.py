@@ -63,7 +63,7 @@ def importing(source: Source, name: str) -> Edit:
     """Add a built-in pattern to the file's imports."""
     for item in outline(source):
         module, names = item.imports
-        if [part.text for part in module] == ["builtin"] and names:
+        if module == ["builtin"] and names:
             last = names[-1].span
             return Edit(point(source, last.line, last.end_column), f", {name}")
     # Below the comments that head the file, but above one that belongs to the first item.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rewrite.compat.operators import OpOverloadPacket, full_name, schema_of
 from rewrite.compiler.analysis import Analysis
 from rewrite.compiler.builtins.record import BUILTINS
-from rewrite.compiler.terms import Kind, Var
+from rewrite.compiler.terms import Kind
 from rewrite.diagnostics import Span
 from rewrite.dsl.outline import Item, item_at
 from rewrite.ops import schemas
@@ -80,9 +80,9 @@ def _of_definition(span: Span, analysis: Analysis) -> Description | None:
     item = item_at(span.source, span.line)
     if span == item.span:
         return of_item(item)
-    for _, term in analysis.uses:
-        if isinstance(term, Var) and term.implicit and term.span == span:
-            return Description(f"{term.name}: {term.declared.type}", "It is named in a type.")
+    for var in analysis.variables:
+        if var.implicit and var.span == span:
+            return Description(f"{var.name}: {var.declared.type}", "It is named in a type.")
     return Description(declaration(item, span))
 
 

@@ -14,7 +14,7 @@ from pygls.workspace import PositionCodec
 
 from rewrite.compiler.analysis import Analysis
 from rewrite.diagnostics import Diagnostic, RuleError, Source, Span
-from rewrite.dsl import source, syntax
+from rewrite.dsl import source
 from rewrite.dsl.recovery import MAX_ERRORS, Trees, parse_leniently
 from rewrite.patterns.loader import Loader, Params, library
 from rewrite.tools.lsp.text import Text
@@ -24,8 +24,7 @@ Unsaved = Mapping[str, Source]
 
 
 def read(path: Path, unsaved: Unsaved) -> Source:
-    found = unsaved.get(os.path.realpath(path))
-    return source.from_text(found.text, found.name) if found else source.from_file(path)
+    return unsaved.get(os.path.realpath(path)) or source.from_file(path)
 
 
 @cache
@@ -49,10 +48,6 @@ class _Imports:
 
     def analyse(self, text: Source, folder: Path, unsaved: Unsaved, trees: Trees) -> Analysis:
         self._unsaved = unsaved
-        try:
-            source.from_text(text.text, text.name)
-        except RuleError as error:  # it is too large
-            return Analysis(text, syntax.File(()), list(error.diagnostics))
         return self._loader.analyse(text, folder, MAX_ERRORS, trees)
 
     def _read(self, path: Path) -> Source:

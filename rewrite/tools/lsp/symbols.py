@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rewrite.compat.operators import OpOverloadPacket
 from rewrite.compiler.analysis import Analysis
 from rewrite.compiler.elaboration.expressions import operator_named
-from rewrite.compiler.links import Link
+from rewrite.compiler.scope import Link
 from rewrite.diagnostics import Source, Span
 from rewrite.dsl.outline import Item, Word, item_at, outline
 from rewrite.dsl.paths import imported_path
@@ -42,7 +42,7 @@ def symbol_at(document: Document, cursor: Span) -> Symbol | None:
 
 def links_by_end(analysis: Analysis) -> dict[tuple[int, int], Link]:
     """By where the name ends, because the link of `fused.linear` starts at its namespace."""
-    written = (link for link in analysis.links.found if link.is_written)
+    written = (link for link in analysis.links if link.is_written)
     return {(link.span.end_line, link.span.end_column): link for link in written}
 
 
@@ -56,8 +56,8 @@ def meaning(symbol: Symbol) -> Span | OpOverloadPacket | None:
     if link := link_of(document.analysis(), word):
         return link.target
     module, imported = item.imports
-    if word in module:
-        texts = module_texts(document, [part.text for part in module])
+    if module and word not in imported:
+        texts = module_texts(document, module)
         return point(texts[0], 1, 1) if texts else None
     variables = item.variables(word.span.line)
     owner, is_member = symbol.before[0], symbol.before[1] == "."
@@ -98,6 +98,6 @@ def offered_patterns(document: Document, module: list[str]) -> dict[str, Item]:
 def visible_patterns(document: Document) -> dict[str, Item]:
     found: dict[str, Item] = {}
     for module, names in (item.imports for item in outline(document.source)):
-        offered = offered_patterns(document, [part.text for part in module])
+        offered = offered_patterns(document, module)
         found |= {word.text: offered[word.text] for word in names if word.text in offered}
     return found | defined(document.source, "pattern")

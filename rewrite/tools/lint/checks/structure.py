@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rewrite.compiler import terms, typos
+from rewrite.compiler.canonical import texts
 from rewrite.compiler.elaboration.expressions import holds_tensors
-from rewrite.compiler.ruleset import by_match, name_clashes, texts
+from rewrite.compiler.ruleset import by_match, name_clashes
 from rewrite.compiler.terms import Apply, Kind, Pattern, Rule, TensorType, Term, Use, Var
 from rewrite.diagnostics import Diagnostic, short_place
 from rewrite.ops import traits
