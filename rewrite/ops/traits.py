@@ -112,13 +112,13 @@ UNDECLARED_VIEWS = DROPOUTS | _aten(
 # These are views only when their list holds a single tensor.
 VIEWS_IF_ONE_OPERAND = _aten("einsum cartesian_prod")
 
-# These read only the shape, dtype or device of a tensor.
 # The size of their result depends on the data, and is at most the number of elements.
 PICKS_ELEMENTS = _aten("nonzero nonzero_numpy where argwhere masked_select index _unique2")
 ASSERTS = _aten(
     "_assert_async _assert_scalar _assert_tensor_metadata _linalg_check_errors "
     "sym_constrain_range sym_constrain_range_for_size"
 )
+# These read only the shape, dtype or device of a tensor.
 METADATA_READS = _aten("sym_size sym_numel _assert_tensor_metadata")
 
 # These read only the shape or dtype of `other`. With each goes the call that does without it.

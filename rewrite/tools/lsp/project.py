@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from lsprotocol import types
@@ -38,27 +38,6 @@ def library_trees() -> Trees:
     return found
 
 
-class _Imports:
-    """A loader, which checks each imported file once, and what those files held then."""
-
-    def __init__(self, params: Params) -> None:
-        self._loader = Loader(params=params, read=self._read)
-        self._unsaved: Unsaved = {}
-        self._seen: dict[Path, Source | None] = {}
-
-    def analyse(self, text: Source, folder: Path, unsaved: Unsaved, trees: Trees) -> Analysis:
-        self._unsaved = unsaved
-        return self._loader.analyse(text, folder, MAX_ERRORS, trees)
-
-    def _read(self, path: Path) -> Source:
-        self._seen[path] = None  # so that a missing file is noticed when it appears
-        self._seen[path] = found = read(path, self._unsaved)
-        return found
-
-    def are_stale(self, unsaved: Unsaved) -> bool:
-        return any(readable(path, unsaved) != text for path, text in self._seen.items())
-
-
 class Document:
     """One file. Its imports are checked again only when their text has changed."""
 
@@ -70,8 +49,17 @@ class Document:
         self.key = os.path.realpath(self.source.name)
         self.version: int | None = None
         self._trees = dict(library_trees())
-        self._imports = _Imports(project.params)
+        self._forget_imports()
+
+    def _forget_imports(self) -> None:
+        self._loader = Loader(params=self.project.params, read=self._read_import)
+        self._imported: dict[Path, Source | None] = {}
         self._analysis: Analysis | None = None
+
+    def _read_import(self, path: Path) -> Source:
+        self._imported[path] = None  # so that a missing file is noticed when it appears
+        self._imported[path] = found = read(path, self.project.unsaved)
+        return found
 
     @property
     def source(self) -> Source:
@@ -79,10 +67,11 @@ class Document:
 
     def analysis(self) -> Analysis:
         """The same object for as long as the file and its imports stay the same."""
-        if self._imports.are_stale(unsaved := self.project.unsaved):
-            self._imports, self._analysis = _Imports(self.project.params), None
+        unsaved = self.project.unsaved
+        if any(readable(path, unsaved) != text for path, text in self._imported.items()):
+            self._forget_imports()
         if self._analysis is None or self._analysis.source != self.source:
-            self._analysis = self._imports.analyse(self.source, self.folder, unsaved, self._trees)
+            self._analysis = self._loader.analyse(self.source, self.folder, MAX_ERRORS, self._trees)
         return self._analysis
 
     def syntax_errors(self) -> list[Diagnostic]:
@@ -90,9 +79,8 @@ class Document:
 
     def trial(self, changed: Source, unsaved: Unsaved) -> Analysis:
         """The analysis that the file would have after an edit."""
-        is_stale = self._imports.are_stale(unsaved)
-        imports = _Imports(self.project.params) if is_stale else self._imports
-        return imports.analyse(changed, self.folder, unsaved, dict(self._trees))
+        loader = Loader(params=self.project.params, read=partial(read, unsaved=unsaved))
+        return loader.analyse(changed, self.folder, MAX_ERRORS, dict(self._trees))
 
 
 def readable(path: Path, unsaved: Unsaved) -> Source | None:
