@@ -166,7 +166,8 @@ class _Checker:
 
     def _value(self, node: syntax.Setting, kind: Kind) -> Any:
         name, declared = node.name.text, node.type.name.text
-        var = terms.Var(node.span, kind, name)
+        written = node.default.span.text if node.default else None
+        var = terms.Var(node.span, Kind.STRING if _names_a_device(kind, written) else kind, name)
         default = node.default and variables.default_of(self.top.fresh(), var, node.default)
         if name not in self.params:
             if default:
@@ -177,8 +178,7 @@ class _Checker:
         value = list(value) if isinstance(value, tuple) else value
         if kind is Kind.DTYPE and isinstance(value, str):
             value = constants.DTYPES.get(value, value)
-        is_named = kind is Kind.DEVICE and value in constants.DEVICES
-        if not (is_named or VALUE_TYPES[declared].accepts(value)):
+        if not (_names_a_device(kind, value) or VALUE_TYPES[declared].accepts(value)):
             raise fault("bad-param", f"`{name}` takes {declared}, not {value!r}", node.span)
         return value
 
@@ -315,6 +315,11 @@ class _Checker:
                 var = compiler.scope.variables.get(name.text)
                 first = compiler.named.setdefault(name.text, (var or name).span)
                 compiler.scope.link(name.span, first)
+
+
+def _names_a_device(kind: Kind, value: Any) -> bool:
+    """A kind of device, such as `cuda`, is a string."""
+    return kind is Kind.DEVICE and value in constants.DEVICES
 
 
 def _check_counts(node: syntax.Rule, replaced: Sequence[Term], results: Sequence[Term]) -> None:

@@ -61,7 +61,10 @@ class RuleSet(Sequence[Rule]):
         """Equal for sets that rewrite alike. None if a caller's function has a say in that."""
         if self.asking("ask"):
             return None
-        phases = [[(r.name, r.stage, r.numerics, texts(r)) for r in phase] for phase in self.phases]
+        phases = [
+            [(r.name, r.stage, r.numerics, sorted(r.assumptions), texts(r)) for r in phase]
+            for phase in self.phases
+        ]
         return repr((phases, self.last, self.skipped))
 
     def asking(self, function: str) -> list[str]:

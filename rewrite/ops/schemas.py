@@ -21,12 +21,8 @@ from rewrite.compat.operators import (
 
 aten = torch.ops.aten
 
-_DTYPES: dict[int, torch.dtype] = {
-    3: torch.int32,
-    4: torch.int64,
-    6: torch.float32,
-    7: torch.float64,
-}
+# By the number that a schema stores, which is also how an operator returns a dtype.
+_DTYPES = {aten.promote_types(d, d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
 _AXIS_NAMES = {
     *("dim", "dims", "dim0", "dim1", "dim2", "axis", "axis0", "axis1"),
@@ -107,7 +103,7 @@ def _parameter(op: OpOverload, argument: Any) -> Parameter:
     default = argument.default_value
     # Schemas store these enumerations as numbers.
     if default is not None and text == "ScalarType":
-        default = _DTYPES.get(default, default)
+        default = _DTYPES[default]
     elif default is not None and text == "MemoryFormat":
         default = _MEMORY_FORMATS[default]
     return Parameter(

@@ -28,6 +28,30 @@ def test_a_dtype_takes_only_itself(name):
     assert fires(negation(f"x: {name}[N]"), torch.randn(3)) == (name == "float")
 
 
+@pytest.mark.parametrize(
+    ("wide", "narrow", "holds"),
+    [
+        *(("complex64", "int16", True), ("complex64", "int32", False)),
+        *(("complex64", "float32", True), ("float32", "complex64", False)),
+        *(("float32", "int16", True), ("float32", "int32", False), ("float16", "bool", True)),
+    ],
+)
+def test_a_dtype_holds_another_only_if_it_has_all_its_values(wide, narrow, holds):
+    rules = rule("-(-x)", "x * 1", more=f"require holds({wide}, {narrow}) == {holds}")
+    assert fires(rules, torch.randn(3))
+
+
+def test_a_dtype_that_is_left_at_its_default_is_matched():
+    @torch.library.custom_op("defaults::cast", mutates_args=())
+    def cast(x: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return x.to(dtype)
+
+    cast.register_fake(lambda x, dtype=torch.bfloat16: x.to(dtype))
+    for dtype, params in (("bfloat16", "x"), ("d", "x, d: DType")):
+        rules = rule(f"defaults.cast(x, {dtype})", f"x.to({dtype})", params)
+        assert optimized(lambda x: cast(x), torch.randn(3), rules=rules).report.applied
+
+
 def test_a_float8_rule_fires_on_float8():
     rules = rule("-x.to(double)", "(-x.to(half)).to(double)", "x: float8_e4m3fn[N]")
     x = torch.randn(3).to(torch.float8_e4m3fn)

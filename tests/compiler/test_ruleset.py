@@ -107,6 +107,19 @@ def test_a_built_in_name_and_one_file_with_other_params_are_no_clash():
     assert len(rewrite.parse(text, params={"n": 1}) + rewrite.parse(text, params={"n": 2})) == 2
 
 
+def test_a_param_for_a_device_may_have_a_default():
+    text = (
+        "param d: Device = cpu\nrule r(x: T[N] on d):\n  match: return -x\n  replace: return x * -1"
+    )
+    for params, wanted in (({}, ["mul"]), ({"d": "cuda"}, ["neg"])):
+        assert made(rewrite.parse(text, params=params), lambda x: -x)[0] == wanted
+
+
+def test_an_assumption_that_the_engine_reads_is_part_of_the_key():
+    text = "rule r(t, x):\n  match: return t + x\n  replace:\n    t.add_(x)\n    return t"
+    assert rewrite.parse(text).key != rewrite.parse(f"@assume(no_grad)\n{text}").key
+
+
 def asked(condition, function, **options):
     rules = rewrite.parse(ASKING.format(condition), functions={"wanted": function})
     return optimized(lambda x: x.softmax(1), randn(2, 3), rules=rules, **options).report

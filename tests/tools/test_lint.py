@@ -98,6 +98,19 @@ def test_a_comment_silences_one_code_at_one_place(text, left, saved):
     assert found(saved(text)) == left
 
 
+def test_a_comment_after_a_decorator_silences_a_finding_there(saved):
+    special = TWICE.replace("    replace", "    require len(B) == 1\n    replace")
+    text = f"{special}@variant(again, len(B) == 1){{}}\n{TWICE.replace('twice', 'general')}"
+    assert found(saved(text.format(""))) == ["duplicate-rule"]
+    assert found(saved(text.format("  # lint: ignore[duplicate-rule]"))) == []
+
+
+def test_an_import_that_only_a_sign_calls_is_used(saved):
+    saved("pattern neg(x):\n    case x * -1\n", "signs.rules")
+    assert found(saved("from signs import neg\n" + TWICE)) == ["unused-import"]
+    assert found(saved("from signs import neg\n" + TWICE.replace("abs(abs(x))", "abs(-x)"))) == []
+
+
 def test_fold_may_use_the_shape_of_any_tensor(saved):
     rule = """
         rule mine(x: T[N], w: frozen T[N]):
@@ -130,6 +143,7 @@ def impossible(condition):
         "s > 1 and not s > 0",
         "T == float16 and T in [float32, float64]",
         "on_ and not on_",
+        "only_value(w) and not only_value(w)",
         "x is None",
         "d == 1 and d < 1",
         "(M + N) * 2 != 2 * M + 2 * N",
@@ -144,6 +158,7 @@ def test_a_contradiction_is_found(condition):
     [
         *("s > 3 and s < 4", "s != s", "w is None", "M < 0 or N > 5"),
         *("d < 0", "d == -1 and d == 1", "d > 0 and d < -1"),
+        "only_value(w) and only_value(w) > 1",
     ],
 )
 def test_a_condition_that_can_hold_is_let_be(condition):

@@ -13,6 +13,7 @@ import torch
 
 from rewrite.compiler.builtins.operators import ValueOf, check_length, flag, truth
 from rewrite.compiler.builtins.record import Graph, Mode, define
+from rewrite.compiler.builtins.types import DTYPE_FAMILIES
 from rewrite.compiler.terms import Kind, Term
 from rewrite.ops.shapes import every, some
 from rewrite.values import Absent
@@ -92,7 +93,7 @@ def _default(value_of: ValueOf, first: Term, otherwise: Term) -> Any:
 @define("holds", (DTYPE, DTYPE), Kind.FLAG)
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether `wide` has every value of `narrow`."""
-    if wide.is_floating_point and not (narrow.is_floating_point or narrow == torch.bool):
+    if (wide.is_floating_point or wide.is_complex) and DTYPE_FAMILIES["Integer"](narrow):
         return torch.iinfo(narrow).max <= 2 / torch.finfo(wide).eps
     return torch.promote_types(wide, narrow) == wide
 

@@ -16,7 +16,7 @@ _IGNORE = re.compile(r"#\s*lint:\s*ignore\[([^\]]*)\]")
 def silenced_places(text: Source) -> Iterator[tuple[int, str, Span]]:
     """Each code that a comment names, with the line that it speaks for and the comment's place.
 
-    A comment speaks for its own line or, if it stands alone, for the next line of code.
+    A comment speaks for its own line. Alone or after a decorator, also for the next line of code.
     """
     if not _IGNORE.search(text.text):
         return
@@ -26,7 +26,7 @@ def silenced_places(text: Source) -> Iterator[tuple[int, str, Span]]:
             while line < len(text.lines) and text.lines[line - 1].lstrip()[:1] in ("", "#", "@"):
                 line += 1
             span = Span(text, number, comment.column or 1, number, comment.end_column or 1)
-            yield from ((line, code.strip(), span) for code in found[1].split(","))
+            yield from ((n, c.strip(), span) for c in found[1].split(",") for n in {number, line})
 
 
 @check(Analysis, "unknown-code")

@@ -86,7 +86,9 @@ class _Reader:
             return [[]]
         if name in _NEGATIONS:
             return self._comparison(name if holds else _NEGATIONS[name], *test.parts)
-        return _compared("==", self._unknown(test, integer=True), sympy.Integer(holds))
+        # Only a flag is 1 when it is true.
+        truth = self._unknown(test if test.kind is Kind.FLAG else ("is true", test), integer=True)
+        return _compared("==", truth, sympy.Integer(holds))
 
     def _comparison(self, sign: str, left: Term, right: Term) -> _Ways:
         if sign in ("is", "is not"):

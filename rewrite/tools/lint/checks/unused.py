@@ -17,6 +17,8 @@ def unused_names(analysis: Analysis) -> Iterator[Diagnostic]:
     file = analysis.tree
     definitions = [item for item in file.items if not isinstance(item, syntax.Import)]
     called = {name for item in definitions for name in syntax.mentions(item, methods=True)}
+    by_sign = (link.target for link in analysis.links if not link.is_written)  # `+` may use `add`
+    called |= {target.text for target in by_sign if isinstance(target, Span)}
     sides = (side for rule in analysis.rules for side in (rule.old_writes, rule.new_writes))
     writers = {call.span for side in sides for call in side.calls}
     for item in file.items:
