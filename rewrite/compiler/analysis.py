@@ -175,7 +175,7 @@ class _Checker:
             hint = f'pass `params={{"{name}": ...}}` or `--param {name}=...`, or give it a default'
             raise fault("bad-param", f"`{name}` has no value", node.span, hint)
         value = self.params[name]
-        value = list(value) if isinstance(value, tuple) else value
+        value = list(value) if isinstance(value, tuple | list) else value
         if kind is Kind.DTYPE and isinstance(value, str):
             value = constants.DTYPES.get(value, value)
         if not (_names_a_device(kind, value) or VALUE_TYPES[declared].accepts(value)):

@@ -52,6 +52,11 @@ def test_a_dtype_that_is_left_at_its_default_is_matched():
         assert optimized(lambda x: cast(x), torch.randn(3), rules=rules).report.applied
 
 
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_slice_cannot_step_by_zero(step):
+    assert fires(rule("-(-x)", f"x[::{step}] * 1", "x"), torch.randn(3)) == bool(step)
+
+
 def test_a_float8_rule_fires_on_float8():
     rules = rule("-x.to(double)", "(-x.to(half)).to(double)", "x: float8_e4m3fn[N]")
     x = torch.randn(3).to(torch.float8_e4m3fn)

@@ -115,6 +115,13 @@ def test_a_param_for_a_device_may_have_a_default():
         assert made(rewrite.parse(text, params=params), lambda x: -x)[0] == wanted
 
 
+def test_a_later_change_to_the_list_of_a_param_changes_no_rule():
+    text = "param ns: Ints\nrule r(x: T[N]):\n  match: return -x\n  require N in ns\n"
+    rules = rewrite.parse(text + "  replace: return x * -1", params={"ns": (sizes := [1])})
+    sizes.append(3)
+    assert made(rules, lambda x: -x)[0] == ["neg"]
+
+
 def test_an_assumption_that_the_engine_reads_is_part_of_the_key():
     text = "rule r(t, x):\n  match: return t + x\n  replace:\n    t.add_(x)\n    return t"
     assert rewrite.parse(text).key != rewrite.parse(f"@assume(no_grad)\n{text}").key
