@@ -78,9 +78,8 @@ def _sliced(graph: Graph, items: Any, start: Any, stop: Any, step: Any) -> Any:
     if isinstance(items := graph.listed(items), list):
         return items[start:stop:step]
     graph.tensor(items, "a slice")
-    return graph.call(
-        torch.ops.aten.slice.Tensor, items, 0, start, stop, 1 if step is None else step
-    )
+    step = 1 if step is None else step
+    return graph.call(torch.ops.aten.slice.Tensor, items, 0, start, stop, step)
 
 
 @define("default", (Kind.ANY, Kind.ANY), is_lazy=True)

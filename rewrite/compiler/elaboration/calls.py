@@ -39,9 +39,8 @@ class Site(NamedTuple):
             key = aliases.get(key, key)
             if key not in names:
                 hint = did_you_mean(key, names, usage(names))
-                raise fault(
-                    "unknown-argument", f"`{self.name}` has no argument `{key}`", span, hint
-                )
+                message = f"`{self.name}` has no argument `{key}`"
+                raise fault("unknown-argument", message, span, hint)
             if key in given:
                 raise fault("wrong-arity", f"`{key}` is given twice", span)
             given[key] = term

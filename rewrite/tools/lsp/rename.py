@@ -46,10 +46,10 @@ def definition_to_rename(symbol: Symbol) -> Span:
 
 def uses(document: Document, place: Span) -> dict[Document, list[Span]]:
     """Every name that refers to the definition at `place`, its own too."""
-    found, identity = {}, cache(_identity)
+    found = {}
     for other in _users(document, place):
         links = links_by_end(other.analysis()).values()
-        found[other] = [link.span for link in links if identity(link.target) == identity(place)]
+        found[other] = [link.span for link in links if _is_same(link.target, place)]
     return found
 
 
@@ -71,11 +71,10 @@ def rename(symbol: Symbol, new: str) -> dict[Document, list[Edit]]:
     return {other: some for other, some in edits.items() if some}
 
 
-def _identity(target: Target) -> Hashable:
-    """Equal for one definition, by whichever path its file was read."""
-    if not isinstance(target, Span):
-        return target
-    return os.path.realpath(target.source.name), target.line, target.column
+def _is_same(one: Target, other: Span) -> bool:
+    if not isinstance(one, Span) or (one.line, one.column) != (other.line, other.column):
+        return False
+    return os.path.realpath(one.source.name) == os.path.realpath(other.source.name)
 
 
 def _users(document: Document, place: Span) -> Iterator[Document]:
@@ -129,7 +128,7 @@ def _check_complete(analysis: Analysis, place: Span, names: tuple[str, str]) -> 
 
     def in_reach(item: Item) -> bool:
         """Any user of a pattern may name its parameters."""
-        if is_global or _identity(item.span) == _identity(home.span):
+        if is_global or _is_same(item.span, home.span):
             return True
         in_heading = any(w.span == place and w.clause == "pattern" for w in home.words)
         return in_heading and any(word.text == home.name for word in item.words)
@@ -161,5 +160,9 @@ def _check_same_meaning(before: Analysis, after: Analysis, new: str) -> None:
 def _structure(analysis: Analysis) -> list[int]:
     """Which links have the same target. It does not depend on names or columns."""
     numbers: dict[Hashable, int] = {}
-    identities = map(cache(_identity), (link.target for link in analysis.links))
-    return [numbers.setdefault(identity, len(numbers)) for identity in identities]
+    real = cache(os.path.realpath)
+    found = []
+    for _, place, _ in analysis.links:
+        key = (real(place.source.name), place.line, place.column) if type(place) is Span else place
+        found.append(numbers.setdefault(key, len(numbers)))
+    return found
