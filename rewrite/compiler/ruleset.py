@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-from rewrite.compiler.canonical import canonical_head, canonical_text
+from rewrite.compiler.canonical import texts
 from rewrite.compiler.terms import Rule, asks
 from rewrite.diagnostics import Diagnostic, RuleError, did_you_mean, fault
-
-_TEXTS: weakref.WeakKeyDictionary[Rule, tuple[str, str]] = weakref.WeakKeyDictionary()
-
-
-def texts(rule: Rule) -> tuple[str, str]:
-    """The canonical text of a rule's match and conditions, and of the whole rule."""
-    if rule not in _TEXTS:
-        _TEXTS[rule] = canonical_head(rule), canonical_text(rule)
-    return _TEXTS[rule]
 
 
 def by_match(rules: Iterable[Rule]) -> list[list[Rule]]:
@@ -71,7 +61,10 @@ class RuleSet(Sequence[Rule]):
         """Equal for sets that rewrite alike. None if a caller's function has a say in that."""
         if self.asking("ask"):
             return None
-        phases = [[(r.name, r.stage, r.numerics, texts(r)) for r in phase] for phase in self.phases]
+        phases = [
+            [(r.name, r.stage, r.numerics, sorted(r.assumptions), texts(r)) for r in phase]
+            for phase in self.phases
+        ]
         return repr((phases, self.last, self.skipped))
 
     def asking(self, function: str) -> list[str]:

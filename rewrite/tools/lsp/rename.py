@@ -12,7 +12,7 @@ from pathlib import Path
 from pygls.exceptions import JsonRpcException
 
 from rewrite.compiler.analysis import Analysis
-from rewrite.compiler.links import Target
+from rewrite.compiler.scope import Target
 from rewrite.diagnostics import RuleError, Source, Span, short_place
 from rewrite.dsl.outline import Item, item_at, outline
 from rewrite.dsl.paths import imported_path
@@ -113,7 +113,7 @@ def _files_above(asker: Document, home: Document, name: str) -> Iterator[Source]
 def _imports(document: Document, home: Document, name: str) -> bool:
     for module, names in (item.imports for item in outline(document.source)):
         if module and any(word.text == name for word in names):
-            path = imported_path(document.folder, [part.text for part in module])
+            path = imported_path(document.folder, module)
             if os.path.realpath(path) == home.key:
                 return True
     return False
@@ -162,7 +162,7 @@ def _structure(analysis: Analysis) -> list[int]:
     numbers: dict[Hashable, int] = {}
     real = cache(os.path.realpath)
     found = []
-    for _, place, _ in analysis.links.found:
+    for _, place, _ in analysis.links:
         key = (real(place.source.name), place.line, place.column) if type(place) is Span else place
         found.append(numbers.setdefault(key, len(numbers)))
     return found
