@@ -10,6 +10,7 @@ import sys
 import typer
 
 from rewrite import commands
+from rewrite.commands.common.rule_files import reading
 from rewrite.diagnostics import printable
 
 app = typer.Typer(
@@ -27,9 +28,8 @@ def _describe() -> None:
 
 for _module in pkgutil.iter_modules(commands.__path__):
     if not _module.ispkg:
-        app.command(_module.name)(
-            importlib.import_module(f"{commands.__name__}.{_module.name}").command
-        )
+        _command = importlib.import_module(f"{commands.__name__}.{_module.name}").command
+        app.command(_module.name)(reading()(_command))
 
 
 def main() -> None:

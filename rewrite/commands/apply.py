@@ -8,20 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from rewrite.commands.common.options import (
-    Freeze,
-    Imports,
-    Model,
-    Params,
-    Rules,
-    Skip,
-    StopAfter,
-    Then,
-    Tolerance,
-)
+from rewrite.commands.common import options
 from rewrite.commands.common.output import check_place, failing, replacing, spare_inputs
 from rewrite.commands.common.progress import progress
-from rewrite.commands.common.rule_files import fail, import_all, load_rules, reading
+from rewrite.commands.common.rule_files import fail, import_all, load_rules
 from rewrite.diagnostics import printable
 
 if TYPE_CHECKING:
@@ -32,18 +22,18 @@ _CHECK = "Compare the outputs on the example inputs before writing."
 
 
 def command(
-    source: Model,
+    source: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pt2 file to write.")],
-    rules: Rules = None,
-    then: Then = None,
-    imports: Imports = None,
-    params: Params = None,
-    freeze: Freeze = False,
+    rules: options.Rules = None,
+    then: options.Then = None,
+    imports: options.Imports = None,
+    params: options.Params = None,
+    freeze: options.Freeze = False,
     portable: Annotated[bool, typer.Option("--portable", help=_PORTABLE)] = False,
     check: Annotated[bool, typer.Option(help=_CHECK)] = True,
-    tolerance: Tolerance = None,
-    stop_after: StopAfter = None,
-    skip: Skip = None,
+    tolerance: options.Tolerance = None,
+    stop_after: options.StopAfter = None,
+    skip: options.Skip = None,
 ) -> None:
     """Rewrite a model, check it, and save it as an exported program."""
     import_all(imports)
@@ -51,7 +41,7 @@ def command(
     from rewrite.frontends.export.portable import in_standard_operators
     from rewrite.frontends.io import archive, sources
 
-    with reading(), failing(output):
+    with failing(output):
         check_place(output)
         with progress(f"loading {source}"):
             program = sources.load_source(source)

@@ -93,7 +93,7 @@ def _example(text: str, random: Any) -> Any:
             fail(f"cannot make a tensor of {text}")
     if text in DTYPES:
         return DTYPES[text]
-    with contextlib.suppress(ValueError, SyntaxError):
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
         return ast.literal_eval(text)
     with contextlib.suppress(ValueError):
         return float(text)  # inf and nan

@@ -8,20 +8,10 @@ from typing import Annotated
 
 import typer
 
-from rewrite.commands.common import output
+from rewrite.commands.common import options, output
 from rewrite.commands.common.models import Form, FormOption, load_model
-from rewrite.commands.common.options import (
-    Freeze,
-    Imports,
-    Model,
-    Params,
-    Rules,
-    Skip,
-    StopAfter,
-    Then,
-)
 from rewrite.commands.common.progress import progress
-from rewrite.commands.common.rule_files import fail, import_all, load_rules, reading
+from rewrite.commands.common.rule_files import fail, import_all, load_rules
 from rewrite.diagnostics import did_you_mean, printable
 
 _SVG = "Draw each kind of rewritten fragment, before and after."
@@ -29,18 +19,18 @@ _EXPECT = "Exit with 1 unless the rule fires this many times. Repeatable."
 
 
 def command(
-    source: Model,
-    rules: Rules = None,
-    then: Then = None,
-    imports: Imports = None,
-    params: Params = None,
+    source: options.Model,
+    rules: options.Rules = None,
+    then: options.Then = None,
+    imports: options.Imports = None,
+    params: options.Params = None,
     form: FormOption = Form.export,
-    freeze: Freeze = False,
+    freeze: options.Freeze = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help=_SVG)] = None,
     expect: Annotated[list[str] | None, typer.Option(metavar="RULE=COUNT", help=_EXPECT)] = None,
     numbered: Annotated[bool, typer.Option("--list", help="List the rewrites by number.")] = False,
-    stop_after: StopAfter = None,
-    skip: Skip = None,
+    stop_after: options.StopAfter = None,
+    skip: options.Skip = None,
 ) -> None:
     """Show what would be rewritten in a model, and why other fragments would not."""
     expected = dict(map(_expectation, expect or ()))
@@ -50,20 +40,18 @@ def command(
     from rewrite import api
 
     program = load_model(source, form)
-    with reading():
-        # After the model, which may register operators.
-        chosen, files = load_rules(rules, then, params, stop_after, skip)
-        if svg:
-            output.spare_inputs("--svg", svg, source, files)
-        for name in expected.keys() - set(chosen.names):
-            fail(f"no rule `{name}`; {did_you_mean(name, chosen.names, 'see --rules')}")
-        with progress("matching"):
-            explanation = api.explain(program, rules=chosen, freeze=freeze)
+    # After the model, which may register operators.
+    chosen, files = load_rules(rules, then, params, stop_after, skip)
+    if svg:
+        output.spare_inputs("--svg", svg, source, files)
+    for name in expected.keys() - set(chosen.names):
+        fail(f"no rule `{name}`; {did_you_mean(name, chosen.names, 'see --rules')}")
+    with progress("matching"):
+        explanation = api.explain(program, rules=chosen, freeze=freeze)
     made = sorted(explanation.report.applied, key=lambda rewrite: rewrite.number)
     typer.echo(printable("\n".join(map(str, made))) if numbered else str(explanation))
     if svg:
-        with output.failing(svg):
-            output.write(svg, explanation.svg().encode())
+        output.write(svg, explanation.svg().encode())
     unmet = [name for name, count in expected.items() if explanation.counts[name] != count]
     for name in unmet:
         typer.echo(f"expected {name}={expected[name]}, found {explanation.counts[name]}", err=True)

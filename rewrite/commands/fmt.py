@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from rewrite.commands.common import output
-from rewrite.commands.common.rule_files import rule_files
-from rewrite.diagnostics import RuleError, printable
+from rewrite.commands.common.rule_files import reading, rule_files
+from rewrite.diagnostics import printable
 
 
 def command(
@@ -24,32 +24,23 @@ def command(
     status = 0
     for path in rule_files(paths):
         try:
-            if (data := _formatted(path)) is None:
-                continue
-            if check:
-                status = max(status, 1)
-            else:
-                output.write(path, data)
-        except RuleError as error:
-            typer.echo(str(error), err=True)
-            status = 2
-        except output.OutputError as error:
-            typer.echo(printable(f"error: {path} {error}"), err=True)
-            status = 2
-        except OSError as error:
-            typer.echo(printable(f"error: {path}: {error.strerror}"), err=True)
-            status = 2
-        else:
-            typer.echo(printable(f"{'would format' if check else 'formatted'} {path}"))
+            with reading():
+                status = max(status, _format(path, check))
+        except typer.Exit as failure:  # the other files still get their turn
+            status = failure.exit_code
     raise typer.Exit(status)
 
 
-def _formatted(path: Path) -> bytes | None:
-    """What the file should hold, or None if it does."""
+def _format(path: Path, check: bool) -> int:
+    """The exit status for one file."""
     from rewrite.dsl import source
     from rewrite.dsl.formatter import format_source
 
     text = format_source(source.from_file(path))
     old = path.read_bytes()
-    new = source.encoded_like(text, old)
-    return None if new == old else new
+    if (new := source.encoded_like(text, old)) == old:
+        return 0
+    if not check:
+        output.write(path, new)
+    typer.echo(printable(f"{'would format' if check else 'formatted'} {path}"))
+    return 1 if check else 0

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from rewrite.commands.common.options import Imports, Params, Paths
-from rewrite.commands.common.rule_files import import_all, reading, rule_files, settings
+from rewrite.commands.common.rule_files import import_all, rule_files, settings
 
 
 class Format(enum.StrEnum):
@@ -28,8 +28,7 @@ def command(
     import_all(imports)
     from rewrite.tools.lint import output, run
 
-    with reading():
-        findings = run.lint(files, settings(params, may_call=False))
+    findings = run.lint(files, settings(params, may_call=False))
     if text := output.FORMATS[style](findings, len(files)):
         typer.echo(text)
     raise typer.Exit(1 if findings else 0)

@@ -1,6 +1,7 @@
 """A command that fails, or is stopped, loses nothing and leaves nothing behind."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -100,12 +101,19 @@ def test_a_write_that_the_system_refuses_gets_one_line(args, program, saved):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_a_full_standard_output_gets_one_line(saved):
+@pytest.mark.parametrize(
+    "args",
+    [["fmt", "--check", "mine.rules"], ["apply", "in.pt2", "-o", "out.pt2"]],
+    ids=lambda args: args[0],
+)
+def test_a_full_standard_output_gets_one_line(args, program, saved):
     saved("rule  r(x):\n  match: return -x\n  replace: return x\n")
+    torch.export.save(program, "in.pt2")
     with open("/dev/full", "w") as full:
-        line = [sys.executable, "-m", "rewrite", "fmt", "--check", "mine.rules"]
+        line = [sys.executable, "-m", "rewrite", *args]
         done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, done.stderr) == (2, "error: No space left on device\n")
+    said = re.sub(r".* \(\d+ s\)\n", "", done.stderr)  # progress, on a slow machine
+    assert (done.returncode, said) == (2, "error: No space left on device\n")
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,6 @@ from rewrite.files import AtomicWrite
 _FATAL = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 
 
-class OutputError(Exception):
-    """A file cannot be written. The message reads on from the file's name."""
-
-
 def print_rules(text: str) -> None:
     """Print rule text, and end its last line. On a terminal it is coloured, unless NO_COLOR."""
     ending = "" if text.endswith("\n") else "\n"
@@ -36,7 +32,7 @@ def print_rules(text: str) -> None:
 
 @contextlib.contextmanager
 def failing(output: Path | None) -> Iterator[None]:
-    """A model that cannot be loaded, or an output that cannot be written, ends the command."""
+    """A model that cannot be loaded, or saved as `output`, ends the command."""
     from rewrite.frontends.io.archive import ArchiveError
     from rewrite.frontends.io.sources import SourceError
 
@@ -44,7 +40,7 @@ def failing(output: Path | None) -> Iterator[None]:
         yield
     except SourceError as error:
         fail(str(error))
-    except (ArchiveError, OutputError) as error:
+    except ArchiveError as error:
         fail(f"{output} {error}")
 
 
@@ -76,7 +72,7 @@ def _model_files(model: str) -> list[Path]:
 
 
 def check_place(path: Path) -> None:
-    """Raise now, before any long work, if `replacing` could not write there."""
+    """End the command now, before any long work, if `replacing` could not write there."""
     with _draft_for(path):
         pass
 
@@ -86,13 +82,13 @@ def replacing(path: Path) -> Iterator[Path]:
     """An empty file that takes the place of `path`, in one step, if the block succeeds."""
     with _draft_for(path) as draft:
         yield draft.path
-        with _writing():
+        with _writing(path):
             draft.commit()
 
 
 def write(path: Path, data: bytes) -> None:
     """Whatever happens, the file holds either all of its old contents or all of the new."""
-    with _writing():
+    with _writing(path):
         if path.is_char_device() or path.is_fifo():  # such as /dev/stdout
             path.write_bytes(data)
             return
@@ -103,11 +99,11 @@ def write(path: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def _writing() -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OutputError(f"cannot be written: {error.strerror or error}") from error
+        fail(f"{path} cannot be written: {error.strerror or error}")
 
 
 @contextlib.contextmanager
@@ -128,9 +124,9 @@ def _draft_for(path: Path) -> Iterator[AtomicWrite]:
     for number in taken:
         signal.signal(number, end)
     try:
-        with _writing():
+        with _writing(path):
             if os.path.lexists(draft.target) and not draft.target.is_file():
-                raise OutputError("exists, and is not a file")
+                fail(f"{path} exists, and is not a file")
             draft.create()
         yield draft
     finally:

@@ -32,10 +32,12 @@ def fail(message: str, status: int = 2) -> NoReturn:
 
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
-    """Input that cannot be read ends the command with status 2."""
+    """Input that cannot be read ends the command with status 2. Every command runs in this."""
     try:
         yield
     except OSError as error:
+        if not error.filename:  # as for standard output, which `cli.main` has to close
+            raise
         fail(f"{error.filename}: {error.strerror}")
     except RuleError as error:
         typer.echo(str(error), err=True)
@@ -60,7 +62,7 @@ def settings(params: Iterable[str] | None, may_call: bool = True) -> dict[str, A
             fail(f"--param takes NAME=VALUE, not {name}")
         is_reference = may_call and re.fullmatch(r"[\w.]+:[^\W\d][\w.]*", text)
         found[name] = _Reference(text) if is_reference else text
-        with contextlib.suppress(ValueError, SyntaxError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
             found[name] = ast.literal_eval(text)
     return found
 
@@ -73,8 +75,7 @@ def rule_files(paths: Iterable[Path]) -> list[Path]:
 
             files = library_files()
         else:
-            with reading():
-                files = files_at(path)
+            files = files_at(path)
         for file in files:
             found.setdefault(os.path.realpath(file), file)
     return list(found.values())
