@@ -14,6 +14,7 @@ from rewrite.runtime import lower
 from rewrite.runtime.liveness.hints import is_hinted, with_hints
 from rewrite.runtime.liveness.needs import ATTENTION, Everything, Needs, name_of
 from rewrite.runtime.program import Step
+from rewrite.tools.explain.wording import several
 
 
 def lines(graph: Graph) -> Iterator[str]:
@@ -21,8 +22,7 @@ def lines(graph: Graph) -> Iterator[str]:
     needs, kept = Needs(program), defaultdict[str, list[Step]](list)
 
     def where(steps: list[Step]) -> str:
-        more = f" and {len(steps) - 1} more" * (len(steps) > 1)
-        return Place.of(nodes[steps[0].node]).in_model + more
+        return several([Place.of(nodes[step.node]) for step in steps])
 
     for slot, step in needs.steps.items():
         call = Attention(*step.args) if name_of(step) == ATTENTION else None

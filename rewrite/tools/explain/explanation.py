@@ -19,6 +19,7 @@ from rewrite.engine.match.index import Index
 from rewrite.engine.report import Place, Report
 from rewrite.tools.explain import dead_rows, drawing, forgiving, leftovers, wording
 from rewrite.tools.explain.drawing import Fragment
+from rewrite.tools.explain.wording import several
 
 _T = TypeVar("_T")
 _MAX_LISTED = 4
@@ -75,16 +76,16 @@ class Explanation:
         if counts:
             yield f"{rule.name}: {', '.join(counts)}"
         for places in _grouped([(place.source, place) for place in fired]).values():
-            yield f"  {_several(places)}, rewritten"
+            yield f"  {several(places)}, rewritten"
         refusals = _grouped([((r.check, r.reason, r.condition), r.place) for r in declined])
         for (check, reason, condition), places in refusals.items():
-            yield f"  {_several(places)}, matched and declined"
+            yield f"  {several(places)}, matched and declined"
             yield f"    {_who(rule, check, reason, condition)}: {reason}"
         misses = _grouped([((m.steps, m.reason), m.place) for m in missed])
         nearest = sorted(misses, key=lambda key: -key[0])
         for steps, reason in nearest[:_MAX_LISTED]:
             progress = f"{steps - 1} of {steps} steps matched" if steps else "the nearest rule"
-            yield f"  {_several(misses[steps, reason])}, {progress}"
+            yield f"  {several(misses[steps, reason])}, {progress}"
             yield f"    {reason}"
         if rest := sum(len(misses[key]) for key in nearest[_MAX_LISTED:]):
             yield f"  and {rest} more, none of them nearer"
@@ -95,10 +96,6 @@ def _grouped(pairs: Sequence[tuple[_T, Place]]) -> dict[_T, list[Place]]:
     for key, place in pairs:
         groups[key].append(place)
     return groups
-
-
-def _several(places: Sequence[Place]) -> str:
-    return places[0].in_model + (f" and {len(places) - 1} more" if len(places) > 1 else "")
 
 
 def _who(rule: Rule, check: str, reason: str, text: str) -> str:
@@ -134,15 +131,16 @@ class Recorder(Observer):
                     claimed.update(nearly.match.covered)
                     at = nearly.mismatch.node
                     place = Place.of(at if isinstance(at, Node) else node)
-                    miss = NearMiss(rule.name, place, nearly.steps, wording.sentence(nearly, facts))
+                    reason = wording.sentence(nearly.mismatch, facts)
+                    miss = NearMiss(rule.name, place, nearly.steps, reason)
                     found.append((set(nearly.match.covered), miss))
             self._misses += reversed(found)
         if stage == max(rule.stage for rule in phase):
             told = [nodes for nodes, _ in self._misses if nodes.isdisjoint(self._erased)]
-            for node, stuck in leftovers.unexplained(phase, index, set().union(*told)):
+            for stuck in leftovers.unexplained(phase, index, set().union(*told)):
                 reason = wording.stuck_at(stuck, facts)
-                miss = NearMiss(stuck.rule.name, Place.of(node), 0, reason)
-                self._misses.append(({node}, miss))
+                miss = NearMiss(stuck.rule.name, Place.of(stuck.anchor), 0, reason)
+                self._misses.append(({stuck.anchor}, miss))
 
     def explanation(self, report: Report, graph: Graph) -> Explanation:
         """For the rewritten graph."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.fx import Node
@@ -34,6 +34,13 @@ class Fault(enum.IntEnum):
     EXTRA_CALL = enum.auto()
     OTHER_CALL = enum.auto()
 
+    @staticmethod
+    def of(wanted: Any) -> Fault:
+        """For what the matcher has missed, if that is not a call."""
+        if isinstance(wanted, tuple):
+            return Fault.ARGUMENT
+        return Fault.CONDITION if isinstance(wanted, Condition) else Fault.OTHER_VALUE
+
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -42,6 +49,7 @@ class Mismatch:
     found: Any
     frame: Frame
     node: Value | None  # the call at which the search stood
+    known: dict[Term, Any] = field(default_factory=dict)  # what the frame had bound
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,6 @@ class Nearly:
     match: Match
     mismatch: Mismatch
     steps: int
-    known: dict[Term, Any]  # what the frame of the mismatch had bound
 
 
 def nearest(rule: Rule, root: Node, index: Index, budget: Budget) -> Nearly | None:
@@ -98,11 +105,13 @@ class _Forgiving(Matcher):
 
     def nearly(self, match: Match) -> Nearly:
         mismatch = self._forgiven[None]
-        known = dict(mismatch.frame.values)
+        mismatch = replace(mismatch, known=dict(mismatch.frame.values))
         nodes = {*match.covered, *[mismatch.node] * (mismatch.fault >= Fault.EXTRA_CALL)}
-        return Nearly(match, mismatch, sum(map(self.facts.calls.computes, nodes)), known)
+        return Nearly(match, mismatch, sum(map(self.facts.calls.computes, nodes)))
 
-    def _forgive(self, fault: Fault, wanted: Any, found: Any, frame: Frame, node: Any) -> None:
+    def _forgive(self, fault: Fault, wanted: Any, found: Any, frame: Frame) -> None:
+        is_at_a_call = fault in (Fault.ARGUMENT, Fault.EXTRA_CALL, Fault.OTHER_CALL)
+        node = found if is_at_a_call else next(reversed(self.covered), None)
         self.record(self._forgiven, None, Mismatch(fault, wanted, found, frame, node))
 
     def miss(self, wanted: Any, found: Any, frame: Frame, rest: Goal | None) -> Goal | None:
@@ -112,11 +121,7 @@ class _Forgiving(Matcher):
             # A condition on the number that stands in for a tensor is not a second fault.
             is_same = earlier.fault is Fault.NOT_A_NUMBER and earlier.frame is frame
             return rest if is_same and isinstance(wanted, Condition) else None
-        if isinstance(wanted, tuple):
-            self._forgive(Fault.ARGUMENT, wanted, found, frame, found)
-        else:
-            fault = Fault.CONDITION if isinstance(wanted, Condition) else Fault.OTHER_VALUE
-            self._forgive(fault, wanted, found, frame, next(reversed(self.covered), None))
+        self._forgive(Fault.of(wanted), wanted, found, frame)
         return rest
 
     def may_match(self, term: Term | terms.Case, value: Any, frame: Frame) -> bool:
@@ -137,7 +142,7 @@ class _Forgiving(Matcher):
         is_small = fake is not None and all(self.facts.sizes.equal(n, 1) for n in fake.shape[-2:])
         is_tensor = self.facts.constants.number(value) is value
         if is_small and is_tensor and not self._forgiven:
-            self._forgive(Fault.NOT_A_NUMBER, var, value, frame, next(reversed(self.covered), None))
+            self._forgive(Fault.NOT_A_NUMBER, var, value, frame)
             return super().goal(var, _STAND_INS[str(var.declared.type)], frame, rest)
         return super().goal(var, value, frame, rest)
 
@@ -156,9 +161,9 @@ class _Forgiving(Matcher):
         for source in tensors[:2]:
             call = self.facts.calls.of(self.through_identities(source)[-1])
             if call and call.op in term.forms:
-                self._forgive(Fault.EXTRA_CALL, term, node, frame, node)
+                self._forgive(Fault.EXTRA_CALL, term, node, frame)
                 yield super().goal(term, source, frame, rest)
         operands = [arg for arg in term.args if arg.kind in (terms.Kind.TENSOR, terms.Kind.ANY)]
         if len(operands) == len(tensors) == 1:
-            self._forgive(Fault.OTHER_CALL, term, node, frame, node)
+            self._forgive(Fault.OTHER_CALL, term, node, frame)
             yield super().goal(operands[0], tensors[0], frame, rest)

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from rewrite.compiler import terms
-from rewrite.compiler.terms import Condition, Rule, Term
+from rewrite.compiler.terms import Rule, Term
 from rewrite.engine.match import pattern_analysis
 from rewrite.engine.match.frames import Frame
 from rewrite.engine.match.index import Index
@@ -32,14 +32,11 @@ class Furthest:
     rule: Rule
     anchor: Node
     mismatch: Mismatch | None
-    known: dict[Term, Any]
     progress: tuple[bool, int]
     """Whether the search got to the anchor, and how many calls it had matched by then."""
 
 
-def unexplained(
-    rules: Sequence[Rule], index: Index, told: Container[Node]
-) -> Iterator[tuple[Node, Furthest]]:
+def unexplained(rules: Sequence[Rule], index: Index, told: Container[Node]) -> Iterator[Furthest]:
     facts = index.facts
     for node in facts.graph.nodes:
         name = facts.calls.name(node) if node.op == "call_function" else None
@@ -53,7 +50,7 @@ def unexplained(
             if name in pattern_analysis.operators(rule.outputs[0])
         ]
         if found and None not in found:  # a rule that matches has said why it declines
-            yield node, max(filter(None, found), key=lambda stuck: stuck.progress)
+            yield max(filter(None, found), key=lambda stuck: stuck.progress)
 
 
 def _is_of_a_reduction(root: Node, index: Index) -> bool:
@@ -72,7 +69,7 @@ def following(anchor: Node) -> list[Node]:
 
 
 def furthest(rule: Rule, anchor: Node, index: Index) -> Furthest | None:
-    after, best = following(anchor), Furthest(rule, anchor, None, {}, (False, 0))
+    after, best = following(anchor), Furthest(rule, anchor, None, (False, 0))
     for root in after:
         if index.may_be_root(rule.outputs[0], root):
             search = _Probe(rule, index, best, set(after))
@@ -104,14 +101,10 @@ class _Probe(Matcher):
         progress = anchor in self.covered, 3 * steps + is_other_call + 2 * isinstance(wanted, tuple)
         # Optional steps are tried first, so the last to fail at a place is the one that is needed.
         if steps and (progress > best or (is_other_call and progress == best and is_written)):
-            if is_other_call:
-                fault, wanted = Fault.OTHER_CALL, self._outermost(wanted, found, frame)
-            elif isinstance(wanted, tuple):
-                fault = Fault.ARGUMENT
-            else:
-                fault = Fault.CONDITION if isinstance(wanted, Condition) else Fault.OTHER_VALUE
-            mismatch = Mismatch(fault, wanted, found, frame, None)
-            self.best = Furthest(self.rule, anchor, mismatch, dict(frame.values), progress)
+            fault = Fault.OTHER_CALL if is_other_call else Fault.of(wanted)
+            wanted = self._outermost(wanted, found, frame) if is_other_call else wanted
+            mismatch = Mismatch(fault, wanted, found, frame, None, dict(frame.values))
+            self.best = Furthest(self.rule, anchor, mismatch, progress)
         return None
 
     def _outermost(self, term: Term, value: Value, frame: Frame) -> Term:

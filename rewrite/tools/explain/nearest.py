@@ -50,7 +50,7 @@ def _misses(rule: Rule, node: Node, index: Index) -> Iterator[tuple[tuple[int, i
                 yield (steps, 2 + is_easy), f"it matches, and is declined: {reason}"
         near = forgiving.nearest(rule, root, index, Budget())
         if near and node in near.match.covered:
-            yield (near.steps - 1, 1), wording.sentence(near, facts)
+            yield (near.steps - 1, 1), wording.sentence(near.mismatch, facts)
     is_named = facts.calls.name(node) in pattern_analysis.operators(last)
     stuck = leftovers.furthest(rule, node, index) if is_named else None
     if stuck and stuck.progress[0] and (steps := stuck.progress[1] // 3) > 1:

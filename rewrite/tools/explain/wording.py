@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,17 +13,16 @@ from rewrite.compiler import binding, terms
 from rewrite.compiler.terms import Condition, TensorType, Term, Var
 from rewrite.diagnostics import Span, short_place
 from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.report import Place
 from rewrite.ops import schemas
-from rewrite.tools.explain.forgiving import Fault, Nearly
+from rewrite.tools.explain.forgiving import Fault, Mismatch
 from rewrite.tools.explain.leftovers import Furthest
 from rewrite.values import Value, title
 
 _MAX_QUOTE = 70
 
 
-def sentence(nearly: Nearly | Furthest, facts: GraphFacts) -> str:
-    mismatch = nearly.mismatch
-    assert mismatch is not None
+def sentence(mismatch: Mismatch, facts: GraphFacts) -> str:
     wanted, found = mismatch.wanted, mismatch.found
     if mismatch.fault is Fault.ARGUMENT:
         call, name = wanted
@@ -48,16 +48,16 @@ def sentence(nearly: Nearly | Furthest, facts: GraphFacts) -> str:
             describe = call_text if found.op == "call_function" else value_text
             return f"{where} wants `{text}`; found {describe(found, facts)}"
     if isinstance(wanted, Condition):
-        known = [var for var in binding.read_by(wanted.test) if var in nearly.known]
-        values = ", ".join(f"{v.name} = {value_text(nearly.known[v], facts)}" for v in known)
+        known = [var for var in binding.read_by(wanted.test) if var in mismatch.known]
+        values = ", ".join(f"{v.name} = {value_text(mismatch.known[v], facts)}" for v in known)
         verdict = "it is false" if found is False else "it may not hold for every size"
         return f"{where} wants `{wanted.text}`; {verdict}" + (f" with {values}" if values else "")
-    return f"{where} wants {_wish(wanted, nearly, facts)}; found {value_text(found, facts)}"
+    return f"{where} wants {_wish(wanted, mismatch, facts)}; found {value_text(found, facts)}"
 
 
 def stuck_at(stuck: Furthest, facts: GraphFacts) -> str:
     if stuck.mismatch:
-        return sentence(stuck, facts)
+        return sentence(stuck.mismatch, facts)
     last = stuck.rule.outputs[0]
     while isinstance(last, terms.Either | terms.Typed):
         last = last.args[-1]
@@ -66,15 +66,19 @@ def stuck_at(stuck: Furthest, facts: GraphFacts) -> str:
     return f"{short_place(last.span)} wants {wish}; found {after or 'nothing'}"
 
 
-def _wish(wanted: Term | TensorType, nearly: Nearly | Furthest, facts: GraphFacts) -> str:
+def _wish(wanted: Term | TensorType, mismatch: Mismatch, facts: GraphFacts) -> str:
     if isinstance(wanted, TensorType):
         return f"a tensor of type `{quote(wanted.span)}`"
-    if isinstance(wanted, Term) and wanted in nearly.known:
+    if isinstance(wanted, Term) and wanted in mismatch.known:
         name = wanted.name if isinstance(wanted, Var) else quote(wanted.span)
-        return f"`{name}` to be {value_text(nearly.known[wanted], facts)}, as it is elsewhere"
+        return f"`{name}` to be {value_text(mismatch.known[wanted], facts)}, as it is elsewhere"
     if isinstance(wanted, terms.Const):
         return value_text(wanted.value, facts)
     return f"`{quote(wanted.span)}`"
+
+
+def several(places: Sequence[Place]) -> str:
+    return places[0].in_model + (f" and {len(places) - 1} more" if len(places) > 1 else "")
 
 
 def quote(span: Span) -> str:
