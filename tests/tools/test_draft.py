@@ -142,7 +142,11 @@ class Scaled(nn.Module):
         return x / math.sqrt(x.shape[-1])
 
 
-@pytest.mark.parametrize("before", [by_root, Scaled(), nn.Sequential(Scaled())])
+class Inherited(Scaled):
+    pass
+
+
+@pytest.mark.parametrize("before", [by_root, Scaled(), Inherited(), nn.Sequential(Scaled())])
 def test_sizes_are_followed_through_math_and_nothing_is_patched(before):
     seen = set()
 
@@ -153,6 +157,43 @@ def test_sizes_are_followed_through_math_and_nothing_is_patched(before):
     text = rewrite.draft(before, after, X)
     assert seen == {sqrt}
     assert fires(text, before, randn(5, 9))
+
+
+def test_a_write_to_a_cast_is_no_write_through_a_view():
+    def before(x):
+        y = x.sin()
+        return y.double().add_(1) + y
+
+    text = rewrite.draft(before, lambda x: x.sin().double() * 2 + 1, X)
+    assert fires(text, before, randn(5))
+
+
+def test_a_step_does_not_hide_a_constant_that_the_rule_needs():
+    def before(x):
+        channels_last = x.relu()
+        return channels_last + channels_last
+
+    def after(x):
+        return (x.relu() * 2).clone(memory_format=torch.channels_last)
+
+    assert fires(rewrite.draft(before, after, randn(2, 3, 4, 5)), before, randn(3, 2, 5, 4))
+
+
+def test_a_function_that_does_nothing_is_pass():
+    def before(x):
+        x.add_(0)
+
+    with pytest.warns(UserWarning):  # the caller can see that write
+        text = rewrite.draft(before, lambda x: None, X)
+    assert text.endswith("    match: add_(x, 0)\n    replace: pass\n")
+
+
+def test_a_condition_on_a_computed_scalar_holds_for_the_example():
+    def before(x, s):
+        return (x * (s - 1)).relu()
+
+    text = rewrite.draft(before, lambda x, s: x.relu() * (s - 1), (X, 1.0005))
+    assert "require c > 0" in text and fires(text, before, X, 1.0005)
 
 
 def test_a_dtype_that_the_functions_ask_about_stays():
@@ -272,6 +313,7 @@ def test_the_command_prints_only_the_rule_and_its_status_says_how_it_went(comman
     for arguments, message in [
         (("fast", "flaot32[3]", "0"), "did you mean `float32`?"),
         (("fast", "x"), "`x` is not an example"),
+        (("fast", "{[1]}"), "`{[1]}` is not an example"),
         (("fast", "float32[3]"), "missing a required argument: 'dim'"),
         (("missing", "float32[3]", "0"), "drafted_pair has no `missing`"),
     ]:

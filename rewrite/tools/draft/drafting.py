@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,15 +15,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from rewrite.compat.process import exclusively
-from rewrite.compiler.builtins import constants
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import RuleError, Source
 from rewrite.engine.driver import rewrite_graph
 from rewrite.patterns.loader import Loader, builtin, parse
 from rewrite.tools.draft import generalize, narrowing, samples, traces
 from rewrite.tools.draft.functions import DraftError, Inputs, Pair
-from rewrite.tools.draft.narrowing import Limit
-from rewrite.tools.draft.rule_draft import RuleDraft, Text, text_of
+from rewrite.tools.draft.rule_draft import RuleDraft, text_of
 from rewrite.tools.lint.run import lint_analysis
 from rewrite.tools.printer import blocks, rule_text
 from rewrite.tools.printer.expressions import Names
@@ -85,8 +82,7 @@ def drafted(pair: Pair, name: str | None) -> Draft:
         raise DraftError(f"{name!r} cannot be the name of a rule")
     traces.discover(pair)
     plain = traces.trace(pair, pair.inputs, is_symbolic=False)
-    spaces = blocks.namespaces([*plain.before.nodes, *plain.after.nodes])
-    names = Names({*spaces, "Float", *_constants_in(plain)})
+    names = Names({"Float", *blocks.needed_names(plain.nodes)})
     inputs = tuple(replace(given, name=names.fresh(given.name)) for given in pair.inputs)
     best = _best(pair, generalize.with_larger_sizes(pair, inputs), name or _title(pair, plain))
     fault, note = (best.fault, "") if best.fault else _tried_on_before(_rule(best.sketch), plain)
@@ -117,13 +113,6 @@ def _linted(text: str) -> Draft:
     return Draft("\n".join([*notes, f"# lint: ignore[{codes}]", text]))
 
 
-def _constants_in(trace: traces.Trace) -> set[str]:
-    """A variable may hide a constant such as `channels_last`, but not one that the rule needs."""
-    written = {str(value).removeprefix("torch.") for _, value in trace.arguments()}
-    written |= {str(given.dtype).removeprefix("torch.") for given in trace.inputs}
-    return written.intersection(constants.CONSTANTS)
-
-
 def _best(pair: Pair, inputs: Inputs, name: str) -> _Checked:
     widest = generalize.widest(pair, inputs, name, any_rank=True)
     if gap := samples.difference(pair, pair.inputs):
@@ -141,23 +130,17 @@ def _best(pair: Pair, inputs: Inputs, name: str) -> _Checked:
     return first if found.fault else found
 
 
-def _narrowed(first: _Checked) -> _Checked:
+def _narrowed(found: _Checked) -> _Checked:
     """Add a limit for each failure until there is none, and then drop those that do nothing."""
-
-    def with_limits(chosen: Sequence[Limit]) -> _Checked:
-        return _verified(functools.reduce(lambda s, x: x.applied(s), chosen, first.sketch))
-
-    found, chosen = first, list[Limit]()
-    while found.failure and len(chosen) < MAX_LIMITS:
+    while found.failure and len(chosen := found.sketch.limits) < MAX_LIMITS:
         fresh = (x for x in narrowing.limits(found.sketch, found.failure) if x not in chosen)
         if (limit := next(fresh, None)) is None:
             break
-        chosen.append(limit)
-        found = with_limits(chosen)
-    for limit in () if found.fault else chosen[:-1]:
-        fewer = [other for other in chosen if other != limit]
-        if not (tried := with_limits(fewer)).fault:
-            found, chosen = tried, fewer
+        found = _verified(replace(found.sketch, limits=(*chosen, limit)))
+    for limit in () if found.fault else found.sketch.limits[:-1]:
+        fewer = tuple(other for other in found.sketch.limits if other != limit)
+        if not (tried := _verified(replace(found.sketch, limits=fewer))).fault:
+            found = tried
     return found
 
 
@@ -215,10 +198,9 @@ def _read_results(side: traces.Side) -> None:
 
 
 def _fixed_numbers(sketch: RuleDraft) -> list[str]:
-    variables = {*Text(sketch).scalars, *sketch.integers}
     fixed = [
         f"`{given.name}` is {given.example!r}"
         for given in sketch.trace.inputs
-        if given.is_number and given.role == "fixed" and given.name not in variables
+        if given.is_number and given.role == "fixed" and given.name not in sketch.integers
     ]
     return [f"Drafted only for where {' and '.join(fixed)}."] * bool(fixed)

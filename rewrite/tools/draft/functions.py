@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from rewrite.compat.fakes import FakeTensor
 from rewrite.compat.graphs import pytree
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, schema_of, short_name
-from rewrite.values import first_line
 
 SIDES = ("before", "after")
 _SAY_NOTHING = (*SIDES, "lambda", "pattern", "replacement", "search", "replace", "f", "g", "fn")
@@ -73,28 +72,21 @@ class Pair:
 
     def __init__(self, before: Any, after: Any, args: Any, kwargs: Mapping[str, Any] | None):
         self.functions = before, after
-        for side, function in zip(SIDES, self.functions, strict=True):
-            if not callable(function) or isinstance(function, type):
-                given = "a class" if isinstance(function, type) else type(function).__name__
-                raise TypeError(f"`{side}` must be a function or a module, not {given}")
         if isinstance(args, Mapping):
             args, kwargs = (), {**args, **(kwargs or {})}
         args = tuple(args) if isinstance(args, list | tuple) else (args,)
         kwargs = dict(kwargs or {})
-        names = [*_positional_names(before, args, kwargs), *kwargs]
-        self._keywords = list(kwargs)
-        self._by_position = _wants_positions(after, args, kwargs, before)
-        paths: Any
-        paths, self._layout = pytree.tree_flatten_with_path([*args, *kwargs.values()])
+        for side, function in zip(SIDES, self.functions, strict=True):
+            _check_call(side, function, args, kwargs)
+        names = [*_positional_names(before, len(args)), *kwargs]
+        self._layout = pytree.tree_structure((args, kwargs))
         self.inputs = tuple(
-            Input.of(
-                "_".join([names[path[0].idx], *re.findall(r"\w+", pytree.keystr(path[1:]))]), x
-            )
-            for path, x in paths
+            Input.of("_".join([name, *re.findall(r"\w+", pytree.keystr(path))]), leaf)
+            for name, value in zip(names, [*args, *kwargs.values()], strict=True)
+            for path, leaf in pytree.tree_leaves_with_path(value)
         )
         self._arguments = len(self.inputs)
-        self._captured: dict[int, int] = {}  # a tensor's id, to its place among the inputs
-        self._kept: list[Tensor] = []  # so that those ids stay taken
+        self._captured: dict[Tensor, int] = {}  # each with its place among the inputs
 
     @property
     def title(self) -> str:
@@ -107,16 +99,14 @@ class Pair:
         known = {id(held): name for name, held in reversed(list(_holdings(self.functions[side])))}
         earlier = range(self._arguments, len(self.inputs))
         free = [at for at in earlier if not any(x is self.inputs[at].example for x in tensors)]
-        for tensor in (tensor for tensor in tensors if id(tensor) not in self._captured):
+        for tensor in (tensor for tensor in tensors if tensor not in self._captured):
             name = re.sub(r"^([\d.]+)\.(.*)", r"\2.\1", known.get(id(tensor), "captured"))
-            twins = [at for at in free if _are_equal(self.inputs[at].example, tensor)]
-            place = min(twins, key=lambda at: self.inputs[at].name != name, default=None)
-            if place is None:
-                self.inputs += (Input.of(name, tensor),)
+            if twins := [at for at in free if _are_equal(self.inputs[at].example, tensor)]:
+                self._captured[tensor] = min(twins, key=lambda at: self.inputs[at].name != name)
+                free.remove(self._captured[tensor])
             else:
-                free.remove(place)
-            self._captured[id(tensor)] = len(self.inputs) - 1 if place is None else place
-            self._kept.append(tensor)
+                self._captured[tensor] = len(self.inputs)
+                self.inputs += (Input.of(name, tensor),)
 
     def call(
         self,
@@ -126,13 +116,11 @@ class Pair:
         wrap: Any = lambda f: f,
     ) -> list[Tensor]:
         """The tensors that a function returns, given a value for each input."""
-        given = pytree.tree_unflatten(values[: self._arguments], self._layout)
-        count = len(given) - (0 if side and self._by_position else len(self._keywords))
+        args, kwargs = pytree.tree_unflatten(values[: self._arguments], self._layout)
         mode = mode or Swapping()
-        mode.swaps = {key: values[at] for key, at in self._captured.items() if at < len(values)}
+        mode.swaps = {id(held): values[at] for held, at in self._captured.items()}
         with mode:
-            keywords = dict(zip(self._keywords, given[count:], strict=False))
-            result = wrap(self.functions[side])(*given[:count], **keywords)
+            result = wrap(self.functions[side])(*args, **kwargs)
         results = [mode.swap(leaf) for leaf in pytree.tree_leaves(result) if leaf is not None]
         for other in (leaf for leaf in results if not isinstance(leaf, Tensor)):
             kind = re.sub("^Sym", "", type(other).__name__).lower()
@@ -170,18 +158,18 @@ def _signature(function: Any) -> inspect.Signature | None:
     return None
 
 
-def _mismatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+def _check_call(side: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if not callable(function) or isinstance(function, type):
+        given = "a class" if isinstance(function, type) else type(function).__name__
+        raise TypeError(f"`{side}` must be a function or a module, not {given}")
     try:
         if signature := _signature(function):
             signature.bind(*args, **kwargs)
     except TypeError as error:
-        return first_line(error)
-    return None
+        raise TypeError(f"`{side}` cannot be called on the example inputs: {error}") from None
 
 
-def _positional_names(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-    if why := _mismatch(function, args, kwargs):
-        raise TypeError(f"`before` cannot be called on the example inputs: {why}")
+def _positional_names(function: Any, count: int) -> list[str]:
     if isinstance(function, OpOverloadPacket):
         function = getattr(function, function.overloads()[0])
     if isinstance(function, OpOverload):
@@ -190,18 +178,7 @@ def _positional_names(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
         params = signature.parameters.values() if (signature := _signature(function)) else ()
         names = [p.name for p in itertools.takewhile(lambda p: p.kind not in _VARIADIC, params)]
     others = (name for name in itertools.cycle("xyzw") if name not in names or len(names) > 3)
-    return list(itertools.islice(itertools.chain(names, others), len(args)))
-
-
-def _wants_positions(after: Any, args: Any, kwargs: Mapping[str, Any], before: Any) -> bool:
-    """Whether `after` has other names for what `before` gets by keyword, in the same order."""
-    if not (why := _mismatch(after, args, kwargs)):
-        return False
-    order = list(signature.parameters) if (signature := _signature(before)) else []
-    is_in_order = order[len(args) : len(args) + len(kwargs)] == list(kwargs)
-    if not is_in_order or _mismatch(after, [*args, *kwargs.values()], {}):
-        raise TypeError(f"`after` cannot be called on the example inputs: {why}")
-    return True
+    return list(itertools.islice(itertools.chain(names, others), count))
 
 
 def _title(function: Any) -> str:

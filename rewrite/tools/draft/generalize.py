@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from rewrite.compat.operators import OpOverload
-from rewrite.dsl import syntax
 from rewrite.ops import schemas
 from rewrite.tools.draft import samples, traces
 from rewrite.tools.draft.functions import DraftError, Inputs, Pair, changed
@@ -29,7 +28,7 @@ _INTEGERS = (torch.int32, torch.int64)
 
 def widest(pair: Pair, inputs: Inputs, title: str, any_rank: bool) -> RuleDraft:
     inputs = _with_numbers(pair, inputs)
-    sketch = RuleDraft(title, traces.trace(pair, inputs))
+    sketch = RuleDraft(traces.trace(pair, inputs), title)
     text_of(sketch)  # what cannot be written is reported before anything else is tried
     sketch = _with_batch(pair, sketch) if any_rank else sketch
     return _with_dtype(pair, _with_integers(pair, sketch))
@@ -42,7 +41,7 @@ def _tried(pair: Pair, inputs: Inputs, salt: int = 0, is_symbolic: bool = True) 
 
 
 def _operators(trace: Trace) -> list[Any]:
-    return [node.target for side in (trace.before, trace.after) for node in side.nodes]
+    return [node.target for node in trace.nodes]
 
 
 def _written(sketch: RuleDraft) -> str | None:
@@ -99,47 +98,30 @@ def _is_variable(pair: Pair, inputs: Inputs, at: int, usual: Trace) -> bool:
     first = _tried(pair, inputs) if given.role == "scalar" or given.example > 1 else None
     if first is None or _result_types(first) != _result_types(usual):
         return False
-    sketch = RuleDraft("", first)
+    sketch = RuleDraft(first)
     if (text := _written(sketch)) is None:
         return False
-    if given.role == "size":
-        trees = Text(sketch).blocks()[0].expressions
-        return bool(symbol_of(first.values[at])) and any(_binds(t, given.name) for t in trees)
+    if given.role == "size":  # a match binds it from a whole argument, and not from arithmetic
+        return symbol_of(first.values[at]) in filter(None, map(symbol_of, _in_the_match(first)))
     second = _tried(pair, inputs, salt=1)
     is_bound = given.name in Text(sketch).scalars or given.name not in re.findall(r"\w+", text)
-    return is_bound and second is not None and _written(RuleDraft("", second)) == text
+    return is_bound and second is not None and _written(RuleDraft(second)) == text
 
 
 def _result_types(trace: Trace) -> list[tuple[torch.dtype, int]]:
     return [(x.dtype, x.dim()) for x in map(trace.before.facts.fakes.of, trace.before.results)]
 
 
-def _binds(tree: Any, name: str) -> bool:
-    """Whether a name is a whole argument of some call, and not only a part of arithmetic."""
-    match tree:
-        case syntax.Name():
-            return tree.text == name
-        case syntax.Call():
-            owner = getattr(tree.callee, "owner", None)
-            parts = [owner, *tree.args, *(keyword.value for keyword in tree.keywords)]
-        case syntax.List():
-            parts = list(tree.items)
-        case syntax.Index():
-            parts = [tree.owner, *tree.indices]
-        case syntax.Slice():
-            parts = [tree.start, tree.stop, tree.step]
-        case syntax.Binary() | syntax.Unary() | syntax.Attribute():
-            inner = (getattr(tree, part, None) for part in ("left", "right", "operand", "owner"))
-            parts = [part for part in inner if not isinstance(part, syntax.Name)]
-        case _:
-            return False
-    return any(_binds(part, name) for part in parts)
+def _in_the_match(trace: Trace) -> list[Any]:
+    """The arguments of its calls, in their normal form."""
+    calls = filter(None, map(trace.before.facts.calls.of, trace.before.nodes))
+    return leaves([call.args for call in calls])
 
 
 def _with_batch(pair: Pair, sketch: RuleDraft) -> RuleDraft:
     """The leading sizes become `*B` if the text is the same with one more of them."""
     trace = sketch.trace
-    longest = _longest_shape(sketch)
+    longest = _longest_shape(trace)
     if not (longest and longest[0]):
         return sketch
     inputs = trace.inputs
@@ -151,10 +133,11 @@ def _with_batch(pair: Pair, sketch: RuleDraft) -> RuleDraft:
     for at in batched:
         pinned = frozenset(axis + 1 for axis in inputs[at].pinned)
         inputs = changed(inputs, at, shape=(2, *inputs[at].shape), pinned=pinned)
-    if (deeper := _tried(pair, inputs)) is None or not _written(RuleDraft("", deeper)):
+    if (deeper := _tried(pair, inputs)) is None or not _written(RuleDraft(deeper)):
         return sketch
-    theirs = _longest_shape(RuleDraft("", deeper))
-    for count in range(max(1, len(longest) - _reach(trace)), 0, -1):
+    theirs = _longest_shape(deeper)
+    named = max((-int(x) for x in _in_the_match(trace) if isinstance(x, schemas.Axis)), default=0)
+    for count in range(max(1, len(longest) - named), 0, -1):
         run, other = tuple(longest[:count]), tuple(theirs[: count + 1])
         if all(run) and all(other) and len(set(run)) == count:
             wide = replace(sketch, batch=run)
@@ -164,16 +147,9 @@ def _with_batch(pair: Pair, sketch: RuleDraft) -> RuleDraft:
     return sketch
 
 
-def _longest_shape(sketch: RuleDraft) -> list[Any]:
+def _longest_shape(trace: Trace) -> list[Any]:
     """The symbols for the sizes of the matched tensor that has the most axes."""
-    return max((list(map(symbol_of, x.shape)) for x in Text(sketch).tensors.values()), key=len)
-
-
-def _reach(trace: Trace) -> int:
-    """How many of the last axes the match names."""
-    calls = filter(None, map(trace.before.facts.calls.of, trace.before.nodes))
-    arguments = leaves([call.args for call in calls])
-    return max((-int(leaf) for leaf in arguments if isinstance(leaf, schemas.Axis)), default=0)
+    return max((list(map(symbol_of, x.shape)) for x in trace.tensors.values()), key=len)
 
 
 def _following(pair: Pair, trace: Trace, inputs: Inputs, old: Any, new: Any) -> set[Place] | None:
@@ -215,7 +191,7 @@ def _with_integers(pair: Pair, sketch: RuleDraft) -> RuleDraft:
 
 def _with_dtype(pair: Pair, sketch: RuleDraft) -> RuleDraft:
     trace = sketch.trace
-    present = [tensor.dtype for tensor in Text(sketch).tensors.values()]
+    present = [tensor.dtype for tensor in trace.tensors.values()]
     own = next((d for family in (FLOATS, _INTEGERS) for d in present if d in family), None)
     found: dict[torch.dtype, set[Place]] = {}
     for dtype in (d for d in (FLOATS if own in FLOATS else _INTEGERS) if own and d != own):

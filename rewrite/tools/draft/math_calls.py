@@ -6,6 +6,7 @@ These would give plain numbers. So a copy of the user's code runs, with another 
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -51,8 +52,8 @@ def following(value: Any) -> Any:
         return functools.partial(following(value.func), *value.args, **value.keywords)
     if isinstance(value, nn.Module):
         module = with_layers(value, {name: following(x) for name, x in layers_of(value).items()})
-        for name, method in vars(type(value)).items():
-            if isinstance(method, FunctionType):
-                vars(module).setdefault(name, MethodType(following(method), module))
+        for name, method in inspect.getmembers_static(type(value), inspect.isfunction):
+            if (copy := following(method)) is not method:
+                vars(module).setdefault(name, MethodType(copy, module))
         return module
     return _STAND_INS.get(id(value), value)

@@ -9,7 +9,6 @@ import contextlib
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -20,7 +19,7 @@ from rewrite.compat.tracers.tracing import example_of
 from rewrite.dsl.syntax import Expression
 from rewrite.tools.draft import samples
 from rewrite.tools.draft.functions import Inputs, Pair, changed
-from rewrite.tools.draft.rule_draft import RuleDraft, Text
+from rewrite.tools.draft.rule_draft import Limit, RuleDraft, Text
 from rewrite.tools.draft.traces import Trace
 from rewrite.tools.printer import expressions
 from rewrite.tools.printer.expressions import Unspellable, symbol_of
@@ -28,87 +27,57 @@ from rewrite.tools.verify.closeness import are_finite
 from rewrite.tools.verify.trial import Trial
 from rewrite.values import leaves
 
-_ASSUMED = {
-    "finite": "The two sides differ where a value is NaN or infinite.",
-    "no_grad": "The two sides differ in their gradients.",
-}
-
-
-@dataclass(frozen=True)
-class Limit:
-    """One way to make a rule narrower. It has one of these."""
-
-    condition: Expression | None = None
-    assumption: str = ""
-    dtype: torch.dtype | None = None
-
-    def applied(self, sketch: RuleDraft) -> RuleDraft:
-        if self.condition:
-            return replace(sketch, conditions=(*sketch.conditions, self.condition))
-        if self.assumption:
-            assumptions = *sketch.assumptions, self.assumption
-            notes = *sketch.notes, _ASSUMED[self.assumption]
-            return replace(sketch, assumptions=assumptions, notes=notes)
-        return replace(sketch, dtypes=tuple(d for d in sketch.dtypes if d != self.dtype))
-
 
 def limits(sketch: RuleDraft, failure: Trial) -> Iterator[Limit]:
     """The likeliest first."""
     text, program = Text(sketch), failure.program
     assert program
     if failure.of_gradients:
-        yield Limit(assumption="no_grad")
+        yield "no_grad"
     shapes = {
         str(leaf.target): x.shape for leaf, x in zip(program.inputs, failure.tensors, strict=True)
     }
-    sizes = list(_sizes(sketch, text, shapes))
-    yield from (_compared(name, ">", 0) for name, found, _ in sizes if found == 0)
-    yield from _of_operators(sketch, text, shapes)
+    examples = {x.name: x.example.shape for x in sketch.trace.inputs if x.role == "tensor"}
+    found, own = _sizes(sketch, shapes), _sizes(sketch, examples)
+
+    def larger_than(size: int) -> Iterator[Limit]:
+        too_small = (key for key in found if found[key] == size < own[key])
+        return (_compared(text.numbers.formula(key), ">", size) for key in too_small)
+
+    yield from larger_than(0)
+    yield from _of_operators(sketch, text, found)
     numbers = [n for call in program.calls for n in leaves([call.args, call.kwargs])]
     yield from _of_scalars(sketch, text, [n for n in numbers if type(n) in (int, float)])
     if not are_finite(failure.tensors):
-        yield Limit(assumption="finite")
-    for dtype in dict.fromkeys(tensor.dtype for tensor in failure.tensors):
-        if dtype in sketch.dtypes and dtype != sketch.dtype:
-            yield Limit(dtype=dtype)
-    yield from (_compared(name, ">", 1) for name, found, own in sizes if found == 1 and own > 1)
+        yield "finite"
+    yield from (x.dtype for x in failure.tensors if x.dtype in set(sketch.dtypes) - {sketch.dtype})
+    yield from larger_than(1)
 
 
 def _compared(left: Expression, sign: str, right: Any) -> Limit:
-    return Limit(expressions.binary(left, sign, expressions.constant(right)))
+    return expressions.binary(left, sign, expressions.constant(right))
 
 
-def _sizes(
-    sketch: RuleDraft, text: Text, shapes: dict[str, Any]
-) -> Iterator[tuple[Expression, int, int]]:
-    """Each size variable, with its value in the failure and the least that the examples have."""
-    examples = {given.name: given.example for given in sketch.trace.inputs}
-    for name, tensor in text.tensors.items():
-        found, own = list(shapes.get(name, ())), examples[name].shape
-        count = len(sketch.batch) * (text.numbers.batch_at(tensor.shape).stop > 0)
-        rest = tensor.dim() - count
-        for at in range(-1, -1 - min(rest, len(found)), -1):
-            if symbol_of(tensor.shape[at]) and own[at]:
-                yield text.numbers.one(tensor.shape[at]), found[at], own[at]
-        if count and math.prod(own[:count]):
-            batch = expressions.call("prod", expressions.name(text.batch))
-            yield batch, math.prod(found[: len(found) - rest]), math.prod(own[:count])
+def _sizes(sketch: RuleDraft, shapes: dict[str, Any]) -> dict[Any, int]:
+    """The value of each size variable, and of `prod(B)`, for tensors of these shapes."""
+    found: dict[Any, int] = {}
+    for name, tensor in sketch.trace.tensors.items():
+        symbols = [symbol for symbol in map(symbol_of, tensor.shape) if symbol not in sketch.batch]
+        sizes = list(shapes.get(name, ()))[::-1]
+        found |= {symbol: n for symbol, n in zip(symbols[::-1], sizes, strict=False) if symbol}
+        if len(symbols) < tensor.dim():
+            found[sympy.Mul(*sketch.batch)] = math.prod(sizes[len(symbols) :])
+    return found
 
 
-def _of_operators(sketch: RuleDraft, text: Text, shapes: dict[str, Any]) -> Iterator[Limit]:
+def _of_operators(sketch: RuleDraft, text: Text, found: dict[Any, int]) -> Iterator[Limit]:
     """What the replacement's operators ask of sizes, and that sizes divide without a remainder."""
-    found = {
-        symbol_of(size): number
-        for name, tensor in text.tensors.items()
-        for size, number in zip(tensor.shape[::-1], shapes.get(name, ())[::-1], strict=False)
-        if symbol_of(size)
-    }
     given = zip(sketch.trace.inputs, sketch.trace.values, strict=True)
     arguments = {symbol_of(value) for number, value in given if number.role == "size"}
     for guard in (*sketch.trace.needed, *_whole_quotients(sketch.trace)):
         with contextlib.suppress(Unspellable, ArithmeticError):
             if guard.subs(found) == sympy.false or guard.free_symbols & arguments:
-                yield Limit(text.numbers.formula(guard))
+                yield text.numbers.formula(guard)
 
 
 def _whole_quotients(trace: Trace) -> Iterator[Any]:
@@ -120,19 +89,13 @@ def _whole_quotients(trace: Trace) -> Iterator[Any]:
 
 
 def _of_scalars(sketch: RuleDraft, text: Text, numbers: list[float]) -> Iterator[Limit]:
-    examples = {given.name: given.example for given in sketch.trace.inputs}
-    traced = {str(formula): value for value, formula in text.numbers.floats.items()}
-    own = {
-        expressions.name(name): examples[name] if name == scalar else traced[name]
-        for scalar, name in text.scalars.items()
-    }
+    examples = {sympy.Symbol(x.name): x.example for x in sketch.trace.inputs if x.role == "scalar"}
+    own = {expressions.name(name): float(x.subs(examples)) for name, x in text.meanings.items()}
     if any(number <= 0 for number in numbers):
         sizes = (given.name for given in sketch.trace.inputs if given.role == "size")
         yield from (_compared(expressions.name(name), ">", 0) for name in sizes)
     if not all(map(math.isfinite, numbers)):
-        yield from (
-            Limit(expressions.call("finite", s)) for s, v in own.items() if math.isfinite(v)
-        )
+        yield from (expressions.call("finite", s) for s, v in own.items() if math.isfinite(v))
     if 0 in numbers:
         yield from (_compared(s, "!=", 0) for s, value in own.items() if value)
     if any(number < 0 for number in numbers):

@@ -109,6 +109,17 @@ class Trace:
     def arguments(self) -> list[tuple[Place, Any]]:
         return [*self.before.arguments(), *self.after.arguments()]
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.before.nodes, *self.after.nodes]
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The inputs that `before` computes with, and so a match can find, by name."""
+        side = self.before
+        read = {arg for node in side.nodes for arg in blocks.operands(node, side.facts)}
+        return {self.inputs[at].name: self.values[at] for x, at in side.inputs.items() if x in read}
+
 
 def discover(pair: Pair) -> None:
     """Add the tensors that the functions capture to the pair's inputs."""
@@ -132,9 +143,8 @@ def trace(pair: Pair, inputs: Inputs, salt: int = 0, is_symbolic: bool = True) -
     watcher = _Watcher(symbols)
     before = _traced(pair, 0, values, symbols, watcher)
     middle = len(symbols.guards())
-    asked = watcher.asked(0)
     after = _traced(pair, 1, values, symbols, watcher)
-    asked += watcher.asked(middle)
+    asked = watcher.asked()
     _compare_results(before, after)
     before, after = _without_passed_on(before, after)
     needed = [guard for guard in symbols.guards()[middle:] if guard not in asked]
@@ -264,9 +274,8 @@ class _Watcher(Swapping):
         super().__init__()
         self._symbols, self._of_operators = symbols, set[int]()
 
-    def asked(self, start: int) -> list[Any]:
-        guards = enumerate(self._symbols.guards())
-        return [guard for at, guard in guards if at >= start and at not in self._of_operators]
+    def asked(self) -> list[Any]:
+        return [g for at, g in enumerate(self._symbols.guards()) if at not in self._of_operators]
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         frame = inspect.currentframe()

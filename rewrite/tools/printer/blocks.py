@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node, map_arg
 
 from rewrite.compat import functional
 from rewrite.compat.operators import OpOverload, schema_of, short_name
+from rewrite.compiler.builtins.constants import CONSTANTS
 from rewrite.compiler.terms import post_order
 from rewrite.dsl.printer import print_expression
 from rewrite.dsl.syntax import Expression
+from rewrite.engine.graph.aliases import OUTSIDE
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.views import View
@@ -28,26 +29,8 @@ LOCAL = "local_name"
 
 _MAX_INLINED = 40  # characters
 _COPIES = {"aten.clone", "aten.contiguous", "aten.alias", *traits.DROPOUTS}
-
-
-@dataclass(frozen=True)
-class Line:
-    """A step or a statement."""
-
-    node: Node
-    names: tuple[str, ...]
-    value: Expression
-    is_statement: bool
-
-
-@dataclass(frozen=True)
-class Block:
-    lines: tuple[Line, ...]
-    results: tuple[Expression, ...]
-
-    @property
-    def expressions(self) -> tuple[Expression, ...]:
-        return (*self.results, *(line.value for line in self.lines))
+# Those that the printer writes, unlike `half`.
+_CONSTANTS = {name for name, value in CONSTANTS.items() if str(value) in (name, f"torch.{name}")}
 
 
 def is_step(node: Node, facts: GraphFacts) -> bool:
@@ -66,10 +49,11 @@ def operands(node: Node, facts: GraphFacts) -> list[Node]:
     return [arg for arg in found if tensors_in(facts.fakes.of(arg))]
 
 
-def namespaces(nodes: Sequence[Node]) -> set[str]:
-    """A variable with one of these names would hide an operator."""
+def needed_names(nodes: Sequence[Node]) -> set[str]:
+    """A variable with one of these names could hide an operator or a constant from these calls."""
     targets = (effects.functionalized(node) or node.target for node in nodes)
-    return {"aten", *(calls.namespace_of(op) for op in targets if isinstance(op, OpOverload))}
+    spaces = {calls.namespace_of(op) for op in targets if isinstance(op, OpOverload)}
+    return {"aten", *spaces, *_CONSTANTS}
 
 
 def written_arguments(node: Node, facts: GraphFacts) -> dict[str, Node]:
@@ -86,46 +70,33 @@ def written_arguments(node: Node, facts: GraphFacts) -> dict[str, Node]:
         raise Unspellable(f"`{title(node)}`, which writes to a list")
     if op.namespace == "aten" and not schemas.computes_in_place(op):
         raise Unspellable(f"`{title(node)}`, which has no form that returns a new tensor")
-    bases = [base for target in targets.values() for base in _bases(target)]
-    for other in _views(bases, node):
+    storages = facts.aliases.storages
+    written = storages(*targets.values())
+
+    def aliases_of(other: Node) -> list[Node]:
+        earlier = (near for near in (*other.all_input_nodes, *other.users) if near < node)
+        return [near for near in earlier if (storages(near) & written) - {OUTSIDE}]
+
+    for other in post_order(targets.values(), aliases_of):
         is_read_later = any(node < user and user not in facts.dead for user in other.users)
         if is_read_later and other not in targets.values():
             raise Unspellable(f"`{title(node)}`, which writes through a view")
-    is_visible = any(base.op != "call_function" for base in bases)
-    return targets if is_visible or not schemas.computes_in_place(op) else {}
-
-
-def _viewed(node: Node) -> list[Node]:
-    """The node whose storage this one shares, if there is one."""
-    op = node.target
-    if op is operator.getitem:
-        return [parent for parent in node.all_input_nodes if _viewed(parent)]
-    is_view = isinstance(op, OpOverload) and traits.viewed_arguments(op)
-    return node.all_input_nodes[:1] if is_view else []
-
-
-def _bases(node: Node) -> Iterable[Node]:
-    return post_order([node], _viewed)
-
-
-def _views(bases: Sequence[Node], before: Node) -> Iterable[Node]:
-    """These nodes, and the views of them that are taken before a call."""
-    return post_order(bases, lambda n: [u for u in n.users if u < before and n in _viewed(u)])
+    return targets if OUTSIDE in written or not schemas.computes_in_place(op) else {}
 
 
 class Writer:
-    """Writes one block. `inputs` names the tensors that come from outside it."""
+    """Writes one block into `lines`. `inputs` names the tensors that come from outside it."""
 
     def __init__(
         self, facts: GraphFacts, style: Style, names: Names, inputs: Callable[[Node], str]
     ) -> None:
-        self._facts, self._style, self._inputs = facts, style, inputs
-        self._names = names
+        self._facts, self._style, self._names, self._inputs = facts, style, names, inputs
         self._known: dict[Node, Expression] = {}
         self._copies: dict[Node, Node] = {}
-        self._lines: list[Line] = []
+        self.lines: list[str] = []
+        self.values: list[Expression] = []  # of each step, and then of each result
 
-    def block(self, nodes: Sequence[Node], results: Sequence[Node]) -> Block:
+    def write(self, nodes: Sequence[Node], results: list[Node]) -> None:
         """`nodes` are in the graph's order."""
         facts = self._facts
         writes = {node: found for node in nodes if (found := written_arguments(node, facts))}
@@ -142,19 +113,21 @@ class Writer:
         for node in steps:
             if node in writes:
                 self._statement(node, writes[node])
-            elif node not in self._known:
-                value = self._value(node)
+            elif node not in self._known and not self._unpack(node, value := self._value(node)):
                 # Around a statement, each call has to keep its place.
                 may_inline = self._style.is_general and not writes and uses[node] == 1
                 is_named = LOCAL in node.meta or len(print_expression(value)) > _MAX_INLINED
-                if self._unpack(node, value):
-                    continue
-                if may_inline and (not is_named or (node in results and len(results) == 1)):
+                if may_inline and (not is_named or [node] == results):
                     self._known[node] = value
                 else:
                     self._step(node, [node], value)
-        returned = tuple(map(self._read, results))
-        return Block(tuple(self._lines), returned)
+        if returned := list(map(self._read, results)):
+            self.values += returned
+            self.lines.append(f"return {', '.join(map(print_expression, returned))}")
+
+    def text_of(self, node: Node, names: str, value: str, is_statement: bool) -> list[str]:
+        """The lines for one step or statement."""
+        return [f"{names} = {value}" if names else value]
 
     def _is_copy(self, node: Node, buffers: set[Node]) -> bool:
         """A match sees through these, and is the more general without them."""
@@ -193,7 +166,8 @@ class Writer:
             self._name(holder) if holder else self._names.fresh("unused") for holder in holders
         ]
         self._known |= {h: expressions.name(n) for h, n in zip(holders, names, strict=True) if h}
-        self._lines.append(Line(node, tuple(names), value, writes))
+        self.values.append(value)
+        self.lines += self.text_of(node, ", ".join(names), print_expression(value), writes)
 
     def _items(self, node: Node) -> Mapping[int, Node]:
         users = [user for user in node.users if user not in self._facts.dead]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +20,11 @@ from rewrite.dsl import syntax
 from rewrite.dsl.syntax import Expression
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import effects, schemas, traits
-from rewrite.ops.schemas import Axis, Parameter
+from rewrite.ops.schemas import Parameter
 from rewrite.ops.views import permutation
 from rewrite.tools.printer import expressions
 from rewrite.tools.printer.expressions import NOWHERE, Numbers, Unspellable
-from rewrite.values import mapped, title
+from rewrite.values import title
 
 VARIABLES = "rule_variables"
 """In a node's `meta`: the variable for an argument, by its name and its place in a list."""
@@ -61,8 +62,7 @@ class Style:
     numbers: Numbers
     is_match: bool
     is_general: bool = False  # for other sizes, dtypes and devices too
-    axes_from_the_end: bool = False
-    device: Expression | None = None  # what a replacement writes for the device of the inputs
+    device: Expression | None = None  # what to write in the place of any device
 
 
 class CallWriter:
@@ -73,104 +73,103 @@ class CallWriter:
     ) -> None:
         self._node, self._facts, self._style, self._tensor = node, facts, style, tensor
         self._op, self._args = operator_and_arguments(node)
+        self._normal, self._result = facts.calls.of(node), facts.fakes.tensor(node)
         self._variables = node.meta.get(VARIABLES, {})
 
     def expression(self, is_statement: bool) -> Expression:
         if not is_statement:
             self._op, self._args = schemas.respell(self._op, self._args)
-        self._args = mapped(self._args, self._size_or_value)
         params = schemas.parameters(self._op)
-        if self._style.axes_from_the_end and (normal := self._facts.calls.of(self._node)):
-            self._args |= {p.name: normal.args[p.name] for p in params if p.is_axis}
-        named = {key for key, _ in self._variables}
-        shown = {
-            p.name: p for p in params if p.name in named or not _is_left_out(p, self._args[p.name])
-        }
-        if special := self._special(shown):
+        if self._style.numbers.batch and self._normal:  # with any rank, axes count from the end
+            self._args |= {p.name: self._normal.args[p.name] for p in params if p.is_axis}
+        args = self._args = {key: self._resolved(x, key) for key, x in self._args.items()}
+        shown = {p.name: args[p.name] for p in params if not _is_left_out(p, args[p.name])}
+        if special := self._special(list(shown.values())):
             return special
-        count = 0
-        for p in params:  # by position as far as Python code would give them so
-            is_operand = p.name in shown and "Tensor" in p.type
-            count += count == params.index(p) and not p.keyword_only and (p.required or is_operand)
-        keywords = {p.name: self._written(p) for p in params[count:] if p.name in shown}
-        return expressions.call(_callee(self._op), *map(self._written, params[:count]), **keywords)
 
-    def _special(self, shown: dict[str, Parameter]) -> Expression | None:
+        def is_positional(p: Parameter) -> bool:
+            """As far as Python code would give it so."""
+            return not p.keyword_only and (p.required or (p.name in shown and "Tensor" in p.type))
+
+        keywords = {key: self._written(value) for key, value in shown.items()}
+        positional = [keywords.pop(p.name) for p in itertools.takewhile(is_positional, params)]
+        return expressions.call(_callee(self._op), *positional, **keywords)
+
+    def _special(self, shown: list[Any]) -> Expression | None:
         """The calls that have a sign, a method or a subscript."""
-        name, params, written = schemas.name_of(self._op), list(shown.values()), self._written
-        if name in _SIGNS and len(params) == 2 and all(p.required for p in params):
-            return expressions.binary(written(params[0]), _SIGNS[name], written(params[1]))
+        name, written, style = schemas.name_of(self._op), self._written, self._style
+        if name in _SIGNS and len(shown) == 2:
+            return expressions.binary(written(shown[0]), _SIGNS[name], written(shown[1]))
         if name == "aten.neg":
-            return expressions.negative(written(params[0]))
+            return expressions.negative(written(shown[0]))
         # These signs match every spelling, so a draft fires on other forms of a graph too.
-        if name in ("aten.mm", "aten.bmm") and self._style.is_general and self._style.is_match:
-            return expressions.binary(written(params[0]), "@", written(params[1]))
-        if name == "aten.mT" or (self._style.is_general and self._swaps_the_last_axes()):
-            return expressions.attribute(written(params[0]), "mT")
-        if name in ("aten.slice", "aten.select") and ("dim", None) not in self._variables:
-            return self._subscript(name, shown)
-        result = self._facts.fakes.tensor(self._node)
-        if result is None or not params:
+        if name in ("aten.mm", "aten.bmm") and style.is_general and style.is_match:
+            return expressions.binary(written(shown[0]), "@", written(shown[1]))
+        if name == "aten.mT" or (style.is_general and self._swaps_the_last_axes()):
+            return expressions.attribute(written(shown[0]), "mT")
+        if name in ("aten.slice", "aten.select") and isinstance(self._args["dim"], int):
+            return self._subscript(name)
+        if self._result is None:
             return None
         method = "expand" if name in traits.EXPANDS else "reshape"
-        argument: Expression
         if name in _AS_OTHER:
-            shape = result.shape
-            argument = self._style.numbers.with_batch(shape, lambda at: self._plain(shape[at]))
-        elif name in (*traits.PLAIN_RESHAPES, "aten.expand") and params[1].type == "List[int]":
-            argument = written(params[1])
-        elif name in traits.CASTS and self._only_casts():
-            method = "to"
-            dtype = shown.get("dtype")
-            argument = written(dtype) if dtype else expressions.constant(result.dtype)
-        else:
-            return None
-        items = argument.items if isinstance(argument, syntax.List) else ()
-        callee = expressions.attribute(written(params[0]), method)
-        return expressions.call(callee, *items or [argument])
+            return self._method(method, self._result.shape)
+        if name in (*traits.PLAIN_RESHAPES, "aten.expand") and isinstance(shown[1], list):
+            return self._method(method, shown[1])
+        if name in traits.CASTS and self._only_casts():
+            return self._method("to", [self._args.get("dtype") or self._result.dtype])
+        return None
 
-    def _subscript(self, name: str, shown: dict[str, Parameter]) -> Expression:
+    def _method(self, name: str, items: Sequence[Any]) -> Expression:
+        callee = expressions.attribute(self._written(next(iter(self._args.values()))), name)
+        return expressions.call(callee, *self._items(items) or [expressions.listed([])])
+
+    def _subscript(self, name: str) -> Expression:
         args, written = self._args, self._written
         whole, axis = syntax.Slice(NOWHERE, None, None), int(args["dim"])
         if name == "aten.select":
-            index = written(shown["index"])
+            index = written(args["index"])
         else:
             open_ends = {"start": 0, "end": sys.maxsize, "step": 1}
             start, stop, step = (
-                written(shown[key]) if key in shown and repr(args[key]) != repr(end) else None
+                None if repr(args[key]) in ("None", repr(end)) else written(args[key])
                 for key, end in open_ends.items()
             )
             index = syntax.Slice(NOWHERE, start, stop, step)
         before = [whole] * axis if axis >= 0 else [syntax.Dots(NOWHERE)]
-        return expressions.indexed(written(shown["self"]), *before, index, *[whole] * (-1 - axis))
+        return expressions.indexed(written(args["self"]), *before, index, *[whole] * (-1 - axis))
 
     def _only_casts(self) -> bool:
-        normal = self._facts.calls.of(self._node)
         keeps_layout = self._args.get("memory_format") in (None, torch.preserve_format)
         is_plain = self._style.is_match or (keeps_layout and not self._args.get("copy"))
-        return bool(normal and normal.view and is_plain)
+        return bool(self._normal and self._normal.view and is_plain)
 
     def _swaps_the_last_axes(self) -> bool:
-        call, result = self._facts.calls.of(self._node), self._facts.fakes.tensor(self._node)
-        if call is None or result is None or call.name not in traits.PERMUTES:
+        call = self._normal
+        if call is None or self._result is None or call.name not in traits.PERMUTES:
             return False
-        rank = result.dim()
+        rank = self._result.dim()
         swapped = [*range(rank - 2), rank - 1, rank - 2]
         return not self._variables and permutation(call.name, call.args, rank) == swapped
 
-    def _size_or_value(self, leaf: Any) -> Any:
-        held = self._facts.fakes.of(leaf) if isinstance(leaf, Node) else None
-        return held if isinstance(held, (*SYMBOLIC, int, float)) else leaf
+    def _resolved(self, value: Any, key: str, at: int | None = None) -> Any:
+        """An argument with the rule's variables in it, and with a size for a node that has one."""
+        if isinstance(value, list | tuple):
+            return [self._resolved(item, key, at) for at, item in enumerate(value)]
+        if (key, at) in self._variables:
+            return expressions.name(self._variables[key, at])
+        held = self._facts.fakes.of(value) if isinstance(value, Node) else None
+        return held if isinstance(held, (*SYMBOLIC, int, float)) else value
 
-    def _written(self, p: Parameter) -> Expression:
-        def leaf(item: Any, at: int | None) -> Expression:
-            if (p.name, at) in self._variables:
-                return expressions.name(self._variables[p.name, at])
-            return self._operand(item) if isinstance(item, Node) else self._plain(item)
+    def _items(self, items: Sequence[Any]) -> list[Expression]:
+        return list(map(self._written, self._style.numbers.starred(items)))
 
-        if not isinstance(value := self._args[p.name], list | tuple):
-            return leaf(value, None)
-        return self._style.numbers.with_batch(value, lambda at: leaf(value[at], at))
+    def _written(self, value: Any) -> Expression:
+        if isinstance(value, list):
+            return expressions.listed(self._items(value))
+        if isinstance(value, torch.device) and self._style.device:
+            return self._style.device
+        return self._operand(value) if isinstance(value, Node) else self._style.numbers.one(value)
 
     def _operand(self, operand: Node) -> Expression:
         """A match reads a constant tensor of rank 0 as a number, however it was made."""
@@ -179,25 +178,9 @@ class CallWriter:
             return self._tensor(operand)
         is_read = self._style.is_match and traits.is_elementwise(self._op)
         if is_read or schemas.name_of(self._op) in traits.TAKES_NUMBERS:
-            return self._plain(value)
+            return self._written(value)
         dtype = expressions.constant(self._facts.fakes.of(operand).dtype)
-        return expressions.call("scalar_tensor", self._plain(value), dtype=dtype)
-
-    def _plain(self, value: Any) -> Expression:
-        style = self._style
-        if isinstance(value, torch.device) and style.is_general:
-            if style.is_match:
-                return expressions.name("_")
-            return style.device or expressions.constant(value)
-        is_open = style.is_match and not style.is_general
-        try:
-            if is_open and isinstance(value, torch.SymFloat | torch.SymBool):
-                raise Unspellable("a number that depends on dynamic sizes")
-            return style.numbers.one(int(value) if isinstance(value, Axis) else value)
-        except Unspellable:
-            if is_open:
-                return expressions.name("_")
-            raise
+        return expressions.call("scalar_tensor", self._written(value), dtype=dtype)
 
 
 def literal(node: Node, facts: GraphFacts) -> Any:

@@ -6,13 +6,14 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
 
+from rewrite.compat.fakes import SYMBOLIC
 from rewrite.compiler.builtins import constants
 from rewrite.diagnostics import Source, Span
 from rewrite.dsl import layout, syntax
@@ -32,8 +33,7 @@ _SIGNS = {
     **{"And": "and", "Or": "or", "Equality": "==", "Unequality": "!="},
     **{"StrictLessThan": "<", "LessThan": "<=", "StrictGreaterThan": ">", "GreaterThan": ">="},
 }
-_FUNCTIONS = {"Max": "max", "Min": "min", "Abs": "abs", "OpaqueUnaryFn_sqrt": "sqrt"}
-_FUNCTIONS |= {"exp": "exp", "log": "log"}
+_FUNCTIONS = {"Abs": "abs", "OpaqueUnaryFn_sqrt": "sqrt", "exp": "exp", "log": "log"}
 
 
 class Unspellable(Exception):
@@ -122,32 +122,30 @@ class Numbers:
     `floats` gives the formula behind each number that was computed from a scalar variable.
     """
 
-    symbols: Mapping[Any, str]
+    symbols: dict[Any, str]
     batch: tuple[Any, ...] = ()
     batch_name: str = ""
-    floats: Mapping[float, sympy.Expr] = field(default_factory=dict)
+    floats: dict[float, sympy.Expr] = field(default_factory=dict)
 
     def one(self, value: Any) -> Expression:
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        if isinstance(value, Expression):
+            return value
+        if isinstance(value, SYMBOLIC):
             return self.formula(value.node.expr)
         is_computed = isinstance(value, float) and value in self.floats
         return self.formula(self.floats[value]) if is_computed else constant(value)
 
-    def batch_at(self, items: Sequence[Any]) -> slice:
-        """The place of `*B` in a list of sizes. It is empty if there is none."""
-        own = tuple(item.node.expr if isinstance(item, torch.SymInt) else None for item in items)
-        places = (slice(at, at + len(self.batch)) for at in range(len(own)))
-        return next((place for place in places if own[place] == self.batch), slice(0, 0))
+    def starred(self, items: Sequence[Any]) -> Sequence[Any]:
+        """A list, with `*B` in the place of the sizes that it stands for."""
+        symbols, count = tuple(map(symbol_of, items)), len(self.batch)
+        for at in range(len(items)):
+            if count and symbols[at : at + count] == self.batch:
+                star = syntax.Star(NOWHERE, name(self.batch_name))
+                return [*items[:at], star, *items[at + count :]]
+        return items
 
-    def with_batch(self, items: Sequence[Any], write: Callable[[int], Expression]) -> syntax.List:
-        """A list, in which `write(at)` gives each item that is no part of `*B`."""
-        place = self.batch_at(items)
-        star = [syntax.Star(NOWHERE, name(self.batch_name))] * (place.stop > place.start)
-        before, after = range(place.start), range(place.stop, len(items))
-        return listed([*map(write, before), *star, *map(write, after)])
-
-    def shape(self, sizes: Sequence[Any]) -> syntax.List:
-        return self.with_batch(sizes, lambda at: self.one(sizes[at]))
+    def shape(self, sizes: Sequence[Any]) -> tuple[Expression, ...]:
+        return tuple(map(self.one, self.starred(sizes)))
 
     def formula(self, expr: Any) -> Expression:
         kind = type(expr).__name__
@@ -171,7 +169,7 @@ class Numbers:
         if kind in _SIGNS:
             return functools.reduce(lambda a, b: binary(a, _SIGNS[kind], b), args)
         if kind in ("Max", "Min"):
-            return functools.reduce(lambda a, b: call(_FUNCTIONS[kind], a, b), args)
+            return functools.reduce(lambda a, b: call(kind.lower(), a, b), args)
         if kind in _FUNCTIONS:
             return call(_FUNCTIONS[kind], *args)
         raise Unspellable(f"a size that is computed with `{kind}`")

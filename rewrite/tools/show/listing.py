@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import linecache
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from rewrite.compat.functional import is_functional
 from rewrite.compat.graphs import copy_graph
-from rewrite.compiler.builtins import constants
-from rewrite.diagnostics import RuleError
+from rewrite.diagnostics import RuleError, printable
 from rewrite.dsl.printer import print_expression
+from rewrite.dsl.syntax import Expression
 from rewrite.engine.graph.facts import Context, GraphFacts
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.match.index import Index
@@ -25,11 +27,11 @@ from rewrite.engine.match.matches import matches
 from rewrite.engine.report import Place, frames_of
 from rewrite.patterns.loader import parse
 from rewrite.tools.printer import blocks, expressions, rule_text
-from rewrite.tools.printer.blocks import Line, Writer
+from rewrite.tools.printer.blocks import Writer
 from rewrite.tools.printer.calls import Style
 from rewrite.tools.printer.expressions import Names, Numbers, Unspellable
 from rewrite.tools.show import regions
-from rewrite.tools.show.regions import Fragment, NothingToShow
+from rewrite.tools.show.regions import NothingToShow
 from rewrite.values import Declined
 
 DEPTH = 3
@@ -69,7 +71,7 @@ def listing(
             ]
             for fragment in regions.fragments(own, facts, module):
                 title = titles.fresh(_last_parts(wish))
-                found.append((fragment.nodes[-1], _Listing(fragment, facts, stored).rule(title)))
+                found.append((fragment[-1], _Listing(fragment, facts, stored).rule(title)))
         parts += ["\n".join(lines) for _, lines in sorted(found, key=operator.itemgetter(0))]
     return "\n\n".join(parts) + "\n"
 
@@ -81,69 +83,68 @@ def _last_parts(path: str) -> str:
     return "_".join(["module", *parts] if start is None else parts[start:])
 
 
-class _Listing:
-    def __init__(self, fragment: Fragment, facts: GraphFacts, stored: Mapping[str, str]) -> None:
-        self._fragment, self._facts = fragment, facts
-        inside = set(fragment.nodes)
-        read = (arg for node in fragment.nodes for arg in blocks.operands(node, facts))
-        inputs = list(dict.fromkeys(arg for arg in read if arg not in inside))
-        self._names = Names([*blocks.namespaces(fragment.nodes), *constants.CONSTANTS])
-        paths = [stored[node.name].split(".") for node in inputs if node.name in stored]
-        columns = zip(*(path[:-1] for path in paths), strict=False)
-        shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)))
-        self._inputs: dict[Node, str] = {}
-        for node in inputs:
-            own = stored.get(node.name, "").split(".")[shared:]
-            self._inputs[node] = self._names.fresh("_".join(own) or node.name)
-        self._names.taken.update(expressions.LINE_KEYWORDS)
-        self._last: list[str] = []
-        self._numbers = self._sizes(inputs)
+def _source_line(node: Node) -> str:
+    for path, number in frames_of(node, own=True)[-1:]:
+        quote = linecache.getline(path, number).strip()[:_MAX_QUOTE]
+        return f"{os.path.basename(path)}:{number}{': ' * bool(quote)}{quote}"
+    return ""
 
-    def _sizes(self, nodes: Sequence[Node]) -> Numbers:
-        """A name for each dynamic size that is a whole axis of one of these tensors."""
-        tensors = (self._facts.fakes.tensor(node) for node in nodes)
-        sizes = (size for x in tensors if x is not None for size in x.shape)
+
+class _OpenNumbers(Numbers):
+    """A match may leave open what cannot be written, or what it could not compare."""
+
+    def one(self, value: Any) -> Expression:
+        if not isinstance(value, torch.SymFloat | torch.SymBool):
+            with contextlib.suppress(Unspellable):
+                return super().one(value)
+        return expressions.name("_")
+
+
+class _Listing(Writer):
+    """Writes one fragment as a rule, with the type and the origin of each step."""
+
+    def __init__(self, nodes: list[Node], facts: GraphFacts, stored: Mapping[str, str]) -> None:
+        inside = set(nodes)
+        read = (arg for node in nodes for arg in blocks.operands(node, facts))
+        inputs = list(dict.fromkeys(arg for arg in read if arg not in inside))
+        names = Names(blocks.needed_names(nodes))
+        paths = {node: stored[node.name].split(".") for node in inputs if node.name in stored}
+        columns = zip(*(path[:-1] for path in paths.values()), strict=False)
+        shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)))
+        wishes = {node: "_".join(path[shared:]) for node, path in paths.items()}
+        self._params = {node: names.fresh(wishes.get(node, node.name)) for node in inputs}
+        names.taken.update(expressions.LINE_KEYWORDS)
+        # Each dynamic size that is a whole axis of an input gets a name.
+        sizes = (size for x in map(facts.fakes.tensor, inputs) if x is not None for size in x.shape)
         symbols = dict.fromkeys(filter(None, map(expressions.symbol_of, sizes)))
-        return Numbers({symbol: self._names.first_free("BLSNMKP", "N") for symbol in symbols})
+        numbers = _OpenNumbers({symbol: names.first_free("BLSNMKP", "N") for symbol in symbols})
+        super().__init__(facts, Style(numbers, is_match=True), names, self._params.__getitem__)
+        self._nodes, self._last_origin = nodes, ("", "")
 
     def rule(self, title: str) -> list[str]:
-        style = Style(self._numbers, is_match=True)
-        writer = Writer(self._facts, style, self._names, self._inputs.__getitem__)
-        body = writer.block(self._fragment.nodes, self._fragment.results)
-        typed = ((name, self._type(node)) for node, name in self._inputs.items())
-        lines = rule_text.head(title, [f"{name}: {text or 'Tensor'}" for name, text in typed])
-        lines += rule_text.block("match", body, self._type_of_step, self._notes)
+        results = regions.results(self._nodes, self._facts)
+        params = [f"{name}: {self._type(node) or 'Tensor'}" for node, name in self._params.items()]
+        self.write(self._nodes, results)
+        lines = [*rule_text.head(title, params), *rule_text.block("match", self.lines)]
         note = "This is too long to have been tried as a match. See --module and --at."
-        if len(body.lines) <= _MAX_TRIED:
-            note = self._why_unmatched(lines, len(body.results))
+        if len(self.values) - len(results) <= _MAX_TRIED:
+            note = self._why_unmatched(lines, len(results))
         return [*rule_text.comment(note), *lines, rule_text.INDENT + PLACEHOLDER]
+
+    def text_of(self, node: Node, names: str, value: str, is_statement: bool) -> list[str]:
+        if not is_statement and (declared := self._type(node)):
+            names = f"{names}: {declared}"
+        origin = Place.of(node).module, _source_line(node)
+        news = ", ".join(part for part in origin if part and part not in self._last_origin)
+        self._last_origin = origin
+        lines = super().text_of(node, names, value, is_statement)
+        return [f"# {printable(news)}".rstrip(), *lines] if news else lines
 
     def _type(self, node: Node) -> str:
         if (tensor := self._facts.fakes.tensor(node)) is None:
             return ""
-        sizes = map(self._size, tensor.shape)
+        sizes = self._style.numbers.shape(tensor.shape)
         return print_expression(expressions.indexed(expressions.constant(tensor.dtype), *sizes))
-
-    def _size(self, size: Any) -> Any:
-        try:
-            return self._numbers.one(size)
-        except Unspellable:
-            return expressions.name("_")
-
-    def _type_of_step(self, line: Line) -> str:
-        return "" if line.is_statement else self._type(line.node)
-
-    def _notes(self, line: Line) -> Iterator[str]:
-        """The module and the line of source, each where it changes."""
-        notes = [Place.of(line.node).module, ""]
-        for path, number in frames_of(line.node, own=True)[-1:]:
-            quote = linecache.getline(path, number).strip()[:_MAX_QUOTE]
-            notes[1] = f"{os.path.basename(path)}:{number}{': ' * bool(quote)}{quote}"
-        if notes[1] and notes[1] not in self._last:
-            yield notes[1] if notes[0] in (*self._last, "") else f"{notes[0]}, {notes[1]}"
-        elif notes[0] and notes[0] not in self._last:
-            yield notes[0]
-        self._last = notes
 
     def _why_unmatched(self, lines: Sequence[str], results: int) -> str:
         """Try the text on the graph, so that it is never offered in vain without a word."""
@@ -153,7 +154,7 @@ class _Listing:
         except RuleError as error:
             return f"This does not load as it is: {error.message}."
         index = Index([rule], self._facts)
-        for node in reversed(self._fragment.nodes):
+        for node in reversed(self._nodes):
             try:
                 if rule in index.rules_at(node) and any(matches(Matcher(rule, index), node)):
                     return ""

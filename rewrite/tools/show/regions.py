@@ -6,7 +6,6 @@ import operator
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 
 from torch.fx import Node
 
@@ -21,14 +20,6 @@ from rewrite.tools.printer.expressions import Unspellable
 
 class NothingToShow(LookupError):
     """A module, a node or a line has no call in the graph."""
-
-
-@dataclass(frozen=True)
-class Fragment:
-    """Connected calls in the graph's order, and those of them that the rest of it reads."""
-
-    nodes: list[Node]
-    results: list[Node]
 
 
 def under(path: str, nodes: Sequence[Node]) -> list[Node]:
@@ -73,11 +64,9 @@ def around(centre: Sequence[Node], depth: int, among: Collection[Node]) -> set[N
 
     def reach(neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
         found = edge = set(centre)
-        for _ in range(depth):
+        for _ in range(min(depth, len(among))):
             edge = {other for n in edge for other in neighbours(n) if other in among} - found
-            if not edge:
-                break
-            found = found | edge
+            found |= edge
         return found
 
     return reach(lambda node: node.all_input_nodes) | reach(lambda node: node.users)
@@ -92,10 +81,12 @@ def obstacle(node: Node, facts: GraphFacts) -> str | None:
     return None
 
 
-def fragments(chosen: Collection[Node], facts: GraphFacts, module: str | None) -> list[Fragment]:
-    """A fragment ends where a value leaves the chosen calls, and comes back by way of others."""
-    whole = {node.args[0] if node.target is operator.getitem else node for node in chosen}
-    whole = {n for n in whole if isinstance(n, Node) and n.graph is facts.graph}
+def fragments(chosen: Iterable[Node], facts: GraphFacts, module: str | None) -> list[list[Node]]:
+    """Connected calls, in the graph's order.
+
+    A fragment ends where a value leaves the chosen calls, and comes back by way of others.
+    """
+    whole = set(map(_call_of, chosen))
     inside: dict[Node, None] = {}
     level: dict[Node, int] = {}
     groups: dict[tuple[str, int], list[Node]] = defaultdict(list)
@@ -116,12 +107,14 @@ def fragments(chosen: Collection[Node], facts: GraphFacts, module: str | None) -
         if users and is_free and not blocks.written_arguments(node, facts):
             level[node] = max(level[node], min(users))
     for node in inside:
-        call = node.args[0] if node.target is operator.getitem else node
-        assert isinstance(call, Node)
-        groups[_visit(call, module), level[call]].append(node)
+        groups[_visit(_call_of(node), module), level[_call_of(node)]].append(node)
     parts = (part for group in groups.values() for part in _connected(group, facts))
-    found = [Fragment(part, _results(part, facts)) for part in parts]
-    return sorted(found, key=lambda fragment: fragment.nodes[-1])
+    return sorted(parts, key=operator.itemgetter(-1))
+
+
+def _call_of(node: Node) -> Node:
+    """One of several results goes with the call that gives it."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
 def _visit(node: Node, module: str | None) -> str:
@@ -154,8 +147,11 @@ def _connected(nodes: Sequence[Node], facts: GraphFacts) -> Iterable[list[Node]]
             yield sorted(part)
 
 
-def _results(nodes: Sequence[Node], facts: GraphFacts) -> list[Node]:
-    """A result that another is computed from comes later, where the matcher has found it."""
+def results(nodes: Sequence[Node], facts: GraphFacts) -> list[Node]:
+    """The calls of a fragment that the rest of the graph reads.
+
+    A result that another is computed from comes later, where the matcher has found it.
+    """
     inside = set(nodes)
     tensors = [node for node in nodes if facts.fakes.tensor(node) is not None]
     found = [node for node in tensors if not inside.issuperset(_readers(node, facts))]
