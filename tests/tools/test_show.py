@@ -191,6 +191,15 @@ def test_a_call_that_no_rule_can_match_is_named_and_parts_the_graph():
     assert all(f"{call}(" in text for call in ("exp", "sin", "cos", "tanh"))
 
 
+def test_a_write_to_a_cast_is_an_ordinary_step():
+    def function(x):
+        y = x.sin()
+        return y.double().add_(1) + y
+
+    text = shown(function, torch.randn(3))
+    assert text.count("rule ") == 1 and "= to + 1\n" in text and not remarks(text)
+
+
 @pytest.mark.parametrize("form", ["export", "backend"])
 def test_a_call_that_writes_is_a_statement(form):
     class Model(nn.Module):

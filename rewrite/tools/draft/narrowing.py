@@ -62,8 +62,10 @@ def _sizes(sketch: RuleDraft, shapes: dict[str, Any]) -> dict[Any, int]:
     """The value of each size variable, and of `prod(B)`, for tensors of these shapes."""
     found: dict[Any, int] = {}
     for name, tensor in sketch.trace.tensors.items():
+        if name not in shapes:
+            continue
         symbols = [symbol for symbol in map(symbol_of, tensor.shape) if symbol not in sketch.batch]
-        sizes = list(shapes.get(name, ()))[::-1]
+        sizes = shapes[name][::-1]
         found |= {symbol: n for symbol, n in zip(symbols[::-1], sizes, strict=False) if symbol}
         if len(symbols) < tensor.dim():
             found[sympy.Mul(*sketch.batch)] = math.prod(sizes[len(symbols) :])

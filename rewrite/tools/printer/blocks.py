@@ -29,7 +29,7 @@ LOCAL = "local_name"
 
 _MAX_INLINED = 40  # characters
 _COPIES = {"aten.clone", "aten.contiguous", "aten.alias", *traits.DROPOUTS}
-# Those that the printer writes, unlike `half`.
+# The constants under the names that they are printed with: `float16`, but not `half`.
 _CONSTANTS = {name for name, value in CONSTANTS.items() if str(value) in (name, f"torch.{name}")}
 
 
