@@ -1,6 +1,7 @@
 """`profile` says what ran where and why, and leaves all as it was. No test looks at a speed."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import pytest
@@ -94,6 +95,35 @@ def test_each_graph_break_has_its_line_even_if_the_model_is_warm(monkeypatch):
     with torch.no_grad(), rewrite.tracing("all"), rewrite.record_kernels() as kernels:
         assert_close(model(x), want)
     assert kernels and not rewrite.compile_reports()  # it has kept its graphs
+
+
+def halving(x):
+    x = x / x.max().item()
+    while x.norm() > 1:
+        x = x / 2
+    return x.softmax(-1) @ x.mT
+
+
+def test_the_rest_of_a_function_keeps_its_name():
+    reasons = {trace.reason for trace in profile(halving, randn(4, 4)).traces}
+    assert reasons == {"the first call of `halving`", "`halving` goes on after a break"}
+
+
+def test_other_threads_keep_their_mode_of_tracing():
+    served = rewrite.accelerate(nn.Linear(8, 8))
+
+    @torch.compiler.disable
+    def serve():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: served(randn(2, 8))).result()
+
+    with rewrite.tracing("none"):
+        assert profile(lambda x: (serve(), x.softmax(-1) @ x)[1], randn(4, 4)).traces
+    assert not rewrite.compile_reports()
+
+
+def test_a_nan_is_not_taken_for_a_write():
+    assert profile(torch.relu, torch.tensor([torch.nan]).expand(4)).operators
 
 
 def guarded(x):

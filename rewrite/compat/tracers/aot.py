@@ -21,6 +21,7 @@ from rewrite.compat.fakes import FakeTensor, enable_python_dispatcher, laid_out,
 from rewrite.compat.operators import OWN_NAMESPACES, OpOverload, OpOverloadPacket, full_name
 from rewrite.compat.symbols import example_sizes
 from rewrite.compat.tracers.dynamo import written_positions
+from rewrite.compat.tracers.frames import wrapped
 
 is_autocast_on = torch._C._is_any_autocast_enabled
 LOGS_USE = torch._C._log_api_usage_once
@@ -110,12 +111,11 @@ def is_random(op: Any) -> bool:
 
 def keeping_draws() -> contextlib.AbstractContextManager[Any]:
     """AOTAutograd deletes a draw whose result is unused, which changes all later ones."""
-    is_impure = Node.is_impure
 
-    def is_kept(node: Node, *args: Any, **kwargs: Any) -> bool:
+    def is_kept(is_impure: Any, node: Node, *args: Any, **kwargs: Any) -> bool:
         return is_random(node.target) or is_impure(node, *args, **kwargs)
 
-    return process.replaced(Node, "is_impure", is_kept)
+    return wrapped(Node, "is_impure", is_kept)
 
 
 def traced(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,107 +18,107 @@ from torch._dynamo.exc import RestartAnalysis, unimplemented
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Tracer
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TorchInGraphFunctionVariable
-from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import (
+    ShapeEnv,
+    free_unbacked_symbols,
+    has_free_unbacked_symbols,
+)
 from torch.nn.utils import rnn
 
+from rewrite.compat.dispatch import version_of
 from rewrite.compat.fakes import is_symbolic
 from rewrite.compat.operators import short_name
 from rewrite.compat.process import replaced
-from rewrite.compat.tracers import frames, loops
+from rewrite.compat.tracers import dynamo, frames, loops
 
 _RECURRENT = {kind.forward.__code__ for kind in (nn.RNN, nn.GRU, nn.LSTM)}
 _RECURRENT |= {f.__code__ for f in (nn.RNNBase.flatten_parameters, rnn.pad_packed_sequence)}
+_COPY_OR_VIEW = "contiguous", "reshape", "flatten", "ravel"
 
-_from_data = types.SimpleNamespace(state="refused")
-"""In the trace under way, sizes that depend on data are "allowed", "taken" or "refused"."""
+_from_data = types.SimpleNamespace(is_allowed=False, traces=weakref.WeakSet[ShapeEnv]())
+"""Whether the frame being compiled may have sizes that depend on data, and the traces that do."""
 
 
 @contextlib.contextmanager
 def narrowed(code: types.CodeType) -> Iterator[None]:
     """For the compile of one frame."""
-    settings = config.patch(allow_rnn=code not in _RECURRENT, nested_graph_breaks=False)
-    resuming = loops.resuming(retry_without_sizes_from_data)
-    with settings, resuming, _at_recurrent_calls(), _deciding_flags(), _sizes_from_data_in_loops():
+    with (
+        config.patch(allow_rnn=code not in _RECURRENT, nested_graph_breaks=False),
+        loops.resuming(retry_without_sizes_from_data),
+        frames.wrapped(Tracer, "inline_user_function_return", _unless_recurrent),
+        frames.wrapped(TorchInGraphFunctionVariable, "call_function", _with_decided_flags),
+        frames.wrapped(InstructionTranslator, "run", _retried_if_it_fails),
+        replaced(ShapeEnv, "allow_dynamic_output_shape_ops", property(_allows_sizes_from_data)),
+        replaced(_from_data, "is_allowed", True),
+    ):
         yield
 
 
-def _at_recurrent_calls() -> contextlib.AbstractContextManager[Any]:
+def _unless_recurrent(inline: Any, tracer: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     """By default the graph ends where an LSTM is named. Its trace would be one for each length."""
-    inline = Tracer.inline_user_function_return
-
-    def unless_recurrent(tracer: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if function.get_code() in _RECURRENT:
-            why = "An RNN, a GRU or an LSTM runs in PyTorch, between two graphs."
-            unimplemented(gb_type="Recurrent layer", context="", explanation=why, hints=[])
-        return inline(tracer, function, *args, **kwargs)
-
-    return replaced(Tracer, "inline_user_function_return", unless_recurrent)
+    if function.get_code() in _RECURRENT:
+        why = "An RNN, a GRU or an LSTM runs in PyTorch, between two graphs."
+        unimplemented(gb_type="Recurrent layer", context="", explanation=why, hints=[])
+    return inline(tracer, function, *args, **kwargs)
 
 
-def _deciding_flags() -> contextlib.AbstractContextManager[Any]:
+def _with_decided_flags(call: Any, function: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     """Operators take no symbolic flag, as in `is_causal=length > 1`. It becomes a guard."""
-    call = TorchInGraphFunctionVariable.call_function
 
     def decided(value: Any) -> Any:
         is_flag = type(value) is SymNodeVariable and isinstance(value.sym_num, torch.SymBool)
         return ConstantVariable.create(value.evaluate_expr()) if is_flag else value
 
-    def with_flags(function: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(function.value, types.BuiltinFunctionType):
-            args, kwargs = list(map(decided, args)), {k: decided(v) for k, v in kwargs.items()}
-        return call(function, tracer, args, kwargs)
-
-    return replaced(TorchInGraphFunctionVariable, "call_function", with_flags)
+    if isinstance(function.value, types.BuiltinFunctionType):
+        args, kwargs = list(map(decided, args)), {k: decided(v) for k, v in kwargs.items()}
+    return call(function, tracer, args, kwargs)
 
 
-@contextlib.contextmanager
-def _sizes_from_data_in_loops() -> Iterator[None]:
+def _allows_sizes_from_data(env: ShapeEnv) -> bool:
     """Keep `nonzero` and the like in the graph, where a break would cost a whole loop."""
-    trace = InstructionTranslator.run
+    output = tls.current_tx.output
+    if _from_data.is_allowed and env is output.shape_env and loops.is_in_a_loop(output.current_tx):
+        env.settings = dataclasses.replace(env.settings, allow_dynamic_output_shape_ops=True)
+        _from_data.traces.add(env)
+    return env.settings.allow_dynamic_output_shape_ops
 
-    def allows(env: ShapeEnv) -> bool:
-        output = tls.current_tx.output
-        may_start = env is output.shape_env and _from_data.state == "allowed"
-        if may_start and loops.is_in_a_loop(output.current_tx):
-            env.settings = dataclasses.replace(env.settings, allow_dynamic_output_shape_ops=True)
-            _from_data.state = "taken"
-        return env.settings.allow_dynamic_output_shape_ops
 
-    def run(tracer: Any) -> None:
-        if _from_data.state == "taken":  # by an earlier attempt
-            _from_data.state = "allowed"
-        try:
-            trace(tracer)
-        except Exception as error:
-            if not isinstance(error, RestartAnalysis):
-                retry_without_sizes_from_data()
-            raise
-
-    with (
-        replaced(_from_data, "state", "allowed"),
-        replaced(ShapeEnv, "allow_dynamic_output_shape_ops", property(allows)),
-        replaced(InstructionTranslator, "run", run),
-    ):
-        yield
+def _retried_if_it_fails(trace: Any, tracer: Any) -> None:
+    try:
+        trace(tracer)
+    except Exception as error:
+        if not isinstance(error, RestartAnalysis):
+            retry_without_sizes_from_data()
+        raise
 
 
 def retry_without_sizes_from_data() -> None:
     """If the trace has taken any in, start it again with a graph break in their place."""
-    if _from_data.state == "taken":
-        _from_data.state = "refused"
+    if dynamo.shape_env() in _from_data.traces:
+        _from_data.is_allowed = False
         frames.restart()
 
 
 def assumes_sizes_from_data(module: GraphModule) -> bool:
-    """Dynamo asserts that two such sizes are equal where eager mode would broadcast. It takes none
-    to be 1, which decides what a `squeeze` drops, and whether a result is a view."""
-    if _from_data.state != "taken":
+    """Dynamo asserts that two such sizes are equal where eager mode would broadcast, and that one
+    is not 0 where eager mode would raise its own error. It also takes none to be 1."""
+    if (env := dynamo.shape_env()) not in _from_data.traces:
         return False
-    asserted = tls.current_tx.output.shape_env.deferred_runtime_asserts.values()
-    if any(check.expr.has(sympy.Eq, sympy.Ne) for checks in asserted for check in checks):
-        return True
-    nodes = module.graph.nodes
-    users = (n for n in nodes if n.op == "output" or short_name(n.target).startswith("squeeze"))
-    values = (given.meta.get("example_value") for user in users for given in user.all_input_nodes)
+    for check in itertools.chain(*env.deferred_runtime_asserts.values()):
+        if_empty = check.expr.subs(dict.fromkeys(free_unbacked_symbols(check.expr), 0))
+        if check.expr.has(sympy.Eq, sympy.Ne) or if_empty is sympy.false:
+            return True
+    users = filter(_tells_a_size_of_1, module.graph.nodes)
+    values = (dynamo.value_of(given) for user in users for given in user.all_input_nodes)
     return any(is_symbolic(value) and has_free_unbacked_symbols(value) for value in values)
+
+
+def _tells_a_size_of_1(node: Node) -> bool:
+    """It decides what a `squeeze` drops, and whether a call gives a view or a copy. That shows if
+    one of the two is returned or written."""
+    name = short_name(node.target)
+    if name.startswith(_COPY_OR_VIEW):
+        values = map(dynamo.value_of, (node, *node.all_input_nodes))
+        return any(isinstance(value, torch.Tensor) and version_of(value) for value in values)
+    return node.op == "output" or name.startswith("squeeze")

@@ -19,7 +19,7 @@ from torch._dynamo.source import FloatTensorSource, GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from rewrite.compat.fakes import is_symbolic
@@ -33,6 +33,11 @@ FOR_DYNAMO = (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback)
 def forget(function: Callable[..., Any]) -> None:
     """Drop the graphs of a compiled function."""
     reset_code(function.__code__)
+
+
+def value_of(node: Node) -> Any:
+    """The fake tensor or symbolic number of a node in Dynamo's graph."""
+    return node.meta.get("example_value")
 
 
 def shape_env() -> Any:

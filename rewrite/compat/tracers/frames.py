@@ -26,7 +26,7 @@ from torch._dynamo.variables import torch as torch_calls
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
-from rewrite.compat.process import replaced
+from rewrite.compat.process import replaced, without_logs
 from rewrite.compat.symbols import short_formulas
 
 __all__ = ["get_eval_frame_callback", "skip_code"]
@@ -35,7 +35,16 @@ OPERATOR_NAMESPACES = torch._C._VariableFunctions, torch._C.TensorBase, torch._C
 _ANSWERS = torch_calls.tracing_state_functions()
 _NUMPY = utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper
 
-_changes: dict[object, contextlib.ExitStack] = {}
+Change = Callable[[], contextlib.AbstractContextManager[Any]]
+_changes: dict[Change, contextlib.ExitStack] = {}
+
+
+def wrapped(
+    owner: Any, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """For a while, send a method's calls to `wrapper`, with the method as the first argument."""
+    method = getattr(owner, name)
+    return replaced(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
 
 
 def compiled(
@@ -92,7 +101,9 @@ def for_serving(most_graphs: int, has_floats: bool) -> Iterator[None]:
         automatic_dynamic_shapes=False,
         specialize_float=not has_floats,
     )
-    with inductor_config.patch(freezing=False), serving, every_guard(), short_formulas():
+    # The call itself raises the error of a bad input, which fake tensors would also log.
+    quiet = without_logs(["torch._subclasses.fake_tensor"])
+    with inductor_config.patch(freezing=False), serving, every_guard(), short_formulas(), quiet:
         yield
 
 
@@ -116,9 +127,8 @@ def inlining(substitutes: Mapping[CodeType, Any]) -> Iterator[None]:
 
     `nn.MultiheadAttention` is not told that it is being traced, and so takes eager mode's path.
     """
-    inline = InstructionTranslatorBase.inline_user_function_return
 
-    def substitute(tracer: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def substitute(inline: Any, tracer: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         other = substitutes.get(function.get_code())
         if other and tracer.f_code is not other.__code__:
             function = UserFunctionVariable(other)
@@ -126,7 +136,7 @@ def inlining(substitutes: Mapping[CodeType, Any]) -> Iterator[None]:
 
     answers = {torch.nn.modules.activation._is_make_fx_tracing: False}
     with (
-        replaced(InstructionTranslatorBase, "inline_user_function_return", substitute),
+        wrapped(InstructionTranslatorBase, "inline_user_function_return", substitute),
         replaced(torch_calls, "tracing_state_functions", (_ANSWERS | answers).copy),
     ):
         yield
@@ -137,7 +147,7 @@ def is_under_way() -> bool:
     return bool(getattr(tls, "current_tx", None) and TracingContext.try_get())
 
 
-def until_compiled(change: Callable[[], contextlib.AbstractContextManager[Any]]) -> bool:
+def until_compiled(change: Change) -> bool:
     """From a back end, make a change for the rest of the compile. False if it has been made."""
     if change in _changes:
         return False
@@ -152,7 +162,7 @@ def _undo(_: Any) -> None:
         _changes.popitem()[1].close()
 
 
-def trace_again(change: Callable[[], contextlib.AbstractContextManager[Any]]) -> NoReturn:
+def trace_again(change: Change) -> NoReturn:
     """Start the frame again with a change. If that has not helped, leave it to Python."""
     if not until_compiled(change):
         skip()

@@ -27,6 +27,7 @@ from torch._dynamo.symbolic_convert import SpeculationEntry, tls
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rewrite.compat.process import replaced
+from rewrite.compat.tracers.frames import wrapped
 
 _flows = WeakIdKeyDictionary()
 
@@ -57,7 +58,9 @@ class _Flow:
         self._calls = {here for here in depths if steps[here].opname.startswith("CALL")}
         between = (at for at, depth in depths.items() if not (depth or steps[at].exn_tab_entry))
         self._between = frozenset(between) - self.in_loops
-        self.goes_on_after_a_loop = any(map(self.exits, heads & self.in_loops))
+        # What runs after a break is given only the variables that it names.
+        names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        self.may_resume = names.isdisjoint(("locals", "eval", "exec"))
         self.rests: dict[tuple[int, tuple[str, ...]], CodeType] = {}
 
     def _after(self, start: int, stops: frozenset[int] = frozenset()) -> set[int]:
@@ -102,24 +105,19 @@ def resumes(result: Any) -> bool:
 @contextlib.contextmanager
 def resuming(at_a_break_in_a_loop: Callable[[], None]) -> Iterator[None]:
     """Dynamo ends its graph at the last checkpoint before a break that it cannot resume from."""
-    may_resume, has_calls = Tracer.should_compile_partial_graph, Tracer.is_non_empty_graph
-    fail, leave = SpeculationEntry.fail_and_restart_analysis, Tracer.step_graph_break
     broken_at = 0
 
-    def may_resume_here(tracer: Any) -> bool:
-        return may_resume(tracer) and not is_in_a_loop(tracer)
+    def may_resume_here(may_resume: Any, tracer: Any) -> bool:
+        return may_resume(tracer) and _flow_of(tracer).may_resume and not is_in_a_loop(tracer)
 
-    def needs_a_checkpoint(tracer: Any) -> bool:
-        return has_calls(tracer) or _flow_of(tracer).goes_on_after_a_loop
-
-    def note_the_break(checkpoint: Any, *args: Any) -> None:
+    def note_the_break(fail: Any, checkpoint: Any, *args: Any) -> None:
         nonlocal broken_at
         if is_in_a_loop(tracer := tls.current_tx):
             at_a_break_in_a_loop()
         broken_at = tracer.indexof[tracer.current_instruction]
         fail(checkpoint, *args)
 
-    def leave_one_statement(tracer: Any, first: Instruction) -> None:
+    def leave_one_statement(leave: Any, tracer: Any, first: Instruction) -> None:
         exits = _flow_of(tracer).exits(broken_at)
         calls = [_call_of_the_rest(tracer, at) for at in exits]
         leave(tracer, first)
@@ -130,10 +128,10 @@ def resuming(at_a_break_in_a_loop: Callable[[], None]) -> Iterator[None]:
             tracer.output.add_output_instructions(call)
 
     with (
-        replaced(Tracer, "should_compile_partial_graph", may_resume_here),
-        replaced(Tracer, "is_non_empty_graph", needs_a_checkpoint),
-        replaced(SpeculationEntry, "fail_and_restart_analysis", note_the_break),
-        replaced(Tracer, "step_graph_break", leave_one_statement),
+        replaced(Tracer, "is_non_empty_graph", lambda _: True),  # or it would make no checkpoint
+        wrapped(Tracer, "should_compile_partial_graph", may_resume_here),
+        wrapped(SpeculationEntry, "fail_and_restart_analysis", note_the_break),
+        wrapped(Tracer, "step_graph_break", leave_one_statement),
     ):
         yield
 
@@ -173,9 +171,9 @@ def _starting_at(
         start += [create_instruction("RESUME", arg=0), bytecode.create_jump_absolute(steps[at])]
         steps[:] = analysis.remove_dead_code(start + steps)
         used = {step.argval for step in steps if step.opcode in dis.haslocal} - {*names, *cells}
-        options.update(co_name=f"{RESUMED}_{code.co_name}", co_varnames=(*names, *sorted(used)))
+        options.update(co_name=f"{RESUMED}_{code.co_name}_at_{at}")
         options.update(co_argcount=len(names), co_posonlyargcount=0, co_kwonlyargcount=0)
-        options.update(co_cellvars=(), co_freevars=cells)
+        options.update(co_varnames=(*names, *sorted(used)), co_cellvars=(), co_freevars=cells)
         options["co_flags"] &= ~(inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
 
     return bytecode.transform_code_object(code, change)[0]

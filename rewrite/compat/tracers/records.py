@@ -25,7 +25,7 @@ label = torch._C._profiler._RecordFunctionFast
 _OURS = str(Path(__file__).parents[2] / "frontends"), parts.__file__
 _LIBRARIES = (*torch.__path__, *_OURS, "<")
 _PLACE = re.compile(r"([^/\\\s]+\.py:\d+) in ")
-_RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)(_at_\d+)+$")
+_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(_at_\d+)+$")
 
 
 class GraphBreak(NamedTuple):
@@ -43,9 +43,9 @@ class Trace(NamedTuple):
 def recording() -> Iterator[tuple[list[GraphBreak], list[Trace]]]:
     """The lists are complete after the block. Dynamo then forgets the code that was new to it."""
     breaks, traces, metrics = list[GraphBreak](), list[Trace](), collections.deque[Any]()
-    log, codes = InstructionTranslatorBase.log_graph_break, convert_frame.Tracker()
+    codes = convert_frame.Tracker()
 
-    def note(tracer: Any, options: Any, reason: str, exc: Any) -> None:
+    def note(log: Any, tracer: Any, options: Any, reason: str, exc: Any) -> None:
         stack = getattr(exc, "real_stack", None) or TracingContext.extract_stack()
         own = [at for at in stack if not at.filename.startswith(_LIBRARIES)] or stack
         source = _source(own[-1].filename, own[-1].lineno) if own else ""
@@ -54,7 +54,7 @@ def recording() -> Iterator[tuple[list[GraphBreak], list[Trace]]]:
             breaks.append(found)
         log(tracer, options, reason, exc)
 
-    def skip(skip: Any = frames.skip) -> None:
+    def note_skip(skip: Any) -> None:
         code = frames.traced_code()[0]
         reason = (
             f"`{code.co_name}` runs as Python, since a graph would not give eager mode's result"
@@ -65,8 +65,8 @@ def recording() -> Iterator[tuple[list[GraphBreak], list[Trace]]]:
 
     try:
         with (
-            replaced(frames, "skip", skip),
-            replaced(InstructionTranslatorBase, "log_graph_break", note),
+            frames.wrapped(frames, "skip", note_skip),
+            frames.wrapped(InstructionTranslatorBase, "log_graph_break", note),
             replaced(utils, "_compilation_metrics", metrics),
             replaced(convert_frame, "input_codes", codes),
         ):

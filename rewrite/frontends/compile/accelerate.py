@@ -58,8 +58,8 @@ class _Call:
     signature: tuple[int, int] | None = None
     is_admitted: bool = False
     has_traced: bool = False
-    graphs: int = 0
-    useful_graphs: int = 0
+    is_useful: bool | None = None
+    """Whether the graph of the frame being compiled is worth entering. None if it has none."""
     errors: dict[types.CodeType, BaseException] = field(default_factory=dict)
 
     def may_trace(self) -> bool:
@@ -69,6 +69,11 @@ class _Call:
             # A checkpoint's second run must find the graphs that its first did, and no more.
             self.is_admitted = self.recurrences.admits(self.signature, bool(saved_tensor_hooks()))
         return self.is_admitted
+
+    def show_the_wait(self) -> None:
+        if (waited := time.monotonic() - self.start) > QUIET_SECONDS and sys.stderr.isatty():
+            news = f"preparing {type(self.module).__name__} for new inputs"
+            print(f"rewrite: {news} ({waited:.0f} s so far)", file=sys.stderr)
 
 
 class _Outermost(threading.local):
@@ -99,17 +104,21 @@ def accelerate(
     >>> rewrite.compile_reports(clear=True)[-1].counts["linear"]
     1
     """
-    options = dict(rules=rules, freeze=freeze, check=check)
-    read_options(options)  # now, and not in the middle of a call
-    needs_paths = bool(rules and rules.asking("module_path"))
-    for path, module in _checked(model, "accelerate").named_modules():
-        if isinstance(module, torch.jit.ScriptModule):
-            continue
-        # A single layer has nothing to be fused with.
-        if module is model or next(module.children(), None) is not None:
-            _restore(module)
-            set_compiled_call(module, _Accelerated(module, _Backend(options, path * needs_paths)))
+    install(_checked(model, "accelerate"), dict(rules=rules, freeze=freeze, check=check))
     return model
+
+
+def install(model: nn.Module, options: dict[str, Any], owner: object = None) -> None:
+    """A function's graphs are shared among the models that have the same options and `owner`."""
+    rules = read_options(options).rules  # now, and not in the middle of a call
+    needs_paths = bool(rules and rules.asking("module_path"))
+    for path, module in model.named_modules():
+        # A single layer has nothing to be fused with.
+        is_wanted = module is model or next(module.children(), None) is not None
+        if is_wanted and not isinstance(module, torch.jit.ScriptModule):
+            _restore(module)
+            own = _Backend(options, path * needs_paths, owner)
+            set_compiled_call(module, _Accelerated(module, own))
 
 
 def restore(model: Model) -> Model:
@@ -195,9 +204,9 @@ class _Accelerated:
             result = self._compiled(self._module, *args, **kwargs)
         finally:
             _OUTERMOST.call = None
+            if call.signature and (call.has_traced or call.errors):
+                self._recurrences.note_trace(call.signature, call.has_traced)
         # Only now, since a call that is itself at fault has raised its own error.
-        if call.signature and call.has_traced:
-            self._recurrences.note_trace(call.signature)
         for code, error in call.errors.items():
             if not self._has_failed:
                 what = f"a part of {type(self._module).__name__} does not compile"
@@ -221,7 +230,7 @@ def _compile_frame(frame: Any, compile_: Callable[[], Any]) -> Any:
 
 @exclusively()
 def _compiled_frame(call: _Call, frame: Any, compile_: Callable[[], Any]) -> Any:
-    code, graphs, useful_graphs = frame.f_code, call.graphs, call.useful_graphs
+    code, call.is_useful = frame.f_code, None
     # After a graph break, a float may have come from `item`.
     has_floats = loops.is_resumed(code) or float in map(type, (*call.args, *call.kwargs.values()))
     settings = frames.for_serving(MAX_GRAPHS, has_floats)
@@ -236,11 +245,11 @@ def _compiled_frame(call: _Call, frame: Any, compile_: Callable[[], Any]) -> Any
     if not result.guarded_code:
         return result
     is_entry = code == _enter.__code__
-    is_idle = call.useful_graphs == useful_graphs and not (is_entry or loops.resumes(result))
+    is_idle = not (call.is_useful or is_entry or loops.resumes(result))
     if is_idle and (unguarded := frames.from_now_on(code)):
         return unguarded
     call.has_traced = True
-    if call.graphs == graphs:  # no back end has completed its guards
+    if call.is_useful is None:  # no back end has completed its guards
         frames.add_guard(result, patches.Unpatched(map(type, call.module.modules())))
     if is_entry:  # a later frame may follow a change that the call itself has made
         guards.shorten(result, lambda: getattr(_OUTERMOST.call, "snapshot", None))
@@ -248,7 +257,7 @@ def _compiled_frame(call: _Call, frame: Any, compile_: Callable[[], Any]) -> Any
 
 
 def _is_slight(graph: Graph) -> bool:
-    given = tensors_in([partition.value_of(node) for node in graph.find_nodes(op="placeholder")])
+    given = tensors_in([dynamo.value_of(node) for node in graph.find_nodes(op="placeholder")])
     return len(given) < 2 and len(partition.calls_of(graph)) < MIN_CALLS
 
 
@@ -265,16 +274,17 @@ class _Backend:
     options: dict[str, Any]
     path: str
     """That of the module in its model, if a rule asks. `generate()` calls an encoder directly."""
+    owner: object
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if call := _OUTERMOST.call:
-            call.graphs += 1
-            call.useful_graphs += self.options["rules"] is not None or not _is_slight(graph.graph)
-            if (waited := time.monotonic() - call.start) > QUIET_SECONDS and sys.stderr.isatty():
-                news = f"preparing {type(call.module).__name__} for new inputs"
-                print(f"rewrite: {news} ({waited:.0f} s so far)", file=sys.stderr)
+            call.show_the_wait()
         for node in all_nodes(graph) if self.path else ():
             paths = {"": "", **modules_of(node)}.items()
             stack = {key: (f"{self.path}.{path}".rstrip("."), nn.Module) for key, path in paths}
             node.meta["nn_module_stack"] = stack
-        return backend(graph, inputs, self.options)
+        is_useful = self.options["rules"] is not None or not _is_slight(graph.graph)
+        run = backend(graph, inputs, self.options)
+        if call:  # only now, since the back end may have had Dynamo start again
+            call.is_useful = is_useful
+        return run

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from rewrite.compat.dispatch import version_of
 from rewrite.compat.fakes import FakeTensor, active_fake_mode, is_symbolic, storage_of
@@ -23,11 +24,12 @@ from rewrite.compat.modules import global_hook_tables
 from rewrite.compat.operators import short_name
 from rewrite.compat.storage import address_of, storage_address
 from rewrite.compat.tracers import aot, breaks, frames
+from rewrite.compat.tracers.dynamo import value_of
 from rewrite.compat.wrappers import is_wrapper, unwrapped
 from rewrite.engine.graph.eager_strides import examples_of
 from rewrite.frontends import decompositions, packed_layers
 from rewrite.frontends.compile import handlers, patches
-from rewrite.frontends.compile.partition import seems_to_write, value_of
+from rewrite.frontends.compile.partition import seems_to_write
 from rewrite.frontends.subgraphs import all_modules
 from rewrite.kernels.strides import extent
 from rewrite.values import tensors_in
@@ -54,9 +56,23 @@ def vet(module: GraphModule) -> None:
     ):
         frames.trace_again(with_eager_layers)
     frames.until_compiled(frames.every_guard)
+    _guard_python_arithmetic(module)
     if packed_layers.forward.__code__ in traced:
         frames.guard_classes(lambda _: packed_layers.refresh)
     frames.guard_classes(functools.partial(patches.Unpatched, traced=traced))
+
+
+def _guard_python_arithmetic(module: GraphModule) -> None:
+    """Python raises for a division by zero, or the root of a negative number. A graph would give
+    NaN, or raise outside the model's `try`."""
+    for node in module.graph.nodes:
+        name, kind = short_name(node.target), type(value_of(node))
+        if kind in (torch.SymInt, torch.SymFloat) and node.op == "call_function":
+            operands: Any = map_arg(node.args, value_of)
+            if name.endswith(("div", "mod")):
+                guard_or_true(operands[1] != 0)
+            elif name.endswith(("pow", "sqrt", "log2")) and kind is torch.SymFloat:
+                guard_or_true(operands[0] > 0)
 
 
 def _differs_from_numpy(node: Node) -> bool:

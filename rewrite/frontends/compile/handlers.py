@@ -12,8 +12,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, short_name
+from rewrite.compat.tracers.dynamo import value_of
 from rewrite.engine.report import frames_of
-from rewrite.frontends.compile.partition import value_of
 from rewrite.frontends.subgraphs import all_nodes
 from rewrite.values import tensors_in
 

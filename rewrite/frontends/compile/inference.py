@@ -21,6 +21,7 @@ from rewrite.compat.fakes import FakeTensor, is_symbolic
 from rewrite.compat.graphs import code_of
 from rewrite.compat.operators import OpOverload
 from rewrite.compat.tracers import aot, dynamo
+from rewrite.compat.tracers.dynamo import value_of
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.gate import Gate
 from rewrite.engine.report import Place, Report
@@ -31,7 +32,7 @@ from rewrite.frontends.check.first_use import Candidate
 from rewrite.frontends.check.memory import Footprint
 from rewrite.frontends.check.reference import Effects, Reference
 from rewrite.frontends.compile import partition, subclasses
-from rewrite.frontends.compile.partition import Piece, value_of
+from rewrite.frontends.compile.partition import Piece
 from rewrite.frontends.compile.supervised import supervised
 from rewrite.frontends.options import Options
 from rewrite.frontends.pipeline import Compiled, compile_graph

@@ -17,6 +17,7 @@ from rewrite.compat import wrappers
 from rewrite.compat.fakes import FakeTensor, is_symbolic
 from rewrite.compat.operators import short_name
 from rewrite.compat.tracers import aot
+from rewrite.compat.tracers.dynamo import value_of
 from rewrite.engine.graph.facts import ORIGIN
 from rewrite.engine.report import modules_of
 from rewrite.values import leaves, tensors_in
@@ -27,10 +28,6 @@ MIN_REPEATS, MIN_CALLS = 6, 24
 _IN_PLACE = {"setitem", *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "and", "or"))}
 _RESHAPING = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "set_"}
 _RESHAPING |= {"resize_", "resize_as_", "as_strided_"}
-
-
-def value_of(node: Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def calls_of(graph: Graph) -> list[Node]:

@@ -7,10 +7,13 @@ import itertools
 import types
 from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
+
+from rewrite.compat.tracers import aot
 
 Mode = Literal["recurring", "all", "none"]
 
@@ -23,6 +26,8 @@ MAX_DEPTH, MAX_ITEMS, MAX_PARTS = 5, 4, 256
 MAX_COUNTS = 4096
 
 _mode: Mode = "recurring"
+own_mode = ContextVar[Mode]("own_mode")
+"""A profile's, which leaves that of the other threads alone."""
 
 
 def tracing(mode: Mode) -> contextlib.AbstractContextManager[Any]:
@@ -60,8 +65,8 @@ class Recurrences:
 
     def admits(self, signature: tuple[int, int], is_urgent: bool) -> bool:
         """Count a call, and say whether to trace it. An urgent one need not have recurred."""
-        if _mode != "recurring":
-            return _mode == "all"
+        if (mode := own_mode.get(_mode)) != "recurring":
+            return mode == "all"
         if len(self._counts) > MAX_COUNTS:
             self._counts = Counter(dict(self._counts.most_common(MAX_COUNTS // 2)))
         self._counts.update(signature)
@@ -70,8 +75,9 @@ class Recurrences:
         needed = self._traces and RECURRENCES << (self._traces - 1)
         return is_urgent or max(similar, self._counts[exact]) >= needed
 
-    def note_trace(self, signature: tuple[int, int]) -> None:
-        self._traces += 1
+    def note_trace(self, signature: tuple[int, int], has_graph: bool) -> None:
+        """One that has failed counts too, unless it would make the first good call wait."""
+        self._traces += has_graph or bool(self._traces)
         self._traced_kinds.add(signature[0])
         for digest in signature:
             self._counts.pop(digest, None)
@@ -80,7 +86,8 @@ class Recurrences:
 def signature_of(arguments: dict[Any, Any]) -> tuple[int, int]:
     """Digests of a call's kind, and of that with its sizes."""
     forms, sizes = zip(*itertools.islice(_parts(arguments, MAX_DEPTH), MAX_PARTS), strict=True)
-    kind = hash((forms, torch.is_grad_enabled()))
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), aot.is_autocast_on()
+    kind = hash((forms, tuple(arguments), modes))
     return kind, hash((kind, sizes))
 
 

@@ -24,6 +24,7 @@ from rewrite.compat.fakes import FakeTensor, storage_of
 from rewrite.compat.graphs import copy_graph
 from rewrite.compat.operators import OpOverload, OpOverloadPacket, short_name
 from rewrite.compat.tracers import aot, autograd
+from rewrite.compat.tracers.dynamo import value_of
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
 from rewrite.engine.gate import Gate
@@ -33,7 +34,7 @@ from rewrite.frontends import history
 from rewrite.frontends.check.first_use import Candidate
 from rewrite.frontends.check.reference import Reference
 from rewrite.frontends.compile import partition
-from rewrite.frontends.compile.partition import Piece, value_of
+from rewrite.frontends.compile.partition import Piece
 from rewrite.frontends.compile.recomputation import Recomputation
 from rewrite.frontends.compile.supervised import supervised
 from rewrite.frontends.subgraphs import all_nodes

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from rewrite.compat.modules import compiled_call, set_compiled_call
-from rewrite.compat.process import exclusively, holding, replaced
+from rewrite.compat.process import exclusively, holding
 from rewrite.compat.tracers import records
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.engine.report import Place, Report
 from rewrite.frontends import history, origins
 from rewrite.frontends.compile import accelerate
-from rewrite.frontends.compile.recurrence import tracing
+from rewrite.frontends.compile.recurrence import own_mode
 from rewrite.frontends.options import read_options
 from rewrite.frontends.profile import timeline
 from rewrite.frontends.profile.repeating import Repeated
@@ -64,7 +64,7 @@ def profile(
     >>> result.operators["fused.linear"].calls_after, len(result.breaks)
     (1, 0)
     """
-    read_options(dict(rules=rules, freeze=freeze))
+    read_options(options := dict(rules=rules, freeze=freeze, check=None))
     if type(repeats) is not int or repeats < 1:
         raise ValueError(f"`repeats` must be a whole number above 0, not {repeats!r}")
     root, function = _root_of(model)
@@ -73,9 +73,8 @@ def profile(
     with _ONE_AT_A_TIME, _as_written(root):
         before, old = _measured(call, roots, modules, repeats)
         with records.recording() as (breaks, traces), holding(history.destination, []) as reports:
-            with _traced_anew():
-                accelerate.accelerate(root, rules, freeze)
-            with tracing("all"), holding(origins.are_kept, True):
+            accelerate.install(root, options, owner=object())  # so that all is traced anew
+            with holding(own_mode, "all"), holding(origins.are_kept, True):
                 after, new = _measured(call, roots, modules, repeats)
     names = _row_names(modules)
     old, new = ([s._replace(module=names[s.module]) for s in side] for side in (old, new))
@@ -126,18 +125,13 @@ def _as_written(root: nn.Module) -> Iterator[None]:
             set_compiled_call(module, calls[module])
 
 
-def _traced_anew() -> contextlib.AbstractContextManager[Any]:
-    """Dynamo shares graphs among back ends that are equal, and those of two classes never are."""
-    return replaced(accelerate, "_Backend", type("Profiled", (vars(accelerate)["_Backend"],), {}))
-
-
 def _measured(
     call: Callable[[], Any], roots: Any, modules: Mapping[str, nn.Module], repeats: int
 ) -> tuple[float, list[Sample]]:
     """A warm call's best time, and its parts. The profiler slows those, so they are scaled."""
     repeated = Repeated(call, roots)
     repeated.undoing(call)  # whatever is traced again and again shows here
-    with tracing("none"):
+    with holding(own_mode, "none"):
         total = min(repeated.undoing(repeated.seconds) for _ in range(repeats))
         sample = functools.partial(timeline.samples, call, modules, repeated.is_on_gpu)
         runs = [repeated.undoing(sample) for _ in range(_PROFILED_CALLS)]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rewrite.frontends.check.reference import RandomState
 from rewrite.frontends.export.capture.state import Snapshot, tables
+from rewrite.values import bytes_of
 
 
 class Repeated:
@@ -30,7 +31,7 @@ class Repeated:
         try:
             call()
         finally:
-            self._written = [(x, old) for x, old in self._written if not torch.equal(x, old)]
+            self._written = [(x, old) for x, old in self._written if not _is_same(x, old)]
             self._undo()
 
     @property
@@ -60,3 +61,9 @@ class Repeated:
         for device in self._devices:
             torch.cuda.synchronize(device)
         return time.perf_counter()
+
+
+def _is_same(now: Tensor, old: Tensor) -> bool:
+    if now.is_floating_point() and now.shape == old.shape:  # a NaN is no change
+        now, old = bytes_of(now), bytes_of(old)
+    return torch.equal(now, old)

@@ -1,6 +1,7 @@
 """`accelerate` loses only the part of a model that cannot be traced."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -130,6 +131,14 @@ def a_try(self, x):
     return self.last(x + shift).relu()
 
 
+def a_try_first(self, x):
+    try:
+        shift = {}[x.argmax().item()]
+    except KeyError:
+        shift = 1
+    return self.last(self.first(x + shift).relu()).relu()
+
+
 def experts_that_may_be_skipped(self, x):
     x = self.first(x).relu().flatten(0, 1)
     summed = torch.zeros_like(x)
@@ -158,13 +167,86 @@ AROUND = [
     *(an_lstm, a_gru_and_its_state, packed_sequences, a_loop_over_recurrent_layers, an_item),
     *(a_list_of_floats, a_loop_with_several_exits, a_loop_longer_than_the_stack, a_loop_first),
     *(two_loops_and_a_closure, a_try, experts_that_may_be_skipped, a_squeezed_size_from_data),
-    a_broadcast_size_from_data,
+    *(a_broadcast_size_from_data, a_try_first),
 ]
 
 
 @pytest.mark.parametrize("forward", AROUND)
 def test_the_layers_around_a_break_are_rewritten(forward):
     served(model_of(forward), fused=2)
+
+
+def outcomes(forward, *inputs):
+    """For each input the result or the class of the error, accelerated and in eager mode."""
+
+    def outcome(model, x):
+        try:
+            return model(x)
+        except (IndexError, ZeroDivisionError) as error:
+            return {type(error): 0}
+
+    plain = model_of(forward)
+    with torch.no_grad():
+        models = rewrite.accelerate(copy.deepcopy(plain)), plain
+        return [[outcome(model, x) for x in inputs] for model in models]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows: rows[0],
+        lambda rows: (rows.t().contiguous().add_(1), rows.sum(0))[1],
+        lambda rows: (rows.t().reshape(-1).add_(1), rows.sum(0))[1],
+    ],
+)
+def test_a_size_from_data_may_be_0_or_1(use):
+    def forward(self, x):
+        for least in (0, 1):
+            x = x + use(x[x[:, 0] > least + 9])
+        return self.last(x).relu()
+
+    rows = (0, 0, 1), (0, 1, 1), (1, 1, 1)  # two, one and none are chosen
+    assert_close(*outcomes(forward, *(99 * torch.eye(4, 8)[[*at]] for at in rows)))
+
+
+def divided(self, x):
+    return self.last(x).relu() * (1 / x.relu().sum().item())
+
+
+def divided_with_care(self, x):
+    count = (x > 0).sum().item()
+    try:
+        share = 7 / count
+    except ZeroDivisionError:
+        share = 0.0
+    return self.last(x).relu() * share
+
+
+def a_root_with_care(self, x):
+    summed = x.sum().item()
+    try:
+        root = math.sqrt(summed)
+    except ValueError:
+        root = 0.0
+    return self.last(x).relu() * root
+
+
+@pytest.mark.filterwarnings("ignore:.*does not compile")
+@pytest.mark.parametrize("forward", [divided, divided_with_care, a_root_with_care])
+def test_arithmetic_on_an_item_raises_where_python_does(forward, monkeypatch):
+    monkeypatch.delenv("REWRITE_STRICT")
+    assert_close(*outcomes(forward, torch.rand(4, 8), torch.rand(4, 8), -torch.rand(4, 8)))
+    assert total().counts["linear"] == 1
+
+
+def test_a_function_that_reads_its_variables_by_name_keeps_them():
+    def forward(self, x):
+        scale, x = 3, self.first(x).relu()
+        while x.norm() > 1:
+            x = x / 2
+        return self.last(x).relu() * locals()["scale"]
+
+    assert_close(*outcomes(forward, randn(4, 8)))
 
 
 def test_super_works_after_a_loop_and_an_error_keeps_its_line():

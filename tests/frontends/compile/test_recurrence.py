@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import rewrite
+from rewrite.frontends.compile import accelerate
 from tests.frontends.compile.test_accelerate import Gated, language_model
 from tests.frontends.support import Block, gradients, tokens
 
@@ -45,6 +46,16 @@ def test_each_further_graph_waits_for_more_calls_of_its_kind():
     assert [call(2, rows) for rows in (3, 4, 5, 6)] == [False, False, True, True]
     assert [call(1) for _ in range(7)] == [False] * 5 + [True] * 2
     assert call(4) and len(rewrite.compile_reports()) == 3
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_call_in_another_mode_is_of_another_kind(mode):
+    model = rewrite.accelerate(Gated())
+    model(randn(3, 8))
+    with mode():
+        for rows in (4, 5, 6):
+            model(randn(rows, 8))
+    assert len(rewrite.compile_reports()) == 2
 
 
 def test_kinds_that_come_once_do_not_add_up():
@@ -109,6 +120,30 @@ def test_a_bad_first_call_does_not_make_the_next_wait():
         model(randn(3, 5))
     model(randn(3, 8))
     assert rewrite.compile_reports()
+
+
+def test_a_call_that_raises_has_used_up_its_trace():
+    class Refusing(Chunked):
+        def forward(self, x):
+            if super().forward(x).abs().sum() >= 0:
+                raise KeyError("its own")
+
+    model = rewrite.accelerate(Refusing())
+    for rows in range(2, 6):
+        with pytest.raises(KeyError):
+            model(randn(rows, 8))
+    assert len(rewrite.compile_reports()) == 1
+
+
+def test_bad_calls_are_traced_ever_more_rarely(monkeypatch):
+    model, tried = rewrite.accelerate(Gated()), set()
+    model(randn(3, 8))
+    original = accelerate._compiled_frame
+    monkeypatch.setattr(accelerate, "_compiled_frame", lambda *a: tried.add(at) or original(*a))
+    for at in range(1, 12):  # noqa: B007
+        with pytest.raises(RuntimeError, match="shapes"):
+            model(randn(3, 5))
+    assert tried == {3, 9}
 
 
 @pytest.mark.parametrize("is_inside", [False, True])
