@@ -204,8 +204,8 @@ class _Accelerated:
             result = self._compiled(self._module, *args, **kwargs)
         finally:
             _OUTERMOST.call = None
-            if call.signature and (call.has_traced or call.errors):
-                self._recurrences.note_trace(call.signature, call.has_traced)
+            if call.signature and call.is_admitted:
+                self._recurrences.finish(call.signature, call.has_traced, bool(call.errors))
         # Only now, since a call that is itself at fault has raised its own error.
         for code, error in call.errors.items():
             if not self._has_failed:

@@ -17,7 +17,7 @@ from rewrite.engine.report import frames_of
 from rewrite.frontends.subgraphs import all_nodes
 from rewrite.values import tensors_in
 
-_ERRORS = re.compile("Exception$|(Runtime|Index|Lookup|LinAlg)Error$")
+_ERRORS = re.compile("Exception$|(Assertion|Runtime|Index|Lookup|LinAlg)Error$")
 _CHECKING = re.compile(
     "linalg|cholesky|inverse|svd|^_?lu|assert|check|entropy|multinomial|normal$|bernoulli|poisson"
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import types
 from collections import Counter
 from collections.abc import Iterator
@@ -62,25 +63,33 @@ class Recurrences:
         self._traces = 0
         self._traced_kinds: set[int] = set()
         self._counts: Counter[int] = Counter()
+        self._lock, self._is_tracing = threading.Lock(), False
 
     def admits(self, signature: tuple[int, int], is_urgent: bool) -> bool:
         """Count a call, and say whether to trace it. An urgent one need not have recurred."""
         if (mode := own_mode.get(_mode)) != "recurring":
             return mode == "all"
-        if len(self._counts) > MAX_COUNTS:
-            self._counts = Counter(dict(self._counts.most_common(MAX_COUNTS // 2)))
-        self._counts.update(signature)
-        kind, exact = signature
-        similar = self._counts[kind] // (OTHER_SIZES if kind in self._traced_kinds else 1)
-        needed = self._traces and RECURRENCES << (self._traces - 1)
-        return is_urgent or max(similar, self._counts[exact]) >= needed
+        with self._lock:
+            if len(self._counts) > MAX_COUNTS:
+                self._counts = Counter(dict(self._counts.most_common(MAX_COUNTS // 2)))
+            self._counts.update(signature)
+            kind, exact = signature
+            similar = self._counts[kind] // (OTHER_SIZES if kind in self._traced_kinds else 1)
+            needed = self._traces and RECURRENCES << (self._traces - 1)
+            # Another thread may be making the very graph that this call needs.
+            is_due = max(similar, self._counts[exact]) >= needed and not self._is_tracing
+            self._is_tracing |= is_due
+            return is_due or is_urgent
 
-    def note_trace(self, signature: tuple[int, int], has_graph: bool) -> None:
-        """One that has failed counts too, unless it would make the first good call wait."""
-        self._traces += has_graph or bool(self._traces)
-        self._traced_kinds.add(signature[0])
-        for digest in signature:
-            self._counts.pop(digest, None)
+    def finish(self, signature: tuple[int, int], has_traced: bool, has_failed: bool) -> None:
+        """After an admitted call. A failure counts too, but the first graph waits for nothing."""
+        with self._lock:
+            self._is_tracing = False
+            if has_traced or (has_failed and self._traces):
+                self._traces += 1
+                self._traced_kinds.add(signature[0])
+                for digest in signature:
+                    self._counts.pop(digest, None)
 
 
 def signature_of(arguments: dict[Any, Any]) -> tuple[int, int]:

@@ -203,6 +203,14 @@ def look_up(m, x):
     return x
 
 
+def asserts(m, x):
+    try:
+        assert x.sum() > 0
+    except AssertionError:
+        return -x
+    return x
+
+
 def expects_another_error(m, x):
     try:
         return m.layer(x[torch.arange(2)]).relu()
@@ -210,7 +218,7 @@ def expects_another_error(m, x):
         return x
 
 
-@pytest.mark.parametrize("function", [factor, look_up, expects_another_error])
+@pytest.mark.parametrize("function", [factor, look_up, asserts, expects_another_error])
 def test_the_model_catches_the_errors_that_values_cause(function):
     plain = Model(function)
     fast = rewrite.accelerate(copy.deepcopy(plain))

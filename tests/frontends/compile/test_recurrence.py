@@ -1,6 +1,7 @@
 """Which calls `accelerate` traces, and `rewrite.tracing`."""
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -107,6 +108,18 @@ def test_a_server_warms_up_and_then_forbids_traces_in_every_thread():
         assert not any(pool.map(torch.no_grad()(call), [2] * 30, [3] * 30, [4] * 30))
     assert call(7) and not rewritten_calls(Gated())(3)
     assert len(rewrite.compile_reports()) == 3
+
+
+def test_threads_that_start_together_share_one_trace(monkeypatch):
+    def compile_frame(*args, original=accelerate._compile_frame):
+        together.wait(60)
+        return original(*args)
+
+    call, together = rewritten_calls(Gated()), threading.Barrier(4)
+    monkeypatch.setattr(accelerate, "_compile_frame", compile_frame)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(torch.no_grad()(call), [3] * 4))
+    assert call(3) and len(rewrite.compile_reports()) == 1
 
 
 def test_an_unknown_mode_is_refused():
