@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from rewrite.compat import process
 from rewrite.compat.fakes import FakeTensor, enable_python_dispatcher, laid_out, undisturbed
 from rewrite.compat.operators import OWN_NAMESPACES, OpOverload, OpOverloadPacket, full_name
 from rewrite.compat.symbols import example_sizes
-from rewrite.compat.tracers.dynamo import written_positions
+from rewrite.compat.tracers.dynamo import aot_metadata, written_positions
 from rewrite.compat.tracers.frames import wrapped
 
 is_autocast_on = torch._C._is_any_autocast_enabled
@@ -28,6 +29,7 @@ LOGS_USE = torch._C._log_api_usage_once
 """Dynamo leaves calls of this in its graphs."""
 OPENS_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 CLOSES_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+outside_compile = functools.partial(tracing, None)
 
 _OWN_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "_operator", "math"),
@@ -130,9 +132,7 @@ def traced(
     found: list[GraphModule] = []
 
     def keep(graph: GraphModule, _inputs: Any) -> Any:
-        metadata = TracingContext.get().fw_metadata
-        assert metadata is not None
-        if not (written_positions() or metadata.tokens):
+        if not (written_positions() or aot_metadata().tokens):
             found.append(graph)
         raise _Traced
 
@@ -147,10 +147,6 @@ def traced(
     ):
         aot_autograd(fw_compiler=keep, decompositions=decompositions)(module, list(fakes))
     return found[0] if found else None
-
-
-def outside_compile() -> contextlib.AbstractContextManager[Any]:
-    return tracing(None)
 
 
 def traced_above_autograd(graph: Graph, values: Sequence[Any], mode: Any) -> GraphModule:

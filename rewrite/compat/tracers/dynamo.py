@@ -86,15 +86,18 @@ def _is_argument(source: Any) -> bool:
     return isinstance(source, LocalSource)
 
 
+def aot_metadata() -> Any:
+    """What AOTAutograd has found out about the graph that it is compiling."""
+    return TracingContext.get().fw_metadata
+
+
 def weight_positions(graph: GraphModule) -> list[int]:
     """Which inputs of an AOTAutograd graph are a module's tensors, and not written by it."""
-    metadata = TracingContext.get().fw_metadata
-    assert metadata is not None
     written = written_positions()
     values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
     return [
         at
-        for at in sorted(set(metadata.static_input_indices))
+        for at in sorted(set(aot_metadata().static_input_indices))
         if isinstance(values[at], torch.Tensor)
         and not is_symbolic(values[at])
         and at not in written
@@ -103,7 +106,5 @@ def weight_positions(graph: GraphModule) -> list[int]:
 
 def written_positions() -> frozenset[int]:
     """Which inputs of the AOTAutograd graph that is being compiled it writes or reshapes."""
-    metadata = TracingContext.get().fw_metadata
-    assert metadata is not None
-    infos = enumerate(metadata.input_info)
+    infos = enumerate(aot_metadata().input_info)
     return frozenset(at for at, info in infos if info.mutates_data or info.mutates_metadata)

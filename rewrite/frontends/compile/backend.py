@@ -99,7 +99,7 @@ def _through_autograd(
         return (
             subclasses.passing_on_writes(compiled, example_inputs) if options.freeze else compiled
         )
-    if not (effects and partition.has_only_own_calls(module.graph)):
+    if not (effects and all(map(partition.is_own, partition.calls_of(module.graph)))):
         return compiled
     # AOTAutograd's trace may itself be wrong, so all of it is held to Dynamo's graph in turn.
     whole, reference = Candidate(compiled, Report()), inference.reference_of(module, *effects)

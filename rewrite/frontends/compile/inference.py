@@ -62,8 +62,8 @@ def compiled(
 
     A graph that has `written` inputs keeps its writes as they are, so that a cache is not copied.
     """
-    env, graph = dynamo.shape_env(), module.graph
-    if env is None or torch.is_grad_enabled() or aot.is_autocast_on():
+    graph = module.graph
+    if dynamo.shape_env() is None or torch.is_grad_enabled() or aot.is_autocast_on():
         return None
     given = graph.find_nodes(op="placeholder")
     fakes = [t for t in wrappers.unwrapped(map(value_of, given)) if type(t) is FakeTensor]
@@ -76,14 +76,13 @@ def compiled(
         return None
     # Tracing for fixed sizes is quick enough, and a user's rule may well reach across layers.
     may_cut = options.rules is None and not written and any(map(is_symbolic, map(value_of, given)))
-    for cut in (partition.at_layers, partition.uncut)[not may_cut :]:
-        if found := cut(graph):
-            assembly = _Assembly(graph, found, options, fakes[0].fake_mode, written)
-            if assembly.prepare(env):
-                reference = reference_of(module, assembly.effects)
-                weights = assembly.weights if options.freeze else ()
-                run = supervised(reference, assembly.built, weights, options.check)
-                return subclasses.unwrapping(run, inputs)
+    for pieces in partition.cuts(graph, may_cut):
+        assembly = _Assembly(graph, pieces, options, fakes[0].fake_mode, written)
+        if assembly.prepare():
+            reference = reference_of(module, assembly.effects)
+            weights = assembly.weights if options.freeze else ()
+            run = supervised(reference, assembly.built, weights, options.check)
+            return subclasses.unwrapping(run, inputs)
     return None
 
 
@@ -165,16 +164,16 @@ class _Assembly:
             wiring = [(p.text, *part[1:]) for p, part in zip(found, self._parts, strict=True)]
             places = [Place.of(node) for piece in found for node in piece.calls]
             about = self.weights, sorted(written), options.freeze, _named(options.rules), classes
-            self._key = repr((wiring, places, self._results, *about))
+            known = aot.settings(), aot.assumptions(mode.shape_env), effects.declared()
+            text = repr((source_hash(), wiring, places, self._results, about, known))
+            self._key = hashlib.sha256(text.encode()).hexdigest()
 
-    def prepare(self, env: Any) -> bool:
+    def prepare(self) -> bool:
         """Find the compiled pieces in the cache, or else trace. Either may add guards on sizes."""
-        if self._key:
-            about = source_hash(), aot.settings(), aot.assumptions(env), effects.declared()
-            self._key = hashlib.sha256(repr((self._key, about)).encode()).hexdigest()
-            if (stored := cache.load(self._key)) and aot.assume(env, stored[0]):
-                self._guards, self._chosen, self.effects = stored
-                return True
+        env = self._mode.shape_env
+        if self._key and (stored := cache.load(self._key)) and aot.assume(env, stored[0]):
+            self._guards, self._chosen, self.effects = stored
+            return True
         before = len(aot.guards(env))
         for kind in self._kinds:
             if not (traced := self._trace(kind)):

@@ -20,6 +20,7 @@ from rewrite.compat.tracers import aot
 from rewrite.compat.tracers.dynamo import value_of
 from rewrite.engine.graph.facts import ORIGIN
 from rewrite.engine.report import modules_of
+from rewrite.runtime.program import Slot
 from rewrite.values import leaves, tensors_in
 
 MIN_REPEATS, MIN_CALLS = 6, 24
@@ -35,11 +36,6 @@ def calls_of(graph: Graph) -> list[Node]:
     return [node for node in calls if node.target is not aot.LOGS_USE]
 
 
-def sizes_of(graph: Graph) -> list[Node]:
-    """The inputs that give the dynamic sizes."""
-    return [n for n in graph.find_nodes(op="placeholder") if type(value_of(n)) is torch.SymInt]
-
-
 def is_plain(graph: Graph) -> bool:
     """Whether it only calls PyTorch's own functions, on plain values."""
     inputs, calls = graph.find_nodes(op="placeholder"), calls_of(graph)
@@ -48,16 +44,12 @@ def is_plain(graph: Graph) -> bool:
     results = leaves(graph.output_node().args)
     if not all(isinstance(node, Node) and _may_leave(node) for node in results):
         return False
-    return all(_is_own(node) and node.target != "item" for node in calls) and _is_closed(calls)
+    return all(is_own(node) and node.target != "item" for node in calls) and _is_closed(calls)
 
 
 def _may_leave(node: Node) -> bool:
     """A size that depends on data stays inside one piece."""
     return is_plain_value(value_of(node)) and is_known(node)
-
-
-def is_plain_call(node: Node) -> bool:
-    return _is_own(node) and is_known(node)
 
 
 def is_known(node: Node) -> bool:
@@ -66,12 +58,8 @@ def is_known(node: Node) -> bool:
     return node.target != "item" and not any(unknown)  # Dynamo passes a float as a tensor
 
 
-def has_only_own_calls(graph: Graph) -> bool:
-    """Whether it runs no Python of the user's."""
-    return all(map(_is_own, calls_of(graph)))
-
-
-def _is_own(node: Node) -> bool:
+def is_own(node: Node) -> bool:
+    """Whether a call runs no Python of the user's."""
     return node.op in ("call_function", "call_method") and bool(_name(node))
 
 
@@ -115,14 +103,15 @@ def _is_closed(calls: Sequence[Node]) -> bool:
 class Piece:
     """Some calls in a row. Two pieces with the same `text` compute the same function."""
 
-    def __init__(self, calls: Sequence[Node], sizes: Sequence[Node], contexts: list[Any]) -> None:
-        inside = set(calls)
+    def __init__(self, graph: Graph, calls: Sequence[Node], contexts: list[Any]) -> None:
+        inside, given = set(calls), graph.find_nodes(op="placeholder")
+        sizes = (node for node in given if type(value_of(node)) is torch.SymInt)
         used = dict.fromkeys(n for call in calls for n in call.all_input_nodes if n not in inside)
         symbols = set(free_symbols([v for n in used for v in _sizes_in(value_of(n))]))
         self.calls = calls
         self.inputs = list({n: None for n in sizes if symbols & free_symbols(value_of(n))} | used)
         self.outputs = [node for node in calls if not inside.issuperset(node.users)]
-        names = {node: _Name(at) for at, node in enumerate((*self.inputs, *calls))}
+        names = {node: Slot(at) for at, node in enumerate((*self.inputs, *calls))}
         lines = [_described(value_of(node), contexts) for node in self.inputs]
         lines += [
             (n.op, _name(n), torch.fx.map_arg((n.args, n.kwargs), names.__getitem__)) for n in calls
@@ -146,11 +135,6 @@ class Piece:
         return graph
 
 
-class _Name(int):
-    def __repr__(self) -> str:
-        return f"%{int(self)}"
-
-
 def _sizes_in(value: Any) -> list[Any]:
     if not (is_symbolic(value) and isinstance(value, Tensor)):
         return [value] if is_symbolic(value) else []
@@ -170,11 +154,14 @@ def _described(value: Any, contexts: list[Any]) -> Any:
     return *layout, contexts.index(kind), inner
 
 
-def uncut(graph: Graph) -> list[Piece]:
-    return _pieces(graph, [calls_of(graph)])
+def cuts(graph: Graph, at_layers: bool) -> Iterator[list[Piece]]:
+    """The ways to compile a graph, the best first."""
+    if at_layers and (pieces := _at_layers(graph)):
+        yield pieces
+    yield [Piece(graph, calls_of(graph), [])]
 
 
-def at_layers(graph: Graph) -> list[Piece] | None:
+def _at_layers(graph: Graph) -> list[Piece] | None:
     """None if too little repeats, or if a cut would cost more than the matches across it."""
     calls = calls_of(graph)
     kinds = Counter(kind for kind, _ in _layers(calls, 0, lambda _: False))
@@ -188,7 +175,8 @@ def at_layers(graph: Graph) -> list[Piece] | None:
     runs = [list(run) for _, run in itertools.groupby(calls, numbers.get)]
     if not (numbers and all(map(_is_closed, runs))) or any(map(changes_shape, calls)):
         return None
-    pieces = _pieces(graph, runs)
+    contexts: list[Any] = []
+    pieces = [Piece(graph, run, contexts) for run in runs]
     # A constant must stay with its users, so that it is folded.
     varying = {n for n in graph.find_nodes(op="placeholder") if not aot.is_static(n)}
     for node in calls:
@@ -199,12 +187,6 @@ def at_layers(graph: Graph) -> list[Piece] | None:
         return None
     most = max(Counter(piece.text for piece in pieces).values())
     return pieces if 2 * most >= MIN_REPEATS else None
-
-
-def _pieces(graph: Graph, runs: Sequence[Sequence[Node]]) -> list[Piece]:
-    sizes = sizes_of(graph)
-    contexts: list[Any] = []
-    return [Piece(run, sizes, contexts) for run in runs]
 
 
 def _layers(

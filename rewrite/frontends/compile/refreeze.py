@@ -11,12 +11,13 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
+from rewrite.frontends.check.first_use import Candidate
 from rewrite.values import picker
 from rewrite.weights.fingerprints import Fingerprints
 
@@ -25,6 +26,9 @@ MAX_CHANGES = 8
 # Weights that are all new at each call look like so many models, each dropped after one call.
 MAX_SINGLE_USES, MAX_STATES = 64, 4
 _WORTH_COLLECTING = 16 << 20  # bytes
+
+Freeze = Callable[[Mapping[int, Tensor], Sequence[Any]], Candidate]
+"""The candidate's `rest` holds the positions of the weights whose elements have gone into it."""
 
 
 class _Model:
@@ -62,22 +66,10 @@ class _Model:
         self.weights = {at: weakref.ref(args[at], forget) for at in self.positions}
 
 
-class Frozen(NamedTuple):
-    """A graph's function for one set of weights."""
-
-    call: Callable[..., Any]
-    read: Collection[int]
-    """The positions of the weights whose elements have gone into it."""
-
-
 class FrozenGraph:
     """Keeps what `freeze` makes of the weights, at positions `weights`, and all the arguments."""
 
-    def __init__(
-        self,
-        freeze: Callable[[Mapping[int, Tensor], Sequence[Any]], Frozen],
-        weights: Sequence[int],
-    ) -> None:
+    def __init__(self, freeze: Freeze, weights: Sequence[int]) -> None:
         self._freeze, self._positions = freeze, list(weights)
         self._models: list[_Model] = []
         self._single_uses = 0
@@ -128,11 +120,11 @@ class FrozenGraph:
         weights = {at: _alias(w) for at, w in given.items() if not w.is_inference()}
         if len(weights) < len(given):
             warnings.warn("weights made in inference mode are not frozen", stacklevel=1)
-        call, read = self._freeze(weights, args)
+        frozen = self._freeze(weights, args)
         if sum(w.numel() * w.itemsize for w in weights.values()) >= _WORTH_COLLECTING:
             gc.collect()  # what a rewrite leaves in cycles may hold copies of weights
         # The graph reads the others at each call, and a packed copy has a fingerprint of its own.
-        return call, Fingerprints({at: given[at] for at in read})
+        return frozen.call, Fingerprints({at: given[at] for at in frozen.rest or ()})
 
 
 def _alias(weight: Tensor) -> Tensor:

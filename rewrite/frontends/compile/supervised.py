@@ -19,11 +19,11 @@ from rewrite.frontends import history
 from rewrite.frontends.check.first_use import Candidate, FirstUse
 from rewrite.frontends.check.reference import RandomState, Reference
 from rewrite.frontends.check.trial import NOT_OURS
-from rewrite.frontends.compile.refreeze import Frozen, FrozenGraph
+from rewrite.frontends.compile.refreeze import FrozenGraph
 from rewrite.values import described, tensors_in
 
 Build = Callable[[Mapping[int, Tensor], Gate | None], Candidate]
-"""For some weights. The candidate's `rest` holds the positions of those that it has read."""
+"""For some weights, as a `refreeze.Freeze` is."""
 
 
 def supervised(
@@ -37,14 +37,12 @@ def supervised(
     first_use, effects = FirstUse(reference, check), reference.effects
 
     @exclusively()  # a trial sets PyTorch's modes aside, and some belong to the whole process
-    def prepare(given: Mapping[int, Tensor], inputs: Sequence[Any]) -> Frozen:
+    def prepare(given: Mapping[int, Tensor], inputs: Sequence[Any]) -> Candidate:
         candidate, report, bad_input = first_use.build(functools.partial(build, given), inputs)
         if bad_input:
             raise bad_input  # the next call is the first again
         record(report)
-        if candidate is None:
-            return Frozen(reference.call, ())
-        return Frozen(candidate.call, candidate.rest or ())
+        return candidate or Candidate(reference.call, report)
 
     rewritten = FrozenGraph(prepare, weights)
 

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -113,7 +113,8 @@ def compiled(module: GraphModule, rules: Sequence[Rule], check: bool) -> Callabl
 def _rewrite(module: GraphModule, change: Callable[[GraphModule, Piece], None] | None) -> None:
     """Change one of Dynamo's graphs in place."""
     graph = module.graph
-    sizes, reshaped = partition.sizes_of(graph), _reshaped(module)
+    # Dynamo's fake tensors show only the last shape of one whose shape changes in place.
+    reshaped = set(_storages(filter(partition.changes_shape, graph.nodes)))
     opened: dict[Node, object] = {}
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [aot.CLOSES_AUTOCAST(mode) for mode in reversed(opened.values())])
@@ -122,7 +123,7 @@ def _rewrite(module: GraphModule, change: Callable[[GraphModule, Piece], None] |
         )
         for is_plain, calls in [(is_plain, list(group)) for is_plain, group in groups]:
             if is_plain and change:
-                change(module, Piece(calls, sizes, []))
+                change(module, Piece(graph, calls, []))
             for node in () if is_plain else calls:
                 if node.target is aot.OPENS_AUTOCAST:
                     opened[node] = aot.OPENS_AUTOCAST(*node.args)
@@ -143,13 +144,7 @@ def _refuse_second_order() -> None:
         raise RuntimeError(_NO_SECOND_ORDER)
 
 
-def _reshaped(module: GraphModule) -> set[int | None]:
-    """The storages of tensors whose shape changes in place. Dynamo's fakes show only the last."""
-    calls = filter(partition.changes_shape, module.graph.nodes)
-    return {storage for node in calls for storage in _storages([node])}
-
-
-def _storages(nodes: Sequence[Node]) -> list[int | None]:
+def _storages(nodes: Iterable[Node]) -> list[int | None]:
     return [storage_of(t) for t in leaves(list(map(value_of, nodes))) if type(t) is FakeTensor]
 
 
@@ -165,9 +160,9 @@ def _is_plain(node: Node, reshaped: Collection[int | None]) -> bool:
     held = [*leaves(list(map(value_of, nodes[1:]))), *tensors_in(value_of(node))]
     keeps_shape = not any(storage in reshaped for storage in _storages(nodes))
     is_operator = isinstance(node.target, OpOverload | OpOverloadPacket)  # a user's own, too
-    is_operator |= effects.is_size_arithmetic(node)
-    is_traced = partition.is_known(node) if is_operator else partition.is_plain_call(node)
-    return is_traced and all(map(_is_plain_value, held)) and keeps_shape
+    is_traced = is_operator or effects.is_size_arithmetic(node) or partition.is_own(node)
+    has_plain_values = partition.is_known(node) and all(map(_is_plain_value, held))
+    return is_traced and has_plain_values and keeps_shape
 
 
 def _is_plain_value(value: Any) -> bool:
