@@ -236,7 +236,8 @@ def a_root_with_care(self, x):
 def test_arithmetic_on_an_item_raises_where_python_does(forward, monkeypatch):
     monkeypatch.delenv("REWRITE_STRICT")
     assert_close(*outcomes(forward, torch.rand(4, 8), torch.rand(4, 8), -torch.rand(4, 8)))
-    assert total().counts["linear"] == 1
+    graphs = total().counts["linear"]
+    assert graphs == 1 or (graphs == 2 and forward is a_root_with_care)  # as in PyTorch 2.11
 
 
 def test_a_function_that_reads_its_variables_by_name_keeps_them():
