@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import types
 from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
+
+from rewrite.compat.tracers import aot
 
 Mode = Literal["recurring", "all", "none"]
 
@@ -23,6 +27,8 @@ MAX_DEPTH, MAX_ITEMS, MAX_PARTS = 5, 4, 256
 MAX_COUNTS = 4096
 
 _mode: Mode = "recurring"
+own_mode = ContextVar[Mode]("own_mode")
+"""A profile's, which leaves that of the other threads alone."""
 
 
 def tracing(mode: Mode) -> contextlib.AbstractContextManager[Any]:
@@ -57,30 +63,40 @@ class Recurrences:
         self._traces = 0
         self._traced_kinds: set[int] = set()
         self._counts: Counter[int] = Counter()
+        self._lock, self._is_tracing = threading.Lock(), False
 
     def admits(self, signature: tuple[int, int], is_urgent: bool) -> bool:
         """Count a call, and say whether to trace it. An urgent one need not have recurred."""
-        if _mode != "recurring":
-            return _mode == "all"
-        if len(self._counts) > MAX_COUNTS:
-            self._counts = Counter(dict(self._counts.most_common(MAX_COUNTS // 2)))
-        self._counts.update(signature)
-        kind, exact = signature
-        similar = self._counts[kind] // (OTHER_SIZES if kind in self._traced_kinds else 1)
-        needed = self._traces and RECURRENCES << (self._traces - 1)
-        return is_urgent or max(similar, self._counts[exact]) >= needed
+        if (mode := own_mode.get(_mode)) != "recurring":
+            return mode == "all"
+        with self._lock:
+            if len(self._counts) > MAX_COUNTS:
+                self._counts = Counter(dict(self._counts.most_common(MAX_COUNTS // 2)))
+            self._counts.update(signature)
+            kind, exact = signature
+            similar = self._counts[kind] // (OTHER_SIZES if kind in self._traced_kinds else 1)
+            needed = self._traces and RECURRENCES << (self._traces - 1)
+            # Another thread may be making the very graph that this call needs.
+            is_due = max(similar, self._counts[exact]) >= needed and not self._is_tracing
+            self._is_tracing |= is_due
+            return is_due or is_urgent
 
-    def note_trace(self, signature: tuple[int, int]) -> None:
-        self._traces += 1
-        self._traced_kinds.add(signature[0])
-        for digest in signature:
-            self._counts.pop(digest, None)
+    def finish(self, signature: tuple[int, int], has_traced: bool, has_failed: bool) -> None:
+        """After an admitted call. A failure counts too, but the first graph waits for nothing."""
+        with self._lock:
+            self._is_tracing = False
+            if has_traced or (has_failed and self._traces):
+                self._traces += 1
+                self._traced_kinds.add(signature[0])
+                for digest in signature:
+                    self._counts.pop(digest, None)
 
 
 def signature_of(arguments: dict[Any, Any]) -> tuple[int, int]:
     """Digests of a call's kind, and of that with its sizes."""
     forms, sizes = zip(*itertools.islice(_parts(arguments, MAX_DEPTH), MAX_PARTS), strict=True)
-    kind = hash((forms, torch.is_grad_enabled()))
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), aot.is_autocast_on()
+    kind = hash((forms, tuple(arguments), modes))
     return kind, hash((kind, sizes))
 
 
