@@ -176,3 +176,15 @@ def test_no_warning_where_gradients_are_kept(name):
         fast = rewrite.optimize(model, (x,)).module
     found = [torch.autograd.grad(m(x).sum(), model.layer.weight) for m in (fast, model)]
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="export takes no forward mode")
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_model_that_computes_tangents_keeps_them(freeze):
+    def tangent(m, y):
+        return torch.func.jvp(lambda y: m.layer(y).relu().maximum(y), (y,), (y * 2,))[1]
+
+    model, x = Net(tangent), randn(4, 8)
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), model(x))
