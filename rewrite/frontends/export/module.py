@@ -50,9 +50,7 @@ def rewritten(
     with without_warnings():  # of tensors that it detaches, and that `sync` puts back
         module = export.module_of(program)
     mode = Mode.of(model, modules.values(), source)
-    owner = getattr(model, "__self__", model)
-    is_function = not isinstance(owner, nn.Module | ExportedProgram) and _has_weak_references(owner)
-    roots = {**modules, **({"": owner} if is_function else {})}
+    roots = {**modules, **_function_in(model)}
     again = functools.partial(checked.rewritten, rules=rules, freeze=True, check=check)
     sync = FrozenWeightSync(trace, roots, read, again) if freeze else WeightSync(trace, roots)
     sync.install(module)
@@ -97,6 +95,15 @@ def _original(trace: Trace, model: Any, is_weak: bool) -> Callable[[], Any]:
     if is_weak and _has_weak_references(model):
         return weakref.WeakMethod(model) if inspect.ismethod(model) else weakref.ref(model)
     return lambda: model
+
+
+def _function_in(model: Any) -> dict[str, Any]:
+    """What to watch of a model that is no module: the object of a method, or else the function."""
+    owner = getattr(model, "__self__", model)
+    if isinstance(owner, nn.Module | ExportedProgram):
+        return {}
+    watched = owner if _has_weak_references(owner) else model
+    return {"": watched} if _has_weak_references(watched) else {}
 
 
 def _has_weak_references(value: Any) -> bool:

@@ -39,7 +39,7 @@ Freeze = Callable[[ExportedProgram], Rewritten]
 
 # A folded weight up to this size outlives its model, so that the others can be folded again.
 KEPT_BYTES = 1 << 16
-_DTYPE = operator.attrgetter("dtype")
+_TYPE = operator.attrgetter("dtype", "shape")
 _CHANGED = "the model has changed since it was traced"
 AGAIN = 'Rewrite the model again, or use torch.compile(model, backend="rewrite")'
 
@@ -147,7 +147,7 @@ class WeightSync:
         found = map(operator.call, self._weights.values())
         weights: list[Any] = [weight for weight in found if weight is not None]
         try:
-            return [*map(address_of, weights), *map(Tensor.stride, weights), *map(_DTYPE, weights)]
+            return [*map(address_of, weights), *map(Tensor.stride, weights), *map(_TYPE, weights)]
         except (TypeError, RuntimeError):
             return list(map(_address, weights))
 

@@ -136,6 +136,19 @@ def test_a_failed_trace_and_explain_leave_nothing():
     assert_untouched(model, items)
 
 
+def test_a_distribution_keeps_nothing_that_the_trace_has_computed():
+    model, x = Net(lambda m, y: y * m.value.probs), randn(4, 8)
+    model.value = torch.distributions.Categorical(logits=randn(8), validate_args=False)
+    fast = rewrite.optimize(model, (x,)).module
+    assert "probs" not in vars(model.value)
+    assert_close(fast(x), model(x))
+
+
+def test_a_captured_tensor_that_is_only_read_is_not_written_back():
+    hidden, x = (randn(8) > 0).expand(4, 8), randn(4, 8)
+    assert_close(rewrite.optimize(lambda x: x * ~hidden, (x,)).module(x), x * ~hidden)
+
+
 def recurrent(m, y):
     m.value = y if m.value is None else y + m.value
     return m.value

@@ -1,6 +1,8 @@
 """The module from `optimize` follows its model's weights, and else runs the model itself."""
 
+import collections
 import copy
+import dataclasses
 import gc
 import threading
 import types
@@ -139,6 +141,120 @@ def test_after_any_other_change_the_model_runs(named):
             got = call(x)
         assert caught[0].filename == __file__
         assert_close(got, model(x))
+
+
+class Holding(nn.Linear):
+    def __init__(self, held, use):
+        super().__init__(8, 8)
+        self.held, self.use = held, use
+
+    def forward(self, x):
+        return super().forward(x).relu() * self.use(self.held)
+
+
+def normal(mean):
+    return torch.distributions.Normal(torch.full((8,), mean), torch.ones(8), validate_args=False)
+
+
+def first(table):
+    return next(iter(table.values()))
+
+
+REPLACED = {
+    "a set that cannot change": (frozenset([1]), len, frozenset([1, 2])),
+    "an object of a library": (torch.finfo(torch.half), lambda x: x.bits, torch.finfo(torch.float)),
+    "a tensor that is only asked about": (
+        torch.ones(1),
+        lambda x: x.itemsize,
+        torch.ones(1).half(),
+    ),
+}
+REORDERED = {
+    "a dict": (dict, lambda table: table.update(a=table.pop("a"))),
+    "an ordered dict": (collections.OrderedDict, lambda table: table.move_to_end("a")),
+}
+
+
+def assert_the_model_runs_after(change, model):
+    fast = rewrite.optimize(model, (x := randn(2, 8),)).module
+    assert_close(fast(x), model(x))
+    change()
+    with pytest.warns(UserWarning, match="has changed since it was traced"):
+        assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize("name", REPLACED)
+def test_the_model_runs_once_any_object_is_replaced(name):
+    held, use, other = REPLACED[name]
+    model = Holding(held, use)
+    assert_the_model_runs_after(lambda: setattr(model, "held", other), model)
+
+
+@pytest.mark.parametrize("name", REORDERED)
+def test_the_model_runs_once_its_keys_have_another_order(name):
+    kind, reorder = REORDERED[name]
+    model = Holding(kind(a=1, b=2), first)
+    assert_the_model_runs_after(lambda: reorder(model.held), model)
+
+
+def test_the_model_runs_once_an_attribute_takes_the_place_of_an_unread_one():
+    model, x = Adapted(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,)).module
+    model.note = "new"
+    fast(x)
+    model.gain = vars(model).pop("note").count("e") + 1
+    with pytest.warns(UserWarning, match="`gain`"):
+        assert_close(fast(x), model(x))
+
+
+def test_a_function_that_is_taken_away_stays_missed():
+    model, x = Holding(lambda: 2, lambda held: held() if held else 1), randn(2, 8)
+    fast = rewrite.optimize(model, (x,)).module
+    for name in ("held", "note"):
+        setattr(model, name, None)
+        with pytest.warns(UserWarning, match="`held`"):
+            assert_close(fast(x), model(x))
+
+
+def test_a_weak_reference_that_stays_is_no_change():
+    model, x = Holding(weakref.ref(Holding), bool), randn(2, 8)
+    fast = rewrite.optimize(model, (x,)).module
+    model.weight = nn.Parameter(randn(8, 8))
+    assert_close(fast(x), model(x))
+
+
+def test_the_object_of_a_method_is_watched_without_a_weak_reference():
+    @dataclasses.dataclass(slots=True)
+    class Scale:
+        factor: int
+
+        def scaled(self, x):
+            return x * self.factor
+
+    scale = Scale(2)
+    assert_the_model_runs_after(lambda: setattr(scale, "factor", 3), scale.scaled)
+
+
+@freezes
+def test_the_tensors_of_a_distribution_are_weights(freeze):
+    model, x = Holding(normal(1.0), lambda held: held.mean + held.scale), randn(2, 8)
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    model.held = normal(2.0)
+    assert_close(fast(x), model(x))
+    model.held.loc = randn(8)
+    assert_close(fast(x), model(x))
+
+
+@freezes
+@torch.no_grad()
+def test_the_model_runs_once_a_weight_is_cut_short_in_its_place(freeze):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval(), randn(2, 8)
+    fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    fast(x)
+    for weight in model.parameters():
+        weight.data = weight.data[:4]
+    with pytest.warns(UserWarning, match=r"shape of `0\.weight`"):
+        assert_close(fast(x), model(x))
 
 
 def test_the_model_runs_while_a_class_is_patched_or_every_module_has_a_hook(monkeypatch):

@@ -14,7 +14,6 @@ import operator
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,14 @@ from rewrite.compat.modules import HOOKS, TABLES, layers_of, weight_tables
 from rewrite.compat.storage import address_of
 from rewrite.compat.tracers.export import outside_trace
 from rewrite.compat.tracers.guards import dict_version
-from rewrite.frontends.export.capture.state import ANY_NAME, MISSING, Table, contents, tables
+from rewrite.frontends.export.capture.state import (
+    ANY_NAME,
+    MISSING,
+    Table,
+    contents,
+    has_tables,
+    tables,
+)
 
 MAX_ITEMS = 64
 """A longer container is watched only if the model's code names it."""
@@ -36,8 +42,8 @@ Caches = dict[tuple[int, Any] | None, Any]
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 _PLAIN = (numbers.Number, np.generic, str, bytes, type(None), enum.Enum, range, slice)
-_PLAIN += (torch.dtype, torch.device)  # type: ignore[assignment]
-_CONTAINERS = (list, tuple, set, dict)
+_PLAIN += (frozenset, torch.dtype, torch.device)  # type: ignore[assignment]
+_CONTAINERS = (list, tuple, set, dict, collections.OrderedDict)
 _CONTENTS = operator.attrgetter("cell_contents")
 _LAYERS = "<layers>"
 
@@ -96,71 +102,71 @@ def _fits(value: Any, outline: frozenset[Any]) -> bool:
     return all(numbers.Number in outline and isinstance(kind, int | float) for kind in kinds)
 
 
-@dataclass
-class _Entries:
-    """The lengths of some containers, and some of their items."""
-
-    sized: list[Any] = field(default_factory=list)
-    _lengths: list[int] = field(default_factory=list)
-    _holders: list[Any] = field(default_factory=list)
-    _keys: list[Any] = field(default_factory=list)
-    _values: list[Any] = field(default_factory=list)
-
-    def add(self, holder: Any, keys: Collection[Any], saved: Mapping[Any, Any]) -> None:
-        self.sized.append(holder)
-        self._lengths.append(len(saved))
-        self._holders += [holder] * len(keys)
-        self._keys += keys
-        self._values += map(saved.get, keys)
-
-    def is_unchanged(self) -> bool:
-        now = map(operator.getitem, self._holders, self._keys)
-        return list(map(len, self.sized)) == self._lengths and all(
-            map(operator.is_, now, self._values)
-        )
-
-
-@dataclass
 class _Seen:
-    """The last look, laid out so that the next takes no Python loop."""
+    """The last look, laid out so that the next takes no Python loop until a dict is written."""
 
-    roots: list[weakref.ref[Any]]
-    kinds: list[type]
-    empty: list[Any] = field(default_factory=list)
-    dicts: _Entries = field(default_factory=_Entries)
-    rest: _Entries = field(default_factory=_Entries)
-    cells: list[Any] = field(default_factory=list)
-    held: list[Any] = field(default_factory=list)
-    others: list[Table] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    def __init__(self, roots: Iterable[weakref.ref[Any]]) -> None:
+        self._roots = list(roots)
+        self._kinds = [type(root()) for root in self._roots]
+        self._empty: list[Any] = []
+        self._dicts: list[Any] = []
+        self._versions: list[int | None] = []
+        self._entries: list[tuple[list[Any], dict[Any, Any]]] = []  # all keys, the watched values
+        self._sequences: list[Any] = []
+        self._lengths: list[int] = []
+        self._items: list[Any] = []
+        self._cells: list[Any] = []
+        self._held: list[Any] = []
+        self._others: list[Table] = []
 
-    def add(self, table: Table, keys: Collection[Any]) -> None:
-        holder = table.holder
+    def add(self, table: Table, keys: Iterable[Any]) -> None:
+        holder, saved = table.holder, table.saved
         if isinstance(holder, type):  # its `vars` are only a proxy, which refers to the dict
             (holder,) = gc.get_referents(vars(holder))
-        if type(holder) in (*_CONTAINERS, collections.OrderedDict) and not holder:
-            self.empty.append(holder)
-        elif isinstance(holder, dict | list | types.MappingProxyType):
-            entries = self.dicts if type(holder) is dict else self.rest
-            entries.add(holder, keys, table.saved)
-        elif type(holder) is types.CellType and table.saved:
-            self.cells.append(holder)
-            self.held += table.values()
+        if type(holder) in _CONTAINERS and not holder:
+            self._empty.append(holder)
+        elif isinstance(holder, dict):
+            self._dicts.append(holder)
+            self._versions.append(None)
+            self._entries.append((list(saved), {key: saved[key] for key in keys}))
+            if isinstance(holder, collections.OrderedDict):  # a move leaves its version alone
+                self._add_sequence(holder, saved)
+        elif isinstance(holder, list):
+            self._add_sequence(holder, saved.values())
+        elif type(holder) is types.CellType and saved:
+            self._cells.append(holder)
+            self._held += saved.values()
         elif not isinstance(holder, tuple):
-            self.others.append(table)
+            self._others.append(table)
+
+    def _add_sequence(self, holder: Any, items: Collection[Any]) -> None:
+        self._sequences.append(holder)
+        self._lengths.append(len(items))
+        self._items += items
 
     def is_unchanged(self) -> bool:
-        if any(self.empty) or list(map(type, map(operator.call, self.roots))) != self.kinds:
+        if any(self._empty) or list(map(type, map(operator.call, self._roots))) != self._kinds:
             return False
-        try:
-            if (versions := list(map(dict_version, self.dicts.sized))) != self.versions:
-                if not self.dicts.is_unchanged():
+        if (versions := list(map(dict_version, self._dicts))) != self._versions:
+            are_written = map(operator.ne, versions, self._versions)
+            dicts = zip(self._dicts, self._entries, strict=True)
+            for now, (keys, watched) in itertools.compress(dicts, are_written):
+                if list(now) != keys or not _are(map(now.get, watched), watched.values()):
                     return False
-                self.versions = versions
-            is_same = all(map(operator.is_, map(_CONTENTS, self.cells), self.held))
-            return is_same and self.rest.is_unchanged() and not any(map(Table.changes, self.others))
-        except (LookupError, ValueError):
+            self._versions[:] = versions
+        try:
+            return (
+                list(map(len, self._sequences)) == self._lengths
+                and _are(itertools.chain.from_iterable(self._sequences), self._items)
+                and _are(map(_CONTENTS, self._cells), self._held)
+                and not any(map(Table.changes, self._others))
+            )
+        except ValueError:  # a cell has been emptied
             return False
+
+
+def _are(these: Iterable[Any], those: Iterable[Any]) -> bool:
+    return all(map(operator.is_, these, those))
 
 
 class ModuleGuards:
@@ -234,8 +240,7 @@ class ModuleGuards:
 
     def look(self) -> tuple[dict[str, Any], dict[int, Tensor], list[str]]:
         """What is in the places of the program's tensors and in caches, and what has changed."""
-        roots, watched, changed = list(self._roots.values()), set(), []
-        seen = _Seen(roots, [type(root()) for root in roots])
+        seen, watched, changed = _Seen(self._roots.values()), set(), []
         weights: dict[str, Any] = {}
         cached: dict[int, Tensor] = {}
         alive = {prefix: root for prefix, ref in self._roots.items() if (root := ref()) is not None}
@@ -348,11 +353,13 @@ def _form(value: Any) -> tuple[Any, Any]:
     if isinstance(value, (*_PLAIN, _Keys)):
         return type(value), value
     if isinstance(value, Tensor):  # the graph does not read its values
-        return Tensor, None if value.is_nested else value.shape
+        return Tensor, (None if value.is_nested else value.shape, value.dtype, value.device)
     if isinstance(value, types.MethodType):
         return types.MethodType, value.__func__
+    if not callable(value) and has_tables(value):
+        return type(value), None
     try:
-        return type(value), weakref.ref(value) if callable(value) else None
+        return type(value), weakref.ref(value)
     except TypeError:
         return type(value), value
 
@@ -360,5 +367,5 @@ def _form(value: Any) -> tuple[Any, Any]:
 def _same(form: tuple[Any, Any], value: Any) -> bool:
     (kind, traced), (kind_now, now) = form, _form(value)
     if isinstance(traced, weakref.ref):
-        return traced() is value
+        return traced is now or (kind is kind_now and traced() is value)
     return kind is kind_now and (traced is now or bool(traced == now))

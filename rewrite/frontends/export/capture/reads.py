@@ -53,6 +53,7 @@ _TO_PYTHON = (
     Tensor.__index__,
     Tensor.__bool__,
 )
+_NOT_IN_PLACE = ("__index__", "__int__", "__invert__", "__iter__")
 _COMPILERS = ("torch._higher_order_ops.", "torch._dynamo.convert_frame", "torch.nn.attention.flex")
 _DTYPE_READ = "dtype_read"
 _GETATTR = nn.Module.__getattr__.__code__
@@ -215,7 +216,8 @@ class Reads(TorchFunctionMode):
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     name = getattr(func, "__name__", "").partition(".")[0]
-    is_in_place = name.startswith(("__i", "__setitem__")) or name.rstrip("_") == name[:-1]
+    is_assignment = name.startswith(("__i", "__setitem__")) and name not in _NOT_IN_PLACE
+    is_in_place = is_assignment or name.rstrip("_") == name[:-1]
     return tensors_in([args[:1] if is_in_place else (), kwargs.get("out")])
 
 

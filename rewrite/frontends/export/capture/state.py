@@ -27,7 +27,8 @@ MAX_ELEMENTS = 4096
 """Of a larger NumPy array, an evenly spaced sample is compared."""
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "sympy", "mpmath", "numpy", "rewrite"}
-_HOLDERS = {"types", "argparse", "collections", "weakref", "_thread"}  # they hold a user's data
+# The objects of these libraries hold a user's data.
+_HOLDERS = ("types", "argparse", "collections", "weakref", "_thread", "torch.distributions")
 _SCALARS = {int, float, bool, str, type(None)}
 _LRU_CACHE = type(functools.cache(abs))
 _REFERENCES = {
@@ -181,8 +182,12 @@ def _tables_of(value: Any, path: str) -> Iterator[Table]:
             yield Table(path, vars(value), _items, True)
 
 
-def _is_open(kind: type, also: Iterable[str] = ()) -> bool:
-    return not is_library(kind.__module__) or kind.__module__ in also
+def _is_open(kind: type, also: tuple[str, ...] = ()) -> bool:
+    return not is_library(kind.__module__) or kind.__module__.startswith(also)
+
+
+def has_tables(value: Any) -> bool:
+    return any(_tables_of(value, ""))
 
 
 def _references(value: Any, path: str) -> Iterator[tuple[str, Any]]:
