@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from rewrite.compat.graphs import copy_graph
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import rewrite_graph
-from rewrite.engine.graph.facts import ORIGIN, Context
+from rewrite.engine.graph.facts import Context
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.frontends import subgraphs
 from rewrite.ops import effects
@@ -62,8 +62,6 @@ def _steps(call: Node, fakes: Fakes) -> GraphModule | None:
             body = subgraphs.traced(call, laid_out, fakes)
     except Exception:  # the user's two functions may do anything
         return None
-    for node in body.graph.nodes:
-        node.meta.update({key: call.meta[key] for key in ORIGIN if key in call.meta})
     return None if body.graph.find_nodes(op="get_attr") else body
 
 

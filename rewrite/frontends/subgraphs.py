@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite.compat.fakes import enable_python_dispatcher
+from rewrite.engine.graph.facts import ORIGIN
 from rewrite.engine.graph.fakes import Fakes
 
 
@@ -22,7 +23,10 @@ def all_nodes(module: GraphModule) -> Iterator[Node]:
 
 
 def traced(call: Node, function: Callable[..., Any], fakes: Fakes, **options: Any) -> GraphModule:
-    """`function` of a call's arguments, as a body that takes its `all_input_nodes`."""
+    """`function` of a call's arguments, as a body that takes its `all_input_nodes`.
+
+    Its steps have the call's module and source line.
+    """
 
     def run(*values: Any) -> Any:
         known = dict(zip(call.all_input_nodes, values, strict=True))
@@ -32,6 +36,8 @@ def traced(call: Node, function: Callable[..., Any], fakes: Fakes, **options: An
     with fakes.mode, enable_python_dispatcher():
         body = make_fx(run, **options)(*map(fakes.of, call.all_input_nodes))
     body.graph.eliminate_dead_code()
+    for node in body.graph.nodes:
+        node.meta.update({key: call.meta[key] for key in ORIGIN if key in call.meta})
     return body
 
 

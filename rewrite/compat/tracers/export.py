@@ -7,7 +7,7 @@ import copy
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,14 +25,6 @@ unmark = _clean_dynamic_markers
 
 # Of a module from `ExportedProgram.module()`.
 input_spec, output_spec = operator.attrgetter("_in_spec"), operator.attrgetter("_out_spec")
-
-
-def after_copying(
-    module: GraphModule, hook: Callable[..., Any], reduce: Callable[..., Any]
-) -> None:
-    """`hook` gets each deep copy of the module, and `reduce` pickles it."""
-    module._deepcopy_hooks = [hook]
-    type(module).__reduce__ = lambda own: reduce(own)  # type: ignore[method-assign,assignment]
 
 
 def argument_specs(spec: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -68,11 +60,13 @@ def add_guards(program: ExportedProgram, conditions: Iterable[tuple[int, str]]) 
     program._guards_code = list(dict.fromkeys([*program._guards_code, *code]))
 
 
-def holding(program: ExportedProgram, tensors: Mapping[str, Any]) -> ExportedProgram:
-    """The same program, with other tensors."""
+def holding(program: ExportedProgram, tensor_of: Callable[[str], Any]) -> ExportedProgram:
+    """The same program, with another tensor for each name. None may keep a tensor's place."""
     other = copy.copy(program)
-    other._state_dict = {name: tensors.get(name, old) for name, old in program.state_dict.items()}
-    other._constants = {name: tensors.get(name, old) for name, old in program.constants.items()}
+    other._state_dict, other._constants = (
+        {name: tensor_of(name) if isinstance(x, Tensor | None) else x for name, x in held.items()}
+        for held in (program.state_dict, program.constants)
+    )
     return other
 
 

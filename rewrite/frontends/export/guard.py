@@ -8,7 +8,7 @@ import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from torch.fx import GraphModule
 from rewrite.compat import modules
 from rewrite.compat.fakes import active_fake_mode
 from rewrite.diagnostics import listed
-from rewrite.frontends.export import direct
+from rewrite.frontends.export import direct, pickling
 from rewrite.frontends.export.arguments import Arguments
 from rewrite.frontends.export.capture.reads import is_model_code
+from rewrite.frontends.export.modes import Mode
 from rewrite.frontends.export.weight_sync import AGAIN, WeightSync, unshare
 
 # The guards whose models this thread is inside.
@@ -38,24 +39,26 @@ def warn(message: str) -> None:
 @dataclass(eq=False)
 class Guard:
     arguments: Arguments
+    mode: Mode
     is_frozen: bool
     loses_gradients: bool
     state: str
     """Why the graph is wrong for every call, if it is."""
-    sync: WeightSync | None = None
-    original: Callable[[], Callable[..., Any] | None] = types.NoneType
+    is_state_in_graph: bool
+    sync: WeightSync | None
+    original: Callable[[], Callable[..., Any] | None]
     """Gives the model, while there is one."""
 
-    def install(self, module: GraphModule) -> None:
+    def install(self, module: GraphModule) -> GraphModule:
         """Each GraphModule has a class of its own."""
-        kind, recompile = type(module), type(module).recompile
+        kind, recompile, hooks = type(module), type(module).recompile, modules.interceptors(module)
 
         def recompiled(own: GraphModule) -> Any:
             code = recompile(own)
             self._wrap_forward(kind)
             return code
 
-        def call(own: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        def call(own: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
             # A global hook is to see the model's calls, and no other around them.
             is_hooked = not _is_tracing() and any(modules.global_hook_tables())
             if is_hooked and modules.interceptors(own) == hooks and self._doubt(own):
@@ -64,22 +67,31 @@ class Guard:
 
         def copied(own: GraphModule, memo: dict[int, Any]) -> Any:
             self._doubt(own)  # so that it holds the model's present weights
-            return GraphModule.__deepcopy__(own, memo)
+            return self._alone().install(GraphModule.__deepcopy__(own, memo))
 
         def reduced(own: GraphModule) -> Any:
             if self.sync and not self.state and (doubt := self._doubt(own)):
                 raise RuntimeError(f"{doubt}, so this module cannot be pickled. {AGAIN}")
-            return reduce(own)
+            return self._alone().load, (pickling.saved(own),)
 
-        hooks, reduce = modules.interceptors(module), kind.__reduce__
         kind.__deepcopy__, kind.__reduce__ = copied, reduced  # type: ignore[assignment,method-assign]
         kind.recompile = recompiled  # type: ignore[assignment,method-assign]
         modules.replace_call(kind, call)
         modules.before_converting(kind, _refuse_conversion)
         if self.is_frozen:
             modules.before_loading(kind, self._before_loading)
+        self.mode.fix(module)
         self._wrap_forward(kind)
         direct.install(module, self._admits)
+        return module
+
+    def load(self, data: bytes) -> GraphModule:
+        return self.install(pickling.loaded(data))
+
+    def _alone(self) -> Guard:
+        """A deep copy or a pickle has weights of its own, and so a guard that follows no model."""
+        state = "" if self.is_state_in_graph else self.state
+        return replace(self, state=state, sync=None, original=types.NoneType)
 
     def _doubt(self, module: GraphModule) -> str:
         if self.sync is None:
@@ -107,7 +119,7 @@ class Guard:
         signature = inspect.signature(run)
 
         @functools.wraps(run)
-        def forward(own: Any, *args: Any, **kwargs: Any) -> Any:
+        def forward(own: Any, /, *args: Any, **kwargs: Any) -> Any:
             if _is_tracing():
                 if self.state:
                     raise RuntimeError(f"{self.state}, so compile the model and not this module")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import weakref
@@ -14,7 +13,6 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from rewrite.compat.process import without_warnings
 from rewrite.compat.tracers import export
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import listed
@@ -34,8 +32,9 @@ def rewritten(
     trace: Trace, model: Any, rules: Sequence[Rule], freeze: bool, check: bool
 ) -> tuple[GraphModule, ExportedProgram, Report]:
     source, modules = trace.program, module_guards.modules_of(model)
-    called = {id(vars(m)): (type(m).__name__, m) for m in trace.reads.modules.values()}
-    every = dict(({**called, **{id(vars(m)): (n, m) for n, m in modules.items()}}).values())
+    names = {id(vars(m)): (type(m).__name__, m) for m in trace.reads.modules.values()}
+    names |= {id(vars(m)): (name, m) for name, m in modules.items()}
+    every = dict(names.values())
     state = _state(trace, every)
     lost = [] if freeze or state else losses.of_gradients(source, trace.reads.watcher, every)
     if lost:
@@ -47,29 +46,19 @@ def rewritten(
     casts = program.graph.find_nodes(op="call_function", target=torch.ops.rewrite.autocast.default)
     arguments = Arguments(trace, has_casts=bool(casts))
     export.add_guards(program, arguments.as_guards())
-    with without_warnings():  # of tensors that it detaches, and that `sync` puts back
-        module = export.module_of(program)
-    mode = Mode.of(model, modules.values(), source)
-    roots = {**modules, **_function_in(model)}
-    again = functools.partial(checked.rewritten, rules=rules, freeze=True, check=check)
-    sync = FrozenWeightSync(trace, roots, read, again) if freeze else WeightSync(trace, roots)
-    sync.install(module)
-    sync.module_guards.is_own = functools.partial(_is_part_of, weakref.ref(module))
+    module, roots = pickling.module_of(program), modules | _function_in(model)
+    if freeze:
+        again = functools.partial(checked.rewritten, rules=rules, freeze=True, check=check)
+        sync: WeightSync = FrozenWeightSync(trace, roots, module, read, again)
+    else:
+        sync = WeightSync(trace, roots, module)
     # With `freeze` a model may be dropped, to free the weights that have been folded.
     original = _original(trace, model, is_weak=freeze and not state and bool(modules))
-    kept = "" if trace.is_state_in_graph else state
-    pickling.remember(module, program)
-    guard = Guard(arguments, freeze, bool(lost), state, sync, original)
-    _finish(mode, Guard(arguments, freeze, bool(lost), kept), module, guard)
-    return module, program, report
-
-
-def _finish(mode: Mode, alone: Guard, module: GraphModule, guard: Guard | None = None) -> None:
-    """A deep copy or a pickle has weights of its own, and so a guard that follows no model."""
-    again = functools.partial(_finish, mode, alone)
-    mode.fix(module)
-    export.after_copying(module, again, functools.partial(pickling.reduced, again))
-    (guard or dataclasses.replace(alone)).install(module)
+    mode = Mode.of(model, modules.values(), source)
+    guard = Guard(
+        arguments, mode, freeze, bool(lost), state, trace.is_state_in_graph, sync, original
+    )
+    return guard.install(module), program, report
 
 
 def _state(trace: Trace, modules: Mapping[str, nn.Module]) -> str:
@@ -108,8 +97,3 @@ def _function_in(model: Any) -> dict[str, Any]:
 
 def _has_weak_references(value: Any) -> bool:
     return bool(type(value).__weakrefoffset__)
-
-
-def _is_part_of(module: weakref.ref[GraphModule], value: Any) -> bool:
-    owner = value.__self__ if inspect.ismethod(value) else value
-    return owner is not None and owner is module()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,40 +12,40 @@ from torch.fx import GraphModule
 
 from rewrite.compat.process import exclusively, without_warnings
 from rewrite.compat.tracers import export
-from rewrite.frontends.export.programs import stored_tensors
 
 
 class _Origin(NamedTuple):
     """The program that a module was made from, without its tensors, and the module's code then."""
 
     program: ExportedProgram
-    names: list[str]
     code: str
 
     def __deepcopy__(self, _: Any) -> _Origin:
         return self
 
 
-def remember(module: GraphModule, program: ExportedProgram) -> None:
-    names = list(stored_tensors(program))
-    bare = export.holding(program, dict.fromkeys(names))
-    module.meta[__name__] = _Origin(bare, names, module.code)
-
-
-def reduced(finish: Callable[[GraphModule], None], module: GraphModule) -> tuple[Any, ...]:
-    """What `__reduce__` gives. `finish` is called on the module that is loaded."""
-    program, names, code = module.meta[__name__]
-    if module.code != code:
-        raise TypeError("a rewritten module cannot be pickled once its graph has been edited")
-    tensors = {name: operator.attrgetter(name)(module) for name in names}
-    with exclusively(), without_warnings():
-        torch.export.save(export.holding(program, tensors), file := io.BytesIO())
-    return _loaded, (file.getvalue(), finish)
-
-
-def _loaded(saved: bytes, finish: Callable[[GraphModule], None]) -> GraphModule:
-    with exclusively(), without_warnings():
-        module = export.module_of(program := torch.export.load(io.BytesIO(saved)))
-    remember(module, program)
-    finish(module)
+def module_of(program: ExportedProgram) -> GraphModule:
+    """`program.module()`, which remembers the program."""
+    with without_warnings():  # of tensors that it detaches, and that a `WeightSync` puts back
+        module = export.module_of(program)
+    module.meta[__name__] = _Origin(export.holding(program, lambda _: None), module.code)
     return module
+
+
+def is_edited(module: GraphModule) -> bool:
+    return module.code != module.meta[__name__].code
+
+
+def saved(module: GraphModule) -> bytes:
+    if is_edited(module):
+        raise TypeError("a rewritten module cannot be pickled once its graph has been edited")
+    bare = module.meta[__name__].program
+    program = export.holding(bare, lambda name: operator.attrgetter(name)(module))
+    with exclusively(), without_warnings():
+        torch.export.save(program, file := io.BytesIO())
+    return file.getvalue()
+
+
+def loaded(data: bytes) -> GraphModule:
+    with exclusively(), without_warnings():
+        return module_of(torch.export.load(io.BytesIO(data)))

@@ -13,7 +13,6 @@ from torch.fx import GraphModule, Node
 from rewrite.compat import process
 from rewrite.compat.fakes import undisturbed
 from rewrite.compat.operators import short_name
-from rewrite.engine.graph.facts import ORIGIN
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.frontends import subgraphs
 from rewrite.frontends.export import programs
@@ -56,6 +55,4 @@ def _expand(module: GraphModule, call: Node, fakes: Fakes) -> None:
     unguarded = sizes.suppress_guards() if sizes else contextlib.nullcontext()
     with process.tracing(), undisturbed(), unguarded:
         body = subgraphs.traced(call, definition, fakes, pre_dispatch=True)
-    for node in body.graph.nodes:
-        node.meta.update({key: call.meta[key] for key in ORIGIN if key in call.meta})
     subgraphs.inline(module, call, body, call.all_input_nodes, f"{call.name}_")

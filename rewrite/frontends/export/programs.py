@@ -118,7 +118,7 @@ def rewrite_program(
                 name = str(inputs.pop(node).target)
                 (state if name in state else constants).pop(name)
                 module.graph.erase_node(node)
-    _lift_folded(module, inputs, state if freeze else constants, freeze)
+    _lift_folded(module, inputs, state if freeze else constants, freeze, set(tensors))
     module.recompile()
     return like(program, module, inputs, state, constants), report
 
@@ -154,11 +154,17 @@ def like(
 
 
 def _lift_folded(
-    module: GraphModule, inputs: dict[Node, InputSpec], tensors: dict[str, Any], as_buffers: bool
+    module: GraphModule,
+    inputs: dict[Node, InputSpec],
+    tensors: dict[str, Any],
+    as_buffers: bool,
+    taken: set[str],
 ) -> None:
-    """An exported graph holds no tensors: it takes them as inputs, ahead of the user's."""
+    """An exported graph holds no tensors: it takes them as inputs, ahead of the user's.
+
+    The names of dropped weights stay `taken`, or the module would go on following those.
+    """
     graph = module.graph
-    taken = {spec.target for spec in inputs.values()}
     later = (node for node in graph.nodes if node not in inputs or inputs[node].kind in _LAST)
     first = next(later)
     lifted = []

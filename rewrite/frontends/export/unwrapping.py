@@ -38,7 +38,7 @@ def inline_quantizers(module: GraphModule, rules: Sequence[terms.Rule]) -> None:
             continue
         body = subgraphs.traced(node, node.target.decompose, fakes)
         if not body.graph.find_nodes(op="get_attr"):
-            _inline(module, node, body, node)
+            subgraphs.inline(module, node, body, node.all_input_nodes, "")
 
 
 def _is_foreign_composite(op: object) -> bool:
@@ -84,21 +84,16 @@ def _functionalize(module: GraphModule, steps: list[Node], stored: Mapping[Node,
 
     with module.graph.inserting_after(steps[-1]):
         call = module.graph.call_function(run, tuple(weights))
+    call.meta = results[0].meta
     body = subgraphs.traced(call, torch.func.functionalize(run), fakes)
     # A write that is left is to a weight.
     if not any(node.op == "get_attr" or effects.written_by(node) for node in body.graph.nodes):
         results[0].replace_all_uses_with(call, lambda user: user not in inside)
-        _inline(module, call, body, results[0])
+        subgraphs.inline(module, call, body, weights, "")
         for step in reversed(steps):
             module.graph.erase_node(step)
     else:
         module.graph.erase_node(call)
-
-
-def _inline(module: GraphModule, call: Node, body: GraphModule, like: Node) -> None:
-    for inner in body.graph.nodes:
-        inner.meta = {**like.meta, "val": inner.meta.get("val")}
-    subgraphs.inline(module, call, body, call.all_input_nodes, "")
 
 
 def take_inner_tensors(module: GraphModule, stored: dict[Node, Tensor]) -> set[Node]:

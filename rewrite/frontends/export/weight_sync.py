@@ -32,7 +32,6 @@ from rewrite.frontends.export import freezing, pickling
 from rewrite.frontends.export.capture.module_guards import ModuleGuards, place_of
 from rewrite.frontends.export.capture.tracing import Trace
 from rewrite.frontends.export.checked import Rewritten
-from rewrite.frontends.export.programs import stored_tensors
 from rewrite.weights.fingerprints import Fingerprints
 
 Freeze = Callable[[ExportedProgram], Rewritten]
@@ -49,37 +48,28 @@ class WeightSync:
 
     has_gradients = True
 
-    def __init__(self, trace: Trace, roots: Mapping[str, Any]) -> None:
+    def __init__(self, trace: Trace, roots: Mapping[str, Any], module: GraphModule) -> None:
         """`roots` are the model's modules, and a function that stands for it."""
-        source, reads, tensors = trace.program, trace.reads, stored_tensors(trace.program)
-        inputs = source.graph.find_nodes(op="placeholder")
-        specs = zip(inputs, source.graph_signature.input_specs, strict=True)
-        self.module_guards = ModuleGuards(
-            roots,
-            reads.modules.values(),
-            tensors,
-            reads.names,
-            trace.caches,
-            {str(spec.target) for node, spec in specs if not node.users},
-            reads.valued,
-            self.has_gradients,
-        )
+        source, reads = trace.program, trace.reads
+        self._guards = ModuleGuards(trace, roots, module, self.has_gradients)
         self._has_other_packed = packed_layers.watcher(reads.modules.values())
         self._valued, self._values = reads.valued, Fingerprints(reads.valued)
-        # Export detaches some tensors. The model's own are known from the trace and a first look.
-        captured = {place_of(tensor): tensor for tensor in reads.watcher.captured.values()}
-        owned, cached, _ = self.module_guards.look()
+        owned, cached, _ = self._guards.look()
         self._watch_caches(cached)
         self.has_new_caches = False
         """Whether the model's caches hold tensors that `try_caches` has not seen."""
-        self._addresses = {name: (id(tensor), _address(tensor)) for name, tensor in tensors.items()}
-        for name in source.constants.keys() & tensors.keys():
-            tensors[name] = captured.get(place_of(tensors[name]), tensors[name])
-            self._addresses[name] = 0, None
-        self._unowned = [tensors[name] for name in source.constants.keys() & tensors - owned.keys()]
-        tensors |= owned
+        # Export detaches its constants. The model's own are known from the trace and a first look.
+        captured = {place_of(tensor): tensor for tensor in reads.watcher.captured.values()}
+        constants = {
+            name: captured.get(place_of(tensor), tensor)
+            for name, tensor in source.constants.items()
+            if isinstance(tensor, Tensor)
+        }
+        self._unowned = [constants[name] for name in constants.keys() - owned.keys()]
+        tensors = constants | source.state_dict | owned
         self._weights = {name: weakref.ref(tensor) for name, tensor in tensors.items()}
-        self._source = export.holding(source, dict.fromkeys(self._weights))
+        self._bound = {name: (id(x), _address(x)) for name, x in source.state_dict.items()}
+        self._source = export.holding(source, lambda _: None)
         self._layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
         self._flags = self._flags_now() if reads.asks_for_gradients else None
         self._ties = _ties(tensors)
@@ -90,9 +80,7 @@ class WeightSync:
         self._traced_hooks = any(self._hooks[:2])
         self._change = ""
         self._lock = threading.Lock()
-
-    def install(self, module: GraphModule) -> None:
-        self._take(module, self._alive())
+        self._rebind(module, tensors)
 
     def update(self, module: GraphModule) -> str:
         """To be called before the module runs. Gives the change that it cannot follow, if any."""
@@ -104,7 +92,7 @@ class WeightSync:
             return f"{_CHANGED}: a tensor that it reads as a number"
         if self._flags and not self._flags_now().items() <= self._flags.items():
             return "the model reads `requires_grad`, which has changed for a weight"
-        if not (self.module_guards.are_as_seen() and self._is_fresh()):
+        if not (self._guards.are_as_seen() and self._is_fresh()):
             with self._lock, torch.inference_mode(False):
                 self._catch_up(module)
         return self._change
@@ -114,14 +102,14 @@ class WeightSync:
         self.has_new_caches = False  # first, since the model may call the module
         if model is None:
             return ""
-        source = export.holding(self._source, {n: ref() for n, ref in self._weights.items()})
+        source = export.holding(self._source, self._weight_now)
         doubt = f"{_CHANGED}: what a cache of it holds"
         with exclusively(), contextlib.suppress(Exception):  # if it cannot be told, the model runs
             reference = Reference.of(source.graph_module)
             trial = Trial(reference, export.flat_inputs(source, (args, kwargs)))
             if not reference.effects.written:
                 fault = trial.fault(lambda *_: pytree.tree_leaves(model(*args, **kwargs)))
-                doubt *= bool(fault)
+                doubt = doubt if fault else ""
         self._change = doubt
         return doubt
 
@@ -153,7 +141,7 @@ class WeightSync:
 
     def _catch_up(self, module: GraphModule) -> None:
         self._marks = None  # until it has worked, each call tries again
-        owned, cached, changed = self.module_guards.look()
+        owned, cached, changed = self._guards.look()
         self._watch_caches(cached)
         self.has_new_caches = bool(cached)
         now = self._alive() | owned
@@ -168,15 +156,19 @@ class WeightSync:
                 changed.append(f"the tie between `{first}` and `{others[0]}`")
         self._change = f"{_CHANGED}: {listed(changed)}" if changed else ""
         if not changed:
-            self._take(module, now)
+            self._rebind(module, now)
+            self._refold(module, now)
         self._weights.update((n, weakref.ref(t)) for n, t in now.items() if isinstance(t, Tensor))
         self._marks = self._marks_now()
 
-    def _take(self, module: GraphModule, now: dict[str, Tensor]) -> None:
+    def _rebind(self, module: GraphModule, now: dict[str, Tensor]) -> None:
         for name, tensor in now.items():
-            if (address := (id(tensor), _address(tensor))) != self._addresses[name]:
+            if (place := (id(tensor), _address(tensor))) != self._bound.get(name):
                 _bind(module, name, tensor, self.has_gradients)
-                self._addresses[name] = address
+                self._bound[name] = place
+
+    def _refold(self, module: GraphModule, now: dict[str, Tensor]) -> None:
+        """Without `freeze`, nothing is computed from a weight."""
 
 
 class FrozenWeightSync(WeightSync):
@@ -185,18 +177,19 @@ class FrozenWeightSync(WeightSync):
     has_gradients = False
 
     def __init__(
-        self, trace: Trace, roots: Mapping[str, Any], read: Collection[str], freeze: Freeze
+        self,
+        trace: Trace,
+        roots: Mapping[str, Any],
+        module: GraphModule,
+        read: Collection[str],
+        freeze: Freeze,
     ) -> None:
-        super().__init__(trace, roots)
-        self._freeze, self._code = freeze, ""
-        self._parameters = set(self._source.graph_signature.parameters)
-        tensors: dict[str, Any] = {name: ref() for name, ref in self._weights.items()}
-        self._fingerprint({name: tensors[name] for name in read})
+        super().__init__(trace, roots, module)
+        self._freeze, self._parameters = freeze, set(self._source.graph_signature.parameters)
+        self._fingerprint(self._alive(), read)
 
-    def install(self, module: GraphModule) -> None:
-        self._code = module.code
-
-    def _fingerprint(self, read: dict[str, Tensor]) -> None:
+    def _fingerprint(self, now: dict[str, Tensor], names: Collection[str]) -> None:
+        read = {name: now[name] for name in names if name in now}
         self._read, self._fingerprints = set(read), Fingerprints(read)
         self._kept = [tensor for tensor in read.values() if tensor.nbytes <= KEPT_BYTES]
 
@@ -205,25 +198,21 @@ class FrozenWeightSync(WeightSync):
             bool(self._change) or not self._fingerprints.changed(self._weight_now)
         )
 
-    def _take(self, module: GraphModule, now: dict[str, Tensor]) -> None:
-        super()._take(module, now)
-        if changed := self._fingerprints.changed(now.get):
-            self._refreeze(module, now, f"the model's `{min(changed)}` has changed")
-
-    def _refreeze(self, module: GraphModule, now: dict[str, Tensor], what: str) -> None:
-        if module.code != self._code:
+    def _refold(self, module: GraphModule, now: dict[str, Tensor]) -> None:
+        if not (changed := self._fingerprints.changed(now.get)):
+            return
+        what = f"the model's `{min(changed)}` has changed"
+        if pickling.is_edited(module):
             raise RuntimeError(f"{what}, and freezing again would undo your edits to the graph")
         if gone := self._read - now.keys():
             raise RuntimeError(
                 f"{what}, and `{min(gone)}` is no longer there to be folded. {AGAIN}"
             )
-        tensors = {name: self._weight(module, name, now) for name in self._weights}
+        source = export.holding(self._source, lambda name: self._weight(module, name, now))
         with exclusively():
-            program, _, read = self._freeze(export.holding(self._source, tensors))
-            _become(module, export.module_of(program))
-        pickling.remember(module, program)
-        self._fingerprint({name: now[name] for name in read if name in now})
-        self.install(module)
+            program, _, read = self._freeze(source)
+            _become(module, pickling.module_of(program))
+        self._fingerprint(now, read)
 
     def _weight(self, module: GraphModule, name: str, now: dict[str, Tensor]) -> Tensor:
         table, key = _place_in(module, name)
@@ -238,7 +227,7 @@ class FrozenWeightSync(WeightSync):
 
 def _become(module: GraphModule, other: GraphModule) -> None:
     vars(module).update({k: v for k, v in vars(other).items() if k in STATE or torch.is_tensor(v)})
-    module.graph = other.graph
+    module.graph, module.meta = other.graph, other.meta
 
 
 def _place_in(module: nn.Module, name: str) -> tuple[dict[str, Any] | None, str]:
@@ -283,7 +272,7 @@ def _address(tensor: Any) -> object:
 
 def _ties(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     """The names that stand for one tensor. The graph reads only one of them."""
-    names: dict[int, list[str]] = {}
+    names: dict[Any, list[str]] = {}
     for name, tensor in tensors.items():
-        names.setdefault(id(tensor), []).append(name)
+        names.setdefault(place_of(tensor), []).append(name)
     return [tie for tie in names.values() if len(tie) > 1]

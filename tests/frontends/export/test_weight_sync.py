@@ -163,6 +163,7 @@ def first(table):
 REPLACED = {
     "a set that cannot change": (frozenset([1]), len, frozenset([1, 2])),
     "an object of a library": (torch.finfo(torch.half), lambda x: x.bits, torch.finfo(torch.float)),
+    "an array": (np.ones((2, 3)), len, np.ones((3, 2))),
     "a tensor that is only asked about": (
         torch.ones(1),
         lambda x: x.itemsize,
@@ -214,6 +215,51 @@ def test_a_function_that_is_taken_away_stays_missed():
         setattr(model, name, None)
         with pytest.warns(UserWarning, match="`held`"):
             assert_close(fast(x), model(x))
+
+
+def test_the_model_runs_once_a_reloader_has_given_a_method_new_code():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    new = (lambda self, x: x + 2).__code__
+    assert_the_model_runs_after(lambda: setattr(Model.forward, "__code__", new), Model())
+
+
+@pytest.mark.parametrize("at", [0, 1])
+def test_a_tensor_that_is_held_twice_is_a_tied_weight(at):
+    model = Holding([randn(8)] * 2, lambda held: held[0] + held[1].sin())
+    assert_the_model_runs_after(lambda: model.held.__setitem__(at, randn(8)), model)
+
+
+@freezes
+@torch.no_grad()
+def test_weights_are_tied_in_the_modules_of_a_function_too(freeze):
+    model, x = Adapted(), randn(2, 8)
+    fast = rewrite.optimize(lambda x: model(x), (x,), freeze=freeze).module
+    model.load_state_dict(Adapted().state_dict(), assign=True)
+    assert_close(fast(x), model(x))
+    model[1].weight = nn.Parameter(randn(8, 8))
+    with pytest.warns(UserWarning, match="the tie between"):
+        assert_close(fast(x), model(x))
+
+
+def test_a_list_of_the_weights_that_nothing_reads_ties_none():
+    model, x = Holding(2, abs), randn(2, 8)
+    model.all = list(model.parameters())
+    fast = rewrite.optimize(model, (x,)).module
+    model.weight = nn.Parameter(randn(8, 8))
+    assert_close(fast(x), model(x))
+
+
+def test_a_folded_weight_does_not_take_the_name_of_a_dropped_one():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x * self.folded_0.exp()
+
+    model, x = Model(), randn(8)
+    model.folded_0 = randn(8)
+    assert_close(rewrite.optimize(model, (x,), freeze=True).module(x), model(x))
 
 
 def test_a_weak_reference_that_stays_is_no_change():

@@ -13,38 +13,29 @@ import numbers
 import operator
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rewrite.compat.fakes import SYMBOLIC
 from rewrite.compat.modules import HOOKS, TABLES, layers_of, weight_tables
 from rewrite.compat.storage import address_of
-from rewrite.compat.tracers.export import outside_trace
 from rewrite.compat.tracers.guards import dict_version
-from rewrite.frontends.export.capture.state import (
-    ANY_NAME,
-    MISSING,
-    Table,
-    contents,
-    has_tables,
-    tables,
-)
+from rewrite.frontends.export.capture import state
+from rewrite.frontends.export.capture.state import ANY_NAME, MISSING, Table
+from rewrite.frontends.export.capture.tracing import Trace
+from rewrite.frontends.export.programs import stored_tensors
 
 MAX_ITEMS = 64
 """A longer container is watched only if the model's code names it."""
-
-Caches = dict[tuple[int, Any] | None, Any]
-"""The outline of what a trace left in each place that it wrote, by its holder and attribute."""
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 _PLAIN = (numbers.Number, np.generic, str, bytes, type(None), enum.Enum, range, slice)
 _PLAIN += (frozenset, torch.dtype, torch.device)  # type: ignore[assignment]
 _CONTAINERS = (list, tuple, set, dict, collections.OrderedDict)
-_CONTENTS = operator.attrgetter("cell_contents")
+_CONTENTS, _CODE = operator.attrgetter("cell_contents"), operator.attrgetter("__code__")
 _LAYERS = "<layers>"
 
 
@@ -73,35 +64,6 @@ def _captured(function: Any) -> dict[str, nn.Module]:
     return {name: value for name, value in named.items() if isinstance(value, nn.Module)}
 
 
-def caches_in(written: Iterable[Table]) -> Caches:
-    """It has the key None if a layer or a parameter was set: those are never a cache."""
-    found: Caches = {}
-    for table in written:
-        holder = outside_trace(table.holder)
-        for key, new in table.changes().items() if table.is_named else [(None, holder)]:
-            found[id(holder), key] = _outline(new)
-            if isinstance(new, nn.Module | nn.Parameter):
-                found[None] = None
-    return found
-
-
-def _outline(value: Any) -> frozenset[Any]:
-    """What any eager call would leave where the trace left this."""
-    return frozenset(map(_kind, contents(value)))
-
-
-def _kind(value: Any) -> Any:
-    if isinstance(value, (Tensor, *SYMBOLIC)):
-        return Tensor if isinstance(value, Tensor) else numbers.Number
-    is_plain = isinstance(value, int | float | str)
-    return value if is_plain else getattr(value, "__code__", type(value))
-
-
-def _fits(value: Any, outline: frozenset[Any]) -> bool:
-    kinds = _outline(value) - outline
-    return all(numbers.Number in outline and isinstance(kind, int | float) for kind in kinds)
-
-
 class _Seen:
     """The last look, laid out so that the next takes no Python loop until a dict is written."""
 
@@ -117,6 +79,8 @@ class _Seen:
         self._items: list[Any] = []
         self._cells: list[Any] = []
         self._held: list[Any] = []
+        self._functions: list[Any] = []
+        self._codes: list[Any] = []
         self._others: list[Table] = []
 
     def add(self, table: Table, keys: Iterable[Any]) -> None:
@@ -128,7 +92,11 @@ class _Seen:
         elif isinstance(holder, dict):
             self._dicts.append(holder)
             self._versions.append(None)
-            self._entries.append((list(saved), {key: saved[key] for key in keys}))
+            watched = {key: saved[key] for key in keys}
+            self._entries.append((list(saved), watched))
+            functions = [x for x in watched.values() if type(x) is types.FunctionType]
+            self._functions += functions
+            self._codes += map(_CODE, functions)
             if isinstance(holder, collections.OrderedDict):  # a move leaves its version alone
                 self._add_sequence(holder, saved)
         elif isinstance(holder, list):
@@ -158,6 +126,7 @@ class _Seen:
             return (
                 list(map(len, self._sequences)) == self._lengths
                 and _are(itertools.chain.from_iterable(self._sequences), self._items)
+                and _are(map(_CODE, self._functions), self._codes)
                 and _are(map(_CONTENTS, self._cells), self._held)
                 and not any(map(Table.changes, self._others))
             )
@@ -173,38 +142,32 @@ class ModuleGuards:
     """Watches all that a model's code can read from its modules, and keeps none of them alive."""
 
     def __init__(
-        self,
-        roots: Mapping[str, Any],
-        called: Iterable[nn.Module],
-        tensors: Mapping[str, Any],
-        names: Collection[str],
-        caches: Caches,
-        unused: Collection[str],
-        fixed: Collection[int],
-        backward: bool,
+        self, trace: Trace, roots: Mapping[str, Any], module: nn.Module, backward: bool
     ) -> None:
-        """`names` are those in the code that ran. Of its `tensors` the graph reads no `unused`.
-
-        The tensors with the `fixed` identities have to stay, since the graph holds their values.
-        """
-        self._names = frozenset(names)
+        """`module` is the rewritten one, which a user may put in the place of a method."""
+        program, caches, tensors = trace.program, trace.caches, stored_tensors(trace.program)
+        nodes = program.graph.find_nodes(op="placeholder")
+        specs = zip(nodes, program.graph_signature.input_specs, strict=True)
+        unused = {spec.target for node, spec in specs if not node.users}
+        read = {place_of(tensor) for name, tensor in tensors.items() if name not in unused}
+        self._names, self._module = frozenset(trace.reads.names), weakref.ref(module)
         self._hooks = [name for name in HOOKS if backward or "forward" in name]
         self._seen: _Seen | None = None
         self._roots: dict[str, weakref.ref[Any]] = {}
         self._traced: dict[str, dict[str, Any]] = {}
         self._weights: dict[str, list[str]] = {}
         self._caches: dict[str, frozenset[Any]] = {}
-        self.is_own: Callable[[Any], bool] = lambda value: False
-        """Whether a value is the rewritten module's, which a user may put in place of a method."""
-        places: dict[Any, list[str]] = {}
+        names, paths = collections.defaultdict(list), collections.defaultdict(list)
         for name, tensor in tensors.items():
-            places.setdefault(place_of(tensor), []).append(name)
+            names[place_of(tensor)].append(name)
         written: dict[int, list[Any]] = {}
         for holder, key in filter(None, caches):
             written.setdefault(holder, []).append(key)
         # Modules that are not registered are named by the way to them, if there is one.
         queue, known = collections.deque(roots.items()), set()
-        strays = [(f"{type(module).__name__}@{at}", module) for at, module in enumerate(called)]
+        strays = [
+            (f"{type(m).__name__}@{at}", m) for at, m in enumerate(trace.reads.modules.values())
+        ]
         while queue or strays:
             prefix, root = queue.popleft() if queue else strays.pop(0)
             if (identity := id(vars(root) if isinstance(root, nn.Module) else root)) in known:
@@ -218,21 +181,28 @@ class ModuleGuards:
                     traced[path] = _form(value)
                     if isinstance(value, nn.Module):
                         queue.append((path, value))
-                    elif id(value) in fixed:
+                    elif id(value) in trace.reads.valued:  # the graph holds its values
                         traced[path] = Tensor, weakref.ref(value)
                     elif isinstance(value, Tensor):
-                        # Export names the tensors of a function's modules itself.
-                        found = [path] if path in tensors else places.get(place_of(value))
-                        self._weights.update({path: found} if found else {})
+                        paths[place_of(value)].append(path)
                 for key in written.get(id(table.holder), ()):
-                    paths = [path for own, path, _ in entries if key in (own, None)]
-                    if all(name in unused for p in paths for name in self._weights.get(p, ())):
+                    held = (value for own, _, value in entries if key in (own, None))
+                    if read.isdisjoint(map(place_of, held)):
                         path = table.path if key is None else table.path_of(key)
                         self._caches[path] = caches[id(table.holder), key]
-        for name in tensors.keys() - set(itertools.chain(*self._weights.values())):
-            # A layer under two names has been met under the first only.
-            same = places[place_of(tensors[name])]
-            next((found for found in self._weights.values() if found[0] in same), []).append(name)
+        constants = set(program.graph_signature.lifted_tensor_constants)
+        for place, own in names.items():
+            # The graph reads a registered weight under its name, and a constant by any way to it.
+            self._follow(own, [p for p in paths[place] if p in own or constants.intersection(own)])
+
+    def _follow(self, names: list[str], paths: list[str]) -> None:
+        """Note where the model has a tensor, which the program has under these `names`.
+
+        Export makes up some names, and those follow the first path. Any other is a tied weight.
+        """
+        self._weights.update((path, [path]) for path in paths)
+        if paths and (rest := [name for name in names if name not in paths[1:]]):
+            self._weights[paths[0]] = rest
 
     def are_as_seen(self) -> bool:
         seen = self._seen
@@ -255,15 +225,16 @@ class ModuleGuards:
             for path in traced | now:
                 value = now.get(path, MISSING)
                 if path in excused or path.startswith(inside):
-                    cached.update((id(x), x) for x in contents(value) if _is_dense(x))
-                elif self.is_own(value):
+                    cached.update((id(x), x) for x in state.contents(value) if _is_dense(x))
+                elif self._is_own(value):
                     continue
                 elif path in self._weights:
                     weights.update(dict.fromkeys(self._weights[path], value))
                 elif not _same(traced.get(path, _form(MISSING)), value):
                     changed.append(path)
         self._seen = seen
-        outermost = (p for p in changed if not p.startswith(tuple(q + "[" for q in changed[:64])))
+        marked = tuple(path + mark for path in changed[:64] for mark in ("[", ".__code__"))
+        outermost = (path for path in changed if not path.startswith(marked))
         return weights, cached, list(dict.fromkeys(map(_label, outermost)))
 
     def _walk(
@@ -292,7 +263,9 @@ class ModuleGuards:
             if isinstance(value, nn.Module) and type(table.holder) is types.CellType and not own:
                 return False  # a variable that may well come to hold the rewritten module
             entries.append((key, path, value))
-            if path in self._caches and _fits(value, self._caches[path]):
+            if type(value) is types.FunctionType:  # a reloader gives it new code
+                entries.append((MISSING, f"{path}.__code__", value.__code__))
+            if path in self._caches and state.fits(value, self._caches[path]):
                 excused.add(path)
                 return not callable(value)
             if isinstance(table.holder, type) and callable(value):
@@ -302,16 +275,20 @@ class ModuleGuards:
         def stops_at(path: str, value: Any) -> bool:
             if classes is not None and isinstance(value, type):
                 classes.append((f"class {id(value)}", value))
-            return issubclass(type(value), nn.Module | type) or self.is_own(value)
+            return issubclass(type(value), nn.Module | type) or self._is_own(value)
 
-        for table in tables(root, prefix, {}, follows, stops_at):
+        for table in state.tables(root, prefix, {}, follows, stops_at):
             if not table.is_named or any(table.holder is holder for holder in always[:1]):
                 name = table.path_of(_LAYERS) if table.is_named else f"{table.path}[]"
                 entries.append((MISSING, name, _Keys(table.saved)))
-            if table.path in self._caches and _fits(table.holder, self._caches[table.path]):
+            if table.path in self._caches and state.fits(table.holder, self._caches[table.path]):
                 excused.add(table.path)
             yield table, entries[:]
             entries.clear()
+
+    def _is_own(self, value: Any) -> bool:
+        owner = value.__self__ if inspect.ismethod(value) else value
+        return owner is not None and owner is self._module()
 
     def _may_be_read(self, key: str) -> bool:
         # A name may end in a number that the code computes.
@@ -354,9 +331,11 @@ def _form(value: Any) -> tuple[Any, Any]:
         return type(value), value
     if isinstance(value, Tensor):  # the graph does not read its values
         return Tensor, (None if value.is_nested else value.shape, value.dtype, value.device)
+    if isinstance(value, np.ndarray) and state.has_tables(value):
+        return np.ndarray, (value.shape, value.dtype)
     if isinstance(value, types.MethodType):
         return types.MethodType, value.__func__
-    if not callable(value) and has_tables(value):
+    if not callable(value) and state.has_tables(value):
         return type(value), None
     try:
         return type(value), weakref.ref(value)

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import gc
+import numbers
 import operator
 import pickle
 import random
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 
 from rewrite.compat.fakes import SYMBOLIC, FakeTensor, without_modes
 from rewrite.compat.modules import TABLES
+from rewrite.compat.tracers.export import outside_trace
 
 MAX_DEPTH = 8
 """How many references are followed from a module, an argument or a global."""
@@ -42,6 +44,9 @@ _REFERENCES = {
 MISSING: Any = object()
 ANY_NAME = "<any>"
 """Among the names in a model's code, says that there was code which could not be followed."""
+
+Caches = dict[tuple[int, Any] | None, Any]
+"""The outline of what a trace left in each place that it wrote, by its holder and attribute."""
 
 
 def is_library(module_name: Any) -> bool:
@@ -254,6 +259,35 @@ def contents(value: Any) -> list[Any]:
 
 def is_fake(value: Any) -> bool:
     return issubclass(type(value), (FakeTensor, *SYMBOLIC))
+
+
+def caches_in(written: Iterable[Table]) -> Caches:
+    """It has the key None if a layer or a parameter was set: those are never a cache."""
+    found: Caches = {}
+    for table in written:
+        holder = outside_trace(table.holder)
+        for key, new in table.changes().items() if table.is_named else [(None, holder)]:
+            found[id(holder), key] = _outline(new)
+            if isinstance(new, nn.Module | nn.Parameter):
+                found[None] = None
+    return found
+
+
+def _outline(value: Any) -> frozenset[Any]:
+    """What any eager call would leave where the trace left this."""
+    return frozenset(map(_kind, contents(value)))
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, (Tensor, *SYMBOLIC)):
+        return Tensor if isinstance(value, Tensor) else numbers.Number
+    is_plain = isinstance(value, int | float | str)
+    return value if is_plain else getattr(value, "__code__", type(value))
+
+
+def fits(value: Any, outline: frozenset[Any]) -> bool:
+    kinds = _outline(value) - outline
+    return all(numbers.Number in outline and isinstance(kind, int | float) for kind in kinds)
 
 
 class Snapshot:

@@ -20,10 +20,17 @@ from rewrite.compat.process import without_warnings
 from rewrite.compat.tracers.export import Around, isolated, outside_trace, stand_in, unmark
 from rewrite.diagnostics import listed
 from rewrite.frontends import decompositions, packed_layers
-from rewrite.frontends.export.capture import layouts, lengths, module_guards
+from rewrite.frontends.export.capture import layouts, lengths
 from rewrite.frontends.export.capture.numbering import Numbering
 from rewrite.frontends.export.capture.reads import Reads, StateError
-from rewrite.frontends.export.capture.state import MISSING, Snapshot, Table, contents
+from rewrite.frontends.export.capture.state import (
+    MISSING,
+    Caches,
+    Snapshot,
+    Table,
+    caches_in,
+    contents,
+)
 from rewrite.frontends.export.programs import ExportError, user_inputs
 from rewrite.values import first_line
 
@@ -37,7 +44,7 @@ class Trace:
     program: ExportedProgram
     lengths: lengths.Lengths
     reads: Reads = field(default_factory=lambda: Reads([], Snapshot({})))
-    caches: module_guards.Caches = field(default_factory=dict)
+    caches: Caches = field(default_factory=dict)
     fills: str = ""
     """The places in Python that a call writes, caches included."""
     state: str = ""
@@ -69,7 +76,7 @@ class _Call:
     """The places in Python that the trace has changed so far."""
     kept: list[str]
     """Those among them that are in an argument, or hold something that comes from one."""
-    caches: module_guards.Caches
+    caches: Caches
     computed: Any = None
     state: Any = None
     """The numbers of its results and effects, and of what it leaves in those places."""
@@ -185,9 +192,7 @@ class Tracer:
         held = {name: [key, *contents(new)] for name, (_, key, new) in places.items()}
         arguments = [f"`{table.path}`" for table in given.written(shared=False)]
         kept = arguments + [name for name in held if reads.origins(held[name])]
-        call = _Call(
-            reads, conditions, [*arguments, *places], kept, module_guards.caches_in(tables)
-        )
+        call = _Call(reads, conditions, [*arguments, *places], kept, caches_in(tables))
         call.is_sized = any(is_symbolic(x) for values in held.values() for x in values)
         if conditions or not is_first:
             numbers = Numbering(tracer, inputs, start, self._numbers)
