@@ -262,6 +262,32 @@ def test_a_folded_weight_does_not_take_the_name_of_a_dropped_one():
     assert_close(rewrite.optimize(model, (x,), freeze=True).module(x), model(x))
 
 
+NUMBERS = {
+    "a bound": lambda held: torch.arange(8)[:held].sum(),
+    "a size": lambda held: torch.ones(held).sum(),
+    "a computed bound": lambda held: torch.arange(8)[: held + 1].sum(),
+    "a computed number": lambda held: (held * 2).item(),
+    "a scalar": lambda held: nn.functional.leaky_relu(-torch.ones(8), held),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_the_model_runs_once_a_tensor_that_was_taken_for_a_number_is_written(name):
+    model = Holding(torch.tensor(2), NUMBERS[name])
+    assert_the_model_runs_after(lambda: model.held.add_(1), model)
+
+
+@pytest.mark.parametrize(
+    "use", [torch.sin, lambda held: torch.cond(held > 2, torch.sin, torch.cos, (held,))]
+)
+@torch.no_grad()
+def test_a_write_to_any_other_tensor_of_one_element_takes_effect(use):
+    model, x = Holding(torch.tensor(2.0), use), randn(2, 8)
+    fast = rewrite.optimize(model, (x,)).module
+    model.held.add_(1)
+    assert_close(fast(x), model(x))
+
+
 def test_a_weak_reference_that_stays_is_no_change():
     model, x = Holding(weakref.ref(Holding), bool), randn(2, 8)
     fast = rewrite.optimize(model, (x,)).module

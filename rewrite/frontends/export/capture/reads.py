@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
-from rewrite.compat.dispatch import AUTOCAST_KEYS
+from rewrite.compat.dispatch import AUTOCAST_KEYS, TorchDispatchMode
 from rewrite.compat.fakes import storage_of, undisturbed
 from rewrite.compat.modules import call_with_hooks
+from rewrite.compat.operators import HigherOrderOperator
 from rewrite.compat.process import watching
-from rewrite.compat.tracers.tracing import node_of
+from rewrite.compat.tracers.tracing import READS_A_NUMBER, node_of
 from rewrite.engine.graph.autocast import Autocast
 from rewrite.engine.graph.fakes import Fakes
 from rewrite.frontends import decompositions
@@ -30,7 +31,7 @@ from rewrite.frontends.export.capture import layouts
 from rewrite.frontends.export.capture.losses import Watcher
 from rewrite.frontends.export.capture.state import ANY_NAME, Snapshot, is_fake, is_library
 from rewrite.frontends.subgraphs import all_nodes
-from rewrite.values import tensors_in
+from rewrite.values import mapped, tensors_in
 
 _ANY: Any = Tensor
 _QUESTIONS = {
@@ -45,14 +46,6 @@ _SETTINGS = {
     "autocast": ("is_autocast_enabled", "is_autocast_cpu_enabled", "get_autocast_dtype"),
 }
 _SQUEEZES = (Tensor.squeeze, Tensor.squeeze_, torch.squeeze)
-_TO_PYTHON = (
-    Tensor.item,
-    Tensor.tolist,
-    Tensor.__float__,
-    Tensor.__int__,
-    Tensor.__index__,
-    Tensor.__bool__,
-)
 _NOT_IN_PLACE = ("__index__", "__int__", "__invert__", "__iter__")
 _COMPILERS = ("torch._higher_order_ops.", "torch._dynamo.convert_frame", "torch.nn.attention.flex")
 _DTYPE_READ = "dtype_read"
@@ -65,6 +58,17 @@ class StateError(Exception):
 
 def is_model_code(frame: FrameType) -> bool:
     return not is_library(frame.f_globals.get("__name__", "__main__"))
+
+
+class _Numbers(TorchDispatchMode):
+    """Sees whether a call takes a tensor for a plain number, as `if x` and `y[:x]` do."""
+
+    is_seen = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        self.is_seen |= op in READS_A_NUMBER and not is_fake(result)
+        return result
 
 
 class Reads(TorchFunctionMode):
@@ -87,7 +91,8 @@ class Reads(TorchFunctionMode):
         self.asks_for_gradients = False
         """Whether it asks of any tensor if it has one. That may depend on a weight's flag."""
         self.watcher = Watcher()
-        self._real: dict[int, tuple[Tensor, list[Tensor]]] = {}  # and what each is computed from
+        # The tensors whose values the tracer knows, and the real ones that each is computed from.
+        self._known: dict[int, tuple[Tensor, list[Tensor]]] = {}
         self._snapshot, self._typed = snapshot, set[Node]()
         self._inputs = {id(x): at for at, x in enumerate(inputs) if isinstance(x, Tensor)}
         self._origins = {id(inputs[at]): (inputs[at], {at}) for at in self._inputs.values()}
@@ -116,11 +121,27 @@ class Reads(TorchFunctionMode):
             for tensor in map(torch.func.debug_unwrap, _written(func, args, kwargs or {})):
                 if type(tensor) in (Tensor, nn.Parameter):
                     self._snapshot.add_tensor(tensor)
-            result = layouts.call(func, args, kwargs or {})
+            result = self._call(func, args, kwargs or {})
             self._see(func, args, kwargs, result)
             return result
         finally:
             sys.setprofile(self._profile)
+
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a call, and note the real tensors whose values it puts into the trace."""
+        operands = tensors_in(mapped((args, kwargs), _bounds))
+        known = [x for x in operands if id(x) in self._known or not is_fake(x)]
+        sources = [source for x in known for source in self._known.get(id(x), (x, [x]))[1]]
+        may_read = any(x.numel() == 1 for x in known) and not isinstance(func, HigherOrderOperator)
+        numbers = _Numbers()
+        with numbers if may_read else contextlib.nullcontext():
+            result = layouts.call(func, args, kwargs)
+        if numbers.is_seen or func is Tensor.tolist:
+            self.valued.update((id(x), x) for x in sources)
+        for tensor in tensors_in(result) if known else ():
+            if not is_fake(tensor) or getattr(tensor, "constant", None) is not None:
+                self._known[id(tensor)] = tensor, sources
+        return result
 
     def _see(self, func: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         given = tensors_in((args, kwargs))
@@ -130,12 +151,6 @@ class Reads(TorchFunctionMode):
                 self._note(question, given[0], origins)
             return
         self.watcher.see(func, (args, kwargs), result, origins)
-        real = [x for x in given if not is_fake(x)]
-        sources = [source for x in real for source in self._real.get(id(x), (x, [x]))[1]]
-        if func in _TO_PYTHON and not is_fake(result):
-            self.valued.update((id(x), x) for x in sources)
-        for tensor in tensors_in(result) if real else ():
-            self._real.setdefault(id(tensor), (tensor, sources))
         if func in _SQUEEZES:
             for size in layouts.squeezed_sizes(*args, **(kwargs or {})):
                 self._sizes.append(size)
@@ -212,6 +227,10 @@ class Reads(TorchFunctionMode):
             self.names.add(code.co_name)
         if is_own:
             self._snapshot.add_globals(frame.f_globals, {*code.co_names, code.co_name})
+
+
+def _bounds(value: Any) -> Any:
+    return (value.start, value.stop, value.step) if type(value) is slice else value
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
