@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -69,12 +69,6 @@ def refresh(_frame: Any = None) -> bool:
     for layer in list(_layers):
         _unpack(layer)
     return True
-
-
-def watcher(modules: Iterable[nn.Module]) -> Callable[[], bool]:
-    """Tells whether one of these has since been given other weights."""
-    layers = [(weakref.ref(m), packed_weight(m)) for m in modules if type(m).forward is FORWARD]
-    return lambda: any((now := ref()) and packed_weight(now) is not was for ref, was in layers)
 
 
 @contextlib.contextmanager

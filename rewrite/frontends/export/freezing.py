@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.nn import Parameter
 
 from rewrite.engine.graph.aliases import OUTSIDE, Aliases
 from rewrite.engine.graph.fakes import Fakes
@@ -74,8 +75,8 @@ def refuse_gradients(module: GraphModule, positions: Iterable[int]) -> None:
     output.args = (type(returned)(results),)
 
 
-def detached(tensor: torch.Tensor) -> torch.Tensor:
-    """The same storage, with nothing for autograd to record."""
-    if isinstance(tensor, torch.nn.Parameter):
-        return torch.nn.Parameter(tensor.detach(), requires_grad=False)
-    return tensor
+def detached(tensor: torch.Tensor, as_parameter: bool) -> torch.Tensor:
+    """The same storage, with nothing for autograd to record, as a parameter or else as a buffer."""
+    if as_parameter:
+        return Parameter(tensor.detach(), requires_grad=False)
+    return tensor.detach() if isinstance(tensor, Parameter) or tensor.requires_grad else tensor

@@ -18,6 +18,7 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import GraphModule, Node
+from torch.nn import Parameter
 
 from rewrite.compat.fakes import storage_of
 from rewrite.compat.functional import is_functional
@@ -112,7 +113,9 @@ def rewrite_program(
         updates = [value for at, value in enumerate(returned) if at not in positions]
         freezing.refuse_gradients(module, [at for at in positions if returned[at] not in updates])
     if freeze:
-        state = {name: freezing.detached(tensor) for name, tensor in state.items()}
+        state |= {
+            n: freezing.detached(t, True) for n, t in state.items() if isinstance(t, Parameter)
+        }
         for node in [node for node in stored if node in inputs]:
             if not node.users and node not in written:
                 name = str(inputs.pop(node).target)

@@ -25,7 +25,6 @@ from rewrite.compat.process import exclusively
 from rewrite.compat.storage import address_of
 from rewrite.compat.tracers import export
 from rewrite.diagnostics import listed
-from rewrite.frontends import packed_layers
 from rewrite.frontends.check.reference import Reference
 from rewrite.frontends.check.trial import Trial
 from rewrite.frontends.export import freezing, pickling
@@ -38,7 +37,8 @@ Freeze = Callable[[ExportedProgram], Rewritten]
 
 # A folded weight up to this size outlives its model, so that the others can be folded again.
 KEPT_BYTES = 1 << 16
-_TYPE = operator.attrgetter("dtype", "shape")
+# A weight that is cut short keeps its strides. Its `numel` is quicker to read than its shape.
+_MARKS = address_of, Tensor.stride, Tensor.numel, operator.attrgetter("dtype")
 _CHANGED = "the model has changed since it was traced"
 AGAIN = 'Rewrite the model again, or use torch.compile(model, backend="rewrite")'
 
@@ -52,14 +52,13 @@ class WeightSync:
         """`roots` are the model's modules, and a function that stands for it."""
         source, reads = trace.program, trace.reads
         self._guards = ModuleGuards(trace, roots, module, self.has_gradients)
-        self._has_other_packed = packed_layers.watcher(reads.modules.values())
         self._valued, self._values = reads.valued, Fingerprints(reads.valued)
         owned, cached, _ = self._guards.look()
         self._watch_caches(cached)
         self.has_new_caches = False
         """Whether the model's caches hold tensors that `try_caches` has not seen."""
         # Export detaches its constants. The model's own are known from the trace and a first look.
-        captured = {place_of(tensor): tensor for tensor in reads.watcher.captured.values()}
+        captured = {place_of(tensor): tensor for tensor in reads.captured.values()}
         constants = {
             name: captured.get(place_of(tensor), tensor)
             for name, tensor in source.constants.items()
@@ -86,8 +85,6 @@ class WeightSync:
         """To be called before the module runs. Gives the change that it cannot follow, if any."""
         if self._traced_hooks or any(self._hooks):
             return "the model has a hook on every module, or had when it was traced"
-        if self._has_other_packed():
-            return f"{_CHANGED}: the weight of a dynamically quantised layer"
         if self._values.changed(self._valued.get):
             return f"{_CHANGED}: a tensor that it reads as a number"
         if self._flags and not self._flags_now().items() <= self._flags.items():
@@ -135,7 +132,7 @@ class WeightSync:
         found = map(operator.call, self._weights.values())
         weights: list[Any] = [weight for weight in found if weight is not None]
         try:
-            return [*map(address_of, weights), *map(Tensor.stride, weights), *map(_TYPE, weights)]
+            return [list(map(mark, weights)) for mark in _MARKS]
         except (TypeError, RuntimeError):
             return list(map(_address, weights))
 
@@ -220,9 +217,7 @@ class FrozenWeightSync(WeightSync):
         if tensor is None:  # nothing reads its values
             shape, dtype, device = self._layouts[name]
             tensor = torch.empty(shape, dtype=dtype, device=device)
-        if name in self._parameters:
-            return nn.Parameter(tensor.detach(), requires_grad=False)
-        return _plain(tensor)
+        return freezing.detached(tensor, name in self._parameters)
 
 
 def _become(module: GraphModule, other: GraphModule) -> None:
@@ -241,22 +236,15 @@ def _place_in(module: nn.Module, name: str) -> tuple[dict[str, Any] | None, str]
 
 def _bind(module: nn.Module, name: str, tensor: Tensor, has_gradients: bool) -> None:
     table, key = _place_in(module, name)
-    if table is not None and has_gradients:
-        table[key] = tensor
-    elif table is not None:
+    if table is not None:
         is_parameter = isinstance(table[key], nn.Parameter)
-        table[key] = freezing.detached(tensor) if is_parameter else _plain(tensor)
+        table[key] = tensor if has_gradients else freezing.detached(tensor, is_parameter)
 
 
 def unshare(module: nn.Module) -> None:
     """Give a frozen module copies of the tensors in its state."""
     for name, tensor in module.state_dict(keep_vars=True).items():
         _bind(module, name, copy.deepcopy(tensor), has_gradients=False)
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """As export stores a buffer or a constant."""
-    return tensor.detach() if isinstance(tensor, nn.Parameter) or tensor.requires_grad else tensor
 
 
 def _layout(tensor: Any) -> tuple[Any, Any, Any]:

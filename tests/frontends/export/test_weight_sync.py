@@ -288,6 +288,18 @@ def test_a_write_to_any_other_tensor_of_one_element_takes_effect(use):
     assert_close(fast(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_model_runs_once_a_dynamically_quantised_layer_has_other_weights():
+    model, other = (
+        torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(8, 8))) for _ in range(2)
+    )
+    fast = rewrite.optimize(model, (x := randn(2, 8),)).module
+    fast(x)
+    model.load_state_dict(other.state_dict())
+    with pytest.warns(UserWarning, match=r"`0\._packed_params"):
+        assert_close(fast(x), other(x))
+
+
 def test_a_weak_reference_that_stays_is_no_change():
     model, x = Holding(weakref.ref(Holding), bool), randn(2, 8)
     fast = rewrite.optimize(model, (x,)).module

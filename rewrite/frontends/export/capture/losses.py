@@ -16,7 +16,6 @@ from torch.export import ExportedProgram
 from torch.utils.checkpoint import CheckpointFunction
 
 from rewrite.compat.dispatch import set_grad_enabled
-from rewrite.compat.fakes import FakeTensor
 from rewrite.compat.modules import hook_tables
 from rewrite.diagnostics import listed
 from rewrite.engine.report import frames_of
@@ -68,22 +67,18 @@ class Watcher:
         self.lost: dict[str, None] = {}
         self.cut: set[int] = set()
         """The inputs that are read in a region which the graph lacks."""
-        self.captured: dict[int, Tensor] = {}
-        """The real tensors that were read. Export stores them detached."""
         self._had_grad = torch.is_grad_enabled()
         self._regions: dict[int, bool] = {}  # the model's open grad-mode contexts
         self._inference: list[bool] = []
         self._differentiable: dict[int, Tensor] = {}  # what grad mode would have recorded
 
     def see(self, func: Callable[..., Any], given: Any, result: Any, origins: set[int]) -> None:
-        inputs = tensors_in(given)
-        self.captured.update((id(t), t) for t in inputs if not isinstance(t, FakeTensor))
         if func is set_grad_enabled:
             self._switch(*given[0])
         elif func is Tensor.register_hook:
             self.lost["a backward hook that the model puts on a tensor"] = None
         elif func not in (Tensor.detach, torch.detach) and (made := tensors_in(result)):
-            self._compute(inputs, [t for t in made if t.is_floating_point()], origins)
+            self._compute(tensors_in(given), [t for t in made if t.is_floating_point()], origins)
 
     def see_call(self, frame: FrameType) -> None:
         if frame.f_code is _INFERENCE[0]:

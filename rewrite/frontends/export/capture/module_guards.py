@@ -193,7 +193,10 @@ class ModuleGuards:
         constants = set(program.graph_signature.lifted_tensor_constants)
         for place, own in names.items():
             # The graph reads a registered weight under its name, and a constant by any way to it.
-            self._follow(own, [p for p in paths[place] if p in own or constants.intersection(own)])
+            registered = [
+                path for path in paths[place] if path in own and constants.isdisjoint(own)
+            ]
+            self._follow(own, registered or paths[place])
 
     def _follow(self, names: list[str], paths: list[str]) -> None:
         """Note where the model has a tensor, which the program has under these `names`.

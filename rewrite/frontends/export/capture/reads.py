@@ -86,8 +86,10 @@ class Reads(TorchFunctionMode):
         """The inputs that were tested with `is`."""
         self.squeezed: list[Any] = []
         """The dynamic sizes on which a rank that was read depends."""
+        self.captured: dict[int, Tensor] = {}
+        """The real tensors that were read. Export stores them detached."""
         self.valued: dict[int, Tensor] = {}
-        """The real tensors whose values went into Python."""
+        """Those of them whose values went into Python."""
         self.asks_for_gradients = False
         """Whether it asks of any tensor if it has one. That may depend on a weight's flag."""
         self.watcher = Watcher()
@@ -132,6 +134,7 @@ class Reads(TorchFunctionMode):
         operands = tensors_in(mapped((args, kwargs), _bounds))
         known = [x for x in operands if id(x) in self._known or not is_fake(x)]
         sources = [source for x in known for source in self._known.get(id(x), (x, [x]))[1]]
+        self.captured.update((id(x), x) for x in sources)
         may_read = any(x.numel() == 1 for x in known) and not isinstance(func, HigherOrderOperator)
         numbers = _Numbers()
         with numbers if may_read else contextlib.nullcontext():
