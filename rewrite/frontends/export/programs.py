@@ -18,10 +18,12 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import GraphModule, Node
+from torch.nn import Parameter
 
 from rewrite.compat.fakes import storage_of
 from rewrite.compat.functional import is_functional
 from rewrite.compat.graphs import copy_graph
+from rewrite.compat.operators import short_name
 from rewrite.compat.tracers.export import copy_guards
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import Observer, rewrite_graph
@@ -30,6 +32,7 @@ from rewrite.engine.graph.facts import Context, is_literal
 from rewrite.engine.report import Report
 from rewrite.frontends.export import freezing, unwrapping
 from rewrite.frontends.flex import inline_flex_attention
+from rewrite.frontends.subgraphs import all_nodes
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _LAST = (InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.USER_INPUT)
@@ -83,6 +86,8 @@ def rewrite_program(
         unwrapping.functionalize_unpacking(
             module, {n: t for n, t in stored.items() if n not in written}
         )
+    if any(short_name(node.target) == "_make_dual" for node in all_nodes(module)):
+        rules = ()  # a fused operator cannot tell that a graph has turned forward mode on
     if rules:
         unwrapping.inline_quantizers(module, rules)
         inline_flex_attention(module, rules, program.range_constraints)
@@ -108,13 +113,15 @@ def rewrite_program(
         updates = [value for at, value in enumerate(returned) if at not in positions]
         freezing.refuse_gradients(module, [at for at in positions if returned[at] not in updates])
     if freeze:
-        state = {name: freezing.detached(tensor) for name, tensor in state.items()}
+        state |= {
+            n: freezing.detached(t, True) for n, t in state.items() if isinstance(t, Parameter)
+        }
         for node in [node for node in stored if node in inputs]:
             if not node.users and node not in written:
                 name = str(inputs.pop(node).target)
                 (state if name in state else constants).pop(name)
                 module.graph.erase_node(node)
-    _lift_folded(module, inputs, state if freeze else constants, freeze)
+    _lift_folded(module, inputs, state if freeze else constants, freeze, set(tensors))
     module.recompile()
     return like(program, module, inputs, state, constants), report
 
@@ -150,11 +157,17 @@ def like(
 
 
 def _lift_folded(
-    module: GraphModule, inputs: dict[Node, InputSpec], tensors: dict[str, Any], as_buffers: bool
+    module: GraphModule,
+    inputs: dict[Node, InputSpec],
+    tensors: dict[str, Any],
+    as_buffers: bool,
+    taken: set[str],
 ) -> None:
-    """An exported graph holds no tensors: it takes them as inputs, ahead of the user's."""
+    """An exported graph holds no tensors: it takes them as inputs, ahead of the user's.
+
+    The names of dropped weights stay `taken`, or the module would go on following those.
+    """
     graph = module.graph
-    taken = {spec.target for spec in inputs.values()}
     later = (node for node in graph.nodes if node not in inputs or inputs[node].kind in _LAST)
     first = next(later)
     lifted = []
