@@ -19,7 +19,7 @@ _TURNS, _STREAMS = 100_000, 4
 
 def _multiply(k: Builder, dtype: torch.dtype) -> None:
     chains, dot = ROWS * k.target.vectors, dots.for_dtype(k.target, dtype)
-    data, out = k.tensor(torch.float32), k.tensor(torch.float32)
+    data, out = k.tensors("data out")
     with k.tasks() as task:
         own = out + task * (chains * k.lanes)
         sums, factor = [k.cell(data.vector(i * k.lanes)) for i in range(chains)], data.vector()
@@ -45,14 +45,15 @@ def _call(target: Target, write: Any, form: Any, data: torch.Tensor) -> Callable
 
     def launch(planner: Any, data: torch.Tensor) -> torch.Tensor:
         out = planner.empty((len(data), 1024), data.dtype)
-        planner.launch(write, form, data, out, tasks=len(data), threads=torch.get_num_threads())
+        run = planner.kernel(write, form, data=data, out=out)
+        run(tasks=len(data), threads=torch.get_num_threads())
         return out
 
-    return partial(NativePlan(launch, target, [data], {}), data)
+    return partial(NativePlan(launch, target, {"data": data}, {}), data)
 
 
 def _read(k: Builder, size: int) -> None:
-    data = k.tensor(torch.float32)
+    data = k.tensor("data")
     with k.tasks() as task:
         own, sums = data + task * size, [k.cell(k.vector(0.0)) for _ in range(_STREAMS)]
         with k.loop(0, size // _STREAMS, k.lanes) as i:
