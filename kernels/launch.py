@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rewrite.kernels import strides
+
+if TYPE_CHECKING:  # importing torch registers the operators, which need this module
+    import torch
+    from torch import Tensor
 
 Launcher = Callable[..., Any]
 
@@ -32,6 +33,8 @@ class Layout(NamedTuple):
         return Layout(tensor.shape, tensor.stride(), tensor.dtype, offset)
 
     def empty(self, device: torch.device | str) -> Tensor:
+        import torch
+
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
     def view(self, base: Tensor) -> Tensor:
@@ -110,5 +113,5 @@ def _twin(tensor: Any, offset: Any) -> Tensor:
     if not offset:
         return Layout.of(tensor).empty("meta")
     start = offset // tensor.itemsize
-    whole = torch.empty(start + strides.extent(tensor), dtype=tensor.dtype, device="meta")
+    whole = Layout((start + strides.extent(tensor),), (1,), tensor.dtype).empty("meta")
     return whole.as_strided(tensor.shape, tensor.stride(), start)

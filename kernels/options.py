@@ -32,8 +32,6 @@ class Extras(NamedTuple):
         return self.score_factor is not None or self.weight_factor is not None
 
 
-NO_EXTRAS = Extras()
-
 SHRINK = 2.0**-80
 """A norm takes a row whose variance overflows float32 again, times this and with `TINY` for eps."""
 TINY = 2.0**-126

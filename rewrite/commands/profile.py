@@ -11,7 +11,7 @@ import typer
 from rewrite.commands.common import output
 from rewrite.commands.common.options import Freeze, Imports, Model, Params, Rules, Then
 from rewrite.commands.common.progress import progress
-from rewrite.commands.common.rule_files import fail, import_all, load_rules, reading
+from rewrite.commands.common.rule_files import fail, import_all, load_rules
 from rewrite.diagnostics import RuleError
 
 
@@ -35,20 +35,18 @@ def command(
 
     with output.failing(None), progress(f"loading {source}"):
         model, args, kwargs = load_call(source)
-    with reading():
-        chosen, files = load_rules(rules, then, params)
-        if svg:
-            output.spare_inputs("--svg", svg, source, files)
-        # As `accelerate` does by default, which then rewrites repeated layers only once.
-        own = chosen if rules or then or params else None
-        try:
-            with progress("profiling"):
-                result = profile(model, *args, rules=own, freeze=freeze, repeats=repeats, **kwargs)
-        except RuleError:
-            raise
-        except Exception as error:
-            fail(f"{source} cannot be profiled: {described(error)}")
+    chosen, files = load_rules(rules, then, params)
+    if svg:
+        output.spare_inputs("--svg", svg, source, files)
+    # As `accelerate` does by default, which then rewrites repeated layers only once.
+    own = chosen if rules or then or params else None
+    try:
+        with progress("profiling"):
+            result = profile(model, *args, rules=own, freeze=freeze, repeats=repeats, **kwargs)
+    except RuleError:
+        raise
+    except Exception as error:
+        fail(f"{source} cannot be profiled: {described(error)}")
     typer.echo(str(result))
     if svg:
-        with output.failing(svg):
-            output.write(svg, result.svg().encode())
+        output.write(svg, result.svg().encode())

@@ -8,7 +8,7 @@ import typer
 
 from rewrite.commands.common import output
 from rewrite.commands.common.options import Imports, Params, Paths
-from rewrite.commands.common.rule_files import fail, import_all, reading, rule_files, settings
+from rewrite.commands.common.rule_files import fail, import_all, rule_files, settings
 from rewrite.diagnostics import did_you_mean
 
 
@@ -39,10 +39,9 @@ def command(
     from rewrite.tools.verify.api import verdict_on
     from rewrite.tools.verify.options import Options
 
-    with reading():
-        loader = Loader(params=settings(params))
-        rules = [rule for file in files for rule in loader.rules(file)]
-        loader.check_params()
+    loader = Loader(params=settings(params))
+    rules = [rule for file in files for rule in loader.rules(file)]
+    loader.check_params()
     names = [rule.name for rule in rules]
     for name in set(only or ()).difference(names):
         fail(f"no rule `{name}`; {did_you_mean(name, names, 'there are: ' + ', '.join(names))}")

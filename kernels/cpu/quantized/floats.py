@@ -24,7 +24,9 @@ class _Floats(Coded):
 
     def multiplier(self, sweep: Sweep) -> Multiply:
         """One row dequantises in registers. More than that share a panel of floats."""
-        k, is_alone, columns = self.k, sweep.height.equals(1), range(0, self.k.width, self.k.lanes)
+        k, columns = self.k, range(0, self.k.width, self.k.lanes)
+        # The two round differently, so a layer's choice must not follow which rows are live.
+        is_alone = (sweep.height if self.spec.grouped else self._all_rows).equals(1)
         words, (scales, zeros) = self.words(sweep), self.tables(sweep)
         self._staged = k.scratch((MAX_DEPTH * self.dot.per_word + 1) * k.width)
         shared = sweep._replace(size=(~is_alone).choose(sweep.size, 0))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
 from rewrite.compat.dispatch import AUTOCAST_KEYS
 from rewrite.compat.fakes import SYMBOLIC
@@ -25,14 +28,14 @@ _SETTINGS = {
 class Arguments:
     """What a trace took for granted about the leaves of its arguments, and about its caller."""
 
-    def __init__(self, trace: Trace, has_casts: bool) -> None:
+    def __init__(self, trace: Trace, model: Any, has_casts: bool) -> None:
         """`has_casts` says whether the engine has added any to keep the dtypes under autocast."""
         program, reads = trace.program, trace.reads
         positional, named = argument_specs(program.call_spec.in_spec)
         signature: Any = program.module_call_graph[0].signature
         names = signature.forward_arg_names or [f"args[{at}]" for at in range(len(positional))]
         self._specs = dict(zip(names, positional, strict=False)) | named
-        self._named = list(named)
+        self._named, self._collected = list(named), _collected(model, named)
         inputs = user_inputs(program)
         self._forms = list(map(_form, inputs))
         self._constants = {at: x for at, x in enumerate(inputs) if type(x) in (int, float, bool)}
@@ -62,6 +65,18 @@ class Arguments:
                 raise ValueError(f"`{name}` is not as traced: {error} {_AGAIN}") from None
         return found
 
+    def reordered(self, keywords: Iterable[str], values: Sequence[Any] = ()) -> str:
+        """Why not to run the graph, if the model would meet a dict's keys in another order."""
+        if len(self._collected) > 1:
+            given = [name for name in keywords if name in self._collected]
+            if given != [name for name in self._collected if name in given]:
+                return "the keywords for `**kwargs` are not in the traced order"
+        for (name, spec), value in zip(self._specs.items(), values, strict=False):
+            leaves, given = pytree.tree_flatten(value)
+            if given != spec and any(map(operator.is_not, leaves, spec.flatten_up_to(value))):
+                return f"the keys in `{name}` are not in the traced order"
+        return ""
+
     def doubt(self, inputs: Sequence[Any]) -> str:
         """Why the graph may be wrong for this call. Raises if it is a call of another kind."""
         if list(map(_form, inputs)) != self._forms and (at := self._lowered(inputs)) is not None:
@@ -74,7 +89,8 @@ class Arguments:
         if (at := self._lengths.misfit(inputs)) is not None:
             return f"the model's trace does not hold for a size of 0 or 1 in `{self._names[at]}`"
         for at, traced in self._constants.items():
-            if type(inputs[at]) is not type(traced):
+            is_other_zero = traced == 0 == inputs[at] and repr(inputs[at]) != repr(traced)
+            if type(inputs[at]) is not type(traced) or is_other_zero:
                 return f"`{self._names[at]}` was traced as {traced!r}, and is {inputs[at]!r}"
         for at, traced in self._layouts.items():
             if _layout(inputs[at]) != traced:
@@ -116,6 +132,18 @@ class Arguments:
                 yield at, f"len({{0}}.size()) == {form[1]}"
         for at, axis, size in self._lengths.refused():
             yield at, ("{0}" if axis is None else f"{{0}}.size()[{axis}]") + f" != {size}"
+
+
+def _collected(model: Any, keywords: Iterable[str]) -> list[str]:
+    """Those that the model gets in one dict, and so can tell the order of."""
+    if isinstance(model, ExportedProgram):
+        return []
+    function = model.forward if isinstance(model, torch.nn.Module) else model
+    try:
+        own = inspect.signature(function).parameters
+    except ValueError:  # one of PyTorch's own functions
+        return []
+    return [name for name in keywords if name not in own]
 
 
 def _form(value: Any) -> Any:

@@ -25,7 +25,7 @@ from rewrite.runtime.liveness.hints import with_hints
 _LEAVES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, str, type(None)})
 
 
-def install(module: GraphModule, admits: Callable[[GraphModule, list[Any]], bool]) -> None:
+def install(module: GraphModule, admits: Callable[[GraphModule, list[Any], Any], bool]) -> None:
     """For a module from `ExportedProgram.module()`. Recompiling undoes it.
 
     `admits` is asked first in each such call, and may give the module a new graph.
@@ -45,7 +45,7 @@ def install(module: GraphModule, admits: Callable[[GraphModule, list[Any]], bool
             return torch.nn.Module.__call__(self, *args, **kwargs)
         if is_intercepted() or interceptors(self) != hooks:
             return usual(self, *args, **kwargs)
-        if (inputs := flatten(args, kwargs)) is None or not admits(self, inputs):
+        if (inputs := flatten(args, kwargs)) is None or not admits(self, inputs, kwargs):
             return usual(self, *args, **kwargs)
         if self.graph is not graph:  # perhaps from another thread
             return self(*args, **kwargs)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -101,8 +101,12 @@ class Guard:
             direct.install(module, self._admits)
         return doubt
 
-    def _admits(self, module: GraphModule, inputs: list[Any]) -> bool:
-        if self._doubt(module) or self.arguments.doubt(inputs):
+    def _admits(self, module: GraphModule, inputs: list[Any], keywords: Iterable[str]) -> bool:
+        if (
+            self._doubt(module)
+            or self.arguments.doubt(inputs)
+            or self.arguments.reordered(keywords)
+        ):
             return False
         return not (self._has_idle_mark(module, inputs) or (self.sync and self.sync.has_new_caches))
 
@@ -127,10 +131,11 @@ class Guard:
             values = signature.bind(own, *args, **kwargs).args[1:]
             if not (doubt := self._doubt(own)):
                 doubt = self.arguments.doubt(inputs := self.arguments.leaves(values))
+                doubt = doubt or self.arguments.reordered(kwargs, values)
             if not doubt and self.sync and self.sync.has_new_caches:
                 doubt = self.sync.try_caches(self.original(), *self.arguments.as_traced(values))
             if doubt:
-                return self._run_original(doubt, values)
+                return self._run_original(doubt, values, kwargs)
             now = type(own).forward.__wrapped__
             if self._has_idle_mark(own, inputs):
                 now = torch.no_grad()(now)
@@ -138,14 +143,15 @@ class Guard:
 
         kind.forward = forward
 
-    def _run_original(self, doubt: str, values: Sequence[Any]) -> Any:
+    def _run_original(self, doubt: str, values: Sequence[Any], keywords: Iterable[str]) -> Any:
         model = self.original()
         if model is None:
             raise RuntimeError(f"{doubt}, and this module has no model to run instead. {AGAIN}")
         if self in (running := _running.get()):
             raise RuntimeError(f"{doubt}, and the model itself calls this module. {AGAIN}")
         warn(f"{doubt}. The rewritten module runs the model itself. {AGAIN}")
-        args, kwargs = self.arguments.as_traced(values)
+        args, named = self.arguments.as_traced(values)
+        kwargs = {name: named[name] for name in keywords if name in named} | named
         token = _running.set((*running, self))
         try:
             return model(*args, **kwargs)

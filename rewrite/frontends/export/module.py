@@ -44,7 +44,7 @@ def rewritten(
         )
     program, report, read = checked.rewritten(source, rules, freeze, check, has_gradients=not lost)
     casts = program.graph.find_nodes(op="call_function", target=torch.ops.rewrite.autocast.default)
-    arguments = Arguments(trace, has_casts=bool(casts))
+    arguments = Arguments(trace, model, has_casts=bool(casts))
     export.add_guards(program, arguments.as_guards())
     module, roots = pickling.module_of(program), modules | _function_in(model)
     if freeze:

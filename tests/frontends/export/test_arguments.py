@@ -178,3 +178,24 @@ def test_a_size_of_one_is_served_where_the_branch_makes_no_difference():
     result = free(function)
     for call in (result.module, copy.deepcopy(result.module), result.program.module()):
         assert_close(call(x := randn(1, 5)), function(x))
+
+
+def test_the_model_runs_for_keys_in_another_order():
+    def joined(parts, scale=1, shift=0, **more):
+        return torch.cat([*parts.values(), *more.values()]) * scale + shift
+
+    a, b, c, d = randn(4, 2)
+    parts, turned = dict(a=a, b=b), dict(b=b, a=a)
+    fast = rewrite.optimize(joined, (parts,), dict(scale=2, shift=1, c=c, d=d)).module
+    assert_close(fast(parts, shift=1, c=c, scale=2, d=d), joined(parts, 2, 1, c=c, d=d))
+    for first, more in ((turned, dict(c=c, d=d)), (parts, dict(d=d, c=c))):
+        with pytest.warns(UserWarning, match="not in the traced order"):
+            assert_close(fast(first, scale=2, shift=1, **more), joined(first, 2, 1, **more))
+
+
+def test_the_sign_of_a_zero_counts():
+    def signed(x, zero):
+        return 1 / (x * zero)
+
+    x = randn(3)
+    assert_runs_the_model(rewrite.optimize(signed, (x, 0.0)).module, signed, (x, -0.0), "zero")

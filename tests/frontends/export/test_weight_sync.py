@@ -571,3 +571,20 @@ def test_nor_does_it_for_settings_that_two_attributes_share():
     model.second["scale"] = 5
     with pytest.warns(UserWarning, match="has changed"):
         torch.testing.assert_close(module(x), model(x))
+
+
+def test_one_element_of_a_long_array_and_the_sign_of_a_zero_are_seen():
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.zero = np.ones(10_000, dtype=np.float32), 0.0
+
+        def forward(self, x):
+            return x * torch.tensor(self.table[:3]), 1 / (x * self.zero)
+
+    x = torch.randn(3)
+    for change in (lambda m: m.table.put(1, 5), lambda m: setattr(m, "zero", -0.0)):
+        fast = rewrite.optimize(model := Table(), (x,)).module
+        change(model)
+        with pytest.warns(UserWarning, match="runs the model itself"):
+            torch.testing.assert_close(fast(x), model(x))

@@ -42,6 +42,12 @@ def test_products(target, kind, data):
     assert rows <= 16 or not got.where(~live, 0).any()
 
 
+def test_one_live_row_of_a_quantised_layer_is_rounded_as_among_others():
+    x, live = torch.randn(9, 64), torch.arange(9)[:, None] == 4
+    codes = torch.randint(-99, 99, (40, 64), dtype=torch.int8), torch.rand(40, 1)
+    check(ops.quantized_linear, live, x, *codes, frozen=True)
+
+
 @on_targets("name", ("add_layer_norm",), ("add_rms_norm",))
 @examples
 @given(st.data())

@@ -330,6 +330,8 @@ def place_of(tensor: Any) -> Any:
 
 def _form(value: Any) -> tuple[Any, Any]:
     """What has to stay of a value, apart from the entries that are watched by themselves."""
+    if isinstance(value, float):  # -0.0 is not 0.0
+        return type(value), value.hex()
     if isinstance(value, (*_PLAIN, _Keys)):
         return type(value), value
     if isinstance(value, Tensor):  # the graph does not read its values

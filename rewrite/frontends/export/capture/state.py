@@ -25,8 +25,6 @@ from rewrite.compat.tracers.export import outside_trace
 
 MAX_DEPTH = 8
 """How many references are followed from a module, an argument or a global."""
-MAX_ELEMENTS = 4096
-"""Of a larger NumPy array, an evenly spaced sample is compared."""
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "sympy", "mpmath", "numpy", "rewrite"}
 # The objects of these libraries hold a user's data.
@@ -88,8 +86,8 @@ class Table:
         if isinstance(holder, _LRU_CACHE):
             holder.cache_clear()
         elif self.read is _bytes:
-            (sample,) = saved
-            holder.flat[:: 1 + holder.size // MAX_ELEMENTS] = np.frombuffer(sample, holder.dtype)
+            (contents,) = saved
+            holder.flat = np.frombuffer(contents, holder.dtype)
         elif self.read is _random_state:
             state = pickle.loads(*saved)
             if isinstance(holder, np.random.BitGenerator):
@@ -127,7 +125,7 @@ def _keys(holder: Iterable[Any]) -> dict[Any, Any]:
 
 
 def _bytes(array: Any) -> dict[Any, Any]:
-    return {array.flat[:: 1 + array.size // MAX_ELEMENTS].tobytes(): None}
+    return {array.tobytes(): None}
 
 
 def _random_state(holder: Any) -> dict[Any, Any]:
