@@ -20,6 +20,7 @@ from rewrite.dsl import syntax
 from rewrite.ops import schemas, traits
 
 COMPUTED = (terms.Var, Const, Apply, terms.Seq, terms.Star, terms.Loop)
+_MIRRORED = {"==": "eq", "!=": "ne", "<": "gt", ">": "lt", "<=": "ge", ">=": "le"}
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
 _OPERAND_KINDS = {"and": Kind.FLAG, "or": Kind.FLAG}
 _OPERAND_KINDS |= dict.fromkeys(("<", "<=", ">", ">="), Kind.NUMBER)
@@ -167,6 +168,13 @@ class Expressions:
         args, on_tensors = self._operands([node.left, node.right]), BUILTINS[sign].on_tensors
         kinds = {arg.kind for arg in args}
         if on_tensors and (sign == "@" or any(map(self._is_tensor, args))):
+            if sign in _MIRRORED and args[0].kind is Kind.NUMBER:
+                # Python runs `c < x` as `x > c`. A graph may also have `c` as a constant tensor.
+                term = self._named(Site(_MIRRORED[sign], args[::-1], span))
+                if self.mode is not Mode.MATCH or _MIRRORED[sign] == on_tensors:
+                    return term
+                written = self._named(Site(on_tensors, args, span))
+                return terms.Either(span, Kind.TENSOR, (written, term), is_maybe=False)
             term = self._named(Site(on_tensors, args, span))
             if sign == "/" and self.mode is Mode.MATCH and args[0].kind is Kind.NUMBER:
                 # Python traces `c / x` as `x.reciprocal() * c`.

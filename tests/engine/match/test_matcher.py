@@ -213,3 +213,10 @@ def test_the_order_of_axes_counts_where_the_operator_minds_it(axes, count):
     rules = rule("linalg_matrix_norm(x, 1, [-2, -1])", "amax(sum(abs(x), [-2]), [-1])")
     result = optimized(lambda x: torch.linalg.matrix_norm(x, 1, axes), randn(3, 3), rules=rules)
     assert result.report.counts["mine"] == count
+
+
+@pytest.mark.parametrize("sign", ["<", "<=", ">", ">=", "==", "!="])
+def test_a_number_may_come_first_in_a_comparison(sign):
+    rules = rule(f"(1 {sign} x) * x", f"where(1 {sign} x, x, 0)", "x: Float[...]")
+    model = eval(f"lambda x: (1 {sign} x) * x")
+    assert optimized(model, torch.arange(4.0), rules=rules).report.counts == {"mine": 1}
