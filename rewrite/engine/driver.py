@@ -14,8 +14,7 @@ from rewrite.compat.symbols import NeedsGuard
 from rewrite.compiler.ruleset import RuleSet
 from rewrite.compiler.terms import Rule
 from rewrite.diagnostics import fault
-from rewrite.engine.apply import building, legality
-from rewrite.engine.apply.legality import Plan
+from rewrite.engine.apply.legality import Plan, plan_rewrite
 from rewrite.engine.apply.splice import Change, splice
 from rewrite.engine.gate import Gate
 from rewrite.engine.graph.facts import Context, GraphFacts
@@ -23,7 +22,7 @@ from rewrite.engine.graph.fakes import Fakes
 from rewrite.engine.match.budget import Budget
 from rewrite.engine.match.index import Index
 from rewrite.engine.match.matcher import Matcher
-from rewrite.engine.match.matches import Match, blame_conditions, matches
+from rewrite.engine.match.matches import blame_conditions, matches
 from rewrite.engine.match.search import MAX_STEPS
 from rewrite.engine.passes import cleanup, strides
 from rewrite.engine.passes.traced_autocast import Explicit
@@ -41,10 +40,6 @@ _REWRITTEN_BODIES = ("cond", "while_loop", "wrap_with_set_grad_enabled", "wrap_w
 
 class Observer:
     """Hooks for tools that want to see more than the report."""
-
-    def matcher(self, rule: Rule, index: Index) -> Matcher:
-        """The search for one rule at one node."""
-        return Matcher(rule, index)
 
     def before_rewrite(self, plan: Plan, facts: GraphFacts) -> None:
         """A plan has passed every check, and the graph is still as it was."""
@@ -133,14 +128,6 @@ def _cut_short(limit: str, first: Declined | None) -> Declined:
     return declined
 
 
-def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
-    evaluator = building.evaluator_for(match, facts)
-    building.check_conditions(match, evaluator)
-    match, kept = legality.check_match(match, facts)
-    building.check_frozen(match, facts)
-    return legality.plan(match, kept, building.build(match, evaluator, facts), facts)
-
-
 class _Run:
     """The worklist for one graph, and what has happened to it so far."""
 
@@ -184,7 +171,7 @@ class _Run:
             if rule.stage > last:
                 self.due[rule.stage].add(node)
             elif rule.stage >= first:
-                matcher = self.observer.matcher(rule, self.index)
+                matcher = Matcher(rule, self.index)
                 matcher.share = self.budget.share(rule, node)
                 try:
                     if done := try_rule(matcher, node, self.observer):
@@ -241,7 +228,7 @@ def _clean_up(facts: GraphFacts) -> int:
     verifier = Verifier(facts)
 
     def run(name: str, change: Callable[[GraphFacts], Any], is_optional: bool = True) -> Any:
-        if not is_optional or facts.admits(name):
+        if not is_optional or facts.gate.admits(name):
             result = change(facts)
             verifier.check(name)
             return result

@@ -33,9 +33,7 @@ def evaluator_for(match: Match, facts: GraphFacts) -> Evaluator:
     rule, builder = match.rule, Builder(facts)
     if rule.new_writes.calls or rule.waivers.keys() - {"shared", "dtype"}:
         builder.shares, builder.wrapper = False, statements.form_for(facts, match.statements)
-    return Evaluator(
-        builder, lambda term: match.bindings.get(term, match.steps.get(term)), match.ask
-    )
+    return Evaluator(builder, {**match.steps, **match.bindings}.get, match.ask)
 
 
 def check_conditions(match: Match, evaluator: Evaluator) -> None:
@@ -69,20 +67,19 @@ def build(match: Match, evaluator: Evaluator, facts: GraphFacts) -> Replacement:
     written = list(map(evaluator.value, rule.new_writes.calls))
     given = leaves([builder.listed(evaluator.value(result)) for result in rule.results])
     if len(given) != match.count:
-        raise Declined(
-            "result", f"the match has {match.count} results, the replacement {len(given)}"
-        )
+        reason = f"the match has {match.count} results, the replacement {len(given)}"
+        raise Declined("result", reason)
     results = tuple(given[at] for at in match.places)
     if not all(isinstance(result, Value) for result in results):
         raise Declined("build", "the replacement does not return a tensor")
     if match.undo:
-        results = (match.undo(evaluator.builder, results[0]),)
+        results = (match.undo(builder, results[0]),)
     sizes: dict[Any, Value | float] = {}
 
     def arguments(value: Value) -> list[Value]:
         if isinstance(value, Node) or value.op == FOLD:
             return []
-        found = list(leaves([value.args, value.kwargs]))
+        found = leaves([value.args, value.kwargs])
         for size in [leaf for leaf in found if isinstance(leaf, torch.SymInt | torch.SymFloat)]:
             found.append(sizes.setdefault(size.node.expr, facts.size_nodes.computing(size)))
         return [leaf for leaf in found if isinstance(leaf, Value)]

@@ -35,7 +35,7 @@ def _readers(source: Node, match: Match, facts: GraphFacts) -> list[Node]:
         if node in match.roots or not (node in match.covered or _is_about_sizes(node)):
             what = f"`{title(source)}` gives a size that depends on the data"
             raise Declined("effect", f"{what}, and that size is needed outside the match")
-        return [u for u in node.users if u not in match.covered and u not in facts.dead]
+        return [user for user in facts.users(node) if user not in match.covered]
 
     own = symbols(source) - symbols(*source.all_input_nodes)
     sized = (node for node in match.covered if own & symbols(node))

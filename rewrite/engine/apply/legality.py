@@ -14,16 +14,17 @@ import torch
 from torch.fx import Node
 
 from rewrite.compat.fakes import storage_of
-from rewrite.compat.operators import OpOverload
 from rewrite.compiler.terms import post_order
-from rewrite.engine.apply import data_sizes, retyping, waivers, writes
+from rewrite.engine.apply import building, data_sizes, retyping, waivers, writes
 from rewrite.engine.apply.building import Replacement
-from rewrite.engine.graph.aliases import reads_metadata
+from rewrite.engine.graph.aliases import ignores_values, reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.matches import Match
-from rewrite.ops import effects, schemas, traits
+from rewrite.ops import effects, traits
 from rewrite.ops.views import View
-from rewrite.values import FOLD, Built, Declined, Value, tensors_in, title
+from rewrite.values import FOLD, Built, Check, Declined, Value, tensors_in, title
+
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -40,41 +41,37 @@ class Plan:
     retyped: Mapping[Node, object]  # with the waiver `dtype`, what each node after it will hold
 
 
-def check_match(match: Match, facts: GraphFacts) -> tuple[Match, set[Node]]:
-    """The checks that need no replacement. Gives the whole match, and its nodes that must stay."""
+def plan_rewrite(match: Match, facts: GraphFacts) -> Plan:
+    """Build a match's replacement, and check it. The checks that need none come first."""
+    rule, evaluator = match.rule, building.evaluator_for(match, facts)
+    building.check_conditions(match, evaluator)
     waivers.check_calls(match.covered, match)
     match = data_sizes.with_readers(match, facts)
     kept = _kept(match, (), facts)
-    check_shared(match, kept, facts)
-    return match, kept
-
-
-def plan(match: Match, kept: set[Node], replacement: Replacement, facts: GraphFacts) -> Plan:
+    building.check_frozen(match, facts)
+    replacement = building.build(match, evaluator, facts)
     if not set(match.covered).isdisjoint(replacement.operands):
         kept = _kept(match, replacement.operands, facts)
-        check_shared(match, kept, facts)
+
     erased = tuple(node for node in match.covered if node not in kept)
     inputs = {arg for node in erased for arg in node.all_input_nodes}.difference(erased)
-    users = [
-        u for root in match.roots for u in root.users if u not in erased and u not in facts.dead
-    ]
+    users = [user for root in match.roots for user in facts.users(root) if user not in erased]
     before = min([max((*match.roots, *match.statements)), *users])
     check_order(match, replacement, before)
-    if facts.has_gradients and "shared" not in match.rule.waivers:
+    if facts.has_gradients and "shared" not in rule.waivers:
         check_gradient_paths(inputs, replacement, facts)
     waivers.check_replacement(match, replacement)
-    needed = waivers.used(match, replacement, erased, before) if match.rule.waivers else []
-    needed += ["shared"] * ("shared" in match.rule.waivers and bool(_costly(kept, facts)))
+    needed = waivers.used(match, replacement, erased, before) if rule.waivers else []
+    needed += ["shared"] * ("shared" in rule.waivers and bool(_costly(kept, facts)))
     check_devices(replacement, facts)
     check_results(match, replacement, facts)
-    retyped = retyping.after(match, replacement, facts) if "dtype" in match.rule.waivers else {}
+    retyped = retyping.after(match, replacement, facts) if "dtype" in rule.waivers else {}
     needed += ["dtype"] * bool(retyped)
     check_separate_roots(match, inputs, facts)
     check_own_writes(match, erased, inputs, facts)
-    if match.statements or match.rule.new_writes.calls:
+    if match.statements or rule.new_writes.calls:
         writes.check(match, replacement, erased, before, facts)
     check_moved_reads(match, erased, before, facts)
-    check_barriers(erased, before, facts)
     copied = frozenset(
         root
         for at, root in enumerate(match.roots)
@@ -94,56 +91,48 @@ def _is_query(user: Node, node: Node) -> bool:
     """Whether a user reads only the shape or dtype of a node."""
     if user.target in traits.READS_METADATA_OF_OTHER:
         return len(user.args) == 2 and user.args[0] is not node
-    if (
-        isinstance(user.target, OpOverload)
-        and schemas.name_of(user.target) in traits.IGNORES_VALUES
-    ):
+    if ignores_values(user):
         return node not in user.args[1:]
     return reads_metadata(user)
 
 
 def _answer(query: Node, node: Node, facts: GraphFacts) -> Value | float:
     """What a query gives, computed without the node that it asks about."""
+    computing = facts.size_nodes.computing
+    held, answer = facts.fakes.of(node), facts.fakes.of(query)
     if reads_metadata(query):
-        return facts.size_nodes.computing(facts.fakes.of(query))
-    held, answer = facts.fakes.of(node), {"val": facts.fakes.of(query)}
-    if (target := traits.READS_METADATA_OF_OTHER.get(query.target)) is None:
-        layout = tuple(
-            list(map(facts.size_nodes.computing, x)) for x in (held.shape, held.stride())
-        )
+        return computing(answer)
+    if ignores_values(query):
+        layout = list(map(computing, held.shape)), list(map(computing, held.stride()))
         kind = {"dtype": held.dtype, "device": held.device}
-        blank = Built(
-            torch.ops.aten.empty_strided.default, layout, kind, {"val": facts.fakes.like(held)}
-        )
-        return Built(query.target, (blank, *query.args[1:]), dict(query.kwargs), answer)
-    is_cast = target is torch.ops.aten.to.dtype
-    if is_cast and held.device != facts.fakes.of(query.all_input_nodes[0]).device:
+        blank = Built(aten.empty_strided.default, layout, kind, {"val": facts.fakes.like(held)})
+        return Built(query.target, (blank, *query.args[1:]), dict(query.kwargs), {"val": answer})
+    target = traits.READS_METADATA_OF_OTHER[query.target]
+    if target is aten.to.dtype and held.device != facts.fakes.of(query.all_input_nodes[0]).device:
         raise Declined("device", "`type_as` takes its device from inside the match")
-    borrowed = held.dtype if is_cast else list(map(facts.size_nodes.computing, held.shape))
-    return Built(target, (query.args[0], borrowed), {}, answer)
+    borrowed = held.dtype if target is aten.to.dtype else list(map(computing, held.shape))
+    return Built(target, (query.args[0], borrowed), {}, {"val": answer})
 
 
 def _kept(match: Match, operands: Collection[Node], facts: GraphFacts) -> set[Node]:
+    """What the rest of the program also uses has to stay, and only cheap calls may run twice."""
     inside = set(match.covered)
     interior = inside.difference(match.roots)
 
     def is_needed(node: Node) -> bool:
-        outside = (user for user in node.users if user not in inside and user not in facts.dead)
+        outside = (user for user in facts.users(node) if user not in inside)
         return node in operands or not all(_is_query(user, node) for user in outside)
 
     def sources(node: Node) -> list[Node]:
         return [arg for arg in node.all_input_nodes if arg in interior and not _is_query(node, arg)]
 
-    return set(post_order(filter(is_needed, interior), sources))
-
-
-def check_shared(match: Match, kept: set[Node], facts: GraphFacts) -> None:
-    """What the rest of the program also uses has to stay, and only cheap calls may run twice."""
-    is_waived = "shared" in match.rule.waivers
+    kept = set(post_order(filter(is_needed, interior), sources))
     for node in _costly(kept, facts):
-        if not is_waived or effects.written_by(node) or node in match.statements:
+        is_write = effects.written_by(node) or node in match.statements
+        if is_write or "shared" not in match.rule.waivers:
             reason = f"the result of `{title(node)}` is also used outside the match"
             raise Declined("shared", reason)
+    return kept
 
 
 def _costly(kept: set[Node], facts: GraphFacts) -> list[Node]:
@@ -166,9 +155,8 @@ def check_gradient_paths(inputs: set[Node], replacement: Replacement, facts: Gra
         return first if facts.calls.view(node) or facts.aliases.may_share(node, *first) else []
 
     def is_returned(node: Node) -> bool:
-        return any(
-            u.op == "output" or (_gives_back(u, facts) and is_returned(u)) for u in node.users
-        )
+        same = (user for user in node.users if _gives_back(user, facts))
+        return any(user.op == "output" for user in node.users) or any(map(is_returned, same))
 
     if inputs.issubset(replacement.operands):
         return
@@ -186,9 +174,8 @@ def _gives_back(node: Node, facts: GraphFacts) -> bool:
     call = facts.calls.of(node)
     if call is None or call.view is not View.IDENTITY:
         return False
-    return call.name in traits.DROPOUTS or (
-        call.name in (*traits.CASTS, "aten.contiguous") and facts.aliases.surely_views(node)
-    )
+    may_copy = call.name in (*traits.CASTS, "aten.contiguous")
+    return facts.aliases.surely_views(node) if may_copy else call.name in traits.DROPOUTS
 
 
 def check_order(match: Match, replacement: Replacement, before: Node) -> None:
@@ -212,19 +199,16 @@ def check_results(match: Match, replacement: Replacement, facts: GraphFacts) -> 
         old, new = facts.fakes.tensor(root), facts.fakes.tensor(result)
         if old is None or new is None:
             raise Declined("result", "only dense tensors can be replaced")
-        for what, same, was, now in (
-            ("shape", facts.sizes.same_shape(old.shape, new.shape), [*old.shape], [*new.shape]),
-            (
-                "dtype",
-                old.dtype == new.dtype or "dtype" in match.rule.waivers,
-                old.dtype,
-                new.dtype,
-            ),
-            ("device", old.device == new.device, old.device, new.device),
-        ):
-            if not same:
-                reason = f"the replacement has {what} {now}, and the original {was}"
-                raise Declined(what, reason)  # type: ignore[arg-type]
+        if not facts.sizes.same_shape(old.shape, new.shape):
+            raise _differs("shape", [*old.shape], [*new.shape])
+        if old.dtype != new.dtype and "dtype" not in match.rule.waivers:
+            raise _differs("dtype", old.dtype, new.dtype)
+        if old.device != new.device:
+            raise _differs("device", old.device, new.device)
+
+
+def _differs(what: Check, old: object, new: object) -> Declined:
+    return Declined(what, f"the replacement has {what} {new}, and the original {old}")
 
 
 def check_separate_roots(match: Match, inputs: set[Node], facts: GraphFacts) -> None:
@@ -253,9 +237,7 @@ def check_moved_reads(
 ) -> None:
     """The replacement reads everything at one place, and as if no write came in between."""
     aliases, inside, gone = facts.aliases, set(match.covered), set(erased)
-    if not aliases.has_writes:
-        return
-    for node in match.covered:
+    for node in match.covered if aliases.has_writes else ():
         for arg in node.all_input_nodes:
             between = list(aliases.writers_between(arg, min(node, before), max(node, before)))
             writers = [writer for writer in between if writer not in gone]
@@ -265,10 +247,7 @@ def check_moved_reads(
             if writers:
                 what = f"`{title(writers[0])}` may write to what `{title(node)}` reads"
                 raise Declined("write", f"{what}, in the middle of the match")
-
-
-def check_barriers(erased: Collection[Node], before: Node, facts: GraphFacts) -> None:
-    for node in facts.aliases.barriers_between(min(before, *erased), max(before, *erased)):
+    for node in aliases.barriers_between(min(before, *erased), max(before, *erased)):
         raise Declined("write", f"`{title(node)}` runs Python in the middle of the match")
 
 
@@ -282,7 +261,9 @@ def _needs_copy(
     check_lost_view(root, inputs, facts)
     if facts.aliases.is_addressed(root) and not facts.sizes.fills_storage(old):
         raise Declined("alias", "the original is part of a storage that `as_strided` reads")
-    if not shares_storage(replacement, at, facts) and facts.sizes.same_strides(old, new):
+    others = [*replacement.operands, *replacement.results[:at], *replacement.results[at + 1 :]]
+    others += [call for call in replacement.calls if call.op == FOLD]
+    if not facts.aliases.may_share(result, *others) and facts.sizes.same_strides(old, new):
         return False
     if facts.sizes.dense_order(old) is None and _gaps_can_be_seen(root, facts):
         raise Declined("strides", "the replacement cannot be given the strides of the original")
@@ -293,17 +274,12 @@ def _gaps_can_be_seen(root: Node, facts: GraphFacts) -> bool:
     """Whether the program could tell a result with gaps, such as a slice, from a dense one."""
     if facts.sizes.order_with_gaps(facts.fakes.of(root)) is None or facts.aliases.is_written(root):
         return True
-
-    def views(node: Node) -> list[Node]:
-        return [user for user in node.users if facts.aliases.may_share(user, root)]
-
-    users = (user for node in post_order([root], views) for user in node.users)
-    return not all(facts.ignores_layout(user) for user in users)
+    users = (user for view in facts.aliases.views(root) for user in view.users)
+    return not all(map(facts.ignores_layout, users))
 
 
 def _is_same_view(root: Node, result: Value, facts: GraphFacts) -> bool:
-    old: torch.Tensor = facts.fakes.of(root)
-    new: torch.Tensor = facts.fakes.of(result)
+    old, new = facts.fakes.of(root), facts.fakes.of(result)
     if storage_of(old) != storage_of(new) or not facts.aliases.may_share(root, result):
         return False
     same_start = facts.sizes.equal(old.storage_offset(), new.storage_offset())
@@ -317,13 +293,6 @@ def check_lost_view(root: Node, inputs: set[Node], facts: GraphFacts) -> None:
         return
     inside = itertools.takewhile(lambda view: view not in inputs, reversed(aliases.lineage(root)))
     reshapes = (x for x in inside if type(x) is Node and facts.calls.name(x) in traits.MAY_COPY)
-    if aliases.is_written(root) or (
-        aliases.escapes(root) and all(map(aliases.surely_views, reshapes))
-    ):
+    is_returned = aliases.escapes(root) and all(map(aliases.surely_views, reshapes))
+    if is_returned or aliases.is_written(root):
         raise Declined("alias", "the original is a view of its input, and the replacement is not")
-
-
-def shares_storage(replacement: Replacement, at: int, facts: GraphFacts) -> bool:
-    others = [*replacement.operands, *replacement.results[:at], *replacement.results[at + 1 :]]
-    others += [call for call in replacement.calls if call.op == FOLD]
-    return facts.aliases.may_share(replacement.results[at], *others)

@@ -14,6 +14,7 @@ from rewrite.compat.operators import OpOverload
 from rewrite.engine.apply.building import Replacement
 from rewrite.engine.graph.aliases import reads_metadata
 from rewrite.engine.graph.facts import GraphFacts
+from rewrite.engine.graph.fakes import dtypes_in, float_dtypes_in
 from rewrite.engine.match.matches import Match
 from rewrite.ops import effects, traits
 from rewrite.values import Declined, mapped, tensors_in, title
@@ -29,7 +30,7 @@ def after(match: Match, replacement: Replacement, facts: GraphFacts) -> dict[Nod
     while waiting := waiting.difference(match.covered, facts.dead, new):
         node = min(waiting)
         new[node] = _result(node, new, facts)
-        if _dtypes(new[node]) != _dtypes(fakes.of(node)) and node.op != "output":
+        if dtypes_in(new[node]) != dtypes_in(fakes.of(node)) and node.op != "output":
             waiting.update(node.users)
     # A cast may become a view, or stop being one.
     if facts.aliases.is_written(*(node for node in new if node.op != "output")):
@@ -47,43 +48,32 @@ def _result(node: Node, new: dict[Node, Any], facts: GraphFacts) -> Any:
         what = "the graph's caller" if node.op == "output" else f"`{title(node)}`"
         raise Declined("dtype", f"{what} cannot take another dtype")
     # Not every fake kernel checks what the real one does.
-    was, now = (
-        {dtype for dtype in _dtypes(fakes.of_arguments(*given)) if dtype.is_floating_point}
-        for given in ((node.args, node.kwargs), (args, kwargs))
-    )
+    old, given = fakes.of_arguments(node.args, node.kwargs), fakes.of_arguments(args, kwargs)
+    was, now = float_dtypes_in(old), float_dtypes_in(given)
     if isinstance(op, OpOverload) and len(now) > max(len(was), 1) and not traits.is_pointwise(op):
         raise Declined("dtype", f"`{title(node)}` would mix {' and '.join(sorted(map(str, now)))}")
     held = fakes.run(op, args, kwargs)
-    if _kernel_refuses(node, args, kwargs, facts):
+    acts = effects.effect_of(node) is effects.Effect.EFFECT
+    may_try = getattr(op, "namespace", "") == "aten" and not acts
+    if may_try and not _has_kernel(op, given) and _has_kernel(op, old):
         raise Declined("dtype", f"`{title(node)}` has no kernel for the new dtype")
-    return held if _dtypes(held) != _dtypes(fakes.of(node)) else fakes.of(node)
+    return held if dtypes_in(held) != dtypes_in(fakes.of(node)) else fakes.of(node)
 
 
-def _kernel_refuses(node: Node, args: Any, kwargs: Any, facts: GraphFacts) -> bool:
-    """Whether the CPU's kernel takes tensors of one element in the old dtypes, and not the new."""
-    op: Any = node.target
-    if getattr(op, "namespace", "") != "aten" or effects.effect_of(node) is effects.Effect.EFFECT:
-        return False
+def _has_kernel(op: Any, arguments: Any) -> bool:
+    """Whether the CPU's kernel takes tensors of one element in the dtypes of these."""
 
     def small(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return torch.zeros([1] * leaf.dim(), dtype=leaf.dtype, device="cpu")
         return 1 if isinstance(leaf, SYMBOLIC) else leaf
 
-    def runs(held: Any) -> bool:
-        try:
-            positional, named = mapped(held, small)
-            with process.without_warnings():
-                op(*positional, **named)
-        except NotImplementedError:  # another device may have the kernel
-            return any(tensor.device.type != "cpu" for tensor in tensors_in(held))
-        except Exception:
-            return False
-        return True
-
-    given = facts.fakes.of_arguments
-    return not runs(given(args, kwargs)) and runs(given(node.args, node.kwargs))
-
-
-def _dtypes(held: Any) -> list[torch.dtype]:
-    return [tensor.dtype for tensor in tensors_in(held)]
+    try:
+        args, kwargs = mapped(arguments, small)
+        with process.without_warnings():
+            op(*args, **kwargs)
+    except NotImplementedError:  # another device may have the kernel
+        return any(tensor.device.type != "cpu" for tensor in tensors_in(arguments))
+    except Exception:
+        return False
+    return True

@@ -9,19 +9,22 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Collection, Iterator
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
+import torch
 from torch.fx import Node
 
 from rewrite.compat import functional
+from rewrite.compat.fakes import storage_of
 from rewrite.compiler import terms
-from rewrite.engine.apply import saving
 from rewrite.engine.apply.building import Replacement
 from rewrite.engine.graph.aliases import OUTSIDE, reads_metadata
+from rewrite.engine.graph.eager_strides import blank
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.matches import Match
 from rewrite.ops import effects, schemas, traits
-from rewrite.values import FOLD, Declined, Value, title, values_in
+from rewrite.values import FOLD, Declined, Value, mapped, tensors_in, title, values_in
 
 
 def check(
@@ -78,18 +81,29 @@ def _check_unsaved(
     base: Node, place: Node, erased: Collection[Node], what: str, facts: GraphFacts
 ) -> None:
     """The backward pass also reads what earlier calls have kept of their arguments and results."""
-    aliases, views = facts.aliases, [base]
-    pairs = [(base.args[0], base.args[0])] if base.target is operator.getitem else [(base, base)]
-    for view in views:
-        for user in view.users:
-            if user not in views and aliases.may_share(view, user):
-                views.append(user)
-            if user < place and user not in facts.dead and not _is_view(user, facts):
-                pairs.append((user, view))
-    for call, value in cast(list[tuple[Node, Node]], pairs):
-        if call not in erased and saving.may_save(facts.fakes, call, value):
+    call = base.all_input_nodes[0] if base.target is operator.getitem else base
+    pairs = [(call, call)]
+    for view in facts.aliases.views(base):
+        pairs += [(u, view) for u in facts.users(view) if u < place and not _is_view(u, facts)]
+    for call, value in pairs:
+        if call not in erased and _may_save(call, value, facts):
             hint = "freeze=True or `@assume(no_grad)` allows it"
             raise Declined("write", f"{what} is kept for the gradient of `{title(call)}`; {hint}")
+
+
+def _may_save(call: Node, value: Node, facts: GraphFacts) -> bool:
+    """Whether a call keeps `value`, which is its result or an argument. It is tried, to see."""
+    saved: list[torch.Tensor] = []
+    try:
+        twins = {x: mapped(facts.fakes.of(x), partial(blank, "meta")) for x in call.all_input_nodes}
+        for twin in tensors_in(twins):
+            twin.requires_grad_(twin.is_floating_point() or twin.is_complex())
+        args, kwargs = mapped((call.args, call.kwargs), lambda arg: twins.get(arg, arg))
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, id):  # type: ignore[arg-type]
+            twins[call] = call.target(*args, **kwargs)  # type: ignore[operator]
+    except Exception:
+        return True
+    return not set(map(storage_of, saved)).isdisjoint(map(storage_of, tensors_in(twins[value])))
 
 
 def _overlap(a: Value, b: Value, facts: GraphFacts) -> bool:
@@ -97,14 +111,12 @@ def _overlap(a: Value, b: Value, facts: GraphFacts) -> bool:
     aliases = facts.aliases
     if (aliases.storages(a) - {OUTSIDE}).isdisjoint(aliases.storages(b)):
         return False
-    parts = [
+    ours, theirs = (
         {v.args[0]: v.args[1] for v in aliases.lineage(x) if v.target is operator.getitem}
         for x in (a, b)
-    ]
-    splits = (call for call in parts[0].keys() & parts[1].keys() if isinstance(call, Value))
-    return not any(
-        facts.calls.name(s) in traits.SPLITS and parts[0][s] != parts[1][s] for s in splits
     )
+    apart = (call for call, at in ours.items() if theirs.get(call, at) != at)
+    return not any(isinstance(c, Value) and facts.calls.name(c) in traits.SPLITS for c in apart)
 
 
 def _check_variables(match: Match, targets: list[Value], facts: GraphFacts) -> None:
@@ -119,7 +131,7 @@ def _check_variables(match: Match, targets: list[Value], facts: GraphFacts) -> N
         (title(value), value)
         for term, value in match.steps.items()
         if isinstance(term, terms.Call | terms.Use) and facts.fakes.tensor(value) is not None
-        if list(facts.aliases.bases(value)) == [value]
+        if facts.aliases.bases(value) == [value]
     ]
     for (one, a), (other, b) in itertools.combinations(named, 2):
         if _overlap(a, b, facts) and any(_overlap(t, a, facts) for t in targets):
@@ -186,12 +198,11 @@ def _check_unseen(
     for node in queue:
         for user in node.users:
             is_inside = user in erased or user in facts.dead
-            is_view = aliases.may_share(node, user)
             if node in match.roots and not is_inside:
                 if user < place and place in match.statements:
                     raise Declined("write", f"`{title(user)}` reads a result before it is written")
                 continue
-            if is_view and user not in queue:
+            if aliases.may_share(node, user) and user not in queue:
                 queue.append(user)
             if not (is_inside or _is_view(user, facts) or user < place) or user.op == "output":
                 raise Declined("write", f"{what} is also read by `{title(user)}`")

@@ -33,6 +33,12 @@ def reads_metadata(node: Node) -> bool:
     return isinstance(op, OpOverload) and schemas.name_of(op) in traits.METADATA_READS
 
 
+def ignores_values(call: Value) -> bool:
+    """Whether a call reads only the layout of its first argument, as `zeros_like` does."""
+    op = call.target
+    return isinstance(op, OpOverload) and schemas.name_of(op) in traits.IGNORES_VALUES
+
+
 class Aliases:
     """Alias analysis: the storages that each value may have, and the nodes that write to each."""
 
@@ -58,13 +64,15 @@ class Aliases:
     def bases(self, value: Value) -> list[Value]:
         return [source for source in self.lineage(value) if not self._sources(source)]
 
+    def views(self, node: Node) -> Iterator[Node]:
+        """A node, and all that may be a view of it."""
+        return post_order([node], lambda view: [u for u in view.users if self.may_share(view, u)])
+
     def surely_views(self, node: Node) -> bool:
         """Whether a call gives a view here, and so reads nothing. A `reshape` may or may not."""
         own, held = self._traced(node), self._traced(*self._sources(node))
-        is_known = (
-            node.target is operator.getitem or getattr(node.target, "namespace", "") == "aten"
-        )
-        return is_known and bool(own) and set(own) <= set(held)
+        is_aten = getattr(node.target, "namespace", "") == "aten"
+        return (is_aten or node.target is operator.getitem) and bool(own) and set(own) <= set(held)
 
     def _traced(self, *values: Value) -> list[int | None]:
         """The storage of each fake tensor that the values hold."""
@@ -80,12 +88,10 @@ class Aliases:
             if missing := [source for source in sources if source not in known]:
                 stack += missing
                 continue
-            own = self._own(value)
-            inherited = [known[source] for source in sources]
-            is_view = len(inherited) == 1 and (
-                isinstance(value.target, OpOverload) or value.op == AFTER
-            )
-            known[stack.pop()] = inherited[0] if is_view else frozenset(own).union(*inherited)
+            if len(sources) == 1 and (isinstance(value.target, OpOverload) or value.op == AFTER):
+                known[stack.pop()] = known[sources[0]]
+            else:
+                known[stack.pop()] = self._own(value).union(*(known[s] for s in sources))
         if len(values) == 1:
             return known[values[0]]
         return frozenset().union(*(known[value] for value in values))
@@ -94,15 +100,14 @@ class Aliases:
         """Whether a value may have the storage of any of the others."""
         return not self.storages(value).isdisjoint(self.storages(*others))
 
-    def _own(self, value: Value) -> set[Hashable]:
+    def _own(self, value: Value) -> Storages:
         if value.op in ("placeholder", "get_attr"):
-            return {value, OUTSIDE}
+            return frozenset({value, OUTSIDE})
         if self._is_separate_result(value):
-            return {value.args}
-        held = self._fakes.of(value)
-        return (
-            {(value, at) for at in range(len(held))} if isinstance(held, list | tuple) else {value}
-        )
+            return frozenset({value.args})
+        if isinstance(held := self._fakes.of(value), list | tuple):
+            return frozenset((value, at) for at in range(len(held)))
+        return frozenset({value})
 
     def _is_separate_result(self, value: Value) -> bool:
         """Whether a value is one of several results of a call, each with storage of its own."""

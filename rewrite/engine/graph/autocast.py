@@ -40,7 +40,7 @@ class Autocast:
 
     def __init__(self, graph: Graph, fakes: Fakes, weights: Container[Node], is_on: bool) -> None:
         self._graph, self._fakes, self._weights = graph, fakes, weights
-        self._is_on = self._is_due = is_on
+        self._is_on = is_on
         self._dtypes: dict[Node, list[Dtypes]] = {}
         self._layouts: dict[Node, Hashable] = {}  # all else that a result's dtype can depend on
         # For each node that has replaced another, the dtypes that its users had.
@@ -49,8 +49,7 @@ class Autocast:
 
     def remember(self) -> None:
         """Before anything is replaced."""
-        if self._is_due:
-            self._is_due = False
+        if self._is_on and not self._dtypes:
             for node in self._graph.nodes:
                 self._dtypes[node] = self._follow(node)
 

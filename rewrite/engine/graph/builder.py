@@ -13,7 +13,7 @@ from torch.fx import Node
 from rewrite.compat import functional
 from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler.builtins.types import NUMBERS, schema_type
-from rewrite.compiler.terms import Term, post_order
+from rewrite.compiler.terms import post_order
 from rewrite.engine.graph import statements
 from rewrite.engine.graph.aliases import real_users
 from rewrite.engine.graph.constants import MAX_READ_BYTES, Origin
@@ -22,8 +22,8 @@ from rewrite.engine.report import Place
 from rewrite.ops import effects, schemas, traits
 from rewrite.ops.schemas import Axis, Parameter
 from rewrite.ops.shapes import simplest
-from rewrite.ops.views import View, permutation
-from rewrite.values import AFTER, FOLD, Absent, Built, Declined, Value, call_key, mapped, values_in
+from rewrite.ops.views import View, inverse, permutation
+from rewrite.values import AFTER, FOLD, Absent, Built, Declined, Value, call_key, leaves, mapped
 
 aten = torch.ops.aten
 
@@ -54,7 +54,7 @@ class Builder:
 
     def call(self, target: object, *args: object, **kwargs: object) -> Built:
         """Backtracking builds the same calls again and again, and so does each rule at a node."""
-        args, kwargs = mapped((args, kwargs), _plain)
+        args, kwargs = mapped((args, kwargs), plain)
         made = self.facts.scratch if self.shares else {}
         if (key := (target, call_key(args), call_key(kwargs), self._is_virtual)) not in made:
             held = self.facts.fakes.run(target, args, kwargs, self._is_virtual)
@@ -75,8 +75,8 @@ class Builder:
                     return _on_numbers(op, args)
         op, args = forms[0]
         wrong = next(p for p in schemas.parameters(op) if not _accepts(p, args[p.name]))
-        missing = [name for name, value in args.items() if value is None or _has_none(value)]
-        if any(p.name in missing and not p.optional for p in schemas.parameters(op)):
+        needed = [args[p.name] for p in schemas.parameters(op) if not p.optional]
+        if any(leaf is None for leaf in leaves(needed)):
             raise Absent(f"an argument of `{short_name(op)}`")
         is_dynamic = isinstance(args[wrong.name], torch.SymInt | torch.SymFloat)
         fault = "cannot depend on a dynamic size" if is_dynamic else "has the wrong type"
@@ -198,10 +198,8 @@ class Builder:
             is_all = self.sizes.equal(self.facts.fakes.shape(whole)[0], count)
             if is_all and slices == [call.args for call in calls]:
                 return whole
-        turns = (
-            c and c.name in traits.PERMUTES and permutation(c.name, c.args, rank) for c in calls
-        )
-        if all(turn == [1, 0] for turn in turns):
+        are_permuted = all(call and call.name in traits.PERMUTES for call in calls)
+        if are_permuted and all(permutation(c.name, c.args, rank) == [1, 0] for c in calls):
             turned: Any = self.stacked([call.args["self"] for call in calls])
             return self.permute(turned, [0, 2, 1])
         return self.fold(self.call(aten.stack.default, values))
@@ -237,9 +235,8 @@ class Builder:
         """One result of a call. `unpacked` is how many the rule says that it has."""
         results = self.facts.fakes.of(value) if isinstance(value, Value) else None
         if not (isinstance(results, list | tuple) and isinstance(index, int)):
-            raise Declined(
-                "build", "indexing needs a call with several results, and a whole number"
-            )
+            reason = "indexing needs a call with several results, and a whole number"
+            raise Declined("build", reason)
         count = len(results)
         if unpacked not in (None, count):
             raise Declined("build", f"{unpacked} names cannot take {count} results")
@@ -256,31 +253,34 @@ class Builder:
 
     def simplified(self, value: Any) -> Any:
         """`x` for `x.mT.mT`, which is what binding a transposed value and turning it back gives."""
-        is_permuted = isinstance(value, Built) and self.facts.calls.name(value) in traits.PERMUTES
-        joint = self.facts.calls.two_permutations(value) if is_permuted else None
-        return joint[0] if joint and joint[1] == sorted(joint[1]) else value
+        calls = self.facts.calls
+        if not (isinstance(value, Built) and calls.name(value) in traits.PERMUTES):
+            return value
+        outer, inner = calls.of(value), calls.of(calls.source(value))
+        if not (outer and inner and inner.name in traits.PERMUTES and inner.source):
+            return value
+        rank = self.facts.fakes.of(value).dim()
+        first, second = (permutation(call.name, call.args, rank) for call in (inner, outer))
+        return inner.source if first == inverse(second) else value
 
 
-def needs_virtual(values: Mapping[Term, object]) -> bool:
+def needs_virtual(values: object) -> bool:
     """A pattern may match a virtual call, but no rule may keep one."""
 
     def parts(value: Value) -> list[Value]:
         return value.all_input_nodes if isinstance(value, Built) else []
 
-    return any(part.meta.get(_VIRTUAL) for part in post_order(values_in(dict(values)), parts))
+    built = (leaf for leaf in leaves(values) if isinstance(leaf, Built))
+    return any(part.meta.get(_VIRTUAL) for part in post_order(built, parts))
 
 
-def _plain(leaf: object) -> object:
+def plain(leaf: object) -> object:
     return int(leaf) if isinstance(leaf, Axis) else simplest(leaf)
 
 
 @functools.cache
 def _lists_of_tensors(op: OpOverload) -> list[str]:
     return [p.name for p in schemas.parameters(op) if p.type == "List[Tensor]"]
-
-
-def _has_none(value: Any) -> bool:
-    return isinstance(value, list) and any(item is None for item in value)
 
 
 def _accepts(p: Parameter, value: Any) -> bool:

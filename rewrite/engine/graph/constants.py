@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,10 +16,9 @@ from rewrite.compat.fakes import is_symbolic, storage_of
 from rewrite.compat.operators import OpOverload, short_name
 from rewrite.compiler.terms import post_order
 from rewrite.engine.graph import recovery
-from rewrite.engine.graph.aliases import OUTSIDE, Aliases
+from rewrite.engine.graph.aliases import OUTSIDE, Aliases, ignores_values
 from rewrite.engine.graph.fakes import Fakes
-from rewrite.engine.graph.fold_log import FoldLog
-from rewrite.ops import effects, schemas, traits
+from rewrite.ops import effects, traits
 from rewrite.runtime.program import Program, Slot, Step
 from rewrite.values import (
     FOLD,
@@ -32,6 +31,9 @@ from rewrite.values import (
     tensors_in,
     title,
 )
+
+if TYPE_CHECKING:
+    from rewrite.engine.graph.facts import Context
 
 # Nothing larger is computed merely to look at it.
 MAX_READ_BYTES = 1 << 28
@@ -55,29 +57,15 @@ class Origin(enum.IntEnum):
 class Constants:
     """Says whether a value is a constant, computes it, and stores folded ones in the module."""
 
-    def __init__(
-        self,
-        module: GraphModule,
-        fakes: Fakes,
-        aliases: Aliases,
-        weights: Mapping[Node, Tensor],
-        literals: Mapping[Node, Tensor],
-        updated: Collection[Node],
-        freeze: bool,
-    ) -> None:
+    def __init__(self, module: GraphModule, fakes: Fakes, aliases: Aliases, given: Context) -> None:
         self._module, self._fakes, self._aliases = module, fakes, aliases
-        self.freeze = freeze
+        self.freeze, self._share = given.freeze, given.share
+        self._read, self._log = given.read, given.log
         self._names = (f"folded_{number}" for number in itertools.count())
-        self.stored: dict[Node, Tensor] = {**weights, **literals}
+        self.stored: dict[Node, Tensor] = {**given.weights, **given.literals}
         self._cache: dict[Value, Any] = {}
-        self.on_read: Callable[[Node], None] = lambda node: None
-        self.share: Callable[[Tensor], Tensor] = lambda tensor: tensor
-        self.log: FoldLog | None = None
-        written = {
-            storage_of(t)
-            for node, t in self.stored.items()
-            if node in updated or self.is_written(node)
-        }
+        updated = (node for node in self.stored if node in given.written or self.is_written(node))
+        written = {storage_of(self.stored[node]) for node in updated}
         self._origins: dict[Value, Origin] = {}
         for node, tensor in self.stored.items():
             if not _has_data(tensor):
@@ -85,7 +73,7 @@ class Constants:
             elif storage_of(tensor) in written:
                 self._origins[node] = Origin.WRITTEN_WEIGHT
             else:
-                self._origins[node] = Origin.LITERAL if node in literals else Origin.WEIGHT
+                self._origins[node] = Origin.LITERAL if node in given.literals else Origin.WEIGHT
 
     def is_known(self, value: Value) -> bool:
         return self.origin(value) <= (Origin.WEIGHT if self.freeze else Origin.LITERAL)
@@ -110,19 +98,17 @@ class Constants:
         if value not in known:
             for part in post_order([value], lambda v: () if v in known else v.all_input_nodes):
                 if part not in known:
-                    needs = None if self._reads_an_input(part) else self._needs(part)
-                    origins = [Origin.INPUT] if needs is None else [known[n] for n in needs]
-                    known[part] = max(origins, default=Origin.LITERAL)
-                    is_weight = needs and known[part] is Origin.WEIGHT
-                    if self._unpacks(part, needs or ()) if is_weight else self._is_blank(part):
-                        known[part] = Origin.UNPACKED
+                    known[part] = self._origin(part)
         return known[value]
 
-    def _reads_an_input(self, value: Value) -> bool:
-        """A quick answer for most of a graph."""
-        op = value.target
-        ignored = isinstance(op, OpOverload) and schemas.name_of(op) in traits.IGNORES_VALUES
-        return Origin.INPUT in map(self._origins.get, value.all_input_nodes[ignored:])
+    def _origin(self, value: Value) -> Origin:
+        """From those of its arguments. The first test is a quick answer for most of a graph."""
+        read = [self._origins[arg] for arg in value.all_input_nodes[ignores_values(value) :]]
+        needs = None if Origin.INPUT in read else self._needs(value)
+        origin = Origin.INPUT if needs is None else max(read, default=Origin.LITERAL)
+        if needs and origin is Origin.WEIGHT:
+            return Origin.UNPACKED if self._unpacks(value, needs) else origin
+        return Origin.UNPACKED if self._is_blank(value) else origin
 
     def replace(self, old: Node, new: Node) -> None:
         """Before `new` takes the place of `old`. What follows may then be a constant no longer."""
@@ -153,8 +139,7 @@ class Constants:
             return None
         if any(map(is_symbolic, leaves([value.args, value.kwargs]))):
             return None
-        inputs = value.all_input_nodes
-        return inputs[1:] if schemas.name_of(op) in traits.IGNORES_VALUES else inputs
+        return value.all_input_nodes[ignores_values(value) :]
 
     def _is_blank(self, value: Value) -> bool:
         """Whether it is a large new tensor, into which codes may be unpacked."""
@@ -173,7 +158,8 @@ class Constants:
         if any(map(_holds_codes, results)):
             if not counts or recovery.BITWISE.search(short_name(value.target)):
                 return bool(counts)
-            return size >= MIN_QUANTISED and size > sum(self._sources(value)) >= MIN_QUANTISED // 8
+            stored = sum(self.source_sizes(value)) if size >= MIN_QUANTISED else 0
+            return size > stored >= MIN_QUANTISED // 8
         is_float = any(tensor.is_floating_point() for tensor in results)
         return is_float and any(MIN_QUANTISED <= count <= size for count in counts)
 
@@ -191,14 +177,14 @@ class Constants:
     def read(self, value: Value) -> Tensor | None:
         """The tensor of a constant, to decide something by, unless it would cost too much."""
         tensor = self.within(value, MAX_READ_BYTES)
-        if self.log and tensor is not None:
-            self.log.saw(tensor)
+        if self._log and tensor is not None:
+            self._log.saw(tensor)
         return tensor
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Every call on real tensors goes through this."""
-        if self.log:
-            return self.log.call(function, *args, **kwargs)
+        if self._log:
+            return self._log.call(function, *args, **kwargs)
         return function(*args, **kwargs)
 
     def within(self, value: Value, limit: int) -> Tensor | None:
@@ -212,11 +198,8 @@ class Constants:
         except Declined:
             return None
 
-    def largest_source(self, value: Value) -> int:
-        """The size in bytes of the largest stored tensor that a constant is made from."""
-        return max(self._sources(value), default=0)
-
-    def _sources(self, value: Value) -> list[int]:
+    def source_sizes(self, value: Value) -> list[int]:
+        """In bytes, of the stored tensors that a constant is made from."""
         parts = post_order([value], lambda part: self._needs(part) or ())
         return [size_in_bytes(self.stored[part]) for part in parts if part in self.stored]
 
@@ -239,8 +222,8 @@ class Constants:
         steps = [Step(call.target, named(call.args), named(call.kwargs)) for call in calls]
         program = Program(len(stored), steps, [slots[matrix]])
         sizes, *tensors = self.call(recovery.recovered, program, *map(self.compute, stored))
-        if self.log:
-            self.log.saw(self.call(_described, sizes, *tensors))
+        if self._log:
+            self._log.saw(self.call(_described, sizes, *tensors))
         if not sizes.numel():
             return None
         *tables, order = (self._folded(tensor) if tensor.numel() else None for tensor in tensors)
@@ -254,7 +237,7 @@ class Constants:
 
     def compute(self, value: Value) -> Any:
         """A constant, exactly as the program would compute it."""
-        return self._run(value, self._steps(value), _detached)
+        return self._run(value, self._steps(value), Tensor.detach)
 
     def fold(self, value: Built, is_lowered: bool = False) -> Tensor:
         """A `fold`. Its arithmetic is done in float64, and rounded once.
@@ -265,14 +248,11 @@ class Constants:
             return self._cache[value]
         # A custom operator gets the dtypes that the rule gives it, as if the program ran it.
         steps = [v for v in _built(value.args) if self.is_known(v) and not _is_custom(v)]
-        fake = self._fakes.of(value)
-        if not any(
-            isinstance(v.target, OpOverload) and traits.is_pointwise(v.target) for v in steps
-        ):
+        operators = (step.target for step in steps if isinstance(step.target, OpOverload))
+        if not any(map(traits.is_pointwise, operators)):
             return self.call(_row_major, self.compute(value.args[0]))
-        return self.call(
-            _rounded, self._run(value.args[0], steps, _widened), fake.dtype, is_lowered
-        )
+        wide = self._run(value.args[0], steps, _widened)
+        return self.call(_rounded, wide, self._fakes.of(value).dtype, is_lowered)
 
     def _steps(self, value: Value) -> list[Value]:
         steps = post_order([value], lambda v: () if v in self._cache else self._needs(v) or ())
@@ -289,7 +269,7 @@ class Constants:
             if not isinstance(arg, Value):
                 return arg
             if isinstance(arg, Node) and arg in self.stored:
-                self.on_read(arg)
+                self._read.add(arg)
             for table in (done, self.stored, self._cache):
                 if arg in table:
                     return prepared(table[arg])
@@ -298,8 +278,8 @@ class Constants:
             # The call ignores its values, as `ones_like` does. Its sizes may be dynamic, but those
             # of the result are not, and they are the only ones that matter.
             fake, result = self._fakes.of(arg), self._fakes.of(step)
-            blank = result.shape, result.stride(), fake.dtype, fake.device
-            return prepared(self.call(_blank, *blank))
+            kind = {"dtype": fake.dtype, "device": fake.device}
+            return prepared(self.call(torch.empty_strided, result.shape, result.stride(), **kind))
 
         for step in steps:
             try:
@@ -309,9 +289,8 @@ class Constants:
                     args, kwargs = mapped((step.args, step.kwargs), get)
                     done[step] = self.call(step.target, *args, **kwargs)  # type: ignore[arg-type]
             except (RuntimeError, AssertionError, IndexError, ValueError) as error:
-                raise Declined(
-                    "fold", f"a constant cannot be computed: {first_line(error)}"
-                ) from error
+                reason = f"a constant cannot be computed: {first_line(error)}"
+                raise Declined("fold", reason) from error
             if isinstance(step, Node) or _is_custom(step):
                 if _types(done[step]) != _types(self._fakes.of(step)):  # as under autocast
                     raise Declined("fold", "a constant's shape or dtype is not the traced one")
@@ -325,11 +304,11 @@ class Constants:
     def store(self, tensor: Tensor) -> Node:
         """A new node, at the graph's insertion point, that holds a tensor."""
         name = next(name for name in self._names if not hasattr(self._module, name))
-        self._module.register_buffer(name, kept := self.share(tensor))
+        self._module.register_buffer(name, kept := self._share(tensor))
         # Constants that are equal now need not be with other weights, so each is its own object.
         given, tensor = tensor, kept.detach()
-        if self.log:
-            self.log.stored(name, given, tensor)
+        if self._log:
+            self._log.stored(name, given, tensor)
         node = self._module.graph.create_node("get_attr", name)
         node.meta["val"] = self._fakes.like(tensor)
         node.meta["folded"] = True
@@ -411,14 +390,6 @@ def _rounded(wide: Tensor, dtype: torch.dtype, is_lowered: bool) -> Tensor:
         if not half.isfinite().all() or (result.dim() > 1 and _underflows(result, half)):
             raise Declined("fold", "the folded constant would be out of range under fp16 autocast")
     return result
-
-
-def _blank(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def _detached(tensor: Tensor) -> Tensor:
-    return tensor.detach()
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -98,17 +99,19 @@ def _where_to_run(call: Built, tensors: list[Tensor], results: list[Tensor]) -> 
     return "cpu" if is_local and sum(sizes) <= limit else None
 
 
-def _measure(op: OpOverload, args: Any, kwargs: Any, device: str) -> list[Strides] | None:
-    def blank(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return example_of(leaf)
-        shape, strides = examples_of(leaf.shape), examples_of(leaf.stride())
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        return torch.zeros(extent, dtype=leaf.dtype, device=device).as_strided(shape, strides)
+def blank(device: str, leaf: Any) -> Any:
+    """Zeros in the layout that a fake tensor had in the example, or the example of a number."""
+    if not isinstance(leaf, Tensor):
+        return example_of(leaf)
+    layout = examples_of(leaf.shape), examples_of(leaf.stride())
+    return torch.empty_strided(*layout, dtype=leaf.dtype, device=device).zero_()
 
+
+def _measure(op: OpOverload, args: Any, kwargs: Any, device: str) -> list[Strides] | None:
     try:
         with process.without_warnings():
-            result = op(*mapped(args, blank), **mapped(kwargs, blank))
+            args, kwargs = mapped((args, kwargs), partial(blank, device))
+            result = op(*args, **kwargs)
     except Exception:  # zeros do not suit every operator
         return None
     return [tensor.stride() for tensor in tensors_in(result)]

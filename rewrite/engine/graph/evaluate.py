@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence
 from typing import Any
 
 from rewrite.compat.symbols import NeedsGuard
@@ -37,11 +37,10 @@ class Evaluator:
         self.builder, self._read, self._ask = builder, read, ask
         self._known: MutableMapping[Term, Any] = {}
 
-    def within(self, items: Mapping[Term, Any]) -> Evaluator:
-        """For the body of a comprehension, in which these variables have these values."""
-        inner = Evaluator(
-            self.builder, lambda v: items[v] if v in items else self._read(v), self._ask
-        )
+    def _within(self, items: Sequence[Var], row: Sequence[Any]) -> Evaluator:
+        """For the body of a comprehension, in which its variables have these values."""
+        own = dict(zip(items, row, strict=True))
+        inner = Evaluator(self.builder, lambda v: own[v] if v in own else self._read(v), self._ask)
         inner._known = ChainMap({}, self._known)
         return inner
 
@@ -101,15 +100,13 @@ class Evaluator:
                 return self._read(term.args[0])
             case terms.Matches():
                 return self._matches(*term.args)
-        makers: dict[type, Callable[[Any, Any], Any]] = {
-            terms.Reshape: builder.reshape,
-            terms.Expand: builder.expand,
-            terms.Cast: builder.cast,
-        }
-        first, second = map(self.definite, term.parts)
-        if second is None:
+        source, wanted = map(self.definite, term.parts)
+        if wanted is None:
             raise Absent("a shape or a dtype")
-        return makers[type(term)](first, second)
+        if isinstance(term, terms.Cast):
+            return builder.cast(source, wanted)
+        view = builder.expand if isinstance(term, terms.Expand) else builder.reshape
+        return view(source, wanted)
 
     def _loop(self, term: terms.Loop) -> list[Any]:
         body, test, *sources = term.args
@@ -117,9 +114,7 @@ class Evaluator:
         if len(set(map(len, lists))) > 1:
             raise Declined("build", f"the lists of `zip` at {term.span} differ in length")
         self.builder.spend(len(lists[0]))
-        rows = (
-            self.within(dict(zip(term.items, row, strict=True))) for row in zip(*lists, strict=True)
-        )
+        rows = (self._within(term.items, row) for row in zip(*lists, strict=True))
         return [row.value(body) for row in rows if row.definite(test)]
 
     def _matches(self, value: Term, use: Any) -> Any:
@@ -133,9 +128,7 @@ class Evaluator:
         return operators.definite(self.value, term)
 
     def _items(self, part: Term) -> list[Any]:
-        if not isinstance(part, terms.Star):
-            return [self.value(part)]
-        return self._list(part.args[0], "`*`")
+        return self._list(part.args[0], "`*`") if type(part) is terms.Star else [self.value(part)]
 
     def _list(self, term: Term, what: str) -> list[Any]:
         items = self.builder.listed(self.value(term))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -54,16 +54,15 @@ class Context:
     gate: Gate | None = None  # is asked before each rewrite, fold and pass
 
     def of_body(self, is_region: bool) -> Context:
-        same: dict[str, Any] = dict(
-            ranges=self.ranges, autocast=self.autocast, is_lowered=self.is_lowered
-        )
         return Context(
-            **same,
+            ranges=self.ranges,
+            autocast=self.autocast,
+            is_lowered=self.is_lowered,
             is_body=True,
-            no_grad=self.no_grad or self.freeze,
-            gate=self.gate,
             is_functional=self.is_functional,
             is_region=is_region or self.is_region,
+            no_grad=self.no_grad or self.freeze,
+            gate=self.gate,
         )
 
 
@@ -81,27 +80,21 @@ class GraphFacts:
         self.has_gradients = not (context.no_grad or context.freeze or context.is_lowered)
         self.gate = context.gate or Gate()
         self.is_inference = context.no_grad and not context.is_body
-        wrappers = [
-            v for v in functional.VERSIONS if self.graph.find_nodes(op="call_function", target=v)
-        ]
+        find = self.graph.find_nodes
+        used = (v for v in functional.VERSIONS if find(op="call_function", target=v))
         # The version of `auto_functionalized` for new calls, or None if they may write.
-        self.functional = (
-            wrappers[0] if wrappers else functional.SECOND if context.is_functional else None
-        )
+        self.functional = next(used, functional.SECOND if context.is_functional else None)
         self.calls = Calls(fakes)
         self.aliases = Aliases(self.graph, fakes)
         self.size_nodes = SizeNodes(self.graph, fakes)
         weights, literals = dict(context.weights), dict(context.literals)
-        for node in self.graph.find_nodes(op="get_attr"):
+        for node in find(op="get_attr"):
             held = operator.attrgetter(node.target)(module)
             if isinstance(held, Tensor):
                 (literals if is_literal(node) else weights)[node] = held
-        self.constants = Constants(
-            module, fakes, self.aliases, weights, literals, context.written, context.freeze
-        )
-        self.constants.on_read, self.constants.share = context.read.add, context.share
-        self.constants.log = context.log
-        # Copies that stand for an old layout until `layout.settle` drops or completes them.
+        context = replace(context, weights=weights, literals=literals)
+        self.constants = Constants(module, fakes, self.aliases, context)
+        # Copies that stand for an old layout until `strides.settle` drops or completes them.
         self.copies: set[Node] = set()
         self.made: set[Node] = set()
         self.retyped: set[Node] = set()  # since the verifier last looked
@@ -123,9 +116,8 @@ class GraphFacts:
         self.made.add(node)
         return node
 
-    def admits(self, step: str, node: Node | None = None) -> bool:
-        """Whether to take a step that the graph is right without."""
-        return self.gate.admits(step, node)
+    def users(self, node: Node) -> list[Node]:
+        return [user for user in node.users if user not in self.dead]
 
     def ignores_layout(self, node: Node) -> bool:
         """Whether a call cannot tell a tensor from a copy of it, or from one with other strides."""
@@ -176,6 +168,11 @@ class GraphFacts:
         for user in old.replace_all_uses_with(new):
             self.calls.forget(user)
 
+    def merge(self, node: Node, other: Node) -> None:
+        """Erase a node whose users can take another that holds the same."""
+        self.redirect(node, other)
+        self.erase(node)
+
 
 def is_removable(node: Node) -> bool:
     """Whether a node may go once nothing uses it."""
@@ -192,8 +189,6 @@ def is_literal(node: Node) -> bool:
 def _copies_a_literal(call: Any) -> bool:
     """Core ATen spells that copy as a clone, so the calls that one came from are asked too."""
     origins = call.meta.get("from_node", ()) if isinstance(call, Node) else call.from_node
-    name = str(call.target)
-    is_clone = name == "aten.clone.default"
-    return name == "aten.lift_fresh_copy.default" or (
-        is_clone and any(map(_copies_a_literal, origins))
-    )
+    if str(call.target) == "aten.clone.default":
+        return any(map(_copies_a_literal, origins))
+    return str(call.target) == "aten.lift_fresh_copy.default"

@@ -122,7 +122,7 @@ class Fakes:
             if not -len(args[0]) <= args[1] < len(args[0]):
                 raise Declined("build", f"there is no result {args[1]} among {len(args[0])}")
             return args[0][args[1]]
-        flat = list(leaves((args, kwargs)))
+        flat = leaves((args, kwargs))
         symbolic = any(map(is_symbolic, flat))
         # Layers repeat, and a fake call costs ten times as much as a fake tensor.
         key = target, repr(mapped((args, kwargs), self._described))
@@ -187,6 +187,14 @@ class Fakes:
         """Keep the caller's modes out of a run, and the run's guards out of the program."""
         with process.exclusively(), undisturbed(), self.sizes.no_new_guards():
             yield
+
+
+def dtypes_in(held: Any) -> list[torch.dtype]:
+    return [tensor.dtype for tensor in tensors_in(held)]
+
+
+def float_dtypes_in(held: Any) -> set[torch.dtype]:
+    return {dtype for dtype in dtypes_in(held) if dtype.is_floating_point}
 
 
 def _layout_of(tensor: torch.Tensor) -> _Layout:

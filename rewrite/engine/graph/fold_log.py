@@ -31,19 +31,16 @@ class FoldLog:
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = mapped((args, kwargs), self._named)
-        could_replay, self._can_replay = (
-            self._can_replay,
-            False,
-        )  # other weights might not make it fail
+        # If the call fails, it might not with other weights.
+        could_replay, self._can_replay = self._can_replay, False
         result = function(*args, **kwargs)
         self._can_replay = could_replay and all(isinstance(leaf, Tensor) for leaf in leaves(result))
         slot = self._add(function, *given[0], **given[1])
         if isinstance(result, Tensor):
             self._slots[result] = slot
         elif self._can_replay:
-            self._slots.update(
-                {t: self._add(operator.getitem, slot, at) for at, t in enumerate(result)}
-            )
+            for at, part in enumerate(result):
+                self._slots[part] = self._add(operator.getitem, slot, at)
         return result
 
     def saw(self, tensor: Tensor) -> None:
@@ -54,10 +51,8 @@ class FoldLog:
 
     def stored(self, name: str, tensor: Tensor, kept: Tensor) -> None:
         """`kept`, which equals `tensor`, has become an attribute of the graph."""
-        share = Slot(self._inputs - 1)
-        self._slots[kept] = self._stored[name] = self._add(
-            operator.call, share, self._named(tensor)
-        )
+        share, given = Slot(self._inputs - 1), self._named(tensor)
+        self._slots[kept] = self._stored[name] = self._add(operator.call, share, given)
 
     def program(self, attributes: Mapping[str, Any]) -> Program | None:
         """It gives the attributes that the graph has in the end, or raises if a run might have gone

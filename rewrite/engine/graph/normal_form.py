@@ -89,16 +89,6 @@ class Calls:
             chain.append(call.source)
         return chain
 
-    def two_permutations(self, value: object) -> tuple[Value, list[int]] | None:
-        """For a permutation of a permutation, the tensor before both and their joint order."""
-        outer = self.of(value)
-        inner = self.of(outer.source) if outer and outer.name in traits.PERMUTES else None
-        source = self._fakes.tensor(inner.source) if inner else None
-        if not (outer and inner and inner.name in traits.PERMUTES) or source is None:
-            return None
-        first, second = (permutation(c.name, c.args, source.dim()) for c in (inner, outer))
-        return inner.source, [first[axis] for axis in second]
-
     def cancelling(self, value: object) -> list[Value]:
         """From a permutation to the tensor whose order it restores, through those that it undoes
         and the reshapes between them. Empty if there is no such tensor."""
@@ -113,9 +103,8 @@ class Calls:
             long = [axis for axis, size in enumerate(shape) if not sizes.equal(size, 1)]
             if is_reshape:
                 ends = [n for n in self._fakes.shape(chain[-1]) if not sizes.equal(n, 1)]
-                if not sizes.same_shape(
-                    ends[-len(order) :], [shape[a] for a in long[-len(order) :]]
-                ):
+                last = slice(-len(order), None)
+                if not sizes.same_shape(ends[last], [shape[axis] for axis in long[last]]):
                     break
             else:
                 axes = permutation(call.name, call.args, len(shape))
@@ -129,12 +118,10 @@ class Calls:
         return []
 
     def _read(self, value: Value) -> NormalCall | None:
-        written = value.target
+        written, inner = value.target, effects.functionalized(value)
         if isinstance(written, OpOverload):
             named = schemas.by_name(written, value.args, value.kwargs)
-        elif (inner := effects.functionalized(value)) and (
-            given := functional.unwrapped(inner, value.kwargs)
-        ):
+        elif inner and (given := functional.unwrapped(inner, value.kwargs)):
             written, named = inner, schemas.by_name(inner, (), given)
         else:
             return None

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from rewrite.compat.operators import short_name
 from rewrite.kernels import codes as formats
+from rewrite.ops import schemas, traits
 from rewrite.runtime.program import Program, Step
 from rewrite.values import leaves, mapped
 
@@ -36,18 +37,7 @@ MAX_GROWTH = 2
 BITWISE = re.compile("shift|bitwise|__(and|or|xor)__")
 _ARITHMETIC = "add", "sub", "mul", "div"
 _CASTS = "to", "_to_copy", "type_as", "copy"
-_VIEWS = aten.view.default, aten._unsafe_view.default
 _LOOKUPS = "index", "index_select", "gather", "embedding", "take"
-_FILLS = (
-    "zeros_like",
-    "ones_like",
-    "full_like",
-    "new_zeros",
-    "new_ones",
-    "new_full",
-    "new_empty",
-    "empty_like",
-)
 
 
 class Form(NamedTuple):
@@ -101,7 +91,7 @@ def _step(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     read = args[1] if short_name(op) == "copy" else (args, kwargs)
     given = [leaf for leaf in leaves(read) if isinstance(leaf, _Known)]
     result = _call(op, args, kwargs, lambda known: known.tensor)
-    if not given or short_name(op) in _FILLS:
+    if not given or schemas.name_of(op) in traits.IGNORES_VALUES:
         return _Known(result, 1)
     main, forms = max(given, key=lambda known: known.variety), None
     with contextlib.suppress(RuntimeError, IndexError, TypeError):
@@ -134,7 +124,7 @@ def _forms(op: Any, args: Any, kwargs: Any, main: _Known, result: Any) -> list[F
         if name in _LOOKUPS and main is not args[0]:
             return None
         data = leaves(args[0])
-        op, like = aten.reshape.default if op in _VIEWS else op, main.form
+        op, like = aten.reshape.default if op in traits.STRICT_VIEWS else op, main.form
         parts = (leaves(_call(op, args, kwargs, partial(_part, like, data, at))) for at in range(3))
         forms = list(map(Form, *parts))
     else:
@@ -194,9 +184,8 @@ def _in_groups(form: Form, matrix: Tensor) -> tuple[Tensor, ...] | None:
     zeros = (-offsets / scales).nan_to_num(0.0)
     zeros = torch.where((zeros - zeros.round()).abs() < 1e-4, zeros.round(), zeros)
     again, size = (codes.float() - spread(zeros)) * spread(scales), form.offset.abs()
-    if not (
-        (again - matrix).abs() <= 4 * torch.finfo(matrix.dtype).eps * (size + again.abs())
-    ).all():
+    tolerance = 4 * torch.finfo(matrix.dtype).eps * (size + again.abs())
+    if not ((again - matrix).abs() <= tolerance).all():
         return None
     bits = 8
     if not codes.is_floating_point():

@@ -23,8 +23,8 @@ from rewrite.values import leaves
 def results(facts: GraphFacts, call: Node) -> list[list[Node]]:
     """For each result of a call with several, the nodes that pick it."""
     found: list[list[Node]] = [[] for _ in facts.fakes.of(call)]
-    for user in call.users:
-        if user.target is operator.getitem and user not in facts.dead:
+    for user in facts.users(call):
+        if user.target is operator.getitem:
             found[cast(int, user.args[1])].append(user)
     return found
 

@@ -97,9 +97,7 @@ class Automaton:
         self._states: dict[State, State] = {}
         self.transition = functools.cache(self._transition)
         self.joined = functools.cache(lambda *states: self._state(itertools.chain(*states)))
-        self.viewed = functools.cache(
-            lambda *states: self._state(self._views(self.joined(*states)))
-        )
+        self.viewed = functools.cache(lambda state: self._state(self._views(state)))
         self.rules_at = functools.cache(self._rules_at)
         self.of_type = functools.cache(self._of_type)
         self.of_operators = functools.cache(self._of_operators)
@@ -108,9 +106,8 @@ class Automaton:
         self.tensor, self.plain = self._state([]), self._state([self._plain])
         self.numbers = {n: self._state([self._plain, sub]) for n, sub in self._numbers.items()}
         self.any_number = self._state([self._plain, *self._numbers.values()])
-        self.unknown = self._state(
-            [*self.any_number, *self._dtypes.values(), *self._subpatterns.values()]
-        )
+        of_tensors = *self._dtypes.values(), *self._subpatterns.values()
+        self.unknown = self._state([*self.any_number, *of_tensors])
 
     def _add(self, roots: Sequence[Term], instance: Instance) -> None:
         for term in terms.walk(*roots):
@@ -147,12 +144,9 @@ class Automaton:
                 return inner[0]
             case terms.Const() if term.kind is Kind.NUMBER and term.value == term.value:
                 return self._numbers[term.value]
-            case Var(
-                declared=terms.Declaration(
-                    TensorType(dtype=terms.Const() as dtype, many=False), None
-                )
-            ):
-                return self._dtypes[dtype.value]
+            case Var(declared=terms.Declaration(TensorType(many=False) as declared, None)):
+                if isinstance(declared.dtype, terms.Const):
+                    return self._dtypes[declared.dtype.value]
         return self._anything if term.kind in (Kind.TENSOR, Kind.ANY) else self._plain
 
     def _of_case(self, body: Term, pattern: terms.Pattern, instance: Instance) -> Subpattern:
@@ -237,11 +231,8 @@ class Automaton:
 
     def _rules_at(self, name: str | None, state: State) -> list[Rule]:
         """The rules that may match at a call of this name, or of any, in the order to try them."""
-        firsts = ((rule, rule.outputs[0]) for rule in self._rules)
-        possible = (
-            (r, pattern_analysis.roots(t)) for r, t in firsts if self.top.subpatterns[t] in state
-        )
-        return [rule for rule, roots in possible if roots is None or name is None or name in roots]
+        found = [rule for rule in self._rules if self.top.subpatterns[rule.outputs[0]] in state]
+        return [r for r in found if name is None or pattern_analysis.may_start(r.outputs[0], name)]
 
 
 _implies = operator.attrgetter("implies")

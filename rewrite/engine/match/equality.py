@@ -36,9 +36,8 @@ def same_plain(facts: GraphFacts, wanted: Any, found: Any) -> bool:
         is_number = type(found) in (int, float)
         return is_number and abs(found - wanted.value) <= ABOUT * abs(wanted.value)
     if isinstance(wanted, int | float) and isinstance(found, int | float):
-        return (
-            wanted == found if Axis in (type(wanted), type(found)) else same_literal(wanted, found)
-        )
+        is_axis = Axis in (type(wanted), type(found))
+        return wanted == found if is_axis else same_literal(wanted, found)
     return bool(equal(facts.sizes, wanted, found))
 
 

@@ -45,8 +45,7 @@ class Index:
 
     def may_be_root(self, output: Term, node: Node) -> bool:
         """By its operator alone."""
-        roots = pattern_analysis.roots(output)
-        is_named = roots is None or self.facts.calls.name(node) in roots
+        is_named = pattern_analysis.may_start(output, self.facts.calls.name(node))
         return node.op == "call_function" and (is_named or self._may_have_any_name(node))
 
     def _may_have_any_name(self, node: Node) -> bool:
@@ -69,9 +68,8 @@ class Index:
         self.stale |= dict.fromkeys(nodes)
         while self.stale:
             del self.stale[node := next(iter(self.stale))]
-            if not is_erased(node) and (state := self._computed(node)) is not self._states.get(
-                node
-            ):
+            old = self._states.get(node)
+            if not is_erased(node) and (state := self._computed(node)) is not old:
                 self._states[node] = state
                 changed.append(node)
                 self.stale |= node.users

@@ -114,11 +114,8 @@ class Matcher(Search):
 
     def equivalents(self, value: Value, request: Request) -> list[Equivalent]:
         """Those whose last call is of the term's kind."""
-        found, calls, term = (
-            self.index.equivalents.of(value, request),
-            self.facts.calls,
-            request.term,
-        )
+        found = self.index.equivalents.of(value, request)
+        calls, term = self.facts.calls, request.term
         self.steps += len(found)
         self.seen.update(node for other in found for node in other.covers)
         if isinstance(term, terms.Call):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
 from rewrite.compiler import terms
-from rewrite.compiler.terms import Call, Pattern, Term, Use, Var, walk
+from rewrite.compiler.terms import Call, Pattern, Term, Use, Var, walk, walk_with_patterns
 from rewrite.engine.graph.normal_form import GETITEM
 from rewrite.ops import schemas, traits
 
@@ -24,13 +24,13 @@ _OWN_ROOTS: dict[type, frozenset[str]] = {
 @functools.lru_cache(maxsize=4096)
 def recurses(use: Term) -> bool:
     """Whether a use of a pattern can lead back to itself."""
-    return isinstance(use, Use) and use in _reachable(*(c.body for c in use.pattern.cases))
+    return isinstance(use, Use) and use in walk_with_patterns(*(c.body for c in use.pattern.cases))
 
 
 @functools.lru_cache(maxsize=4096)
 def operators(output: Term) -> frozenset[str]:
     """The operators that a match of a term can contain, besides views, copies and casts."""
-    return _names(_reachable(output))
+    return _names(walk_with_patterns(output))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,8 +38,9 @@ def repeated_operators(output: Term) -> frozenset[str]:
     """Those of the operators that a match can contain any number of times."""
     used = terms.patterns_used(output)
     bodies = (case.body for pattern in used for case in pattern.cases)
-    names = _names(_reachable(*(body for body in bodies if any(map(recurses, walk(body))))))
-    functions = (term.args[0] for term in _reachable(output) if isinstance(term, terms.Invoke))
+    names = _names(walk_with_patterns(*(body for body in bodies if any(map(recurses, walk(body))))))
+    invoked = (term for term in walk_with_patterns(output) if isinstance(term, terms.Invoke))
+    functions = (term.args[0] for term in invoked)
     kinds = {var.declared.type for var in functions if isinstance(var, Var)}
     return names | {ANY} if kinds & {"Chain", "Region"} else names
 
@@ -76,55 +77,37 @@ def sources(pattern: Pattern) -> dict[Term, tuple[Var, bool]]:
     return {var: way for var, (way, *others) in found.items() if way and not others}
 
 
-def _reachable(*starts: Term) -> list[Term]:
-    used = terms.patterns_used(*starts)
-    return list(walk(*starts, *(case.body for pattern in used for case in pattern.cases)))
+def _names(among: Iterable[Term]) -> frozenset[str]:
+    names: set[str] = set()
+    for term in among:
+        if isinstance(term, Call):
+            names.update(map(schemas.name_of, term.forms))
+        elif isinstance(term, (terms.Invoke, *_ITEMS)):
+            names.add(ANY if isinstance(term, terms.Invoke) else GETITEM)
+    return frozenset(names)
 
 
-def _names(among: list[Term]) -> frozenset[str]:
-    names = {schemas.name_of(op) for term in among if isinstance(term, Call) for op in term.forms}
-    names |= {ANY for term in among if isinstance(term, terms.Invoke)}
-    return frozenset(names | {GETITEM for term in among if isinstance(term, _ITEMS)})
+def may_start(output: Term, name: str | None) -> bool:
+    """Whether a term can match at a call of this operator."""
+    return not _roots(output).isdisjoint((name, ANY))
 
 
 @functools.lru_cache(maxsize=4096)
-def roots(output: Term) -> frozenset[str] | None:
-    """The operators at which a term can match; None for any."""
-    passed: dict[Pattern, set[Var]] = {}
-    while True:
-        before = sum(map(len, passed.values())) + len(passed)
-        names: set[str | None] = set()
-        _collect_roots(terms.element(output), None, names, passed)
-        for pattern in list(passed):
-            for case in pattern.cases:
-                _collect_roots(case.body, pattern, names, passed)
-        if before == sum(map(len, passed.values())) + len(passed):
-            return None if None in names else frozenset(name for name in names if name)
+def _roots(output: Term) -> frozenset[str]:
+    found: set[Term] = set()  # the terms that may stand for the very value that it matches
 
-
-def _collect_roots(
-    start: Term, owner: Pattern | None, names: set[str | None], passed: dict[Pattern, set[Var]]
-) -> None:
-    """`passed` holds the parameters that a pattern may bind to the very value that it matches."""
-
-    def below(term: Term) -> Iterator[Term]:
+    def same_value(term: Term) -> Sequence[Term]:
         if isinstance(term, Use):
-            through = passed.setdefault(term.pattern, set())
-            pairs = zip(term.pattern.params, term.args, strict=True)
-            yield from (arg for param, arg in pairs if param in through)
-        elif isinstance(term, terms.Either):
-            yield from term.args
-        elif isinstance(term, terms.Reshape | terms.Expand | terms.Cast | terms.Typed):
-            yield term.args[0]
-
-    for term in terms.post_order([start], below):
-        names.update(_OWN_ROOTS.get(type(term), ()))
-        if isinstance(term, Call):
-            names.update(map(schemas.name_of, term.forms))
-        elif isinstance(term, terms.Item):
-            names.add(GETITEM)
-        elif isinstance(term, terms.Invoke):
-            names.add(None)
-        elif isinstance(term, Var) and owner:
+            pattern, pairs = term.pattern, zip(term.pattern.params, term.args, strict=True)
             # A local variable reaches the caller through `with`, by any parameter.
-            passed[owner].update([term] if term in owner.params else owner.params)
+            is_local = not found.intersection(pattern.variables) <= set(pattern.params)
+            passed = [arg for param, arg in pairs if is_local or param in found]
+            return [*(case.body for case in pattern.cases), *passed]
+        if isinstance(term, terms.Reshape | terms.Expand | terms.Cast | terms.Typed):
+            return term.args[:1]
+        return term.args if isinstance(term, terms.Either) else ()
+
+    while more := set(terms.post_order([terms.element(output)], same_value)) - found:
+        found |= more
+    names = _names(term for term in found if isinstance(term, Call | terms.Item | terms.Invoke))
+    return names.union(*(_OWN_ROOTS.get(type(t), ()) for t in found))

@@ -39,8 +39,7 @@ def remove_idle_copies(facts: GraphFacts) -> None:
         is_input = OUTSIDE in facts.aliases.storages(source)
         is_seen = not pinned.isdisjoint(facts.aliases.storages(copy))
         if not (is_input or is_seen or facts.aliases.is_written(source, copy)):
-            facts.redirect(copy, source)
-            facts.erase(copy)
+            facts.merge(copy, source)
 
 
 def remove_copies_for_fused(facts: GraphFacts) -> None:
@@ -58,8 +57,7 @@ def remove_copies_for_fused(facts: GraphFacts) -> None:
             is_shared = OUTSIDE in aliases.storages(source) or aliases.escapes(source)
             is_needed = facts.constants.is_known(copy) or aliases.is_written(source, copy)
             if has_rows and not (is_shared or is_needed):
-                facts.redirect(copy, source)
-                facts.erase(copy)
+                facts.merge(copy, source)
 
 
 def fold_constants(facts: GraphFacts) -> int:
@@ -91,13 +89,13 @@ def _folded(node: Node, facts: GraphFacts) -> torch.Tensor | None:
     if fake is None or not constants.is_known(node) or facts.sizes.dense_order(fake) is None:
         return None
     size = size_in_bytes(fake)
-    if size > MAX_FOLDED_BYTES and size > constants.largest_source(node):
+    if size > MAX_FOLDED_BYTES and size > max(constants.source_sizes(node), default=0):
         return None
     if facts.aliases.escapes(node) or constants.is_written(node):  # callers may write, too
         return None
     if facts.aliases.is_addressed(node) and not facts.sizes.fills_storage(fake):
         return None
-    if not facts.admits(f"the folding of `{title(node)}`", node):
+    if not facts.gate.admits(f"the folding of `{title(node)}`", node):
         return None
     tensor = constants.within(node, max(size, MAX_FOLDED_BYTES) * 16)
     if tensor is None or not facts.sizes.same_strides(fake, tensor):
@@ -119,8 +117,7 @@ def merge_repeats(facts: GraphFacts) -> None:
         elif _may_merge(node, facts):
             first = seen.setdefault((node.target, call_key(node.args), call_key(node.kwargs)), node)
             if first is not node and _are_unobserved(first, node, facts):
-                facts.redirect(node, first)
-                facts.erase(node)
+                facts.merge(node, first)
 
 
 def keep_range_and_dtypes(facts: GraphFacts) -> None:

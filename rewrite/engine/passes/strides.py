@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from rewrite.compat.fakes import is_symbolic, storage_of
 from rewrite.compat.operators import OpOverload
@@ -21,7 +21,7 @@ from rewrite.engine.graph.eager_strides import is_row_major
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.ops import traits
 from rewrite.ops.views import inverse
-from rewrite.values import Declined, mapped, tensors_in
+from rewrite.values import Declined, tensors_in
 
 aten = torch.ops.aten
 
@@ -79,7 +79,7 @@ def settle(facts: GraphFacts) -> None:
     if not facts.copies:
         return
     pinned = pinned_storages(facts)
-    for _ in range(_MAX_ATTEMPTS if facts.admits("the choice of layouts") else 0):
+    for _ in range(_MAX_ATTEMPTS if facts.gate.admits("the choice of layouts") else 0):
         attempt = _Attempt(facts, pinned)
         if not attempt.trouble:
             attempt.commit()
@@ -116,11 +116,6 @@ class _Attempt:
             elif not self.changed.keys().isdisjoint(node.all_input_nodes):
                 self._follow(node)
 
-    def _held(self, leaf: Any) -> Any:
-        if not isinstance(leaf, Node):
-            return leaf
-        return self.changed[leaf] if leaf in self.changed else self.facts.fakes.of(leaf)
-
     def _is_pinned(self, node: Node) -> bool:
         return not self.pinned.isdisjoint(self.facts.aliases.storages(node))
 
@@ -130,7 +125,7 @@ class _Attempt:
 
     def _copy(self, copy: Node) -> None:
         aliases, source = self.facts.aliases, copy.all_input_nodes[0]
-        held = self._held(source)
+        held = self.changed.get(source, self.facts.fakes.of(source))
         is_alone = aliases.is_exclusive(source) and self.shared.isdisjoint(aliases.storages(source))
         differs = self._differs(copy, held)
         if self._is_pinned(copy) and (differs or not is_alone):
@@ -148,15 +143,15 @@ class _Attempt:
             return
         target = aten.reshape.default if node.target in traits.STRICT_VIEWS else node.target
         if facts.calls.name(node) in traits.SLOW_WITHOUT_ROWS and self._loses_rows(node):
-            self._give_up(node)
-            return
+            return self._give_up(node)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda arg: self.changed.get(arg, arg))
         try:
-            held = facts.fakes.run(target, *mapped((node.args, node.kwargs), self._held))
-            if not all(map(facts.sizes.same_shape, _shapes(old), _shapes(held))):
-                raise Declined("shape", "the shape has another form")
+            held = facts.fakes.run(target, args, kwargs)
         except Declined:
-            self._give_up(node)
-            return
+            return self._give_up(node)
+        pairs = zip(tensors_in(old), tensors_in(held), strict=False)
+        if not all(facts.sizes.same_shape(a.shape, b.shape) for a, b in pairs):
+            return self._give_up(node)  # the shape has another form
         if target is not node.target:
             self.reshaped.append(node)
         is_view = facts.aliases.may_share(node, *node.all_input_nodes)
@@ -197,12 +192,7 @@ class _Attempt:
             facts.copies.add(copy)
         for copy in self.dropped:
             facts.aliases.merge(copy, copy.all_input_nodes[0])
-            facts.redirect(copy, copy.all_input_nodes[0])
-            facts.erase(copy)
-
-
-def _shapes(held: Any) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors_in(held)]
+            facts.merge(copy, copy.all_input_nodes[0])
 
 
 def _complete(copy: Node, source: Node, wanted: torch.Tensor, facts: GraphFacts) -> None:

@@ -17,9 +17,9 @@ from torch.fx import Graph, Node
 from rewrite.compat.decompositions import has_autocast_kernel
 from rewrite.compat.operators import OpOverload
 from rewrite.engine.graph.facts import ORIGIN
-from rewrite.engine.graph.fakes import Fakes
+from rewrite.engine.graph.fakes import Fakes, dtypes_in, float_dtypes_in
 from rewrite.ops import traits
-from rewrite.values import Declined, tensors_in
+from rewrite.values import Declined
 
 _is_autocast = functools.cache(has_autocast_kernel)
 
@@ -37,8 +37,8 @@ class Explicit:
                 self._write_casts(node)
 
     def undo(self) -> None:
-        for node, held in self._traced.items():
-            self._fakes.update(node, held)
+        while self._traced:
+            self._fakes.update(*self._traced.popitem())
         for cast in self._added:
             cast.replace_all_uses_with(cast.all_input_nodes[0])
             self._graph.erase_node(cast)
@@ -47,14 +47,8 @@ class Explicit:
         op, result = node.target, self._fakes.tensor(node)
         if result is None or not isinstance(op, OpOverload) or not _is_autocast(op, result.device):
             return []
-        held = {arg: self._fakes.tensor(arg) for arg in node.all_input_nodes}
-        others = [
-            arg
-            for arg, x in held.items()
-            if x is not None
-            and x.is_floating_point()
-            and x.dtype not in (result.dtype, torch.float64)
-        ]
+        floats = {arg: float_dtypes_in(self._fakes.tensor(arg)) for arg in node.all_input_nodes}
+        others = [arg for arg, own in floats.items() if own - {result.dtype, torch.float64}]
         return others if others and not self._explains_itself(node, result) else []
 
     def _explains_itself(self, node: Node, result: torch.Tensor) -> bool:
@@ -77,9 +71,8 @@ class Explicit:
                 held = self._without_autocast(node)
             except Declined:
                 self.undo()
-                self._traced.clear()
                 return False
-            if _dtypes(held) != _dtypes(self._fakes.of(node)):
+            if dtypes_in(held) != dtypes_in(self._fakes.of(node)):
                 self._traced[node] = self._fakes.of(node)
                 self._fakes.update(node, held)
         return True
@@ -88,8 +81,7 @@ class Explicit:
         op = node.target
         if not (isinstance(op, OpOverload) or op is operator.getitem):
             raise Declined("build", "the dtypes cannot be followed through a body")
-        operands = _dtypes([self._fakes.of(arg) for arg in node.all_input_nodes])
-        is_mixed = len({dtype for dtype in operands if dtype.is_floating_point}) > 1
+        is_mixed = len(float_dtypes_in(self._fakes.of_arguments(node.args, node.kwargs))) > 1
         if node.meta.get("unbacked_bindings") or (is_mixed and traits.needs_one_dtype(op)):
             raise Declined("build", "the call needs autocast")
         return self._fakes.run(op, node.args, node.kwargs)
@@ -104,7 +96,3 @@ class Explicit:
             cast.meta["val"] = self._fakes.run(*call)
             node.replace_input_with(arg, cast)
             self._added.append(cast)
-
-
-def _dtypes(held: Any) -> list[torch.dtype]:
-    return [tensor.dtype for tensor in tensors_in(held)]

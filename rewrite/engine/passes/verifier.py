@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
@@ -21,20 +21,14 @@ from rewrite.engine.report import Place
 from rewrite.strict import InternalError
 from rewrite.values import Declined, leaves, tensors_in, title
 
-
-class _Call(NamedTuple):
-    """A node as it was. fx makes new `args` and `kwargs` for any change to them."""
-
-    target: Any
-    args: Any
-    kwargs: Any
-    held: Any
+_Call = tuple[Any, Any, Any, Any]
+"""A node's target, arguments, keywords and result. fx makes new ones for any change to them."""
 
 
 class Verifier:
     def __init__(self, facts: GraphFacts) -> None:
         self._facts = facts
-        self._seen = {n: (n.target, n.args, n.kwargs, n.meta.get("val")) for n in facts.graph.nodes}
+        self._seen = {node: _call(node) for node in facts.graph.nodes}
 
     def check(self, name: str, builds_on_fakes: bool = False) -> None:
         """Raise `InternalError` if the pass of this name has broken the graph.
@@ -43,49 +37,39 @@ class Verifier:
         """
         facts = self._facts
         for node in facts.graph.nodes:
-            old, now = (
-                self._seen.get(node),
-                (node.target, node.args, node.kwargs, node.meta.get("val")),
-            )
-            if old and all(map(operator.is_, old, now)):
+            old, self._seen[node] = self._seen.get(node), _call(node)
+            if node in facts.retyped or (old and all(map(operator.is_, old, self._seen[node]))):
                 continue
-            self._seen[node] = now
-            faults = _faults(node, old and _Call(*old), facts, builds_on_fakes)
-            if node not in facts.retyped and (fault := next(faults, None)):
+            for fault in _faults(node, old, facts, builds_on_fakes):
                 raise InternalError(f"after {name}, `{title(node)}` at {Place.of(node)} {fault}")
         facts.retyped.clear()
 
 
+def _call(node: Node) -> _Call:
+    return node.target, node.args, node.kwargs, node.meta.get("val")
+
+
 def _faults(node: Node, old: _Call | None, facts: GraphFacts, is_built: bool) -> Iterator[str]:
-    fakes = facts.fakes
+    fakes, (target, *arguments, held) = facts.fakes, old or (None, (), {}, None)
     if any(is_erased(used) or not used < node for used in node.all_input_nodes):
         yield "uses a value that is not computed before it"
-    if old and old.held is not None:
-        yield from _changes("gives", old.held, node.meta.get("val"), facts)
+    yield from _changes("gives", held, node.meta.get("val"), facts)
+    # Only tensors are compared, since a size may have become a number.
+    was, now = _operands(arguments), _operands((node.args, node.kwargs))
     if node.op == "get_attr":
         stored = operator.attrgetter(str(node.target))(facts.module)
         yield from _changes("holds", fakes.of(node), stored, facts)
-    elif old and old.target == node.target and (pairs := _operand_pairs(old, node)) is not None:
-        for a, b in pairs:
-            yield from _changes("takes", fakes.of(a), fakes.of(b), facts)
+    elif target == node.target and len(was) == len(now):
+        for a, b in zip(was, now, strict=True):
+            yield from _changes("takes", fakes.of(a), fakes.of(b), facts) if a is not b else ()
     elif isinstance(node.target, OpOverload) and (old or not is_built):
         with contextlib.suppress(Declined):  # some calls cannot run without a guard
             inferred = fakes.run(node.target, node.args, node.kwargs)
             yield from _changes("gives", fakes.of(node), inferred, facts)
 
 
-def _operand_pairs(old: _Call, new: Node) -> list[tuple[Node, Node]] | None:
-    """The tensor operands that differ, if there are as many. A size may have become a number."""
-    was, now = (
-        [x for x in leaves((call.args, call.kwargs)) if isinstance(x, Node) and _has_tensors(x)]
-        for call in (old, new)
-    )
-    pairs = zip(was, now, strict=False)
-    return [(a, b) for a, b in pairs if a is not b] if len(was) == len(now) else None
-
-
-def _has_tensors(node: Node) -> bool:
-    return isinstance(held := node.meta.get("val"), Tensor) or bool(tensors_in(held))
+def _operands(arguments: Any) -> list[Node]:
+    return [x for x in leaves(arguments) if isinstance(x, Node) and tensors_in(x.meta.get("val"))]
 
 
 def _changes(verb: str, old: Any, new: Any, facts: GraphFacts) -> Iterator[str]:

@@ -44,8 +44,8 @@ class Axes(Provider):
         calls, automaton = self.facts.calls, self.automaton
         if call and call.name in traits.MATRIX_PRODUCTS and "equation" not in call.args:
             # With its axes moved, it is a product of views of its operands, in either order.
-            chains = (_views(calls, operand) for operand in call.args.values())
-            a, b = (automaton.viewed(*map(self.index.state, chain)) for chain in chains)
+            chains = (map(self.index.state, _views(calls, x)) for x in call.args.values())
+            a, b = (automaton.viewed(automaton.joined(*states)) for states in chains)
             product = partial(automaton.transition, aten.matmul.default, None, automaton.tensor)
             return automaton.joined(product(a, b), product(b, a))
         if not (call and call.source and (chain := beneath(calls, value))):
@@ -79,9 +79,8 @@ class Axes(Provider):
             with contextlib.suppress(Declined, NeedsGuard):
                 if is_per_channel:  # it is the same on a matrix with a column for each channel
                     rows = moving.permuted(call.args["input"], order)
-                    moving.change(
-                        call, input=moving.reshaped(rows, [math.prod(merged[:-1]), merged[-1]])
-                    )
+                    matrix = moving.reshaped(rows, [math.prod(merged[:-1]), merged[-1]])
+                    moving.change(call, input=matrix)
                 else:
                     moving.permute(order)
                     moving.reshape(merged)
@@ -98,9 +97,8 @@ class Axes(Provider):
                 continue
             if call.name in traits.ALONG_AXES and (own := self.facts.calls.axes(call)):
                 is_new = own.mixed() not in (*found, [len(shape) - 1])
-                if is_new and self.facts.sizes.same_shape(
-                    self.facts.fakes.shape(call.args["self"]), shape
-                ):
+                reduced = self.facts.fakes.shape(call.args["self"])
+                if is_new and self.facts.sizes.same_shape(reduced, shape):
                     found.append(own.mixed())
             elif call.view or call.name in traits.PERMUTES or traits.is_elementwise(call.op):
                 queue += [operand for operand in value.all_input_nodes if operand not in queue]

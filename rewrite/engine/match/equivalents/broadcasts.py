@@ -6,7 +6,6 @@ So `x * w.view(1, 1, D)` is `x * w`, and `x / s.expand_as(x).sqrt()` is `x / s.s
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rewrite.engine.graph.normal_form import NormalCall
 from rewrite.engine.match.automaton import State
@@ -17,9 +16,6 @@ from rewrite.ops.shapes import Size
 from rewrite.ops.views import View
 from rewrite.values import Value, mapped
 
-if TYPE_CHECKING:
-    from rewrite.engine.match.index import Index
-
 MAX_CALLS = 6
 """Between an expand and the call that has no need of it."""
 
@@ -27,8 +23,7 @@ MAX_CALLS = 6
 class Broadcasts(Provider):
     order = 2
 
-    def __init__(self, index: Index) -> None:
-        super().__init__(index)
+    def prepare(self) -> None:
         self._depths: dict[Value, int] = {}  # of what is computed from expanded tensors alone
 
     def state(self, value: Value, call: NormalCall | None) -> State | None:
@@ -51,10 +46,8 @@ class Broadcasts(Provider):
             moving.change(call, **mapped(call.args, lambda arg: self._narrowed(arg, moving.covers)))
             call = self.facts.calls.of(moving.value)
         if call and (name := self._padded(call)):
-            padded = call.args[name]
-            moving.change(
-                call, **{name: moving.reshaped(padded, self.facts.fakes.shape(padded)[-1:])}
-            )
+            row = self.facts.fakes.shape(call.args[name])[-1:]
+            moving.change(call, **{name: moving.reshaped(call.args[name], row)})
         if moving.value is not value and self.facts.fakes.have_one_type(value, moving.value):
             yield Equivalent(moving.value, moving.covers)
 
@@ -74,16 +67,12 @@ class Broadcasts(Provider):
         fakes, pair = self.facts.fakes, (call.args["self"], call.args["other"])
         if fakes.tensor(pair[0]) is None or fakes.tensor(pair[1]) is None:
             return None
-        shapes = list(map(fakes.shape, pair))
-        if not 1 < len(shapes[0]) == len(shapes[1]) or not (
-            _is_one(shapes[0][0]) or _is_one(shapes[1][0])
-        ):
+        a, b = map(fakes.shape, pair)
+        if not 1 < len(a) == len(b) or _is_row(a) == _is_row(b):
             return None
-        first, second = (
-            all(map(_is_one, shape[:-1])) and not _is_one(shape[-1]) for shape in shapes
-        )
-        return None if first == second else "self" if first else "other"
+        return "self" if _is_row(a) else "other"
 
 
-def _is_one(size: Size) -> bool:
-    return type(size) is int and size == 1
+def _is_row(shape: list[Size]) -> bool:
+    *leading, last = [type(size) is int and size == 1 for size in shape]
+    return all(leading) and not last

@@ -43,9 +43,8 @@ class Moving:
         if order[count:] == list(range(count, rank)):
 
             def move(operand: Value) -> Value:
-                return self.permuted(
-                    operand, [*order[:count], *range(count, len(self._shape(operand)))]
-                )
+                others = range(count, len(self._shape(operand)))
+                return self.permuted(operand, [*order[:count], *others])
 
             self._on_batch(call, axes, move)
         elif call.name in traits.MATRIX_PRODUCTS:
@@ -53,9 +52,8 @@ class Moving:
             letters = dict(zip(dict.fromkeys(leaves(terms)), ascii_letters, strict=False))
             *inputs, result = ("".join(map(letters.__getitem__, term)) for term in terms)
             tensors = call.args.get("tensors") or list(call.args.values())
-            self.value = self._virtual.call(
-                aten.einsum.default, f"{','.join(inputs)}->{result}", tensors
-            )
+            equation = f"{','.join(inputs)}->{result}"
+            self.value = self._virtual.call(aten.einsum.default, equation, tensors)
         elif call.name in traits.ALONG_AXES and len(axes.operands[0]) == rank:
             moved = sorted(order.index(axis) - rank for axis in axes.mixed())
             self._along(call, self.permuted(call.args["self"], order), moved)
@@ -72,9 +70,8 @@ class Moving:
             full = self._shape(source)
             if reduces and same(shape, [1 if axis in own else n for axis, n in enumerate(full)]):
                 return self._along(call, source, [axis - len(full) for axis in own])
-            if own == list(range(own[0], len(full))) and same(
-                shape[-1:], [1] if reduces else old[-1:]
-            ):
+            are_last = own == list(range(own[0], len(full)))
+            if are_last and same(shape[-1:], [1] if reduces else old[-1:]):
                 rows = self.reshaped(source, [*shape[:-1], math.prod(full[own[0] :])])
                 return self._along(call, rows, [-1])
         count = batch_rank(axes.result)

@@ -45,6 +45,10 @@ class Provider:
     def __init__(self, index: Index) -> None:
         self.index, self.facts, self.automaton = index, index.facts, index.automaton
         self.builder, self.virtual = Builder(index.facts), Builder(index.facts, is_virtual=True)
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Set up what it keeps about the graph, before any state is asked for."""
 
     def state(self, value: Value, call: NormalCall | None) -> State | None:
         """Every subpattern that a value's equivalents may add to its own; None if it has none."""

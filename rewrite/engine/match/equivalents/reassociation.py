@@ -17,7 +17,7 @@ from rewrite.engine.match.automaton import Automaton, State
 from rewrite.engine.match.equivalents.axes import beneath, pushed
 from rewrite.engine.match.equivalents.provider import Equivalent, Provider, Request
 from rewrite.ops.views import View
-from rewrite.values import Value
+from rewrite.values import Built, Value
 
 aten = torch.ops.aten
 _T = TypeVar("_T")
@@ -123,9 +123,7 @@ class Reassociation(Provider):
         calls = [value]
         for call in calls:
             users = real_users(call) if isinstance(call, Node) else []
-            inner = [
-                x for x in call.all_input_nodes if not isinstance(x, Node) or len(x.users) == 1
-            ]
+            inner = [x for x in call.all_input_nodes if isinstance(x, Built) or len(x.users) == 1]
             for other in inner + users * (len(users) == 1):
                 if other not in calls and self.facts.calls.op(other) in family:
                     calls.append(other)

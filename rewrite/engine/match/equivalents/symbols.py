@@ -24,12 +24,9 @@ class Symbols(Provider):
     def of(self, value: Value, request: Request) -> Iterator[Equivalent]:
         call, result = self.facts.calls.of(value), self.builder.tensor(value, "a number")
         if call and self.state(value, call) and result.is_floating_point() and result.dim():
-            kind = dict(
-                dtype=torch.promote_types(result.dtype, torch.float32), device=result.device
-            )
-            number = self.builder.call(
-                torch.ops.aten.scalar_tensor.default, call.args["other"], **kind
-            )
+            op = torch.ops.aten.scalar_tensor.default
+            dtype = torch.promote_types(result.dtype, torch.float32)
+            number = self.builder.call(op, call.args["other"], dtype=dtype, device=result.device)
             found = self.virtual.named(call.op, call.args | {"other": number})
             if self.facts.fakes.have_one_type(value, found):
                 yield Equivalent(found, [value])

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -27,9 +26,6 @@ from rewrite.engine.match.equivalents.provider import Equivalent, Provider, Requ
 from rewrite.ops import schemas, traits
 from rewrite.ops.views import View
 from rewrite.values import Value
-
-if TYPE_CHECKING:
-    from rewrite.engine.match.index import Index
 
 MAX_CALLS = 16
 # Relative. A constant that has passed through float32 is that far from the one that is meant.
@@ -50,9 +46,8 @@ class Formula:
         self.is_compound = self.is_nonlinear and len(self.parts) > 1
 
     def at(self, x: Tensor) -> Tensor:
-        return self._on(
-            [x if a is ... else a.at(x) if type(a) is Formula else a for a in self.args]
-        )
+        args = [x if a is ... else a.at(x) if type(a) is Formula else a for a in self.args]
+        return self._on(args)
 
     @functools.cached_property
     def values(self) -> Tensor | None:
@@ -72,8 +67,7 @@ _formula = functools.lru_cache(maxsize=1 << 14)(Formula)
 class UnaryFunctions(Provider):
     order = 3
 
-    def __init__(self, index: Index) -> None:
-        super().__init__(index)
+    def prepare(self) -> None:
         self._patterns = _patterns(self.automaton)
         self._formulas: dict[object, dict[Node, Formula]] = {}  # of each source, the nearest first
 
@@ -121,8 +115,7 @@ class UnaryFunctions(Provider):
             if type(arg) not in _PLAIN:
                 if held is None or held.dtype is not fake.dtype:
                     return {}
-                while (inner := self.facts.calls.of(arg)) and inner.view is View.IDENTITY:
-                    arg = inner.source
+                arg = self.facts.calls.chain(arg, View.IDENTITY)[-1]
                 tables[at] = {arg: ..., **self._formulas.get(arg, {})}
         found = {}
         for source in next(iter(tables.values()), ()) if fake.is_floating_point() else ():

@@ -13,6 +13,9 @@ from rewrite.engine.match.matcher import Matcher
 from rewrite.engine.match.search import Goal, Outcome
 from rewrite.engine.match.steps.variables import step_once
 
+Known = dict[int, Sequence[object]]
+"""Some of the lists that a comprehension runs over, by their places."""
+
 
 @step_once(Each)
 def _each(m: Matcher, term: Each, value: object, frame: Frame, rest: Goal) -> Outcome:
@@ -29,8 +32,8 @@ def _each(m: Matcher, term: Each, value: object, frame: Frame, rest: Goal) -> Ou
     return rest
 
 
-def known_sources(m: Matcher, term: Each, frame: Frame) -> dict[int, Sequence[object]]:
-    """The lists that a comprehension runs over, as far as they are known already."""
+def known_sources(m: Matcher, term: Each, frame: Frame) -> Known:
+    """The lists that can be computed already."""
     known = {}
     for place, source in enumerate(term.args):
         with contextlib.suppress(Unbound):

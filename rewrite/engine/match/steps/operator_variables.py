@@ -69,14 +69,14 @@ def _fragments(m: Matcher, last: Value, kind: str) -> Iterator[list[Value]]:
                 inside.add(inner)
         if len(calls) > MAX_CALLS:
             raise Declined("limit", f"an operator variable stands for up to {MAX_CALLS} calls")
-    for count in range(len(calls), 0, -1):
-        kept = set(calls[:count])
-        yield list(terms.post_order([last], lambda call: _parts(m, call, kept)))  # noqa: B023
 
+    def parts(call: Value) -> list[Value]:
+        sources = (m.facts.calls.chain(x, View.IDENTITY)[-1] for x in _operands(m, call))
+        return [source for source in sources if source in calls]
 
-def _parts(m: Matcher, call: Value, among: set[Value]) -> list[Value]:
-    sources = (m.facts.calls.chain(x, View.IDENTITY)[-1] for x in _operands(m, call))
-    return [source for source in sources if source in among]
+    while calls:
+        yield list(terms.post_order([last], parts))
+        calls.pop()
 
 
 def _function_of(m: Matcher, calls: Sequence[Value]) -> tuple[Function, list[Value], list[Value]]:

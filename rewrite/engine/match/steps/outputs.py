@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -20,17 +18,9 @@ from rewrite.engine.match.search import EVERY_CHOICE, Goal, Outcome
 from rewrite.engine.match.steps import lists, siblings
 from rewrite.ops import effects
 from rewrite.ops.views import View
-from rewrite.values import leaves
 
 MIN_MATCHES = 2
 """Matches in a group."""
-
-
-class _Group(NamedTuple):
-    """The roots so far, and the nodes that are yet to be tried."""
-
-    taken: tuple[Node, ...]
-    left: Sequence[Node]
 
 
 def call_of(m: Matcher, term: Term) -> Node:
@@ -54,7 +44,7 @@ def output(m: Matcher, term: Term, root: Node | None, frame: Frame, rest: Goal) 
     elif root is None:
         if isinstance(term, Each) and (known := lists.known_sources(m, term, frame)):
             return _one_for_each(m, term, known, None, frame, rest)
-        places = _candidates(m, terms.element(term), frame)
+        places = siblings.candidates(m, terms.element(term), frame)
         return (m.then(output, term, node, frame, rest) for node in places)
     if type(root) is not Node or root in m.roots:
         return None
@@ -62,20 +52,6 @@ def output(m: Matcher, term: Term, root: Node | None, frame: Frame, rest: Goal) 
     if isinstance(term, Each):
         rest, term = m.then(_others, term, root, frame, rest), term.element(0)[0]
     return m.goal(term, root, frame, rest)
-
-
-def _candidates(m: Matcher, term: Term, frame: Frame) -> list[Node]:
-    bound = leaves([frame.values.get(part) for part in terms.walk(term)])
-    written = getattr(term, "like", None) or term
-    nearby = siblings.candidates(written, bound, m.covered, m.index, m.seen)
-    return _first_of(m, nearby)
-
-
-def _first_of(m: Matcher, places: Iterator[Node]) -> list[Node]:
-    first = list(itertools.islice(places, siblings.MAX_CANDIDATES))
-    if next(places, None):
-        m.builder.limit = f"only {len(first)} places are tried for a further result"
-    return first
 
 
 def _others(m: Matcher, term: Each, root: Node, frame: Frame, rest: Goal) -> Outcome:
@@ -90,23 +66,17 @@ def _others(m: Matcher, term: Each, root: Node, frame: Frame, rest: Goal) -> Out
             parts = statements.results(m.facts, part.args[0])
             if not all(parts):
                 return None
-            known: dict[int, Sequence[object]] = {place: [nodes[0] for nodes in parts]}
+            known: lists.Known = {place: [nodes[0] for nodes in parts]}
             return _one_for_each(m, term, known, part.args[1], frame, rest)
-    shared = leaves([frame.values.get(part) for part in terms.walk(term.use)])
-    if any(type(value) is Node for value in shared):
-        places = _candidates(m, term.use, frame)
+    if Node in map(type, siblings.bound_in(term.use, frame)):
+        places = siblings.candidates(m, term.use, frame)
     else:
-        places = _first_of(m, siblings.before(term.use, root, m.index))
-    return _gather(m, term, _Group((root,), sorted(places, reverse=True)), frame, rest)
+        places = siblings.before(m, term.use, root)
+    return _gather(m, term, [root], sorted(places, reverse=True), frame, rest)
 
 
 def _one_for_each(
-    m: Matcher,
-    term: Each,
-    known: dict[int, Sequence[object]],
-    done: int | None,
-    frame: Frame,
-    rest: Goal,
+    m: Matcher, term: Each, known: lists.Known, done: int | None, frame: Frame, rest: Goal
 ) -> Goal:
     """A match for each item of a known list. That for the item at `done` is the first."""
     order = list(range(len(next(iter(known.values())))))
@@ -122,32 +92,25 @@ def _one_for_each(
     return rest
 
 
-def _gather(m: Matcher, term: Each, group: _Group, frame: Frame, rest: Goal) -> Iterator[Goal]:
+def _gather(
+    m: Matcher, term: Each, taken: list[Node], left: list[Node], frame: Frame, rest: Goal
+) -> Iterator[Goal]:
     """Take the next node that matches and can join. If the whole is declined, stop short."""
-    m.cause = EVERY_CHOICE
-    count, accepted = len(group.taken), list[bool]()
+    (use, items), so_far, has_joined = term.element(len(taken)), len(m.covered), False
 
-    def accept(
-        m: Matcher, depth: int, state: tuple[_Group, int], frame: Frame, rest: Goal
-    ) -> Outcome:
-        if not _can_join(m, term.element(count)[1], list(m.covered)[state[1] :], frame):
+    def join(m: Matcher, depth: int, at: int, frame: Frame, rest: Goal) -> Outcome:
+        nonlocal has_joined
+        if not _can_join(m, items, list(m.covered)[so_far:], frame):
             return None
-        accepted.append(True)
+        has_joined, m.cause = True, EVERY_CHOICE
         m.cut(depth)
-        return _gather(m, term, state[0], frame, rest)
+        return _gather(m, term, [*taken, left[at]], left[at + 1 :], frame, rest)
 
-    def attempts() -> Iterator[Goal]:
-        for at, node in enumerate(group.left):
-            views = m.facts.calls.chain(node, View.IDENTITY, View.RESHAPE)
-            if not accepted and m.covered.keys().isdisjoint(views):
-                state = _Group((*group.taken, node), group.left[at + 1 :]), len(m.covered)
-                joined = m.then(accept, m.depth, state, frame, rest)
-                yield m.then(output, term.element(count)[0], node, frame, joined)
-        if count >= MIN_MATCHES:
-            order = sorted(range(count), key=group.taken.__getitem__)
-            yield m.then(_close, term, order, frame, rest)
-
-    return attempts()
+    for at, node in enumerate(left):
+        if not has_joined and siblings.is_free(m, node):
+            yield m.then(output, use, node, frame, m.then(join, m.depth, at, frame, rest))
+    if len(taken) >= MIN_MATCHES:
+        yield m.then(_close, term, sorted(range(len(taken)), key=taken.__getitem__), frame, rest)
 
 
 def _can_join(m: Matcher, items: Sequence[terms.Var], new: list[Node], frame: Frame) -> bool:
@@ -164,7 +127,7 @@ def _can_join(m: Matcher, items: Sequence[terms.Var], new: list[Node], frame: Fr
             return False
         if not m.roots.keys().isdisjoint(node.all_input_nodes):
             return False
-    users = [u for root in m.roots for u in root.users if u not in facts.dead]
+    users = [user for root in m.roots for user in facts.users(root)]
     read = (arg for node in covered for arg in node.all_input_nodes if arg not in covered)
     late = [arg for arg in read if users and not siblings.earliest(arg, covered) < min(users)]
     return all(facts.constants.origin(arg) is not Origin.INPUT for arg in late)

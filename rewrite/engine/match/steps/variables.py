@@ -112,8 +112,8 @@ def at_once(
     for term, value in parts:
         if goal and type(term) is Var:
             goal = variable(m, term, value, frame, goal)
-        elif goal and type(term) is terms.Seq and len(stars := _stars(term)) < 2:
-            goal = _split(m, term, value, stars, (), frame, goal)
+        elif goal and type(term) is terms.Seq and len(_stars(term)) < 2:
+            goal = _split(m, term, value, (), frame, goal)
         else:
             later.append((term, value))
     for term, value in reversed(later):
@@ -137,10 +137,10 @@ def _computed(m: Matcher, term: Term, value: object, frame: Frame, rest: Goal) -
 @step(terms.Seq)
 def _list(m: Matcher, term: terms.Seq, items: object, frame: Frame, rest: Goal) -> Outcome:
     if len(stars := _stars(term)) < 2 or not isinstance(items, list):
-        return _split(m, term, items, stars, (), frame, rest)
+        return _split(m, term, items, (), frame, rest)
     places = range(max(len(items) - len(term.args) + len(stars), 0) + 1)
     every = itertools.combinations_with_replacement(places, len(stars) - 1)
-    return (_split(m, term, items, stars, cuts, frame, rest) for cuts in every)
+    return (_split(m, term, items, cuts, frame, rest) for cuts in every)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -149,22 +149,15 @@ def _stars(term: terms.Seq) -> list[int]:
 
 
 def _split(
-    m: Matcher,
-    term: terms.Seq,
-    items: object,
-    stars: list[int],
-    cuts: tuple[int, ...],
-    frame: Frame,
-    rest: Goal,
+    m: Matcher, term: terms.Seq, items: object, cuts: tuple[int, ...], frame: Frame, rest: Goal
 ) -> Goal | None:
     """`cuts` divide the items that the other parts leave among the stars."""
+    stars = _stars(term)
     spare = len(items) - len(term.args) + len(stars) if isinstance(items, list) else -1
     if not isinstance(items, list) or spare < 0 or (spare and not stars):
         return m.miss(term, items, frame, None)
     parts, values = list(term.args), items[:]
     for at, start, stop in zip(stars, (0, *cuts), (*cuts, spare), strict=False):
-        parts[at], values[at : at + stop - start] = (
-            parts[at].parts[0],
-            [values[at : at + stop - start]],
-        )
+        run = slice(at, at + stop - start)
+        parts[at], values[run] = parts[at].parts[0], [values[run]]
     return at_once(m, zip(parts, values, strict=True), frame, rest)

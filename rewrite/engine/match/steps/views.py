@@ -25,9 +25,8 @@ def _view(m: Matcher, term: Compound, value: Value, frame: Frame, rest: Goal) ->
     rest = m.then(_reshape if type(term) is terms.Reshape else _one_call, term, value, frame, rest)
     if type(term) is terms.Cast:
         return m.goal(term.args[1], fake.dtype, frame, rest)
-    return m.goal(
-        term.args[1], _with_wildcards(term.args[1], m.facts.fakes.shape(value)), frame, rest
-    )
+    shape = _with_wildcards(term.args[1], m.facts.fakes.shape(value))
+    return m.goal(term.args[1], shape, frame, rest)
 
 
 def _one_call(m: Matcher, term: Compound, value: Value, frame: Frame, rest: Goal) -> Outcome:
@@ -38,9 +37,8 @@ def _one_call(m: Matcher, term: Compound, value: Value, frame: Frame, rest: Goal
 
 
 def _last_call(m: Matcher, term: Compound, chain: list[Value], frame: Frame, rest: Goal) -> Outcome:
-    if m.facts.calls.view(chain[-1]) is not (
-        View.CAST if type(term) is terms.Cast else View.EXPAND
-    ):
+    wanted = View.CAST if type(term) is terms.Cast else View.EXPAND
+    if m.facts.calls.view(chain[-1]) is not wanted:
         return _stop(m, term, chain, [0], frame, rest)
     return _stop(m, term, [*chain, m.facts.calls.source(chain[-1])], [len(chain), 0], frame, rest)
 

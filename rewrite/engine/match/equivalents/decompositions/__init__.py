@@ -7,7 +7,6 @@ Both only make suggestions. `check` decomposes a suggested call, and compares it
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from torch.fx import Node
 
@@ -19,19 +18,15 @@ from rewrite.engine.match.equivalents.decompositions import check, origins
 from rewrite.engine.match.equivalents.provider import Equivalent, Provider, Request
 from rewrite.values import Value
 
-if TYPE_CHECKING:
-    from rewrite.engine.match.index import Index
-
 
 class Decompositions(Provider):
     order, rounds = 5, False
 
-    def __init__(self, index: Index) -> None:
-        super().__init__(index)
+    def prepare(self) -> None:
         self._operators: dict[Value, origins.Operators] = {}  # whose result a node may give
         for node in self.facts.graph.nodes:
             if any(found := origins.candidates(node, self.automaton.operators)):
-                index.parts.add(node)
+                self.index.parts.add(node)
                 self._operators[node] = origins.ending(node, *found, self.facts)
 
     def state(self, value: Value, call: NormalCall | None) -> State | None:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from rewrite.compat import decompositions
 from rewrite.compat.fakes import is_symbolic
@@ -21,17 +19,11 @@ from rewrite.engine.match.equivalents.decompositions import guesses, origins
 from rewrite.engine.match.equivalents.decompositions.origins import Region
 from rewrite.engine.match.equivalents.provider import Equivalent, Provider
 from rewrite.ops import schemas, traits
+from rewrite.runtime.program import Slot, filled
 from rewrite.values import Built, Declined, Value, call_key, mapped
 
 MAX_GUESSES = 64
 _NEVER_DECOMPOSED = traits.RESHAPES | traits.CASTS | traits.EXPANDS
-
-
-@dataclass(frozen=True)
-class _Input:
-    """Stands for one of a region's inputs, so that an answer serves every layer."""
-
-    at: int
 
 
 def recomposed(
@@ -48,13 +40,9 @@ def recomposed(
             facts.memo[key] = _solved(op, known, region, facts)
         if facts.memo[key]:
             pattern, item = facts.memo[key]
-            call = builder.named(op, mapped(pattern, partial(_filled, region)))
+            call = builder.named(op, filled(pattern, region.inputs))
             return Equivalent(call if item is None else builder.item(call, item), region.nodes)
     return None
-
-
-def _filled(region: Region, arg: object) -> object:
-    return region.inputs[arg.at] if isinstance(arg, _Input) else arg
 
 
 def _signature(region: Region, facts: GraphFacts) -> Hashable:
@@ -63,10 +51,7 @@ def _signature(region: Region, facts: GraphFacts) -> Hashable:
     def described(leaf: Node) -> object:
         return (places[leaf],) if leaf in places else facts.fakes.of(leaf)
 
-    def argument(leaf: object) -> object:
-        return described(leaf) if isinstance(leaf, Node) else leaf
-
-    calls = [(n.target, repr(mapped((n.args, n.kwargs), argument))) for n in region.nodes]
+    calls = [(n.target, repr(map_arg((n.args, n.kwargs), described))) for n in region.nodes]
     held = [facts.fakes.tensor(node) for node in region.inputs]
     return *calls, repr([x is not None and (x.dtype, x.device, x.shape, x.stride()) for x in held])
 
@@ -74,8 +59,11 @@ def _signature(region: Region, facts: GraphFacts) -> Hashable:
 def _solved(
     op: OpOverload, known: Mapping[str, Any], region: Region, facts: GraphFacts
 ) -> tuple[dict[str, Any], int | None] | None:
-    """The arguments, and which result it is if the call has several."""
-    root, places = region.nodes[-1], {node: _Input(at) for at, node in enumerate(region.inputs)}
+    """The arguments, and which result it is if the call has several.
+
+    A slot stands for each of the region's inputs, so that the answer serves every layer.
+    """
+    root, places = region.nodes[-1], {node: Slot(at) for at, node in enumerate(region.inputs)}
     for args in itertools.islice(guesses.arguments(op, known, region, facts), MAX_GUESSES):
         for table in decompositions.tables():
             try:
@@ -92,9 +80,7 @@ def _candidates(result: Any) -> list[tuple[int | None, Any]]:
     if not isinstance(result, list | tuple):
         return [(None, result)]
     found: list[tuple[int | None, Any]] = list(enumerate(result))
-    parent = (
-        result[0].args[0] if result and isinstance(result[0], Built) and result[0].args else None
-    )
+    parent = next(iter(getattr(result[0], "args", ())), None) if result else None
     written = [(getattr(part, "target", None), getattr(part, "args", None)) for part in result]
     are_its_own = written == [(operator.getitem, (parent, at)) for at in range(len(result))]
     is_all = are_its_own and isinstance(parent, Built) and len(parent.meta["val"]) == len(result)
@@ -118,9 +104,8 @@ def _decomposed(
     alive: list[Any] = []
 
     def keeps(inner: OpOverload) -> bool:
-        return (
-            schemas.normal_operator(inner) in present or schemas.name_of(inner) in _NEVER_DECOMPOSED
-        )
+        is_present = schemas.normal_operator(inner) in present
+        return is_present or schemas.name_of(inner) in _NEVER_DECOMPOSED
 
     def value_of(leaf: object) -> object:
         return values.get(id(leaf), leaf) if isinstance(leaf, Tensor) else leaf

@@ -12,6 +12,7 @@ import torch
 
 from rewrite.compat.operators import OpOverload
 from rewrite.compiler.builtins.types import schema_type
+from rewrite.engine.graph.builder import plain
 from rewrite.engine.graph.facts import GraphFacts
 from rewrite.engine.match.equality import as_typed
 from rewrite.engine.match.equivalents.decompositions.origins import Region
@@ -28,7 +29,7 @@ def arguments(
 ) -> Iterator[dict[str, Any]]:
     """Every tensor that the region reads is an argument. Those in `known` are not guessed."""
     calls = [call for call in map(facts.calls.of, reversed(region.nodes)) if call]
-    seen = [(name, mapped(arg, _plain)) for call in calls for name, arg in call.args.items()]
+    seen = [(name, mapped(arg, plain)) for call in calls for name, arg in call.args.items()]
     params = schemas.parameters(op)
     tensors = [p for p in params if "Tensor" in p.type and p.name not in known]
     options = [
@@ -42,10 +43,6 @@ def arguments(
         given = [leaf for leaf in leaves(chosen) if isinstance(leaf, Value)]
         if set(given) == set(region.inputs):
             yield {p.name: value for p, value in zip(params, chosen, strict=True)}
-
-
-def _plain(leaf: object) -> object:
-    return int(leaf) if isinstance(leaf, schemas.Axis) else leaf
 
 
 def _options(
@@ -65,10 +62,8 @@ def _options(
     inner = [number for leaf in inner for number in (as_typed(leaf), leaf)]
     parts = [len(held[-1])] if isinstance(held[-1], list | tuple) else []
     found = [value for name, value in seen if name == p.name] + absent + parts
-    others = (
-        ends + [value for _, value in seen] if "List" in p.type else [*counts] * p.is_axis + inner
-    )
-    found += [*others, *counts, *sizes, True, False]
+    found += ends + [v for _, v in seen] if "List" in p.type else [*counts] * p.is_axis + inner
+    found += [*counts, *sizes, True, False]
     unique = {call_key(value): value for value in found if _fits(p, value)}
     return list(unique.values())
 
@@ -97,9 +92,8 @@ def _fits(p: Parameter, value: Any) -> bool:
     if value is None:
         return p.optional
     if "List" in p.type:
-        return isinstance(value, list) and all(
-            isinstance(n, int | float | torch.SymInt) for n in value
-        )
+        number = int | float | torch.SymInt
+        return isinstance(value, list) and all(isinstance(item, number) for item in value)
     python = schema_type(p.type).python
     is_flag = isinstance(value, bool)
     return value is p.default or (isinstance(value, python) and is_flag == (p.type == "bool"))

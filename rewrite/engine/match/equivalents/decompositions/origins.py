@@ -52,7 +52,7 @@ def _named_like(
         is_named = f"{short_name(op)}_".startswith(f"{name}_") and bool(name) and not is_intact
         return is_named or (step is not None and short_name(op) == short_name(step))
 
-    calls = tuple(op for op in sorted(wanted, key=str) if may_be_call(op) and may_decompose(op))
+    calls = tuple(sorted(filter(may_decompose, filter(may_be_call, wanted)), key=str))
     return calls, (step,) if step and step in wanted and step is not itself else ()
 
 
