@@ -28,7 +28,7 @@ _Call = tuple[Any, Any, Any, Any]
 class Verifier:
     def __init__(self, facts: GraphFacts) -> None:
         self._facts = facts
-        self._seen = {node: _call(node) for node in facts.graph.nodes}
+        self._seen = {n: (n.target, n.args, n.kwargs, n.meta.get("val")) for n in facts.graph.nodes}
 
     def check(self, name: str, builds_on_fakes: bool = False) -> None:
         """Raise `InternalError` if the pass of this name has broken the graph.
@@ -37,39 +37,41 @@ class Verifier:
         """
         facts = self._facts
         for node in facts.graph.nodes:
-            old, self._seen[node] = self._seen.get(node), _call(node)
-            if node in facts.retyped or (old and all(map(operator.is_, old, self._seen[node]))):
+            old = self._seen.get(node)
+            now = self._seen[node] = node.target, node.args, node.kwargs, node.meta.get("val")
+            if node in facts.retyped or (old and all(map(operator.is_, old, now))):
                 continue
             for fault in _faults(node, old, facts, builds_on_fakes):
                 raise InternalError(f"after {name}, `{title(node)}` at {Place.of(node)} {fault}")
         facts.retyped.clear()
 
 
-def _call(node: Node) -> _Call:
-    return node.target, node.args, node.kwargs, node.meta.get("val")
-
-
 def _faults(node: Node, old: _Call | None, facts: GraphFacts, is_built: bool) -> Iterator[str]:
     fakes, (target, *arguments, held) = facts.fakes, old or (None, (), {}, None)
     if any(is_erased(used) or not used < node for used in node.all_input_nodes):
         yield "uses a value that is not computed before it"
-    yield from _changes("gives", held, node.meta.get("val"), facts)
-    # Only tensors are compared, since a size may have become a number.
-    was, now = _operands(arguments), _operands((node.args, node.kwargs))
+    if held is not None:
+        yield from _changes("gives", held, node.meta.get("val"), facts)
     if node.op == "get_attr":
         stored = operator.attrgetter(str(node.target))(facts.module)
         yield from _changes("holds", fakes.of(node), stored, facts)
-    elif target == node.target and len(was) == len(now):
-        for a, b in zip(was, now, strict=True):
-            yield from _changes("takes", fakes.of(a), fakes.of(b), facts) if a is not b else ()
+    elif target == node.target and (pairs := _new_operands(arguments, node)) is not None:
+        for a, b in pairs:
+            yield from _changes("takes", fakes.of(a), fakes.of(b), facts)
     elif isinstance(node.target, OpOverload) and (old or not is_built):
         with contextlib.suppress(Declined):  # some calls cannot run without a guard
             inferred = fakes.run(node.target, node.args, node.kwargs)
             yield from _changes("gives", fakes.of(node), inferred, facts)
 
 
-def _operands(arguments: Any) -> list[Node]:
-    return [x for x in leaves(arguments) if isinstance(x, Node) and tensors_in(x.meta.get("val"))]
+def _new_operands(old: Any, node: Node) -> list[tuple[Node, Node]] | None:
+    """The tensor operands that differ, if there are as many. A size may have become a number."""
+    was, now = (
+        [x for x in leaves(arguments) if isinstance(x, Node) and tensors_in(x.meta.get("val"))]
+        for arguments in (old, (node.args, node.kwargs))
+    )
+    pairs = zip(was, now, strict=False)
+    return [(a, b) for a, b in pairs if a is not b] if len(was) == len(now) else None
 
 
 def _changes(verb: str, old: Any, new: Any, facts: GraphFacts) -> Iterator[str]:

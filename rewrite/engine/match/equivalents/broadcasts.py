@@ -68,9 +68,9 @@ class Broadcasts(Provider):
         if fakes.tensor(pair[0]) is None or fakes.tensor(pair[1]) is None:
             return None
         a, b = map(fakes.shape, pair)
-        if not 1 < len(a) == len(b) or _is_row(a) == _is_row(b):
+        if not 1 < len(a) == len(b) or (is_first := _is_row(a)) == _is_row(b):
             return None
-        return "self" if _is_row(a) else "other"
+        return "self" if is_first else "other"
 
 
 def _is_row(shape: list[Size]) -> bool:
