@@ -86,3 +86,15 @@ def test_a_returned_view_or_cast_has_its_whole_gradient(program):
     frozen = rewrite.optimize(program, (x,), freeze=True)
     assert frozen.report.applied
     assert_close(frozen.module(x), program(x))
+
+
+def test_a_call_that_is_detached_in_place_is_not_merged_with_its_repeat():
+    def program(x):
+        a, b = x * x.sigmoid(), x * x.sigmoid()
+        a.detach_()
+        return a * b
+
+    x = randn(4, requires_grad=True)
+    result = rewrite.optimize(program, (x,))
+    assert result.report.counts == {"silu": 2}
+    assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (result.module, program)))

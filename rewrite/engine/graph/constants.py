@@ -246,8 +246,7 @@ class Constants:
         """
         if not value.args:
             return self._cache[value]
-        # A custom operator gets the dtypes that the rule gives it, as if the program ran it.
-        steps = [v for v in _built(value.args) if self.is_known(v) and not _is_custom(v)]
+        steps = [v for v in _built(value.args) if self.is_known(v) and not _needs_own_dtypes(v)]
         operators = (step.target for step in steps if isinstance(step.target, OpOverload))
         if not any(map(traits.is_pointwise, operators)):
             return self.call(_row_major, self.compute(value.args[0]))
@@ -333,11 +332,16 @@ def _is_custom(value: Value) -> bool:
     return op.namespace not in traits.DOCUMENTED_NAMESPACES and not is_random
 
 
+def _needs_own_dtypes(value: Value) -> bool:
+    """Whether a call must get the dtypes that the rule gives it, as if the program ran it."""
+    return value.target is torch.ops.aten.view.dtype or _is_custom(value)
+
+
 def _built(values: Sequence[Value]) -> list[Built]:
-    """The new calls that lead to some values, as far back as a custom operator."""
+    """The new calls that lead to some values, as far back as one that needs its own dtypes."""
 
     def parts(value: Value) -> Sequence[Value]:
-        return value.all_input_nodes if isinstance(value, Built) and not _is_custom(value) else ()
+        return () if isinstance(value, Node) or _needs_own_dtypes(value) else value.all_input_nodes
 
     return [value for value in post_order(values, parts) if isinstance(value, Built)]
 

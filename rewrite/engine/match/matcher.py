@@ -135,7 +135,7 @@ class Matcher(Search):
     def ask(self, use: Use, value: object, given: list[object]) -> bool:
         """Whether a value matches a fragment, in a search of its own. A None in `given` is open."""
         search, frame = Matcher(self.rule, self.index), Frame()
-        search.seen = self.seen
+        search.seen, search.builder = self.seen, self.builder
         for arg, known in zip(use.args, given, strict=True):
             if known is not None:
                 search.bind(arg, known, frame)

@@ -142,4 +142,8 @@ def _are_unobserved(first: Node, second: Node, facts: GraphFacts) -> bool:
     aliases = facts.aliases
     if aliases.is_written(first, second, *first.all_input_nodes):
         return False
-    return not (aliases.escapes(first) or aliases.escapes(second))
+    if aliases.escapes(first) or aliases.escapes(second):
+        return False
+    # `detach_` writes no element, but would take the gradient of both.
+    views = (view for node in (first, second) for view in aliases.views(node))
+    return not any(view.target is torch.ops.aten.detach_.default for view in views)

@@ -200,3 +200,22 @@ def _complex(x, cos, sin):
 def test_rotary_fuses_from_tables_with_an_entry_for_each_pair(rotate):
     result = optimized(rotate, randn(2, 5, 8), randn(5, 4), randn(5, 4))
     assert dict(result.report.counts) == {"rotary": 1}
+
+
+def test_formulas_that_differ_in_the_sign_of_a_zero_are_told_apart():
+    rules = rule("x / (1 + abs(x))", "x * reciprocal(abs(x) + 1)")
+    assert fires(rules, lambda x: x / (1 + x.copysign(0.0)), randn(5)) == 1
+    assert fires(rules, lambda x: x / (1 + x.copysign(-0.0)), randn(5)) == 0
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(torch.int64, 1), (torch.int8, 0)])
+@pytest.mark.parametrize(
+    ("shape", "total"),
+    [("1", lambda a, b: a.expand(3) + b.expand(3)), ("", lambda a, b: (a + b).view(()))],
+)
+def test_an_operand_keeps_a_rank_that_decides_a_dtype(shape, total, dtype, count):
+    """Of two integers, the one of rank 0 does not widen the other. In int8 the sum wraps."""
+    params = f"x: T[N], a: Tensor[{shape}], b: Tensor[]"
+    rules = rule("x * (a + b)", "addcmul(x - x, x, (a + b).to(T))", params)
+    inputs = randn(3), torch.tensor([100], dtype=dtype), torch.tensor(100)
+    assert fires(rules, lambda x, a, b: x * total(a, b), *inputs) == count

@@ -10,6 +10,7 @@ from rewrite.engine import driver
 from rewrite.engine.graph import constants
 from rewrite.engine.match import budget, equality, search
 from rewrite.engine.match.index import Index
+from rewrite.engine.match.matcher import Matcher
 from rewrite.engine.match.steps import siblings
 from tests.engine.support import optimized, refusals, rule, traced
 
@@ -33,8 +34,8 @@ def work(monkeypatch):
     """Steps of the matcher, and states of nodes that were computed, as a measure of time."""
     matchers, asked, ask = [], [], Index._computed
 
-    def matcher(_, *args):
-        matchers.append(driver.Matcher(*args))
+    def matcher(*args):
+        matchers.append(Matcher(*args))
         return matchers[-1]
 
     def measure(model, **options):
@@ -42,7 +43,7 @@ def work(monkeypatch):
         report = optimized(model, randn(2, 8, 8), **options).report
         return sum(matcher.steps for matcher in matchers) + len(asked), report
 
-    monkeypatch.setattr(driver.Observer, "matcher", matcher)
+    monkeypatch.setattr(driver, "Matcher", matcher)
     monkeypatch.setattr(Index, "_computed", lambda *args: asked.append(1) or ask(*args))
     return measure
 
@@ -197,3 +198,14 @@ def test_a_constant_that_is_too_large_to_read_is_a_limit(params, condition, cons
     monkeypatch.setattr(constants, "size_in_bytes", lambda _: constants.MAX_READ_BYTES + 1)
     report = optimized(lambda x: -x * constant(), randn(4, 4), rules=rules).report
     assert refusals(report) == {"limit"}
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_limit_inside_a_condition_is_not_called_false(extra):
+    def model(x):
+        a, b = (chained(torch.tanh, equality.MAX_COMPARED + extra, x) for _ in range(2))
+        return abs(-(a.sin() * b.cos()))
+
+    rules = rule("abs(-x)", "abs(x)", "x, z = None", "require matches(x, sin(z) * cos(z))")
+    report = optimized(model, randn(3), rules=rules).report
+    assert (len(report.applied), refusals(report)) == ((0, {"limit"}) if extra else (1, set()))

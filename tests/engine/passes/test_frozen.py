@@ -292,3 +292,10 @@ def test_a_quantised_weight_stays_quantised(dtype):
     (codes,) = (t for t in stored if t.numel() > 128)
     assert codes.itemsize == 1 and codes.nbytes <= model.weight.nbytes
     torch.testing.assert_close(result.module(x), model(x))
+
+
+def test_a_fold_reads_the_bits_of_a_weight_in_its_own_dtype():
+    unsigned = "aten.view(bitwise_and(aten.view(w, int32), 2147483647), float32)"
+    rules = rule("x * abs(w)", f"x * fold({unsigned})", "x: T[N], w: frozen T[N]")
+    model = Net(lambda m, x: x * m.layer.bias.abs(), layer=nn.Linear(4, 4))
+    assert optimized(model, randn(4), rules=rules, freeze=True).report.counts == {"mine": 1}

@@ -58,7 +58,9 @@ class Broadcasts(Provider):
         covers.append(operand)
         if call.view is View.EXPAND:
             return call.source
-        return self.virtual.named(call.op, mapped(call.args, lambda x: self._narrowed(x, covers)))
+        moving = Moving(self, covers, operand)
+        moving.change(call, **mapped(call.args, lambda arg: self._narrowed(arg, covers)))
+        return moving.value
 
     def _padded(self, call: NormalCall) -> str | None:
         """The operand of a sum or a product that is `[1, ..., 1, N]`, beside one that is more."""

@@ -95,7 +95,11 @@ class Moving:
         return result
 
     def change(self, call: NormalCall, /, **args: object) -> None:
-        self.value = self._virtual.named(call.op, call.args | args)
+        changed, fakes = self._virtual.named(call.op, call.args | args), self._virtual.facts.fakes
+        # An operand of rank 0 counts for less in a result's dtype than one of another rank.
+        if fakes.of(changed).dtype != fakes.of(self.value).dtype:
+            raise _stuck()
+        self.value = changed
 
     def _present(self) -> tuple[NormalCall, AxesMap]:
         call = self._calls.of(self.value)

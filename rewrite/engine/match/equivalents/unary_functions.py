@@ -61,7 +61,10 @@ class Formula:
         return self.op(*positional, **named)
 
 
-_formula = functools.lru_cache(maxsize=1 << 14)(Formula)
+@functools.lru_cache(maxsize=1 << 14)
+def _formula(op: OpOverload, args: tuple[object, ...], floats: str) -> Formula:
+    """The text of the floats is part of the key, since 0.0 equals -0.0."""
+    return Formula(op, args)
 
 
 class UnaryFunctions(Provider):
@@ -117,14 +120,14 @@ class UnaryFunctions(Provider):
                     return {}
                 arg = self.facts.calls.chain(arg, View.IDENTITY)[-1]
                 tables[at] = {arg: ..., **self._formulas.get(arg, {})}
-        found = {}
+        found, floats = {}, repr([arg for arg in args if type(arg) is float])
         for source in next(iter(tables.values()), ()) if fake.is_floating_point() else ():
             for at, table in tables.items():
                 if (part := table.get(source)) is None:
                     break
                 args[at] = part
             else:
-                if len((formula := _formula(call.op, tuple(args))).parts) <= MAX_CALLS:
+                if len((formula := _formula(call.op, tuple(args), floats)).parts) <= MAX_CALLS:
                     found[source] = formula
         return found
 
