@@ -104,7 +104,7 @@ class Aliases:
         if value.op in ("placeholder", "get_attr"):
             return frozenset({value, OUTSIDE})
         if self._is_separate_result(value):
-            return frozenset({value.args})
+            return frozenset[Hashable]({value.args})
         if isinstance(held := self._fakes.of(value), list | tuple):
             return frozenset((value, at) for at in range(len(held)))
         return frozenset({value})

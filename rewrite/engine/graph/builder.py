@@ -270,7 +270,7 @@ def needs_virtual(values: object) -> bool:
     def parts(value: Value) -> list[Value]:
         return value.all_input_nodes if isinstance(value, Built) else []
 
-    built = (leaf for leaf in leaves(values) if isinstance(leaf, Built))
+    built: list[Value] = [leaf for leaf in leaves(values) if isinstance(leaf, Built)]
     return any(part.meta.get(_VIRTUAL) for part in post_order(built, parts))
 
 

@@ -48,7 +48,7 @@ def recomposed(
 def _signature(region: Region, facts: GraphFacts) -> Hashable:
     places = {node: at for at, node in enumerate((*region.inputs, *region.nodes))}
 
-    def described(leaf: Node) -> object:
+    def described(leaf: Node) -> Any:
         return (places[leaf],) if leaf in places else facts.fakes.of(leaf)
 
     calls = [(n.target, repr(map_arg((n.args, n.kwargs), described))) for n in region.nodes]
@@ -100,8 +100,7 @@ def _decomposed(
     if any(fake is None for fake in held.values()):
         raise Declined("build", "only dense tensors can be operands")
     present = {call.op for call in map(facts.calls.of, region.nodes) if call}
-    values: dict[int, Value] = {}
-    alive: list[Any] = []
+    values: dict[int, Value] = {}  # by the `id` of the fake tensor that each keeps alive
 
     def keeps(inner: OpOverload) -> bool:
         is_present = schemas.normal_operator(inner) in present
@@ -113,7 +112,6 @@ def _decomposed(
     def record(inner: OpOverload, positional: Any, named: Any, result: Any) -> None:
         call = Built(inner, mapped(positional, value_of), mapped(named, value_of), {"val": result})
         values[id(result)] = call
-        alive.append(result)
         for at, part in enumerate(result if isinstance(result, list | tuple) else ()):
             values[id(part)] = Built(operator.getitem, (call, at), {}, {"val": part})
 
