@@ -91,7 +91,7 @@ class Aliases:
             if len(sources) == 1 and (isinstance(value.target, OpOverload) or value.op == AFTER):
                 known[stack.pop()] = known[sources[0]]
             else:
-                known[stack.pop()] = self._own(value).union(*(known[s] for s in sources))
+                known[stack.pop()] = frozenset(self._own(value)).union(*(known[s] for s in sources))
         if len(values) == 1:
             return known[values[0]]
         return frozenset().union(*(known[value] for value in values))
@@ -100,14 +100,14 @@ class Aliases:
         """Whether a value may have the storage of any of the others."""
         return not self.storages(value).isdisjoint(self.storages(*others))
 
-    def _own(self, value: Value) -> Storages:
+    def _own(self, value: Value) -> set[Hashable]:
         if value.op in ("placeholder", "get_attr"):
-            return frozenset({value, OUTSIDE})
+            return {value, OUTSIDE}
         if self._is_separate_result(value):
-            return frozenset[Hashable]({value.args})
+            return {value.args}
         if isinstance(held := self._fakes.of(value), list | tuple):
-            return frozenset((value, at) for at in range(len(held)))
-        return frozenset({value})
+            return {(value, at) for at in range(len(held))}
+        return {value}
 
     def _is_separate_result(self, value: Value) -> bool:
         """Whether a value is one of several results of a call, each with storage of its own."""
