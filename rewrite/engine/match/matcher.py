@@ -114,11 +114,8 @@ class Matcher(Search):
 
     def equivalents(self, value: Value, request: Request) -> list[Equivalent]:
         """Those whose last call is of the term's kind."""
-        found, calls, term = (
-            self.index.equivalents.of(value, request),
-            self.facts.calls,
-            request.term,
-        )
+        found = self.index.equivalents.of(value, request)
+        calls, term = self.facts.calls, request.term
         self.steps += len(found)
         self.seen.update(node for other in found for node in other.covers)
         if isinstance(term, terms.Call):
@@ -138,7 +135,7 @@ class Matcher(Search):
     def ask(self, use: Use, value: object, given: list[object]) -> bool:
         """Whether a value matches a fragment, in a search of its own. A None in `given` is open."""
         search, frame = Matcher(self.rule, self.index), Frame()
-        search.seen = self.seen
+        search.seen, search.builder = self.seen, self.builder
         for arg, known in zip(use.args, given, strict=True):
             if known is not None:
                 search.bind(arg, known, frame)
