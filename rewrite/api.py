@@ -19,6 +19,7 @@ from rewrite.engine.report import Report
 from rewrite.frontends.check.first_use import is_wanted
 from rewrite.frontends.export import module, portable, programs
 from rewrite.frontends.export.capture import tracing
+from rewrite.frontends.subgraphs import computes_tangents
 from rewrite.patterns.loader import rule_set
 from rewrite.tools.explain.explanation import Explanation, Recorder
 
@@ -134,7 +135,7 @@ def apply(graph_module: GraphModule, rules: RuleSet | None = None) -> Report:
 
         return rewrite_lowered(graph_module, chosen)
     context = Context(autocast=True, is_functional=is_inside_compile())
-    return rewrite_graph(graph_module, chosen, context)
+    return rewrite_graph(graph_module, () if computes_tangents(graph_module) else chosen, context)
 
 
 def exported(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic: Any) -> ExportedProgram:

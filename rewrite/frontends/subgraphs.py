@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite.compat.fakes import enable_python_dispatcher
+from rewrite.compat.operators import short_name
 from rewrite.engine.graph.facts import ORIGIN
 from rewrite.engine.graph.fakes import Fakes
 
@@ -20,6 +21,11 @@ def all_modules(module: GraphModule) -> list[GraphModule]:
 def all_nodes(module: GraphModule) -> Iterator[Node]:
     """The nodes of a module's graph, and of every graph inside it."""
     return (node for part in all_modules(module) for node in part.graph.nodes)
+
+
+def computes_tangents(module: GraphModule) -> bool:
+    """Such a graph gets no rules: a fused operator cannot tell that it turns forward mode on."""
+    return any(short_name(node.target) == "_make_dual" for node in all_nodes(module))
 
 
 def traced(call: Node, function: Callable[..., Any], fakes: Fakes, **options: Any) -> GraphModule:

@@ -89,7 +89,8 @@ class Fakes:
             return leaf
         if getattr(leaf, "fake_mode", None) is self.mode or leaf.layout is not torch.strided:
             return leaf
-        return self.like(leaf)
+        # Under `vmap` a fused operator would run once for each sample, so no rule is to match.
+        return self.like(leaf) if torch.func.debug_unwrap(leaf) is leaf else leaf
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake tensor of the same layout, with storage of its own."""

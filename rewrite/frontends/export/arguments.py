@@ -72,8 +72,8 @@ class Arguments:
             if given != [name for name in self._collected if name in given]:
                 return "the keywords for `**kwargs` are not in the traced order"
         for (name, spec), value in zip(self._specs.items(), values, strict=False):
-            leaves, given = pytree.tree_flatten(value)
-            if given != spec and any(map(operator.is_not, leaves, spec.flatten_up_to(value))):
+            leaves, structure = pytree.tree_flatten(value)
+            if structure != spec and any(map(operator.is_not, leaves, spec.flatten_up_to(value))):
                 return f"the keys in `{name}` are not in the traced order"
         return ""
 

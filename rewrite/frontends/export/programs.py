@@ -23,7 +23,6 @@ from torch.nn import Parameter
 from rewrite.compat.fakes import storage_of
 from rewrite.compat.functional import is_functional
 from rewrite.compat.graphs import copy_graph
-from rewrite.compat.operators import short_name
 from rewrite.compat.tracers.export import copy_guards
 from rewrite.compiler.terms import Rule
 from rewrite.engine.driver import Observer, rewrite_graph
@@ -32,7 +31,7 @@ from rewrite.engine.graph.facts import Context, is_literal
 from rewrite.engine.report import Report
 from rewrite.frontends.export import freezing, unwrapping
 from rewrite.frontends.flex import inline_flex_attention
-from rewrite.frontends.subgraphs import all_nodes
+from rewrite.frontends.subgraphs import computes_tangents
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _LAST = (InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.USER_INPUT)
@@ -86,8 +85,7 @@ def rewrite_program(
         unwrapping.functionalize_unpacking(
             module, {n: t for n, t in stored.items() if n not in written}
         )
-    if any(short_name(node.target) == "_make_dual" for node in all_nodes(module)):
-        rules = ()  # a fused operator cannot tell that a graph has turned forward mode on
+    rules = () if computes_tangents(module) else rules
     if rules:
         unwrapping.inline_quantizers(module, rules)
         inline_flex_attention(module, rules, program.range_constraints)

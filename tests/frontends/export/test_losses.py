@@ -186,5 +186,16 @@ def test_a_model_that_computes_tangents_keeps_them(freeze):
 
     model, x = Net(tangent), randn(4, 8)
     fast = rewrite.optimize(model, (x,), freeze=freeze).module
+    assert not rewrite.apply(torch.export.export(model, (x,)).module()).applied
     with torch.no_grad():
         torch.testing.assert_close(fast(x), model(x))
+
+
+def test_no_fused_call_runs_once_for_each_sample_of_a_vmap():
+    def mapped(m, y):
+        return torch.vmap(lambda row: m.layer(row).relu())(m.layer(y).relu())
+
+    model, x = Net(mapped), randn(4, 8)
+    result = rewrite.optimize(model, (x,))
+    assert len(result.report.applied) == 1
+    torch.testing.assert_close(result.module(x), model(x))
