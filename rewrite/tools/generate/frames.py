@@ -17,6 +17,7 @@ from rewrite.engine.graph.builder import Builder
 from rewrite.engine.graph.evaluate import Evaluator, Unbound
 from rewrite.engine.match.equality import same_plain
 from rewrite.engine.match.frames import Frame
+from rewrite.ops.schemas import Axis
 from rewrite.tools.generate.cases import asks_about_graph
 from rewrite.tools.generate.choices import Stuck
 from rewrite.tools.generate.guesses import Open, Template
@@ -32,6 +33,12 @@ class CaseFrame(Frame):
     key: int = 0
     case: terms.Case | None = None
     borrowed: set[Var] = field(default_factory=set)  # parameters that the caller has made
+
+    def count_from_the_end(self, term: Term | None, axis: Axis) -> None:
+        """A pattern's conditions get an axis as the matcher gives it, however it was drawn."""
+        if isinstance(term, Var) and self.caller:
+            self.values[term] = axis
+            self.caller.count_from_the_end(self.argument(term), axis)
 
 
 class Bindings:
@@ -153,10 +160,21 @@ class Bindings:
             elif not asks_about_graph(test) and not truth(self.evaluate(test, frame)):
                 raise self._unmet(condition, test, frame)
 
+    def _culprit(self, test: Term, frame: Frame) -> Term:
+        """The part of a false test that is best made true."""
+        if not isinstance(test, Apply) or test.function not in ("and", "or", "if"):
+            return test
+        if test.function == "if":
+            part = test.args[1 if truth(self.evaluate(test.args[0], frame)) else 2]
+        elif test.function == "and":
+            part = next(arg for arg in test.args if not truth(self.evaluate(arg, frame)))
+        else:
+            part = min(test.args, key=lambda arg: getattr(arg, "function", "") == "not")
+        return self._culprit(part, frame)
+
     def _unmet(self, condition: Condition, test: Term, frame: Frame) -> Stuck:
         reason = f"`{condition.text}` is false"
-        while isinstance(test, Apply) and test.function == "or":
-            test = test.args[0]
+        test = self._culprit(test, frame)
         if isinstance(test, Apply) and test.function == "fits":
             tensor, shape = (self.evaluate(arg, frame) for arg in test.args)
             return Stuck(reason, tensor.meta["val"].shape, torch.Size(shape))

@@ -76,6 +76,7 @@ class Generator:
         keys: dict[Hashable, int],
     ) -> None:
         self.rule, self.choices, self.builder = rule, choices, builder
+        self.inputs: dict[Hashable, Input] = {}
         self.path = Path(rule, aim, choices, keys)
         # How far the run has come: a count of steps for each term that is being made.
         self.position, self.steps = [0], 0
@@ -287,7 +288,8 @@ class Generator:
         leaf.finite = is_filter
         if any(map(asks_about_graph, cases.computed(self.rule))) and self.guesses.shapes:
             leaf.frozen = leaf.triangular = self.choices.variant((key, "frozen"), _SELDOM)
-        return leaf
+        # Two uses that make the same choices read the same inputs too, unless they are stacked.
+        return leaf if cases.stacks(self.rule) else self.inputs.setdefault(key, leaf)
 
     def _settled_dtype(self, want: Expected) -> torch.dtype | None:
         known = (self.bindings.peek(t, frame) for t, frame in want.dtypes if isinstance(t, Term))
@@ -355,10 +357,14 @@ class Generator:
             (op, {name: self.make(arg, frame, Expected()) for name, arg in form.items()})
             for op, form in term.forms.items()
         ]
+        normal = schemas.normalise(*forms[0], None if first is None else first.dim())
+        for name, value in normal.items():
+            if isinstance(value, schemas.Axis):
+                frame.count_from_the_end(form[name], value)
         if is_statement:
             forms = [(_in_place(op), args) for op, args in forms]
-        if frame.caller:
-            self.choices.recall((frame.caller.key, frame.use))
+        if frame.use and frame.caller:
+            self.choices.recall(self.path.key_of(frame.use, frame.caller))
         try:
             return self.builder.overloaded(forms)
         except Declined:
@@ -424,7 +430,7 @@ class Generator:
         pattern, bindings = use.pattern, self.bindings
         case, frame = self.path.enter(use, caller, bindings)
         value = self.make(case.body, frame, want.typed(pattern.result, frame))
-        self.choices.recall((caller.key, use))
+        self.choices.recall(self.path.key_of(use, caller))
         if pattern.result:
             bindings.check_type(pattern.result, value, frame)
         for var in case.defaulted:

@@ -28,6 +28,10 @@ class Path:
     def side(self, term: Either, frame: CaseFrame) -> Term:
         return term.args[self._choose((frame.key, term), term, [1, 0], term.args)]
 
+    def key_of(self, use: Use, caller: CaseFrame) -> tuple[Hashable, ...]:
+        """Under an aim, two uses with the same arguments are one choice, so that they agree."""
+        return (caller.key, use.pattern, *use.args) if self.choices.aim else (caller.key, use)
+
     def enter(self, use: Use, caller: CaseFrame, bindings: Bindings) -> tuple[Case, CaseFrame]:
         """The case to make for one use of a pattern, and its frame."""
         pattern, choices, aim = use.pattern, self.choices, self.aim
@@ -36,10 +40,11 @@ class Path:
         if _recursion(pattern, caller) >= _MAX_RECURSION:
             order = order[:1]
         bodies = [case.body for case in pattern.cases]
-        case = frame.case = pattern.cases[self._choose((caller.key, use), pattern, order, bodies)]
+        own = self.key_of(use, caller)
+        case = frame.case = pattern.cases[self._choose(own, pattern, order, bodies)]
         # What a rule stacks must be alike, so each step of its recursion makes the same choices.
         is_step = caller.use and cases.recurs(caller.use.pattern) and not cases.recurs(pattern)
-        place = (0, pattern) if is_step and cases.stacks(self.rule) else (caller.key, use)
+        place = (0, pattern) if is_step and cases.stacks(self.rule) else own
         frame.key = self.keys.setdefault((*place, case), len(self.keys) + 1)
         if aim and not self.aim:
             choices.focus = frame.key

@@ -63,9 +63,13 @@ def _check_attention(name: str, args: dict[str, Any]) -> None:
     q, k, v = args["query"], args["key"], args["value"]
     if any(x.dim() > 2 and not x.shape[-3] for x in (k, v)):
         raise RuntimeError("PyTorch divides by the number of heads")
-    if k.shape[-2:-1] != v.shape[-2:-1]:
-        raise RuntimeError("PyTorch would read past the keys or the values")
+    if (keys := list(k.shape[-2:-1])) != (values := list(v.shape[-2:-1])):
+        raise RuntimeError(f"PyTorch would read past the keys {keys} or the values {values}")
     if name == _FLASH:  # even its meta kernel checks nothing, so ask its only caller
+        if k.shape != v.shape:
+            raise RuntimeError(
+                f"this kernel takes keys {list(k.shape)} like values {list(v.shape)}"
+            )
         choice = attention_choice(q, k, v, args["attn_mask"], enable_gqa=True)
-        if choice != SDPBackend.FLASH_ATTENTION.value or not (q.numel() and k.shape == v.shape):
+        if choice != SDPBackend.FLASH_ATTENTION.value or not q.numel():
             raise RuntimeError("PyTorch never calls this kernel with such arguments")
