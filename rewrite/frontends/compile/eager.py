@@ -72,7 +72,9 @@ def _guard_python_arithmetic(module: GraphModule) -> None:
             if name.endswith(("div", "mod")):
                 guard_or_true(operands[1] != 0)
             elif name.endswith(("pow", "sqrt", "log2")) and kind is torch.SymFloat:
+                # A graph that is traced for 0 must not serve a negative number, nor the reverse.
                 guard_or_true(operands[0] > 0)
+                guard_or_true(operands[0] >= 0)
 
 
 def _differs_from_numpy(node: Node) -> bool:

@@ -240,6 +240,14 @@ def test_arithmetic_on_an_item_raises_where_python_does(forward, monkeypatch):
     assert graphs == 1 or (graphs == 2 and forward is a_root_with_care)  # as in PyTorch 2.11
 
 
+@pytest.mark.filterwarnings("ignore:.*does not compile")
+def test_a_graph_for_the_root_of_zero_does_not_serve_a_negative_number(monkeypatch):
+    monkeypatch.delenv("REWRITE_STRICT")
+    inputs = torch.rand(4, 8), torch.rand(4, 8), torch.zeros(4, 8), -torch.rand(4, 8)
+    with rewrite.tracing("all"):
+        assert_close(*outcomes(a_root_with_care, *inputs))
+
+
 def test_a_function_that_reads_its_variables_by_name_keeps_them():
     def forward(self, x):
         scale, x = 3, self.first(x).relu()
