@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import gc
 import threading
+import tracemalloc
 import types
 import weakref
 
@@ -588,3 +589,22 @@ def test_one_element_of_a_long_array_and_the_sign_of_a_zero_are_seen():
         change(model)
         with pytest.warns(UserWarning, match="runs the model itself"):
             torch.testing.assert_close(fast(x), model(x))
+
+
+def test_a_call_copies_no_array_to_see_that_it_is_unchanged():
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = np.ones(1 << 20, dtype=np.float32)
+
+        def forward(self, x):
+            return x * float(self.table[0])
+
+    fast = rewrite.optimize(model := Table(), (x := randn(3),)).module
+    assert_close(fast(x), model(x))
+    tracemalloc.start()
+    try:
+        fast(x)
+        assert tracemalloc.get_traced_memory()[1] < model.table.nbytes // 2
+    finally:
+        tracemalloc.stop()

@@ -75,6 +75,8 @@ class Table:
 
     def changes(self) -> dict[Any, Any]:
         """The keys and values that are not those that it had."""
+        if self.read is _bytes and _has_bytes(self.holder, *self.saved):
+            return {}
         now, saved = self.read(self.holder), self.saved
         if not now and not saved:
             return {}
@@ -126,6 +128,12 @@ def _keys(holder: Iterable[Any]) -> dict[Any, Any]:
 
 def _bytes(array: Any) -> dict[Any, Any]:
     return {array.tobytes(): None}
+
+
+def _has_bytes(array: Any, contents: bytes) -> bool:
+    """A quick test, which neither copies nor hashes. It is False for an array with gaps."""
+    is_alike = array.flags.c_contiguous and array.nbytes == len(contents)
+    return is_alike and contents.startswith(array)
 
 
 def _random_state(holder: Any) -> dict[Any, Any]:
