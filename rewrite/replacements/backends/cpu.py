@@ -29,9 +29,9 @@ from rewrite.kernels.samples import Noise
 from rewrite.kernels.unsupported import Unwritten
 from rewrite.replacements.backends.aten.quantized_linear import multiplies_integers
 from rewrite.replacements.backends.native_plan import NativePlan
-from rewrite.replacements.operators import OPERATORS, scores
 from rewrite.replacements.operators import attention as attention_operator
 from rewrite.replacements.operators import conv as conv_operator
+from rewrite.replacements.operators import operator_of, scores
 from rewrite.replacements.operators.attention import Attention
 from rewrite.replacements.operators.conv import Conv
 from rewrite.replacements.operators.experts import LAYERS, Experts
@@ -71,8 +71,7 @@ def prepare(call: Any, target: Target) -> Plan:
     if isinstance(call, Linear) or (isinstance(call, Conv) and not call.transposed):
         target = target.fitted(len(call.weight))
     launcher, packings = _launcher(call, target)
-    operator = next(record for record in OPERATORS.values() if record.call is type(call))
-    tensors = dict(operator.tensors(list(call._asdict().items())))
+    tensors = dict(operator_of(call).tensors(list(call._asdict().items())))
     plan = NativePlan(launcher, target, tensors, packings)
     if not isinstance(call, QuantizedLinear):  # whose kernel depends on the weight's codes
         plan.schedule(call[1].dtype if packings else None)  # it may refuse, or fail to build
